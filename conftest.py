@@ -1,0 +1,39 @@
+"""Set-up shared by the tests and the doctests."""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import kerasutils as ku
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("backends"):
+        if keras.backend.backend() not in marker.args:
+            pytest.skip(marker.kwargs.get("reason", f"concerns only {' and '.join(marker.args)}"))
+    if item.get_closest_marker("gpu") and not ku.is_gpu_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(keras=keras, np=np, ku=ku, layers=ku.layers)

@@ -1,0 +1,63 @@
+"""JAX."""
+
+import contextlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from kerasutils.backends.jax import cond
+from kerasutils.backends.portable import Backend
+from kerasutils.backends.types import Conditional, Description, Outcome, Tensor, Unknown
+
+
+def _is_sparse(x: Any) -> bool:
+    return type(x).__module__.startswith("jax.experimental.sparse") and hasattr(x, "nse")
+
+
+class JaxBackend(Backend):
+    def is_tensor(self, x: Any) -> bool:
+        return isinstance(x, jax.Array) or _is_sparse(x)
+
+    def is_symbolic(self, x: Any) -> bool:
+        return isinstance(x.data if _is_sparse(x) else x, Tracer)
+
+    def is_symbolic_size(self, x: Any) -> bool:
+        return jax.export.is_symbolic_dim(x)
+
+    def describe(self, x: Any) -> Description | None:
+        if not (self.is_tensor(x) or isinstance(x, jax.ShapeDtypeStruct)):
+            return None
+        shape = tuple(size if isinstance(size, int) else None for size in x.shape)
+        return Description(shape, x.dtype.name, sparse=_is_sparse(x))
+
+    def value_of(self, x: Tensor) -> np.ndarray | Unknown:
+        return Unknown("it is a JAX tracer") if isinstance(x, Tracer) else np.asarray(x)
+
+    def device_of(self, x: Tensor) -> str:
+        device = min((x.data if _is_sparse(x) else x).devices(), key=lambda device: device.id)
+        return f"{device.platform}:{device.id}"
+
+    def is_gpu_available(self) -> bool:
+        return any(device.platform == "gpu" for device in jax.devices())
+
+    def eager_truth(self, pred: Any) -> bool | None:
+        if isinstance(pred, Tracer) or not isinstance(pred, jax.Array):
+            return None
+        return bool(pred) if pred.dtype == np.bool_ and not pred.shape else None
+
+    def to_scalar(self, x: Tensor) -> Tensor:
+        return jax.numpy.asarray(x) if self.is_symbolic_size(x) else super().to_scalar(x)
+
+    def is_traced(self, pred: Tensor) -> bool:
+        return isinstance(pred, Tracer)
+
+    def cond(self, conditional: Conditional) -> Outcome:
+        return cond.cond(conditional)
+
+    def outside_trace(self) -> contextlib.AbstractContextManager:
+        return jax.ensure_compile_time_eval()
+
+
+BACKEND = JaxBackend()

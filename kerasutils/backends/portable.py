@@ -1,0 +1,146 @@
+"""The backend interface, implemented on `keras.ops` for any backend that has no folder here."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils.backends.specs import TensorSpec
+from kerasutils.backends.types import Conditional, Description, Outcome, Tensor, Unknown
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+KERAS_TENSOR = Unknown("it is a `KerasTensor`, which stands for data that has not arrived yet")
+
+
+def unknown_variable(name: str | None) -> Unknown:
+    return Unknown(f"it reads the variable `{name}`" if name else "it reads a variable")
+
+
+class Backend:
+    """What kerasutils needs from a framework.
+
+    The methods that look at a value are called on `owner_of(value)`, so this class answers for
+    NumPy's and Keras's own types. The rest are called on the active `backend`.
+    """
+
+    # Looking at values
+
+    def is_tensor(self, x: Any) -> bool:
+        """Whether `x` is an array, tensor or variable, with or without a value."""
+        return isinstance(
+            x, np.ndarray | np.generic | keras.KerasTensor | keras.Variable
+        ) or ops.is_tensor(x)
+
+    def is_symbolic(self, x: Any) -> bool:
+        """Whether `x` is a tensor that has no value yet."""
+        return isinstance(x, keras.KerasTensor)
+
+    def is_symbolic_size(self, x: Any) -> bool:
+        """Whether `x` is an export's stand-in for a size, or an expression of one."""
+        return False
+
+    def describe(self, x: Any) -> Description | None:
+        """Describe a tensor or a spec; give None for anything else."""
+        if isinstance(x, keras.InputSpec):
+            shape = x.shape
+            if shape is None and x.ndim is not None:
+                sizes = {axis % x.ndim: size for axis, size in x.axes.items()}
+                shape = tuple(sizes.get(axis) for axis in range(x.ndim))
+            dtype = x.dtype or keras.config.floatx()
+        elif isinstance(x, np.ndarray | np.generic):
+            shape, dtype = x.shape, "string" if x.dtype.kind in "OSU" else x.dtype.name
+        elif self.is_tensor(x):
+            shape, dtype = tuple(x.shape), keras.backend.standardize_dtype(x.dtype)
+        else:
+            return None
+        return Description(shape, dtype, getattr(x, "sparse", False), getattr(x, "ragged", False))
+
+    def value_of(self, x: Tensor) -> np.ndarray | Unknown:
+        """Give the value of `x` if it is known now. The array may share memory with `x`."""
+        if isinstance(x, keras.KerasTensor):
+            return KERAS_TENSOR
+        if isinstance(x, keras.Variable):
+            return unknown_variable(x.name)
+        return np.asarray(x)
+
+    def device_of(self, x: Tensor) -> str:
+        """Name the device that holds `x`, as `keras.device` would."""
+        return "cpu:0"
+
+    # Specs and devices
+
+    def tensor_spec(self, x: Any, dynamic_batch: bool, name: str | None) -> Any:
+        """Make the spec of a value of this framework's own, or give None to use `make_spec`."""
+        return None
+
+    def make_spec(self, description: Description, name: str | None) -> Any:
+        """Make the kind of spec that this backend's exporter takes."""
+        return TensorSpec(description, name)
+
+    def is_gpu_available(self) -> bool:
+        return False
+
+    def default_device(self) -> str:
+        """Name the device that a new tensor is put on."""
+        with self.outside_trace():
+            return self.device_of(ops.zeros(()))
+
+    # Branching
+
+    def eager_truth(self, pred: Any) -> bool | None:
+        """Decide an eager bool tensor, the commonest predicate, quickly; otherwise give None."""
+        return None
+
+    def to_scalar(self, x: Tensor) -> Tensor:
+        """Turn a one-element tensor, a variable or a symbolic size into a rank-0 tensor."""
+        x = ops.convert_to_tensor(x)
+        return ops.reshape(x, ()) if len(x.shape) else x
+
+    def is_traced(self, pred: Tensor) -> bool:
+        """Whether a Python `if` on this backend tensor would fail, or be frozen into a trace."""
+        return not isinstance(pred, np.ndarray | np.generic)
+
+    def cond(self, conditional: Conditional) -> Outcome:
+        """Trace each branch once and return the outcome that the predicate picks.
+
+        With no control flow to call on, this evaluates both branches and selects.
+        """
+        true, false = conditional.true_fn(), conditional.false_fn()
+        conditional.check(true.result, false.result)
+
+        def select(a: Tensor, b: Tensor) -> Tensor:
+            return None if a is None else self.select(conditional.pred, a, b)
+
+        extras = {}
+        for key in true.extras | false.extras:
+            a = true.extras[key] if key in true.extras else conditional.fill(key, true, false)
+            b = false.extras[key] if key in false.extras else conditional.fill(key, false, true)
+            extras[key] = select(a, b)
+        return Outcome(keras.tree.map_structure(select, true.result, false.result), extras)
+
+    def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return ops.where(pred, a, b)
+
+    def branch_output(self, leaf: Any) -> Any:
+        """Turn a leaf of a run-time branch's result into what `cond` can carry."""
+        return ops.convert_to_tensor(leaf)
+
+    def writes_inside_branch(self, variable: keras.Variable) -> bool:
+        """Whether `cond` itself makes a write to `variable` conditional."""
+        return False
+
+    def outside_trace(self) -> contextlib.AbstractContextManager:
+        """Make a context in which ops run now, even while a function is being traced."""
+        return contextlib.nullcontext()
+
+    def omits_unused_gradients(self) -> bool:
+        """Whether a weight that no op reads now would get None, not zero, as its gradient."""
+        return False
+
+    def plain_python(self, function: Function) -> Function:
+        """Mark `function` so that the framework calls it as written, without rewriting it."""
+        return function

@@ -1,0 +1,88 @@
+"""TensorFlow."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasutils.backends.portable import Backend, Function, unknown_variable
+from kerasutils.backends.tensorflow import cond, folding, internals, specs
+from kerasutils.backends.types import Conditional, Description, Outcome, Tensor, Unknown
+
+_EagerTensor = internals.EagerTensor
+
+
+class TensorFlowBackend(Backend):
+    def is_tensor(self, x: Any) -> bool:
+        return tf.is_tensor(x) or isinstance(x, tf.experimental.ExtensionType)
+
+    def is_symbolic(self, x: Any) -> bool:
+        if not self.is_tensor(x):
+            return False
+        return any(map(tf.is_symbolic_tensor, tf.nest.flatten(x, expand_composites=True)))
+
+    def describe(self, x: Any) -> Description | None:
+        return specs.describe(x)
+
+    def value_of(self, x: Tensor) -> np.ndarray | Unknown:
+        if isinstance(x, tf.Variable):
+            return unknown_variable(x.name.removesuffix(":0"))
+        if tf.is_symbolic_tensor(x):
+            return folding.fold(x)
+        if isinstance(x, _EagerTensor):
+            return np.asarray(x.numpy())
+        return Unknown(f"it is a `{type(x).__name__}`, which no single array holds")
+
+    def device_of(self, x: Tensor) -> str:
+        if not hasattr(x, "device"):
+            x = tf.nest.flatten(x, expand_composites=True)[0]
+        device = tf.DeviceSpec.from_string(x.device)
+        return f"{(device.device_type or 'cpu').lower()}:{device.device_index or 0}"
+
+    tensor_spec = staticmethod(specs.tensor_spec)
+
+    def make_spec(self, description: Description, name: str | None) -> Any:
+        return specs.make_spec(description, name)
+
+    def is_gpu_available(self) -> bool:
+        return bool(tf.config.get_visible_devices("GPU"))
+
+    def eager_truth(self, pred: Any) -> bool | None:
+        if type(pred) is _EagerTensor:
+            value = pred.numpy()
+            if type(value) is np.bool_:
+                return bool(value)
+        return None
+
+    def to_scalar(self, x: Tensor) -> Tensor:
+        # Reshaping turns a predicate of the wrong size into an error; `tf.cond` would abort.
+        x = tf.convert_to_tensor(x)
+        return x if x.shape.rank == 0 else tf.reshape(x, [])
+
+    def is_traced(self, pred: Tensor) -> bool:
+        return tf.is_symbolic_tensor(pred)
+
+    def cond(self, conditional: Conditional) -> Outcome:
+        return cond.cond(conditional)
+
+    def branch_output(self, leaf: Any) -> Any:
+        # `tf.cond` converts all but Keras's variables itself, and takes more than tensors.
+        return tf.convert_to_tensor(leaf) if isinstance(leaf, keras.Variable) else leaf
+
+    def writes_inside_branch(self, variable: keras.Variable) -> bool:
+        # Aggregating a write needs every replica, so it must wait until the branches have met.
+        return variable.aggregation == "none" or not tf.distribute.has_strategy()
+
+    def outside_trace(self) -> contextlib.AbstractContextManager:
+        return tf.init_scope()
+
+    def omits_unused_gradients(self) -> bool:
+        return True
+
+    def plain_python(self, function: Function) -> Function:
+        return internals.skip_autograph(function)
+
+
+BACKEND = TensorFlowBackend()

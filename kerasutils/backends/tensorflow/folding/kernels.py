@@ -1,0 +1,120 @@
+"""Running one op of a graph eagerly, within the size limit."""
+
+import inspect
+import keyword
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kerasutils.backends.tensorflow.folding.facts import MAX_ELEMENTS, TOO_LARGE, static_size
+from kerasutils.backends.types import Unknown
+
+# Ops that TensorFlow calls stateless, but whose result depends on more than their inputs. Seeded
+# random ops are among them: XLA draws other numbers than the kernels do.
+_IMPURE_PREFIXES = ("Stateless", "PyFunc", "EagerPyFunc", "Placeholder", "Xla", "TPU", "Fake")
+_IMPURE_PARTS = ("Random", "Stochastic", "Replica", "Collective", "File", "Sampler", "Restore")
+_IMPURE_OPS = frozenset({"AllToAll", "DeviceIndex", "FractionalAvgPool", "FractionalMaxPool"})
+_LOOP_OPS = frozenset({"Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch"})
+
+# Ops whose output size depends on the data, but is bounded by the inputs' own sizes.
+_BOUNDED_PREFIXES = ("Unique", "Where", "ListDiff", "DynamicPartition")
+
+
+class NotFoldable(Exception):
+    """An op cannot be evaluated; `args[0]` is the `Unknown` that stands for its outputs."""
+
+
+class _Kernel(NamedTuple):
+    function: Callable[..., Any]
+    op_def: Any
+    attrs: tuple[str, ...]  # Those that are not inferred from the inputs.
+
+
+_kernels: dict[str, _Kernel | Unknown] = {}
+
+
+def _argument_name(name: str) -> str:
+    return f"{name}_" if keyword.iskeyword(name) or name == "name" else name
+
+
+def find_kernel(op: tf.Operation) -> _Kernel:
+    """Look up the eager function of a pure op, and raise `NotFoldable` for any other."""
+    kind = op.type
+    if kind not in _kernels:
+        _kernels[kind] = _inspect(op)
+    kernel = _kernels[kind]
+    if isinstance(kernel, Unknown):
+        raise NotFoldable(kernel)
+    return kernel
+
+
+def _inspect(op: tf.Operation) -> _Kernel | Unknown:
+    kind, op_def = op.type, op.op_def
+    if kind in _LOOP_OPS or any("func" in attr.type for attr in op_def.attr):
+        return Unknown(f"it comes out of the control flow op `{kind}`")
+    impure = kind.startswith(_IMPURE_PREFIXES) and not kind.startswith("FakeQuant")
+    impure = impure or kind in _IMPURE_OPS or any(part in kind for part in _IMPURE_PARTS)
+    function = getattr(tf.raw_ops, kind, None)
+    if op_def.is_stateful or impure or function is None:
+        return Unknown(f"it depends on `{kind}`, which may give another result at each run")
+    parameters = inspect.signature(function).parameters
+    attrs = tuple(attr.name for attr in op_def.attr if _argument_name(attr.name) in parameters)
+    return _Kernel(function, op_def, attrs)
+
+
+def run(op: tf.Operation, inputs: Sequence[tf.Tensor], bounded: bool = False) -> list[tf.Tensor]:
+    """Compute `op`'s outputs from eager inputs, unless they would be too large.
+
+    `bounded` says that the caller has checked their size already.
+    """
+    if not bounded and any(static_size(output) is None for output in op.outputs):
+        _check_inferred_size(op, inputs)
+    try:
+        outputs = _call(op, inputs)
+    except (tf.errors.OpError, TypeError, ValueError) as error:
+        raise NotFoldable(Unknown(f"`{op.name}` fails on its constant inputs")) from error
+    if any(output.shape.num_elements() > MAX_ELEMENTS for output in outputs):
+        raise NotFoldable(TOO_LARGE)
+    return outputs
+
+
+def _call(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    kernel = find_kernel(op)
+    arguments = {_argument_name(name): op.get_attr(name) for name in kernel.attrs}
+    remaining = iter(inputs)
+    for argument in kernel.op_def.input_arg:
+        if argument.number_attr:
+            value = [next(remaining) for _ in range(op.get_attr(argument.number_attr))]
+        elif argument.type_list_attr:
+            value = [next(remaining) for _ in op.get_attr(argument.type_list_attr)]
+        else:
+            value = next(remaining)
+        arguments[_argument_name(argument.name)] = value
+    outputs = kernel.function(**arguments)
+    return [outputs] if isinstance(outputs, tf.Tensor) else tf.nest.flatten(outputs)
+
+
+def _check_inferred_size(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> None:
+    """Bound outputs whose shapes the graph does not know, before allocating them."""
+    if op.type.startswith(_BOUNDED_PREFIXES):
+        return
+    sizes = [x.shape.num_elements() for x in inputs]
+    integers = [x.numpy() for x in inputs if x.dtype.is_integer]
+    try:
+        with tf.Graph().as_default():
+            outputs = _call(op, [tf.constant(x.numpy(), x.dtype) for x in inputs])
+    except (TypeError, ValueError, OverflowError) as error:
+        raise NotFoldable(Unknown(f"`{op.name}` fails on its constant inputs")) from error
+    # Where even constant inputs leave a size open, an integer input may be what sets it.
+    largest = max((int(np.abs(x).max(initial=0)) for x in integers), default=0) + 1
+    for output in outputs:
+        if output.shape.rank is None:
+            size = largest * max(sizes, default=1)
+        else:
+            size = math.prod(size for size in output.shape if size is not None)
+            size *= 1 if output.shape.is_fully_defined() else max([largest, *sizes])
+        if size > MAX_ELEMENTS:
+            raise NotFoldable(TOO_LARGE)

@@ -1,0 +1,51 @@
+"""Every use of TensorFlow's private API. tests/backends/test_private_apis.py fails if one moves."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from kerasutils.backends.portable import Function
+
+# The public way to this class, `type(tf.constant(0))`, would start the runtime at import.
+EagerTensor = tf.__internal__.EagerTensor
+
+# `tf.init_scope` stays in graph mode inside a `tf.Graph`, where it would add ops.
+eager_mode = tf.__internal__.eager_context.eager_mode
+
+
+def skip_autograph(function: Function) -> Function:
+    """Do what `tf.autograph.experimental.do_not_convert` does, without a wrapper's call cost."""
+    function.__dict__["autograph_info__"] = None
+    return function
+
+
+def called_graph(op: tf.Operation, attr: str) -> Any:
+    """Return the graph of the function that `op` names in `attr`, or None if it is not at hand.
+
+    The public route serialises the whole calling graph first.
+    """
+    graph, name = op.graph, op.get_attr(attr).name
+    while graph is not None:
+        if (function := graph._get_function(name)) is not None:
+            return function.graph
+        graph = getattr(graph, "outer_graph", None)
+    return None
+
+
+def variable_name(graph: Any, handle: tf.Tensor) -> str | None:
+    """Name the variable behind a captured handle. `graph.variables` is empty until tracing ends."""
+    for variable in graph._watched_variables:
+        if getattr(variable, "_handle", None) is handle:
+            return variable.name.removesuffix(":0").rpartition("/")[2]
+    return None
+
+
+def add_branch_outputs(graph: Any, tensors: list[tf.Tensor]) -> None:
+    """Append to the last list that a branch returned, before `tf.cond` has made its op.
+
+    The public route, a concrete function for each branch, makes tracing a gradient quadratic in
+    the nesting depth.
+    """
+    graph.outputs.extend(tensors)
+    graph.structured_outputs[-1].extend(tensors)
+    graph.inputs = list(graph.internal_captures)

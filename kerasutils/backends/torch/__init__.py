@@ -1,0 +1,97 @@
+"""torch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from keras import ops
+
+# torch has no public test for the stand-in tensors of `torch.export`.
+from torch._subclasses.fake_tensor import is_fake
+from torch.compiler import is_compiling, is_exporting
+
+from kerasutils.backends.keras_internals import in_shape_inference
+from kerasutils.backends.portable import Backend, unknown_variable
+from kerasutils.backends.types import Description, Tensor, Unknown
+
+_Tensor = torch.Tensor
+_BOOL = torch.bool
+
+
+def is_recording() -> bool:
+    """Whether the ops that run now are being recorded into a program with no Python in it."""
+    return is_exporting() or torch.jit.is_tracing()
+
+
+def _holds_dummy_data() -> bool:
+    # When an op has no meta kernel, Keras infers shapes by running the layer on real ones.
+    return in_shape_inference() and not ops.zeros(()).is_meta
+
+
+class TorchBackend(Backend):
+    def is_tensor(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor)
+
+    def is_symbolic(self, x: Any) -> bool:
+        if not isinstance(x, torch.Tensor):
+            return False
+        return is_compiling() or self.is_traced(x) or _holds_dummy_data()
+
+    def is_symbolic_size(self, x: Any) -> bool:
+        return isinstance(x, torch.SymInt | torch.SymBool)
+
+    def describe(self, x: Any) -> Description | None:
+        if not isinstance(x, torch.Tensor):
+            return None
+        shape = tuple(None if isinstance(size, torch.SymInt) else int(size) for size in x.shape)
+        dtype = str(x.dtype).removeprefix("torch.")
+        return Description(shape, dtype, sparse=x.layout != torch.strided)
+
+    def value_of(self, x: Tensor) -> np.ndarray | Unknown:
+        if isinstance(x, torch.nn.Parameter):
+            return unknown_variable(None)
+        if self.is_symbolic(x):
+            return Unknown("it is a torch tensor that is being traced, or that has only a shape")
+        if x.dtype == torch.bfloat16:
+            return x.float().numpy(force=True).astype("bfloat16")
+        return x.numpy(force=True)
+
+    def device_of(self, x: Tensor) -> str:
+        kind = "gpu" if x.device.type == "cuda" else x.device.type
+        return f"{kind}:{x.device.index or 0}"
+
+    def is_gpu_available(self) -> bool:
+        return torch.cuda.is_available() or torch.backends.mps.is_available()
+
+    def eager_truth(self, pred: Any) -> bool | None:
+        if type(pred) is not _Tensor or pred.dtype is not _BOOL:
+            return None
+        if is_recording() or in_shape_inference():
+            return None
+        try:
+            return bool(pred)
+        except RuntimeError:  # A meta tensor, or not exactly one element: cheaper than asking.
+            return None
+
+    def to_scalar(self, x: Tensor) -> Tensor:
+        if isinstance(x, torch.SymBool):
+            x = torch.sym_ite(x, 1, 0)
+        if isinstance(x, torch.SymInt | int):
+            return torch.scalar_tensor(x, dtype=torch.int64)
+        return super().to_scalar(x)
+
+    def is_traced(self, pred: Tensor) -> bool:
+        # `torch.compile` needs nothing: it leaves an `if` on a tensor to Python.
+        return is_recording() or pred.is_meta or (not is_compiling() and is_fake(pred))
+
+    def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        pred = pred.to(a.device)
+        if a.dtype == torch.bool:  # onnxruntime has no `Where` for bools.
+            return (pred & a) | (~pred & b)
+        return torch.where(pred, a, b)
+
+    def omits_unused_gradients(self) -> bool:
+        return torch.is_grad_enabled() and not is_recording()
+
+
+BACKEND = TorchBackend()

@@ -1,0 +1,48 @@
+"""The small records that cross the backend interface."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+Tensor: TypeAlias = Any
+Shape: TypeAlias = tuple[int | None, ...]
+
+
+class Description(NamedTuple):
+    """What a tensor looks like. `shape` is None when even the rank is unknown."""
+
+    shape: Shape | None
+    dtype: str
+    sparse: bool = False
+    ragged: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{'[...]' if self.shape is None else list(self.shape)}"
+
+
+class Unknown(NamedTuple):
+    """Stands for a value that is not known now. `reason` completes "it is unknown because"."""
+
+    reason: str
+
+
+class Outcome(NamedTuple):
+    """What one traced branch gives: its result, and the tensors that must leave beside it."""
+
+    result: Any
+    extras: dict[Hashable, Tensor]
+
+
+# Gives an outcome the extra that only the other branch has: (key, outcome, other) -> tensor.
+Filler: TypeAlias = Callable[[Any, Outcome, Outcome], Tensor]
+
+
+class Conditional(NamedTuple):
+    """A two-way branch on a predicate that is known only at run time."""
+
+    pred: Tensor
+    true_fn: Callable[[], Outcome]
+    false_fn: Callable[[], Outcome]
+    fill: Filler
+    # Raises unless the two results agree in structure, shapes and dtypes.
+    check: Callable[[Any, Any], None]
+    name: str | None

@@ -1,0 +1,7 @@
+"""Layers that branch and reshape, and work the same eagerly, compiled, saved and exported."""
+
+from kerasutils.layers._cond import Cond
+from kerasutils.layers._stochastic_depth import StochasticDepth
+from kerasutils.layers._warmup_gate import WarmupGate
+
+__all__ = ["Cond", "StochasticDepth", "WarmupGate"]

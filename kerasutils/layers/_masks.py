@@ -1,0 +1,42 @@
+"""Passing masks to and from wrapped layers."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasutils.backends.keras_internals import get_mask, set_mask
+from kerasutils.backends.types import Tensor
+
+
+def with_masks(inputs: Any, mask: Any) -> Any:
+    """Attach a `mask=` argument to the inputs, where every wrapped layer looks for it."""
+    masks = keras.tree.flatten(mask)
+    if all(m is None for m in masks):
+        return inputs
+    leaves = keras.tree.flatten(inputs)
+    if len(masks) != len(leaves):
+        raise ValueError(
+            f"`mask` must have one entry for each input: there are {len(leaves)} inputs and "
+            f"{len(masks)} masks. Write None for an input that has none."
+        )
+    for position, (x, m) in enumerate(zip(leaves, masks, strict=True)):
+        if m is not None and get_mask(x) is not m:
+            leaves[position] = ops.copy(x)  # The caller's tensor must not gain a mask.
+            set_mask(leaves[position], m)
+    return keras.tree.pack_sequence_as(inputs, leaves)
+
+
+def passes_mask_on(layer: keras.Layer | None, inputs: Any, mask: Any) -> bool:
+    """Whether `layer`, or None for the identity, gives its outputs the very mask of its inputs."""
+    if layer is None:
+        return True
+    if all(m is None for m in keras.tree.flatten(mask)):
+        return False
+    return layer.supports_masking and layer.compute_mask(inputs, mask) is mask
+
+
+def keep_mask(new: Tensor, old: Tensor) -> Tensor:
+    if (mask := get_mask(old)) is not None:
+        set_mask(new, mask)
+    return new

@@ -1,0 +1,114 @@
+"""What the layers that own other layers have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from kerasutils.backends import owner_of
+from kerasutils.backends.types import Tensor
+from kerasutils.layers._masks import keep_mask
+from kerasutils.layers._specs import fresh_specs
+from kerasutils.utils import in_train_phase
+from kerasutils.utils._arguments import summarize
+from kerasutils.utils._branch_losses import losses_added_to
+
+
+class Wrapper(keras.Layer):
+    """A layer that builds, saves and infers shapes through the layers that it owns.
+
+    Subclasses implement `_output_spec`, which calls every owned layer on `KerasTensor`s.
+    """
+
+    # The constructor arguments that hold layers, each kept in the attribute of the same name.
+    _layer_arguments: ClassVar[tuple[str, ...]]
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_masking = True
+        self._input_dtypes: tuple[str, ...] = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.built:
+            # `build` is told only shapes, but a wrapped layer may need integers.
+            leaves = keras.tree.flatten(args[0] if args else kwargs.get("inputs"))
+            found = [owner_of(x).describe(x) for x in leaves]
+            self._input_dtypes = tuple(x.dtype for x in found if x is not None)
+        return super().__call__(*args, **kwargs)
+
+    def build(self, input_shape: Any) -> None:
+        self._output_spec(self._symbolic_inputs(input_shape))
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return fresh_specs(self._output_spec(fresh_specs(inputs)))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        outputs = self._output_spec(self._symbolic_inputs(input_shape))
+        return keras.tree.map_structure(lambda x: None if x is None else x.shape, outputs)
+
+    def _output_spec(self, inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def _symbolic_inputs(self, input_shape: Any) -> Any:
+        dtypes = iter(self._input_dtypes)
+
+        def symbolic(shape: Sequence[int | None] | None) -> keras.KerasTensor | None:
+            if shape is None:
+                return None
+            dtype = next(dtypes, self.compute_dtype)
+            if self.autocast and keras.backend.is_float_dtype(dtype):
+                dtype = self.compute_dtype
+            return keras.KerasTensor(shape, dtype)
+
+        return keras.tree.map_shape_structure(symbolic, input_shape)
+
+    def _by_phase(self, run: Callable[[bool | None], Any], training: Any) -> Any:
+        """Call `run` with a Python `training`, which stock layers need, and count its losses."""
+        with losses_added_to(self):
+            if training is None:
+                return run(None)
+            return in_train_phase(lambda: run(True), lambda: run(False), training)
+
+    def _to_compute_dtype(self, outputs: Any) -> Any:
+        def cast(x: Tensor) -> Tensor:
+            dtype = keras.backend.standardize_dtype(x.dtype)
+            if dtype == self.compute_dtype or not keras.backend.is_float_dtype(dtype):
+                return x
+            return keep_mask(ops.cast(x, self.compute_dtype), x)
+
+        return keras.tree.map_structure(lambda x: None if x is None else cast(x), outputs)
+
+    def get_config(self) -> dict[str, Any]:
+        layers = {name: getattr(self, name) for name in self._layer_arguments}
+        return {**super().get_config(), **keras.saving.serialize_keras_object(layers)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Wrapper":
+        layers = {name: config[name] for name in cls._layer_arguments}
+        return cls(**{**config, **keras.saving.deserialize_keras_object(layers)})
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        config = super().get_build_config()
+        return config and {**config, "input_dtypes": list(self._input_dtypes)}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self._input_dtypes = tuple(config.get("input_dtypes", ()))
+        super().build_from_config(config)
+
+
+def check_layer_argument(layer: Any, name: str) -> keras.Layer:
+    if not isinstance(layer, keras.Layer):
+        raise TypeError(
+            f"`{name}` must be a Keras layer or model. Received: {summarize(layer)}. Wrap a "
+            "function in `keras.layers.Lambda`, and a list of layers in `keras.Sequential`."
+        )
+    return layer
+
+
+def check_single_input(layer: keras.Layer, inputs: Any) -> None:
+    if keras.tree.is_nested(inputs):
+        raise TypeError(
+            f"`{type(layer).__name__}` takes one tensor. Received: a {type(inputs).__name__} of "
+            f"{len(keras.tree.flatten(inputs))}. Concatenate them first."
+        )

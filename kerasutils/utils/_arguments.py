@@ -1,0 +1,40 @@
+"""Checks and wording shared by every public function's errors."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+from kerasutils.backends import owner_of
+
+
+def summarize(x: Any) -> str:
+    """Show a tensor as dtype and shape, and anything else as its type and a short repr."""
+    description = owner_of(x).describe(x)
+    if description is not None:
+        return f"{'sparse ' * description.sparse}{'ragged ' * description.ragged}{description}"
+    return "None" if x is None else f"{type(x).__name__} {x!r:.60}"
+
+
+def path_text(path: Iterable[Any]) -> str:
+    """Write a path through a nested structure as Python subscripts."""
+    return "".join(f"[{step!r}]" for step in path)
+
+
+def as_int(value: Any, name: str, minimum: int | None = None) -> int:
+    """Return a Python or NumPy integer as an int, and refuse anything else."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"`{name}` must be an int. Received: {summarize(value)}.")
+        value = int(value)
+    if minimum is not None and value < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}. Received: {value}.")
+    return value
+
+
+def as_probability(value: Any, name: str) -> float:
+    """Return a real number from 0 to 1 as a float, and refuse anything else."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a float. Received: {summarize(value)}.")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"`{name}` must be from 0 to 1. Received: {value}.")
+    return float(value)

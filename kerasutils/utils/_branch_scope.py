@@ -1,0 +1,62 @@
+"""Recording what a traced branch does to Keras's state."""
+
+from typing import Any
+
+import keras
+
+from kerasutils.backends import backend
+from kerasutils.backends.keras_internals import current_scope, no_scope, stored_value
+from kerasutils.backends.types import Tensor
+
+
+class BranchScope(keras.StatelessScope):
+    """Holds back one branch's writes and losses, while reads see the enclosing scope's values."""
+
+    def __init__(self) -> None:
+        outer = current_scope()
+        collect_losses = outer is None or outer.collect_losses
+        super().__init__(collect_losses=collect_losses, initialize_variables=False)
+        self._outer = outer
+        # The scope of Keras's or the user's own that all the enclosing branches lie in, if any.
+        self.root: Any = outer.root if isinstance(outer, BranchScope) else outer
+        self.written: dict[int, keras.Variable] = {}
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        variable, value = update
+        if self.root is None and backend.writes_inside_branch(variable):
+            self._initialize(variable)
+            with no_scope():
+                variable.assign(value)
+        else:
+            self.written[id(variable)] = variable
+            super().add_update(update)
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        value = super().get_current_value(variable)
+        if value is not None:
+            return value
+        if self._outer is not None:
+            return self._outer.get_current_value(variable)
+        self._initialize(variable)
+        return None
+
+    def _initialize(self, variable: keras.Variable) -> None:
+        # A layer first built in this branch has deferred weights. Left so, the trace would hold
+        # their initial values in their place.
+        if stored_value(variable) is None:
+            initialize_deferred_variables()
+
+
+def initialize_deferred_variables() -> None:
+    # Keras does so on leaving its outermost scope.
+    with no_scope(), backend.outside_trace(), keras.StatelessScope():
+        pass
+
+
+def exact_value(variable: keras.Variable) -> Tensor:
+    """Read `variable` in the current scope, without the rounding of mixed precision."""
+    scope = current_scope()
+    value = None if scope is None else scope.get_current_value(variable)
+    if value is None:
+        value = stored_value(variable)
+    return keras.ops.convert_to_tensor(variable if value is None else value)

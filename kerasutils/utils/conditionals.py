@@ -1,0 +1,202 @@
+"""Conditionals that decide now when they can, and at run time when they must."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import keras
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.types import Tensor
+from kerasutils.utils._arguments import summarize
+from kerasutils.utils._branching import Branch, run_time_cond
+from kerasutils.utils._selectors import read_predicate, read_selector
+
+__all__ = ["in_train_phase", "smart_case", "smart_cond", "smart_switch"]
+
+Result = TypeVar("Result")
+
+_eager_truth = backend.eager_truth
+
+
+@backend.plain_python
+def smart_cond(
+    pred: Any,
+    true_fn: Callable[[], Result],
+    false_fn: Callable[[], Result],
+    name: str | None = None,
+) -> Result:
+    """Return `true_fn()` if `pred` is true, and otherwise `false_fn()`.
+
+    >>> x = keras.ops.array([1.0, 2.0])
+    >>> ku.smart_cond(keras.ops.sum(x) > 0, lambda: x * 2, lambda: x).shape[0]
+    2
+    >>> ku.smart_cond(None, lambda: "training", lambda: "inference")
+    'inference'
+
+    A predicate that is known now calls one branch and returns its result untouched. Any other
+    becomes the framework's own conditional. Either way, `assign`, random draws and masks inside
+    a branch behave as under a plain `if`.
+
+    Branches that are chosen at run time must agree in structure, shape and dtype, and must not
+    call `add_loss`; `layers.Cond` counts such losses.
+
+    Args:
+        pred: A bool, an int (true unless zero), None (false), or a one-element bool or integer
+            array, tensor or variable.
+        true_fn: A function of no arguments.
+        false_fn: A function of no arguments.
+        name: A name for the conditional in the graph.
+
+    Returns:
+        What the chosen branch returns.
+    """
+    if callable(true_fn) and callable(false_fn):
+        if pred is True:
+            return true_fn()
+        if pred is False or pred is None:
+            return false_fn()
+        truth = _eager_truth(pred)
+        if truth is not None:
+            return true_fn() if truth else false_fn()
+    return _cond(pred, "pred", _branch("true_fn", true_fn), _branch("false_fn", false_fn), name)
+
+
+@backend.plain_python
+def smart_case(
+    pred_fn_pairs: Iterable[tuple[Any, Callable[[], Result]]],
+    default: Callable[[], Result],
+    name: str | None = None,
+) -> Result:
+    """Call the function of the first true predicate, like a chain of `if` and `elif`.
+
+    >>> size = 7
+    >>> ku.smart_case([(size < 4, lambda: "S"), (size < 8, lambda: "M")], lambda: "L")
+    'M'
+
+    Args:
+        pred_fn_pairs: Pairs of a predicate, as for `smart_cond`, and a function of no arguments.
+        default: The function to call when no predicate is true.
+        name: A name for the conditional in the graph.
+
+    Returns:
+        What the chosen function returns.
+    """
+    cases = []
+    for position, pair in enumerate(_as_list(pred_fn_pairs, "pred_fn_pairs")):
+        label = f"pred_fn_pairs[{position}]"
+        if not isinstance(pair, Sequence) or len(pair) != 2:
+            raise TypeError(
+                f"`{label}` must be a pair, `(predicate, function)`. Received: {summarize(pair)}."
+            )
+        cases.append((read_predicate(pair[0], f"{label}[0]"), _branch(f"{label}[1]", pair[1])))
+
+    last = _branch("default", default)
+    undecided = []
+    for pred, branch in cases:
+        if pred is True:
+            last = branch
+            break
+        if pred is not False:
+            undecided.append((pred, branch))
+    return _first_true(undecided, last, name).run()
+
+
+@backend.plain_python
+def smart_switch(
+    index: Any, branches: Iterable[Callable[[], Result]], name: str | None = None
+) -> Result:
+    """Return `branches[index]()`.
+
+    >>> ku.smart_switch(1, [lambda: "low", lambda: "high"])
+    'high'
+
+    An index out of range raises if it is known now, as an eager tensor's is. One that is known
+    only at run time is clamped. Clip it yourself to get one behaviour everywhere.
+
+    Args:
+        index: An int, or a one-element integer array, tensor or variable.
+        branches: Functions of no arguments.
+        name: A name for the conditional in the graph.
+
+    Returns:
+        What the chosen function returns.
+    """
+    options = [_branch(f"branches[{i}]", fn) for i, fn in enumerate(_as_list(branches, "branches"))]
+    if not options:
+        raise ValueError("`branches` is empty. Pass at least one function.")
+    index = read_selector(index, "index")
+    if isinstance(index, int):
+        if not 0 <= index < len(options):
+            raise ValueError(
+                f"`index` is {index}, which is out of range for {len(options)} branches. It must "
+                f"be from 0 to {len(options) - 1}."
+            )
+        return options[index].run()
+    if not keras.backend.standardize_dtype(index.dtype).endswith(("32", "64")):
+        index = ops.cast(index, "int32")
+    cases = [(index <= position, branch) for position, branch in enumerate(options[:-1])]
+    return _bisect(cases, options[-1], name).run()
+
+
+@backend.plain_python
+def in_train_phase(x: Any, alt: Any, training: Any = None) -> Any:
+    """Return `x` in training and `alt` otherwise.
+
+    >>> ku.in_train_phase(lambda: "noisy", "clean", training=True)
+    'noisy'
+
+    Args:
+        x: A value, or a function of no arguments that is called only in training.
+        alt: A value, or a function of no arguments that is called only in inference.
+        training: The `training` argument of `call`: a bool, None (inference) or a tensor.
+
+    Returns:
+        The chosen value.
+    """
+    true = Branch("`x`", x if callable(x) else lambda: x)
+    false = Branch("`alt`", alt if callable(alt) else lambda: alt)
+    return _cond(training, "training", true, false, None)
+
+
+def _cond(pred: Any, pred_name: str, true: Branch, false: Branch, name: str | None) -> Any:
+    pred = read_predicate(pred, pred_name)
+    if isinstance(pred, bool):
+        return true.run() if pred else false.run()
+    return run_time_cond(pred, true, false, name)
+
+
+def _first_true(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | None) -> Branch:
+    """Make one branch that runs the first case whose predicate holds, or else `last`."""
+    cumulative: list[tuple[Tensor, Branch]] = []
+    for pred, branch in cases:
+        cumulative.append((ops.logical_or(cumulative[-1][0], pred) if cumulative else pred, branch))
+    return _bisect(cumulative, last, name)
+
+
+def _bisect(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | None) -> Branch:
+    """Like `_first_true`, where each predicate implies all that follow.
+
+    A balanced tree of two-way conditionals stays shallow, and every exporter understands it.
+    """
+    if not cases:
+        return last
+    middle = len(cases) // 2
+    pred, branch = cases[middle]
+    low, high = _bisect(cases[:middle], branch, name), _bisect(cases[middle + 1 :], last, name)
+    return Branch(low.label, lambda: run_time_cond(pred, low, high, name))
+
+
+def _branch(name: str, function: Any) -> Branch:
+    if not callable(function):
+        raise TypeError(
+            f"`{name}` must be a function of no arguments. Received: {summarize(function)}. Write "
+            "`lambda: value`, so that only the chosen branch is computed."
+        )
+    return Branch(f"`{name}`", function)
+
+
+def _as_list(items: Any, name: str) -> list:
+    if isinstance(items, dict | set | str) or not isinstance(items, Iterable):
+        raise TypeError(f"`{name}` must be a list or a tuple. Received: {summarize(items)}.")
+    return list(items)

@@ -1,0 +1,38 @@
+import keras
+import pytest
+from keras import ops
+
+import kerasutils as ku
+from tests.helpers import Fn, assert_close, randn
+
+pytestmark = [
+    pytest.mark.backends("torch"),
+    # Keras itself compares traced sizes in Python, and torch has deprecated the tracer.
+    pytest.mark.filterwarnings("ignore:Converting a tensor to a Python"),
+    pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated"),
+]
+
+RECORDERS = {
+    "trace": lambda torch, layer, x: torch.jit.trace(layer, (x,)),
+    "export": lambda torch, layer, x: torch.export.export(layer, (x,)).module(),
+    "compile": lambda torch, layer, x: torch.compile(layer, backend="eager"),
+}
+
+
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_recording_keeps_both_branches(torch, recorder):
+    a, b = keras.layers.Dense(2), keras.layers.Dense(2)
+    layer = Fn(lambda x: ku.smart_cond(ops.sum(x) > 0, lambda: a(x), lambda: b(ops.sqrt(-x))), a, b)
+    layer(keras.Input((3,)))
+    x = ops.abs(randn(4, 3))
+    recorded = RECORDERS[recorder](torch, layer, x)
+    assert_close(recorded(x), a(x))
+    assert_close(recorded(-x), b(ops.sqrt(x)))
+
+
+def test_a_trace_never_broadcasts_a_branch(torch):
+    def function(x):
+        return ku.smart_cond(x.sum() > 0, lambda: x, lambda: x[:, :1])
+
+    with pytest.raises(ValueError, match="The branches differ"):
+        torch.jit.trace(function, (torch.ones(2, 3),))

@@ -1,0 +1,28 @@
+import re
+import sys
+
+import pytest
+
+from kerasutils.cli import main
+from tests.helpers import BACKEND
+
+
+def test_the_demo_learns_and_accounts_for_every_step(capsys):
+    assert main(["demo", "--epochs", "10"]) == 0
+    printed = capsys.readouterr().out
+    assert f"Backend: {BACKEND}" in printed
+    assert "WarmupGate(steps=20): ran 200, skipped 20 of 220 steps" in printed
+    assert 80 < int(re.search(r"rate=0.5\): ran (\d+)", printed)[1]) < 140
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", printed)[1]) >= 95
+
+
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    assert main(["demo"]) == 1
+    assert '".[demo]"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("argv", [[], ["demo", "--epochs", "0"]])
+def test_a_wrong_call_exits_with_2(argv):
+    with pytest.raises(SystemExit, match="2"):
+        main(argv)

@@ -1,0 +1,173 @@
+"""Ways to run a layer, written on the frameworks themselves so that they check kerasutils."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import ops
+
+BACKEND = keras.backend.backend()
+ROOT = Path(__file__).parent.parent
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+elif BACKEND == "jax":
+    import jax
+elif BACKEND == "torch":
+    import torch
+
+
+class Fn(keras.Layer):
+    """A layer that calls `function(inputs)`, and owns `parts` so that their state is tracked."""
+
+    def __init__(self, function, *parts, **kwargs):
+        super().__init__(**kwargs)
+        self.function = function
+        self.parts = list(parts)
+
+    def call(self, inputs):
+        return self.function(inputs)
+
+
+def to_numpy(structure):
+    return keras.tree.map_structure(
+        lambda x: None if x is None else ops.convert_to_numpy(x), structure
+    )
+
+
+def to_tensors(structure):
+    return keras.tree.map_structure(ops.convert_to_tensor, structure)
+
+
+def randn(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    keras.tree.assert_same_structure(actual, expected)
+    for a, b in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
+        a, b = (x if isinstance(x, np.ndarray) else ops.convert_to_numpy(x) for x in (a, b))
+        assert a.shape == b.shape
+        np.testing.assert_allclose(a.astype(float), b.astype(float), tolerance, tolerance)
+
+
+def counter():
+    return keras.Variable(0, dtype="int32", trainable=False)
+
+
+def never():
+    raise AssertionError("the untaken branch ran")
+
+
+def _open_inputs(example):
+    """Inputs whose batch size is unknown."""
+    return keras.tree.map_structure(
+        lambda x: keras.Input(batch_shape=(None, *x.shape[1:])[: x.ndim], dtype=x.dtype.name),
+        example,
+    )
+
+
+def _runner(wrap, functional=False):
+    def make(layer, **kwargs):
+        compiled = None
+
+        def run(inputs):
+            nonlocal compiled
+            if compiled is None:
+                symbolic = _open_inputs(inputs)
+                if functional:
+                    compiled = wrap(keras.Model(symbolic, layer(symbolic)), kwargs)
+                else:
+                    if not layer.built:
+                        layer(
+                            keras.tree.map_structure(
+                                lambda x: keras.KerasTensor(x.shape, x.dtype.name), inputs
+                            )
+                        )
+                    compiled = wrap(layer, kwargs)
+            return to_numpy(compiled(to_tensors(inputs)))
+
+        return run
+
+    return make
+
+
+def _eager(layer, kwargs):
+    return lambda inputs: layer(inputs, **kwargs)
+
+
+def _stateful(compile_function):
+    return lambda layer, kwargs: compile_function(_eager(layer, kwargs))
+
+
+def _stateless(compile_function):
+    def wrap(layer, kwargs):
+        step = compile_function(lambda *args: layer.stateless_call(*args, **kwargs))
+        groups = (layer.trainable_variables, layer.non_trainable_variables)
+
+        def run(inputs):
+            outputs, updated = step(*([v.value for v in group] for group in groups), inputs)
+            for variable, value in zip(groups[1], updated, strict=True):
+                variable.assign(value)
+            return outputs
+
+        return run
+
+    return wrap
+
+
+def _tf_function(jit_compile=False):
+    return lambda f: tf.function(f, jit_compile=jit_compile, autograph=False)
+
+
+_WRAPS = {"eager": _eager}
+if BACKEND == "tensorflow":
+    _WRAPS["graph"] = _best = _stateful(_tf_function())
+    _WRAPS["xla"] = _stateful(_tf_function(jit_compile=True))
+    _WRAPS["stateless"] = _stateless(_tf_function())
+elif BACKEND == "jax":
+    _WRAPS["xla"] = _best = _stateless(jax.jit)
+else:
+    _WRAPS["stateless"] = _stateless(lambda f: f)
+    _best = _eager
+
+MODES = {name: _runner(wrap) for name, wrap in _WRAPS.items()}
+MODES["functional"] = _runner(_best, functional=True)
+
+
+def gradients(function, *arrays, compiled=False):
+    """The gradient of `sum(function(*arrays))` for each array, with zeros in place of None."""
+    tensors = [ops.convert_to_tensor(x) for x in arrays]
+    if BACKEND == "jax":
+        grad = jax.grad(lambda xs: ops.sum(function(*xs)))
+        grads = (jax.jit(grad) if compiled else grad)(tensors)
+    elif BACKEND == "tensorflow":
+
+        def grad(xs):
+            with tf.GradientTape() as tape:
+                tape.watch(xs)
+                total = ops.sum(function(*xs))
+            return [tf.convert_to_tensor(g) for g in tape.gradient(total, xs, None, "zero")]
+
+        grads = (_tf_function(True)(grad) if compiled else grad)(tensors)
+    else:
+        tensors = [x.detach().clone().requires_grad_() for x in tensors]
+        grads = torch.autograd.grad(function(*tensors).sum(), tensors, materialize_grads=True)
+    return to_numpy(list(grads))
+
+
+def run_python(*arguments, backend=BACKEND, cwd=None, **variables):
+    """Run a fresh interpreter that imports this checkout."""
+    environment = {**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": str(ROOT), **variables}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )

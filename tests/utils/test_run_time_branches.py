@@ -1,0 +1,252 @@
+"""Predicates known only at run time, against a plain `if`."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import kerasutils as ku
+from tests.helpers import BACKEND, Fn, assert_close, counter, gradients, randn
+
+X = np.abs(randn(4, 3)) + 1
+
+
+def plain_if(pred, true_fn, false_fn):
+    return true_fn() if pred else false_fn()
+
+
+def test_nested_outputs_may_hold_none_and_numbers(mode):
+    def call(x):
+        out = ku.smart_cond(
+            ops.sum(x) > 0,
+            lambda: {"b": (x * 2, None), "a": [1.0]},
+            lambda: {"a": [2.0], "b": (x - 1, None)},
+        )
+        assert out["b"][1] is None
+        return out["b"][0] * out["a"][0]
+
+    run = mode(Fn(call))
+    assert_close(run(X), X * 2)
+    assert_close(run(-X), (-X - 1) * 2)
+
+
+def test_a_run_time_index_picks_its_branch(mode):
+    def call(x):
+        branches = [lambda i=i: x * 0 + i for i in range(5)]
+        return ku.smart_switch(ops.cast(ops.max(x), "int8"), branches)
+
+    run = mode(Fn(call))
+    assert [run(np.float32([[i]])).item() for i in range(5)] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.backends("tensorflow", "jax", reason="on torch an index is always known now")
+def test_a_run_time_index_is_clamped(compiled_mode):
+    def call(x):
+        return ku.smart_switch(ops.cast(ops.max(x), "int32"), [lambda: x * 0, lambda: x * 0 + 1])
+
+    run = compiled_mode(Fn(call))
+    assert [run(np.float32([[i]])).item() for i in (-5, 9)] == [0, 1]
+
+
+def test_the_first_true_case_wins(mode):
+    def call(x):
+        top = ops.max(x)
+        cases = [(top > 5, 1), (False, 2), (top < 0, 3), (top > 3, 4), (top > 4, 5), (True, 6)]
+        return ku.smart_case([(p, lambda v=v: x * 0 + v) for p, v in cases], lambda: x)
+
+    run = mode(Fn(call))
+    assert [run(np.float32([[v]])).item() for v in (9, -1, 4.5, 1)] == [1, 3, 4, 6]
+
+
+def test_a_variable_predicate_stays_live(mode):
+    flag = keras.Variable([True], dtype="bool", trainable=False)
+    run = mode(Fn(lambda x: ku.smart_cond(flag, lambda: x, lambda: -x), flag))
+    assert_close(run(X), X)
+    flag.assign([False])
+    assert_close(run(X), -X)
+
+
+def test_each_branch_is_traced_once():
+    calls = []
+
+    def nest(x, depth):
+        def branch(side):
+            calls.append((depth, side))
+            return nest(x + 1, depth - 1) if depth and side else x
+
+        return ku.smart_cond(ops.sum(x) > 0, lambda: branch(True), lambda: branch(False))
+
+    gradients(lambda x: nest(x, 3), X, compiled=True)
+    assert len(calls) == len(set(calls)) == (4 if BACKEND == "torch" else 8)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_flow_through_the_taken_branch_only(compiled):
+    def function(x, w):
+        return ku.smart_cond(ops.sum(x) > 0, lambda: ops.sqrt(x) * w, lambda: x * 3)
+
+    got = gradients(function, -X, X, compiled=compiled)
+    assert_close(got, [np.full_like(X, 3), np.zeros_like(X)])
+
+
+class Stateful(keras.Layer):
+    """Writes, draws and normalises, in nested branches of the given conditional."""
+
+    def __init__(self, cond):
+        super().__init__()
+        self.cond = cond
+        self.norm = keras.layers.BatchNormalization(momentum=0.5)
+        self.seeds = keras.random.SeedGenerator(3)
+        self.a, self.b = counter(), counter()
+        self.exact = self.add_weight(
+            initializer=keras.initializers.Constant(1.001), trainable=False
+        )
+
+    def build(self, shape):
+        self.norm.build(shape)
+
+    def call(self, x):
+        def outer():
+            self.a.assign_add(1)
+            y = self.cond(ops.max(x) > 10, inner, lambda: x)
+            self.b.assign_add(self.a)
+            return y
+
+        def inner():
+            self.a.assign(self.a * 3 + self.b)
+            self.exact.assign(2.002)
+            keras.random.normal((), seed=self.seeds)
+            return self.norm(x, training=True)
+
+        def other():
+            self.b.assign_add(100)
+            return x
+
+        x = ops.cast(x, self.compute_dtype)  # `stateless_call` leaves that to the layer.
+        self.b.assign_add(1)
+        return self.cond(ops.mean(x) > 0, outer, other) + ops.cast(self.a, x.dtype)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def assert_state_follows_a_plain_if(mode, tolerance):
+    plain, smart = Stateful(plain_if), Stateful(ku.smart_cond)
+    run = mode(smart)
+    for x in (X, -X, X * 20, X, X * 30):
+        assert_close(run(x), plain(x), tolerance)
+        assert smart.exact.numpy() == plain.exact.numpy()
+        assert_close(*([v.numpy() for v in layer.variables] for layer in (smart, plain)), tolerance)
+
+
+def test_state_follows_a_plain_if(mode):
+    assert_state_follows_a_plain_if(mode, 1e-4)
+
+
+def test_state_follows_a_plain_if_under_mixed_precision(mode, mixed_precision):
+    assert_state_follows_a_plain_if(mode, 3e-2)
+
+
+def test_dropout_in_a_branch_draws_afresh(mode):
+    dropout = keras.layers.Dropout(0.5, seed=1)
+    branch = Fn(
+        lambda x: ku.smart_cond(ops.sum(x) > 0, lambda: dropout(x, training=True), lambda: x),
+        dropout,
+    )
+    run, ones = mode(branch), np.ones((8, 8), "float32")
+    assert not np.array_equal(run(ones), run(ones))
+
+
+def test_each_switch_branch_writes_its_own_variable(mode):
+    counts = [counter() for _ in range(4)]
+
+    def call(x):
+        def bump(variable):
+            variable.assign_add(1)
+            return x
+
+        index = ops.cast(ops.max(x), "int32")
+        return ku.smart_switch(index, [lambda v=v: bump(v) for v in counts])
+
+    run = mode(Fn(call, *counts))
+    for index in (3, 1, 3, 0):
+        run(np.float32([[index]]))
+    assert [int(v.numpy()) for v in counts] == [1, 1, 0, 2]
+
+
+@pytest.mark.parametrize("masked_side", [True, False])
+def test_a_mask_survives_and_the_other_branch_gets_a_true_one(mode, masked_side):
+    masking, pool = keras.layers.Masking(), keras.layers.GlobalAveragePooling1D()
+
+    def call(x):
+        branches = [lambda: masking(x), lambda: x * 1][:: 1 if masked_side else -1]
+        return pool(ku.smart_cond((ops.sum(x) > 0) == masked_side, *branches))
+
+    run, x = mode(Fn(call, masking, pool)), np.float32([[[4], [0], [0], [0]]])
+    assert (run(x).item(), run(-x).item()) == (4, -1)
+
+
+def penalised(x, layer):
+    def branch():
+        layer.add_loss(ops.sum(x))
+        return x
+
+    return ku.smart_cond(ops.sum(x) > 0, branch, lambda: x)
+
+
+@pytest.mark.backends("tensorflow", "jax", reason="torch trains with a plain `if`")
+def test_a_loss_that_would_always_count_is_refused():
+    layer = Fn(lambda x: penalised(x, layer))
+    model = keras.Sequential([keras.Input((3,)), layer, keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=True)
+    with pytest.raises(ValueError, match=r"(?s)add_loss.*layers\.Cond"):
+        model.train_on_batch(X, X[:, :1])
+
+
+def test_eagerly_a_loss_counts_only_when_taken():
+    layer = Fn(lambda x: penalised(x, layer))
+    layer(-X)
+    assert layer.losses == []
+    layer(X)
+    assert_close(layer.losses, [np.array(X.sum())])
+
+
+@pytest.mark.parametrize("pred", ["tensor", "variable"])
+@pytest.mark.parametrize("needs_values", [False, True])
+def test_shape_inference_builds_both_branches(pred, needs_values):
+    a, b = keras.layers.Dense(2), keras.layers.Dense(2)
+    flag = keras.Variable(True, dtype="bool", trainable=False)
+
+    def call(x):
+        if needs_values and BACKEND == "torch":
+            x.sum().item()  # Keras then infers shapes on real tensors.
+        p = flag if pred == "variable" else ops.sum(x) > 0
+        return ku.smart_cond(p, lambda: a(x), lambda: b(x))
+
+    layer = Fn(call, a, b)
+    assert layer(keras.Input((3,))).shape == (None, 2)
+    assert len(layer.weights) == 4
+
+
+@pytest.mark.backends("jax", "torch", reason="TensorFlow accepts what `tf.cond` does")
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda x: [x, x[:, :1]], r"output\[1\] is float32 of shape \(2, 3\) .*\(2, 1\) from"),
+        (lambda x: [ops.cast(x, "int32"), x], r"output\[0\] is float32 .* and int32"),
+        (lambda x: [x, None], r"output\[1\] .* and None"),
+        (lambda x: [x], "differ in structure"),
+    ],
+)
+def test_branches_that_differ_are_refused(other, message):
+    layer = Fn(lambda x: ku.smart_cond(ops.sum(x) > 0, lambda: [x, x], lambda: other(x)))
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        layer(keras.KerasTensor((2, 3)))
+
+
+def test_a_failed_branch_leaves_no_scope_behind():
+    variable = counter()
+    with pytest.raises((ZeroDivisionError, RuntimeError)):
+        Fn(lambda x: ku.smart_cond(ops.sum(x) > 0, lambda: 1 / 0, lambda: x))(keras.Input((3,)))
+    variable.assign(5)
+    assert variable.numpy() == 5
