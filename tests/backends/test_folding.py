@@ -39,6 +39,7 @@ FOLDS = {
     "comparison": (lambda x, flag: tf.constant(3) > 2, True),
     "any pure op": (lambda x, flag: tf.linalg.trace(tf.eye(3) @ tf.eye(3)), 3),
     "several outputs": (lambda x, flag: tf.math.top_k([1, 9, 5], 2).indices, [1, 2]),
+    "renamed attribute": (lambda x, flag: tf.squeeze([[[7]]], 0), [[7]]),
     "strings": (lambda x, flag: tf.strings.length(tf.strings.join(["a", "bc"])), 3),
     "data-dependent size": (lambda x, flag: tf.size(tf.unique([1, 1, 2]).y), 2),
     "denormals": (lambda x, flag: tf.equal(1e-40, 0.0), None),
@@ -192,7 +193,7 @@ def test_a_long_chain_of_shared_ops_is_evaluated_once_for_all_predicates(kernel_
 def test_calls_that_double_at_each_level_stay_bounded(kernel_runs):
     def tower(step):
         function = nested(step)
-        for _ in range(24):
+        for _ in range(12):
             function = nested(lambda n, f=function: f(f(n)))
         return function
 

@@ -50,10 +50,9 @@ def three(elements):
 
 
 def tensorflow_folds(tensor):
-    return tf.get_static_value(tensor) is not None or (
-        tf.__internal__.smart_cond.smart_cond.__globals__["smart_constant_value"](tensor)
-        is not None
-    )
+    from tensorflow.python.framework.smart_cond import smart_constant_value
+
+    return smart_constant_value(tensor) is not None
 
 
 @settings(max_examples=max(settings().max_examples, 60))

@@ -1,7 +1,6 @@
 """Running one op of a graph eagerly, within the size limit."""
 
 import inspect
-import keyword
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,8 +14,8 @@ from kerasutils.backends.types import Unknown
 # Ops that TensorFlow calls stateless, but whose result depends on more than their inputs. Seeded
 # random ops are among them: XLA draws other numbers than the kernels do.
 _IMPURE_PREFIXES = ("Stateless", "PyFunc", "EagerPyFunc", "Placeholder", "Xla", "TPU", "Fake")
-_IMPURE_PARTS = ("Random", "Stochastic", "Replica", "Collective", "File", "Sampler", "Restore")
-_IMPURE_OPS = frozenset({"AllToAll", "DeviceIndex", "FractionalAvgPool", "FractionalMaxPool"})
+_IMPURE_PARTS = ("Random", "Stochastic", "Replica", "Collective", "File", "Sampler", "Fractional")
+_IMPURE_OPS = frozenset({"AllToAll", "DeviceIndex", "ImmutableConst"})
 _LOOP_OPS = frozenset({"Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch"})
 
 # Ops whose output size depends on the data, but is bounded by the inputs' own sizes.
@@ -29,15 +28,12 @@ class NotFoldable(Exception):
 
 class _Kernel(NamedTuple):
     function: Callable[..., Any]
-    op_def: Any
-    attrs: tuple[str, ...]  # Those that are not inferred from the inputs.
+    # By the function's parameter names. Attributes that the inputs imply are left out.
+    inputs: dict[str, Any]
+    attrs: dict[str, str]
 
 
 _kernels: dict[str, _Kernel | Unknown] = {}
-
-
-def _argument_name(name: str) -> str:
-    return f"{name}_" if keyword.iskeyword(name) or name == "name" else name
 
 
 def find_kernel(op: tf.Operation) -> _Kernel:
@@ -60,9 +56,15 @@ def _inspect(op: tf.Operation) -> _Kernel | Unknown:
     function = getattr(tf.raw_ops, kind, None)
     if op_def.is_stateful or impure or function is None:
         return Unknown(f"it depends on `{kind}`, which may give another result at each run")
-    parameters = inspect.signature(function).parameters
-    attrs = tuple(attr.name for attr in op_def.attr if _argument_name(attr.name) in parameters)
-    return _Kernel(function, op_def, attrs)
+    implied = {n for a in op_def.input_arg for n in (a.type_attr, a.number_attr, a.type_list_attr)}
+    attrs = [attr.name for attr in op_def.attr if attr.name not in implied]
+    names = [argument.name for argument in op_def.input_arg] + attrs
+    parameters = [name for name in inspect.signature(function).parameters if name != "name"]
+    # Python renames a few, in order: `Prod` takes its `reduction_indices` as `axis`.
+    renamed = iter(name for name in parameters if name not in names)
+    parameter = {name: name if name in parameters else next(renamed, name) for name in names}
+    inputs = {parameter[argument.name]: argument for argument in op_def.input_arg}
+    return _Kernel(function, inputs, {parameter[name]: name for name in attrs})
 
 
 def run(op: tf.Operation, inputs: Sequence[tf.Tensor], bounded: bool = False) -> list[tf.Tensor]:
@@ -83,16 +85,16 @@ def run(op: tf.Operation, inputs: Sequence[tf.Tensor], bounded: bool = False) ->
 
 def _call(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     kernel = find_kernel(op)
-    arguments = {_argument_name(name): op.get_attr(name) for name in kernel.attrs}
+    arguments = {parameter: op.get_attr(name) for parameter, name in kernel.attrs.items()}
     remaining = iter(inputs)
-    for argument in kernel.op_def.input_arg:
+    for parameter, argument in kernel.inputs.items():
         if argument.number_attr:
             value = [next(remaining) for _ in range(op.get_attr(argument.number_attr))]
         elif argument.type_list_attr:
             value = [next(remaining) for _ in op.get_attr(argument.type_list_attr)]
         else:
             value = next(remaining)
-        arguments[_argument_name(argument.name)] = value
+        arguments[parameter] = value
     outputs = kernel.function(**arguments)
     return [outputs] if isinstance(outputs, tf.Tensor) else tf.nest.flatten(outputs)
 
