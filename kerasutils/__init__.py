@@ -4,20 +4,27 @@ Importing the package registers all that a saved model may name.
 """
 
 from kerasutils import layers
+from kerasutils.export import export_model
 from kerasutils.utils import (
     are_all_symbolic_tensors,
     constant_value,
+    crop_like,
     default_device,
     device_of,
+    dim_size,
     explain_constant,
     get_tensor_spec,
     in_train_phase,
     inputs_like,
     is_gpu_available,
     is_symbolic_tensor,
+    merge_dims,
+    pad_to_multiple,
+    shape_list,
     smart_case,
     smart_cond,
     smart_switch,
+    split_dim,
 )
 
 __version__ = "0.1.0"
@@ -25,16 +32,23 @@ __version__ = "0.1.0"
 __all__ = [
     "are_all_symbolic_tensors",
     "constant_value",
+    "crop_like",
     "default_device",
     "device_of",
+    "dim_size",
     "explain_constant",
+    "export_model",
     "get_tensor_spec",
     "in_train_phase",
     "inputs_like",
     "is_gpu_available",
     "is_symbolic_tensor",
     "layers",
+    "merge_dims",
+    "pad_to_multiple",
+    "shape_list",
     "smart_case",
     "smart_cond",
     "smart_switch",
+    "split_dim",
 ]

@@ -171,3 +171,17 @@ def run_python(*arguments, backend=BACKEND, cwd=None, **variables):
         timeout=600,
         check=False,
     )
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class SelfAttention(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.attention = keras.layers.MultiHeadAttention(1, 4)
+        self.supports_masking = True
+
+    def build(self, shape):
+        self.attention.build(shape, shape)
+
+    def call(self, x):
+        return self.attention(x, x)

@@ -1,6 +1,7 @@
 """Every use of Keras's private API. tests/backends/test_private_apis.py fails if one moves."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +18,11 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope as in_shap
 
 __all__ = [
     "current_scope",
+    "flatten_layers",
     "get_mask",
     "in_shape_inference",
     "no_scope",
+    "placeholder_size",
     "set_mask",
     "stored_value",
 ]
@@ -42,3 +45,21 @@ def stored_value(variable: keras.Variable) -> Any:
     The public `value` is autocast, which would round a float32 weight under mixed precision.
     """
     return variable._value
+
+
+def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """Return `layer` and all the layers inside it. Only models list theirs in public."""
+    return layer._flatten_layers()
+
+
+def placeholder_size() -> int | None:
+    """Return the number that stands for None in the shape inference now running on torch.
+
+    Keras runs a layer twice, with 83 and then 89, and keeps the number in a local variable.
+    """
+    frame: Any = sys._getframe() if in_shape_inference() else None
+    while frame is not None:
+        if frame.f_code.co_name == "symbolic_call" and "fill_value" in frame.f_locals:
+            return frame.f_locals["fill_value"]
+        frame = frame.f_back
+    return None

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import keras
@@ -9,7 +10,15 @@ import numpy as np
 from keras import ops
 
 from kerasutils.backends.specs import TensorSpec
-from kerasutils.backends.types import Conditional, Description, Outcome, Tensor, Unknown
+from kerasutils.backends.types import (
+    Conditional,
+    Description,
+    ExportJob,
+    Outcome,
+    Size,
+    Tensor,
+    Unknown,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -65,6 +74,10 @@ class Backend:
             return KERAS_TENSOR
         if isinstance(x, keras.Variable):
             return unknown_variable(x.name)
+        return self.to_numpy(x)
+
+    def to_numpy(self, x: Tensor) -> np.ndarray:
+        """Read a dense tensor or variable that has a value."""
         return np.asarray(x)
 
     def device_of(self, x: Tensor) -> str:
@@ -88,6 +101,50 @@ class Backend:
         """Name the device that a new tensor is put on."""
         with self.outside_trace():
             return self.device_of(ops.zeros(()))
+
+    # Sizes. One that is not fixed is whatever stands for it in the framework's own ops.
+
+    def sizes(self, x: Tensor) -> list[Size]:
+        return list(ops.shape(x))
+
+    def with_rank(self, x: Tensor, rank: int) -> Tensor:
+        """Declare the rank of `x`, if that is unknown."""
+        return x
+
+    def is_fixed(self, size: Size) -> bool:
+        """Whether `size` is an int that holds for every call of the code being traced."""
+        return type(size) is int
+
+    def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        return ops.reshape(x, sizes)
+
+    def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
+        """Reshape `axis` into `sizes`, and fail at run time if they do not fit."""
+        old = self.sizes(x)
+        return self.reshape(x, [*old[:axis], *sizes, *old[axis + 1 :]])
+
+    def round_up(self, size: Size, multiple: int) -> Size:
+        return (size + multiple - 1) // multiple * multiple
+
+    def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
+        """Lengthen `axis` to `size`, with `value` at the end."""
+        padding = self.sizes(x)
+        padding[axis] = size - padding[axis]
+        return ops.concatenate([x, ops.full(padding, value, x.dtype)], axis)
+
+    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+        """Shorten `axis` to `size`, and fail at run time if it is shorter already."""
+        return x[(slice(None),) * axis + (slice(size),)]
+
+    # Exporting
+
+    def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
+        """Give the ways to write each format, best first. The first that verifies is kept."""
+        return {}
+
+    def load_export(self, path: Path) -> Callable[[Any], Any]:
+        """Load an export in this framework's own format, as a function of arrays."""
+        raise NotImplementedError
 
     # Branching
 
@@ -132,6 +189,10 @@ class Backend:
     def writes_inside_branch(self, variable: keras.Variable) -> bool:
         """Whether `cond` itself makes a write to `variable` conditional."""
         return False
+
+    def agree_across_replicas(self, variable: keras.Variable, old: Tensor, new: Tensor) -> Tensor:
+        """Give what every replica stores, after a branch that only some of them may have taken."""
+        return new
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         """Make a context in which ops run now, even while a function is being traced."""

@@ -1,9 +1,11 @@
 """The small records that cross the backend interface."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 Tensor: TypeAlias = Any
+Size: TypeAlias = Any  # An int, a scalar tensor, or an export's symbol.
 Shape: TypeAlias = tuple[int | None, ...]
 
 
@@ -46,3 +48,24 @@ class Conditional(NamedTuple):
     # Raises unless the two results agree in structure, shapes and dtypes.
     check: Callable[[Any, Any], None]
     name: str | None
+
+
+class ExportInput(NamedTuple):
+    """One tensor that an exported model takes."""
+
+    name: str
+    example: Any  # A NumPy array, at least 2 long on each dynamic axis.
+    symbols: dict[int, str]  # Dynamic axes. Those that share a symbol share their size.
+
+    @property
+    def shape(self) -> tuple[int | str, ...]:
+        return tuple(self.symbols.get(axis, size) for axis, size in enumerate(self.example.shape))
+
+
+class ExportJob(NamedTuple):
+    model: Any
+    path: Path
+    format: str
+    inputs: list[ExportInput]
+    # Puts one value for each of `inputs` into the structure that the model takes.
+    pack: Callable[[Sequence[Any]], Any]

@@ -1,4 +1,4 @@
-"""Train a model of kerasutils layers on handwritten digits, then save and reload it."""
+"""Train a model of kerasutils layers on handwritten digits, then reload and export it."""
 
 import argparse
 import tempfile
@@ -13,8 +13,9 @@ from rich.progress import Progress
 
 import kerasutils as ku
 from kerasutils import layers
+from kerasutils.backends import backend
+from kerasutils.backends.extras import require
 from kerasutils.backends.types import Tensor
-from kerasutils.utils._extras import require
 
 _WIDTH = 128
 _BATCH_SIZE = 64
@@ -107,7 +108,13 @@ def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, "digits.keras"))
         reloaded = keras.saving.load_model(Path(folder, "digits.keras"), {"RunCounter": RunCounter})
-        servers = {"Reloaded": reloaded.predict_on_batch}
+        format = next(name for name in backend.exporters() if name != "onnx")
+        artifact = Path(folder, "digits.pt2" if format == "torch" else "digits")
+        ku.export_model(reloaded, artifact, test_x[:4], format=format)
+        servers = {
+            "Reloaded": reloaded.predict_on_batch,
+            f"Exported as {format}": backend.load_export(artifact),
+        }
         worst = 0.0
         for name, serve in servers.items():
             for size in _SERVING_BATCH_SIZES:

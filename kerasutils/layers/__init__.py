@@ -3,5 +3,6 @@
 from kerasutils.layers._cond import Cond
 from kerasutils.layers._stochastic_depth import StochasticDepth
 from kerasutils.layers._warmup_gate import WarmupGate
+from kerasutils.layers._windowed import Windowed
 
-__all__ = ["Cond", "StochasticDepth", "WarmupGate"]
+__all__ = ["Cond", "StochasticDepth", "WarmupGate", "Windowed"]

@@ -1,5 +1,10 @@
 """Passing masks to and from wrapped layers."""
 
+import contextlib
+import inspect
+import re
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -25,6 +30,35 @@ def with_masks(inputs: Any, mask: Any) -> Any:
             leaves[position] = ops.copy(x)  # The caller's tensor must not gain a mask.
             set_mask(leaves[position], m)
     return keras.tree.pack_sequence_as(inputs, leaves)
+
+
+def takes_mask(layer: keras.Layer) -> bool:
+    return layer.supports_masking or _has_mask_argument(layer)
+
+
+def _has_mask_argument(layer: keras.Layer) -> bool:
+    return "mask" in inspect.signature(layer.call).parameters
+
+
+def call_with_mask(layer: keras.Layer, x: Tensor, mask: Tensor | None, training: Any) -> Any:
+    """Call `layer` on `x`, a tensor of our own, and take it upon us to mask the output."""
+    if mask is None:
+        return layer(x, training=training)
+    set_mask(x, mask)
+    with _no_warning_of_lost_mask(layer):
+        return layer(x, training=training)
+
+
+@contextlib.contextmanager
+def _no_warning_of_lost_mask(layer: keras.Layer) -> Iterator[None]:
+    if layer.supports_masking or not _has_mask_argument(layer):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", f"Layer '{re.escape(layer.name)}' .* with a mask attached"
+        )
+        yield
 
 
 def passes_mask_on(layer: keras.Layer | None, inputs: Any, mask: Any) -> bool:

@@ -3,21 +3,35 @@
 from kerasutils.utils.conditionals import in_train_phase, smart_case, smart_cond, smart_switch
 from kerasutils.utils.constants import constant_value, explain_constant
 from kerasutils.utils.devices import default_device, device_of, is_gpu_available
+from kerasutils.utils.shapes import (
+    crop_like,
+    dim_size,
+    merge_dims,
+    pad_to_multiple,
+    shape_list,
+    split_dim,
+)
 from kerasutils.utils.specs import get_tensor_spec, inputs_like
 from kerasutils.utils.symbolic import are_all_symbolic_tensors, is_symbolic_tensor
 
 __all__ = [
     "are_all_symbolic_tensors",
     "constant_value",
+    "crop_like",
     "default_device",
     "device_of",
+    "dim_size",
     "explain_constant",
     "get_tensor_spec",
     "in_train_phase",
     "inputs_like",
     "is_gpu_available",
     "is_symbolic_tensor",
+    "merge_dims",
+    "pad_to_multiple",
+    "shape_list",
     "smart_case",
     "smart_cond",
     "smart_switch",
+    "split_dim",
 ]

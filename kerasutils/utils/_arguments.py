@@ -4,7 +4,10 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-from kerasutils.backends import owner_of
+import keras
+import numpy as np
+
+from kerasutils.backends import backend, owner_of
 
 
 def summarize(x: Any) -> str:
@@ -38,3 +41,29 @@ def as_probability(value: Any, name: str) -> float:
     if not 0 <= float(value) <= 1:
         raise ValueError(f"`{name}` must be from 0 to 1. Received: {value}.")
     return float(value)
+
+
+def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
+    """Return an axis of a tensor of this rank, counted from the front."""
+    axis = as_int(axis, name)
+    if not -rank <= axis < rank:
+        raise ValueError(f"`{name}` is {axis}, which is out of range for a tensor of rank {rank}.")
+    return axis % rank
+
+
+def as_tensor(x: Any, name: str) -> Any:
+    """Return a `KerasTensor` as it is, and an array, variable or list as a backend tensor."""
+    if isinstance(x, keras.KerasTensor):
+        return x
+    if owner_of(x) is backend and backend.is_tensor(x):
+        return x
+    if not (owner_of(x).is_tensor(x) or isinstance(x, list | tuple | bool | int | float)):
+        raise TypeError(f"`{name}` must be a tensor or an array. Received: {summarize(x)}.")
+    return keras.ops.convert_to_tensor(x.value if isinstance(x, keras.Variable) else x)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """Copy a dense tensor or variable of any framework, on any device, to the host."""
+    if isinstance(x, keras.Variable):
+        x = x.value
+    return owner_of(x).to_numpy(x)

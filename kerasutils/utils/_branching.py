@@ -79,7 +79,10 @@ def _apply_extras(
 ) -> None:
     for (kind, which), value in extras.items():
         if kind == "write":
-            written[which].assign(value)
+            variable = written[which]
+            if current_scope() is None:  # Otherwise this is not yet the real write.
+                value = backend.agree_across_replicas(variable, exact_value(variable), value)
+            variable.assign(value)
         elif kind == "mask":
             set_mask(outputs[which], value)
         else:

@@ -63,3 +63,17 @@ def test_tensorflows_eager_class_and_eager_mode(tf):
     assert type(tf.constant(0)) is internals.EagerTensor
     with tf.Graph().as_default(), internals.eager_mode():
         assert tf.executing_eagerly()
+
+
+def test_sublayers_are_listed():
+    inner = keras.layers.Dense(1)
+    outer = Fn(inner, inner)
+    assert keras_internals.flatten_layers(outer) == [outer, inner]
+
+
+@pytest.mark.backends("torch")
+def test_the_placeholder_for_none_is_found():
+    seen = set()
+    Fn(lambda x: seen.add((keras_internals.placeholder_size(), len(x))) or x)(keras.Input((1,)))
+    assert seen == {(83, 83), (89, 89)}
+    assert keras_internals.placeholder_size() is None

@@ -1,15 +1,27 @@
 """JAX."""
 
 import contextlib
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax.core import Tracer
 
-from kerasutils.backends.jax import cond
+from kerasutils.backends import saved_model
+from kerasutils.backends.jax import cond, export, shapes
+from kerasutils.backends.jax.target import target
 from kerasutils.backends.portable import Backend
-from kerasutils.backends.types import Conditional, Description, Outcome, Tensor, Unknown
+from kerasutils.backends.types import (
+    Conditional,
+    Description,
+    ExportJob,
+    Outcome,
+    Size,
+    Tensor,
+    Unknown,
+)
 
 
 def _is_sparse(x: Any) -> bool:
@@ -42,6 +54,30 @@ class JaxBackend(Backend):
     def is_gpu_available(self) -> bool:
         return any(device.platform == "gpu" for device in jax.devices())
 
+    def sizes(self, x: Tensor) -> list[Size]:
+        return list(x.shape)
+
+    def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        return shapes.reshape(x, sizes)
+
+    def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
+        return shapes.split_axis(x, axis, sizes)
+
+    def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
+        return shapes.pad_axis(x, axis, size, value)
+
+    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+        return shapes.crop_axis(x, axis, size)
+
+    def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
+        return {
+            "tf_saved_model": [export.write_saved_model],
+            "onnx": [export.write_onnx, export.write_onnx_without_control_flow],
+        }
+
+    def load_export(self, path: Path) -> Callable[[Any], Any]:
+        return saved_model.load(path)
+
     def eager_truth(self, pred: Any) -> bool | None:
         if isinstance(pred, Tracer) or not isinstance(pred, jax.Array):
             return None
@@ -54,7 +90,13 @@ class JaxBackend(Backend):
         return isinstance(pred, Tracer)
 
     def cond(self, conditional: Conditional) -> Outcome:
-        return cond.cond(conditional)
+        return cond.cond(conditional) if target.has_control_flow else super().cond(conditional)
+
+    def branch_output(self, leaf: Any) -> Any:
+        x = super().branch_output(leaf)
+        # jax2onnx's stand-ins for some `jnp` functions claim a float64 that JAX does not have.
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        return x if x.dtype == dtype else jax.lax.convert_element_type(x, dtype)
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         return jax.ensure_compile_time_eval()

@@ -1,15 +1,26 @@
 """TensorFlow."""
 
 import contextlib
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasutils.backends import saved_model
 from kerasutils.backends.portable import Backend, Function, unknown_variable
-from kerasutils.backends.tensorflow import cond, folding, internals, specs
-from kerasutils.backends.types import Conditional, Description, Outcome, Tensor, Unknown
+from kerasutils.backends.tensorflow import cond, export, folding, internals, replicas, specs
+from kerasutils.backends.types import (
+    Conditional,
+    Description,
+    ExportJob,
+    Outcome,
+    Size,
+    Tensor,
+    Unknown,
+)
 
 _EagerTensor = internals.EagerTensor
 
@@ -49,6 +60,30 @@ class TensorFlowBackend(Backend):
     def is_gpu_available(self) -> bool:
         return bool(tf.config.get_visible_devices("GPU"))
 
+    def with_rank(self, x: Tensor, rank: int) -> Tensor:
+        return tf.ensure_shape(x, [None] * rank) if x.shape.rank is None else x
+
+    def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        return tf.reshape(x, sizes)
+
+    def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
+        widths = [[0, 0] for _ in x.shape]
+        widths[axis][1] = size - self.sizes(x)[axis]
+        return tf.pad(x, widths, constant_values=tf.cast(value, x.dtype))
+
+    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+        sizes = [-1 if old is None else old for old in x.shape]
+        sizes[axis] = size
+        cropped = tf.slice(x, [0] * len(sizes), sizes)
+        cropped.set_shape([s if self.is_fixed(s) and s >= 0 else None for s in sizes])
+        return cropped
+
+    def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
+        return {"tf_saved_model": [saved_model.write], "onnx": [export.write_onnx]}
+
+    def load_export(self, path: Path) -> Callable[[Any], Any]:
+        return saved_model.load(path)
+
     def eager_truth(self, pred: Any) -> bool | None:
         if type(pred) is _EagerTensor:
             value = pred.numpy()
@@ -72,8 +107,11 @@ class TensorFlowBackend(Backend):
         return tf.convert_to_tensor(leaf) if isinstance(leaf, keras.Variable) else leaf
 
     def writes_inside_branch(self, variable: keras.Variable) -> bool:
-        # Aggregating a write needs every replica, so it must wait until the branches have met.
-        return variable.aggregation == "none" or not tf.distribute.has_strategy()
+        # Replicas can agree on a write only once their branches have met again.
+        return not replicas.in_replica()
+
+    def agree_across_replicas(self, variable: keras.Variable, old: Tensor, new: Tensor) -> Tensor:
+        return replicas.agree(variable, old, new)
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         return tf.init_scope()

@@ -1,18 +1,19 @@
 """torch."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from keras import ops
-
-# torch has no public test for the stand-in tensors of `torch.export`.
-from torch._subclasses.fake_tensor import is_fake
 from torch.compiler import is_compiling, is_exporting
 
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import Backend, unknown_variable
-from kerasutils.backends.types import Description, Tensor, Unknown
+from kerasutils.backends.torch import export, shapes
+from kerasutils.backends.torch.internals import is_fake
+from kerasutils.backends.types import Description, ExportJob, Size, Tensor, Unknown
 
 _Tensor = torch.Tensor
 _BOOL = torch.bool
@@ -52,6 +53,9 @@ class TorchBackend(Backend):
             return unknown_variable(None)
         if self.is_symbolic(x):
             return Unknown("it is a torch tensor that is being traced, or that has only a shape")
+        return self.to_numpy(x)
+
+    def to_numpy(self, x: Tensor) -> np.ndarray:
         if x.dtype == torch.bfloat16:
             return x.float().numpy(force=True).astype("bfloat16")
         return x.numpy(force=True)
@@ -62,6 +66,37 @@ class TorchBackend(Backend):
 
     def is_gpu_available(self) -> bool:
         return torch.cuda.is_available() or torch.backends.mps.is_available()
+
+    def sizes(self, x: Tensor) -> list[Size]:
+        return list(x.shape)
+
+    def is_fixed(self, size: Size) -> bool:
+        return type(size) is int and not shapes.is_placeholder(size)
+
+    def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        return x.reshape(sizes)
+
+    def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
+        return shapes.split_axis(x, axis, sizes)
+
+    def round_up(self, size: Size, multiple: int) -> Size:
+        # Rounded up, both placeholders could come to the same number, and pass for a fixed size.
+        return size * multiple if shapes.is_placeholder(size) else super().round_up(size, multiple)
+
+    def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
+        return shapes.pad_axis(x, axis, size, value)
+
+    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+        return shapes.crop_axis(x, axis, size)
+
+    def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
+        return {
+            "torch": [export.write_program, export.write_program_for_size_1],
+            "onnx": [export.write_onnx, export.write_traced_onnx],
+        }
+
+    def load_export(self, path: Path) -> Callable[[Any], Any]:
+        return export.load(path)
 
     def eager_truth(self, pred: Any) -> bool | None:
         if type(pred) is not _Tensor or pred.dtype is not _BOOL:
@@ -77,7 +112,7 @@ class TorchBackend(Backend):
         if isinstance(x, torch.SymBool):
             x = torch.sym_ite(x, 1, 0)
         if isinstance(x, torch.SymInt | int):
-            return torch.scalar_tensor(x, dtype=torch.int64)
+            return torch.full((), x, dtype=torch.int32, device=ops.zeros(()).device)
         return super().to_scalar(x)
 
     def is_traced(self, pred: Tensor) -> bool:

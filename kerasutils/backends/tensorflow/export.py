@@ -1,0 +1,47 @@
+"""Writing ONNX from TensorFlow."""
+
+import keras
+import tensorflow as tf
+
+from kerasutils.backends import saved_model
+from kerasutils.backends.extras import require
+from kerasutils.backends.types import ExportJob
+
+# tf2onnx's one-call converter also runs its reshape optimizer, which turns two reshapes in a row
+# into a wrong one. onnxruntime optimizes the file again when it loads it.
+_OPTIMIZERS = (
+    "TransposeOptimizer",
+    "ConstFoldOptimizer",
+    "LoopOptimizer",
+    "MergeDuplicatedNodesOptimizer",
+    "IdentityOptimizer",
+)
+
+
+def write_onnx(job: ExportJob) -> None:
+    tf2onnx = require("tf2onnx", "onnx")
+
+    def flat_model(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        # Flat, so that the file's inputs and outputs come in the order of the model's.
+        with keras.StatelessScope():  # ONNX has no variables to write.
+            outputs = keras.tree.flatten(job.model(job.pack(inputs), training=False))
+        return [y for y in outputs if y is not None]
+
+    function = tf.function(flat_model, autograph=False)
+    concrete = function.get_concrete_function(*saved_model.signature(job))
+    inputs = {t.name: x.name for t, x in zip(concrete.inputs, job.inputs, strict=False)}
+    outputs = {t.name: f"output_{i}" for i, t in enumerate(concrete.outputs)}
+    with tf.device("cpu:0"):
+        frozen = tf2onnx.tf_loader.from_function(concrete, list(inputs), list(outputs))
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(frozen, name="")
+            converted = tf2onnx.tfonnx.process_tf_graph(
+                graph,
+                opset=18,
+                input_names=list(inputs),
+                output_names=list(outputs),
+                tensors_to_rename=inputs | outputs,
+            )
+        optimizers = {name: getattr(tf2onnx.optimizer, name) for name in _OPTIMIZERS}
+        converted = tf2onnx.optimizer.optimize_graph(converted, optimizers=optimizers)
+    job.path.write_bytes(converted.make_model(job.model.name).SerializeToString())

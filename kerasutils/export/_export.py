@@ -1,0 +1,128 @@
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from kerasutils.backends import backend
+from kerasutils.backends.extras import require
+from kerasutils.backends.types import ExportJob
+from kerasutils.export._verify import LiveModel, Mismatch, load_onnx, verify
+from kerasutils.utils._arguments import summarize
+from kerasutils.utils._batches import Batch
+
+_PAIRS = '"tf_saved_model" on TensorFlow and JAX, "onnx" on all three, and "torch" on torch'
+
+
+def export_model(
+    model: keras.Layer,
+    filepath: str | os.PathLike,
+    example: Any,
+    *,
+    format: str,
+    dynamic_axes: Any = None,
+) -> None:
+    """Export `model` for inference at any batch size, and check the result against it.
+
+    >>> import tempfile
+    >>> model = keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(2)])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ku.export_model(model, f"{folder}/model.onnx", np.ones((2, 5, 3)), format="onnx")
+
+    The artifact is loaded and compared with the live model, on the example and at other sizes of
+    each dynamic axis. Only then does it replace what was at `filepath`.
+
+    Args:
+        model: A model or a layer.
+        filepath: Where to write the file, or for "tf_saved_model" the folder.
+        example: One real batch: an array, or a list or dict of them, as the model takes.
+        format: "tf_saved_model" (TensorFlow, JAX), "onnx" (all three) or "torch" (torch).
+        dynamic_axes: Axes to keep dynamic, besides the batch and those that the model's inputs
+            declare None. For one input, a list of axes or a dict from axis to name; for several,
+            a list or dict of those, like `example`. Axes with the same name have the same size.
+            Listing axis 0 gives an input a leading size of its own, and the name None fixes an
+            axis at the example's size.
+
+    Raises:
+        ValueError: If the artifact fails or answers differently from the model.
+    """
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model or layer. Received: {summarize(model)}.")
+    if format not in backend.exporters():
+        raise ValueError(
+            f"The format {format!r} cannot be exported on the {keras.backend.backend()} backend. "
+            f"These work: {_PAIRS}. A `.keras` file carries a model to another backend."
+        )
+    path = Path(filepath).resolve()
+    _check_replaceable(path, is_folder=format == "tf_saved_model")
+    if format == "onnx":
+        require("onnxruntime", "onnx")
+
+    batch = Batch.read(example, dynamic_axes, _declared_inputs(model, example))
+    live = LiveModel(model, batch)
+    batch = live.tie_axes()
+    # Beside the target, so that the last step is a rename.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
+        draft = Path(folder, "model.pt2" if format == "torch" else "model")
+        job = ExportJob(model, draft, format, live.traceable(batch).inputs, batch.pack)
+        _write_verified(job, live, batch)
+        _replace(path, draft, backup=Path(folder, "old"))
+
+
+def _write_verified(job: ExportJob, live: LiveModel, batch: Batch) -> None:
+    load = load_onnx if job.format == "onnx" else backend.load_export
+    errors = []
+    for write in backend.exporters()[job.format]:
+        try:
+            write(job)
+            verify(load(job.path), live, batch)
+        except ImportError:
+            raise
+        except Exception as error:  # Converters raise every kind.
+            errors.append(error)
+        else:
+            return
+    if isinstance(errors[0], Mismatch):
+        raise errors[0]
+    raise ValueError(
+        f"The model could not be converted to {job.format!r}. If a layer has a Python `if` on a "
+        "tensor or a size, use `smart_cond` and `dim_size` there. The converter said: "
+        f"{errors[0]}"
+    ) from errors[0]
+
+
+def _declared_inputs(model: keras.Layer, example: Any) -> list[keras.KerasTensor | None]:
+    """Give the `keras.Input` that each array of the example feeds, if the model has any."""
+    leaves = keras.tree.flatten(example)
+    inputs = getattr(model, "inputs", None) if isinstance(model, keras.Model) else None
+    if not inputs or len(inputs) != len(leaves):
+        return [None] * len(leaves)
+    by_name = {x.name: x for x in inputs}
+    if isinstance(example, dict) and set(example) == set(by_name):
+        return keras.tree.flatten({name: by_name[name] for name in example})
+    return list(inputs)
+
+
+def _check_replaceable(path: Path, is_folder: bool) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
+    if path.is_dir():
+        is_ours = is_folder and (not any(path.iterdir()) or (path / "saved_model.pb").exists())
+        if not is_ours:
+            raise ValueError(
+                f"{str(path)!r} is a folder that holds no earlier export in this format, and "
+                "exporting would replace it whole. Choose another path."
+            )
+
+
+def _replace(path: Path, draft: Path, backup: Path) -> None:
+    if not (draft.is_dir() and path.exists()):
+        draft.replace(path)
+        return
+    path.replace(backup)  # A folder cannot be renamed onto anything.
+    try:
+        draft.replace(path)
+    except BaseException:
+        backup.replace(path)
+        raise

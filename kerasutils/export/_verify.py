@@ -1,0 +1,131 @@
+"""Comparing an exported artifact with the model that it came from."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasutils.backends.extras import require
+from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.utils import is_gpu_available
+from kerasutils.utils._arguments import to_numpy
+from kerasutils.utils._batches import Axis, Batch
+
+
+class Mismatch(ValueError):
+    """The artifact was written, but does not do what the model does."""
+
+
+def _flat(outputs: Any) -> list[np.ndarray]:
+    return [to_numpy(y) for y in keras.tree.flatten(outputs) if y is not None]
+
+
+class LiveModel:
+    """The model itself, which also tells which sizes are valid input."""
+
+    def __init__(self, model: keras.Layer, batch: Batch) -> None:
+        self._model, self._batch = model, batch
+        if not model.built:
+            model(keras.tree.map_structure(keras.ops.convert_to_tensor, batch.data), training=False)
+        self(batch)  # A bad example fails here, with the model's own error.
+        dtypes = {layer.compute_dtype for layer in flatten_layers(model)}
+        if dtypes & {"float16", "bfloat16"}:
+            self.tolerance = 5e-2
+        else:  # GPUs multiply float32 matrices with 10 bits of mantissa.
+            self.tolerance = 1e-2 if is_gpu_available() else 1e-4
+
+    def __call__(self, batch: Batch) -> list[np.ndarray]:
+        with keras.StatelessScope():  # Exporting must not move the model's state.
+            inputs = keras.tree.map_structure(keras.ops.convert_to_tensor, batch.data)
+            return _flat(self._model(inputs, training=False))
+
+    def works(self, batch: Batch) -> bool:
+        try:
+            self(batch)
+        except Exception:  # Whatever it is, this is not a size that the model takes.
+            return False
+        return True
+
+    def tie_axes(self) -> Batch:
+        return self._batch.tied(self.works)
+
+    def larger(self, batch: Batch, axis: Axis) -> Batch:
+        """Grow one axis, to a size with no factor in common with the old one if possible."""
+        size = batch.size(axis)
+        if self.works(grown := batch.resized(axis, 2 * size + 1)):
+            return grown
+        try:
+            self(grown := batch.resized(axis, 2 * size))
+        except Exception as error:
+            raise ValueError(
+                f"The model itself fails when {batch.describe(axis)} is {2 * size} and not {size}, "
+                "so that axis cannot be dynamic. Make the model take any size there; or, in "
+                "`dynamic_axes`, give the axis the name of those that it must match, or None to "
+                f"fix it. The error was: {error}"
+            ) from error
+        return grown
+
+    def traceable(self, batch: Batch) -> Batch:
+        """Grow each dynamic axis of size 1, which an exporter would take for fixed."""
+        for axis in batch.axes:
+            grown = self.larger(batch, axis)
+            batch = grown if batch.size(axis) == 1 else batch
+        return batch
+
+
+def verify(artifact: Callable[[Any], Any], live: LiveModel, batch: Batch) -> None:
+    for where, probe in _probes(live, batch):
+        expected = live(probe)
+        try:
+            actual = _flat(artifact(probe.data))
+        except Exception as error:
+            raise Mismatch(f"The exported model fails {where}: {error}") from error
+        if difference := _difference(actual, expected, live.tolerance):
+            raise Mismatch(
+                f"The exported model differs from the live one {where}: {difference}. The usual "
+                "causes are a size that a layer reads as a Python number, where `dim_size` and "
+                "`shape_list` would keep it dynamic, and randomness in inference."
+            )
+
+
+def _probes(live: LiveModel, batch: Batch) -> Iterator[tuple[str, Batch]]:
+    yield "on the example", batch
+    for axis in batch.axes:
+        probes = [live.larger(batch, axis)]
+        if batch.size(axis) > 1 and batch.can_shrink(axis):
+            probes += filter(live.works, [batch.resized(axis, 1)])
+        for probe in probes:
+            yield f"when {batch.describe(axis)} has size {probe.size(axis)}", probe
+
+
+def _difference(actual: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> str:
+    if len(actual) != len(expected):
+        return f"it gives {len(actual)} outputs, not {len(expected)}"
+    for position, (a, b) in enumerate(zip(actual, expected, strict=True)):
+        if a.shape != b.shape:
+            return f"output {position} has shape {a.shape}, not {b.shape}"
+        if b.dtype.kind in "OSU":
+            if not np.array_equal(a, b):
+                return f"output {position} holds other strings"
+            continue
+        allowed = 0 if b.dtype.kind in "biu" else tolerance
+        a, b = a.astype("complex128"), b.astype("complex128")
+        scale = np.abs(b[np.isfinite(b)]).max(initial=1e-2)
+        close = np.isclose(a, b, allowed, allowed * scale, equal_nan=True)
+        if not close.all():
+            return f"output {position} is off by up to {np.abs(a[~close] - b[~close]).max():.3g}"
+    return ""
+
+
+def load_onnx(path: Path) -> Callable[[Any], Any]:
+    runtime = require("onnxruntime", "onnx")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # Errors arrive as exceptions.
+    try:
+        session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    except Exception as error:
+        raise ValueError(f"onnxruntime cannot load the exported model: {error}") from error
+    names = [x.name for x in session.get_inputs()]
+    return lambda data: session.run(None, dict(zip(names, keras.tree.flatten(data), strict=True)))

@@ -1,0 +1,28 @@
+"""Functions that can also be a step of a functional model."""
+
+from typing import Any
+
+import keras
+
+
+class Operation(keras.Operation):
+    """A saved step of a functional model. Its keyword options are its config."""
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        super().__init__(name=name)
+        self.options = options
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, **self.options}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Operation":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+def is_keras_tensor(*tensors: Any) -> bool:
+    """Whether any argument is a `KerasTensor`."""
+    return any(isinstance(x, keras.KerasTensor) for x in tensors)
+
+
+register = keras.saving.register_keras_serializable(package="kerasutils")

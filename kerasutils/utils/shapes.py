@@ -1,0 +1,228 @@
+"""Reading and changing shapes whose sizes may not be known yet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.types import Size, Tensor
+from kerasutils.utils._arguments import as_axis, as_int, as_tensor, summarize
+from kerasutils.utils._operations import Operation, is_keras_tensor, register
+from kerasutils.utils._sizes import (
+    complete_split,
+    crop_size,
+    product,
+    read_pad_value,
+    read_split_sizes,
+    sizes_of,
+)
+
+__all__ = ["crop_like", "dim_size", "merge_dims", "pad_to_multiple", "shape_list", "split_dim"]
+
+
+@backend.plain_python
+def shape_list(x: Tensor, expected_rank: int | Sequence[int] | None = None) -> list[Size]:
+    """Return the sizes of `x`: ints where they are known, and run-time sizes elsewhere.
+
+    >>> batch, length, width = ku.shape_list(keras.ops.ones((2, 5, 8)), expected_rank=3)
+    >>> length
+    5
+
+    A run-time size is a scalar tensor, or a symbol in a JAX or torch export. Compute with it and
+    pass it to `reshape`, but do not compare it: use `dim_size` in a predicate.
+
+    Args:
+        x: An array, tensor or variable.
+        expected_rank: The rank that `x` must have, or a list of the ranks that it may have.
+    """
+    if is_keras_tensor(x):
+        raise TypeError(
+            "`x` is a `KerasTensor`, whose unknown sizes no list can hold. Use `x.shape`, "
+            "`dim_size`, `split_dim` or `merge_dims`, or call `shape_list` in a layer's `call`."
+        )
+    x = as_tensor(x, "x")
+    if expected_rank is not None:
+        many = expected_rank if isinstance(expected_rank, Sequence) else [expected_rank]
+        ranks = [as_int(rank, "expected_rank", minimum=0) for rank in many]
+        if len(ranks) == 1:
+            x = backend.with_rank(x, ranks[0])
+        if len(sizes_of(x)) not in ranks:
+            wanted = " or ".join(map(str, ranks))
+            raise ValueError(f"`x` must have rank {wanted}. Received: {summarize(x)}.")
+    return sizes_of(x)
+
+
+@backend.plain_python
+def dim_size(x: Tensor, axis: int) -> Any:
+    """Return the size of one axis, in a form that is safe in a predicate.
+
+    >>> x = keras.ops.ones((2, 6))
+    >>> ku.smart_cond(ku.dim_size(x, 1) > 4, lambda: "long", lambda: "short")
+    'long'
+
+    Args:
+        x: An array, tensor, variable or `KerasTensor`.
+        axis: The axis; negative ones count from the end.
+
+    Returns:
+        An int if the size is fixed, and otherwise an int32 scalar tensor. Comparing that gives a
+        run-time predicate, so both branches survive an export.
+    """
+    x = as_tensor(x, "x")
+    sizes = sizes_of(x)
+    axis = as_axis(axis, len(sizes))
+    if backend.is_fixed(sizes[axis]):
+        return sizes[axis]
+    if is_keras_tensor(x):
+        return DimSize(axis=axis)(x)
+    return ops.cast(backend.to_scalar(sizes[axis]), "int32")
+
+
+@backend.plain_python
+def split_dim(x: Tensor, axis: int, sizes: Sequence[Size]) -> Tensor:
+    """Split one axis into several.
+
+    >>> ku.split_dim(keras.Input((None, 12)), -1, (3, -1)).shape
+    (None, None, 3, 4)
+
+    Args:
+        x: An array, tensor, variable or `KerasTensor`.
+        axis: The axis; negative ones count from the end.
+        sizes: The new sizes, whose product is the old one. One may be -1, for whatever is left.
+            Inside a layer, they may come from `shape_list`.
+    """
+    x = as_tensor(x, "x")
+    old = sizes_of(x)
+    axis = as_axis(axis, len(old))
+    sizes = read_split_sizes(sizes, only_ints=is_keras_tensor(x))
+    if is_keras_tensor(x):
+        return SplitDim(axis=axis, sizes=sizes)(x)
+    return backend.split_axis(x, axis, complete_split(old[axis], axis, sizes))
+
+
+@backend.plain_python
+def merge_dims(x: Tensor, start: int, end: int) -> Tensor:
+    """Merge the axes from `start` to `end`, both included, into one.
+
+    >>> ku.merge_dims(keras.Input((None, 3, 4)), -2, -1).shape
+    (None, None, 12)
+
+    Args:
+        x: An array, tensor, variable or `KerasTensor`.
+        start: The first axis; negative ones count from the end.
+        end: The last axis.
+    """
+    x = as_tensor(x, "x")
+    sizes = sizes_of(x)
+    first, last = as_axis(start, len(sizes), "start"), as_axis(end, len(sizes), "end")
+    if first > last:
+        raise ValueError(
+            f"`start` must not come after `end`. Received: start={start} and end={end}, for "
+            f"{summarize(x)}."
+        )
+    if is_keras_tensor(x):
+        return MergeDims(start=first, end=last)(x)
+    sizes[first : last + 1] = [product(sizes[first : last + 1])]
+    return backend.reshape(x, sizes)
+
+
+@backend.plain_python
+def pad_to_multiple(x: Tensor, axis: int, multiple: int, value: Any = 0) -> Tensor:
+    """Pad the end of one axis until its size is a multiple of `multiple`.
+
+    >>> ku.pad_to_multiple(keras.Input((5, 2)), 1, 4).shape
+    (None, 8, 2)
+
+    Args:
+        x: An array, tensor, variable or `KerasTensor`.
+        axis: The axis; negative ones count from the end.
+        multiple: A positive int.
+        value: The number to pad with.
+    """
+    x = as_tensor(x, "x")
+    sizes = sizes_of(x)
+    axis = as_axis(axis, len(sizes))
+    multiple = as_int(multiple, "multiple", minimum=1)
+    value = read_pad_value(value, only_numbers=is_keras_tensor(x))
+    if is_keras_tensor(x):
+        return PadToMultiple(axis=axis, multiple=multiple, value=value)(x)
+    if multiple == 1 or (backend.is_fixed(sizes[axis]) and sizes[axis] % multiple == 0):
+        return x
+    return backend.pad_axis(x, axis, backend.round_up(sizes[axis], multiple), value)
+
+
+@backend.plain_python
+def crop_like(x: Tensor, axis: int, reference: Tensor) -> Tensor:
+    """Cut the end off one axis of `x`, so that it is as long as that axis of `reference`.
+
+    >>> x = keras.Input((5, 2))
+    >>> ku.crop_like(ku.pad_to_multiple(x, 1, 4), 1, x).shape
+    (None, 5, 2)
+
+    Args:
+        x: An array, tensor, variable or `KerasTensor`.
+        axis: The axis. A negative one counts from the end of each tensor.
+        reference: A tensor that is no longer than `x` on that axis. Only its size is read.
+    """
+    x, reference = as_tensor(x, "x"), as_tensor(reference, "reference")
+    own_axis, size = crop_size(x, axis, reference)
+    if is_keras_tensor(x, reference):
+        return CropLike(axis=int(axis))(x, reference)
+    return backend.crop_axis(x, own_axis, size)
+
+
+def _with_sizes(x: keras.KerasTensor, start: int, end: int, sizes: list[Size]) -> keras.KerasTensor:
+    return keras.KerasTensor((*x.shape[:start], *sizes, *x.shape[end + 1 :]), x.dtype)
+
+
+@register
+class DimSize(Operation):
+    def call(self, x: Tensor) -> Tensor:
+        return ops.convert_to_tensor(dim_size(x, **self.options), "int32")
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor((), "int32")
+
+
+@register
+class SplitDim(Operation):
+    def call(self, x: Tensor) -> Tensor:
+        return split_dim(x, **self.options)
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        axis = self.options["axis"]
+        sizes = complete_split(x.shape[axis], axis, list(self.options["sizes"]))
+        return _with_sizes(x, axis, axis, sizes)
+
+
+@register
+class MergeDims(Operation):
+    def call(self, x: Tensor) -> Tensor:
+        return merge_dims(x, **self.options)
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        start, end = self.options["start"], self.options["end"]
+        return _with_sizes(x, start, end, [product(list(x.shape[start : end + 1]))])
+
+
+@register
+class PadToMultiple(Operation):
+    def call(self, x: Tensor) -> Tensor:
+        return pad_to_multiple(x, **self.options)
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        axis, multiple = self.options["axis"], self.options["multiple"]
+        size = x.shape[axis]
+        return _with_sizes(x, axis, axis, [None if size is None else size + -size % multiple])
+
+
+@register
+class CropLike(Operation):
+    def call(self, x: Tensor, reference: Tensor) -> Tensor:
+        return crop_like(x, reference=reference, **self.options)
+
+    def compute_output_spec(self, x: Tensor, reference: Tensor) -> keras.KerasTensor:
+        axis, size = crop_size(x, self.options["axis"], reference)
+        return _with_sizes(x, axis, axis, [size])

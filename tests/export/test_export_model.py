@@ -1,0 +1,185 @@
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from keras.layers import GRU, Dense
+
+import kerasutils as ku
+from kerasutils import layers
+from tests.helpers import BACKEND, Fn, SelfAttention, assert_close, randn, to_numpy
+
+NATIVE = "torch" if BACKEND == "torch" else "tf_saved_model"
+
+
+@pytest.fixture(params=[NATIVE, "onnx"])
+def format(request):
+    pytest.importorskip(
+        {"tf_saved_model": "tensorflow", "onnx": "onnxruntime"}.get(request.param, "torch")
+    )
+    return request.param
+
+
+@pytest.fixture
+def export(format, tmp_path):
+    """Exports a model, and serves it as its user would."""
+
+    def export_and_load(model, example, **options):
+        path = tmp_path / "model.pt2"
+        ku.export_model(model, path, example, format=format, **options)
+        if format == "tf_saved_model":
+            import tensorflow as tf
+
+            loaded = tf.saved_model.load(str(path))
+            return lambda x: tf.nest.map_structure(np.asarray, loaded.serve(x))
+        if format == "torch":
+            import torch
+
+            module = torch.export.load(path).module()
+            return lambda x: to_numpy(module(keras.tree.map_structure(ops.convert_to_tensor, x)))
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path)
+        names = [i.name for i in session.get_inputs()]
+        return lambda x: session.run(None, dict(zip(names, keras.tree.flatten(x), strict=True)))[0]
+
+    return export_and_load
+
+
+def sequence_model(function):
+    inputs = keras.Input((None, 3))
+    return keras.Model(inputs, function(inputs))
+
+
+def branches(x):
+    x = layers.Cond(Dense(3), Dense(3))(x, pred=ops.greater(ops.mean(x), 0))
+    x = layers.Cond(Dense(3))(x, pred=ku.dim_size(x, 1) > 4)
+
+    def by_batch(x):
+        index = ops.minimum(ku.dim_size(x, 0) - 1, 2)
+        return ku.smart_switch(index, [lambda: x, lambda: x * 2, lambda: x * 3])
+
+    return Fn(by_batch)(x)
+
+
+def all_layers(x):
+    block = keras.Sequential(
+        [Dense(3), keras.layers.Dropout(0.5), keras.layers.BatchNormalization()]
+    )
+    x = layers.WarmupGate(Dense(3), 0)(layers.StochasticDepth(block, 0.5)(x))
+    return layers.Windowed(SelfAttention(), 4)(layers.WarmupGate(Dense(3), 5)(x))
+
+
+def mask_from_a_branch(x):
+    x = layers.Cond(keras.layers.Masking())(ops.relu(x), pred=ops.sum(x) > 0)
+    return keras.layers.GlobalAveragePooling1D()(x)
+
+
+@pytest.mark.parametrize("function", [branches, all_layers, mask_from_a_branch])
+def test_both_sides_answer_at_sizes_never_seen(export, function):
+    model = sequence_model(function)
+    serve = export(model, np.ones((1, 1, 3)))
+    for shape in ((1, 1), (1, 9), (2, 4), (7, 5)):
+        for x in (randn(*shape, 3) + 2, randn(*shape, 3) - 2):
+            assert_close(serve(x), to_numpy(model(x)), 1e-4)
+
+
+def test_a_size_that_does_not_fit_fails_when_served(export):
+    serve = export(sequence_model(lambda x: ku.split_dim(x, 1, (-1, 2))), randn(2, 4, 3))
+    assert_close(serve(randn(1, 6, 3)), randn(1, 6, 3).reshape(1, 3, 2, 3))
+    with pytest.raises(Exception, match=r"(?i)reshape|split|bounds|guard"):
+        serve(randn(1, 5, 3))
+
+
+def test_inputs_may_have_sizes_of_their_own(export):
+    table, ids = keras.Input((2,)), keras.Input((None,), dtype="int32")
+    model = keras.Model({"table": table, "ids": ids}, ops.take(table, ids, axis=0))
+    example = {"table": randn(2, 2), "ids": np.int64([[0, 1], [1, 1]])}
+    serve = export(model, example, dynamic_axes={"table": {0: "rows"}})
+    ids = np.int32([[4, 0, 2]])
+    assert_close(serve({"table": randn(5, 2), "ids": ids}), randn(5, 2)[ids])
+
+
+def test_lengths_are_tied_only_where_the_model_needs_it(export):
+    a, b, c = (keras.Input((None, 3)) for _ in range(3))
+    model = keras.Model([a, b, c], a * b + ops.sum(c, 1, keepdims=True))
+    x = [randn(1, 2, 3), randn(1, 2, 3, seed=1), randn(1, 7, 3)]
+    assert_close(export(model, [randn(2, 4, 3)] * 3)(x), to_numpy(model(x)))
+
+
+def test_dynamic_axes_opens_the_axes_of_a_subclassed_model(export):
+    class Subclassed(keras.Model):
+        def call(self, x):
+            return ops.sum(x, axis=1)
+
+    serve = export(Subclassed(), ops.ones((2, 4, 3)), dynamic_axes=[-2])
+    assert_close(serve(randn(3, 6, 3)), randn(3, 6, 3).sum(1))
+
+
+def test_a_recurrent_layer_serves_a_batch_of_one(export):
+    model = keras.Sequential([keras.Input((2, 3)), GRU(2)])
+    assert_close(export(model, randn(2, 2, 3))(randn(1, 2, 3)), to_numpy(model(randn(1, 2, 3))))
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.xfail(raises=Exception, reason="torch.export fixes the batch of a masked Keras RNN")
+def test_upstream_exports_a_masked_recurrent_layer(torch):
+    class Masked(torch.nn.Module):
+        def forward(self, x):
+            return gru(x, mask=x[..., 0] > 0)
+
+    gru = GRU(2)
+    gru.build((None, 4, 3))
+    dynamic = ({0: torch.export.Dim.DYNAMIC},)
+    torch.export.export(Masked(), (torch.ones(2, 4, 3),), dynamic_shapes=dynamic)
+
+
+def test_a_mismatch_names_the_axis_and_leaves_the_old_file(format, tmp_path):
+    def baked_in(x):
+        return x / (x.shape[1] if type(x.shape[1]) is int else 4)
+
+    path = tmp_path / "kept"
+    path.write_text("before")
+    with pytest.raises(ValueError, match=r"axis 1 of `\w+` has size 9: output 0 is off by"):
+        ku.export_model(sequence_model(Fn(baked_in)), path, randn(2, 4, 3), format=format)
+    assert [p.read_text() for p in tmp_path.iterdir()] == ["before"]
+
+
+def test_a_python_if_on_a_tensor_is_never_frozen(format, tmp_path):
+    class Plain(keras.Model):
+        def call(self, x):
+            return x if ops.sum(x) > 0 else -x
+
+    with pytest.raises(ValueError, match="use `smart_cond`"):
+        ku.export_model(Plain(), tmp_path / "m", np.ones((2, 3)), format=format)
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_export_replaces_an_earlier_one(export):
+    for scale in (2.0, 3.0):
+        serve = export(keras.layers.Rescaling(scale), randn(2, 3))
+    assert_close(serve(randn(4, 3)), randn(4, 3) * 3)
+
+
+def test_a_folder_of_other_files_is_not_replaced(format, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ValueError, match="would replace it whole"):
+        ku.export_model(Dense(2), tmp_path, randn(2, 3), format=format)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"format": {"torch": "tf_saved_model"}.get(BACKEND, "torch")}, ValueError, "These work"),
+        ({"model": abs}, TypeError, "`model` must be"),
+        ({"example": [[1.0, 2.0]]}, TypeError, "np.array"),
+        ({"example": randn(0, 3)}, ValueError, "empty on axis 0"),
+        ({"dynamic_axes": [2]}, ValueError, "out of range"),
+        ({"dynamic_axes": {0: "n", 1: "n"}}, ValueError, "must have one size"),
+        ({"dynamic_axes": [1]}, ValueError, "itself fails when axis 1"),
+        ({"example": [randn(2, 3)], "dynamic_axes": {"x": [0]}}, ValueError, "like the example"),
+    ],
+)
+def test_a_wrong_call_is_refused(tmp_path, changes, error, message):
+    arguments = {"model": Dense(2), "example": randn(2, 3), "format": NATIVE, **changes}
+    with pytest.raises(error, match=message):
+        ku.export_model(filepath=tmp_path / "m", **arguments)
