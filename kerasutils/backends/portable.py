@@ -180,6 +180,8 @@ class Backend:
         return Outcome(keras.tree.map_structure(select, true.result, false.result), extras)
 
     def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if keras.backend.standardize_dtype(a.dtype) == "bool":  # onnxruntime has no such `Where`.
+            return ops.logical_or(ops.logical_and(pred, a), ops.logical_and(~pred, b))
         return ops.where(pred, a, b)
 
     def branch_output(self, leaf: Any) -> Any:

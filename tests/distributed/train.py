@@ -80,9 +80,9 @@ def on_jax():
 
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_platforms", "cpu")
-    fit(single := make_model(synchronized=True))
+    fit(single := make_model())
     keras.distribution.set_distribution(keras.distribution.DataParallel())
-    fit(model := make_model(synchronized=True))
+    fit(model := make_model())
     shards = [state(model, lambda v, i=i: v.value.addressable_data(i)) for i in (0, 1)]
     return {"replicas": shards, "single": state(single, lambda v: v.numpy())}
 

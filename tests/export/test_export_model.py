@@ -91,7 +91,7 @@ def test_a_size_that_does_not_fit_fails_when_served(export):
 
 
 def test_inputs_may_have_sizes_of_their_own(export):
-    table, ids = keras.Input((2,)), keras.Input((None,), dtype="int32")
+    table, ids = keras.Input((2,), name="table"), keras.Input((None,), dtype="int32", name="ids")
     model = keras.Model({"table": table, "ids": ids}, ops.take(table, ids, axis=0))
     example = {"table": randn(2, 2), "ids": np.int64([[0, 1], [1, 1]])}
     serve = export(model, example, dynamic_axes={"table": {0: "rows"}})

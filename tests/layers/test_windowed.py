@@ -22,6 +22,8 @@ def test_padding_changes_no_real_position(mode):
     assert_close(mode(layers.Windowed(inner, 4))(x), window_by_window(inner, x))
 
 
+# Keras warns so of every masked recurrent layer, though they use the mask.
+@pytest.mark.filterwarnings("ignore:Layer .* .of type (GRU|Bidirectional). was passed an input")
 @pytest.mark.parametrize("inner", INNER)
 def test_an_incoming_mask_is_respected_and_passed_on(inner):
     inputs = keras.Input((None, 3))

@@ -105,6 +105,7 @@ def test_static_sizes_stay_static_and_unknown_ones_none(wrap, function, shape):
     assert wrap(function)(keras.Input((None, 6))).shape == shape
 
 
+@pytest.mark.filterwarnings("ignore:.build... was called on layer")  # Of the unbuilt branch.
 def test_a_size_predicate_builds_both_branches_unless_the_size_is_fixed():
     def weights(length):
         a, b = keras.layers.Dense(2), keras.layers.Dense(2)

@@ -120,10 +120,8 @@ class TorchBackend(Backend):
         return is_recording() or pred.is_meta or (not is_compiling() and is_fake(pred))
 
     def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        pred = pred.to(a.device)
-        if a.dtype == torch.bool:  # onnxruntime has no `Where` for bools.
-            return (pred & a) | (~pred & b)
-        return torch.where(pred, a, b)
+        # `ops.where` would narrow 64-bit results.
+        return super().select(pred, a, b) if a.dtype is _BOOL else torch.where(pred, a, b)
 
     def omits_unused_gradients(self) -> bool:
         return torch.is_grad_enabled() and not is_recording()

@@ -1,0 +1,39 @@
+"""Run the benchmarks: `python -m benchmarks [topic ...]`, on each installed backend in turn."""
+
+import argparse
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+
+TOPICS = ("overhead", "tracing", "training", "shapes")
+BACKENDS = ("tensorflow", "jax", "torch")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("topics", nargs="*", metavar="topic", help=", ".join(TOPICS))
+    topics = parser.parse_args().topics or TOPICS
+    if unknown := set(topics) - set(TOPICS):
+        parser.error(f"no such topic: {', '.join(sorted(unknown))}")
+
+    if "KERAS_BACKEND" not in os.environ:
+        command = [sys.executable, "-m", "benchmarks", *topics]
+        return max(
+            subprocess.call(command, env={**os.environ, "KERAS_BACKEND": backend})
+            for backend in BACKENDS
+            if importlib.util.find_spec(backend)
+        )
+
+    import kerasutils as ku
+
+    print(f"== {os.environ['KERAS_BACKEND']} on {ku.default_device()}", flush=True)
+    for topic in topics:
+        for row in importlib.import_module(f"benchmarks.{topic}").measure():
+            print(row, flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
