@@ -1,5 +1,6 @@
 """What a call costs when the predicate is known, and what the import costs."""
 
+import os
 import subprocess
 import sys
 from timeit import Timer
@@ -24,7 +25,11 @@ def import_seconds():
         "import time, keras; start = time.perf_counter(); import kerasutils; "
         "print(time.perf_counter() - start)"
     )
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+    # With bytecode cached, as after an install.
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    run = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, check=True
+    )
     return float(run.stdout)
 
 

@@ -8,13 +8,12 @@ from typing import Any
 import keras
 
 # The active scopes have no public accessor.
-from keras.src.backend.common.global_state import set_global_attribute
+from keras.src.backend.common import global_state
 
 # Nor has the mask of a tensor: JAX arrays take no attributes, so Keras keeps a side table.
 from keras.src.backend.common.masking import get_keras_mask as get_mask
 from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope as current_scope
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope as in_shape_inference
 
 __all__ = [
     "current_scope",
@@ -28,15 +27,20 @@ __all__ = [
 ]
 
 
+def in_shape_inference() -> bool:
+    # Keras's own accessor takes ten times as long, and every eager conditional on torch asks.
+    return global_state.GLOBAL_STATE_TRACKER.__dict__.get("symbolic_scope") is not None
+
+
 @contextlib.contextmanager
 def no_scope() -> Iterator[None]:
     """Step out of every `StatelessScope`, so that reads and writes reach the real variables."""
     scope = current_scope()
-    set_global_attribute("stateless_scope", None)
+    global_state.set_global_attribute("stateless_scope", None)
     try:
         yield
     finally:
-        set_global_attribute("stateless_scope", scope)
+        global_state.set_global_attribute("stateless_scope", scope)
 
 
 def stored_value(variable: keras.Variable) -> Any:

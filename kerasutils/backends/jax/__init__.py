@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 
 from kerasutils.backends import saved_model
-from kerasutils.backends.jax import cond, export, shapes
+from kerasutils.backends.jax import cond, shapes
 from kerasutils.backends.jax.target import target
 from kerasutils.backends.portable import Backend
 from kerasutils.backends.types import (
@@ -70,6 +70,8 @@ class JaxBackend(Backend):
         return shapes.crop_axis(x, axis, size)
 
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
+        from kerasutils.backends.jax import export
+
         return {
             "tf_saved_model": [export.write_saved_model],
             "onnx": [export.write_onnx, export.write_onnx_without_control_flow],

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from kerasutils.backends import saved_model
 from kerasutils.backends.portable import Backend, Function, unknown_variable
-from kerasutils.backends.tensorflow import cond, export, folding, internals, replicas, specs
+from kerasutils.backends.tensorflow import cond, internals, replicas, specs
 from kerasutils.backends.types import (
     Conditional,
     Description,
@@ -41,7 +41,9 @@ class TensorFlowBackend(Backend):
         if isinstance(x, tf.Variable):
             return unknown_variable(x.name.removesuffix(":0"))
         if tf.is_symbolic_tensor(x):
-            return folding.fold(x)
+            from kerasutils.backends.tensorflow.folding import fold  # Keeps the import light.
+
+            return fold(x)
         if isinstance(x, _EagerTensor):
             return np.asarray(x.numpy())
         return Unknown(f"it is a `{type(x).__name__}`, which no single array holds")
@@ -79,6 +81,8 @@ class TensorFlowBackend(Backend):
         return cropped
 
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
+        from kerasutils.backends.tensorflow import export
+
         return {"tf_saved_model": [saved_model.write], "onnx": [export.write_onnx]}
 
     def load_export(self, path: Path) -> Callable[[Any], Any]:

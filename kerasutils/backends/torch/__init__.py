@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from keras import ops
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import Backend, unknown_variable
-from kerasutils.backends.torch import export, shapes
-from kerasutils.backends.torch.internals import is_fake
+from kerasutils.backends.torch import shapes
+from kerasutils.backends.torch.internals import is_fake, is_tracing
 from kerasutils.backends.types import Description, ExportJob, Size, Tensor, Unknown
 
 _Tensor = torch.Tensor
@@ -21,7 +21,7 @@ _BOOL = torch.bool
 
 def is_recording() -> bool:
     """Whether the ops that run now are being recorded into a program with no Python in it."""
-    return is_exporting() or torch.jit.is_tracing()
+    return is_exporting() or is_tracing()
 
 
 def _holds_dummy_data() -> bool:
@@ -90,23 +90,29 @@ class TorchBackend(Backend):
         return shapes.crop_axis(x, axis, size)
 
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
+        from kerasutils.backends.torch import export
+
         return {
             "torch": [export.write_program, export.write_program_for_size_1],
             "onnx": [export.write_onnx, export.write_traced_onnx],
         }
 
     def load_export(self, path: Path) -> Callable[[Any], Any]:
+        from kerasutils.backends.torch import export
+
         return export.load(path)
 
-    def eager_truth(self, pred: Any) -> bool | None:
-        if type(pred) is not _Tensor or pred.dtype is not _BOOL:
+    @staticmethod
+    def eager_truth(pred: Any) -> bool | None:
+        if type(pred) is not _Tensor or is_tracing() or is_exporting() or in_shape_inference():
             return None
-        if is_recording() or in_shape_inference():
+        if is_dynamo_compiling():  # Which would warn of `item`.
             return None
         try:
-            return bool(pred)
+            value = pred.item()
         except RuntimeError:  # A meta tensor, or not exactly one element: cheaper than asking.
             return None
+        return value if value is True or value is False else None
 
     def to_scalar(self, x: Tensor) -> Tensor:
         if isinstance(x, torch.SymBool):

@@ -8,7 +8,10 @@ import torch
 # There is no public test for the stand-in tensors of `torch.export`.
 from torch._subclasses.fake_tensor import is_fake
 
-__all__ = ["drop_layout_guards", "fixed_size_error", "is_fake", "sizes_may_be_1"]
+__all__ = ["drop_layout_guards", "fixed_size_error", "is_fake", "is_tracing", "sizes_may_be_1"]
+
+# What `torch.jit.is_tracing` calls, at a quarter of its cost. Every eager conditional pays it.
+is_tracing = torch._C._is_tracing
 
 
 def sizes_may_be_1() -> contextlib.AbstractContextManager:
