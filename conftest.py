@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import kerasutils as ku
+from kerasutils import testing
 
 settings.register_profile(
     "quick",
@@ -36,4 +37,6 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
-    doctest_namespace.update(keras=keras, np=np, ku=ku, layers=ku.layers)
+    doctest_namespace.update(
+        keras=keras, np=np, ku=ku, layers=ku.layers, sparse=ku.sparse, testing=testing
+    )

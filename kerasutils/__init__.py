@@ -3,7 +3,7 @@
 Importing the package registers all that a saved model may name.
 """
 
-from kerasutils import layers
+from kerasutils import layers, sparse
 from kerasutils.export import export_model
 from kerasutils.utils import (
     are_all_symbolic_tensors,
@@ -50,5 +50,6 @@ __all__ = [
     "smart_case",
     "smart_cond",
     "smart_switch",
+    "sparse",
     "split_dim",
 ]

@@ -7,6 +7,7 @@ object that serves any value, whichever framework made it.
 import functools
 import importlib
 import sys
+from typing import Any
 
 import keras
 
@@ -33,6 +34,16 @@ def owner_of(value: object) -> Backend:
     if kind not in _owners:
         _owners[kind] = _find_owner(kind)
     return _owners[kind]
+
+
+@functools.cache
+def part(name: str, owner: Backend = backend) -> Any:
+    """Import a larger part of the interface on first use: "harness" or "sparse".
+
+    Each is a module with a `PART`, here for the portable backend and in each framework's folder.
+    """
+    package = __name__ if owner is _PORTABLE else type(owner).__module__
+    return importlib.import_module(f"{package}.{name}").PART
 
 
 def _find_owner(kind: type) -> Backend:

@@ -1,6 +1,7 @@
 """Every use of Keras's private API. tests/backends/test_private_apis.py fails if one moves."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,7 @@ __all__ = [
     "current_scope",
     "flatten_layers",
     "get_mask",
+    "global_state_restored",
     "in_shape_inference",
     "no_scope",
     "placeholder_size",
@@ -41,6 +43,20 @@ def no_scope() -> Iterator[None]:
         yield
     finally:
         global_state.set_global_attribute("stateless_scope", scope)
+
+
+@contextlib.contextmanager
+def global_state_restored() -> Iterator[None]:
+    """Start with no global seed generator, and put it, the dtype policy and layer names back."""
+    state = global_state.GLOBAL_STATE_TRACKER.__dict__
+    saved = dict(state)
+    state.update({key: copy.copy(value) for key, value in saved.items() if isinstance(value, dict)})
+    state.pop("global_seed_generator", None)
+    try:
+        yield
+    finally:
+        state.clear()
+        state.update(saved)
 
 
 def stored_value(variable: keras.Variable) -> Any:

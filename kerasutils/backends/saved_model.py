@@ -6,22 +6,22 @@ from typing import Any
 
 import keras
 
-from kerasutils.backends.types import ExportJob
+from kerasutils.backends.types import ExportInput, ExportJob
 
 
-def signature(job: ExportJob) -> list[Any]:
+def signature(inputs: list[ExportInput]) -> list[Any]:
     """Make one `tf.TensorSpec` for each input."""
     import tensorflow as tf
 
     return [
         tf.TensorSpec([None if isinstance(s, str) else s for s in x.shape], x.example.dtype, x.name)
-        for x in job.inputs
+        for x in inputs
     ]
 
 
 def write(job: ExportJob, **options: Any) -> None:
     archive = keras.export.ExportArchive()
-    archive.track_and_add_endpoint("serve", job.model, [job.pack(signature(job))], **options)
+    archive.track_and_add_endpoint("serve", job.model, [job.pack(signature(job.inputs))], **options)
     archive.write_out(str(job.path), verbose=False)
 
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from kerasutils.cli import demo
+from kerasutils.cli import check, demo
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(required=True, metavar="command")
     demo.add_command(commands)
+    check.add_command(commands)
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)

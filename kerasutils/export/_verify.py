@@ -8,18 +8,12 @@ import keras
 import numpy as np
 
 from kerasutils.backends.extras import require
-from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.utils import is_gpu_available
-from kerasutils.utils._arguments import to_numpy
 from kerasutils.utils._batches import Axis, Batch
+from kerasutils.utils._numbers import difference, flat_arrays, tolerance_for
 
 
 class Mismatch(ValueError):
     """The artifact was written, but does not do what the model does."""
-
-
-def _flat(outputs: Any) -> list[np.ndarray]:
-    return [to_numpy(y) for y in keras.tree.flatten(outputs) if y is not None]
 
 
 class LiveModel:
@@ -30,16 +24,12 @@ class LiveModel:
         if not model.built:
             model(keras.tree.map_structure(keras.ops.convert_to_tensor, batch.data), training=False)
         self(batch)  # A bad example fails here, with the model's own error.
-        dtypes = {layer.compute_dtype for layer in flatten_layers(model)}
-        if dtypes & {"float16", "bfloat16"}:
-            self.tolerance = 5e-2
-        else:  # GPUs multiply float32 matrices with 10 bits of mantissa.
-            self.tolerance = 1e-2 if is_gpu_available() else 1e-4
+        self.tolerance = tolerance_for(model)
 
     def __call__(self, batch: Batch) -> list[np.ndarray]:
         with keras.StatelessScope():  # Exporting must not move the model's state.
             inputs = keras.tree.map_structure(keras.ops.convert_to_tensor, batch.data)
-            return _flat(self._model(inputs, training=False))
+            return flat_arrays(self._model(inputs, training=False))
 
     def works(self, batch: Batch) -> bool:
         try:
@@ -79,12 +69,12 @@ def verify(artifact: Callable[[Any], Any], live: LiveModel, batch: Batch) -> Non
     for where, probe in _probes(live, batch):
         expected = live(probe)
         try:
-            actual = _flat(artifact(probe.data))
+            actual = flat_arrays(artifact(probe.data))
         except Exception as error:
             raise Mismatch(f"The exported model fails {where}: {error}") from error
-        if difference := _difference(actual, expected, live.tolerance):
+        if found := difference(actual, expected, live.tolerance):
             raise Mismatch(
-                f"The exported model differs from the live one {where}: {difference}. The usual "
+                f"The exported model differs from the live one {where}: {found}. The usual "
                 "causes are a size that a layer reads as a Python number, where `dim_size` and "
                 "`shape_list` would keep it dynamic, and randomness in inference."
             )
@@ -98,25 +88,6 @@ def _probes(live: LiveModel, batch: Batch) -> Iterator[tuple[str, Batch]]:
             probes += filter(live.works, [batch.resized(axis, 1)])
         for probe in probes:
             yield f"when {batch.describe(axis)} has size {probe.size(axis)}", probe
-
-
-def _difference(actual: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> str:
-    if len(actual) != len(expected):
-        return f"it gives {len(actual)} outputs, not {len(expected)}"
-    for position, (a, b) in enumerate(zip(actual, expected, strict=True)):
-        if a.shape != b.shape:
-            return f"output {position} has shape {a.shape}, not {b.shape}"
-        if b.dtype.kind in "OSU":
-            if not np.array_equal(a, b):
-                return f"output {position} holds other strings"
-            continue
-        allowed = 0 if b.dtype.kind in "biu" else tolerance
-        a, b = a.astype("complex128"), b.astype("complex128")
-        scale = np.abs(b[np.isfinite(b)]).max(initial=1e-2)
-        close = np.isclose(a, b, allowed, allowed * scale, equal_nan=True)
-        if not close.all():
-            return f"output {position} is off by up to {np.abs(a[~close] - b[~close]).max():.3g}"
-    return ""
 
 
 def load_onnx(path: Path) -> Callable[[Any], Any]:

@@ -1,8 +1,10 @@
 """Layers that branch and reshape, and work the same eagerly, compiled, saved and exported."""
 
 from kerasutils.layers._cond import Cond
+from kerasutils.layers._graph_attention import GraphAttention
+from kerasutils.layers._graph_conv import GraphConv
 from kerasutils.layers._stochastic_depth import StochasticDepth
 from kerasutils.layers._warmup_gate import WarmupGate
 from kerasutils.layers._windowed import Windowed
 
-__all__ = ["Cond", "StochasticDepth", "WarmupGate", "Windowed"]
+__all__ = ["Cond", "GraphAttention", "GraphConv", "StochasticDepth", "WarmupGate", "Windowed"]

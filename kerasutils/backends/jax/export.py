@@ -7,13 +7,13 @@ import keras
 
 from kerasutils.backends import saved_model
 from kerasutils.backends.extras import require
-from kerasutils.backends.jax.target import tracing_for_onnx
+from kerasutils.backends.jax.target import exporting
 from kerasutils.backends.types import ExportJob, Tensor
 
 
 def write_saved_model(job: ExportJob) -> None:
     shapes = job.pack([", ".join(map(str, x.shape)) for x in job.inputs])
-    with warnings.catch_warnings():
+    with exporting(onnx=False), warnings.catch_warnings():
         warnings.filterwarnings(
             "ignore", "The `native_serialization` parameter"
         )  # Keras passes it.
@@ -26,7 +26,7 @@ def write_onnx(job: ExportJob, control_flow: bool = True) -> None:
             outputs = keras.tree.flatten(job.model(job.pack(inputs), training=False))
         return [y for y in outputs if y is not None]
 
-    with tracing_for_onnx(control_flow), warnings.catch_warnings():
+    with exporting(onnx=True, control_flow=control_flow), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Explicitly requested dtype float64")  # jax2onnx does.
         require("jax2onnx", "onnx").to_onnx(
             flat_model,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 
 class _Target(threading.local):
+    is_export = False
     is_onnx = False
     has_control_flow = True
 
@@ -14,9 +15,9 @@ target = _Target()
 
 
 @contextlib.contextmanager
-def tracing_for_onnx(control_flow: bool) -> Iterator[None]:
-    target.is_onnx, target.has_control_flow = True, control_flow
+def exporting(onnx: bool, control_flow: bool = True) -> Iterator[None]:
+    target.is_export, target.is_onnx, target.has_control_flow = True, onnx, control_flow
     try:
         yield
     finally:
-        target.is_onnx, target.has_control_flow = False, True
+        target.is_export, target.is_onnx, target.has_control_flow = False, False, True

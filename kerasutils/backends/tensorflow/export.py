@@ -28,7 +28,7 @@ def write_onnx(job: ExportJob) -> None:
         return [y for y in outputs if y is not None]
 
     function = tf.function(flat_model, autograph=False)
-    concrete = function.get_concrete_function(*saved_model.signature(job))
+    concrete = function.get_concrete_function(*saved_model.signature(job.inputs))
     inputs = {t.name: x.name for t, x in zip(concrete.inputs, job.inputs, strict=False)}
     outputs = {t.name: f"output_{i}" for i, t in enumerate(concrete.outputs)}
     with tf.device("cpu:0"):

@@ -1,0 +1,48 @@
+"""Compiling and differentiating a layer under test, on JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import keras
+
+from kerasutils.backends.harness import Compiled, Compiler, FlatFunction, Harness
+from kerasutils.backends.types import Tensor
+
+
+def _scope(variables: list[keras.Variable], values: list[Tensor]) -> keras.StatelessScope:
+    return keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
+
+
+def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compiled:
+    @jax.jit
+    def step(values: list[Tensor], inputs: list[Tensor]) -> Any:
+        with _scope(variables, values) as scope:
+            outputs = function(inputs)
+        return outputs, [scope.get_current_value(variable) for variable in variables]
+
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        outputs, values = step([variable.value for variable in variables], inputs)
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        return outputs
+
+    return Compiled(run)
+
+
+class JaxHarness(Harness):
+    compilers = (Compiler("`jax.jit`", True, _compile),)
+
+    def gradients(
+        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
+    ) -> list[Tensor | None]:
+        def stateless_loss(values: list[Tensor], inputs: list[Tensor]) -> Tensor:
+            with _scope(weights, values):
+                return loss(inputs)
+
+        values = [weight.value for weight in weights]
+        by_weight, by_input = jax.grad(stateless_loss, (0, 1))(values, inputs)
+        return by_weight + by_input
+
+
+PART = JaxHarness()

@@ -1,0 +1,64 @@
+"""Where a sparse tensor's entries are, with the forms of that which kernels ask for."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.types import Size, Tensor
+
+
+class RowForm(NamedTuple):
+    """Compressed rows. `order` sorts the entries by row, and is None if they are sorted."""
+
+    order: Tensor | None
+    offsets: Tensor
+    columns: Tensor
+
+
+class Pattern:
+    """Indices and a shape. Tensors that differ only in their values share one, and its cache."""
+
+    def __init__(self, indices: Tensor, shape: tuple[Size, ...]) -> None:
+        self.indices, self.shape = indices, shape
+        self.is_known = not backend.is_symbolic(indices) and all(map(backend.is_fixed, shape))
+        self._cache: dict[Any, Any] = {}
+
+    def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:
+        # A traced value belongs to the trace, or the branch, that made it, so it is never kept.
+        if not self.is_known or backend.is_symbolic(self.indices):
+            return compute()
+        if key not in self._cache:
+            with backend.outside_trace():
+                self._cache[key] = compute()
+        return self._cache[key]
+
+    def coordinates(self, axis: int) -> Tensor:
+        """Give each entry's position along one axis."""
+        return self._cached(axis % len(self.shape), lambda: ops.copy(self.indices[:, axis]))
+
+    def transposed(self) -> "Pattern":
+        """Swap a matrix's axes, and keep its entries in their order."""
+
+        def swap() -> Pattern:
+            return Pattern(
+                ops.stack([self.coordinates(1), self.coordinates(0)], 1), self.shape[::-1]
+            )
+
+        return self._cached("transposed", swap)
+
+    def row_form(self) -> RowForm:
+        """Compress the rows of a matrix whose indices are known."""
+        return self._cached("rows", self._compress)
+
+    def _compress(self) -> RowForm:
+        rows, columns = self.coordinates(0), self.coordinates(1)
+        host_rows, order = backend.to_numpy(rows), None
+        if (host_rows[1:] < host_rows[:-1]).any():
+            order = np.argsort(host_rows, kind="stable").astype(host_rows.dtype)
+            host_rows, order = host_rows[order], ops.convert_to_tensor(order)
+            columns = ops.take(columns, order, axis=0)
+        offsets = np.searchsorted(host_rows, np.arange(self.shape[0] + 1, dtype=host_rows.dtype))
+        return RowForm(order, ops.convert_to_tensor(offsets.astype(host_rows.dtype)), columns)

@@ -1,0 +1,52 @@
+"""Compiling and differentiating a layer under test, on TensorFlow."""
+
+import functools
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from kerasutils.backends.harness import Compiled, Compiler, FlatFunction, Harness
+from kerasutils.backends.saved_model import signature
+from kerasutils.backends.types import ExportInput, Tensor
+
+
+def _compile(function: FlatFunction, variables: list[keras.Variable], xla: bool) -> Compiled:
+    compiled = tf.function(function, jit_compile=xla, autograph=False)
+    graphs = []
+
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        graphs.append(compiled.get_concrete_function(inputs).graph)
+        return compiled(inputs)
+
+    def draws_differently() -> bool:
+        definition = graphs[-1].as_graph_def()
+        bodies = [definition.node, *(f.node_def for f in definition.library.function)]
+        kinds = {node.op for body in bodies for node in body}
+        random = [kind for kind in kinds if "Random" in kind or "TruncatedNormal" in kind]
+        # A graph repeats the eager numbers of a seeded op. XLA has a generator of its own.
+        return any(xla or not kind.startswith("Stateless") for kind in random)
+
+    return Compiled(run, draws_differently)
+
+
+class TensorFlowHarness(Harness):
+    compilers = (
+        Compiler("`tf.function`", False, functools.partial(_compile, xla=False)),
+        Compiler("XLA", True, functools.partial(_compile, xla=True)),
+    )
+
+    def with_open_sizes(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
+        return tf.function(function, input_signature=[signature(inputs)], autograph=False)
+
+    def gradients(
+        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
+    ) -> list[Tensor | None]:
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            value = loss(inputs)
+        sources = [weight.value for weight in weights] + inputs
+        return [g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(value, sources)]
+
+
+PART = TensorFlowHarness()

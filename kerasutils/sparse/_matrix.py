@@ -1,0 +1,147 @@
+"""Products and other functions of whole sparse matrices. None builds the dense one."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.pattern import Pattern
+from kerasutils.backends.types import Tensor
+from kerasutils.sparse._order import canonical, narrowed, sum_into, widened
+from kerasutils.sparse._tensor import (
+    SparseTensor,
+    as_float,
+    differ,
+    dtype_of,
+    from_pattern,
+    kernels,
+    operand,
+    pattern_of,
+)
+from kerasutils.utils._arguments import summarize
+
+
+def spmm(a: SparseTensor, x: Any) -> Tensor:
+    """Return the dense product `a @ x`.
+
+    >>> a = sparse.convert_to_sparse([[0.0, 2.0], [0.0, 0.0]])
+    >>> ku.constant_value(sparse.spmm(a, [[1.0], [10.0]])).tolist()
+    [[20.0], [0.0]]
+
+    Keep `a` between calls: it caches its row form, and shares it with every tensor made from it
+    by `map_values` or a structured function.
+
+    Args:
+        a: A sparse matrix of shape `(m, n)`.
+        x: A dense tensor of shape `(n, k)` or `(n,)`.
+    """
+    pattern, x = pattern_of(a, rank=2), operand(x, "x", like=a)
+    if len(x.shape) not in (1, 2) or differ(x.shape[0], a.shape[1]):
+        raise ValueError(
+            f"`x` must have shape ({a.shape[1]}, k), to multiply a matrix of shape {a.shape}. "
+            f"Received: {summarize(x)}."
+        )
+    if len(x.shape) == 1:
+        return spmm(a, x[:, None])[:, 0]
+    dtype, (values, x) = _promote(a.values, x)
+    return narrowed(kernels().spmm(pattern, values, x), dtype)
+
+
+def sampling_dot(x: Any, y: Any, pattern: SparseTensor) -> SparseTensor:
+    """Return `pattern * (x @ y.T)`, computed at the stored entries only.
+
+    >>> pattern = sparse.convert_to_sparse([[0.0, 2.0]])
+    >>> product = sparse.sampling_dot([[3.0]], [[1.0], [10.0]], pattern)
+    >>> sparse.to_scipy(product).toarray().tolist()
+    [[0.0, 60.0]]
+
+    Args:
+        x: A dense tensor of shape `(m, k)`.
+        y: A dense tensor of shape `(n, k)`.
+        pattern: A sparse matrix of shape `(m, n)`.
+    """
+    entries = pattern_of(pattern, "pattern", rank=2)
+    x, y = operand(x, "x", like=pattern), operand(y, "y", like=pattern)
+    rows, columns = pattern.shape
+    if not len(x.shape) == len(y.shape) == 2 or any(
+        map(differ, (*x.shape, y.shape[0]), (rows, y.shape[1], columns))
+    ):
+        raise ValueError(
+            f"`x` and `y` must have shapes ({rows}, k) and ({columns}, k), for a pattern of shape "
+            f"{pattern.shape}. Received: {summarize(x)} and {summarize(y)}."
+        )
+    dtype, (values, x, y) = _promote(pattern.values, x, y)
+    return from_pattern(entries, narrowed(values * kernels().sampled(entries, x, y), dtype))
+
+
+def softmax(a: SparseTensor) -> SparseTensor:
+    """Return the softmax of each row's stored entries. Missing ones count as minus infinity.
+
+    >>> a = sparse.convert_to_sparse([[7.0, 0.0, 7.0], [0.0, 0.0, 0.0]])
+    >>> sparse.to_scipy(sparse.softmax(a)).toarray().tolist()
+    [[0.5, 0.0, 0.5], [0.0, 0.0, 0.0]]
+    """
+    pattern = pattern_of(a, rank=2)
+    return from_pattern(pattern, row_softmax(pattern, as_float(a.values)))
+
+
+def row_softmax(pattern: Pattern, logits: Tensor) -> Tensor:
+    """Normalise `logits`, which has one row for each entry, over the entries of each matrix row."""
+    rows, count, wide, on = pattern.coordinates(0), pattern.shape[0], widened(logits), kernels()
+    weights = ops.exp(wide - on.take(on.segment_max(ops.stop_gradient(wide), rows, count), rows))
+    return narrowed(weights / on.take(on.segment_sum(weights, rows, count), rows), dtype_of(logits))
+
+
+def transpose(a: SparseTensor) -> SparseTensor:
+    """Return `a` with its axes reversed, and its entries sorted again.
+
+    >>> sparse.transpose(sparse.random((2, 5), density=0.5)).shape
+    (5, 2)
+    """
+    pattern = pattern_of(a)
+    with backend.outside_trace() if pattern.is_known else contextlib.nullcontext():
+        axes = reversed(range(len(a.shape)))
+        indices = ops.stack([pattern.coordinates(axis) for axis in axes], 1)
+    return canonical(from_pattern(Pattern(indices, a.shape[::-1]), a.values))
+
+
+def normalize_adjacency(a: SparseTensor) -> SparseTensor:
+    """Return `D^-1/2 (A + I) D^-1/2`, where `D` holds the row sums of `A + I`.
+
+    >>> a = sparse.convert_to_sparse([[0.0, 3.0], [3.0, 0.0]])
+    >>> sparse.to_scipy(sparse.normalize_adjacency(a)).toarray().round(2).tolist()
+    [[0.25, 0.75], [0.75, 0.25]]
+
+    This is the adjacency that `layers.GraphConv` expects. A row that sums to zero gives zeros.
+    """
+    pattern = pattern_of(a, rank=2)
+    count = a.shape[0]
+    if differ(*a.shape):
+        raise ValueError(f"An adjacency matrix must be square. Received: shape {a.shape}.")
+    if pattern.is_known:
+        loops = np.repeat(np.arange(count)[:, None], 2, 1)
+        indices = np.concatenate([backend.to_numpy(a.indices), loops])
+    else:
+        loops = ops.cumsum(ops.ones((count, 2), "int32"), axis=0) - 1
+        indices = ops.concatenate([ops.cast(a.indices, "int32"), loops])
+    values = as_float(a.values)
+    dtype, values = dtype_of(values), widened(values)
+    values = ops.concatenate([values, ops.ones((count,), dtype_of(values))])
+    looped = canonical(SparseTensor(indices, values, a.shape))
+
+    rows, columns = (looped._pattern.coordinates(axis) for axis in (0, 1))
+    degrees = sum_into(looped.values, rows, count)
+    is_empty = ops.cast(ops.equal(degrees, 0), dtype_of(degrees))
+    scales = ops.rsqrt(degrees + is_empty) * (1 - is_empty)
+    scaled = kernels().take(scales, rows) * looped.values * kernels().take(scales, columns)
+    return from_pattern(looped._pattern, narrowed(scaled, dtype))
+
+
+def _promote(*tensors: Tensor) -> tuple[str, list[Tensor]]:
+    """Give the dtype of a product, and its operands in the dtype to compute it in."""
+    dtypes = set(map(dtype_of, tensors))
+    dtype = dtypes.pop() if len(dtypes) == 1 else keras.backend.result_type(*dtypes)
+    return dtype, [widened(narrowed(x, dtype)) for x in tensors]

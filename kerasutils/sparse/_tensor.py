@@ -1,0 +1,193 @@
+"""The sparse tensor, and the checks on what goes into one."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils.backends import backend, owner_of, part
+from kerasutils.backends.pattern import Pattern
+from kerasutils.backends.types import Size, Tensor
+from kerasutils.utils import constant_value
+from kerasutils.utils._arguments import as_int, as_tensor, summarize, to_numpy
+
+if TYPE_CHECKING:
+    from kerasutils.backends.sparse import SparseKernels
+
+INT32_MAX = 2**31 - 1
+
+
+def kernels() -> "SparseKernels":
+    return part("sparse")
+
+
+class SparseTensor:
+    """An immutable sparse tensor of any rank: a list of positions and their values.
+
+    >>> a = sparse.SparseTensor([[0, 1], [1, 0]], [2.0, 3.0], shape=(2, 2))
+    >>> ku.constant_value(sparse.to_dense(a)).tolist()
+    [[0.0, 2.0], [3.0, 0.0]]
+
+    It lives inside a layer's `call`. Layers and models pass its `indices` and `values` as two
+    plain tensors. The entries are kept as given, in any order, and duplicates add up;
+    `convert_to_sparse` sorts and merges them. Indices are checked for range when their values are
+    known, and cannot be in compiled code.
+
+    Args:
+        indices: Integers of shape `(nnz, rank)`.
+        values: A tensor of shape `(nnz,)`.
+        shape: The dense shape: ints, or run-time sizes from `shape_list`.
+    """
+
+    __slots__ = ("_pattern", "_values")
+
+    def __init__(self, indices: Any, values: Any, shape: Sequence[Size]) -> None:
+        sizes = read_shape(shape)
+        self._pattern = Pattern(_read_indices(indices, sizes), sizes)
+        self._values = _read_values(values, self._pattern)
+
+    @property
+    def indices(self) -> Tensor:
+        """The position of each entry, of shape `(nnz, rank)`."""
+        return self._pattern.indices
+
+    @property
+    def values(self) -> Tensor:
+        """The value of each entry, of shape `(nnz,)`."""
+        return self._values
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        """The dense shape."""
+        return self._pattern.shape
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the values."""
+        return dtype_of(self._values)
+
+    def __repr__(self) -> str:
+        return f"SparseTensor(shape={self.shape}, values={summarize(self._values)})"
+
+
+def from_pattern(pattern: Pattern, values: Any) -> SparseTensor:
+    """Make a tensor whose indices need no second check, and whose cache is shared."""
+    tensor = object.__new__(SparseTensor)
+    tensor._pattern, tensor._values = pattern, _read_values(values, pattern)
+    return tensor
+
+
+def pattern_of(a: Any, name: str = "a", rank: int | None = None) -> Pattern:
+    if not isinstance(a, SparseTensor):
+        raise TypeError(
+            f"`{name}` must be a `SparseTensor`. Received: {summarize(a)}. Pass it through "
+            "`convert_to_sparse` first."
+        )
+    if rank not in (None, len(a.shape)):
+        raise ValueError(f"`{name}` must have rank {rank}. Received: shape {a.shape}.")
+    return a._pattern
+
+
+def dtype_of(x: Tensor) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def dense_tensor(x: Any, name: str) -> Tensor:
+    """Read an argument that must be a dense tensor inside a layer's `call`."""
+    if isinstance(x, keras.KerasTensor):
+        raise TypeError(
+            f"`{name}` is a `KerasTensor`, but a `SparseTensor` lives inside a layer's `call`. "
+            "Pass the indices and values to a layer, and make it there."
+        )
+    description = owner_of(x).describe(x)
+    if description is not None and description.sparse:
+        raise TypeError(f"`{name}` must be dense. Received: {summarize(x)}.")
+    return as_tensor(x, name)
+
+
+def differ(a: Size, b: Size) -> bool:
+    """Whether two sizes are known to differ."""
+    return backend.is_fixed(a) and backend.is_fixed(b) and a != b
+
+
+def read_shape(shape: Any) -> tuple[Size, ...]:
+    if isinstance(shape, str) or not hasattr(shape, "__iter__"):
+        raise TypeError(f"`shape` must be a tuple of sizes. Received: {summarize(shape)}.")
+    sizes = []
+    for size in shape:
+        owner = owner_of(size)
+        if not (owner.is_symbolic_size(size) or owner.is_symbolic(size)):
+            size = as_int(constant_value(size) if owner.is_tensor(size) else size, "shape", 0)
+        sizes.append(size)
+    if not sizes:
+        raise ValueError("`shape` is empty, but a sparse tensor needs at least one axis.")
+    return tuple(sizes)
+
+
+def _read_indices(indices: Any, shape: tuple[Size, ...]) -> Tensor:
+    if isinstance(indices, list | tuple):
+        indices = np.array(indices) if indices else np.zeros((0, len(shape)), "int32")
+    elif isinstance(indices, keras.Variable):
+        indices = dense_tensor(indices, "indices")
+    owner = owner_of(indices)
+    description = owner.describe(indices)
+    if description is None or not description.dtype.startswith(("int", "uint")):
+        raise TypeError(f"`indices` must hold integers. Received: {summarize(indices)}.")
+    if description.shape is None or description.shape[1:] not in ((len(shape),), (None,)):
+        raise ValueError(
+            f"`indices` must have shape (nnz, {len(shape)}), one row for each entry of a tensor of "
+            f"shape {shape}. Received: {description}."
+        )
+    if owner.is_symbolic(indices):
+        indices = dense_tensor(indices, "indices")
+        if (folded := constant_value(indices)) is not None:
+            check_range(folded, shape)
+        return ops.cast(indices, "int32") if dtype_of(indices) != "int64" else indices
+    host = to_numpy(indices)
+    dtype = "int32" if check_range(host, shape) <= INT32_MAX else "int64"
+    with backend.outside_trace():  # So that they stay known inside a compiled function.
+        # Copied: the cached forms would go stale if the caller wrote to the array.
+        tensor = ops.convert_to_tensor(host.astype(dtype), dtype)
+    if dtype_of(tensor) != dtype:
+        raise ValueError(
+            f"An index is above {INT32_MAX:,}, and this backend has no 64-bit integers."
+        )
+    return tensor
+
+
+def check_range(indices: np.ndarray, shape: tuple[Size, ...]) -> int:
+    """Refuse an index that lies outside `shape`, and give the largest."""
+    largest = 0
+    for axis, size in enumerate(shape if len(indices) else ()):
+        low, high = int(indices[:, axis].min()), int(indices[:, axis].max())
+        if low < 0 or (backend.is_fixed(size) and high >= size):
+            raise ValueError(
+                f"The index {low if low < 0 else high} is out of range for axis {axis} of a tensor "
+                f"of shape {shape}. Indices count from 0. If `fit` or `predict` cut a graph into "
+                "batches, use `train_on_batch` or `predict_on_batch`."
+            )
+        largest = max(largest, high)
+    return largest
+
+
+def _read_values(values: Any, pattern: Pattern) -> Tensor:
+    values = dense_tensor(values, "values")
+    if len(values.shape) != 1 or differ(values.shape[0], pattern.indices.shape[0]):
+        raise ValueError(
+            f"`values` must have shape ({pattern.indices.shape[0]},), one for each row of "
+            f"`indices`. Received: {summarize(values)}."
+        )
+    return values
+
+
+def as_float(x: Tensor) -> Tensor:
+    return x if "float" in dtype_of(x) else ops.cast(x, keras.config.floatx())
+
+
+def operand(x: Any, name: str, like: SparseTensor) -> Tensor:
+    """Read a dense operand. NumPy's float64 takes the sparse one's float dtype, as a list would."""
+    if isinstance(x, np.ndarray) and x.dtype == np.float64 and "float" in like.dtype:
+        x = x.astype(like.dtype)
+    return dense_tensor(x, name)

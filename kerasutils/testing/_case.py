@@ -1,0 +1,171 @@
+"""The layer under test, with its examples, in the form that every check takes."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils.backends import owner_of, part
+from kerasutils.backends.harness import Harness
+from kerasutils.backends.keras_internals import global_state_restored
+from kerasutils.backends.types import Tensor
+from kerasutils.utils._arguments import as_int, summarize
+from kerasutils.utils._batches import Batch
+from kerasutils.utils._numbers import flat_arrays
+
+harness: Harness = part("harness")
+
+
+class Arguments:
+    """An example for a layer whose `call` takes more than one argument.
+
+    >>> x = np.ones((2, 5, 4), "float32")
+    >>> example = testing.Arguments(x, x, use_causal_mask=True)
+
+    Arrays, and structures of them, are the layer's inputs. Other values are passed as they are.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+    def _by_name(self) -> dict[str, Any]:
+        return {f"arg{i}": value for i, value in enumerate(self.args)} | self.kwargs
+
+
+def _is_data(value: Any) -> bool:
+    return any(owner_of(x).is_tensor(x) for x in keras.tree.flatten(value))
+
+
+class Example:
+    """One way to call the layer."""
+
+    def __init__(self, example: Any, dynamic_axes: Any) -> None:
+        self._positional = len(example.args) if isinstance(example, Arguments) else None
+        self._options: dict[str, Any] = {}
+        if isinstance(example, Arguments):
+            if "training" in example.kwargs:
+                raise ValueError("Leave `training` out of the example: the checks try both values.")
+            named = example._by_name()
+            self._options = {name: value for name, value in named.items() if not _is_data(value)}
+            example = {name: value for name, value in named.items() if _is_data(value)}
+            if isinstance(dynamic_axes, Arguments):
+                dynamic_axes = dynamic_axes._by_name()
+        self.batch = Batch.read(example, dynamic_axes)
+
+    def tensors(self, batch: Batch | None = None) -> list[Tensor]:
+        # Copied, since a torch tensor shares memory with its array and a layer may write to it.
+        return [ops.convert_to_tensor(x.copy()) for x in (batch or self.batch).arrays]
+
+    def symbolic(self, dynamic: bool = True) -> list[keras.KerasTensor]:
+        inputs = []
+        for spec, tensor in zip(self.batch.inputs, self.tensors(), strict=True):
+            shape = [None if isinstance(size, str) else size for size in spec.shape]
+            dtype = keras.backend.standardize_dtype(tensor.dtype)
+            inputs.append(
+                keras.Input(batch_shape=shape if dynamic else spec.example.shape, dtype=dtype)
+            )
+        return inputs
+
+    def call(self, layer: keras.Layer, inputs: Sequence[Any], **options: Any) -> Any:
+        """Call `layer` with flat `inputs` in the places of this example's arrays."""
+        data = self.batch.pack(inputs)
+        if self._positional is None:
+            return layer(data, **options)
+        named = data | self._options
+        args = [named.pop(f"arg{i}") for i in range(self._positional)]
+        return layer(*args, **named, **options)
+
+    def flat_call(self, layer: keras.Layer, inputs: Sequence[Any], **options: Any) -> list[Any]:
+        return [y for y in keras.tree.flatten(self.call(layer, inputs, **options)) if y is not None]
+
+    def run(
+        self, layer: keras.Layer, training: bool = False, batch: Batch | None = None
+    ) -> list[np.ndarray]:
+        """Call `layer` eagerly."""
+        return flat_arrays(self.call(layer, self.tensors(batch), training=training))
+
+    def model(self, layer: keras.Layer, dynamic: bool = True) -> keras.Model:
+        """Put `layer` in a functional model with flat inputs and outputs."""
+        inputs = self.symbolic(dynamic)
+        return keras.Model(unwrapped(inputs), unwrapped(self.flat_call(layer, inputs)))
+
+
+def unwrapped(values: list[Any]) -> Any:
+    """Lay flat values out as a functional model of them does."""
+    return values[0] if len(values) == 1 else values
+
+
+class Case:
+    def __init__(
+        self,
+        make_layer: Callable[[], keras.Layer],
+        example: Any,
+        more_examples: Sequence[Any] = (),
+        dynamic_axes: Any = None,
+        seed: int = 0,
+    ) -> None:
+        if isinstance(make_layer, keras.Layer) or not callable(make_layer):
+            raise TypeError(
+                "`make_layer` must be a class or a function, since each check needs a fresh layer. "
+                f"Received: {summarize(make_layer)}. Write `lambda: MyLayer(...)`."
+            )
+        if not isinstance(more_examples, list | tuple):
+            raise TypeError(
+                f"`more_examples` must be a list. Received: {summarize(more_examples)}."
+            )
+        self._make_layer = make_layer
+        self.seed = as_int(seed, "seed", minimum=0)
+        self.examples = [Example(x, dynamic_axes) for x in (example, *more_examples)]
+        self.example = self.examples[0]
+        with self.seeded():
+            first, second = make_layer(), make_layer()
+        if not isinstance(first, keras.Layer):
+            raise TypeError(f"`make_layer` must return a Keras layer. It gave: {summarize(first)}.")
+        if first is second:
+            raise ValueError("`make_layer` gave the same layer twice. It must make a new one.")
+        self.name = type(first).__name__
+
+    @contextlib.contextmanager
+    def seeded(self, offset: int = 0) -> Iterator[None]:
+        """Seed every global generator, and put all global state back afterwards."""
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        seed = (self.seed + offset) % 2**32
+        try:
+            with global_state_restored(), harness.seeded(seed):
+                random.seed(seed)
+                np.random.seed(seed)
+                yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+    def new_layer(self, offset: int = 0) -> keras.Layer:
+        with self.seeded(offset):
+            return self._make_layer()
+
+    def built_layer(self) -> keras.Layer:
+        """Make a layer and build it by an eager call. Each is the same, to the last bit."""
+        with self.seeded():
+            layer = self._make_layer()
+            self.example.run(layer)
+        return layer
+
+
+def is_float(x: Any) -> bool:
+    description = owner_of(x).describe(x)
+    return description is not None and "float" in description.dtype
+
+
+def perturb(layer: keras.Layer, rng: np.random.Generator) -> None:
+    """Move the weights off their initial values, whose zeros and ones hide faults."""
+    for weight in filter(is_float, layer.trainable_weights):
+        noise = rng.uniform(0.02, 0.2, tuple(weight.shape)) * rng.choice(
+            [-1, 1], tuple(weight.shape)
+        )
+        value = flat_arrays(weight)[0]
+        # No sign changes: a weight may have to stay positive.
+        weight.assign(np.where(value == 0, np.abs(noise), value * (1 + noise)).astype(value.dtype))

@@ -1,0 +1,25 @@
+"""The checks, by name. Each takes a `Case`, and returns, or raises `Failure` or `Skip`."""
+
+from kerasutils.testing._checks import compiled, masks, numbers, saving, shapes, training
+from kerasutils.testing._checks.base import Check
+
+DEFAULT: dict[str, Check] = {
+    "outputs": numbers.outputs,
+    "shapes": shapes.shapes,
+    "dynamic_sizes": shapes.dynamic_sizes,
+    "compiled": compiled.compiled,
+    "build": shapes.build,
+    "gradients": training.gradients,
+    "training": training.training,
+    "config": saving.config,
+    "saving": saving.saving,
+    "mixed_precision": numbers.mixed_precision,
+    "masks": masks.masks,
+}
+ON_REQUEST: dict[str, Check] = {
+    "tensor_training": compiled.tensor_training,
+    "torch_compile": compiled.torch_compile,
+    "export": saving.export,
+    "gpu": numbers.gpu,
+}
+CHECKS = DEFAULT | ON_REQUEST

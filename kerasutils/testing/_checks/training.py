@@ -1,0 +1,155 @@
+"""Whether the layer can be trained."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils.backends.keras_internals import current_scope
+from kerasutils.backends.types import Tensor
+from kerasutils.testing._case import Case, Example, harness, is_float, perturb, unwrapped
+from kerasutils.testing._checks.base import Advice, Failure, Skip, check, first_not_finite, step
+from kerasutils.utils._branch_scope import BranchScope
+from kerasutils.utils._numbers import flat_arrays
+
+_RETRIES = 6
+_UNUSED = Advice(
+    "the weight is unused, or reaches the output only through `stop_gradient`, rounding, a "
+    "comparison or NumPy.",
+    "use it in differentiable ops or make it `trainable=False`. If only some inputs reach it, pass "
+    "one of them in `more_examples`.",
+)
+
+
+@check(
+    "a root, norm, power or logarithm at zero, even on the side of a `where` that is not chosen.",
+    "keep the op's input away from that point, as in `ops.sqrt(x + epsilon)`.",
+)
+def gradients(case: Case) -> None:
+    layer, rng = case.built_layer(), np.random.default_rng(case.seed)
+    for example in case.examples:  # Weights that appear late are for "build" to report.
+        example.run(layer, training=True)
+    weights = list(filter(is_float, layer.trainable_weights))
+    if not weights and not any(map(is_float, case.example.batch.arrays)):
+        raise Skip("there is no trainable weight and no float input")
+
+    idle = {id(weight): weight for weight in weights}
+
+    def differentiate(example: Example, inputs: list[Tensor]) -> list[np.ndarray]:
+        found = _gradients(example, layer, weights, inputs, rng)
+        for weight, gradient in zip(weights, found, strict=False):
+            if gradient.any():
+                idle.pop(id(weight), None)
+        return found
+
+    for example in case.examples:
+        with step("when it was differentiated"):
+            position = first_not_finite(differentiate(example, example.tensors()))
+        if position is not None:
+            of = f"`{weights[position].path}`" if position < len(weights) else "an input"
+            raise Failure(f"The gradient of {of} holds NaN or infinity.")
+    # One gradient may be zero by chance: behind a zero weight, a dead unit or a random skip.
+    for retry in range(_RETRIES):
+        for example in case.examples if idle else ():
+            perturb(layer, rng)
+            with contextlib.suppress(Exception):  # These need not be valid inputs or weights.
+                example.run(layer, training=True)
+                inputs = [-x if retry % 2 and is_float(x) else x for x in example.tensors()]
+                differentiate(example, inputs)
+    if idle:
+        _report_idle(case, layer, idle)
+
+
+def _gradients(
+    example: Example, layer: keras.Layer, weights: list, inputs: list, rng: np.random.Generator
+) -> list[np.ndarray]:
+    def loss(floats: list[Tensor]) -> Tensor:
+        remaining = iter(floats)
+        arguments = [next(remaining) if is_float(x) else x for x in inputs]
+        outputs = filter(is_float, example.flat_call(layer, arguments, training=True))
+        # Weighted at random, since the plain sum of a softmax or a norm has no gradient.
+        terms = [
+            ops.multiply(ops.cast(y, "float32"), rng.standard_normal(tuple(y.shape), "float32"))
+            for y in outputs
+        ]
+        terms += [ops.cast(term, "float32") for term in layer.losses]
+        return sum(map(ops.sum, terms), ops.zeros((), "float32"))
+
+    found = harness.gradients(loss, weights, list(filter(is_float, inputs)))
+    return [np.zeros(()) if gradient is None else flat_arrays(gradient)[0] for gradient in found]
+
+
+def _report_idle(case: Case, layer: keras.Layer, idle: dict[int, keras.Variable]) -> None:
+    trainable = {id(weight) for weight in layer.trainable_weights}
+    branches = [reads & trainable for reads in _reads_by_branch(case.example, layer)]
+    unreached = set().union(*(reads for reads in branches if reads <= set(idle)))
+
+    def names(keys: Any) -> str:
+        return ", ".join(f"`{weight.path}`" for key, weight in idle.items() if key in keys)
+
+    if unused := set(idle) - unreached:
+        raise Failure(f"No gradient reaches {names(unused)}.", _UNUSED)
+    raise Skip(
+        f"no example took the branch that holds {names(unreached)}; pass one in `more_examples`"
+    )
+
+
+def _reads_by_branch(example: Example, layer: keras.Layer) -> list[set[int]]:
+    """Find the variables that each run-time branch reads. Shape inference traces them all."""
+    reads: dict[BranchScope, set[int]] = {}
+
+    class Watcher(keras.StatelessScope):
+        def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+            if isinstance(scope := current_scope(), BranchScope):
+                reads.setdefault(scope, set()).add(id(variable))
+            return super().get_current_value(variable)
+
+    class Watched(keras.Layer):
+        def call(self, inputs: list[Tensor]) -> list[Tensor]:
+            with Watcher():
+                return example.flat_call(layer, inputs, training=True)
+
+    with contextlib.suppress(Exception):  # For "shapes" to report.
+        Watched()(example.symbolic(dynamic=False))
+    return list(reads.values())
+
+
+class _Trainee(keras.Model):
+    """Puts a weight before the layer and a loss after it, so that gradients pass through."""
+
+    def __init__(self, example: Example, layer: keras.Layer) -> None:
+        super().__init__(name="trainee")
+        self.scale = self.add_weight(shape=(), initializer="ones", autocast=False)
+        self.subject = layer
+        self.apply_subject = example.flat_call
+
+    def call(self, inputs: Any, training: bool = False) -> Tensor:
+        inputs = keras.tree.flatten(inputs)
+        inputs = [x * ops.cast(self.scale, x.dtype) if is_float(x) else x for x in inputs]
+        outputs = filter(is_float, self.apply_subject(self.subject, inputs, training=training))
+        loss = sum((ops.mean(ops.cast(y, "float32") ** 2) for y in outputs), self.scale * 1)
+        self.add_loss(loss)
+        return loss
+
+
+@check(
+    "`call` works eagerly but not as `fit` runs it: traced, with state passed in and out.",
+    "branch with `kerasutils.smart_cond`, keep state in weights made in `build`, and draw with a "
+    "`SeedGenerator` attribute.",
+)
+def training(case: Case) -> None:
+    for jit_compile in (False, True) if harness.compilers else (False,):
+        where = f"in a training step with `jit_compile={jit_compile}`"
+        with step(where):
+            layer = case.new_layer()
+            case.example.call(layer, case.example.symbolic(dynamic=False))
+            model = _Trainee(case.example, layer)
+            model.compile(keras.optimizers.SGD(1e-4), jit_compile=jit_compile)
+            # As `fit` does, but it would cut inputs that have no batch axis.
+            batches = [unwrapped(case.example.batch.arrays)] * 2
+            losses = [np.asarray(model.train_on_batch(batch)) for batch in batches]
+            weights = flat_arrays(model.weights)
+        if first_not_finite(losses + weights) is not None:
+            raise Failure(f"The loss or a weight became NaN or infinite {where}.", gradients.advice)

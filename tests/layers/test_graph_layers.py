@@ -1,0 +1,70 @@
+import keras
+import numpy as np
+import pytest
+import scipy.special
+
+from kerasutils import layers
+from tests.helpers import assert_close, randn
+
+
+def graph(nodes, density=0.4):
+    """Features and edges in no order. The last node has no edge."""
+    rng = np.random.default_rng(nodes)
+    dense = (rng.random((nodes, nodes)) < density) * randn(nodes, nodes)
+    dense[-1] = 0
+    indices = rng.permutation(np.argwhere(dense)).astype("int32")
+    return randn(nodes, 3), indices, dense[tuple(indices.T)], dense
+
+
+@pytest.mark.parametrize("units", [2, 5])
+def test_graph_conv_is_a_x_w_on_graphs_of_any_size(mode, units):
+    layer = layers.GraphConv(units, "tanh", bias_initializer="ones")
+    run = mode(layer)
+    for nodes in (6, 80):
+        *inputs, dense = graph(nodes)
+        assert_close(run(inputs), np.tanh(dense @ inputs[0] @ layer.kernel.numpy() + 1), 1e-4)
+
+
+@pytest.mark.parametrize("concat", [True, False])
+def test_graph_attention_is_the_papers_formula(mode, concat):
+    layer = layers.GraphAttention(2, 3, concat_heads=concat, use_bias=False)
+    x, indices, _, dense = graph(7)
+    actual = mode(layer)([x, indices])
+    kernel, own, neighbor = layer.get_weights()
+    heads = []
+    for head in range(3):
+        h = x @ kernel[:, 2 * head : 2 * head + 2]
+        logits = (h @ own[head])[:, None] + h @ neighbor[head]
+        logits = np.where(dense != 0, np.maximum(logits, 0.2 * logits), -1e30)
+        heads.append(scipy.special.softmax(logits, 1) * (dense != 0) @ h)
+    assert_close(actual, np.concatenate(heads, 1) if concat else np.mean(heads, 0), 1e-4)
+    assert not np.array_equal(own, neighbor)
+
+
+def test_a_graph_may_have_no_edge():
+    x, indices, values, _ = graph(4, density=0)
+    assert_close(layers.GraphConv(2)([x, indices, values]), np.zeros((4, 2)))
+    assert_close(layers.GraphAttention(2)([x, indices]), np.zeros((4, 2)))
+
+
+@pytest.mark.parametrize("pick", [lambda g: g[0], lambda g: g[:2], lambda g: [g[0], g[1].T, g[2]]])
+def test_inputs_that_are_no_graph_are_refused(pick):
+    with pytest.raises(ValueError, match=r"takes a list `\[features, indices, values\]`"):
+        layers.GraphConv(2)(pick(list(graph(6))))
+
+
+def test_an_edge_to_a_missing_node_is_refused():
+    with pytest.raises(ValueError, match="out of range"):
+        layers.GraphAttention(2)([randn(3, 3), np.array([[0, 3]])])
+
+
+def test_a_whole_graph_trains_through_a_generator(jit):
+    *inputs, _ = graph(6)
+    symbolic = [keras.Input(x.shape[1:], dtype=x.dtype.name) for x in inputs]
+    model = keras.Model(symbolic, layers.GraphConv(3)(symbolic))
+    model.compile("sgd", "mse", jit_compile=jit)
+    batches = ((tuple(inputs), inputs[0]) for _ in range(9))
+    first, last = model.fit(batches, steps_per_epoch=2, epochs=2, shuffle=False, verbose=0).history[
+        "loss"
+    ]
+    assert last < first

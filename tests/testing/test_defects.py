@@ -1,0 +1,273 @@
+"""Each check catches a layer that has just its defect, and passes the layer without it."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import kerasutils as ku
+from kerasutils.testing import check_layer, layer_report
+from tests.helpers import BACKEND, randn
+
+X = randn(4, 5, 3)
+
+
+class Subject(keras.Layer):
+    """A correct, unregistered layer. Each subclass changes one thing."""
+
+    def __init__(self, factor=1.0, **kwargs):
+        super().__init__(**kwargs)
+        self.factor = factor
+        self.seeds = keras.random.SeedGenerator(0)
+        self.supports_masking = True
+
+    def build(self, shape):
+        self.scale = self.add_weight(name="scale", shape=(shape[-1],), initializer="ones")
+        self.steps = self.add_weight(shape=(), initializer="zeros", trainable=False, autocast=False)
+
+    def call(self, x, training=False):
+        if training:
+            self.steps.assign_add(1)
+        return self.finish(x * self.scale * self.factor, training)
+
+    def finish(self, y, training):
+        return y
+
+    def get_config(self):
+        return {**super().get_config(), "factor": self.factor}
+
+
+def variant(finish=Subject.finish, **members):
+    return type("Variant", (Subject,), {"finish": finish, **members})
+
+
+def also_in_build(extra):
+    def build(self, shape):
+        Subject.build(self, shape)
+        extra(self, shape)
+
+    return build
+
+
+def same_shape(self, shape):
+    return shape
+
+
+def noise(self, y):
+    return keras.random.normal(ops.shape(y), dtype=y.dtype, seed=self.seeds)
+
+
+def count_in_python(self, y, training):
+    self.calls = getattr(self, "calls", 0) + training
+    return y * (self.calls < 1000)
+
+
+def late_dense(self, y, training):
+    return self.dense(y) if training else y
+
+
+def with_dense(self, **kwargs):
+    Subject.__init__(self, **kwargs)
+    self.dense = keras.layers.Dense(3)
+
+
+def keep_constant(self, shape):
+    self.constant = np.random.normal(size=3).astype("float32")
+
+
+def loss_in_stock_cond(self, y, training):
+    penalty = ops.sum(y**2)
+    return ops.cond(penalty < 0, lambda: self.add_loss(penalty) or y, lambda: y)
+
+
+def masked_call(self, x, mask=None):
+    return x * self.scale * (1 if mask is None else ops.cast(mask, x.dtype))
+
+
+TRACED = ("tensorflow", "jax")
+# name: (layer, the check that must fail, words of its message, backends where it does harm)
+DEFECTS = {
+    "nan": (variant(lambda s, y, t: ops.log(y)), "outputs", "NaN or infinity in inference"),
+    "nan in training": (variant(lambda s, y, t: ops.log(y) if t else y), "outputs", "in training"),
+    "random inference": (variant(lambda s, y, t: y + noise(s, y)), "outputs", "Two calls"),
+    "wrong shape": (
+        variant(lambda s, y, t: y[..., :2], compute_output_shape=same_shape),
+        "shapes",
+        "infers float32[4, 5, 3] for output 0, but it is float32[4, 5, 2]",
+    ),
+    "wrong dtype": (
+        variant(lambda s, y, t: y > 0, compute_output_shape=same_shape),
+        "shapes",
+        "it is bool",
+    ),
+    "batch in a reshape": (
+        variant(lambda s, y, t: ops.reshape(y, (4, 5, 3))),
+        "dynamic_sizes",
+        "raised an error",
+    ),
+    "batch beside a -1": (
+        variant(
+            lambda s, y, t: ops.reshape(y, (4, -1)), compute_output_shape=lambda s, _: (None, None)
+        ),
+        "dynamic_sizes",
+        "size 9",
+    ),
+    "batch in a slice": (
+        variant(lambda s, y, t: y[:4], compute_output_shape=same_shape),
+        "dynamic_sizes",
+        "keeps the example's",
+    ),
+    "batch from build": (
+        variant(
+            lambda s, y, t: y / s.n,
+            build=also_in_build(lambda s, shape: setattr(s, "n", shape[0] or 1)),
+        ),
+        "dynamic_sizes",
+        "built for size 4 answers differently",
+    ),
+    "length": (
+        variant(lambda s, y, t: y + ops.ones((5, 1), y.dtype), compute_output_shape=same_shape),
+        "dynamic_sizes",
+        "axis 1 of `input_0` has size 11",
+    ),
+    "static batch": (
+        variant(lambda s, y, t: y / y.shape[0], compute_output_shape=same_shape),
+        "dynamic_sizes",
+        "traced with unknown sizes",
+        ("tensorflow",),
+    ),
+    "python if": (
+        variant(lambda s, y, t: y if ops.sum(y) > 0 else -y),
+        "compiled",
+        "smart_cond",
+        TRACED,
+    ),
+    "numpy noise": (
+        variant(lambda s, y, t: y + np.random.normal() if t else y),
+        "compiled",
+        "NumPy",
+        TRACED,
+    ),
+    "numpy noise beside keras's": (
+        variant(lambda s, y, t: y + noise(s, y) + np.random.normal() if t else y),
+        "compiled",
+        "NumPy",
+        TRACED,
+    ),
+    "python counter": (variant(count_in_python), "compiled", "`Variant.calls`", TRACED),
+    "loss in a stock cond": (variant(loss_in_stock_cond), "compiled", "losses sum to", TRACED),
+    "late sublayer": (
+        variant(late_dense, __init__=with_dense),
+        "build",
+        "in training added the weight",
+    ),
+    "unused weight": (
+        variant(build=also_in_build(lambda s, _: s.add_weight(name="spare", shape=(2,)))),
+        "gradients",
+        "spare",
+    ),
+    "stopped gradient": (variant(lambda s, y, t: ops.stop_gradient(y)), "gradients", "No gradient"),
+    "rounding": (variant(lambda s, y, t: ops.round(y)), "gradients", "No gradient reaches"),
+    "root of zero": (variant(lambda s, y, t: ops.sqrt(y * 0)), "gradients", "NaN or infinity"),
+    "crash in training": (
+        variant(lambda s, y, t: y[9] if t and 1 / 0 else y),
+        "training",
+        "ZeroDivision",
+    ),
+    "unseeded draw": (
+        variant(lambda s, y, t: keras.random.dropout(y, 0.5) if t else y),
+        "training",
+        "jit_compile=True",
+        ("jax",),
+    ),
+    "dropped argument": (
+        lambda: variant(get_config=lambda s: {"name": s.name})(factor=2.0),
+        "config",
+        "`factor` is 2.0, but 1.0",
+    ),
+    "dropped default": (
+        variant(get_config=lambda s: {"name": s.name}),
+        "config",
+        "no entry for `factor`",
+    ),
+    "array outside the weights": (
+        variant(lambda s, y, t: ops.add(y, s.constant), build=also_in_build(keep_constant)),
+        "saving",
+        "answers differently",
+    ),
+    "float32 leak": (
+        variant(lambda s, y, t: ops.cast(y, "float32")),
+        "mixed_precision",
+        "is float32",
+    ),
+    "float32 constant": (
+        variant(lambda s, y, t: y + ops.ones(3, "float32")),
+        "mixed_precision",
+        "under mixed_",
+    ),
+    "float16 overflow": (
+        variant(lambda s, y, t: y * 3e4 * 1e2),
+        "mixed_precision",
+        "mixed_float16",
+    ),
+    "lost mask": (variant(compute_mask=lambda s, x, mask: None), "masks", "no mask"),
+    "stale mask": (variant(lambda s, y, t: y[:, 1:]), "masks", "its mask has shape (4, 5)"),
+    "mask of the wrong rank": (variant(call=masked_call), "masks", "on a mask of shape (4, 5)"),
+    "if on training": (Subject, "tensor_training", "in_train_phase", TRACED),
+    "if in an export": (
+        variant(lambda s, y, t: y if ops.sum(y) > 0 else -y, compute_output_shape=same_shape),
+        "export",
+        "when it was exported",
+    ),
+}
+
+
+@pytest.mark.parametrize("defect", DEFECTS)
+def test_the_defect_is_caught(defect):
+    make, check, words, *backends = DEFECTS[defect]
+    if backends and BACKEND not in backends[0]:
+        pytest.skip("it does no harm on this backend")
+    result = layer_report(make, X, checks=[check], dynamic_axes=[1] * (defect == "length"))[check]
+    assert result.status == "failed"
+    assert words in result.message
+
+
+def test_the_layer_without_a_defect_passes():
+    make = variant(lambda s, y, t: y + noise(s, y) if t else y)
+    report = check_layer(lambda: make(factor=2.0), X, dynamic_axes=[1])
+    skipped = [result.name for result in report if result.status != "passed"]
+    assert skipped == (["compiled"] if BACKEND == "torch" else [])
+
+
+class Router(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.small, self.large = keras.layers.Dense(2), keras.layers.Dense(2)
+
+    def build(self, shape):
+        self.small.build(shape)
+        self.large.build(shape)
+
+    def call(self, x):
+        return ku.smart_cond(ops.max(x) > 50, lambda: self.large(x), lambda: self.small(x))
+
+
+def test_a_branch_that_no_example_takes_is_a_skip_until_one_does():
+    result = layer_report(Router, X, checks=["gradients"])["gradients"]
+    assert (result.status, "more_examples" in result.message) == ("skipped", True)
+    assert check_layer(Router, X, more_examples=[X * 100])["gradients"].status == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.backends("torch")
+def test_torch_compile_runs_on_request():
+    assert check_layer(Router, X, checks=["torch_compile"])["torch_compile"].status == "passed"
+    broken = variant(lambda s, y, t: y + __import__("torch").compiler.is_compiling())
+    assert not layer_report(broken, X, checks=["torch_compile"]).ok
+
+
+@pytest.mark.gpu
+def test_the_gpu_is_compared_with_the_cpu():
+    assert check_layer(Subject, X, checks=["gpu"])["gpu"].status == "passed"
+    broken = variant(lambda s, y, t: y + ku.device_of(y).startswith("cpu"))
+    assert not layer_report(broken, X, checks=["gpu"]).ok
