@@ -38,5 +38,11 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(
-        keras=keras, np=np, ku=ku, layers=ku.layers, sparse=ku.sparse, testing=testing
+        keras=keras,
+        np=np,
+        ku=ku,
+        layers=ku.layers,
+        sparse=ku.sparse,
+        testing=testing,
+        torchlike=ku.torchlike,
     )

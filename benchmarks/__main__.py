@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-TOPICS = ("overhead", "tracing", "training", "shapes")
+TOPICS = ("overhead", "tracing", "training", "shapes", "checker", "sparse", "torchlike")
 BACKENDS = ("tensorflow", "jax", "torch")
 
 

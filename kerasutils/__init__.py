@@ -3,7 +3,7 @@
 Importing the package registers all that a saved model may name.
 """
 
-from kerasutils import layers, sparse
+from kerasutils import layers, sparse, torchlike
 from kerasutils.export import export_model
 from kerasutils.utils import (
     are_all_symbolic_tensors,
@@ -52,4 +52,5 @@ __all__ = [
     "smart_switch",
     "sparse",
     "split_dim",
+    "torchlike",
 ]

@@ -28,6 +28,10 @@ class Harness:
     compilers: tuple[Compiler, ...] = ()
     optional_compilers: tuple[Compiler, ...] = ()
 
+    def uncompiled(self, function: FlatFunction) -> FlatFunction:
+        """Run `function` with the framework's control flow as plain Python."""
+        return function
+
     def with_open_sizes(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
         """Run `function` as `fit` does when it has seen several sizes on each dynamic axis."""
         return function

@@ -48,15 +48,15 @@ def no_scope() -> Iterator[None]:
 @contextlib.contextmanager
 def global_state_restored() -> Iterator[None]:
     """Start with no global seed generator, and put it, the dtype policy and layer names back."""
-    state = global_state.GLOBAL_STATE_TRACKER.__dict__
-    saved = dict(state)
-    state.update({key: copy.copy(value) for key, value in saved.items() if isinstance(value, dict)})
-    state.pop("global_seed_generator", None)
+    keys = ("global_seed_generator", "dtype_policy", "object_name_uids")
+    saved = {key: global_state.get_global_attribute(key) for key in keys}
+    global_state.set_global_attribute("global_seed_generator", None)
+    global_state.set_global_attribute("object_name_uids", copy.copy(saved["object_name_uids"]))
     try:
         yield
     finally:
-        state.clear()
-        state.update(saved)
+        for key, value in saved.items():
+            global_state.set_global_attribute(key, value)
 
 
 def stored_value(variable: keras.Variable) -> Any:

@@ -94,6 +94,10 @@ class Backend:
         """Make the kind of spec that this backend's exporter takes."""
         return TensorSpec(description, name)
 
+    def nearest_dtype(self, dtype: str) -> str:
+        """Give `dtype`, or its 32-bit form if this backend has no 64-bit types."""
+        return dtype
+
     def is_gpu_available(self) -> bool:
         return False
 
@@ -199,6 +203,10 @@ class Backend:
     def outside_trace(self) -> contextlib.AbstractContextManager:
         """Make a context in which ops run now, even while a function is being traced."""
         return contextlib.nullcontext()
+
+    def freezes_state(self) -> bool:
+        """Whether the code running now is being traced, and cannot update a global variable."""
+        return False
 
     def omits_unused_gradients(self) -> bool:
         """Whether a weight that no op reads now would get None, not zero, as its gradient."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from kerasutils.backends import backend, owner_of
 
@@ -51,15 +52,19 @@ def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
     return axis % rank
 
 
+_ready_types: set[type] = set()
+
+
 def as_tensor(x: Any, name: str) -> Any:
     """Return a `KerasTensor` as it is, and an array, variable or list as a backend tensor."""
-    if isinstance(x, keras.KerasTensor):
+    if type(x) in _ready_types:
         return x
-    if owner_of(x) is backend and backend.is_tensor(x):
+    if isinstance(x, keras.KerasTensor) or (owner_of(x) is backend and ops.is_tensor(x)):
+        _ready_types.add(type(x))
         return x
     if not (owner_of(x).is_tensor(x) or isinstance(x, list | tuple | bool | int | float)):
         raise TypeError(f"`{name}` must be a tensor or an array. Received: {summarize(x)}.")
-    return keras.ops.convert_to_tensor(x.value if isinstance(x, keras.Variable) else x)
+    return ops.convert_to_tensor(x.value if isinstance(x, keras.Variable) else x)
 
 
 def to_numpy(x: Any) -> np.ndarray:

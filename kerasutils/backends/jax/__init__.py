@@ -51,6 +51,12 @@ class JaxBackend(Backend):
         device = min((x.data if _is_sparse(x) else x).devices(), key=lambda device: device.id)
         return f"{device.platform}:{device.id}"
 
+    def nearest_dtype(self, dtype: str) -> str:
+        return jax.dtypes.canonicalize_dtype(dtype).name
+
+    def freezes_state(self) -> bool:
+        return isinstance(jax.lax.neg(1.0), Tracer)
+
     def is_gpu_available(self) -> bool:
         return any(device.platform == "gpu" for device in jax.devices())
 

@@ -33,6 +33,9 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
 class JaxHarness(Harness):
     compilers = (Compiler("`jax.jit`", True, _compile),)
 
+    def uncompiled(self, function: FlatFunction) -> FlatFunction:
+        return jax.disable_jit()(function)  # Otherwise `lax.cond` traces both branches.
+
     def gradients(
         self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
     ) -> list[Tensor | None]:

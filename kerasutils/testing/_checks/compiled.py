@@ -16,7 +16,9 @@ from kerasutils.utils import is_symbolic_tensor
 from kerasutils.utils._numbers import difference, flat_arrays, tolerance_for
 
 _PHASES = (False, True, True, True, True, False)
-_EAGER = Compiler("eager execution", False, lambda function, variables: Compiled(function))
+_EAGER = Compiler(
+    "eager execution", False, lambda function, _: Compiled(harness.uncompiled(function))
+)
 _FROZEN = Advice(
     "NumPy or Python randomness, or state kept outside the layer's own weights. A trace runs the "
     "Python code once and keeps what it saw.",

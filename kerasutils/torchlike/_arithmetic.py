@@ -1,0 +1,176 @@
+"""Arithmetic by element, and products."""
+
+from typing import Any
+
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.types import Tensor
+from kerasutils.torchlike._conventions import (
+    NUMBERS,
+    as_float,
+    cast,
+    deliver,
+    dtype_of,
+    kind_of,
+    operands,
+)
+from kerasutils.utils._arguments import as_tensor, summarize
+
+
+def add(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Tensor:
+    """Return `input + alpha * other`.
+
+    >>> float(torchlike.add(torchlike.ones(()), 2, alpha=10))
+    21.0
+    """
+    a, b = operands(input, other)
+    if alpha != 1:
+        b = _scaled(b, alpha, a)
+    result = ops.add(a, b) if kind_of(a) or kind_of(b) else ops.logical_or(a, b)
+    return result if out is None else deliver(result, out)
+
+
+def sub(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Tensor:
+    """Return `input - alpha * other`.
+
+    >>> float(torchlike.sub(torchlike.ones(()), 2, alpha=10))
+    -19.0
+    """
+    a, b = operands(input, other)
+    result = ops.subtract(a, b if alpha == 1 else _scaled(b, alpha, a))
+    return result if out is None else deliver(result, out)
+
+
+def _scaled(x: Any, alpha: Any, partner: Any) -> Any:
+    if isinstance(alpha, float) and kind_of(x) < 2 and kind_of(partner) < 2:
+        raise TypeError(f"With integer tensors, `alpha` must be an int. Received: {alpha}.")
+    return x * alpha if type(x) in NUMBERS else mul(x, alpha)
+
+
+def mul(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """Return `input * other`.
+
+    >>> float(torchlike.mul(torchlike.ones(()), 2))
+    2.0
+    """
+    a, b = operands(input, other)
+    result = ops.multiply(a, b) if kind_of(a) or kind_of(b) else ops.logical_and(a, b)
+    return result if out is None else deliver(result, out)
+
+
+def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Any = None) -> Tensor:
+    """Return `input / other`, rounded towards zero by "trunc" or downwards by "floor".
+
+    >>> int(torchlike.div(torchlike.full((), -7), 2, rounding_mode="trunc"))
+    -3
+    """
+    a, b = operands(input, other)
+    if rounding_mode is None:
+        result = ops.divide(as_float(a), as_float(b))
+    elif rounding_mode == "floor":
+        result = ops.floor_divide(a, b)
+    elif rounding_mode != "trunc":
+        raise ValueError(
+            f'`rounding_mode` must be None, "trunc" or "floor". Received: {rounding_mode!r}.'
+        )
+    elif kind_of(a) == 2 or kind_of(b) == 2:
+        result = ops.trunc(ops.divide(a, b))
+    else:  # Through floats, large integers would lose digits.
+        floor = ops.floor_divide(a, b)
+        rounded_away = ops.logical_and(floor < 0, ops.not_equal(ops.multiply(floor, b), a))
+        result = floor + ops.cast(rounded_away, floor.dtype)
+    return result if out is None else deliver(result, out)
+
+
+def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
+    """Return `input ** exponent`.
+
+    >>> float(torchlike.pow(torchlike.full((), 3.0), 2))
+    9.0
+    """
+    a, b = operands(input, exponent)
+    if type(b) is int and b < 0 and kind_of(a) < 2:
+        raise ValueError(f"An integer tensor cannot be raised to {b}. Cast it to a float first.")
+    result = ops.power(a, b)
+    return result if out is None else deliver(result, out)
+
+
+def sqrt(input: Any, *, out: Any = None) -> Tensor:
+    """Return the square root of each element.
+
+    >>> float(torchlike.sqrt(torchlike.full((), 4)))
+    2.0
+    """
+    result = ops.sqrt(as_float(as_tensor(input, "input")))
+    return result if out is None else deliver(result, out)
+
+
+def rsqrt(input: Any, *, out: Any = None) -> Tensor:
+    """Return one over the square root of each element.
+
+    >>> round(float(torchlike.rsqrt(torchlike.full((), 4))), 3)
+    0.5
+    """
+    result = ops.rsqrt(as_float(as_tensor(input, "input")))
+    return result if out is None else deliver(result, out)
+
+
+def abs(input: Any, *, out: Any = None) -> Tensor:
+    """Return the absolute value of each element.
+
+    >>> float(torchlike.abs(torchlike.full((), -2.0)))
+    2.0
+    """
+    result = ops.absolute(as_tensor(input, "input"))
+    return result if out is None else deliver(result, out)
+
+
+def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> Tensor:
+    """Limit each element to the range from `min` to `max`. Where `min` is above `max`, give `max`.
+
+    >>> float(torchlike.clamp(torchlike.zeros(()), min=5, max=2))
+    2.0
+    """
+    result = as_tensor(input, "input")
+    if min is None and max is None:
+        raise ValueError("At least one of `min` and `max` must be given.")
+    if type(min) in NUMBERS and type(max) in NUMBERS and min < max and kind_of(result) == 2:
+        result = ops.clip(result, min, max)
+    else:
+        for bound, is_beyond in ((min, ops.less), (max, ops.greater)):
+            if bound is not None:
+                result, bound = operands(result, bound)
+                if type(bound) in NUMBERS:
+                    bound = ops.full((), bound, result.dtype)
+                # Unlike `maximum`, this keeps the whole gradient of an element at the bound.
+                result = ops.where(is_beyond(result, bound), bound, result)
+    return result if out is None else deliver(result, out)
+
+
+def matmul(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """Return the matrix product, with torch's rules for vectors and batches.
+
+    >>> tuple(torchlike.matmul(torchlike.ones(5, 2, 3), torchlike.ones(3)).shape)
+    (5, 2)
+    """
+    result = ops.matmul(as_tensor(input, "input"), as_tensor(other, "other"))
+    return result if out is None else deliver(result, out)
+
+
+def dot(input: Any, tensor: Any, *, out: Any = None) -> Tensor:
+    """Return the dot product over the last axis: torch's for vectors, and row by row for more.
+
+    >>> ku.constant_value(torchlike.dot(torchlike.ones(2, 3), torchlike.ones(2, 3))).tolist()
+    [3.0, 3.0]
+    """
+    a, b = as_tensor(input, "input"), as_tensor(tensor, "tensor")
+    sizes = [x.shape[-1] for x in (a, b) if len(x.shape)]
+    if len(sizes) < 2 or (all(map(backend.is_fixed, sizes)) and sizes[0] != sizes[1]):
+        raise ValueError(
+            f"`dot` needs two tensors whose last axes have one size. Received: {summarize(a)} and "
+            f"{summarize(b)}."
+        )
+    products = mul(a, b)
+    result = cast(ops.sum(products, -1), dtype_of(products))
+    return result if out is None else deliver(result, out)

@@ -1,0 +1,121 @@
+"""torch's conventions for dtypes, dimensions and `out=`."""
+
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.types import Tensor
+from kerasutils.utils._arguments import as_axis, as_tensor, summarize
+
+NUMBERS = (bool, int, float)
+_ALIASES = {
+    "long": "int64",
+    "int": "int32",
+    "double": "float64",
+    "float": "float32",
+    "half": "float16",
+}
+
+
+@functools.cache
+def _name(dtype: Any) -> str:
+    return keras.backend.standardize_dtype(dtype)
+
+
+def dtype_of(x: Tensor) -> str:
+    return _name(x.dtype)
+
+
+def read_dtype(dtype: Any) -> str:
+    """Read a dtype of Keras's, NumPy's or torch's, as the nearest that this backend has."""
+    if dtype is int or dtype is float:
+        dtype = f"{dtype.__name__}64"
+    try:
+        return backend.nearest_dtype(_name(_ALIASES.get(dtype, dtype)))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f'`dtype` must be one such as "float32". Received: {summarize(dtype)}.'
+        ) from error
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return x if dtype_of(x) == dtype else ops.cast(x, dtype)
+
+
+def as_float(x: Any) -> Any:
+    """Where torch computes in floats, integers of every width become its default float."""
+    if type(x) in NUMBERS:
+        return float(x)
+    return x if "float" in dtype_of(x) else ops.cast(x, keras.config.floatx())
+
+
+def kind_of(x: Any) -> int:
+    """Rank bools below integers, and those below floats."""
+    dtype = type(x).__name__ if type(x) in NUMBERS else dtype_of(x)
+    return 0 if dtype == "bool" else 1 if "int" in dtype else 2
+
+
+def operands(a: Any, b: Any) -> tuple[Any, Any]:
+    """Prepare two operands so that Keras's type promotion gives what torch's would."""
+    if (
+        type(a) is type(b)
+        and type(a) not in NUMBERS
+        and backend.is_tensor(a)
+        and a.dtype == b.dtype
+    ):
+        return a, b
+    a, b = _operand(a, "input"), _operand(b, "other")
+    if type(a) in NUMBERS and type(b) in NUMBERS:
+        return ops.convert_to_tensor(a), b
+    return _towards(a, b), _towards(b, a)
+
+
+def _operand(x: Any, name: str) -> Any:
+    if isinstance(x, np.generic):
+        return x.item()
+    return x if type(x) in NUMBERS else as_tensor(x, name)
+
+
+def _towards(x: Any, other: Any) -> Any:
+    if type(x) in NUMBERS:
+        return x
+    if type(other) in NUMBERS:
+        if kind_of(other) <= kind_of(x):
+            return x
+        return as_float(x) if type(other) is float else cast(x, read_dtype(int))
+    # A scalar tensor gives way to one with dimensions, unless it is of a higher kind.
+    gives_way = not len(x.shape) and len(other.shape) and kind_of(x) == kind_of(other)
+    return cast(x, dtype_of(other)) if gives_way or kind_of(x) < kind_of(other) else x
+
+
+def read_dim(dim: Any, x: Tensor, name: str = "dim") -> int:
+    """torch lets a scalar have one dimension."""
+    return as_axis(dim, len(x.shape) or 1, name)
+
+
+def deliver(result: Tensor, out: Any) -> Any:
+    """Assign `result` to `out`. Callers skip this when `out` is None."""
+    if not isinstance(out, keras.Variable):
+        raise TypeError(
+            f"`out` must be a `keras.Variable`, since tensors cannot be written to. Received: "
+            f"{summarize(out)}. Use the returned value instead."
+        )
+    if isinstance(result, keras.KerasTensor):
+        raise TypeError(
+            "`out` cannot take a `KerasTensor`, which has no value. Use the returned tensor, or "
+            "assign inside a layer's `call`."
+        )
+    if kind_of(result) > kind_of(out):
+        raise TypeError(f"`out` is {summarize(out)}, which cannot hold {summarize(result)}.")
+    sizes = zip(result.shape, out.shape, strict=False)
+    if len(result.shape) != len(out.shape) or any(backend.is_fixed(a) and a != b for a, b in sizes):
+        raise ValueError(
+            f"`out` is {summarize(out)} and the result is {summarize(result)}. A variable cannot "
+            "be resized."
+        )
+    out.assign(backend.reshape(result, list(out.shape)))
+    return out

@@ -1,0 +1,171 @@
+"""Reductions over `dim`."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from kerasutils.backends import owner_of
+from kerasutils.backends.types import Tensor
+from kerasutils.torchlike._conventions import (
+    cast,
+    deliver,
+    kind_of,
+    operands,
+    read_dim,
+    read_dtype,
+)
+from kerasutils.utils._arguments import as_tensor, summarize
+
+
+class Extremes(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def sum(
+    input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None
+) -> Tensor:
+    """Sum over `dim`: an int, several, or None for all. Bools and integers are summed as int64.
+
+    >>> tuple(torchlike.sum(torchlike.ones(2, 3), dim=1, keepdim=True).shape)
+    (2, 1)
+    """
+    result = _accumulate(ops.sum, input, dim, keepdim, dtype)
+    return result if out is None else deliver(result, out)
+
+
+def prod(
+    input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None
+) -> Tensor:
+    """Multiply over `dim`, or over all elements. Bools and integers are multiplied as int64.
+
+    >>> float(torchlike.prod(torchlike.full((3,), 2.0)))
+    8.0
+    """
+    result = _accumulate(ops.prod, input, dim, keepdim, dtype)
+    return result if out is None else deliver(result, out)
+
+
+def mean(
+    input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None
+) -> Tensor:
+    """Average floats over `dim`: an int, several, or None for all.
+
+    >>> tuple(torchlike.mean(torchlike.ones(2, 3, 4), dim=(0, -1)).shape)
+    (3,)
+    """
+    x = _floats(input, dtype, "mean")
+    result = ops.mean(x, _axes(dim, x), keepdim)
+    return result if out is None else deliver(result, out)
+
+
+def softmax(input: Any, dim: int, dtype: Any = None, *, out: Any = None) -> Tensor:
+    """Return the softmax over `dim`, after casting to `dtype` if that is given.
+
+    >>> ku.constant_value(torchlike.softmax(torchlike.ones(2), dim=0)).tolist()
+    [0.5, 0.5]
+    """
+    x = _floats(input, dtype, "softmax")
+    axis = read_dim(dim, x)
+    # Keras warns of an axis of size 1, which is an ordinary batch or length here.
+    is_single = not len(x.shape) or (type(x.shape[axis]) is int and x.shape[axis] == 1)
+    result = ops.exp(x - x) if is_single else ops.softmax(x, axis)
+    return result if out is None else deliver(result, out)
+
+
+def min(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """Return the smallest element; with `dim`, a named pair of `values` and `indices`.
+
+    >>> int(torchlike.min(keras.ops.array([3, 1, 1]), dim=0).indices)
+    1
+
+    With a tensor in place of `dim`, return the smaller of each two elements.
+    """
+    return _extreme(ops.min, ops.minimum, input, dim, keepdim, out)
+
+
+def max(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """Return the largest element; with `dim`, a named pair of `values` and `indices`.
+
+    >>> values, indices = torchlike.max(keras.ops.array([3, 7, 7]), dim=0)
+    >>> int(values), int(indices)
+    (7, 1)
+
+    With a tensor in place of `dim`, return the larger of each two elements.
+    """
+    return _extreme(ops.max, ops.maximum, input, dim, keepdim, out)
+
+
+def _axes(dim: Any, x: Tensor) -> int | tuple[int, ...] | None:
+    if dim is None:
+        return None
+    if not isinstance(dim, list | tuple):
+        axis = read_dim(dim, x)
+        return axis if len(x.shape) else None
+    axes = tuple(read_dim(each, x) for each in dim)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"`dim` names a dimension twice. Received: {dim}.")
+    return axes if axes and len(x.shape) else None  # To torch, no dimension means all.
+
+
+def _accumulate(reduce: Callable, input: Any, dim: Any, keepdim: bool, dtype: Any) -> Tensor:
+    x = as_tensor(input, "input")
+    if dtype is None and kind_of(x) == 2:
+        return reduce(x, _axes(dim, x), keepdim)
+    dtype = read_dtype(int if dtype is None else dtype)
+    return cast(reduce(cast(x, dtype), _axes(dim, x), keepdim), dtype)
+
+
+def _floats(input: Any, dtype: Any, function: str) -> Tensor:
+    x = as_tensor(input, "input")
+    x = x if dtype is None else cast(x, read_dtype(dtype))
+    if kind_of(x) < 2:
+        raise TypeError(
+            f'`{function}` takes floats. Received: {summarize(x)}. Pass `dtype="float32"`.'
+        )
+    return x
+
+
+def _extreme(
+    reduce: Callable, pairwise: Callable, input: Any, dim: Any, keepdim: bool, out: Any
+) -> Any:
+    x = as_tensor(input, "input")
+    is_pairwise = (
+        dim is not None and not isinstance(dim, numbers.Integral) and owner_of(dim).is_tensor(dim)
+    )
+    if dim is not None and not is_pairwise:
+        if out is not None:
+            raise TypeError("`out` is one variable, so it cannot take both values and indices.")
+        return _locate(reduce, x, read_dim(dim, x), keepdim)
+    if keepdim:
+        raise TypeError("`keepdim` needs a `dim`.")
+    if is_pairwise:
+        result = pairwise(*operands(x, dim))
+    else:
+        _refuse_empty(x, tuple(x.shape))
+        result = reduce(x)
+    return result if out is None else deliver(result, out)
+
+
+def _locate(reduce: Callable, x: Tensor, axis: int, keepdim: bool) -> Extremes:
+    if not len(x.shape):
+        return _locate(reduce, ops.reshape(x, (1,)), 0, False)
+    _refuse_empty(x, (x.shape[axis],))
+    # The first of equals wins, or the first NaN; each backend's `argmax` has rules of its own.
+    wins = ops.equal(x, reduce(ops.stop_gradient(x), axis, True))
+    if kind_of(x) == 2:
+        wins = ops.logical_or(wins, ops.isnan(x))
+    indices = ops.expand_dims(ops.argmax(ops.cast(wins, "int32"), axis), axis)
+    values = ops.take_along_axis(x, indices, axis)  # So that one element gets the gradient.
+    if not keepdim:
+        values, indices = ops.squeeze(values, axis), ops.squeeze(indices, axis)
+    return Extremes(values, cast(indices, read_dtype(int)))
+
+
+def _refuse_empty(x: Tensor, sizes: tuple) -> None:
+    if any(type(size) is int and size == 0 for size in sizes):
+        raise ValueError(
+            f"There is no smallest or largest of no elements. Received: {summarize(x)}."
+        )

@@ -1,0 +1,157 @@
+"""Values, shapes, dtypes and gradients, with real torch as the oracle."""
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from keras import ops
+
+from kerasutils import torchlike
+from tests.helpers import BACKEND, Fn, assert_close, gradients, randn, to_numpy
+
+torch = pytest.importorskip("torch")
+
+# Each takes the module, two tensors of one shape, a dimension and a flag.
+CALLS = {
+    "cat": lambda t, x, y, d, f: t.cat((x, y, x), dim=d),
+    "stack": lambda t, x, y, d, f: t.stack([x, y], d),
+    "chunk": lambda t, x, y, d, f: t.chunk(x, 3 + f, d),
+    "flatten": lambda t, x, y, d, f: t.flatten(x, d) if f else t.flatten(x, end_dim=d),
+    "clone": lambda t, x, y, d, f: t.clone(x),
+    "sum": lambda t, x, y, d, f: [t.sum(x), t.sum(x, d, f), t.sum(x, dim=(), keepdim=f)],
+    "mean": lambda t, x, y, d, f: [t.mean(x, [d], f), t.mean(x, dtype=torch.float32)],
+    "prod": lambda t, x, y, d, f: [t.prod(x, d, keepdim=f)],
+    "min": lambda t, x, y, d, f: [t.min(x), *t.min(x, d, f), t.min(x, y)],
+    "max": lambda t, x, y, d, f: [t.max(x), t.max(x, dim=d).values, t.max(x, d, f).indices],
+    "softmax": lambda t, x, y, d, f: t.softmax(x, d, dtype=torch.float32 if f else None),
+    "add": lambda t, x, y, d, f: [t.add(x, y), t.add(x, 0.5), t.add(x, y, alpha=2)],
+    "sub": lambda t, x, y, d, f: [t.sub(x, y, alpha=3), t.sub(2, x)],
+    "mul": lambda t, x, y, d, f: [t.mul(x, y), t.mul(x, 2.0), t.mul(x, t.full((), 2.0))],
+    "div": lambda t, x, y, d, f: [t.div(x, 2), t.div(x, t.add(t.abs(y), 1))],
+    "rounded div": lambda t, x, y, d, f: t.div(x, -2, rounding_mode="trunc" if f else "floor"),
+    "pow": lambda t, x, y, d, f: [t.pow(x, 2), t.pow(2.0, y), t.pow(t.abs(x), 1.5)],
+    "roots": lambda t, x, y, d, f: [t.sqrt(t.abs(x)), t.rsqrt(t.abs(x))],
+    "clamp": lambda t, x, y, d, f: [t.clamp(x, -0.5, 1.5), t.clamp(x, 2, 1), t.clamp(x, max=y)],
+    "matmul": lambda t, x, y, d, f: t.matmul(x, t.ones(x.shape[-1], *[2] * f, dtype=x.dtype)),
+    "zeros_like": lambda t, x, y, d, f: t.zeros_like(x, dtype=torch.bool if f else None),
+}
+NO_GRADIENT = ("rounded div", "zeros_like")
+each_call = pytest.mark.parametrize("name", CALLS)
+few = settings(max_examples=max(settings().max_examples // 5, 1))
+# Few shapes, since JAX compiles every op anew for each.
+cases = st.sampled_from([(6,), (2, 1, 7)]).flatmap(
+    lambda shape: st.tuples(
+        st.just(shape), st.integers(-len(shape), len(shape) - 1), st.booleans(), st.integers(0, 99)
+    )
+)
+
+
+def flat(results):
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def assert_same(ours, theirs):
+    for a, b in zip(to_numpy(flat(ours)), flat(theirs), strict=True):
+        dtype = str(b.dtype).removeprefix("torch.")
+        assert a.dtype.name == (dtype.replace("64", "32") if BACKEND == "jax" else dtype)
+        assert_close(a, b.detach().double().numpy(), 2e-2 if "16" in dtype else 1e-5)
+
+
+@each_call
+@few
+@given(cases, st.sampled_from(["float32", "float16", "int32"]))
+def test_values_shapes_and_dtypes(name, case, dtype):
+    shape, dim, flag, seed = case
+    assume(dtype != "int32" or name not in ("mean", "softmax"))
+    # Small integers, so that there are ties and zeros.
+    arrays = np.random.default_rng(seed).integers(-2, 3, (2, *shape)).astype(dtype)
+    expected = CALLS[name](torch, *map(torch.tensor, arrays), dim, flag)
+    assert_same(CALLS[name](torchlike, *map(ops.convert_to_tensor, arrays), dim, flag), expected)
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in NO_GRADIENT])
+@settings(max_examples=max(settings().max_examples // 12, 1))
+@given(cases)
+def test_gradients(name, case):
+    shape, dim, flag, seed = case
+    arrays = randn(2, *shape, seed=seed)
+
+    def total(t, x, y):
+        results = [r for r in flat(CALLS[name](t, x, y, dim, flag)) if "float" in str(r.dtype)]
+        return sum(t.sum(t.mul(r, r)) for r in results)
+
+    tensors = [torch.tensor(x, requires_grad=True) for x in arrays]
+    expected = torch.autograd.grad(total(torch, *tensors), tensors, materialize_grads=True)
+    actual = gradients(lambda x, y: total(torchlike, x, y), *arrays)
+    assert_close(actual, [gradient.numpy() for gradient in expected], 1e-4)
+
+
+def every_call(t, x, y):
+    return [r for call in CALLS.values() for r in flat(call(t, x, y, -1, True))]
+
+
+X, Y = randn(2, 4, 3, 5)
+
+
+def test_every_function_in_a_layer(compiled_mode):
+    ours = compiled_mode(Fn(lambda inputs: every_call(torchlike, *inputs)))([X, Y])
+    assert_same(ours, every_call(torch, torch.tensor(X), torch.tensor(Y)))
+
+
+def test_every_function_on_keras_tensors_saves_and_loads(tmp_path):
+    x, y = keras.Input((3, 5)), keras.Input((3, 5))
+    rows = torchlike.narrow_row_set(torchlike.cat([x, x]), 1, 5, y)
+    outputs = [*every_call(torchlike, x, y), torchlike.dot(x, y), rows]
+    keras.Model([x, y], outputs).save(tmp_path / "m.keras")
+    *actual, dots, rows = to_numpy(keras.saving.load_model(tmp_path / "m.keras")([X, Y]))
+    assert_same(actual, every_call(torch, torch.tensor(X), torch.tensor(Y)))
+    assert_close([dots, rows], [(X * Y).sum(-1), np.concatenate([X[:1], Y, X[1:]])])
+    for spec, array in zip(outputs, actual, strict=False):
+        assert all(size in (None, real) for size, real in zip(spec.shape, array.shape, strict=True))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda t, new: t.chunk(t.ones(6), 4),
+        lambda t, new: t.chunk(t.ones(0), 2),
+        lambda t, new: t.cat([t.zeros(0), t.ones(2, 2)], 1),
+        lambda t, new: t.cat([new([1], "int32"), new([0.5], "float16")]),
+        lambda t, new: [t.flatten(t.ones(())), t.sum(t.ones(()), -1), *t.max(t.ones(()), 0)],
+        lambda t, new: [t.sum(new([True, True], "bool")), t.sum(new([200, 200], "uint8"))],
+        lambda t, new: [t.add(b := new([True, False], "bool"), b), t.mul(b, b), t.mul(b, 0.5)],
+        lambda t, new: t.max(new([1, np.nan, 9, np.nan], "float32"), 0),
+        lambda t, new: t.min(new([0.0, -0.0], "float32"), 0),
+        lambda t, new: t.clamp(new([np.nan, -1], "float32"), min=0),
+        lambda t, new: t.div(new([2**24 + 1, -7], "int32"), 1, rounding_mode="trunc"),
+        lambda t, new: t.dot(new([1, 2], "int32"), new([3, 4], "int32")),
+        lambda t, new: [t.full((2,), 3), t.full([1], 0.5), t.full((), 2.7, dtype=torch.int32)],
+        lambda t, new: [
+            t.zeros(2, 3),
+            t.ones([2], dtype=torch.long),
+            t.ones(size=(1,), device="cpu"),
+        ],
+    ],
+)
+def test_corners(call):
+    expected = call(torch, lambda x, dtype: torch.tensor(np.array(x, dtype)))
+    assert_same(call(torchlike, lambda x, dtype: np.array(x, dtype)), expected)
+
+
+def test_a_tie_along_a_dim_sends_its_gradient_to_one_element():
+    (got,) = gradients(lambda x: torchlike.min(x, 0).values, np.float32([2, 1, 1]))
+    assert got.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "by_backend"),
+    [
+        (torchlike.abs, {"jax": 1, "tensorflow": 0, "torch": 0}),
+        (lambda x: torchlike.clamp(x, 0, 1), {"jax": 0.5, "tensorflow": 1, "torch": 1}),
+        (lambda x: torchlike.clamp(x, min=0), {"jax": 1, "tensorflow": 1, "torch": 1}),
+        (lambda x: torchlike.max(x, ops.zeros(1)), {"jax": 0.5, "tensorflow": 1, "torch": 0.5}),
+    ],
+)
+def test_gradients_at_a_tie_are_as_documented(function, by_backend):
+    assert gradients(function, np.float32([0]))[0].item() == by_backend[BACKEND]
