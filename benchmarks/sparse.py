@@ -117,9 +117,11 @@ def measure():
     kernels = native(a)
     for name, function in ours(a).items():
         for passes, wrap in (("forward", lambda f: f), ("forward and backward", with_gradients)):
-            steps = [timed(wrap(f), a.values, x) for f in (function, by_hand(a)[name])]
+            steps = [timed(wrap(function), a.values, x)]
             steps += [timed(wrap(f), a.values, x, xla=False) for f in kernels[name]]
-            mine, hand, *others = race(*steps, rounds=3 if BACKEND == "torch" else 5)
+            mine, *others = race(*steps, rounds=5)
+            # Apart, since its large buffers slow down whatever runs next.
+            (hand,) = race(timed(wrap(by_hand(a)[name]), a.values, x), rounds=3)
             if others:
                 yield Row(f"{name}, {passes}", "the fastest native kernel", mine, min(others), 1.25)
             is_targeted = BACKEND == "torch" or (BACKEND, name, passes) == (

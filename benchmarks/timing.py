@@ -42,8 +42,8 @@ def race(*contenders: Callable[[], Any] | timeit.Timer, rounds: int = 15) -> lis
     timers = [c if isinstance(c, timeit.Timer) else timeit.Timer(c) for c in contenders]
     counts = []
     for timer in timers:
-        timer.timeit(2)  # Compiles.
-        counts.append(max(1, int(0.03 * 3 / timer.timeit(3))))
+        timer.timeit(1)  # Compiles.
+        counts.append(max(1, int(0.03 / timer.timeit(1))))
     samples = [
         [t.timeit(n) / n for t, n in zip(timers, counts, strict=True)] for _ in range(rounds)
     ]

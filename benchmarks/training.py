@@ -4,7 +4,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from benchmarks.timing import Row, once
+from benchmarks.timing import BACKEND, Row, once
 from kerasutils import layers
 
 WIDTH, BLOCKS, RATE = 512, 8, 0.5
@@ -25,6 +25,14 @@ class MaskedDepth(keras.Layer):
         return x + self.block(x) * (keep / (1 - self.rate))
 
 
+class StockCondDepth(MaskedDepth):
+    """The same skip with `keras.ops.cond`, which can run a block that has no state."""
+
+    def call(self, x):
+        keep = keras.random.uniform((), seed=self.seeds) >= self.rate
+        return ops.cond(keep, lambda: x + self.block(x) / (1 - self.rate), lambda: x)
+
+
 def make_model(depth):
     x = inputs = keras.Input((WIDTH,))
     for seed in range(BLOCKS):
@@ -39,10 +47,14 @@ def measure():
     for batch, steps, target in ((2048, 40, 0.65), (512, 100, None)):
         x = np.random.default_rng(0).normal(size=(batch, WIDTH)).astype("float32")
         models = [make_model(layers.StochasticDepth), make_model(MaskedDepth)]
+        models += [make_model(StockCondDepth)] if BACKEND == "jax" else []
         # The mean, not the median: each step runs a different number of blocks.
         times = [
             [once(lambda m=m, x=x: m.train_on_batch(x, x)) for m in models]
             for _ in range(steps + 2)
         ]
         work = f"training step, {BLOCKS} StochasticDepth, batch {batch}"
-        yield Row(work, "multiplying by a mask", *np.mean(times[2:], axis=0), target)
+        ours, masked, *stock = np.mean(times[2:], axis=0)
+        yield Row(work, "multiplying by a mask", ours, masked, target)
+        if stock:
+            yield Row(work, "a plain lax.cond", ours, *stock, 1.03)

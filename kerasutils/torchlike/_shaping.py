@@ -20,10 +20,11 @@ def cat(tensors: Any, dim: int = 0, *, out: Any = None) -> Tensor:
     (2, 4)
     """
     parts = _read_tensors(tensors)
-    rank = max(len(x.shape) for x in parts)
-    # torch lets an empty vector join anything, as the start of a result that grows in a loop.
-    parts = [x for x in parts if len(x.shape) == rank or tuple(x.shape) != (0,)]
-    result = ops.concatenate(parts, as_axis(dim, rank, "dim"))
+    ranks = [len(x.shape) for x in parts]
+    if min(ranks) < max(ranks):
+        # torch lets an empty vector join anything, as the start of a result that grows in a loop.
+        parts = [x for x in parts if tuple(x.shape) != (0,)]
+    result = ops.concatenate(parts, as_axis(dim, max(ranks), "dim"))
     return result if out is None else deliver(result, out)
 
 
@@ -66,7 +67,10 @@ def chunk(input: Any, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if size == 0:
         return (x,) * chunks
     step = -(-size // chunks)
-    return tuple(ops.split(x, list(range(step, size, step)), axis)) if step < size else (x,)
+    if step == size:
+        return (x,)
+    # Keras splits by a count many times faster than by positions.
+    return tuple(ops.split(x, list(range(step, size, step)) if size % step else size // step, axis))
 
 
 def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Tensor:

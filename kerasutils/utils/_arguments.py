@@ -46,7 +46,8 @@ def as_probability(value: Any, name: str) -> float:
 
 def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
     """Return an axis of a tensor of this rank, counted from the front."""
-    axis = as_int(axis, name)
+    if type(axis) is not int:
+        axis = as_int(axis, name)
     if not -rank <= axis < rank:
         raise ValueError(f"`{name}` is {axis}, which is out of range for a tensor of rank {rank}.")
     return axis % rank

@@ -68,7 +68,8 @@ def _offsets(a: _Matrix) -> Tensor:
 
 @jax.custom_vjp
 def _sampled(a: _Matrix, x: Tensor, y: Tensor) -> Tensor:
-    return (x[a.rows] * y[a.columns]).sum(1)
+    # In blocks that fit the cache. All at once, XLA would write out both gathered matrices.
+    return jax.lax.map(lambda at: (x[at[0]] * y[at[1]]).sum(), (a.rows, a.columns), batch_size=1024)
 
 
 def _spmm_backward(saved: tuple, grad: Tensor) -> tuple:
