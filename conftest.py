@@ -10,6 +10,9 @@ from hypothesis import HealthCheck, settings
 import kerasutils as ku
 from kerasutils import testing
 
+# They hold no examples, and each imports a framework that may not be installed.
+collect_ignore = ["kerasutils/backends"]
+
 settings.register_profile(
     "quick",
     max_examples=25,

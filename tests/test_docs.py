@@ -1,0 +1,58 @@
+"""The Python in the manual and in the notebooks runs."""
+
+import re
+
+import pytest
+
+from tests.helpers import BACKEND, ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Each notebook runs on any backend. The usual run gives each one backend, to save time.
+NOTEBOOKS = dict(
+    zip(
+        sorted((ROOT / "notebooks").glob("*.ipynb")),
+        ["tensorflow", "torch", "tensorflow", "torch"],
+        strict=True,
+    )
+)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "onnx" in code:
+        pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, str(page), "exec"), {"__name__": __name__})
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    targets = {
+        page: {
+            (page.parent / link).resolve()
+            for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+        }
+        for page in PAGES
+    }
+    assert [path for paths in targets.values() for path in paths if not path.exists()] == []
+    assert set(PAGES[1:]) <= targets[PAGES[0]]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(p, marks=[] if backend == BACKEND else pytest.mark.slow)
+        for p, backend in NOTEBOOKS.items()
+    ],
+    ids=lambda path: path.stem,
+)
+def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    monkeypatch.setenv("KERAS_BACKEND", BACKEND)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
