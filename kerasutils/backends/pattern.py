@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from kerasutils.backends import backend
+from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Size, Tensor
 
 
@@ -28,8 +29,9 @@ class Pattern:
 
     def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:
         # A traced value belongs to the trace, or the branch, that made it, so it is never kept.
-        if not self.is_known or backend.is_symbolic(self.indices):
-            return compute()
+        # Nor is one made in shape inference, which on torch has no data even for known indices.
+        if not self.is_known or backend.is_symbolic(self.indices) or in_shape_inference():
+            return self._cache[key] if key in self._cache else compute()
         if key not in self._cache:
             with backend.outside_trace():
                 self._cache[key] = compute()

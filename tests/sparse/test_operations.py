@@ -1,5 +1,6 @@
 """Values and gradients against dense NumPy."""
 
+import keras
 import numpy as np
 import pytest
 import scipy.special
@@ -162,6 +163,19 @@ def test_one_tensor_serves_several_traces():
     a, x = SparseTensor(INDICES, VALUES, (4, 4)), randn(4)
     for compiled in (True, True, False):
         assert_close(gradients(lambda x: sparse.spmm(a, x), x, compiled=compiled), [DENSE.sum(0)])
+
+
+def test_a_tensor_kept_by_a_layer_survives_shape_inference(mode):
+    a, x = SparseTensor(INDICES, VALUES, (4, 4)), randn(4, 2)
+
+    def call(x):
+        matrices = sparse.transpose(a), sparse.normalize_adjacency(a), sparse.convert_to_sparse(a)
+        return [sparse.spmm(matrix, x) for matrix in (a, *matrices)]
+
+    layer = Fn(call)
+    layer(keras.KerasTensor((4, 2)))
+    layer.compute_output_shape = lambda shape: [shape] * 4
+    assert_close(mode(layer)(x), [DENSE @ x, DENSE.T @ x, normalized(DENSE) @ x, DENSE @ x], 1e-4)
 
 
 def test_sums_do_not_saturate_in_bfloat16_and_integers_stay_exact():

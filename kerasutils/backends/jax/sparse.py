@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import sparse
 
 from kerasutils.backends.jax.target import target
+from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.pattern import Pattern, RowForm
 from kerasutils.backends.sparse import SparseKernels
 from kerasutils.backends.types import Size, Tensor
@@ -79,7 +80,9 @@ def _spmm_backward(saved: tuple, grad: Tensor) -> tuple:
 
 def _sampled_backward(saved: tuple, grad: Tensor) -> tuple:
     a, x, y = saved
-    return None, _spmm(a, grad, y), _spmm(a.transposed(), grad, x)
+    # One after the other: two calls of the kernel at once fight over the thread pool.
+    by_x, x = jax.lax.optimization_barrier((_spmm(a, grad, y), x))
+    return None, by_x, _spmm(a.transposed(), grad, x)
 
 
 def _saving_arguments(function: Any, *arguments: Any) -> tuple:
@@ -93,7 +96,9 @@ _compiled_spmm, _compiled_sampled = jax.jit(_spmm), jax.jit(_sampled)
 
 def _goes_native(pattern: Pattern, x: Tensor) -> bool:
     sizes = (*pattern.shape, *x.shape, pattern.indices.shape[0])
-    if target.is_export or not all(isinstance(size, int) and size for size in sizes):
+    if target.is_export or in_shape_inference():
+        return False
+    if not all(isinstance(size, int) and size for size in sizes):
         return False
     is_cpu = jax.default_backend() == "cpu"
     return is_cpu and sizes[-1] >= MIN_NATIVE_ENTRIES and x.dtype in (np.float32, np.float64)

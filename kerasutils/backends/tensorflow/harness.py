@@ -16,8 +16,10 @@ def _compile(function: FlatFunction, variables: list[keras.Variable], xla: bool)
     graphs = []
 
     def run(inputs: list[Tensor]) -> list[Tensor]:
-        graphs.append(compiled.get_concrete_function(inputs).graph)
-        return compiled(inputs)
+        # Called directly, the function would log a warning about being traced often.
+        concrete = compiled.get_concrete_function(inputs)
+        graphs.append(concrete.graph)
+        return concrete(inputs)
 
     def draws_differently() -> bool:
         definition = graphs[-1].as_graph_def()
@@ -37,7 +39,7 @@ class TensorFlowHarness(Harness):
     )
 
     def with_open_sizes(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
-        return tf.function(function, input_signature=[signature(inputs)], autograph=False)
+        return tf.function(function, autograph=False).get_concrete_function(signature(inputs))
 
     def gradients(
         self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
