@@ -67,7 +67,8 @@ import sys
 sys.modules["tensorflow"] = None
 import keras, numpy as np, kerasutils as ku
 from kerasutils.testing import check_layer
-check_layer(lambda: ku.layers.WarmupGate(keras.layers.Dense(2), 0), np.ones((2, 2)), checks=["saving"])
+make = lambda: ku.layers.WarmupGate(keras.layers.Dense(2), 0)
+check_layer(make, np.ones((2, 2)), checks=["saving"])
 """
     run = run_python("-c", code)
     assert run.returncode == 0, run.stderr
