@@ -47,12 +47,14 @@ def test_importing_loads_nothing_optional_and_registers_everything():
 import importlib, json, sys, keras
 before = set(sys.modules)
 import kerasutils
-model = keras.saving.load_model(sys.argv[1])
+registered = set(keras.saving.get_custom_objects())
 for suffix in {MODULES}:
     importlib.import_module("kerasutils" + suffix)
+assert set(keras.saving.get_custom_objects()) == registered
 def packages(names):
     return {{name.partition(".")[0] for name in names}}
 print(json.dumps(sorted(packages(sys.modules) - packages(before) - sys.stdlib_module_names)))
+keras.saving.load_model(sys.argv[1])  # Last, since Keras imports TensorFlow for it.
 """
     run = run_python("-c", code, ROOT / "tests" / "fixtures" / "operations.keras")
     assert run.returncode == 0, run.stderr

@@ -140,6 +140,24 @@ class Backend:
         """Shorten `axis` to `size`, and fail at run time if it is shorter already."""
         return x[(slice(None),) * axis + (slice(size),)]
 
+    # Reducing
+
+    def locate_extreme(
+        self, x: Tensor, axis: int, keepdims: bool, largest: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Give the largest or smallest elements along `axis`, and their positions.
+
+        The first of equals wins, or the first NaN, and only it gets a gradient.
+        """
+        # Each backend's `argmax` of floats has rules of its own.
+        extreme = (ops.max if largest else ops.min)(ops.stop_gradient(x), axis, True)
+        rank = ops.cast(ops.equal(x, extreme), "int32")
+        if keras.backend.is_float_dtype(x.dtype):  # Not every `max` passes a NaN on.
+            rank = rank + 2 * ops.cast(ops.isnan(x), "int32")
+        positions = ops.expand_dims(ops.argmax(rank, axis), axis)
+        found = ops.take_along_axis(x, positions, axis), positions
+        return found if keepdims else (ops.squeeze(found[0], axis), ops.squeeze(found[1], axis))
+
     # Exporting
 
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:

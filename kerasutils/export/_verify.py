@@ -95,7 +95,8 @@ def load_onnx(path: Path) -> Callable[[Any], Any]:
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # Errors arrive as exceptions.
     try:
-        session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        # From bytes, so that a file which leans on a second one fails now, not once it is moved.
+        session = runtime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
     except Exception as error:
         raise ValueError(f"onnxruntime cannot load the exported model: {error}") from error
     names = [x.name for x in session.get_inputs()]

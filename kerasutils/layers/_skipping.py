@@ -9,7 +9,7 @@ from keras import ops
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._masks import keep_mask
-from kerasutils.utils import constant_value, is_symbolic_tensor, smart_cond
+from kerasutils.utils import is_symbolic_tensor, smart_cond
 from kerasutils.utils._branch_scope import exact_value
 from kerasutils.utils._selectors import read_predicate
 
@@ -24,7 +24,7 @@ class Arm(NamedTuple):
 def either(pred: Any, true: Arm, false: Arm) -> Any:
     """Like `smart_cond`, but the weights of the arm that is skipped get a zero gradient."""
     pred = read_predicate(pred, "pred")
-    if constant_value(pred) is None and is_symbolic_tensor(pred) and backend.is_traced(pred):
+    if is_symbolic_tensor(pred) and backend.is_traced(pred):
         return smart_cond(pred, true.run, false.run)  # The framework's own gives zeros.
     return smart_cond(
         pred,

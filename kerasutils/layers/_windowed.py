@@ -3,12 +3,19 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._masks import call_with_mask, takes_mask
 from kerasutils.layers._wrapper import Wrapper, check_layer_argument, check_single_input
-from kerasutils.utils import crop_like, merge_dims, pad_to_multiple, shape_list, split_dim
+from kerasutils.utils import (
+    constant_value,
+    crop_like,
+    dim_size,
+    merge_dims,
+    pad_to_multiple,
+    shape_list,
+    split_dim,
+)
 from kerasutils.utils._arguments import as_int, summarize
 
 
@@ -44,7 +51,8 @@ class Windowed(Wrapper):
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
         incoming = mask = get_mask(inputs) if mask is None else mask
         batch, length, *_ = shape_list(inputs)
-        fits = self.window_size == 1 or (backend.is_fixed(length) and not length % self.window_size)
+        known = constant_value(dim_size(inputs, 1))
+        fits = self.window_size == 1 or (known is not None and known % self.window_size == 0)
         x = inputs
         if mask is not None:
             mask = ops.cast(mask, "bool")

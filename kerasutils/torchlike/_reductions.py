@@ -4,9 +4,10 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import keras
 from keras import ops
 
-from kerasutils.backends import owner_of
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike._conventions import (
     cast,
@@ -17,6 +18,7 @@ from kerasutils.torchlike._conventions import (
     read_dtype,
 )
 from kerasutils.utils._arguments import as_tensor, summarize
+from kerasutils.utils._operations import Operation, is_keras_tensor, register
 
 
 class Extremes(NamedTuple):
@@ -83,7 +85,7 @@ def min(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) 
 
     With a tensor in place of `dim`, return the smaller of each two elements.
     """
-    return _extreme(ops.min, ops.minimum, input, dim, keepdim, out)
+    return _extreme(input, dim, keepdim, out, largest=False)
 
 
 def max(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
@@ -95,7 +97,7 @@ def max(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) 
 
     With a tensor in place of `dim`, return the larger of each two elements.
     """
-    return _extreme(ops.max, ops.maximum, input, dim, keepdim, out)
+    return _extreme(input, dim, keepdim, out, largest=True)
 
 
 def _axes(dim: Any, x: Tensor) -> int | tuple[int, ...] | None:
@@ -128,9 +130,7 @@ def _floats(input: Any, dtype: Any, function: str) -> Tensor:
     return x
 
 
-def _extreme(
-    reduce: Callable, pairwise: Callable, input: Any, dim: Any, keepdim: bool, out: Any
-) -> Any:
+def _extreme(input: Any, dim: Any, keepdim: bool, out: Any, largest: bool) -> Any:
     x = as_tensor(input, "input")
     is_pairwise = (
         dim is not None and not isinstance(dim, numbers.Integral) and owner_of(dim).is_tensor(dim)
@@ -138,30 +138,36 @@ def _extreme(
     if dim is not None and not is_pairwise:
         if out is not None:
             raise TypeError("`out` is one variable, so it cannot take both values and indices.")
-        return _locate(reduce, x, read_dim(dim, x), keepdim)
+        return _locate(x, read_dim(dim, x), keepdim, largest)
     if keepdim:
         raise TypeError("`keepdim` needs a `dim`.")
     if is_pairwise:
-        result = pairwise(*operands(x, dim))
+        result = (ops.maximum if largest else ops.minimum)(*operands(x, dim))
     else:
         _refuse_empty(x, tuple(x.shape))
-        result = reduce(x)
+        result = (ops.max if largest else ops.min)(x)
     return result if out is None else deliver(result, out)
 
 
-def _locate(reduce: Callable, x: Tensor, axis: int, keepdim: bool) -> Extremes:
+def _locate(x: Tensor, axis: int, keepdim: bool, largest: bool) -> Extremes:
     if not len(x.shape):
-        return _locate(reduce, ops.reshape(x, (1,)), 0, False)
+        return _locate(ops.reshape(x, (1,)), 0, False, largest)
     _refuse_empty(x, (x.shape[axis],))
-    # The first of equals wins, or the first NaN; each backend's `argmax` has rules of its own.
-    wins = ops.equal(x, reduce(ops.stop_gradient(x), axis, True))
-    if kind_of(x) == 2:
-        wins = ops.logical_or(wins, ops.isnan(x))
-    indices = ops.expand_dims(ops.argmax(ops.cast(wins, "int32"), axis), axis)
-    values = ops.take_along_axis(x, indices, axis)  # So that one element gets the gradient.
-    if not keepdim:
-        values, indices = ops.squeeze(values, axis), ops.squeeze(indices, axis)
+    if is_keras_tensor(x):
+        return Extremes(*LocateExtreme(axis=axis, keepdim=bool(keepdim), largest=largest)(x))
+    values, indices = backend.locate_extreme(x, axis, bool(keepdim), largest)
     return Extremes(values, cast(indices, read_dtype(int)))
+
+
+@register
+class LocateExtreme(Operation):
+    def call(self, x: Tensor) -> list[Tensor]:
+        return list(_locate(as_tensor(x, "input"), **self.options))
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> list[keras.KerasTensor]:
+        axis = self.options["axis"]
+        shape = (*x.shape[:axis], *[1] * self.options["keepdim"], *x.shape[axis + 1 :])
+        return [keras.KerasTensor(shape, dtype) for dtype in (x.dtype, read_dtype(int))]
 
 
 def _refuse_empty(x: Tensor, sizes: tuple) -> None:

@@ -17,7 +17,7 @@ def constant_value(x: Any) -> Any:
 
     >>> ku.constant_value(keras.ops.array(3) > 2)
     True
-    >>> ku.constant_value(keras.Variable(3)) is None
+    >>> ku.constant_value(keras.Variable(3.0)) is None
     True
 
     Inside `tf.function` this works out what the graph would compute from constants and known
@@ -43,7 +43,7 @@ def explain_constant(x: Any) -> str:
 
     >>> ku.explain_constant(2 > 1)
     'The value is known now: True.'
-    >>> ku.explain_constant(keras.Variable(0, name="step"))
+    >>> ku.explain_constant(keras.Variable(0.0, name="step"))
     'The value is not known now: it reads the variable `step`.'
 
     Args:

@@ -5,7 +5,7 @@ from keras import ops
 from keras.layers import GRU, Dense
 
 import kerasutils as ku
-from kerasutils import layers
+from kerasutils import layers, torchlike
 from tests.helpers import BACKEND, Fn, SelfAttention, assert_close, randn, to_numpy
 
 NATIVE = "torch" if BACKEND == "torch" else "tf_saved_model"
@@ -81,6 +81,32 @@ def test_both_sides_answer_at_sizes_never_seen(export, function):
     for shape in ((1, 1), (1, 9), (2, 4), (7, 5)):
         for x in (randn(*shape, 3) + 2, randn(*shape, 3) - 2):
             assert_close(serve(x), to_numpy(model(x)), 1e-4)
+
+
+def test_common_ops_that_converters_stumble_on(export):
+    def call(x):
+        route = ops.argmax(ops.mean(x, (0, 1)))
+        y = ku.smart_switch(route, [lambda: ops.gelu(x, False), lambda: -x, lambda: x * 2])
+        best = torchlike.max(y, dim=1, keepdim=True)
+        places = ops.cast(best.indices, x.dtype) + ops.top_k(x, 1)[0]
+        return y + best.values + places
+
+    model = sequence_model(Fn(call))
+    serve = export(model, randn(2, 4, 3))
+    for route in range(3):
+        x = randn(3, 5, 3) + 2 * np.eye(3, dtype="float32")[route]
+        assert_close(serve(x), to_numpy(model(x)), 1e-4)
+
+
+@pytest.mark.backends("tensorflow", "jax", reason="torch's converter takes -0.0 for positive")
+def test_the_sign_bit_is_exact(export):
+    x = np.float32([[-0.0, 0.0, -np.inf, np.inf, -1e-30, 3e38]])
+    assert_close(export(Fn(ops.signbit), np.ones_like(x))(x), np.signbit(x))
+
+
+def test_large_weights_stay_in_the_artifact(export):
+    model, x = keras.Sequential([keras.Input((600,)), Dense(600)]), randn(2, 600)
+    assert_close(export(model, x)(x), to_numpy(model(x)), 1e-4)
 
 
 def test_a_size_that_does_not_fit_fails_when_served(export):

@@ -139,6 +139,17 @@ def test_corners(call):
     assert_same(call(torchlike, lambda x, dtype: np.array(x, dtype)), expected)
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_ties_nans_and_infinities_along_a_dim(mode, dim):
+    choices = np.float32([-np.inf, np.finfo("float32").min, -0.0, 0, 1, np.inf, np.nan])
+    x = np.random.default_rng(0).choice(choices, (3, 4, 5))
+
+    def extremes(t, x):
+        return [*t.max(x, dim), *t.min(x, dim, keepdim=True)]
+
+    assert_same(mode(Fn(lambda x: extremes(torchlike, x)))(x), extremes(torch, torch.tensor(x)))
+
+
 def test_a_tie_along_a_dim_sends_its_gradient_to_one_element():
     (got,) = gradients(lambda x: torchlike.min(x, 0).values, np.float32([2, 1, 1]))
     assert got.tolist() == [0, 1, 0]

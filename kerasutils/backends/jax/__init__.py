@@ -1,6 +1,7 @@
 """JAX."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,13 @@ from kerasutils.backends.types import (
 
 def _is_sparse(x: Any) -> bool:
     return type(x).__module__.startswith("jax.experimental.sparse") and hasattr(x, "nse")
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _locate_extreme(x: Tensor, axis: int, keepdims: bool, largest: bool) -> tuple[Tensor, Tensor]:
+    positions = (jax.numpy.argmax if largest else jax.numpy.argmin)(x, axis, keepdims=True)
+    found = jax.numpy.take_along_axis(x, positions, axis), positions
+    return found if keepdims else (found[0].squeeze(axis), found[1].squeeze(axis))
 
 
 class JaxBackend(Backend):
@@ -74,6 +82,12 @@ class JaxBackend(Backend):
 
     def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
         return shapes.crop_axis(x, axis, size)
+
+    def locate_extreme(
+        self, x: Tensor, axis: int, keepdims: bool, largest: bool
+    ) -> tuple[Tensor, Tensor]:
+        locate = super().locate_extreme if target.is_export else _locate_extreme
+        return locate(x, axis, keepdims, largest)
 
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
         from kerasutils.backends.jax import export

@@ -80,6 +80,24 @@ class TensorFlowBackend(Backend):
         cropped.set_shape([s if self.is_fixed(s) and s >= 0 else None for s in sizes])
         return cropped
 
+    def locate_extreme(
+        self, x: Tensor, axis: int, keepdims: bool, largest: bool
+    ) -> tuple[Tensor, Tensor]:
+        if type(x) is not _EagerTensor or not x.dtype.is_floating:
+            return super().locate_extreme(x, axis, keepdims, largest)
+        # The portable steps, with less Python around each.
+        extreme = (tf.raw_ops.Max if largest else tf.raw_ops.Min)(
+            input=x, axis=axis, keep_dims=True
+        )
+        wins = tf.math.logical_or(tf.raw_ops.Equal(x=x, y=extreme), tf.math.is_nan(x))
+        positions, last = tf.raw_ops.ArgMax(input=wins, dimension=axis), x.ndim - 1
+        if axis != last:
+            x = tf.transpose(x, [*range(axis), *range(axis + 1, x.ndim), axis])
+        values = tf.raw_ops.GatherV2(params=x, indices=positions, axis=last, batch_dims=last)
+        if keepdims:
+            return tf.expand_dims(values, axis), tf.expand_dims(positions, axis)
+        return values, positions
+
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
         from kerasutils.backends.tensorflow import export
 

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from kerasutils.backends import saved_model
 from kerasutils.backends.extras import require
+from kerasutils.backends.tensorflow.onnx_spellings import respell
 from kerasutils.backends.types import ExportJob
 
 # tf2onnx's one-call converter also runs its reshape optimizer, which turns two reshapes in a row
@@ -38,6 +39,7 @@ def write_onnx(job: ExportJob) -> None:
             converted = tf2onnx.tfonnx.process_tf_graph(
                 graph,
                 opset=18,
+                custom_rewriter=[respell],
                 input_names=list(inputs),
                 output_names=list(outputs),
                 tensors_to_rename=inputs | outputs,

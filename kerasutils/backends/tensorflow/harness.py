@@ -39,7 +39,9 @@ class TensorFlowHarness(Harness):
     )
 
     def with_open_sizes(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
-        return tf.function(function, autograph=False).get_concrete_function(signature(inputs))
+        # Wrapped, so that no default argument of `function` becomes one of the graph's.
+        traced = tf.function(lambda tensors: function(tensors), autograph=False)
+        return traced.get_concrete_function(signature(inputs))
 
     def gradients(
         self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list

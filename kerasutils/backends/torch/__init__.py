@@ -89,6 +89,11 @@ class TorchBackend(Backend):
     def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
         return shapes.crop_axis(x, axis, size)
 
+    def locate_extreme(
+        self, x: Tensor, axis: int, keepdims: bool, largest: bool
+    ) -> tuple[Tensor, Tensor]:
+        return (torch.max if largest else torch.min)(x, axis, keepdims)
+
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
         from kerasutils.backends.torch import export
 

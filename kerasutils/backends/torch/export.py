@@ -85,6 +85,9 @@ def _respell_for_onnx(module: torch.fx.GraphModule) -> None:
         node.target = aliases.get(node.target, node.target)
         if node.target is aten.mean.dim and node.args[1] is None:
             node.update_arg(1, list(range(node.args[0].meta["val"].ndim)))
+        if node.target is aten.sort.stable:  # As `top_k` asks. ONNX's one sort is stable.
+            node.target = aten.sort.default
+            node.kwargs = {key: value for key, value in node.kwargs.items() if key != "stable"}
     module.recompile()
 
 

@@ -1,6 +1,7 @@
 """Whether the layer is what shape inference and `build` say it is, at every size."""
 
 import contextlib
+import functools
 from typing import Any
 
 import keras
@@ -63,7 +64,7 @@ def dynamic_sizes(case: Case) -> None:
         layer = case.new_layer()
         with step("in a functional model with unknown sizes"):
             inferred = example.flat_call(layer, example.symbolic())
-        batch = example.batch.tied(lambda b, e=example, layer=layer: _works(e, layer, b))  # type: ignore[misc]
+        batch = example.batch.tied(functools.partial(_works, example, layer))
         for axis in batch.axes:
             _check_axis(case, example, layer, inferred, batch, axis)
         _check_trace(example, layer, batch)
@@ -116,10 +117,8 @@ def _check_trace(example: Example, layer: keras.Layer, batch: Batch) -> None:
 
     def trace(inputs: list) -> None:
         for training in (False, True):
-            harness.with_open_sizes(
-                lambda xs, training=training: example.flat_call(layer, xs, training=training),  # type: ignore[misc]
-                inputs,
-            )(example.tensors())
+            call = functools.partial(example.flat_call, layer, training=training)
+            harness.with_open_sizes(call, inputs)(example.tensors())
 
     try:
         trace([x._replace(symbols={}) for x in batch.inputs])

@@ -1,0 +1,50 @@
+"""Other forms, equal up to rounding, of ops that Keras uses and tf2onnx does not convert."""
+
+from typing import Any
+
+import numpy as np
+
+_FLOAT32, _INT32 = 1, 6  # ONNX's numbers for them.
+
+
+def respell(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Rewrite one of tf2onnx's graphs, before it converts the ops."""
+    for node in nodes:
+        spell = _SPELLINGS.get(node.type)
+        if spell is not None and (output := spell(graph, node)) is not None:
+            graph.replace_all_inputs(node.output[0], output)
+    return graph.get_nodes()
+
+
+def _op(graph: Any, kind: str, *inputs: str, **attributes: Any) -> str:
+    return graph.make_node(kind, list(inputs), attributes, skip_conversion=True).output[0]
+
+
+def _constant(graph: Any, node: Any, value: float) -> str:
+    """Make a scalar in the dtype of `node`'s input."""
+    like = graph.get_dtype(node.input[0])
+    name = f"{node.name}/constant_{value}"
+    return _op(graph, "Cast", graph.make_const(name, np.array(value, "float32")).output[0], to=like)
+
+
+def _sign_bit(graph: Any, node: Any) -> str | None:
+    """`argmax` and `argmin` look at the bits of a float, but only at its sign."""
+
+    def keeps_only_sign(reader: Any) -> bool:
+        masks = [x.get_tensor_value() for x in reader.inputs if x.is_const()]
+        return reader.type == "BitwiseAnd" and masks == [np.iinfo("int32").min]
+
+    x, readers = node.input[0], graph.find_output_consumers(node.output[0])
+    if graph.get_dtype(x) != _FLOAT32 or not all(map(keeps_only_sign, readers)):
+        return None
+    signed = _op(graph, "Add", x, _op(graph, "Reciprocal", x))  # Negative for -0.0 too.
+    is_negative = _op(graph, "Less", signed, _constant(graph, node, 0))
+    return _op(graph, "Neg", _op(graph, "Cast", is_negative, to=_INT32))
+
+
+def _erfc(graph: Any, node: Any) -> str:
+    """The exact `gelu` is made of it."""
+    return _op(graph, "Sub", _constant(graph, node, 1), _op(graph, "Erf", node.input[0]))
+
+
+_SPELLINGS = {"Bitcast": _sign_bit, "Erfc": _erfc}
