@@ -67,7 +67,7 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Any = 
     """
     a, b = operands(input, other)
     if rounding_mode is None:
-        result = ops.divide(as_float(a), as_float(b))
+        result = ops.divide(a, b) if kind_of(a) == 2 else ops.divide(as_float(a), as_float(b))
     elif rounding_mode == "floor":
         result = ops.floor_divide(a, b)
     elif rounding_mode != "trunc":

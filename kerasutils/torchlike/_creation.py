@@ -180,7 +180,10 @@ def _read_sizes(sizes: tuple, keyword: Any) -> tuple:
         sizes = tuple(keyword)
     elif len(sizes) == 1 and hasattr(sizes[0], "__iter__") and getattr(sizes[0], "shape", 1) != ():
         sizes = tuple(sizes[0])
-    return tuple([size if type(size) is int and size >= 0 else _read_size(size) for size in sizes])
+    for size in sizes:
+        if type(size) is not int or size < 0:
+            return tuple(map(_read_size, sizes))
+    return sizes
 
 
 def _read_size(size: Any) -> Any:

@@ -20,8 +20,8 @@ def cat(tensors: Any, dim: int = 0, *, out: Any = None) -> Tensor:
     (2, 4)
     """
     parts = _read_tensors(tensors)
-    ranks = [len(x.shape) for x in parts]
-    if min(ranks) < max(ranks):
+    ranks = {x.ndim for x in parts}
+    if len(ranks) > 1:
         # torch lets an empty vector join anything, as the start of a result that grows in a loop.
         parts = [x for x in parts if tuple(x.shape) != (0,)]
     result = ops.concatenate(parts, as_axis(dim, max(ranks), "dim"))

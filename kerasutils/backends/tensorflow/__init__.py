@@ -62,6 +62,9 @@ class TensorFlowBackend(Backend):
     def is_gpu_available(self) -> bool:
         return bool(tf.config.get_visible_devices("GPU"))
 
+    def sizes(self, x: Tensor) -> list[Size]:
+        return x.shape.as_list() if type(x) is _EagerTensor else super().sizes(x)
+
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         return tf.ensure_shape(x, [None] * rank) if x.shape.rank is None else x
 
@@ -86,11 +89,9 @@ class TensorFlowBackend(Backend):
         if type(x) is not _EagerTensor or not x.dtype.is_floating:
             return super().locate_extreme(x, axis, keepdims, largest)
         # The portable steps, with less Python around each.
-        extreme = (tf.raw_ops.Max if largest else tf.raw_ops.Min)(
-            input=x, axis=axis, keep_dims=True
-        )
-        wins = tf.math.logical_or(tf.raw_ops.Equal(x=x, y=extreme), tf.math.is_nan(x))
-        positions, last = tf.raw_ops.ArgMax(input=wins, dimension=axis), x.ndim - 1
+        extreme = (tf.reduce_max if largest else tf.reduce_min)(x, axis, keepdims=True)
+        rank = tf.where(tf.math.is_nan(x), 2, tf.cast(tf.equal(x, extreme), tf.int32))
+        positions, last = tf.argmax(rank, axis), x.ndim - 1
         if axis != last:
             x = tf.transpose(x, [*range(axis), *range(axis + 1, x.ndim), axis])
         values = tf.raw_ops.GatherV2(params=x, indices=positions, axis=last, batch_dims=last)
