@@ -73,11 +73,16 @@ def native(a):
             "sampling_dot": [sampled],
         }
     import tensorflow as tf
+    from tensorflow.python.ops.linalg.sparse import sparse as csr  # Registers its gradients.
+
+    def as_native(v):
+        return tf.SparseTensor(indices, v, a.shape)
 
     indices = tf.cast(a.indices, tf.int64)
     return {
         "spmm": [
-            lambda v, x: tf.sparse.sparse_dense_matmul(tf.SparseTensor(indices, v, a.shape), x)
+            lambda v, x: tf.sparse.sparse_dense_matmul(as_native(v), x),
+            lambda v, x: csr.matmul(csr.CSRSparseMatrix(as_native(v)), x),
         ],
         "sampling_dot": [],
     }
@@ -117,13 +122,15 @@ def measure():
     kernels = native(a)
     for name, function in ours(a).items():
         for passes, wrap in (("forward", lambda f: f), ("forward and backward", with_gradients)):
-            steps = [timed(wrap(function), a.values, x)]
-            steps += [timed(wrap(f), a.values, x, xla=False) for f in kernels[name]]
+            # TensorFlow's own kernels do not compile under XLA, so they meet ours in a plain graph.
+            steps = [timed(wrap(f), a.values, x, xla=False) for f in (function, *kernels[name])]
             mine, *others = race(*steps, rounds=5)
             # Apart, since its large buffers slow down whatever runs next.
             (hand,) = race(timed(wrap(by_hand(a)[name]), a.values, x), rounds=3)
             if others:
                 yield Row(f"{name}, {passes}", "the fastest native kernel", mine, min(others), 1.25)
+            if BACKEND == "tensorflow":
+                (mine,) = race(timed(wrap(function), a.values, x), rounds=3)
             is_targeted = BACKEND == "torch" or (BACKEND, name, passes) == (
                 "jax",
                 "spmm",
@@ -145,11 +152,9 @@ def measure():
     times = race(timed(unprepared, a.indices, a.values, x), timed(ours(a)["spmm"], a.values, x))
     yield Row("spmm from flat tensors, as in a layer", "a reused SparseTensor", *times)
     if sys.platform == "linux" and not ku.is_gpu_available():
-        large, base, buffer = (
-            peak_megabytes(ENTRIES),
-            peak_megabytes(ENTRIES // 10),
-            ENTRIES * COLUMNS * 4 / 2**20,
-        )
+        # Less than a megabyte is the allocator's noise.
+        large, base = peak_megabytes(ENTRIES), max(peak_megabytes(ENTRIES // 10), 1)
+        buffer = ENTRIES * COLUMNS * 4 / 2**20
         yield Row(
             "spmm memory, 10 times the entries", "10 times the memory", large, 10 * base, 1.5, "MB"
         )

@@ -27,7 +27,8 @@ class Pattern:
         self.is_known = not backend.is_symbolic(indices) and all(map(backend.is_fixed, shape))
         self._cache: dict[Any, Any] = {}
 
-    def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:
+    def cached(self, key: Any, compute: Callable[[], Any]) -> Any:
+        """Give a form of the indices, computed only once if they are known."""
         # A traced value belongs to the trace, or the branch, that made it, so it is never kept.
         # Nor is one made in shape inference, which on torch has no data even for known indices.
         if not self.is_known or backend.is_symbolic(self.indices) or in_shape_inference():
@@ -39,7 +40,7 @@ class Pattern:
 
     def coordinates(self, axis: int) -> Tensor:
         """Give each entry's position along one axis."""
-        return self._cached(axis % len(self.shape), lambda: ops.copy(self.indices[:, axis]))
+        return self.cached(axis % len(self.shape), lambda: ops.copy(self.indices[:, axis]))
 
     def transposed(self) -> "Pattern":
         """Swap a matrix's axes, and keep its entries in their order."""
@@ -49,11 +50,11 @@ class Pattern:
                 ops.stack([self.coordinates(1), self.coordinates(0)], 1), self.shape[::-1]
             )
 
-        return self._cached("transposed", swap)
+        return self.cached("transposed", swap)
 
     def row_form(self) -> RowForm:
         """Compress the rows of a matrix whose indices are known."""
-        return self._cached("rows", self._compress)
+        return self.cached("rows", self._compress)
 
     def _compress(self) -> RowForm:
         rows, columns = self.coordinates(0), self.coordinates(1)

@@ -65,6 +65,14 @@ def test_tensorflows_eager_class_and_eager_mode(tf):
         assert tf.executing_eagerly()
 
 
+@pytest.mark.parametrize("xla", [False, True])
+def test_tracing_for_xla_is_recognised(tf, xla):
+    from kerasutils.backends.tensorflow.internals import xla_context
+
+    traced = tf.function(lambda: xla_context() is not None, autograph=False, jit_compile=xla)
+    assert bool(traced()) is xla
+
+
 def test_sublayers_are_listed():
     inner = keras.layers.Dense(1)
     outer = Fn(inner, inner)

@@ -209,3 +209,10 @@ def test_a_wrong_call_is_refused(tmp_path, changes, error, message):
     arguments = {"model": Dense(2), "example": randn(2, 3), "format": NATIVE, **changes}
     with pytest.raises(error, match=message):
         ku.export_model(filepath=tmp_path / "m", **arguments)
+
+
+def test_a_layer_may_hold_a_large_sparse_matrix(export):
+    dense, x = randn(300, 300) * (randn(300, 300, seed=1) > 0.4), randn(300, 2)
+    a, inputs = ku.sparse.convert_to_sparse(dense), keras.Input(batch_shape=x.shape)
+    model = keras.Model(inputs, Fn(lambda x: ku.sparse.spmm(a, x))(inputs))
+    assert_close(export(model, x, dynamic_axes={0: None})(x), dense @ x, 1e-4)

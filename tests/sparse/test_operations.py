@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
-from kerasutils import sparse
+from kerasutils import smart_cond, sparse
 from kerasutils.sparse import SparseTensor
 from tests.helpers import BACKEND, Fn, assert_close, gradients, randn, to_numpy
 
@@ -28,12 +28,15 @@ def matrices(draw, square=False):
     return indices, values, dense
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _native_kernels_at_any_size():
-    with pytest.MonkeyPatch.context() as patch:
-        if BACKEND == "jax":
-            patch.setattr("kerasutils.backends.jax.sparse.MIN_NATIVE_ENTRIES", 3)
-        yield
+@pytest.fixture
+def _native_at_any_size(monkeypatch):
+    if BACKEND != "torch":
+        monkeypatch.setattr(f"kerasutils.backends.{BACKEND}.sparse.MIN_NATIVE_ENTRIES", 3)
+    if BACKEND == "tensorflow":
+        monkeypatch.setattr("kerasutils.backends.tensorflow.sparse.BLOCK", 3)
+
+
+native = pytest.mark.usefixtures("_native_at_any_size")
 
 
 def check_products(indices, values, dense, compiled):
@@ -61,6 +64,7 @@ def check_products(indices, values, dense, compiled):
     assert_close(got, [(x @ y.T)[at] * weights, scaled @ y, scaled.T @ x])
 
 
+@native
 @few
 @given(matrices(), st.booleans())
 def test_products(matrix, compiled):
@@ -72,6 +76,7 @@ VALUES = np.float32([1, 2, 3, 4, 5])
 DENSE = np.float32([[4, 0, 0, 2], [0, 0, 0, 0], [3, 6, 0, 0], [0, 0, 0, 0]])
 
 
+@native
 @pytest.mark.parametrize(
     "order", [slice(None), [3, 1, 2, 0, 4], slice(0)], ids=["any", "sorted", "none"]
 )
@@ -159,12 +164,14 @@ def test_normalization_is_differentiable():
     assert_close(gradients(ours, VALUES, compiled=True), [expected], 1e-4)
 
 
+@native
 def test_one_tensor_serves_several_traces():
     a, x = SparseTensor(INDICES, VALUES, (4, 4)), randn(4)
     for compiled in (True, True, False):
         assert_close(gradients(lambda x: sparse.spmm(a, x), x, compiled=compiled), [DENSE.sum(0)])
 
 
+@native
 def test_a_tensor_kept_by_a_layer_survives_shape_inference(mode):
     a, x = SparseTensor(INDICES, VALUES, (4, 4)), randn(4, 2)
 
@@ -176,6 +183,28 @@ def test_a_tensor_kept_by_a_layer_survives_shape_inference(mode):
     layer(keras.KerasTensor((4, 2)))
     layer.compute_output_shape = lambda shape: [shape] * 4
     assert_close(mode(layer)(x), [DENSE @ x, DENSE.T @ x, normalized(DENSE) @ x, DENSE @ x], 1e-4)
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_large_matrix_trains_inside_a_branch(jit, is_sorted):
+    dense = randn(300, 300) * (randn(300, 300, seed=1) > 0.4) / 10
+    indices = np.argwhere(dense).astype("int32")
+    if not is_sorted:
+        indices = np.random.default_rng(0).permutation(indices)
+    graph, project = [randn(300, 2), indices, dense[tuple(indices.T)]], keras.layers.Dense(2)
+    project.build((None, 2))
+    kernel = to_numpy(project.kernel)
+
+    def call(inputs):
+        x, a = project(inputs[0]), SparseTensor(*inputs[1:], dense.shape)
+        return smart_cond(ops.max(x) > 0, lambda: sparse.spmm(a, x), lambda: x)
+
+    inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype.name) for x in graph]
+    model = keras.Model(inputs, Fn(call, project)(inputs))
+    model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=jit)
+    model.train_on_batch(graph, np.zeros((300, 2), "float32"))
+    mixed = dense @ graph[0]
+    assert_close(project.kernel, kernel - mixed.T @ mixed @ kernel / 300, 1e-4)
 
 
 def test_sums_do_not_saturate_in_bfloat16_and_integers_stay_exact():

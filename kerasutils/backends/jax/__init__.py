@@ -12,8 +12,8 @@ from jax.core import Tracer
 
 from kerasutils.backends import saved_model
 from kerasutils.backends.jax import cond, shapes
-from kerasutils.backends.jax.target import target
 from kerasutils.backends.portable import Backend
+from kerasutils.backends.target import target
 from kerasutils.backends.types import (
     Conditional,
     Description,

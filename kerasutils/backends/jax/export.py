@@ -8,7 +8,7 @@ import keras
 
 from kerasutils.backends import saved_model
 from kerasutils.backends.extras import require
-from kerasutils.backends.jax.target import exporting
+from kerasutils.backends.target import exporting
 from kerasutils.backends.types import ExportJob, Tensor
 
 # Keras's `argmax` needs this op, and jax2onnx writes it into a file of an older opset.

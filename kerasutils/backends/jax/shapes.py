@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax._src.export.shape_poly import shape_assertion
 from jax.errors import InconclusiveDimensionOperation
 
-from kerasutils.backends.jax.target import target
+from kerasutils.backends.target import target
 from kerasutils.backends.types import Size, Tensor
 
 

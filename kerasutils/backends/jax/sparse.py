@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import sparse
 
-from kerasutils.backends.jax.target import target
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.pattern import Pattern, RowForm
 from kerasutils.backends.sparse import SparseKernels
+from kerasutils.backends.target import target
 from kerasutils.backends.types import Size, Tensor
 
 # With fewer entries than this, the kernel saves less than its set-up costs.

@@ -102,7 +102,7 @@ class TensorFlowBackend(Backend):
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
         from kerasutils.backends.tensorflow import export
 
-        return {"tf_saved_model": [saved_model.write], "onnx": [export.write_onnx]}
+        return {"tf_saved_model": [export.write_saved_model], "onnx": [export.write_onnx]}
 
     def load_export(self, path: Path) -> Callable[[Any], Any]:
         return saved_model.load(path)

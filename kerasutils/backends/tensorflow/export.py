@@ -1,10 +1,11 @@
-"""Writing ONNX from TensorFlow."""
+"""Exporting from TensorFlow."""
 
 import keras
 import tensorflow as tf
 
 from kerasutils.backends import saved_model
 from kerasutils.backends.extras import require
+from kerasutils.backends.target import exporting
 from kerasutils.backends.tensorflow.onnx_spellings import respell
 from kerasutils.backends.types import ExportJob
 
@@ -19,6 +20,11 @@ _OPTIMIZERS = (
 )
 
 
+def write_saved_model(job: ExportJob) -> None:
+    with exporting(onnx=False):
+        saved_model.write(job)
+
+
 def write_onnx(job: ExportJob) -> None:
     tf2onnx = require("tf2onnx", "onnx")
 
@@ -29,7 +35,8 @@ def write_onnx(job: ExportJob) -> None:
         return [y for y in outputs if y is not None]
 
     function = tf.function(flat_model, autograph=False)
-    concrete = function.get_concrete_function(*saved_model.signature(job.inputs))
+    with exporting(onnx=True):
+        concrete = function.get_concrete_function(*saved_model.signature(job.inputs))
     inputs = {t.name: x.name for t, x in zip(concrete.inputs, job.inputs, strict=False)}
     outputs = {t.name: f"output_{i}" for i, t in enumerate(concrete.outputs)}
     with tf.device("cpu:0"):

@@ -12,6 +12,9 @@ EagerTensor = tf.__internal__.EagerTensor
 # `tf.init_scope` stays in graph mode inside a `tf.Graph`, where it would add ops.
 eager_mode = tf.__internal__.eager_context.eager_mode
 
+# Gives None unless the function being traced is for XLA, which nothing public tells.
+xla_context = tf.__internal__.get_enclosing_xla_context
+
 
 def skip_autograph(function: Function) -> Function:
     """Do what `tf.autograph.experimental.do_not_convert` does, without a wrapper's call cost."""
