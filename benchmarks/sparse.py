@@ -122,27 +122,17 @@ def measure():
     kernels = native(a)
     for name, function in ours(a).items():
         for passes, wrap in (("forward", lambda f: f), ("forward and backward", with_gradients)):
+            work = f"{name}, {passes}"
             # TensorFlow's own kernels do not compile under XLA, so they meet ours in a plain graph.
             steps = [timed(wrap(f), a.values, x, xla=False) for f in (function, *kernels[name])]
             mine, *others = race(*steps, rounds=5)
-            # Apart, since its large buffers slow down whatever runs next.
-            (hand,) = race(timed(wrap(by_hand(a)[name]), a.values, x), rounds=3)
             if others:
-                yield Row(f"{name}, {passes}", "the fastest native kernel", mine, min(others), 1.25)
-            if BACKEND == "tensorflow":
-                (mine,) = race(timed(wrap(function), a.values, x), rounds=3)
-            is_targeted = BACKEND == "torch" or (BACKEND, name, passes) == (
-                "jax",
-                "spmm",
-                "forward",
-            )
-            yield Row(
-                f"{name}, {passes}",
-                "take and segment_sum",
-                mine,
-                hand,
-                0.2 if is_targeted else None,
-            )
+                yield Row(work, "the fastest native kernel", mine, min(others), 1.25)
+            # Apart, since the peer's large buffers slow down whatever runs next.
+            (mine,) = race(timed(wrap(function), a.values, x), rounds=5)
+            (hand,) = race(timed(wrap(by_hand(a)[name]), a.values, x), rounds=3)
+            is_targeted = BACKEND == "torch" or (BACKEND, work) == ("jax", "spmm, forward")
+            yield Row(work, "take and segment_sum", mine, hand, 0.2 if is_targeted else None)
         large, base = race(timed(function, a.values, x), timed(ours(small)[name], small.values, x))
         yield Row(f"{name}, 10 times the entries", "10 times the time", large, 10 * base, 1.5)
 
