@@ -22,6 +22,8 @@ __all__ = [
     "get_mask",
     "global_state_restored",
     "in_shape_inference",
+    "no_autocast",
+    "no_nodes_left",
     "no_scope",
     "placeholder_size",
     "set_mask",
@@ -35,14 +37,33 @@ def in_shape_inference() -> bool:
 
 
 @contextlib.contextmanager
-def no_scope() -> Iterator[None]:
-    """Step out of every `StatelessScope`, so that reads and writes reach the real variables."""
-    scope = current_scope()
-    global_state.set_global_attribute("stateless_scope", None)
+def _without(name: str) -> Iterator[None]:
+    scope = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, None)
     try:
         yield
     finally:
-        global_state.set_global_attribute("stateless_scope", scope)
+        global_state.set_global_attribute(name, scope)
+
+
+def no_scope() -> contextlib.AbstractContextManager:
+    """Step out of every `StatelessScope`, so that reads and writes reach the real variables."""
+    return _without("stateless_scope")
+
+
+def no_autocast() -> contextlib.AbstractContextManager:
+    """Let variables keep their own dtype. Under mixed precision, Keras 3.12 rounds each write."""
+    return _without("autocast_scope")
+
+
+@contextlib.contextmanager
+def no_nodes_left(layer: keras.Layer) -> Iterator[None]:
+    """Forget the symbolic calls of `layer`, which a saved model would count among its own."""
+    count = len(layer._inbound_nodes)
+    try:
+        yield
+    finally:
+        del layer._inbound_nodes[count:]
 
 
 @contextlib.contextmanager

@@ -130,6 +130,9 @@ class Backend:
     def round_up(self, size: Size, multiple: int) -> Size:
         return (size + multiple - 1) // multiple * multiple
 
+    def divide(self, size: Size, divisor: Size) -> Size:
+        return size // divisor
+
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
         """Lengthen `axis` to `size`, with `value` at the end."""
         padding = self.sizes(x)

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasutils.backends import backend
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.extras import require
 from kerasutils.backends.types import ExportJob
 from kerasutils.export._verify import LiveModel, Mismatch, load_onnx, verify
@@ -98,6 +98,11 @@ def _declared_inputs(model: keras.Layer, example: Any) -> list[keras.KerasTensor
     inputs = getattr(model, "inputs", None) if isinstance(model, keras.Model) else None
     if not inputs or len(inputs) != len(leaves):
         return [None] * len(leaves)
+    if isinstance(model, keras.Sequential) and isinstance(model.layers[0], keras.layers.Embedding):
+        # Such a model declares a float input by itself, which would refuse the example's ids.
+        ids = owner_of(leaves[0]).describe(leaves[0])
+        if ids is not None and "int" in ids.dtype and "float" in inputs[0].dtype:
+            return [keras.KerasTensor(inputs[0].shape, ids.dtype, name=inputs[0].name)]
     by_name = {x.name: x for x in inputs}
     if isinstance(example, dict) and set(example) == set(by_name):
         return keras.tree.flatten({name: by_name[name] for name in example})

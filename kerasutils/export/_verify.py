@@ -76,7 +76,8 @@ def verify(artifact: Callable[[Any], Any], live: LiveModel, batch: Batch) -> Non
             raise Mismatch(
                 f"The exported model differs from the live one {where}: {found}. The usual "
                 "causes are a size that a layer reads as a Python number, where `dim_size` and "
-                "`shape_list` would keep it dynamic, and randomness in inference."
+                "`shape_list` would keep it dynamic; randomness in inference; and an op that the "
+                "converter gets wrong."
             )
 
 

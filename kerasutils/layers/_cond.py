@@ -1,13 +1,16 @@
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasutils.backends import owner_of
 from kerasutils.layers._masks import passes_mask_on, with_masks
 from kerasutils.layers._skipping import Arm, either
-from kerasutils.layers._specs import common_spec, fresh_specs
+from kerasutils.layers._specs import common_spec, fresh_specs, infer
+from kerasutils.layers._variable_reader import VariableReader
 from kerasutils.layers._wrapper import Wrapper, check_layer_argument
 from kerasutils.utils import smart_cond
+from kerasutils.utils._operations import is_keras_tensor
 from kerasutils.utils._selectors import check_selector
 
 
@@ -31,8 +34,8 @@ class Cond(Wrapper):
 
     Call arguments:
         inputs: A tensor or a nested structure of tensors, given to the chosen layer.
-        pred: A Python bool, or a one-element bool or integer tensor. With a tensor, both layers
-            must give the same shapes and dtypes.
+        pred: A Python bool, or a one-element bool or integer tensor or `keras.Variable`. With
+            those, both layers must give the same shapes and dtypes.
         training: A bool or a tensor, passed on to the chosen layer.
         mask: A mask for `inputs`, passed on to the chosen layer.
     """
@@ -47,6 +50,9 @@ class Cond(Wrapper):
             setattr(self, name, None if layer is None else check_layer_argument(layer, name))
         self._branches_agree = True
 
+    def __call__(self, inputs: Any, pred: Any, **kwargs: Any) -> Any:
+        return super().__call__(inputs, pred=_recordable(pred, inputs), **kwargs)
+
     def build(self, input_shape: Any) -> None:
         specs = self._branch_specs(self._symbolic_inputs(input_shape))
         try:
@@ -57,7 +63,7 @@ class Cond(Wrapper):
     def call(self, inputs: Any, pred: Any, training: Any = None, mask: Any = None) -> Any:
         if not self._branches_agree and owner_of(pred).is_tensor(pred):
             # An eager call would get away with it, and the same model would fail when compiled.
-            self._output_spec(fresh_specs(inputs))
+            self._output_spec(self._call_specs(inputs, mask))
         inputs = with_masks(inputs, mask)
 
         def run(training: bool | None) -> Any:
@@ -73,8 +79,8 @@ class Cond(Wrapper):
     def compute_output_spec(self, inputs: Any, pred: Any, *args: Any, **kwargs: Any) -> Any:
         if owner_of(pred).is_tensor(pred):
             check_selector(pred, "pred")
-            return super().compute_output_spec(inputs)
-        true, false = self._branch_specs(fresh_specs(inputs)).values()
+            return super().compute_output_spec(inputs, **kwargs)
+        true, false = self._branch_specs(self._call_specs(inputs, kwargs.get("mask"))).values()
         return fresh_specs(smart_cond(pred, lambda: true, lambda: false))
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
@@ -88,4 +94,15 @@ class Cond(Wrapper):
 
     def _branch_specs(self, inputs: Any) -> dict[str, Any]:
         layers = {f"`{name}`": getattr(self, name) for name in self._layer_arguments}
-        return {name: inputs if layer is None else layer(inputs) for name, layer in layers.items()}
+        return {name: infer(layer, inputs) for name, layer in layers.items()}
+
+
+def _recordable(pred: Any, inputs: Any) -> Any:
+    """Give a predicate in a form that a functional model can keep and save."""
+    if isinstance(pred, np.bool_ | np.integer):
+        return bool(pred)
+    if isinstance(pred, keras.Variable):
+        check_selector(pred, "pred")
+        if symbolic := list(filter(is_keras_tensor, keras.tree.flatten(inputs))):
+            return VariableReader(pred)(symbolic[0])
+    return pred

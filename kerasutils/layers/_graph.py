@@ -48,6 +48,8 @@ class GraphLayer(keras.Layer):
             )
         if shapes[0][1] is None:
             raise ValueError(f"The number of features must be known. Received: {shapes[0]}.")
+        others = [keras.InputSpec(ndim=rank) for rank in list(self._inputs.values())[1:]]
+        self.input_spec = [keras.InputSpec(shape=(None, shapes[0][1])), *others]
         return shapes[0][1]
 
     def _add_kernel(self, name: str, shape: tuple[int, ...]) -> keras.Variable:

@@ -9,7 +9,7 @@ from kerasutils.layers._graph import GraphLayer, adjacency
 from kerasutils.sparse._matrix import row_softmax
 from kerasutils.sparse._tensor import from_pattern, kernels, pattern_of
 from kerasutils.utils import in_train_phase, split_dim
-from kerasutils.utils._arguments import as_int, as_probability
+from kerasutils.utils._arguments import as_int, as_probability, as_seed
 
 _NEGATIVE_SLOPE = 0.2
 
@@ -61,7 +61,7 @@ class GraphAttention(GraphLayer):
         self.dropout = as_probability(dropout, "dropout")
         if self.dropout == 1:
             raise ValueError("`dropout` must be below 1, or no edge would be left.")
-        self.seed = None if seed is None else as_int(seed, "seed")
+        self.seed = as_seed(seed)
         self.seed_generator = keras.random.SeedGenerator(self.seed)
 
     def build(self, input_shape: Any) -> None:

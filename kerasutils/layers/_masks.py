@@ -33,6 +33,9 @@ def with_masks(inputs: Any, mask: Any) -> Any:
 
 
 def takes_mask(layer: keras.Layer) -> bool:
+    if isinstance(layer, keras.Sequential | keras.Function):  # Whose `call` always has a `mask`.
+        inner = (x for x in layer.layers if not isinstance(x, keras.layers.InputLayer))
+        return all(map(takes_mask, inner))
     return layer.supports_masking or _has_mask_argument(layer)
 
 

@@ -24,27 +24,38 @@ class Arm(NamedTuple):
 def either(pred: Any, true: Arm, false: Arm) -> Any:
     """Like `smart_cond`, but the weights of the arm that is skipped get a zero gradient."""
     pred = read_predicate(pred, "pred")
-    if is_symbolic_tensor(pred) and backend.is_traced(pred):
-        return smart_cond(pred, true.run, false.run)  # The framework's own gives zeros.
+    # Optimizers treat no gradient and a zero one differently: Adam goes on moving the weight.
+    is_traced = is_symbolic_tensor(pred) and backend.is_traced(pred)
+    needs_zeros = not is_traced and backend.omits_unused_gradients()
     return smart_cond(
         pred,
-        lambda: _with_zero_gradients(true.run(), false.layer),
-        lambda: _with_zero_gradients(false.run(), true.layer),
+        lambda: _with_gradients(true.run(), _skipped_weights(false, true), needs_zeros),
+        lambda: _with_gradients(false.run(), _skipped_weights(true, false), needs_zeros),
     )
 
 
-def _with_zero_gradients(outputs: Any, skipped: keras.Layer | None) -> Any:
-    """Give the weights of a layer that did not run a zero gradient, where they would get none.
+def _skipped_weights(skipped: Arm, taken: Arm) -> list[keras.Variable]:
+    unused, used = (getattr(arm.layer, "trainable_weights", []) for arm in (skipped, taken))
+    shared = set(map(id, used))
+    return [w for w in unused if id(w) not in shared and keras.backend.is_float_dtype(w.dtype)]
 
-    Optimizers treat the two differently: Adam goes on moving a weight whose gradient is zero.
-    """
-    if skipped is None or not backend.omits_unused_gradients():
+
+def _zero_with_own_value_as_gradient(value: Tensor) -> tuple[Tensor, Callable]:
+    return ops.zeros(1, "float32"), lambda *args, upstream=None: value
+
+
+def _with_gradients(outputs: Any, weights: list[keras.Variable], needs_zeros: bool) -> Any:
+    """Tie weights that were not used to `outputs`, with gradients that leave them as they are."""
+    # A float8 layer's scales are replaced by their gradients, so zero would wipe them.
+    nothing = [
+        ops.custom_gradient(_zero_with_own_value_as_gradient)(exact_value(w))
+        for w in weights
+        if w.overwrite_with_gradient
+    ]
+    if needs_zeros:  # The sum of no elements is zero even when the weights hold NaN.
+        nothing += [ops.cast(ops.reshape(exact_value(w), (-1,))[:0], "float32") for w in weights]
+    if not nothing:
         return outputs
-    weights = [w for w in skipped.trainable_weights if keras.backend.is_float_dtype(w.dtype)]
-    if not weights:
-        return outputs
-    # The sum of no elements is zero even when the weights hold NaN.
-    nothing = [ops.cast(ops.reshape(exact_value(w), (-1,))[:0], "float32") for w in weights]
     zero = ops.sum(ops.concatenate(nothing))
 
     def tie(x: Tensor) -> Tensor:

@@ -5,8 +5,17 @@ from typing import Any
 import keras
 
 from kerasutils.backends import owner_of
+from kerasutils.backends.keras_internals import get_mask, no_nodes_left, set_mask
 from kerasutils.utils import get_tensor_spec
 from kerasutils.utils._branching import check_same_outputs
+
+
+def infer(layer: keras.Layer | None, inputs: Any) -> Any:
+    """Build `layer`, or None for the identity, on `KerasTensor`s, and give its outputs."""
+    if layer is None:
+        return inputs
+    with no_nodes_left(layer):
+        return layer(inputs)
 
 
 def common_spec(results: dict[str, Any]) -> Any:
@@ -29,11 +38,16 @@ def _are_compatible(a: keras.KerasTensor, b: keras.KerasTensor) -> bool:
     return all(x is None or y is None or x == y for x, y in zip(a.shape, b.shape, strict=True))
 
 
-def fresh_specs(tensors: Any) -> Any:
+def fresh_specs(tensors: Any, keep_masks: bool = False) -> Any:
     """Copy `KerasTensor`s without their history, which belongs to another graph."""
 
     def copy(x: Any) -> Any:
         description = owner_of(x).describe(x)
-        return x if description is None else keras.KerasTensor(*description)
+        if description is None:
+            return x
+        spec = keras.KerasTensor(*description)
+        if keep_masks:
+            set_mask(spec, fresh_specs(get_mask(x)))
+        return spec
 
     return keras.tree.map_structure(copy, tensors)

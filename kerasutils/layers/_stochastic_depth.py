@@ -5,9 +5,9 @@ import keras
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._masks import keep_mask, with_masks
 from kerasutils.layers._skipping import Arm, either
-from kerasutils.layers._specs import common_spec
+from kerasutils.layers._specs import common_spec, infer
 from kerasutils.layers._wrapper import Wrapper, check_layer_argument, check_single_input
-from kerasutils.utils._arguments import as_int, as_probability, summarize
+from kerasutils.utils._arguments import as_probability, as_seed, summarize
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")
@@ -42,7 +42,7 @@ class StochasticDepth(Wrapper):
         super().__init__(**kwargs)
         self.block = check_layer_argument(block, "block")
         self.rate = as_probability(rate, "rate")
-        self.seed = None if seed is None else as_int(seed, "seed")
+        self.seed = as_seed(seed)
         self.seed_generator = keras.random.SeedGenerator(self.seed)
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
@@ -71,7 +71,7 @@ class StochasticDepth(Wrapper):
                 f"`StochasticDepth` takes floats. Received: {summarize(inputs)}. Cast or embed "
                 "the inputs first."
             )
-        update = self._to_compute_dtype(self.block(inputs))
+        update = self._to_compute_dtype(infer(self.block, inputs))
         common_spec({"`block`": update, "the skip connection": self._to_compute_dtype(inputs)})
         return inputs
 

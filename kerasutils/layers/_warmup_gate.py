@@ -5,7 +5,7 @@ from keras import ops
 
 from kerasutils.layers._masks import passes_mask_on, with_masks
 from kerasutils.layers._skipping import Arm, either
-from kerasutils.layers._specs import common_spec
+from kerasutils.layers._specs import common_spec, infer
 from kerasutils.layers._wrapper import Wrapper, check_layer_argument
 from kerasutils.utils._arguments import as_int
 
@@ -65,7 +65,7 @@ class WarmupGate(Wrapper):
         return previous_mask if passes_mask_on(self.layer, inputs, previous_mask) else None
 
     def _output_spec(self, inputs: Any) -> Any:
-        outputs = {"`layer`": self.layer(inputs), "the closed gate": inputs}
+        outputs = {"`layer`": infer(self.layer, inputs), "the closed gate": inputs}
         return common_spec({name: self._to_compute_dtype(x) for name, x in outputs.items()})
 
     def get_config(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils.backends.keras_internals import get_mask, set_mask
+from kerasutils.backends.keras_internals import get_mask, no_nodes_left, set_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._masks import call_with_mask, takes_mask
 from kerasutils.layers._wrapper import Wrapper, check_layer_argument, check_single_input
@@ -86,7 +86,8 @@ class Windowed(Wrapper):
             )
         windows = keras.KerasTensor((None, self.window_size, *inputs.shape[2:]), inputs.dtype)
         mask = keras.KerasTensor(windows.shape[:2], "bool") if takes_mask(self.layer) else None
-        y = call_with_mask(self.layer, windows, mask, None)
+        with no_nodes_left(self.layer):
+            y = call_with_mask(self.layer, windows, mask, None)
         if keras.tree.is_nested(y) or y.shape[1:2] not in ((self.window_size,), (None,)):
             raise ValueError(
                 f"`layer` must give one tensor with an entry for each of the {self.window_size} "

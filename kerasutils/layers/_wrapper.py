@@ -7,8 +7,9 @@ import keras
 from keras import ops
 
 from kerasutils.backends import owner_of
+from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._masks import keep_mask
+from kerasutils.layers._masks import keep_mask, with_masks
 from kerasutils.layers._specs import fresh_specs
 from kerasutils.utils import in_train_phase
 from kerasutils.utils._arguments import summarize
@@ -28,20 +29,25 @@ class Wrapper(keras.Layer):
         super().__init__(**kwargs)
         self.supports_masking = True
         self._input_dtypes: tuple[str, ...] = ()
+        self._mask_ranks: tuple[int | None, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.built:
-            # `build` is told only shapes, but a wrapped layer may need integers.
+            # `build` is told only shapes, but a wrapped layer may need integers, or a mask.
             leaves = keras.tree.flatten(args[0] if args else kwargs.get("inputs"))
-            found = [owner_of(x).describe(x) for x in leaves]
-            self._input_dtypes = tuple(x.dtype for x in found if x is not None)
+            masks = keras.tree.flatten(kwargs.get("mask"))
+            if len(masks) != len(leaves) or all(mask is None for mask in masks):
+                masks = list(map(get_mask, leaves))
+            found = [(owner_of(x).describe(x), m) for x, m in zip(leaves, masks, strict=True)]
+            self._input_dtypes = tuple(x.dtype for x, _ in found if x is not None)
+            self._mask_ranks = tuple(getattr(m, "ndim", None) for x, m in found if x is not None)
         return super().__call__(*args, **kwargs)
 
     def build(self, input_shape: Any) -> None:
         self._output_spec(self._symbolic_inputs(input_shape))
 
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return fresh_specs(self._output_spec(fresh_specs(inputs)))
+        return fresh_specs(self._output_spec(self._call_specs(inputs, kwargs.get("mask"))))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         outputs = self._output_spec(self._symbolic_inputs(input_shape))
@@ -50,8 +56,11 @@ class Wrapper(keras.Layer):
     def _output_spec(self, inputs: Any) -> Any:
         raise NotImplementedError
 
+    def _call_specs(self, inputs: Any, mask: Any) -> Any:
+        return fresh_specs(with_masks(inputs, mask), keep_masks=True)
+
     def _symbolic_inputs(self, input_shape: Any) -> Any:
-        dtypes = iter(self._input_dtypes)
+        dtypes, mask_ranks = iter(self._input_dtypes), iter(self._mask_ranks)
 
         def symbolic(shape: Sequence[int | None] | None) -> keras.KerasTensor | None:
             if shape is None:
@@ -59,7 +68,10 @@ class Wrapper(keras.Layer):
             dtype = next(dtypes, self.compute_dtype)
             if self.autocast and keras.backend.is_float_dtype(dtype):
                 dtype = self.compute_dtype
-            return keras.KerasTensor(shape, dtype)
+            spec = keras.KerasTensor(shape, dtype)
+            if (rank := next(mask_ranks, None)) is not None:
+                set_mask(spec, keras.KerasTensor(shape[:rank], "bool"))
+            return spec
 
         return keras.tree.map_shape_structure(symbolic, input_shape)
 
@@ -90,10 +102,12 @@ class Wrapper(keras.Layer):
 
     def get_build_config(self) -> dict[str, Any] | None:
         config = super().get_build_config()
-        return config and {**config, "input_dtypes": list(self._input_dtypes)}
+        inputs = {"input_dtypes": list(self._input_dtypes), "mask_ranks": list(self._mask_ranks)}
+        return config and {**config, **inputs}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         self._input_dtypes = tuple(config.get("input_dtypes", ()))
+        self._mask_ranks = tuple(config.get("mask_ranks", ()))
         super().build_from_config(config)
 
 

@@ -4,6 +4,7 @@ import math
 import sys
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -39,6 +40,8 @@ def convert_to_sparse(x: Any) -> SparseTensor:
     """
     if isinstance(x, SparseTensor):
         return canonical(x)
+    if isinstance(x, keras.Variable):
+        x = x.value
     if owner_of(x) is backend and backend.is_tensor(x):  # Gradients must reach it.
         if is_sparse(x):
             return canonical(SparseTensor(*kernels().from_native(x)))

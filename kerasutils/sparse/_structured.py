@@ -88,6 +88,9 @@ def structured_pow(a: SparseTensor, b: Any) -> SparseTensor:
     >>> sparse.to_scipy(sparse.structured_pow(a, 0)).toarray().tolist()
     [[0.0, 1.0]]
     """
+    pattern_of(a)
+    if isinstance(b, int | np.integer) and b < 0 and "int" in a.dtype:
+        raise ValueError(f"Integer entries cannot be raised to {b}. Cast them to floats first.")
     return _combine(ops.power, a, b)
 
 

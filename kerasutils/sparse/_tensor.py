@@ -10,7 +10,7 @@ from keras import ops
 from kerasutils.backends import backend, owner_of, part
 from kerasutils.backends.pattern import Pattern
 from kerasutils.backends.types import Size, Tensor
-from kerasutils.utils import constant_value
+from kerasutils.utils import constant_value, split_dim
 from kerasutils.utils._arguments import as_int, as_tensor, summarize, to_numpy
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class SparseTensor:
 
     Args:
         indices: Integers of shape `(nnz, rank)`.
-        values: A tensor of shape `(nnz,)`.
+        values: A tensor of shape `(nnz,)`, or a `keras.Variable`, which is read at each use.
         shape: The dense shape: ints, or run-time sizes from `shape_list`.
     """
 
@@ -47,6 +47,11 @@ class SparseTensor:
         sizes = read_shape(shape)
         self._pattern = Pattern(_read_indices(indices, sizes), sizes)
         self._values = _read_values(values, self._pattern)
+        if isinstance(values, keras.Variable):  # Read at each use, so that a kept tensor trains.
+            self._values = values
+        elif not all(backend.is_fixed(x.shape[0]) for x in (self._values, self.indices)):
+            # So that a wrong number of them fails at run time, where a single one would broadcast.
+            self._values = split_dim(self._values, 0, backend.sizes(self.indices)[:1])
 
     @property
     def indices(self) -> Tensor:
@@ -56,7 +61,7 @@ class SparseTensor:
     @property
     def values(self) -> Tensor:
         """The value of each entry, of shape `(nnz,)`."""
-        return self._values
+        return as_tensor(self._values, "values")
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -66,7 +71,7 @@ class SparseTensor:
     @property
     def dtype(self) -> str:
         """The dtype of the values."""
-        return dtype_of(self._values)
+        return dtype_of(self.values)
 
     def __repr__(self) -> str:
         return f"SparseTensor(shape={self.shape}, values={summarize(self._values)})"

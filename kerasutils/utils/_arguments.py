@@ -73,3 +73,9 @@ def to_numpy(x: Any) -> np.ndarray:
     if isinstance(x, keras.Variable):
         x = x.value
     return owner_of(x).to_numpy(x)
+
+
+def as_seed(seed: Any) -> int | None:
+    if seed is not None and as_int(seed, "seed", minimum=0) >= 2**31:
+        raise ValueError(f"`seed` must be below 2**31, to fit every backend. Received: {seed}.")
+    return None if seed is None else int(seed)

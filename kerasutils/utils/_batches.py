@@ -1,7 +1,8 @@
 """An example batch, its dynamic axes, and the same batch at other sizes."""
 
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -105,26 +106,34 @@ class Batch(NamedTuple):
 
     def tied(self, works: Callable[["Batch"], bool]) -> "Batch":
         """Join unnamed axes of equal size that the model cannot take apart, as in `a + b`."""
-        axes: list[Axis] = []
-        bound: dict[int, int] = {}
+        joined: dict[Axis, list[Axis]] = {}
         for axis in self.axes:
             size = self.size(axis)
             twins = [other for other in self.axes if not other.name and self.size(other) == size]
-            if axis.name or len(twins) == 1 or works(self._apart(axis, twins)):
-                axes.append(axis)
-            elif size in bound:
-                axes[bound[size]] = Axis(axes[bound[size]].members + axis.members, None)
-            else:
-                bound[size] = len(axes)
-                axes.append(axis)
-        return self._replace(axes=axes)
+            if axis.name or len(twins) == 1 or works(self._apart([axis], twins)):
+                joined[axis] = [axis]
+        for axis in self.axes:
+            taken = [member for group in joined.values() for member in group]
+            if axis not in taken:
+                twins = [a for a in self.axes if not a.name and self.size(a) == self.size(axis)]
+                bound = [twin for twin in twins if twin not in taken]
+                groups = (g for g in _small_groups(bound) if works(self._apart(g, twins)))
+                joined[axis] = next(groups, bound)
+        members = {axis: sum((a.members for a in group), ()) for axis, group in joined.items()}
+        return self._replace(axes=[Axis(members[a], a.name) for a in self.axes if a in joined])
 
-    def _apart(self, axis: Axis, twins: list[Axis]) -> "Batch":
-        # Neither may be 1, which would broadcast.
-        batch, size = self, self.size(axis)
+    def _apart(self, grown: list[Axis], twins: list[Axis]) -> "Batch":
+        # None may be 1, which would broadcast.
+        batch, size = self, self.size(grown[0])
         for twin in twins:
-            batch = batch.resized(twin, max(size, 2) * (2 if twin is axis else 1))
+            batch = batch.resized(twin, max(size, 2) * (2 if twin in grown else 1))
         return batch
+
+
+def _small_groups(axes: list[Axis]) -> Iterator[list[Axis]]:
+    """Give ways to take the first axis and some others, smallest first, and not too many."""
+    others = (c for n in range(1, len(axes) - 2) for c in itertools.combinations(axes[1:], n))
+    return ([axes[0], *group] for group in itertools.islice(others, 64))
 
 
 _UNNAMED = object()

@@ -5,8 +5,10 @@ from typing import Any
 import keras
 
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import current_scope, no_scope, stored_value
+from kerasutils.backends.keras_internals import current_scope, no_autocast, no_scope, stored_value
 from kerasutils.backends.types import Tensor
+
+_CREATED_IN_SCOPE = "create a variable while in a stateless scope"  # From Keras's error.
 
 
 class BranchScope(keras.StatelessScope):
@@ -29,7 +31,19 @@ class BranchScope(keras.StatelessScope):
                 variable.assign(value)
         else:
             self.written[id(variable)] = variable
-            super().add_update(update)
+            if keras.backend.is_float_dtype(variable.dtype):
+                with no_autocast():
+                    value = keras.ops.cast(value, variable.dtype)
+            super().add_update((variable, value))
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if isinstance(error, ValueError) and _CREATED_IN_SCOPE in str(error):
+            raise ValueError(
+                "A variable was made from a value in a branch that is chosen at run time. Build "
+                "the layer or the optimizer before the conditional, or give `add_weight` an "
+                "initializer."
+            ) from error
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         value = super().get_current_value(variable)

@@ -15,6 +15,7 @@ from kerasutils.backends.keras_internals import (
     current_scope,
     get_mask,
     in_shape_inference,
+    no_autocast,
     set_mask,
 )
 from kerasutils.backends.types import Conditional, Outcome, Tensor
@@ -35,10 +36,14 @@ def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -
         return true.run() if pred else false.run()
 
     written: dict[int, keras.Variable] = {}
+    layouts: list[Any] = []
 
     def trace(branch: Branch) -> Outcome:
         with BranchScope() as scope:
             result = branch.run()
+            if keras.tree.is_nested(result):  # Outputs and masks are paired by position.
+                layouts.append(keras.tree.map_structure(lambda _: 0, result))
+                result = _in_order_of(layouts[0], result)
             leaves = keras.tree.flatten(result)
             outputs = [None if x is None else backend.branch_output(x) for x in leaves]
         extras: dict[Hashable, Tensor] = {
@@ -68,10 +73,22 @@ def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -
     result, extras = backend.cond(
         Conditional(pred, lambda: trace(true), lambda: trace(false), fill, check, name)
     )
-    if current_scope() is None:
+    if current_scope() is None or not inferring_shapes:
         initialize_deferred_variables()
     _apply_extras(extras, keras.tree.flatten(result), written)
     return result
+
+
+def _in_order_of(layout: Any, result: Any) -> Any:
+    """Lay `result` out as `layout`, if they differ only in the key order of an `OrderedDict`."""
+    order, leaves = list(_by_path(layout)), _by_path(result)
+    if order == list(leaves) or set(order) != set(leaves):
+        return result
+    return keras.tree.pack_sequence_as(layout, [leaves[path] for path in order])
+
+
+def _by_path(structure: Any) -> dict[tuple, Any]:
+    return {tuple(path): leaf for path, leaf in keras.tree.flatten_with_path(structure)}
 
 
 def _apply_extras(
@@ -82,7 +99,8 @@ def _apply_extras(
             variable = written[which]
             if current_scope() is None:  # Otherwise this is not yet the real write.
                 value = backend.agree_across_replicas(variable, exact_value(variable), value)
-            variable.assign(value)
+            with no_autocast():
+                variable.assign(value)
         elif kind == "mask":
             set_mask(outputs[which], value)
         else:
@@ -119,7 +137,9 @@ def check_same_outputs(results: dict[str, Any], are_alike: Callable[[Any, Any], 
             f"The branches differ in structure: {a_name} gives {a_text} and {b_name} gives "
             f"{b_text}. {fix}"
         ) from error
-    pairs = zip(keras.tree.flatten_with_path(a), keras.tree.flatten(b), strict=True)
+    pairs = zip(
+        keras.tree.flatten_with_path(a), keras.tree.flatten(_in_order_of(a, b)), strict=True
+    )
     differences = [
         f"output{path_text(path)} is {_shape_and_dtype(x)} from {a_name} and "
         f"{_shape_and_dtype(y)} from {b_name}"

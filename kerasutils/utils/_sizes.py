@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import keras
 import numpy as np
 
 from kerasutils.backends import backend, owner_of
@@ -75,19 +76,28 @@ def complete_split(total: Size, axis: int, sizes: list[Size]) -> list[Size]:
             )
     elif total is None:
         return [None if _is_rest(size) else size for size in sizes]
-    return [total // given if _is_rest(size) else size for size in sizes]
+    return [backend.divide(total, given) if _is_rest(size) else size for size in sizes]
 
 
-def read_pad_value(value: Any, only_numbers: bool) -> Any:
+def read_pad_value(value: Any, x: Tensor) -> Any:
     """Give a Python number, or else a scalar tensor, whose gradient must survive."""
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool | int | float):
-        return value
+        return _fitted(value, keras.backend.standardize_dtype(x.dtype))
     description = owner_of(value).describe(value)
-    if only_numbers or description is None or description.shape != () or is_keras_tensor(value):
+    if description is None or description.shape != () or is_keras_tensor(x, value):
         raise TypeError(f"`value` must be a number. Received: {summarize(value)}.")
     return as_tensor(value, "value")
+
+
+def _fitted(value: float, dtype: str) -> float:
+    """Give a number that every backend converts to `dtype` alike."""
+    if "int" in dtype and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        raise ValueError(f"`value` is {value}, which {dtype} cannot hold. Cast `x` first.")
+    if dtype in ("float16", "float32") and abs(value) > float(np.finfo(dtype).max):
+        return math.copysign(math.inf, value)
+    return value
 
 
 def crop_size(x: Tensor, axis: int, reference: Tensor) -> tuple[int, Size]:

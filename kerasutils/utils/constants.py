@@ -72,6 +72,8 @@ def _value_of(x: Any) -> np.ndarray | Unknown:
         return owner.value_of(x)
     if isinstance(x, bool | int | float | complex | str | bytes):
         return np.asarray(x)
+    if hasattr(x, "as_list"):  # A tensor's `shape`, which is a tuple on the other backends.
+        return Unknown("its rank is dynamic") if x.rank is None else _value_of(x.as_list())
     if not isinstance(x, list | tuple):
         raise TypeError(
             "`x` must be a Python value, an array, a tensor or a variable, or a list or tuple of "

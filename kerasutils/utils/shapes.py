@@ -145,7 +145,7 @@ def pad_to_multiple(x: Tensor, axis: int, multiple: int, value: Any = 0) -> Tens
     sizes = sizes_of(x)
     axis = as_axis(axis, len(sizes))
     multiple = as_int(multiple, "multiple", minimum=1)
-    value = read_pad_value(value, only_numbers=is_keras_tensor(x))
+    value = read_pad_value(value, x)
     if is_keras_tensor(x):
         return PadToMultiple(axis=axis, multiple=multiple, value=value)(x)
     if multiple == 1 or (backend.is_fixed(sizes[axis]) and sizes[axis] % multiple == 0):

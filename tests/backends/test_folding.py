@@ -42,6 +42,8 @@ FOLDS = {
     "renamed attribute": (lambda x, flag: tf.squeeze([[[7]]], 0), [[7]]),
     "strings": (lambda x, flag: tf.strings.length(tf.strings.join(["a", "bc"])), 3),
     "data-dependent size": (lambda x, flag: tf.size(tf.unique([1, 1, 2]).y), 2),
+    "large data": (lambda x, flag: tf.math.segment_sum([500_000, 2], [0, 1])[0], 500_000),
+    "root": (lambda x, flag: tf.sqrt(tf.cast(tf.shape(x), tf.float32))[2], 2),
     "denormals": (lambda x, flag: tf.equal(1e-40, 0.0), None),
     "slice": (lambda x, flag: tf.shape(x)[1], 3),
     "product": (lambda x, flag: tf.reduce_prod(tf.shape(x)[1:]), 12),

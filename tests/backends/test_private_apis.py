@@ -85,3 +85,29 @@ def test_the_placeholder_for_none_is_found():
     Fn(lambda x: seen.add((keras_internals.placeholder_size(), len(x))) or x)(keras.Input((1,)))
     assert seen == {(83, 83), (89, 89)}
     assert keras_internals.placeholder_size() is None
+
+
+def test_autocast_can_be_left(mixed_precision):
+    def dtypes(x):
+        with keras_internals.no_autocast():
+            seen.append(weight.dtype)
+        seen.append(weight.dtype)
+        return x
+
+    layer, seen = Fn(dtypes), []
+    weight = layer.add_weight(shape=())
+    layer(ops.ones(1))
+    assert seen[-2:] == ["float32", "bfloat16"]
+
+
+@pytest.mark.backends("torch")
+def test_torchs_transforms_are_recognised(torch):
+    from kerasutils.backends.torch.internals import in_transform, is_batched
+
+    def look(x):
+        seen.append((in_transform(), is_batched(x)))
+        return x
+
+    seen = []
+    torch.vmap(look)(look(torch.ones(2)))
+    assert seen == [(False, False), (True, True)]

@@ -19,6 +19,7 @@ RECORDERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch.compile reads it, and hides this.
 @pytest.mark.parametrize("recorder", RECORDERS)
 def test_recording_keeps_both_branches(torch, recorder):
     a, b = keras.layers.Dense(2), keras.layers.Dense(2)

@@ -216,3 +216,37 @@ def test_a_layer_may_hold_a_large_sparse_matrix(export):
     a, inputs = ku.sparse.convert_to_sparse(dense), keras.Input(batch_shape=x.shape)
     model = keras.Model(inputs, Fn(lambda x: ku.sparse.spmm(a, x))(inputs))
     assert_close(export(model, x, dynamic_axes={0: None})(x), dense @ x, 1e-4)
+
+
+def test_an_image_model_with_pooling(export):
+    inputs, x = keras.Input((None, None, 2)), randn(1, 9, 7, 2)
+    pooled = keras.layers.MaxPooling2D()(keras.layers.Conv2D(2, 3)(inputs))
+    model = keras.Model(inputs, keras.layers.GlobalAveragePooling2D()(pooled))
+    assert_close(export(model, randn(2, 6, 6, 2))(x), model(x), 1e-4)
+
+
+def test_a_sequential_model_takes_the_ids_of_its_example(export):
+    def add_positions(x):
+        return x + ops.arange(ku.shape_list(x)[1], dtype="float32")[:, None]
+
+    model = keras.Sequential([keras.layers.Embedding(9, 2), Fn(add_positions)])
+    model.build((None, None))
+    ids = np.int32([[3, 0, 8, 1, 1]])
+    assert_close(export(model, np.int32([[1, 2], [3, 4]]))(ids), model(ids))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("masked", [False, True])
+def test_causal_attention_at_any_length(export, masked):
+    inputs, ids = keras.Input((None,), dtype="int32"), np.int32([[3, 8, 1, 1, 0]])
+    x = keras.layers.Embedding(9, 4, mask_zero=masked)(inputs)
+    model = keras.Model(inputs, keras.layers.MultiHeadAttention(2, 2)(x, x, use_causal_mask=True))
+    assert_close(export(model, np.int32([[1, 2, 0], [3, 4, 5]]))(ids), model(ids), 1e-4)
+
+
+def test_pairs_of_inputs_are_tied_apart(export):
+    inputs = [keras.Input((None,)) for _ in range(4)]
+    a, b, c, d = inputs
+    model = keras.Model(inputs, ops.sum(a * c, 1) + ops.sum(b * d, 1))
+    x = [randn(2, length) for length in (4, 7, 4, 7)]
+    assert_close(export(model, [randn(2, 3)] * 4)(x), model(x))

@@ -235,3 +235,70 @@ def test_layers_train_on_a_gpu_with_no_setting(wrap):
     model.compile("sgd", "mse")
     model.fit(X, X, verbose=0)
     assert {ku.device_of(x) for x in (model(X), *model.weights)} == {ku.default_device()}
+
+
+WRAP = {
+    "Cond": lambda layer: lambda x: layers.Cond(layer)(x, pred=ops.sum(x**2) >= 0),
+    "StochasticDepth": lambda layer: layers.StochasticDepth(layer, 0.5),
+    "WarmupGate": lambda layer: layers.WarmupGate(layer, 0),
+    "Windowed": lambda layer: layers.Windowed(layer, 2),
+}
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.keras")
+    return keras.saving.load_model(folder / "model.keras")
+
+
+@pytest.mark.parametrize("name", WRAP)
+def test_a_wrapped_layer_may_be_used_outside_too(name, tmp_path):
+    dense, inputs, x = Dense(3), keras.Input((2, 3)), randn(4, 2, 3)
+    model = keras.Model(inputs, WRAP[name](dense)(dense(inputs)))
+    assert_close(reloaded(model, tmp_path)(x), model(x))
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class AddsItsMask(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_masking = True
+
+    def call(self, x, mask=None):
+        return x + ops.cast(mask, x.dtype)[..., None]
+
+
+@pytest.mark.parametrize("name", ["Cond", "StochasticDepth", "WarmupGate"])
+def test_a_wrapped_layer_may_need_its_mask(name, tmp_path):
+    inputs, x = keras.Input((2, 1)), np.float32([[[5], [0]]])
+    model = keras.Model(inputs, WRAP[name](AddsItsMask())(keras.layers.Masking()(inputs)))
+    expected = np.float32([[[6], [0]]]) + x * (name == "StochasticDepth")
+    assert_close(reloaded(model, tmp_path)(x), expected)
+
+
+def test_a_variable_predicate_stays_live_in_a_functional_model_and_is_saved(tmp_path):
+    flag, inputs = keras.Variable(False, dtype="bool", trainable=False), keras.Input((3,))
+    model = keras.Model(inputs, layers.Cond(Rescaling(2))(inputs, pred=flag))
+    assert_close(model.predict_on_batch(X), X)
+    flag.assign(True)
+    assert_close(model.predict_on_batch(X), X * 2)
+    assert_close(reloaded(model, tmp_path)(X), X * 2)
+
+
+def test_a_numpy_bool_counts_as_a_python_one():
+    assert layers.Cond(Dense(2), Dense(5))(X, np.prod(X.shape) > 4).shape[1] == 2
+
+
+def test_a_skipped_float8_layer_keeps_its_scales():
+    dense, inputs = Dense(3), keras.Input((3,))
+    model = keras.Model(inputs, layers.Cond(dense)(inputs, pred=ops.sum(inputs) > 0))
+    dense.quantize("float8")
+    model.compile("sgd", "mse")
+    before = dense.get_weights()
+    model.train_on_batch(-X, X)
+    assert_close(dense.get_weights(), before)
+
+
+@pytest.mark.parametrize("seed", [-1, 2**31])
+def test_a_seed_that_some_backend_would_refuse_is_refused_at_once(seed):
+    with pytest.raises(ValueError, match="`seed` must be"):
+        layers.StochasticDepth(Dense(3), 0.5, seed=seed)

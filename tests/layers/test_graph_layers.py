@@ -68,3 +68,16 @@ def test_a_whole_graph_trains_through_a_generator(jit):
         "loss"
     ]
     assert last < first
+
+
+def test_a_wrong_width_or_number_of_values_is_refused():
+    x, indices, values, _ = graph(5)
+    inputs = [keras.Input((3,)), keras.Input((2,), dtype="int32"), keras.Input(())]
+    model = keras.Model(inputs, layers.GraphConv(2)(inputs))
+    with pytest.raises(ValueError, match="expected shape"):
+        model.layers[-1]([x[:, :2], indices, values])
+    # After two sizes, TensorFlow traces with unknown ones.
+    for edges in (2, 3):
+        model.predict_on_batch([x, indices[:edges], values[:edges]])
+    with pytest.raises(Exception, match=r"(?i)shape"):
+        model.predict_on_batch([x, indices, values[:1]])

@@ -67,3 +67,11 @@ def test_it_works_inside_a_layer_with_unknown_sizes_and_on_an_empty_batch():
 def test_bad_arguments_are_refused(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
+def test_a_model_whose_layers_take_no_mask_sees_zeros():
+    layer = layers.Windowed(keras.Sequential([keras.layers.Conv1D(2, 3, padding="same")]), 4)
+    x, mask = randn(2, 6, 3), np.arange(6) < np.array([[3], [5]])
+    loud = np.where(mask[..., None], x, np.float32(100))
+    assert_close(layer(loud, mask=mask), layer(x, mask=mask))

@@ -31,7 +31,7 @@ def matrices(draw, square=False):
 @pytest.fixture
 def _native_at_any_size(monkeypatch):
     if BACKEND != "torch":
-        monkeypatch.setattr(f"kerasutils.backends.{BACKEND}.sparse.MIN_NATIVE_ENTRIES", 3)
+        monkeypatch.setattr(f"kerasutils.backends.{BACKEND}.sparse.MIN_NATIVE_ENTRIES", 4)
     if BACKEND == "tensorflow":
         monkeypatch.setattr("kerasutils.backends.tensorflow.sparse.BLOCK", 3)
 
@@ -207,6 +207,61 @@ def test_a_large_matrix_trains_inside_a_branch(jit, is_sorted):
     assert_close(project.kernel, kernel - mixed.T @ mixed @ kernel / 300, 1e-4)
 
 
+@native
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_kept_tensor_is_differentiable_in_a_branch(compiled):
+    a, x = SparseTensor(INDICES, VALUES, (4, 4)), np.abs(randn(4, 2))
+
+    def function(x):
+        def both():
+            return ops.sum(sparse.spmm(a, x)) + ops.sum(sparse.sampling_dot(x, x, a).values)
+
+        return smart_cond(ops.sum(x) > 0, both, lambda: ops.sum(x))
+
+    expected = DENSE.sum(0)[:, None] + (DENSE + DENSE.T) @ x
+    assert_close(gradients(function, x, compiled=compiled), [expected])
+
+
+@pytest.mark.backends("tensorflow")
+@native
+def test_a_kept_tensor_is_differentiable_in_a_loop_of_a_plain_graph(tf):
+    a, x = SparseTensor(INDICES, VALUES, (4, 4)), tf.ones((4, 1))
+
+    @tf.function(autograph=False)
+    def gradient(x):
+        return tf.gradients(ops.fori_loop(0, 2, lambda _, h: sparse.spmm(a, h), x), x)[0]
+
+    assert_close(gradient(x), (DENSE @ DENSE).sum(0)[:, None])
+
+
+@native
+def test_products_work_in_a_vectorized_map():
+    a, x = SparseTensor(INDICES, VALUES, (4, 4)), randn(3, 4, 2)
+    got = ops.vectorized_map(lambda x: sparse.spmm(a, x), ops.convert_to_tensor(x))
+    assert_close(got, DENSE @ x)
+
+
+def test_a_kept_tensor_follows_its_weight():
+    layer = Fn(lambda x: sparse.spmm(a, x))
+    weight = layer.add_weight(shape=(2,), initializer="ones")
+    a, inputs = SparseTensor([[0, 1], [1, 0]], weight, (2, 2)), keras.Input(batch_shape=(2, 1))
+    model = keras.Model(inputs, layer(inputs))
+    model.compile(keras.optimizers.SGD(0.125), "mse")
+    model.train_on_batch(np.float32([[1], [2]]), np.zeros((2, 1), "float32"))
+    assert_close(a.values, np.float32([0.5, 0.875]))
+
+
+@pytest.mark.backends("torch")
+def test_gradients_reach_a_converted_variable_and_outlive_inference_mode(torch):
+    weight, a = keras.Variable(np.float32([[0, 2]])), SparseTensor(INDICES, VALUES, (4, 4))
+    with torch.inference_mode():
+        sparse.softmax(a)
+    scale = sparse.convert_to_sparse(weight).values
+    sparse.softmax(sparse.map_values(lambda v: v * scale, a)).values[1].backward()
+    share = scipy.special.expit(-4)
+    assert_close(weight.value.grad, np.float32([[0, -2 * share * (1 - share)]]))
+
+
 def test_sums_do_not_saturate_in_bfloat16_and_integers_stay_exact():
     indices = np.stack([np.zeros(1024, int), np.arange(1024)], 1)
     a = SparseTensor(indices, ops.ones(1024, "bfloat16"), (1, 1024))
@@ -232,6 +287,7 @@ def test_nothing_builds_the_dense_matrix():
         (lambda a: sparse.sampling_dot(randn(4, 2), randn(4, 3), a), ValueError, r"\(4, k\) and"),
         (lambda a: sparse.structured_add(a, randn(5)), ValueError, "each of the 4 columns"),
         (lambda a: sparse.map_values(ops.sum, a), ValueError, r"shape \(5,\)"),
+        (lambda a: sparse.structured_pow(sparse.convert_to_sparse([2]), -1), ValueError, "Cast"),
         (lambda a: sparse.softmax(sparse.random((2, 2, 2), 1)), ValueError, "rank 2"),
         (lambda a: sparse.normalize_adjacency(sparse.random((2, 3), 1)), ValueError, "square"),
     ],

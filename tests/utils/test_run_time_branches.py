@@ -1,11 +1,14 @@
 """Predicates known only at run time, against a plain `if`."""
 
+from collections import OrderedDict
+
 import keras
 import numpy as np
 import pytest
 from keras import ops
 
 import kerasutils as ku
+from kerasutils.backends.keras_internals import get_mask, no_autocast
 from tests.helpers import BACKEND, Fn, assert_close, counter, gradients, randn
 
 X = np.abs(randn(4, 3)) + 1
@@ -114,7 +117,8 @@ class Stateful(keras.Layer):
 
         def inner():
             self.a.assign(self.a * 3 + self.b)
-            self.exact.assign(2.002)
+            with no_autocast():  # Keras 3.12 would round this write under a plain `if` too.
+                self.exact.assign(2.002)
             keras.random.normal((), seed=self.seeds)
             return self.norm(x, training=True)
 
@@ -145,6 +149,51 @@ def test_state_follows_a_plain_if(mode):
 
 def test_state_follows_a_plain_if_under_mixed_precision(mode, mixed_precision):
     assert_state_follows_a_plain_if(mode, 3e-2)
+
+
+def test_outputs_and_masks_are_paired_by_key(mode):
+    masking = keras.layers.Masking()
+
+    def call(x):
+        out = ku.smart_cond(
+            ops.sum(x) > 0,
+            lambda: OrderedDict(a=masking(x), b=x[:, :1] * 2),
+            lambda: OrderedDict(b=x[:, :1] * 20, a=masking(x * 10)),
+        )
+        return out["a"], out["b"], get_mask(out["a"])
+
+    x = np.float32([[[-1], [0]]])
+    assert_close(mode(Fn(call, masking))(x), (x * 10, x[:, :1] * 20, np.array([[True, False]])))
+
+
+@pytest.mark.backends("tensorflow", "jax", reason="torch runs a plain `if`")
+def test_a_variable_made_from_a_value_in_a_branch_is_explained():
+    def function(x):
+        return ku.smart_cond(ops.sum(x) > 0, lambda: x * keras.Variable(2.0), lambda: x)
+
+    with pytest.raises(ValueError, match="before the conditional"):
+        gradients(function, X, compiled=True)
+
+
+def test_layers_first_built_by_predict_keep_real_weights():
+    class Lazy(keras.Model):
+        def build(self, shape):
+            self.a, self.b = keras.layers.Dense(3), keras.layers.Dense(3)
+
+        def call(self, x):
+            return ku.smart_cond(ops.sum(x) > 0, lambda: self.a(x), lambda: self.b(x))
+
+    model = Lazy()
+    both = model.predict(np.concatenate([X, -X]), batch_size=4, verbose=0)
+    assert_close(both, ops.concatenate([model.a(X), model.b(-X)]))
+
+
+def test_each_example_takes_its_own_branch_in_a_vectorized_map():
+    def one(row):
+        return ku.smart_cond(ops.sum(row) > 0, lambda: row * 2, lambda: -row)
+
+    x = np.float32([[1, 2], [-3, -4]])
+    assert_close(ops.vectorized_map(one, ops.convert_to_tensor(x)), np.float32([[2, 4], [3, 4]]))
 
 
 def test_dropout_in_a_branch_draws_afresh(mode):

@@ -166,3 +166,21 @@ def test_unknown_sizes_in_a_graph(tf):
     assert crop(randn(4, 3), randn(2)).shape == (2, 3)
     with pytest.raises(tf.errors.InvalidArgumentError):
         crop(randn(4, 3), randn(5))
+
+
+@pytest.mark.parametrize("size", [4, 16, 100])
+def test_a_split_of_an_unknown_size_stays_unknown_inside_a_layer(size):
+    layer = Fn(lambda x: ku.split_dim(x, 1, (-1, size)))
+    assert layer(keras.Input((None, 2))).shape == (None, None, size, 2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("int32", -np.inf), ("int32", np.nan), ("uint8", 300)]
+)
+def test_a_pad_value_that_an_integer_cannot_hold_is_refused(dtype, value):
+    with pytest.raises(ValueError, match=f"{dtype} cannot hold"):
+        ku.pad_to_multiple(np.ones(1, dtype), 0, 2, value)
+
+
+def test_a_pad_value_beyond_a_floats_range_is_infinite():
+    assert to_numpy(ku.pad_to_multiple(np.ones(1, "float16"), 0, 2, -1e9)).tolist() == [1, -np.inf]

@@ -96,3 +96,7 @@ def test_new_weights_are_on_the_default_device():
 @pytest.mark.gpu
 def test_a_gpu_is_the_default_when_there_is_one():
     assert not ku.default_device().startswith("cpu")
+
+
+def test_a_tensors_shape_is_a_known_value():
+    assert ku.constant_value(ops.ones((2, 3)).shape).tolist() == [2, 3]

@@ -92,10 +92,7 @@ class JaxBackend(Backend):
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
         from kerasutils.backends.jax import export
 
-        return {
-            "tf_saved_model": [export.write_saved_model],
-            "onnx": [export.write_onnx, export.write_onnx_without_control_flow],
-        }
+        return {"tf_saved_model": [export.write_saved_model], "onnx": export.ONNX_WRITERS}
 
     def load_export(self, path: Path) -> Callable[[Any], Any]:
         return saved_model.load(path)

@@ -71,6 +71,12 @@ class TensorFlowBackend(Backend):
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
         return tf.reshape(x, sizes)
 
+    def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
+        if len(sizes) > 1:
+            return super().split_axis(x, axis, sizes)
+        # The graph optimizer drops a reshape that keeps the rank, and its check with it.
+        return tf.squeeze(super().split_axis(x, axis, [*sizes, 1]), axis + 1)
+
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
         widths = [[0, 0] for _ in x.shape]
         widths[axis][1] = size - self.sizes(x)[axis]

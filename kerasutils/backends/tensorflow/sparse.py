@@ -4,7 +4,7 @@ XLA does not compile the compressed-row kernel, so there the entries are taken a
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -21,33 +21,65 @@ MIN_NATIVE_ENTRIES = 20_000
 BLOCK = 2048  # Entries whose gathered rows still fit the cache.
 
 
-def _spmm(pattern: Pattern, values: Tensor, x: Tensor, transpose: bool, xla: bool) -> Tensor:
+class _Matrix(NamedTuple):
+    """All that the kernels read of a pattern, made before a gradient can ask for it."""
+
+    shape: tuple[Size, ...]
+    rows: Tensor
+    columns: Tensor
+    # The entries' order by row, or None if they have it, and their indices in it. Not under XLA.
+    by_row: tuple[Tensor | None, Tensor] | None
+
+    @classmethod
+    def of(cls, pattern: Pattern) -> "_Matrix":
+        by_row = None if xla_context() else pattern.cached("by_row", lambda: _sort(pattern))
+        return cls(pattern.shape, *_here((pattern.coordinates(0), pattern.coordinates(1), by_row)))
+
+
+def _here(tensors: Any) -> Any:
+    """Capture eager tensors into the graph: the gradient of a branch or a loop cannot do so."""
+    if tf.executing_eagerly():
+        return tensors
+    return tf.nest.map_structure(lambda x: None if x is None else tf.identity(x), tensors)
+
+
+def _sort(pattern: Pattern) -> tuple[Tensor | None, Tensor]:
+    rows = pattern.coordinates(0)
+    if pattern.is_known:
+        order = pattern.row_form().order
+    else:
+        is_sorted = tf.reduce_all(rows[1:] >= rows[:-1])
+        order = tf.cond(is_sorted, lambda: tf.range(rows.shape[0]), lambda: tf.argsort(rows))
+    indices = pattern.indices if order is None else tf.gather(pattern.indices, order)
+    return order, tf.cast(indices, tf.int64)
+
+
+def _spmm(a: _Matrix, values: Tensor, x: Tensor, transpose: bool = False) -> Tensor:
     @tf.custom_gradient
     def product(values: Tensor, x: Tensor) -> tuple[Tensor, Callable]:
         def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
             grad = tf.convert_to_tensor(grad)
             left, right = (x, grad) if transpose else (grad, x)
-            by_values = _sampled(pattern, left, right, xla)
-            return by_values, _spmm(pattern, values, grad, not transpose, xla)
+            return _sampled(a, left, right), _spmm(a, values, grad, not transpose)
 
-        multiply = _multiply_in_blocks if xla else _multiply_compressed
-        return multiply(pattern, values, x, transpose), backward
+        multiply = _multiply_compressed if a.by_row else _multiply_in_blocks
+        return multiply(a, values, x, transpose), backward
 
     return product(values, x)
 
 
-def _sampled(pattern: Pattern, x: Tensor, y: Tensor, xla: bool) -> Tensor:
+def _sampled(a: _Matrix, x: Tensor, y: Tensor) -> Tensor:
     @tf.custom_gradient
     def product(x: Tensor, y: Tensor) -> tuple[Tensor, Callable]:
         def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
             grad = tf.convert_to_tensor(grad)
-            return _spmm(pattern, grad, y, False, xla), _spmm(pattern, grad, x, True, xla)
+            return _spmm(a, grad, y), _spmm(a, grad, x, transpose=True)
 
         def dots(at: list[Tensor]) -> Tensor:
             terms = tf.gather(x, at[0]) * tf.gather(y, at[1])
             return tf.linalg.matvec(terms, tf.ones(x.shape[1], x.dtype))  # Faster than a sum.
 
-        blocks, rest = _blocks([pattern.coordinates(0), pattern.coordinates(1)])
+        blocks, rest = _blocks([a.rows, a.columns])
         whole = tf.map_fn(dots, blocks, fn_output_signature=x.dtype)
         return tf.concat([tf.reshape(whole, [-1]), dots(rest)], 0), backward
 
@@ -55,44 +87,34 @@ def _sampled(pattern: Pattern, x: Tensor, y: Tensor, xla: bool) -> Tensor:
 
 
 def _blocks(vectors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Cut each vector into a matrix of whole blocks, and the rest."""
-    count = vectors[0].shape[0] // BLOCK
+    """Cut each vector into a matrix of whole blocks, and a rest that is never empty."""
+    count = (vectors[0].shape[0] - 1) // BLOCK
     blocks = [tf.reshape(vector[: count * BLOCK], (count, BLOCK)) for vector in vectors]
     return blocks, [vector[count * BLOCK :] for vector in vectors]
 
 
-def _multiply_in_blocks(pattern: Pattern, values: Tensor, x: Tensor, transpose: bool) -> Tensor:
+def _multiply_in_blocks(a: _Matrix, values: Tensor, x: Tensor, transpose: bool) -> Tensor:
     def add(total: Tensor, entries: list[Tensor]) -> Tensor:
         rows, columns, values = entries
         terms = tf.gather(x, columns) * values[:, None]
         return tf.tensor_scatter_nd_add(total, rows[:, None], terms)
 
-    rows, columns = pattern.coordinates(int(transpose)), pattern.coordinates(1 - transpose)
+    rows, columns = (a.columns, a.rows) if transpose else (a.rows, a.columns)
     blocks, rest = _blocks([rows, columns, values])
-    return add(
-        tf.foldl(add, blocks, tf.zeros((pattern.shape[transpose], x.shape[1]), x.dtype)), rest
-    )
+    zeros = tf.zeros((a.shape[transpose], x.shape[1]), x.dtype)
+    return add(tf.foldl(add, blocks, zeros), rest)
 
 
-def _multiply_compressed(pattern: Pattern, values: Tensor, x: Tensor, transpose: bool) -> Tensor:
+def _multiply_compressed(a: _Matrix, values: Tensor, x: Tensor, transpose: bool) -> Tensor:
     # The kernel checks the range of the indices, but takes their order by row on trust.
-    indices = pattern.cached("int64", lambda: tf.cast(pattern.indices, tf.int64))
-
-    def reordered(order: Tensor) -> tuple[Tensor, Tensor]:
-        return tf.gather(indices, order), tf.gather(values, order)
-
-    if pattern.is_known:
-        order = pattern.row_form().order
-        entries = (indices, values) if order is None else reordered(order)
-    else:
-        rows = pattern.coordinates(0)
-        is_sorted = tf.reduce_all(rows[1:] >= rows[:-1])
-        entries = tf.cond(is_sorted, lambda: (indices, values), lambda: reordered(tf.argsort(rows)))
+    assert a.by_row is not None
+    order, indices = a.by_row
+    values = values if order is None else tf.gather(values, order)
     matrix = tf.raw_ops.SparseTensorToCSRSparseMatrix(
-        indices=entries[0], values=entries[1], dense_shape=pattern.shape
+        indices=indices, values=values, dense_shape=a.shape
     )
     product = tf.raw_ops.SparseMatrixMatMul(a=matrix, b=x, transpose_a=transpose)
-    return tf.ensure_shape(product, (pattern.shape[transpose], x.shape[1]))
+    return tf.ensure_shape(product, (a.shape[transpose], x.shape[1]))
 
 
 def _goes_native(pattern: Pattern, *operands: Tensor) -> bool:
@@ -120,12 +142,12 @@ class TensorFlowKernels(SparseKernels):
 
     def spmm(self, pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
         if _goes_native(pattern, values, x):
-            return _spmm(pattern, values, x, False, xla=xla_context() is not None)
+            return _spmm(_Matrix.of(pattern), *_here((values, x)))
         return super().spmm(pattern, values, x)
 
     def sampled(self, pattern: Pattern, x: Tensor, y: Tensor) -> Tensor:
         if _goes_native(pattern, x, y):
-            return _sampled(pattern, x, y, xla=xla_context() is not None)
+            return _sampled(_Matrix.of(pattern), *_here((x, y)))
         return super().sampled(pattern, x, y)
 
     def to_native(self, pattern: Pattern, values: Tensor, is_canonical: bool) -> Any:

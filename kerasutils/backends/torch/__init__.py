@@ -1,5 +1,6 @@
 """torch."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import Backend, unknown_variable
 from kerasutils.backends.torch import shapes
-from kerasutils.backends.torch.internals import is_fake, is_tracing
+from kerasutils.backends.torch.internals import is_batched, is_fake, is_tracing
 from kerasutils.backends.types import Description, ExportJob, Size, Tensor, Unknown
 
 _Tensor = torch.Tensor
@@ -27,6 +28,10 @@ def is_recording() -> bool:
 def _holds_dummy_data() -> bool:
     # When an op has no meta kernel, Keras infers shapes by running the layer on real ones.
     return in_shape_inference() and not ops.zeros(()).is_meta
+
+
+def _stands_in(x: Tensor) -> bool:
+    return is_fake(x) or is_batched(x)
 
 
 class TorchBackend(Backend):
@@ -83,6 +88,9 @@ class TorchBackend(Backend):
         # Rounded up, both placeholders could come to the same number, and pass for a fixed size.
         return size * multiple if shapes.is_placeholder(size) else super().round_up(size, multiple)
 
+    def divide(self, size: Size, divisor: Size) -> Size:
+        return shapes.divide(size, divisor)
+
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
         return shapes.pad_axis(x, axis, size, value)
 
@@ -128,11 +136,17 @@ class TorchBackend(Backend):
 
     def is_traced(self, pred: Tensor) -> bool:
         # `torch.compile` needs nothing: it leaves an `if` on a tensor to Python.
-        return is_recording() or pred.is_meta or (not is_compiling() and is_fake(pred))
+        return is_recording() or pred.is_meta or (not is_compiling() and _stands_in(pred))
 
     def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
         # `ops.where` would narrow 64-bit results.
         return super().select(pred, a, b) if a.dtype is _BOOL else torch.where(pred, a, b)
+
+    def outside_trace(self) -> contextlib.AbstractContextManager:
+        # What is made here is kept, and autograd refuses a tensor from inference mode.
+        if not is_compiling() and torch.is_inference_mode_enabled():
+            return torch.inference_mode(False)
+        return contextlib.nullcontext()
 
     def omits_unused_gradients(self) -> bool:
         return torch.is_grad_enabled() and not is_recording()

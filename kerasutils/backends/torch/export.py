@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import keras
 import torch
 
 from kerasutils.backends.extras import require
+from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.torch import internals
 from kerasutils.backends.types import ExportJob, Tensor
 
@@ -43,8 +44,21 @@ def _program(job: ExportJob) -> torch.export.ExportedProgram:
     for example, x in zip(examples, job.inputs, strict=True):
         dynamic[example] = dict.fromkeys(x.symbols, torch.export.Dim.DYNAMIC)
     inputs = examples if job.format == "onnx" else job.pack(examples)
-    with internals.sizes_may_be_1(), torch.no_grad():
+    with internals.sizes_may_be_1(), torch.no_grad(), _no_input_specs(job.model):
         return torch.export.export(_Inference(job), (inputs,), dynamic_shapes=dynamic)
+
+
+@contextlib.contextmanager
+def _no_input_specs(model: keras.Layer) -> Iterator[None]:
+    """Skip Keras's checks, which the example has passed. In Keras 3.12 they fix every size."""
+    specs = [(layer, layer.input_spec) for layer in flatten_layers(model) if layer.input_spec]
+    try:
+        for layer, _ in specs:
+            layer.input_spec = None
+        yield
+    finally:
+        for layer, spec in specs:
+            layer.input_spec = spec
 
 
 def write_program(job: ExportJob) -> None:

@@ -14,6 +14,13 @@ def is_placeholder(size: Size) -> bool:
     return placeholder is not None and size > 0 and size % placeholder == 0
 
 
+def divide(size: Size, divisor: Size) -> Size:
+    quotient = size // divisor
+    if is_placeholder(size) and not is_placeholder(divisor) and not is_placeholder(quotient):
+        return size  # Rounded down, both placeholders could come to one number, and look fixed.
+    return quotient
+
+
 def _resized(x: Tensor, axis: int, sizes: list[Size]) -> tuple:
     return (*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 

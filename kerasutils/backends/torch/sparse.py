@@ -8,6 +8,7 @@ import torch
 from kerasutils.backends import backend
 from kerasutils.backends.pattern import Pattern, RowForm
 from kerasutils.backends.sparse import SparseKernels
+from kerasutils.backends.torch.internals import in_transform
 from kerasutils.backends.types import Size, Tensor
 
 
@@ -80,6 +81,8 @@ class _Sampled(torch.autograd.Function):
 
 def _goes_native(pattern: Pattern, x: Tensor) -> bool:
     if not pattern.is_known or backend.is_symbolic(x) or x.device != pattern.indices.device:
+        return False
+    if in_transform():
         return False
     # A compressed matrix cannot hold more entries than it has places, as duplicates might ask.
     fits = 0 < len(pattern.indices) <= pattern.shape[0] * pattern.shape[1] and x.numel() > 0

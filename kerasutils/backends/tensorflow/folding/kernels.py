@@ -21,6 +21,9 @@ _LOOP_OPS = frozenset({"Enter", "Exit", "LoopCond", "Merge", "NextIteration", "S
 # Ops whose output size depends on the data, but is bounded by the inputs' own sizes.
 _BOUNDED_PREFIXES = ("Unique", "Where", "ListDiff", "DynamicPartition")
 
+# The endings of the names of inputs whose values never set a size.
+_DATA_INPUTS = ("data", "params", "set1", "set2", "_values", "updates", "weights")
+
 
 class NotFoldable(Exception):
     """An op cannot be evaluated; `args[0]` is the `Unknown` that stands for its outputs."""
@@ -104,7 +107,13 @@ def _check_inferred_size(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> None:
     if op.type.startswith(_BOUNDED_PREFIXES):
         return
     sizes = [x.shape.num_elements() for x in inputs]
-    integers = [x.numpy() for x in inputs if x.dtype.is_integer]
+    arguments = op.op_def.input_arg
+    names = [a.name for a in arguments] if len(arguments) == len(inputs) else [""] * len(inputs)
+    integers = [
+        x.numpy()
+        for x, name in zip(inputs, names, strict=True)
+        if x.dtype.is_integer and not name.endswith(_DATA_INPUTS)
+    ]
     try:
         with tf.Graph().as_default():
             outputs = _call(op, [tf.constant(x.numpy(), x.dtype) for x in inputs])

@@ -284,6 +284,7 @@ RULES: dict[str, Rule] = {
     **_each("ConcatV2", moved, data=slice(-1)),
     **_each("Pack", moved, data=slice(None)),
     **_each("Abs Add AddV2 Cast Ceil Floor Maximum Minimum Neg Sign Square Sub", elementwise),
+    **_each("Exp Log Log1p Reciprocal Rint Round Rsqrt Sqrt", elementwise),
     **_each("Div FloorDiv FloorMod Mod RealDiv TruncateDiv TruncateMod", elementwise),
     **_each("Equal Greater GreaterEqual Less LessEqual LogicalNot NotEqual", elementwise),
     **_each("LogicalAnd Mul", elementwise, absorbing=0),
