@@ -141,7 +141,9 @@ def test_dynamic_axes_opens_the_axes_of_a_subclassed_model(export):
     assert_close(serve(randn(3, 6, 3)), randn(3, 6, 3).sum(1))
 
 
-def test_a_recurrent_layer_serves_a_batch_of_one(export):
+def test_a_recurrent_layer_serves_a_batch_of_one(export, format, request):
+    if format == "torch" and keras.__version__.startswith("3.12."):
+        request.applymarker(pytest.mark.xfail(reason="Keras 3.12's loop fixes the batch size"))
     model = keras.Sequential([keras.Input((2, 3)), GRU(2)])
     assert_close(export(model, randn(2, 2, 3))(randn(1, 2, 3)), to_numpy(model(randn(1, 2, 3))))
 
