@@ -104,3 +104,8 @@ def placeholder_size() -> int | None:
             return frame.f_locals["fill_value"]
         frame = frame.f_back
     return None
+
+
+def forget_global_seed_generator() -> None:
+    """Have the next unseeded draw make a new generator. Keras 3.12's `set_random_seed` does not."""
+    global_state.set_global_attribute("global_seed_generator", None)

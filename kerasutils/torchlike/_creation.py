@@ -9,7 +9,11 @@ import numpy as np
 from keras import ops
 
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import current_scope, in_shape_inference
+from kerasutils.backends.keras_internals import (
+    current_scope,
+    forget_global_seed_generator,
+    in_shape_inference,
+)
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike._conventions import NUMBERS, deliver, dtype_of, kind_of, read_dtype
 from kerasutils.utils import is_gpu_available, is_symbolic_tensor
@@ -145,6 +149,7 @@ def manual_seed(seed: int) -> keras.random.SeedGenerator:
     """
     seed = as_int(seed, "seed") % 2**31
     keras.utils.set_random_seed(seed)
+    forget_global_seed_generator()
     return keras.random.SeedGenerator(seed)
 
 

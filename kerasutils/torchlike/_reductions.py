@@ -59,7 +59,7 @@ def mean(
     (3,)
     """
     x = _floats(input, dtype, "mean")
-    result = ops.mean(x, _axes(dim, x), keepdim)
+    result = ops.mean(x, _axes(dim, x, keepdim), keepdim)
     return result if out is None else deliver(result, out)
 
 
@@ -100,24 +100,26 @@ def max(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) 
     return _extreme(input, dim, keepdim, out, largest=True)
 
 
-def _axes(dim: Any, x: Tensor) -> int | tuple[int, ...] | None:
-    if dim is None:
+def _axes(dim: Any, x: Tensor, keepdim: bool) -> int | tuple[int, ...] | None:
+    if dim is None and not keepdim:
         return None
-    if not isinstance(dim, list | tuple):
+    if dim is not None and not isinstance(dim, list | tuple):
         axis = read_dim(dim, x)
         return axis if len(x.shape) else None
-    axes = tuple(read_dim(each, x) for each in dim)
+    axes = [read_dim(each, x) for each in dim or ()]
     if len(set(axes)) < len(axes):
         raise ValueError(f"`dim` names a dimension twice. Received: {dim}.")
-    return axes if axes and len(x.shape) else None  # To torch, no dimension means all.
+    # To torch, no dimension means all. On torch, Keras 3.12 ignores `keepdims` without axes, and
+    # its `prod` removes them one by one: so name them all, last first.
+    return tuple(sorted(axes or range(len(x.shape)), reverse=True)) if len(x.shape) else None
 
 
 def _accumulate(reduce: Callable, input: Any, dim: Any, keepdim: bool, dtype: Any) -> Tensor:
     x = as_tensor(input, "input")
     if dtype is None and kind_of(x) == 2:
-        return reduce(x, _axes(dim, x), keepdim)
+        return reduce(x, _axes(dim, x, keepdim), keepdim)
     dtype = read_dtype(int if dtype is None else dtype)
-    return cast(reduce(cast(x, dtype), _axes(dim, x), keepdim), dtype)
+    return cast(reduce(cast(x, dtype), _axes(dim, x, keepdim), keepdim), dtype)
 
 
 def _floats(input: Any, dtype: Any, function: str) -> Tensor:

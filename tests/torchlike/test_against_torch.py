@@ -166,3 +166,10 @@ def test_a_tie_along_a_dim_sends_its_gradient_to_one_element():
 )
 def test_gradients_at_a_tie_are_as_documented(function, by_backend):
     assert gradients(function, np.float32([0]))[0].item() == by_backend[BACKEND]
+
+
+def test_reductions_over_several_dims():
+    x = torch.tensor(X)
+    assert_same(torchlike.prod(X, (0, 1)), x.prod(1).prod(0))
+    assert_same(torchlike.prod(X, keepdim=True), x.prod().reshape(1, 1, 1))
+    assert_same(torchlike.mean(X, keepdim=True), torch.mean(x, None, True))
