@@ -20,7 +20,7 @@ def cat(tensors: Any, dim: int = 0, *, out: Any = None) -> Tensor:
     (2, 4)
     """
     parts = _read_tensors(tensors)
-    ranks = {x.ndim for x in parts}
+    ranks = {len(x.shape) for x in parts}
     if len(ranks) > 1:
         # torch lets an empty vector join anything, as the start of a result that grows in a loop.
         parts = [x for x in parts if tuple(x.shape) != (0,)]

@@ -94,6 +94,17 @@ def every_call(t, x, y):
 X, Y = randn(2, 4, 3, 5)
 
 
+@each_call
+def test_every_function_takes_variables(name):
+    expected = CALLS[name](torch, torch.tensor(X), torch.tensor(Y), -1, True)
+    assert_same(CALLS[name](torchlike, keras.Variable(X), keras.Variable(Y), -1, True), expected)
+
+
+def test_the_other_functions_take_variables():
+    x, y = keras.Variable(X), keras.Variable(Y)
+    assert_close([torchlike.dot(x, y), torchlike.narrow_row_set(x, 0, 4, y)], [(X * Y).sum(-1), Y])
+
+
 def test_every_function_in_a_layer(compiled_mode):
     ours = compiled_mode(Fn(lambda inputs: every_call(torchlike, *inputs)))([X, Y])
     assert_same(ours, every_call(torch, torch.tensor(X), torch.tensor(Y)))

@@ -93,7 +93,8 @@ class TensorFlowBackend(Backend):
         self, x: Tensor, axis: int, keepdims: bool, largest: bool
     ) -> tuple[Tensor, Tensor]:
         if type(x) is not _EagerTensor or not x.dtype.is_floating:
-            return super().locate_extreme(x, axis, keepdims, largest)
+            # Keras reads `ndim`, which a `tf.Variable` lacks.
+            return super().locate_extreme(tf.convert_to_tensor(x), axis, keepdims, largest)
         # The portable steps, with less Python around each.
         extreme = (tf.reduce_max if largest else tf.reduce_min)(x, axis, keepdims=True)
         rank = tf.where(tf.math.is_nan(x), 2, tf.cast(tf.equal(x, extreme), tf.int32))
