@@ -14,6 +14,7 @@ from kerasutils.torchlike._conventions import (
     dtype_of,
     kind_of,
     operands,
+    refuse_untracked,
 )
 from kerasutils.utils._arguments import as_tensor, summarize
 
@@ -38,6 +39,8 @@ def sub(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Tensor:
     -19.0
     """
     a, b = operands(input, other)
+    if not (kind_of(a) or kind_of(b)):
+        raise TypeError("`sub` cannot take two bools. Use `keras.ops.logical_xor`.")
     result = ops.subtract(a, b if alpha == 1 else _scaled(b, alpha, a))
     return result if out is None else deliver(result, out)
 
@@ -122,7 +125,8 @@ def abs(input: Any, *, out: Any = None) -> Tensor:
     >>> float(torchlike.abs(torchlike.full((), -2.0)))
     2.0
     """
-    result = ops.absolute(as_tensor(input, "input"))
+    x = as_tensor(input, "input")
+    result = ops.absolute(x) if kind_of(x) else x
     return result if out is None else deliver(result, out)
 
 
@@ -138,6 +142,7 @@ def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> T
     if type(min) in NUMBERS and type(max) in NUMBERS and min < max and kind_of(result) == 2:
         result = ops.clip(result, min, max)
     else:
+        refuse_untracked(input, min, max)
         for bound, is_beyond in ((min, ops.less), (max, ops.greater)):
             if bound is not None:
                 result, bound = operands(result, bound)
@@ -154,6 +159,8 @@ def matmul(input: Any, other: Any, *, out: Any = None) -> Tensor:
     >>> tuple(torchlike.matmul(torchlike.ones(5, 2, 3), torchlike.ones(3)).shape)
     (5, 2)
     """
+    if type(input) is not type(other):
+        refuse_untracked(input, other)
     result = ops.matmul(as_tensor(input, "input"), as_tensor(other, "other"))
     return result if out is None else deliver(result, out)
 
@@ -164,6 +171,7 @@ def dot(input: Any, tensor: Any, *, out: Any = None) -> Tensor:
     >>> ku.constant_value(torchlike.dot(torchlike.ones(2, 3), torchlike.ones(2, 3))).tolist()
     [3.0, 3.0]
     """
+    refuse_untracked(input, tensor)
     a, b = as_tensor(input, "input"), as_tensor(tensor, "tensor")
     sizes = [x.shape[-1] for x in (a, b) if len(x.shape)]
     if len(sizes) < 2 or (all(map(backend.is_fixed, sizes)) and sizes[0] != sizes[1]):

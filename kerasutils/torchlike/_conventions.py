@@ -23,7 +23,10 @@ _ALIASES = {
 
 @functools.cache
 def _name(dtype: Any) -> str:
-    return keras.backend.standardize_dtype(dtype)
+    name = keras.backend.standardize_dtype(dtype)
+    if "complex" in name:  # Keras's ops would drop the imaginary part, each in its own way.
+        raise TypeError(f"torchlike does not compute with complex numbers. Received: {name}.")
+    return name
 
 
 def dtype_of(x: Tensor) -> str:
@@ -38,7 +41,7 @@ def read_dtype(dtype: Any) -> str:
         return backend.nearest_dtype(_name(_ALIASES.get(dtype, dtype)))
     except (TypeError, ValueError) as error:
         raise TypeError(
-            f'`dtype` must be one such as "float32". Received: {summarize(dtype)}.'
+            f'`dtype` must be a real one such as "float32". Received: {summarize(dtype)}.'
         ) from error
 
 
@@ -68,14 +71,31 @@ def operands(a: Any, b: Any) -> tuple[Any, Any]:
         and a.dtype == b.dtype
     ):
         return a, b
+    if type(b) in NUMBERS:
+        a = _operand(a, "input")
+        if type(a) in NUMBERS:
+            return ops.convert_to_tensor(a), b
+        return a if kind_of(a) == 2 else _towards(a, b), b
+    refuse_untracked(a, b)
     a, b = _operand(a, "input"), _operand(b, "other")
     if type(a) in NUMBERS and type(b) in NUMBERS:
         return ops.convert_to_tensor(a), b
     return _towards(a, b), _towards(b, a)
 
 
+def refuse_untracked(*values: Any) -> None:
+    """Refuse a variable beside a `KerasTensor`: a functional model has only its layers' weights."""
+    for x in values:
+        if type(x) is keras.KerasTensor and any(isinstance(v, keras.Variable) for v in values):
+            raise TypeError(
+                "A `keras.Variable` cannot be combined with a `KerasTensor`: the functional model "
+                "would neither track nor train it. Make the variable in a layer's `build`, and "
+                "use it in that layer's `call`."
+            )
+
+
 def _operand(x: Any, name: str) -> Any:
-    if isinstance(x, np.generic):
+    if isinstance(x, np.generic) and x.dtype.kind != "c":
         return x.item()
     return x if type(x) in NUMBERS else as_tensor(x, name)
 

@@ -16,6 +16,7 @@ from kerasutils.torchlike._conventions import (
     operands,
     read_dim,
     read_dtype,
+    refuse_untracked,
 )
 from kerasutils.utils._arguments import as_tensor, summarize
 from kerasutils.utils._operations import Operation, is_keras_tensor, register
@@ -134,6 +135,7 @@ def _floats(input: Any, dtype: Any, function: str) -> Tensor:
 
 def _extreme(input: Any, dim: Any, keepdim: bool, out: Any, largest: bool) -> Any:
     x = as_tensor(input, "input")
+    is_bool = not kind_of(x)
     is_pairwise = (
         dim is not None and not isinstance(dim, numbers.Integral) and owner_of(dim).is_tensor(dim)
     )
@@ -144,7 +146,12 @@ def _extreme(input: Any, dim: Any, keepdim: bool, out: Any, largest: bool) -> An
     if keepdim:
         raise TypeError("`keepdim` needs a `dim`.")
     if is_pairwise:
-        result = (ops.maximum if largest else ops.minimum)(*operands(x, dim))
+        refuse_untracked(input, dim)
+        a, b = operands(x, dim)
+        if is_bool and not kind_of(b):
+            result = (ops.logical_or if largest else ops.logical_and)(a, b)
+        else:
+            result = (ops.maximum if largest else ops.minimum)(a, b)
     else:
         _refuse_empty(x, tuple(x.shape))
         result = (ops.max if largest else ops.min)(x)

@@ -7,7 +7,7 @@ from keras import ops
 
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.torchlike._conventions import cast, deliver, dtype_of, read_dim
+from kerasutils.torchlike._conventions import cast, deliver, dtype_of, read_dim, refuse_untracked
 from kerasutils.utils import crop_like, merge_dims, split_dim
 from kerasutils.utils._arguments import as_axis, as_int, as_tensor, summarize
 from kerasutils.utils._operations import Operation, is_keras_tensor, register
@@ -44,7 +44,10 @@ def _read_tensors(tensors: Any) -> list[Tensor]:
         raise TypeError(f"`tensors` must be a list or a tuple. Received: {summarize(tensors)}.")
     if not tensors:
         raise ValueError("`tensors` is empty. Pass at least one tensor.")
-    return [as_tensor(x, "tensors") for x in tensors]
+    parts = [as_tensor(x, "tensors") for x in tensors]
+    if keras.KerasTensor in map(type, parts):
+        refuse_untracked(*tensors)
+    return parts
 
 
 def chunk(input: Any, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
@@ -103,6 +106,7 @@ def narrow_row_set(x: Any, start: int, stop: int, new: Any) -> Tensor:
     It is differentiable in `x` and `new`. Rows out of range raise, at run time if the number of
     rows is not known before.
     """
+    refuse_untracked(x, new)
     x, new = as_tensor(x, "x"), as_tensor(new, "new")
     start, stop = as_int(start, "start"), as_int(stop, "stop")
     rows = x.shape[0] if len(x.shape) else 0

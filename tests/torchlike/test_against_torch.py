@@ -139,6 +139,10 @@ def test_every_function_on_keras_tensors_saves_and_loads(tmp_path):
         lambda t, new: t.dot(new([1, 2], "int32"), new([3, 4], "int32")),
         lambda t, new: [t.full((2,), 3), t.full([1], 0.5), t.full((), 2.7, dtype=torch.int32)],
         lambda t, new: [
+            t.max(a := new([True, True, False], "bool"), b := new([True, False, False], "bool")),
+            *[t.min(a, b), t.max(b), *t.min(a, 0), t.max(b, new([0.5], "float32"))],
+        ],
+        lambda t, new: [
             t.zeros(2, 3),
             t.ones([2], dtype=torch.long),
             t.ones(size=(1,), device="cpu"),

@@ -97,6 +97,9 @@ def variable(*shape):
             "functional",
         ),
         (lambda: torchlike.ones(2, dtype="int32", requires_grad=True), TypeError, "float variable"),
+        (lambda: torchlike.sub(X > 0, X > 1), TypeError, "two bools"),
+        (lambda: torchlike.full((1,), 2.5, dtype="complex64"), TypeError, "a real one"),
+        (lambda: torchlike.mul(X, np.complex64(1j)), TypeError, "complex numbers"),
         (lambda: torchlike.zeros(None, 3), TypeError, "shape_list"),
         (lambda: torchlike.zeros(2, pin_memory=True), TypeError, "pin_memory"),
         (lambda: torchlike.zeros(2, device="moon"), ValueError, "`device`"),
@@ -113,6 +116,27 @@ def variable(*shape):
 def test_what_is_not_supported_raises(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+PAIRWISE = ["add", "sub", "mul", "div", "pow", "clamp", "min", "max", "matmul", "dot"]
+
+
+@pytest.mark.parametrize("name", [*PAIRWISE, "cat", "stack", "narrow_row_set"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_variable_that_a_functional_model_would_not_train_is_refused(name, order):
+    a, b = [keras.Input(batch_shape=(3, 3)), variable(3, 3)][::order]
+    arguments = {"cat": [[a, b]], "stack": [[a, b]], "narrow_row_set": [a, 0, 3, b]}
+    with pytest.raises(TypeError, match="neither track nor train"):
+        getattr(torchlike, name)(*arguments.get(name, [a, b]))
+
+
+@pytest.mark.parametrize(
+    "name", [*PAIRWISE, "sqrt", "rsqrt", "abs", "sum", "prod", "mean", "zeros_like"]
+)
+def test_complex_numbers_are_refused(name):
+    z = ops.convert_to_tensor(np.complex64([3j]))
+    with pytest.raises(TypeError, match="complex numbers"):
+        getattr(torchlike, name)(*[z] * (1 + (name in PAIRWISE)))
 
 
 class PortedAttention(keras.Layer):
