@@ -7,9 +7,11 @@ from keras import ops
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike._conventions import (
+    HALVES,
     NUMBERS,
     as_float,
     cast,
+    common_dtype,
     deliver,
     dtype_of,
     kind_of,
@@ -48,7 +50,25 @@ def sub(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Tensor:
 def _scaled(x: Any, alpha: Any, partner: Any) -> Any:
     if isinstance(alpha, float) and kind_of(x) < 2 and kind_of(partner) < 2:
         raise TypeError(f"With integer tensors, `alpha` must be an int. Received: {alpha}.")
-    return x * alpha if type(x) in NUMBERS else mul(x, alpha)
+    if not (kind_of(x) or kind_of(partner)):
+        return mul(x, bool(alpha))
+    if type(x) in NUMBERS:
+        return x * alpha
+    # The product may fit only the dtype of the result.
+    return mul(x if type(partner) in NUMBERS else cast(x, common_dtype(x, partner)), alpha)
+
+
+def _is_float32(x: Any) -> bool:
+    return type(x) not in NUMBERS and dtype_of(x) == "float32"
+
+
+def _is_half_by_scalar(a: Any, b: Any) -> bool:
+    """Whether torch multiplies or divides in float32, so that the scalar `b` is not rounded."""
+    return (
+        type(a) not in NUMBERS
+        and dtype_of(a) in HALVES
+        and (type(b) in NUMBERS or (not len(b.shape) and b.dtype == a.dtype))
+    )
 
 
 def mul(input: Any, other: Any, *, out: Any = None) -> Tensor:
@@ -58,7 +78,12 @@ def mul(input: Any, other: Any, *, out: Any = None) -> Tensor:
     2.0
     """
     a, b = operands(input, other)
-    result = ops.multiply(a, b) if kind_of(a) or kind_of(b) else ops.logical_and(a, b)
+    if _is_float32(a):
+        result = ops.multiply(a, b)
+    elif _is_half_by_scalar(a, b):
+        result = cast(mul(cast(a, "float32"), other), dtype_of(a))
+    else:
+        result = ops.multiply(a, b) if kind_of(a) or kind_of(b) else ops.logical_and(a, b)
     return result if out is None else deliver(result, out)
 
 
@@ -69,8 +94,12 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Any = 
     -3
     """
     a, b = operands(input, other)
-    if rounding_mode is None:
-        result = ops.divide(a, b) if kind_of(a) == 2 else ops.divide(as_float(a), as_float(b))
+    if rounding_mode is None and _is_float32(a):
+        result = ops.divide(a, b)
+    elif _is_half_by_scalar(a, b):
+        result = cast(div(cast(a, "float32"), other, rounding_mode=rounding_mode), dtype_of(a))
+    elif rounding_mode is None:
+        result = ops.divide(as_float(a), as_float(b))
     elif rounding_mode == "floor":
         result = ops.floor_divide(a, b)
     elif rounding_mode != "trunc":
@@ -146,10 +175,14 @@ def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> T
         for bound, is_beyond in ((min, ops.less), (max, ops.greater)):
             if bound is not None:
                 result, bound = operands(result, bound)
+                may_be_nan = bound != bound if type(bound) in NUMBERS else kind_of(bound) == 2
                 if type(bound) in NUMBERS:
                     bound = ops.full((), bound, result.dtype)
+                takes_bound = is_beyond(result, bound)
+                if may_be_nan:
+                    takes_bound = ops.logical_or(takes_bound, ops.isnan(bound))
                 # Unlike `maximum`, this keeps the whole gradient of an element at the bound.
-                result = ops.where(is_beyond(result, bound), bound, result)
+                result = ops.where(takes_bound, bound, result)
     return result if out is None else deliver(result, out)
 
 
@@ -179,6 +212,8 @@ def dot(input: Any, tensor: Any, *, out: Any = None) -> Tensor:
             f"`dot` needs two tensors whose last axes have one size. Received: {summarize(a)} and "
             f"{summarize(b)}."
         )
-    products = mul(a, b)
-    result = cast(ops.sum(products, -1), dtype_of(products))
+    dtype = common_dtype(a, b) if a.dtype != b.dtype else dtype_of(a)
+    if dtype in HALVES:  # A product may overflow where the sum does not.
+        a, b = cast(a, "float32"), cast(b, "float32")
+    result = cast(ops.sum(mul(a, b), -1), dtype)
     return result if out is None else deliver(result, out)

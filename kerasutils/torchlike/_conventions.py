@@ -12,6 +12,7 @@ from kerasutils.backends.types import Tensor
 from kerasutils.utils._arguments import as_axis, as_tensor, summarize
 
 NUMBERS = (bool, int, float)
+HALVES = ("float16", "bfloat16")
 _ALIASES = {
     "long": "int64",
     "int": "int32",
@@ -60,6 +61,14 @@ def kind_of(x: Any) -> int:
     """Rank bools below integers, and those below floats."""
     dtype = type(x).__name__ if type(x) in NUMBERS else dtype_of(x)
     return 0 if dtype == "bool" else 1 if "int" in dtype else 2
+
+
+def common_dtype(*tensors: Tensor) -> str:
+    """Give the dtype that torch promotes tensors with dimensions to."""
+    kind = max(map(kind_of, tensors))
+    dtypes = [dtype_of(x) for x in tensors if kind_of(x) == kind]
+    # Keras's promotion would narrow a 64-bit type on torch.
+    return next((d for d in dtypes if "64" in d), None) or keras.backend.result_type(*dtypes)
 
 
 def operands(a: Any, b: Any) -> tuple[Any, Any]:

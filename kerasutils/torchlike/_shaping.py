@@ -7,7 +7,14 @@ from keras import ops
 
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.torchlike._conventions import cast, deliver, dtype_of, read_dim, refuse_untracked
+from kerasutils.torchlike._conventions import (
+    cast,
+    common_dtype,
+    deliver,
+    dtype_of,
+    read_dim,
+    refuse_untracked,
+)
 from kerasutils.utils import crop_like, merge_dims, split_dim
 from kerasutils.utils._arguments import as_axis, as_int, as_tensor, summarize
 from kerasutils.utils._operations import Operation, is_keras_tensor, register
@@ -23,7 +30,8 @@ def cat(tensors: Any, dim: int = 0, *, out: Any = None) -> Tensor:
     ranks = {len(x.shape) for x in parts}
     if len(ranks) > 1:
         # torch lets an empty vector join anything, as the start of a result that grows in a loop.
-        parts = [x for x in parts if tuple(x.shape) != (0,)]
+        dtype = common_dtype(*parts)
+        parts = [cast(x, dtype) for x in parts if tuple(x.shape) != (0,)]
     result = ops.concatenate(parts, as_axis(dim, max(ranks), "dim"))
     return result if out is None else deliver(result, out)
 

@@ -142,6 +142,18 @@ def test_every_function_on_keras_tensors_saves_and_loads(tmp_path):
             t.max(a := new([True, True, False], "bool"), b := new([True, False, False], "bool")),
             *[t.min(a, b), t.max(b), *t.min(a, 0), t.max(b, new([0.5], "float32"))],
         ],
+        lambda t, new: t.cat([t.zeros(0), new([[1, 2]], "int32")]),
+        lambda t, new: [
+            t.clamp(x := new([1, 2], "float32"), min=new([np.nan, 3], "float32")),
+            *[t.clamp(x, np.nan, 2), t.clamp(x, 0, np.nan), t.clamp(new([1], "int32"), max=np.nan)],
+        ],
+        lambda t, new: [
+            t.add(x := new([0], "int32"), y := new([200], "uint8"), alpha=2),
+            *[t.sub(x, y, alpha=-1), t.add(new([0], "int8"), y, alpha=2), t.add(y, y, alpha=-1)],
+            t.add(t.zeros(1), new([300], "float16"), alpha=1000),
+            t.add(new([False], "bool"), new([True], "bool"), alpha=2),
+        ],
+        lambda t, new: t.dot(new([300, -300], "float16"), new([300, 300], "float16")),
         lambda t, new: [
             t.zeros(2, 3),
             t.ones([2], dtype=torch.long),
@@ -188,3 +200,17 @@ def test_reductions_over_several_dims():
     assert_same(torchlike.prod(X, (0, 1)), x.prod(1).prod(0))
     assert_same(torchlike.prod(X, keepdim=True), x.prod().reshape(1, 1, 1))
     assert_same(torchlike.mean(X, keepdim=True), torch.mean(x, None, True))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_scalar_factor_is_not_rounded_to_half_precision(mode, dtype):
+    def scale(t, x):
+        factors = [1e5, 100_000, 1.003, t.full((), 1e5)]
+        rounded = [t.div(x, 1e5, rounding_mode=way) for way in ("floor", "trunc")]
+        return [*rounded, *(f(x, factor) for f in (t.mul, t.div) for factor in factors)]
+
+    x = np.float32([0.001, 0, 300, -1.99])
+    ours = mode(Fn(lambda x: scale(torchlike, ops.cast(x, dtype))))(x)
+    for a, b in zip(ours, scale(torch, torch.tensor(x).to(getattr(torch, dtype))), strict=True):
+        np.testing.assert_allclose(a.astype("float32"), b.float().numpy(), 1e-2)
+        assert a.dtype.name == dtype
