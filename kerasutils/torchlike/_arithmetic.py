@@ -1,5 +1,6 @@
 """Arithmetic by element, and products."""
 
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -101,18 +102,25 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Any = 
     elif rounding_mode is None:
         result = ops.divide(as_float(a), as_float(b))
     elif rounding_mode == "floor":
-        result = ops.floor_divide(a, b)
+        is_float = kind_of(a) == 2 or kind_of(b) == 2
+        result = _stepwise(ops.floor_divide, a, b) if is_float else ops.floor_divide(a, b)
     elif rounding_mode != "trunc":
         raise ValueError(
             f'`rounding_mode` must be None, "trunc" or "floor". Received: {rounding_mode!r}.'
         )
     elif kind_of(a) == 2 or kind_of(b) == 2:
-        result = ops.trunc(ops.divide(a, b))
+        result = _stepwise(lambda a, b: ops.trunc(ops.divide(a, b)), a, b)
     else:  # Through floats, large integers would lose digits.
         floor = ops.floor_divide(a, b)
         rounded_away = ops.logical_and(floor < 0, ops.not_equal(ops.multiply(floor, b), a))
         result = floor + ops.cast(rounded_away, floor.dtype)
     return result if out is None else deliver(result, out)
+
+
+def _stepwise(function: Callable, a: Any, b: Any) -> Tensor:
+    """Apply `function` with a gradient of zero, where a backend would have none, or raise."""
+    result = function(*(x if type(x) in NUMBERS else ops.stop_gradient(x) for x in (a, b)))
+    return ops.where(ops.ones((), "bool"), result, ops.add(a, b))
 
 
 def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
@@ -124,6 +132,9 @@ def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
     a, b = operands(input, exponent)
     if type(b) is int and b < 0 and kind_of(a) < 2:
         raise ValueError(f"An integer tensor cannot be raised to {b}. Cast it to a float first.")
+    if type(a) not in NUMBERS and kind_of(a) == 2 and (type(b) not in NUMBERS or b == 0):
+        # For an exponent of 0 the gradient `b * a ** (b - 1)` is 0 * inf at a base of 0.
+        a = ops.where(ops.equal(b, 0), ops.stop_gradient(a), a)
     result = ops.power(a, b)
     return result if out is None else deliver(result, out)
 

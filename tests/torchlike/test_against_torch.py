@@ -30,13 +30,13 @@ CALLS = {
     "mul": lambda t, x, y, d, f: [t.mul(x, y), t.mul(x, 2.0), t.mul(x, t.full((), 2.0))],
     "div": lambda t, x, y, d, f: [t.div(x, 2), t.div(x, t.add(t.abs(y), 1))],
     "rounded div": lambda t, x, y, d, f: t.div(x, -2, rounding_mode="trunc" if f else "floor"),
-    "pow": lambda t, x, y, d, f: [t.pow(x, 2), t.pow(2.0, y), t.pow(t.abs(x), 1.5)],
+    "pow": lambda t, x, y, d, f: [t.pow(x, 2), t.pow(2.0, y), t.pow(t.abs(x), 1.5), t.pow(x, 0)],
     "roots": lambda t, x, y, d, f: [t.sqrt(t.abs(x)), t.rsqrt(t.abs(x))],
     "clamp": lambda t, x, y, d, f: [t.clamp(x, -0.5, 1.5), t.clamp(x, 2, 1), t.clamp(x, max=y)],
     "matmul": lambda t, x, y, d, f: t.matmul(x, t.ones(x.shape[-1], *[2] * f, dtype=x.dtype)),
     "zeros_like": lambda t, x, y, d, f: t.zeros_like(x, dtype=torch.bool if f else None),
 }
-NO_GRADIENT = ("rounded div", "zeros_like")
+NO_GRADIENT = ("zeros_like",)
 each_call = pytest.mark.parametrize("name", CALLS)
 few = settings(max_examples=max(settings().max_examples // 5, 1))
 # Few shapes, since JAX compiles every op anew for each.
@@ -214,3 +214,24 @@ def test_a_scalar_factor_is_not_rounded_to_half_precision(mode, dtype):
     for a, b in zip(ours, scale(torch, torch.tensor(x).to(getattr(torch, dtype))), strict=True):
         np.testing.assert_allclose(a.astype("float32"), b.float().numpy(), 1e-2)
         assert a.dtype.name == dtype
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda t, x, y: t.pow(x, 0),
+        lambda t, x, y: t.pow(x, 0.0),
+        lambda t, x, y: t.pow(x, y),
+        lambda t, x, y: t.pow(t.sum(t.mul(x, 0)), y),
+        lambda t, x, y: t.div(x, y, rounding_mode="floor"),
+        lambda t, x, y: t.div(x, y, rounding_mode="trunc"),
+        lambda t, x, y: t.div(3, x, rounding_mode="floor"),
+    ],
+)
+def test_gradients_at_zero(call, compiled):
+    arrays = np.float32([[0, 0, 0, 2, 2], [0, 1, 2, 0, 3]])
+    tensors = [torch.tensor(x, requires_grad=True) for x in arrays]
+    expected = torch.autograd.grad(call(torch, *tensors).sum(), tensors, materialize_grads=True)
+    actual = gradients(lambda x, y: call(torchlike, x, y), *arrays, compiled=compiled)
+    assert_close(actual, [gradient.numpy() for gradient in expected])
