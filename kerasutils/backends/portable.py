@@ -161,6 +161,10 @@ class Backend:
         found = ops.take_along_axis(x, positions, axis), positions
         return found if keepdims else (ops.squeeze(found[0], axis), ops.squeeze(found[1], axis))
 
+    def sum_integers(self, x: Tensor, axis: int | tuple[int, ...] | None, keepdims: bool) -> Tensor:
+        """Sum integers in at least their own width."""
+        return ops.sum(x, axis, keepdims)
+
     # Exporting
 
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:

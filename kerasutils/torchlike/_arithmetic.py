@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras import ops
 
 from kerasutils.backends import backend
@@ -20,6 +21,7 @@ from kerasutils.torchlike._conventions import (
     refuse_untracked,
 )
 from kerasutils.utils._arguments import as_tensor, summarize
+from kerasutils.utils._operations import Operation, is_keras_tensor, register
 
 
 def add(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Tensor:
@@ -205,8 +207,34 @@ def matmul(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """
     if type(input) is not type(other):
         refuse_untracked(input, other)
-    result = ops.matmul(as_tensor(input, "input"), as_tensor(other, "other"))
+    a, b = as_tensor(input, "input"), as_tensor(other, "other")
+    if a.dtype != b.dtype:
+        dtype = common_dtype(a, b)
+        a, b = cast(a, dtype), cast(b, dtype)
+    result = _integer_matmul(a, b) if "int" in dtype_of(a) else ops.matmul(a, b)
     return result if out is None else deliver(result, out)
+
+
+def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Multiply with `@`, since `ops.matmul` goes through floats on TensorFlow and widens int8."""
+    if is_keras_tensor(a, b):
+        return IntegerMatmul()(a, b)
+    dtype, is_row, is_column = dtype_of(a), len(a.shape) == 1, len(b.shape) == 1
+    # TensorFlow's `@` takes no vectors, and not every narrow type. Narrowing wraps as torch does.
+    wide = dtype if "64" in dtype else "int32"
+    result = cast(a[None] if is_row else a, wide) @ cast(b[:, None] if is_column else b, wide)
+    result = result[..., 0, :] if is_row else result
+    return cast(result[..., 0] if is_column else result, dtype)
+
+
+@register
+class IntegerMatmul(Operation):
+    def call(self, a: Tensor, b: Tensor) -> Tensor:
+        return matmul(a, b)
+
+    def compute_output_spec(self, a: Tensor, b: Tensor) -> keras.KerasTensor:
+        shape = ops.matmul(*(keras.KerasTensor(tuple(x.shape)) for x in (a, b))).shape
+        return keras.KerasTensor(shape, dtype_of(a))
 
 
 def dot(input: Any, tensor: Any, *, out: Any = None) -> Tensor:

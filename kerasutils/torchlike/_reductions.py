@@ -10,8 +10,10 @@ from keras import ops
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike._conventions import (
+    HALVES,
     cast,
     deliver,
+    dtype_of,
     kind_of,
     operands,
     read_dim,
@@ -35,7 +37,7 @@ def sum(
     >>> tuple(torchlike.sum(torchlike.ones(2, 3), dim=1, keepdim=True).shape)
     (2, 1)
     """
-    result = _accumulate(ops.sum, input, dim, keepdim, dtype)
+    result = _accumulate(ops.sum, _sum_int64, input, dim, keepdim, dtype, out)
     return result if out is None else deliver(result, out)
 
 
@@ -47,7 +49,7 @@ def prod(
     >>> float(torchlike.prod(torchlike.full((3,), 2.0)))
     8.0
     """
-    result = _accumulate(ops.prod, input, dim, keepdim, dtype)
+    result = _accumulate(ops.prod, _prod_int64, input, dim, keepdim, dtype, out)
     return result if out is None else deliver(result, out)
 
 
@@ -60,6 +62,8 @@ def mean(
     (3,)
     """
     x = _floats(input, dtype, "mean")
+    if dtype is None and out is not None:
+        x = cast(x, _dtype_for(out, x))
     result = ops.mean(x, _axes(dim, x, keepdim), keepdim)
     return result if out is None else deliver(result, out)
 
@@ -115,12 +119,48 @@ def _axes(dim: Any, x: Tensor, keepdim: bool) -> int | tuple[int, ...] | None:
     return tuple(sorted(axes or range(len(x.shape)), reverse=True)) if len(x.shape) else None
 
 
-def _accumulate(reduce: Callable, input: Any, dim: Any, keepdim: bool, dtype: Any) -> Tensor:
+def _accumulate(
+    reduce: Callable,
+    reduce_int64: Callable,
+    input: Any,
+    dim: Any,
+    keepdim: bool,
+    dtype: Any,
+    out: Any,
+) -> Tensor:
     x = as_tensor(input, "input")
-    if dtype is None and kind_of(x) == 2:
+    if dtype is None and out is None and kind_of(x) == 2:
         return reduce(x, _axes(dim, x, keepdim), keepdim)
-    dtype = read_dtype(int if dtype is None else dtype)
+    dtype = _dtype_for(out, x) if dtype is None else read_dtype(dtype)
+    reduce = reduce_int64 if dtype == "int64" else reduce
     return cast(reduce(cast(x, dtype), _axes(dim, x, keepdim), keepdim), dtype)
+
+
+def _dtype_for(out: Any, x: Tensor) -> str:
+    """Give the dtype to reduce `x` in: that of `out`, if there is one that can hold the result."""
+    if isinstance(out, keras.Variable) and kind_of(out) >= kind_of(x):
+        # Under mixed precision, a float32 variable gives half precision as its dtype.
+        return "float32" if out.dtype in HALVES else out.dtype
+    return dtype_of(x) if kind_of(x) == 2 else read_dtype(int)
+
+
+def _sum_int64(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    if is_keras_tensor(x):
+        return SumInt64(axis=axis, keepdims=bool(keepdims))(x)
+    return backend.sum_integers(x, axis, bool(keepdims))
+
+
+@register
+class SumInt64(Operation):
+    def call(self, x: Tensor) -> Tensor:
+        return sum(x, self.options["axis"], self.options["keepdims"])
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(ops.sum(x, **self.options).shape, read_dtype(int))
+
+
+def _prod_int64(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    return ops.prod(x, axis, keepdims, "int64")
 
 
 def _floats(input: Any, dtype: Any, function: str) -> Tensor:

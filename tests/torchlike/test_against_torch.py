@@ -235,3 +235,43 @@ def test_gradients_at_zero(call, compiled):
     expected = torch.autograd.grad(call(torch, *tensors).sum(), tensors, materialize_grads=True)
     actual = gradients(lambda x, y: call(torchlike, x, y), *arrays, compiled=compiled)
     assert_close(actual, [gradient.numpy() for gradient in expected])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int8", "uint8"])
+def test_integer_matmul_is_exact(mode, dtype):
+    def products(t, x):
+        row = t.flatten(x[:1, :1])
+        return [t.matmul(x, x), t.matmul(x, row), t.matmul(row, x), t.matmul(row, row)]
+
+    x = np.random.default_rng(0).integers(0, 2**14, (2, 3, 3)).astype(dtype)
+    ours = mode(Fn(lambda x: products(torchlike, x)))(x)
+    for a, b in zip(ours, products(torch, torch.tensor(x)), strict=True):
+        np.testing.assert_array_equal(a, b.numpy(), strict=True)
+
+
+@pytest.mark.backends("tensorflow", "torch", reason="JAX has no int64")
+def test_integers_accumulate_in_64_bits(mode):
+    def totals(t, x):
+        return [t.sum(x), t.sum(x, 1, True), t.prod(x, 1)]
+
+    x = np.full((2, 2), 2**30, "int32")
+    assert_same(mode(Fn(lambda x: totals(torchlike, x)))(x), totals(torch, torch.tensor(x)))
+
+
+def test_integer_steps_save_and_load(tmp_path):
+    def steps(t, x):
+        product = t.matmul(x, t.ones(3, 2, dtype=torch.int32))
+        return [product, t.sum(x), t.sum(x, (1, 0), True), t.prod(x, 1)]
+
+    inputs, x = keras.Input((3,), dtype="int32"), np.int32([[1, 2, 3], [4, 5, 6]])
+    model = keras.Model(inputs, steps(torchlike, inputs))
+    assert model.output_shape == [(None, 2), (), (1, 1), (None,)]
+    model.save(tmp_path / "m.keras")
+    assert_same(keras.saving.load_model(tmp_path / "m.keras")(x), steps(torch, torch.tensor(x)))
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "mean"])
+def test_a_reduction_runs_in_the_dtype_of_out(name):
+    x, out = np.float16([60000, 60000, 7]), keras.Variable(0.0)
+    expected = getattr(torch, name)(torch.tensor(x), 0, out=torch.zeros(()))
+    assert_same(getattr(torchlike, name)(x, 0, out=out), expected)

@@ -102,6 +102,9 @@ class TorchBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         return (torch.max if largest else torch.min)(x, axis, keepdims)
 
+    def sum_integers(self, x: Tensor, axis: int | tuple[int, ...] | None, keepdims: bool) -> Tensor:
+        return torch.sum(x, axis, keepdims)  # `ops.sum` would narrow int64 first.
+
     def exporters(self) -> dict[str, list[Callable[[ExportJob], None]]]:
         from kerasutils.backends.torch import export
 
