@@ -82,27 +82,31 @@ def softmax(input: Any, dim: int, dtype: Any = None, *, out: Any = None) -> Tens
     return result if out is None else deliver(result, out)
 
 
-def min(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
+def min(
+    input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None, out: Any = None
+) -> Any:
     """Return the smallest element; with `dim`, a named pair of `values` and `indices`.
 
     >>> int(torchlike.min(keras.ops.array([3, 1, 1]), dim=0).indices)
     1
 
-    With a tensor in place of `dim`, return the smaller of each two elements.
+    With a tensor as `other`, or in place of `dim`, return the smaller of each two elements.
     """
-    return _extreme(input, dim, keepdim, out, largest=False)
+    return _extreme(input, dim, keepdim, other, out, largest=False)
 
 
-def max(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
+def max(
+    input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None, out: Any = None
+) -> Any:
     """Return the largest element; with `dim`, a named pair of `values` and `indices`.
 
     >>> values, indices = torchlike.max(keras.ops.array([3, 7, 7]), dim=0)
     >>> int(values), int(indices)
     (7, 1)
 
-    With a tensor in place of `dim`, return the larger of each two elements.
+    With a tensor as `other`, or in place of `dim`, return the larger of each two elements.
     """
-    return _extreme(input, dim, keepdim, out, largest=True)
+    return _extreme(input, dim, keepdim, other, out, largest=True)
 
 
 def _axes(dim: Any, x: Tensor, keepdim: bool) -> int | tuple[int, ...] | None:
@@ -173,21 +177,22 @@ def _floats(input: Any, dtype: Any, function: str) -> Tensor:
     return x
 
 
-def _extreme(input: Any, dim: Any, keepdim: bool, out: Any, largest: bool) -> Any:
+def _extreme(input: Any, dim: Any, keepdim: bool, other: Any, out: Any, largest: bool) -> Any:
     x = as_tensor(input, "input")
     is_bool = not kind_of(x)
-    is_pairwise = (
-        dim is not None and not isinstance(dim, numbers.Integral) and owner_of(dim).is_tensor(dim)
-    )
-    if dim is not None and not is_pairwise:
+    if dim is not None and other is not None:
+        raise TypeError("Give `dim` or `other`, not both.")
+    if dim is not None and not isinstance(dim, numbers.Integral) and owner_of(dim).is_tensor(dim):
+        dim, other = None, dim
+    if dim is not None:
         if out is not None:
             raise TypeError("`out` is one variable, so it cannot take both values and indices.")
         return _locate(x, read_dim(dim, x), keepdim, largest)
     if keepdim:
         raise TypeError("`keepdim` needs a `dim`.")
-    if is_pairwise:
-        refuse_untracked(input, dim)
-        a, b = operands(x, dim)
+    if other is not None:
+        refuse_untracked(input, other)
+        a, b = operands(x, other)
         if is_bool and not kind_of(b):
             result = (ops.logical_or if largest else ops.logical_and)(a, b)
         else:

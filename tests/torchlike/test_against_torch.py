@@ -154,6 +154,7 @@ def test_every_function_on_keras_tensors_saves_and_loads(tmp_path):
             t.add(new([False], "bool"), new([True], "bool"), alpha=2),
         ],
         lambda t, new: t.dot(new([300, -300], "float16"), new([300, 300], "float16")),
+        lambda t, new: [t.max(x := new([1, 5], "int32"), other=t.ones(1)), t.min(x, other=x)],
         lambda t, new: [
             t.zeros(2, 3),
             t.ones([2], dtype=torch.long),

@@ -100,6 +100,7 @@ def variable(*shape):
         (lambda: torchlike.sub(X > 0, X > 1), TypeError, "two bools"),
         (lambda: torchlike.full((1,), 2.5, dtype="complex64"), TypeError, "a real one"),
         (lambda: torchlike.mul(X, np.complex64(1j)), TypeError, "complex numbers"),
+        (lambda: torchlike.max(X, 0, other=X), TypeError, "not both"),
         (lambda: torchlike.zeros(None, 3), TypeError, "shape_list"),
         (lambda: torchlike.zeros(2, pin_memory=True), TypeError, "pin_memory"),
         (lambda: torchlike.zeros(2, device="moon"), ValueError, "`device`"),
