@@ -1,5 +1,7 @@
 """Making tensors."""
 
+import contextlib
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +17,14 @@ from kerasutils.backends.keras_internals import (
     in_shape_inference,
 )
 from kerasutils.backends.types import Tensor
-from kerasutils.torchlike._conventions import NUMBERS, deliver, dtype_of, kind_of, read_dtype
+from kerasutils.torchlike._conventions import NUMBERS, cast, deliver, dtype_of, kind_of, read_dtype
 from kerasutils.utils import is_gpu_available, is_symbolic_tensor
 from kerasutils.utils._arguments import as_int, as_tensor, summarize
+
+_NO_VARIABLE_HERE = (
+    "`requires_grad=True` makes a variable, which cannot be done in a functional model or a "
+    "traced `call`. Make it in the layer's `__init__` or `build`, as an attribute."
+)
 
 
 def zeros(
@@ -39,7 +46,8 @@ def zeros(
         out: A `keras.Variable` to assign and return.
         dtype: A dtype of Keras's, NumPy's or torch's.
         device: A name such as "cpu", "cuda" or "gpu:0", or a `torch.device`.
-        requires_grad: Whether to return a trainable `keras.Variable`. Not inside a traced `call`.
+        requires_grad: Whether to return a trainable `keras.Variable`, as in a layer's `__init__`
+            or `build`. Not inside a traced `call`.
     """
     return _create(ops.zeros, _read_sizes(sizes, size), out, dtype, device, requires_grad)
 
@@ -74,14 +82,25 @@ def full(
     >>> ku.constant_value(torchlike.full((2,), True)).tolist()
     [True, True]
     """
-    if isinstance(fill_value, np.generic):
+    if isinstance(fill_value, np.generic | np.ndarray) and not fill_value.shape:
         fill_value = fill_value.item()
-    if type(fill_value) not in NUMBERS:
-        raise TypeError(f"`fill_value` must be a number. Received: {summarize(fill_value)}.")
-    if dtype is None and out is None and type(fill_value) is not float:
-        dtype = type(fill_value)
+    is_number = type(fill_value) in NUMBERS
+    if not is_number:
+        if not owner_of(fill_value).is_tensor(fill_value) or len(fill_value.shape):
+            raise TypeError(
+                "`fill_value` must be a number or a tensor of rank 0. Received: "
+                f"{summarize(fill_value)}."
+            )
+        fill_value = as_tensor(fill_value, "fill_value")
+        _refuse_unrecorded(fill_value, device, requires_grad)
+        if requires_grad and is_symbolic_tensor(fill_value):
+            raise TypeError("With `requires_grad=True`, `fill_value` must have a value already.")
+    if dtype is None and out is None and kind_of(fill_value) < 2:
+        dtype = int if kind_of(fill_value) else bool
 
     def fill(shape: tuple, dtype: str) -> Tensor:
+        if not is_number:  # A copy, since torch's broadcast is a view of one element.
+            return cast(ops.copy(ops.broadcast_to(cast(fill_value, dtype), shape)), dtype)
         convert: Any = float if "float" in dtype else int if "int" in dtype else bool
         return ops.full(shape, convert(fill_value), dtype)
 
@@ -97,9 +116,18 @@ def zeros_like(
     (None, 3)
     """
     x = as_tensor(input, "input")
-    if device is not None and isinstance(x, keras.KerasTensor):
+    _refuse_unrecorded(x, device, requires_grad)
+    make, like = (ops.zeros, tuple(x.shape)) if requires_grad else (ops.zeros_like, x)
+    return _create(make, like, None, dtype or dtype_of(x), device, requires_grad)
+
+
+def _refuse_unrecorded(x: Tensor, device: Any, requires_grad: bool) -> None:
+    if not isinstance(x, keras.KerasTensor):
+        return
+    if device is not None:
         raise TypeError("A functional model cannot record `device`. Run it under `keras.device`.")
-    return _create(ops.zeros_like, x, None, dtype or dtype_of(x), device, requires_grad)
+    if requires_grad:
+        raise TypeError(_NO_VARIABLE_HERE)
 
 
 def randn(
@@ -160,22 +188,48 @@ def _create(
         dtype = read_dtype(dtype)
     else:
         dtype = out.dtype if isinstance(out, keras.Variable) else keras.config.floatx()
-    if device is not None:
-        with keras.device(_read_device(device)):
-            return _create(make, like, out, dtype, None, requires_grad)
-    result = make(like, dtype)
-    if not requires_grad:
-        return result if out is None else deliver(result, out)
-    if out is not None or kind_of(result) < 2:
+    if requires_grad and (out is not None or "float" not in dtype):
         raise TypeError(
             "`requires_grad=True` makes a new float variable: it takes no `out` and no other dtype."
         )
-    if is_symbolic_tensor(result) or current_scope() is not None:
-        raise TypeError(
-            "`requires_grad=True` makes a variable, which cannot be done in a functional model "
-            "or a traced `call`. Make it in the layer's `__init__` or `build`, as an attribute."
+    if requires_grad:
+        return _variable(make, like, dtype, None if device is None else _read_device(device))
+    if device is not None:
+        with keras.device(_read_device(device)):
+            return _create(make, like, out, dtype, None, False)
+    result = make(like, dtype)
+    return result if out is None else deliver(result, out)
+
+
+def _variable(make: Callable, sizes: tuple, dtype: str, device: str | None) -> keras.Variable:
+    is_deferred = current_scope() is not None
+    if (is_deferred or is_symbolic_tensor(ops.zeros(()))) and not _is_building():
+        raise TypeError(_NO_VARIABLE_HERE)
+    if is_deferred and device not in (None, "gpu:0" if is_gpu_available() else "cpu:0"):
+        raise ValueError(
+            f"Keras is building this layer itself, and will not put its variables on {device!r}. "
+            "Leave `device` out, or call the layer's `build` first."
         )
-    return keras.Variable(result, dtype=dtype)
+
+    def initialize(shape: tuple, dtype: str) -> Tensor:
+        # Until the scope ends, Keras asks only for stand-ins, which must not use up random draws.
+        return (make if current_scope() is None else ops.zeros)(shape, dtype)
+
+    with backend.outside_trace(), keras.device(device) if device else contextlib.nullcontext():
+        return keras.Variable(initialize, tuple(map(int, sizes)), dtype)
+
+
+def _is_building() -> bool:
+    """Whether the innermost layer is in `build`. Keras runs that and `call` in the same scopes."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name in ("build", "call", "__call__") and code.co_argcount:
+            owner = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(owner, keras.Layer):
+                return code.co_name == "build"
+        frame = frame.f_back
+    return False
 
 
 def _read_sizes(sizes: tuple, keyword: Any) -> tuple:

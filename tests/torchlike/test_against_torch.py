@@ -35,8 +35,9 @@ CALLS = {
     "clamp": lambda t, x, y, d, f: [t.clamp(x, -0.5, 1.5), t.clamp(x, 2, 1), t.clamp(x, max=y)],
     "matmul": lambda t, x, y, d, f: t.matmul(x, t.ones(x.shape[-1], *[2] * f, dtype=x.dtype)),
     "zeros_like": lambda t, x, y, d, f: t.zeros_like(x, dtype=torch.bool if f else None),
+    "full": lambda t, x, y, d, f: t.full((2,), t.max(x)),
 }
-NO_GRADIENT = ("zeros_like",)
+NO_GRADIENT = ("zeros_like", "full")
 each_call = pytest.mark.parametrize("name", CALLS)
 few = settings(max_examples=max(settings().max_examples // 5, 1))
 # Few shapes, since JAX compiles every op anew for each.
@@ -155,6 +156,11 @@ def test_every_function_on_keras_tensors_saves_and_loads(tmp_path):
         ],
         lambda t, new: t.dot(new([300, -300], "float16"), new([300, 300], "float16")),
         lambda t, new: [t.max(x := new([1, 5], "int32"), other=t.ones(1)), t.min(x, other=x)],
+        lambda t, new: [
+            *[t.full((2,), t.full((), value)) for value in (2.5, 3, True)],
+            t.full((2,), new(2.5, "float16")),
+            t.full((), t.full((), 2.7), dtype=torch.int32),
+        ],
         lambda t, new: [
             t.zeros(2, 3),
             t.ones([2], dtype=torch.long),

@@ -29,6 +29,57 @@ def test_requires_grad_gives_a_trainable_variable():
     assert all(isinstance(x, keras.Variable) and x.trainable for x in made)
 
 
+class Affine(keras.Layer):
+    def build(self, shape):
+        self.kernel = torchlike.randn(shape[-1], 1, requires_grad=True)
+        self.gain = torchlike.ones(1, requires_grad=True)
+        self.power = torchlike.full((1,), 2.0, requires_grad=True)
+        self.bias = torchlike.zeros(1, requires_grad=True)
+        self.shift = torchlike.zeros_like(self.bias, requires_grad=True)
+
+    def call(self, x):
+        scale = torchlike.pow(self.gain, self.power)
+        return torchlike.mul(torchlike.matmul(x, self.kernel), scale) + self.bias + self.shift
+
+
+class Holder(keras.Model):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def call(self, x):
+        return self.layer(x)
+
+
+def functional(layer):
+    inputs = keras.Input((3,))
+    return keras.Model(inputs, Fn(layer, layer)(inputs))
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: keras.Sequential([layer]), Holder, functional])
+def test_variables_made_in_build_are_trained_when_keras_builds_the_layer(wrap):
+    torchlike.manual_seed(0)
+    expected = [to_numpy(torchlike.randn(3, 1)), *np.float32([[1], [2], [0], [0]])]
+    torchlike.manual_seed(0)
+    layer = Affine()
+    model = wrap(layer)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    model.fit(X, X[:, :1], shuffle=False, verbose=0)
+    assert_close(layer.get_weights(), expected)
+    model.optimizer.learning_rate = 0.1
+    model.fit(X, X[:, :1], verbose=0)
+    assert not np.allclose(layer.kernel.numpy(), expected[0])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_variable_made_in_a_traced_call_is_refused(compiled_mode, nested):
+    layer = Fn(lambda x: x * torchlike.ones(3, requires_grad=True))
+    if nested:  # `Sequential.build` calls the layer.
+        layer = keras.Sequential([layer])
+    with pytest.raises((TypeError, RuntimeError), match="traced `call`"):
+        compiled_mode(layer)(X)
+
+
 def test_manual_seed_repeats_the_draws():
     def draws(seed):
         generator = torchlike.manual_seed(seed)
@@ -101,6 +152,7 @@ def variable(*shape):
         (lambda: torchlike.full((1,), 2.5, dtype="complex64"), TypeError, "a real one"),
         (lambda: torchlike.mul(X, np.complex64(1j)), TypeError, "complex numbers"),
         (lambda: torchlike.max(X, 0, other=X), TypeError, "not both"),
+        (lambda: torchlike.full((2,), X), TypeError, "rank 0"),
         (lambda: torchlike.zeros(None, 3), TypeError, "shape_list"),
         (lambda: torchlike.zeros(2, pin_memory=True), TypeError, "pin_memory"),
         (lambda: torchlike.zeros(2, device="moon"), ValueError, "`device`"),
