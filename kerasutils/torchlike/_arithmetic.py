@@ -16,6 +16,7 @@ from kerasutils.torchlike._conventions import (
     common_dtype,
     deliver,
     dtype_of,
+    is_half_by_scalar,
     kind_of,
     operands,
     refuse_untracked,
@@ -65,26 +66,17 @@ def _is_float32(x: Any) -> bool:
     return type(x) not in NUMBERS and dtype_of(x) == "float32"
 
 
-def _is_half_by_scalar(a: Any, b: Any) -> bool:
-    """Whether torch multiplies or divides in float32, so that the scalar `b` is not rounded."""
-    return (
-        type(a) not in NUMBERS
-        and dtype_of(a) in HALVES
-        and (type(b) in NUMBERS or (not len(b.shape) and b.dtype == a.dtype))
-    )
-
-
 def mul(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """Return `input * other`.
 
     >>> float(torchlike.mul(torchlike.ones(()), 2))
     2.0
     """
-    a, b = operands(input, other)
+    a, b = operands(input, other, keep_scalar=True)
     if _is_float32(a):
         result = ops.multiply(a, b)
-    elif _is_half_by_scalar(a, b):
-        result = cast(mul(cast(a, "float32"), other), dtype_of(a))
+    elif is_half_by_scalar(a, b):
+        result = cast(mul(cast(a, "float32"), b), dtype_of(a))
     else:
         result = ops.multiply(a, b) if kind_of(a) or kind_of(b) else ops.logical_and(a, b)
     return result if out is None else deliver(result, out)
@@ -96,11 +88,11 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Any = 
     >>> int(torchlike.div(torchlike.full((), -7), 2, rounding_mode="trunc"))
     -3
     """
-    a, b = operands(input, other)
+    a, b = operands(input, other, keep_scalar=True)
     if rounding_mode is None and _is_float32(a):
         result = ops.divide(a, b)
-    elif _is_half_by_scalar(a, b):
-        result = cast(div(cast(a, "float32"), other, rounding_mode=rounding_mode), dtype_of(a))
+    elif is_half_by_scalar(a, b):
+        result = cast(div(cast(a, "float32"), b, rounding_mode=rounding_mode), dtype_of(a))
     elif rounding_mode is None:
         result = ops.divide(as_float(a), as_float(b))
     elif rounding_mode == "floor":

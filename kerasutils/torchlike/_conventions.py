@@ -71,8 +71,11 @@ def common_dtype(*tensors: Tensor) -> str:
     return next((d for d in dtypes if "64" in d), None) or keras.backend.result_type(*dtypes)
 
 
-def operands(a: Any, b: Any) -> tuple[Any, Any]:
-    """Prepare two operands so that Keras's type promotion gives what torch's would."""
+def operands(a: Any, b: Any, keep_scalar: bool = False) -> tuple[Any, Any]:
+    """Prepare two operands so that Keras's type promotion gives what torch's would.
+
+    With `keep_scalar`, a scalar tensor `b` is not rounded to a half-precision `a`.
+    """
     if (
         type(a) is type(b)
         and type(a) not in NUMBERS
@@ -89,7 +92,16 @@ def operands(a: Any, b: Any) -> tuple[Any, Any]:
     a, b = _operand(a, "input"), _operand(b, "other")
     if type(a) in NUMBERS and type(b) in NUMBERS:
         return ops.convert_to_tensor(a), b
+    if keep_scalar and is_half_by_scalar(a, b):
+        return a, b
     return _towards(a, b), _towards(b, a)
+
+
+def is_half_by_scalar(a: Any, b: Any) -> bool:
+    """Whether torch multiplies or divides these in float32, and rounds to the dtype of `a`."""
+    if type(a) in NUMBERS or dtype_of(a) not in HALVES:
+        return False
+    return type(b) in NUMBERS or (not len(b.shape) and (len(a.shape) > 0 or b.dtype == a.dtype))
 
 
 def refuse_untracked(*values: Any) -> None:
