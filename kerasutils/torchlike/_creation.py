@@ -224,10 +224,11 @@ def _is_building() -> bool:
     frame = inspect.currentframe()
     while frame is not None:
         code = frame.f_code
-        if code.co_name in ("build", "call", "__call__") and code.co_argcount:
+        name = code.co_name.removeprefix("tf__")  # AutoGraph renames what it rewrites.
+        if name in ("build", "call", "__call__") and code.co_argcount:
             owner = frame.f_locals.get(code.co_varnames[0])
             if isinstance(owner, keras.Layer):
-                return code.co_name == "build"
+                return name == "build"
         frame = frame.f_back
     return False
 

@@ -71,6 +71,19 @@ def test_variables_made_in_build_are_trained_when_keras_builds_the_layer(wrap):
     assert not np.allclose(layer.kernel.numpy(), expected[0])
 
 
+@pytest.mark.backends("tensorflow", reason="only TensorFlow rewrites Python")
+def test_build_is_recognised_when_autograph_rewrites_it(tf):
+    layer = Affine()
+
+    @tf.function
+    def step(x):
+        if not layer.built:
+            layer.build(x.shape)
+        return layer(x)
+
+    assert_close(step(X), X @ layer.kernel.numpy())
+
+
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_variable_made_in_a_traced_call_is_refused(compiled_mode, nested):
     layer = Fn(lambda x: x * torchlike.ones(3, requires_grad=True))
