@@ -20,7 +20,7 @@ from kerasutils.torchlike._conventions import (
     read_dtype,
     refuse_untracked,
 )
-from kerasutils.utils._arguments import as_tensor, summarize
+from kerasutils.utils._arguments import as_axis, as_tensor, summarize
 from kerasutils.utils._operations import Operation, is_keras_tensor, register
 
 
@@ -110,6 +110,8 @@ def max(
 
 
 def _axes(dim: Any, x: Tensor, keepdim: bool) -> int | tuple[int, ...] | None:
+    if type(dim) is int and (rank := len(x.shape)):
+        return as_axis(dim, rank, "dim")
     if dim is None and not keepdim:
         return None
     if dim is not None and not isinstance(dim, list | tuple):
