@@ -200,7 +200,7 @@ def _extreme(input: Any, dim: Any, keepdim: bool, other: Any, out: Any, largest:
         else:
             result = (ops.maximum if largest else ops.minimum)(a, b)
     else:
-        _refuse_empty(x, tuple(x.shape))
+        _refuse_empty(x, x.shape)
         result = (ops.max if largest else ops.min)(x)
     return result if out is None else deliver(result, out)
 
@@ -227,7 +227,8 @@ class LocateExtreme(Operation):
 
 
 def _refuse_empty(x: Tensor, sizes: tuple) -> None:
-    if any(type(size) is int and size == 0 for size in sizes):
-        raise ValueError(
-            f"There is no smallest or largest of no elements. Received: {summarize(x)}."
-        )
+    for size in sizes:
+        if type(size) is int and size == 0:
+            raise ValueError(
+                f"There is no smallest or largest of no elements. Received: {summarize(x)}."
+            )

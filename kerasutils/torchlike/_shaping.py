@@ -27,7 +27,10 @@ def cat(tensors: Any, dim: int = 0, *, out: Any = None) -> Tensor:
     (2, 4)
     """
     parts = _read_tensors(tensors)
-    ranks = {len(x.shape) for x in parts}
+    try:
+        ranks = {x.ndim for x in parts}
+    except AttributeError:  # A `tf.Variable` has only the slower `shape`.
+        ranks = {len(x.shape) for x in parts}
     if len(ranks) > 1:
         # torch lets an empty vector join anything, as the start of a result that grows in a loop.
         dtype = common_dtype(*parts)
@@ -52,9 +55,11 @@ def _read_tensors(tensors: Any) -> list[Tensor]:
         raise TypeError(f"`tensors` must be a list or a tuple. Received: {summarize(tensors)}.")
     if not tensors:
         raise ValueError("`tensors` is empty. Pass at least one tensor.")
-    parts = [as_tensor(x, "tensors") for x in tensors]
-    if keras.KerasTensor in map(type, parts):
-        refuse_untracked(*tensors)
+    parts = []
+    for x in tensors:
+        if type(x) is keras.KerasTensor:
+            refuse_untracked(*tensors)
+        parts.append(as_tensor(x, "tensors"))
     return parts
 
 
