@@ -48,6 +48,8 @@ def test_a_skip_says_why():
 
 def test_global_state_is_left_as_it_was(tmp_path, monkeypatch):
     def draws(between):
+        # On Keras 3.12, `set_random_seed` does not reset the global seed generator.
+        keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(5)
         keras.random.normal(())
         name = keras.layers.Dense(1).name
