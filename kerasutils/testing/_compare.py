@@ -66,6 +66,8 @@ def _match(a: Any, b: Any, compare: Compare) -> bool:
         a, b = (x if isinstance(x, list | tuple) else _to_array(x) for x in (a, b))
         if any(isinstance(x, np.ndarray) and not x.ndim for x in (a, b)) or len(a) != len(b):
             return False
+        if not len(a):  # No row is left to show the other axes.
+            return np.shape(a) == np.shape(b)
         return all(_match(x, y, compare) for x, y in zip(a, b, strict=True))
     a, b = _to_array(a), _to_array(b)
     return a.shape == b.shape and compare(a, b)

@@ -144,6 +144,8 @@ def test_tensors_of_any_framework_compare(tf, jax, torch):
         (np.ones((2, 1)), np.ones((2, 2))),
         (1.0, np.ones(1)),
         ([X], [X, X]),
+        ([], np.zeros((0, 3))),
+        ([[], []], np.zeros((2, 0, 3))),
         ({"a": X}, {"b": X}),
         ({"a": X}, [X]),
         ([None], [0]),
@@ -160,5 +162,6 @@ def test_tolerances_and_exactness():
     assert not allclose(ops.ones(2), ops.ones(2) + 1e-5, 0, 0)
     assert not array_equal(np.int64(2**60), np.int64(2**60 + 1))
     assert array_equal(np.nan, np.nan, equal_nan=True)
+    assert array_equal([[], []], np.zeros((2, 0)))
     huge = sparse.random((10**6, 10**6), 1e-10, seed=0)
     assert array_equal(huge, sparse.transpose(sparse.transpose(huge)))
