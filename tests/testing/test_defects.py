@@ -1,5 +1,7 @@
 """Each check catches a layer that has just its defect, and passes the layer without it."""
 
+import random
+
 import keras
 import numpy as np
 import pytest
@@ -84,6 +86,31 @@ def masked_call(self, x, mask=None):
     return x * self.scale * (1 if mask is None else ops.cast(mask, x.dtype))
 
 
+def count_in_a_dict(self, y, training):
+    self.state["calls"][0] += training
+    return y * (self.state["calls"][0] < 1000)
+
+
+def count_by_length(self, y, training):
+    self.state.extend([None] * training)
+    return y * (len(self.state) < 1000)
+
+
+def holding(make_state):
+    return also_in_build(lambda s, _: setattr(s, "state", make_state()))
+
+
+def flip_rarely(self, y, training):
+    flips = keras.random.uniform((), seed=self.seeds) < 0.1
+    return ops.where(flips, ops.flip(y, 1), y) if training else y
+
+
+def keep_for_inspection(self, y, training):
+    y = y + noise(self, y) if training else y
+    self.state = {"label": f"{random.random()}", "last": [y]}
+    return y
+
+
 TRACED = ("tensorflow", "jax")
 # name: (layer, the check that must fail, words of its message, backends where it does harm)
 DEFECTS = {
@@ -155,6 +182,30 @@ DEFECTS = {
         TRACED,
     ),
     "python counter": (variant(count_in_python), "compiled", "`Variant.calls`", TRACED),
+    "counter in a dict": (
+        variant(count_in_a_dict, build=holding(lambda: {"calls": [0]})),
+        "compiled",
+        "`Variant.state['calls'][0]`",
+        TRACED,
+    ),
+    "growing list": (
+        variant(count_by_length, build=holding(list)),
+        "compiled",
+        "`len(Variant.state)`",
+        TRACED,
+    ),
+    "rare python draw": (
+        variant(lambda s, y, t: -y if t and random.random() < 0.05 else y),
+        "compiled",
+        "made only once",
+        TRACED,
+    ),
+    "rare numpy draw": (
+        variant(lambda s, y, t: -y if t and np.random.rand() < 0.05 else y),
+        "compiled",
+        "made only once",
+        TRACED,
+    ),
     "loss in a stock cond": (variant(loss_in_stock_cond), "compiled", "losses sum to", TRACED),
     "late sublayer": (
         variant(late_dense, __init__=with_dense),
@@ -230,6 +281,20 @@ def test_the_defect_is_caught(defect):
     result = layer_report(make, X, checks=[check], dynamic_axes=[1] * (defect == "length"))[check]
     assert result.status == "failed"
     assert words in result.message
+
+
+# name: (a correct layer that resembles a defect, the check that must pass it)
+LOOKALIKES = {
+    "rare seeded draw": (variant(flip_rarely), "compiled"),
+    "values kept for inspection": (variant(keep_for_inspection), "compiled"),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_correct_lookalike_passes(name):
+    make, check = LOOKALIKES[name]
+    result = check_layer(make, X, checks=[check], dynamic_axes=[1])[check]
+    assert result.status == ("skipped" if (check, BACKEND) == ("compiled", "torch") else "passed")
 
 
 def test_the_layer_without_a_defect_passes():

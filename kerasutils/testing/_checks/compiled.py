@@ -1,38 +1,23 @@
 """Whether a compiled layer does what the eager one does, call after call."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
-from kerasutils.backends import owner_of
 from kerasutils.backends.harness import Compiled, Compiler, FlatFunction
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.testing._case import Case, Example, harness
-from kerasutils.testing._checks.base import Advice, Failure, Skip, check, phase, step
-from kerasutils.utils import is_symbolic_tensor
+from kerasutils.testing._checks import frozen
+from kerasutils.testing._checks.base import Failure, Skip, check, phase, step
+from kerasutils.testing._checks.frozen import FROZEN, Call
 from kerasutils.utils._numbers import difference, flat_arrays, tolerance_for
 
 _PHASES = (False, True, True, True, True, False)
 _EAGER = Compiler(
     "eager execution", False, lambda function, _: Compiled(harness.uncompiled(function))
 )
-_FROZEN = Advice(
-    "NumPy or Python randomness, or state kept outside the layer's own weights. A trace runs the "
-    "Python code once and keeps what it saw.",
-    "draw with `keras.random` and a `SeedGenerator` attribute, and keep state in "
-    "`add_weight(trainable=False)`, changed with `assign`.",
-)
-
-
-class _Call(NamedTuple):
-    training: bool
-    outputs: list[np.ndarray]  # And last, the sum of the layer's losses.
-    variables: list[np.ndarray]
-    attributes: dict[str, np.ndarray]
-    draws_differently: Callable[[], bool]
 
 
 @check(
@@ -82,7 +67,7 @@ def _compare_with_eager(
             _compare(actual, expected, f"Under {compiler.name}", tolerance)
 
 
-def _record(case: Case, example: Example, compiler: Compiler, tensor_training: bool) -> list[_Call]:
+def _record(case: Case, example: Example, compiler: Compiler, tensor_training: bool) -> list[Call]:
     """Make a layer, and note all that a fixed sequence of calls gives and changes."""
     layer = case.built_layer()
     if example is not case.example:
@@ -101,38 +86,37 @@ def _record(case: Case, example: Example, compiler: Compiler, tensor_training: b
 
     keys = [None] if tensor_training else [False, True]
     steps = {key: compiler.compile(function(key), variables) for key in keys}
-    calls = []
+
+    def run(training: bool) -> list[np.ndarray]:
+        flag = [ops.convert_to_tensor(training)] * tensor_training
+        with step(f"under {compiler.name}, {phase(training)}"):
+            compiled = steps[None if tensor_training else training]
+            return flat_arrays(compiled.run(example.tensors() + flag))
+
+    def rewind() -> None:
+        for variable, value in zip(variables, calls[-1].variables, strict=True):
+            variable.assign(value)
+
+    calls: list[Call] = []
     with case.seeded():
         for training in _PHASES:
-            run, draws_differently = steps[None if tensor_training else training]
-            flag = [ops.convert_to_tensor(training)] * tensor_training
-            with step(f"under {compiler.name}, {phase(training)}"):
-                outputs = flat_arrays(run(example.tensors() + flag))
-                state = flat_arrays(variables)
-            calls.append(_Call(training, outputs, state, _attributes(layer), draws_differently))
+            generators = frozen.global_generators()
+            outputs = run(training)
+            call = Call(
+                training,
+                outputs,
+                flat_arrays(variables),
+                frozen.attributes(layer),
+                drew_globally=frozen.global_generators() != generators,
+                draws_differently=steps[None if tensor_training else training].draws_differently,
+                repeat=functools.partial(run, training),
+                rewind=rewind,
+            )
+            calls.append(call)
     return calls
 
 
-def _attributes(layer: keras.Layer) -> dict[str, np.ndarray]:
-    """Read the numbers that a layer keeps outside its weights."""
-    found = {}
-    for position, inner in enumerate(flatten_layers(layer)):
-        for name, value in vars(inner).items():
-            is_number = isinstance(value, int | float) or owner_of(value).is_tensor(value)
-            if is_number and not isinstance(value, keras.Variable):
-                key = f"`{type(inner).__name__}.{name}`" + f" (layer {position})" * bool(position)
-                found[key] = (
-                    np.array(np.nan) if is_symbolic_tensor(value) else flat_arrays(value)[0]
-                )
-    return found
-
-
-def _varies(calls: list[_Call]) -> bool:
-    first, *others = (call.outputs for call in calls if call.training)
-    return any(difference(outputs, first, 1e-6) for outputs in others)
-
-
-def _compare(actual: list[_Call], expected: list[_Call], under: str, tolerance: float) -> None:
+def _compare(actual: list[Call], expected: list[Call], under: str, tolerance: float) -> None:
     for number, (a, b) in enumerate(zip(actual, expected, strict=True), start=1):
         found = difference(a.outputs[:-1], b.outputs[:-1], tolerance)
         if not found and difference(a.outputs[-1:], b.outputs[-1:], tolerance):
@@ -140,20 +124,12 @@ def _compare(actual: list[_Call], expected: list[_Call], under: str, tolerance: 
         found = found or difference(a.variables, b.variables, tolerance, noun="variable")
         if found and a.training and a.draws_differently():
             # From here on only the randomness itself can be compared.
-            if _varies(expected) and not _varies(actual):
-                raise Failure(f"{under}, training gives the same output at every call.", _FROZEN)
+            frozen.check_variety(actual, expected, under)
             break
         if found:
             raise Failure(
                 f"{under}, call {number} ({phase(a.training)}) differs from eager: {found}.",
-                _FROZEN,
+                FROZEN,
             )
-    # A counter may take a thousand steps to show in the output.
-    for name, last in expected[-2].attributes.items():
-        is_state = difference([last], [expected[-3].attributes.get(name, last)], 0)
-        if is_state and difference(
-            [actual[-2].attributes.get(name, np.array(np.nan))], [last], tolerance
-        ):
-            raise Failure(
-                f"{under}, {name} does not change at each call, as it does eagerly.", _FROZEN
-            )
+    frozen.check_attributes(actual, expected, under, tolerance)
+    frozen.check_global_draws(actual, expected, under, tolerance)

@@ -1,0 +1,122 @@
+"""What a trace freezes, and a few calls need not show: Python state and Python randomness."""
+
+import itertools
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from kerasutils.backends import owner_of
+from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.testing._checks.base import Advice, Failure, phase
+from kerasutils.utils import is_symbolic_tensor
+from kerasutils.utils._numbers import difference, flat_arrays
+
+FROZEN = Advice(
+    "NumPy or Python randomness, or state kept outside the layer's own weights. A trace runs the "
+    "Python code once and keeps what it saw.",
+    "draw with `keras.random` and a `SeedGenerator` attribute, and keep state in "
+    "`add_weight(trainable=False)`, changed with `assign`.",
+)
+_DRAWS = 200
+_MAX_DEPTH, _MAX_ITEMS = 3, 100  # A container may hold itself, or a whole vocabulary.
+
+
+class Call(NamedTuple):
+    """All that one call gave and changed."""
+
+    training: bool
+    outputs: list[np.ndarray]  # And last, the sum of the layer's losses.
+    variables: list[np.ndarray]
+    attributes: dict[str, np.ndarray]
+    drew_globally: bool  # From Python's or NumPy's global generator.
+    draws_differently: Callable[[], bool]
+    repeat: Callable[[], list[np.ndarray]]  # Calls the layer once more, with no new trace.
+    rewind: Callable[[], None]  # Sets the variables to the same values each time.
+
+
+def global_generators() -> tuple[Any, bytes]:
+    return random.getstate(), pickle.dumps(np.random.get_state())
+
+
+def attributes(layer: keras.Layer) -> dict[str, np.ndarray]:
+    """Read the numbers that a layer keeps outside its weights."""
+    bookkeeping = vars(keras.Layer())
+    found = {}
+    for position, inner in enumerate(flatten_layers(layer)):
+        for name, value in vars(inner).items():
+            path, suffix = f"{type(inner).__name__}.{name}", f" (layer {position})" * bool(position)
+            if name in bookkeeping or isinstance(value, keras.Variable):
+                continue
+            if is_symbolic_tensor(value):
+                found[f"`{path}`{suffix}"] = np.array(np.nan)
+            elif owner_of(value).is_tensor(value):
+                found[f"`{path}`{suffix}"] = flat_arrays(value)[0]
+            else:
+                found |= {f"`{key}`{suffix}": x for key, x in _numbers(value, path, _MAX_DEPTH)}
+    return found
+
+
+def _numbers(value: Any, path: str, depth: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Find Python's and NumPy's numbers. Tensors in a container are most often kept to look at."""
+    if isinstance(value, int | float | np.number | np.ndarray):
+        yield path, np.array(value)
+    elif depth and isinstance(value, Mapping | list | tuple | set | deque):
+        yield f"len({path})", np.array(len(value))
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in itertools.islice(items, _MAX_ITEMS):
+            yield from _numbers(item, f"{path}[{key!r}]", depth - 1)
+
+
+def check_attributes(
+    actual: list[Call], expected: list[Call], under: str, tolerance: float
+) -> None:
+    """A counter may take a thousand steps to show in the output."""
+    for name, last in expected[-2].attributes.items():
+        is_state = difference([last], [expected[-3].attributes.get(name, last)], 0)
+        if is_state and difference(
+            [actual[-2].attributes.get(name, np.array(np.nan))], [last], tolerance
+        ):
+            raise Failure(
+                f"{under}, {name} does not change at each call, as it does eagerly.", FROZEN
+            )
+
+
+def check_variety(actual: list[Call], expected: list[Call], under: str) -> None:
+    """A rare event can stay away by chance, so the output must change often eagerly."""
+    if any(_changes(actual[-2], _DRAWS, 1e-6)):
+        return
+    if sum(_changes(expected[-2], 32, 1e-6)) >= 8:
+        raise Failure(f"{under}, training gives the same output at every call.", FROZEN)
+
+
+def check_global_draws(
+    actual: list[Call], expected: list[Call], under: str, tolerance: float
+) -> None:
+    """A draw that the trace has dropped is a fault once it is seen to change an eager output."""
+    for compiled, eager in zip(actual[-2:], expected[-2:], strict=True):
+        if compiled.drew_globally or not eager.drew_globally:
+            continue
+        matters = any(_changes(eager, _DRAWS, tolerance, rewind=True))
+        if matters and not any(_changes(compiled, _DRAWS, tolerance, rewind=True)):
+            raise Failure(
+                f"{under}, a draw from Python's or NumPy's generator {phase(eager.training)} is "
+                "made only once. Eagerly it is made at each call, and changes the output.",
+                FROZEN,
+            )
+
+
+def _changes(call: Call, times: int, tolerance: float, rewind: bool = False) -> Iterator[bool]:
+    """Repeat a call, and say each time whether it gave something else than the time before."""
+
+    def outputs() -> list[np.ndarray]:
+        if rewind:  # Seed generators are variables too, so only other randomness is left.
+            call.rewind()
+        return call.repeat()
+
+    for before, after in itertools.pairwise(outputs() for _ in range(times + 1)):
+        yield bool(difference(after, before, tolerance))
