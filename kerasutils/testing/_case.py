@@ -60,9 +60,9 @@ class Example:
         # Copied, since a torch tensor shares memory with its array and a layer may write to it.
         return [ops.convert_to_tensor(x.copy()) for x in (batch or self.batch).arrays]
 
-    def symbolic(self, dynamic: bool = True) -> list[keras.KerasTensor]:
+    def symbolic(self, dynamic: bool = True, batch: Batch | None = None) -> list[keras.KerasTensor]:
         inputs = []
-        for spec, tensor in zip(self.batch.inputs, self.tensors(), strict=True):
+        for spec, tensor in zip((batch or self.batch).inputs, self.tensors(batch), strict=True):
             shape = [None if isinstance(size, str) else size for size in spec.shape]
             dtype = keras.backend.standardize_dtype(tensor.dtype)
             inputs.append(
@@ -147,11 +147,13 @@ class Case:
         with self.seeded(offset):
             return self._make_layer()
 
-    def built_layer(self) -> keras.Layer:
+    def built_layer(
+        self, example: Example | None = None, batch: Batch | None = None
+    ) -> keras.Layer:
         """Make a layer and build it by an eager call. Each is the same, to the last bit."""
         with self.seeded():
             layer = self._make_layer()
-            self.example.run(layer)
+            (example or self.example).run(layer, batch=batch)
         return layer
 
 

@@ -111,6 +111,23 @@ def keep_for_inspection(self, y, training):
     return y
 
 
+def cache_length(self, y, training):
+    self.length = getattr(self, "length", y.shape[1])
+    return y / self.length
+
+
+def add_positions(self, y, training):
+    return y + ops.ones((5, 1), y.dtype)[: ops.shape(y)[1]]
+
+
+def in_groups_of_five(self, y, training):
+    return ku.merge_dims(ops.flip(ku.split_dim(y, 1, (-1, 5)), 2), 1, 2)
+
+
+def cut_to_five(self, shape):
+    return (shape[0], shape[1] and min(shape[1], 5), shape[2])
+
+
 TRACED = ("tensorflow", "jax")
 # name: (layer, the check that must fail, words of its message, backends where it does harm)
 DEFECTS = {
@@ -156,6 +173,29 @@ DEFECTS = {
         variant(lambda s, y, t: y + ops.ones((5, 1), y.dtype), compute_output_shape=same_shape),
         "dynamic_sizes",
         "axis 1 of `input_0` has size 11",
+    ),
+    "length beside a -1": (
+        variant(lambda s, y, t: ops.reshape(y, (-1, 5, 3))),
+        "dynamic_sizes",
+        "No other length",
+    ),
+    "length from the first call": (
+        variant(cache_length, compute_output_shape=same_shape),
+        "dynamic_sizes",
+        "saw first",
+    ),
+    "length from build": (
+        variant(
+            lambda s, y, t: y / s.n,
+            build=also_in_build(lambda s, shape: setattr(s, "n", shape[1] or 1)),
+        ),
+        "dynamic_sizes",
+        "saw first",
+    ),
+    "length cut in secret": (
+        variant(lambda s, y, t: y[:, :5], compute_output_shape=same_shape),
+        "dynamic_sizes",
+        "infers float32[4, 11, 3] for output 0, but it is float32[4, 5, 3]",
     ),
     "static batch": (
         variant(lambda s, y, t: y / y.shape[0], compute_output_shape=same_shape),
@@ -278,7 +318,8 @@ def test_the_defect_is_caught(defect):
     make, check, words, *backends = DEFECTS[defect]
     if backends and BACKEND not in backends[0]:
         pytest.skip("it does no harm on this backend")
-    result = layer_report(make, X, checks=[check], dynamic_axes=[1] * (defect == "length"))[check]
+    axes = [1] * defect.startswith("length")
+    result = layer_report(make, X, checks=[check], dynamic_axes=axes)[check]
     assert result.status == "failed"
     assert words in result.message
 
@@ -287,6 +328,12 @@ def test_the_defect_is_caught(defect):
 LOOKALIKES = {
     "rare seeded draw": (variant(flip_rarely), "compiled"),
     "values kept for inspection": (variant(keep_for_inspection), "compiled"),
+    "longest length": (variant(add_positions, compute_output_shape=same_shape), "dynamic_sizes"),
+    "length with a divisor": (variant(in_groups_of_five), "dynamic_sizes"),
+    "declared cut": (
+        variant(lambda s, y, t: y[:, :5], compute_output_shape=cut_to_five),
+        "dynamic_sizes",
+    ),
 }
 
 

@@ -1,12 +1,12 @@
 """The checks, by name. Each takes a `Case`, and returns, or raises `Failure` or `Skip`."""
 
-from kerasutils.testing._checks import compiled, masks, numbers, saving, shapes, training
+from kerasutils.testing._checks import compiled, masks, numbers, saving, shapes, sizes, training
 from kerasutils.testing._checks.base import Check
 
 DEFAULT: dict[str, Check] = {
     "outputs": numbers.outputs,
     "shapes": shapes.shapes,
-    "dynamic_sizes": shapes.dynamic_sizes,
+    "dynamic_sizes": sizes.dynamic_sizes,
     "compiled": compiled.compiled,
     "build": shapes.build,
     "gradients": training.gradients,

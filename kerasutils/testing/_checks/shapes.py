@@ -1,7 +1,5 @@
-"""Whether the layer is what shape inference and `build` say it is, at every size."""
+"""Whether the layer is what shape inference and `build` say it is."""
 
-import contextlib
-import functools
 from typing import Any
 
 import keras
@@ -9,11 +7,10 @@ import numpy as np
 from keras import ops
 
 from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.testing._case import Case, Example, harness
-from kerasutils.testing._checks.base import Failure, Skip, check, phase, step
+from kerasutils.testing._case import Case
+from kerasutils.testing._checks.base import Advice, Failure, check, phase, step
 from kerasutils.utils._arguments import summarize
-from kerasutils.utils._batches import Axis, Batch
-from kerasutils.utils._numbers import difference, flat_arrays, tolerance_for
+from kerasutils.utils._numbers import flat_arrays
 
 
 @check(
@@ -28,10 +25,12 @@ def shapes(case: Case) -> None:
         with step("in shape inference"):
             inferred = example.flat_call(layer, example.symbolic(dynamic=False))
         for training in (False, True):
-            _compare_specs(inferred, example.run(layer, training), phase(training))
+            compare_specs(inferred, example.run(layer, training), phase(training))
 
 
-def _compare_specs(inferred: list[Any], real: list[np.ndarray], where: str) -> None:
+def compare_specs(
+    inferred: list[Any], real: list[np.ndarray], where: str, advice: Advice | None = None
+) -> None:
     if len(inferred) != len(real):
         raise Failure(f"Keras infers {len(inferred)} outputs, but there are {len(real)} {where}.")
     for position, (spec, y) in enumerate(zip(inferred, real, strict=True)):
@@ -41,7 +40,8 @@ def _compare_specs(inferred: list[Any], real: list[np.ndarray], where: str) -> N
         if not fits or _dtype_here(spec.dtype) != _dtype_here(y.dtype.name):
             raise Failure(
                 f"Keras infers {summarize(spec)} for output {position}, but it is {summarize(y)} "
-                f"{where}."
+                f"{where}.",
+                advice,
             )
 
 
@@ -50,82 +50,6 @@ def _dtype_here(dtype: str) -> str:
     if dtype in ("string", "object"):
         return "string"
     return keras.backend.standardize_dtype(ops.convert_to_tensor(np.zeros((), dtype)).dtype)
-
-
-@check(
-    "a size read from `x.shape`, or kept from `build`, is None or out of date.",
-    "read sizes in `call` with `kerasutils.shape_list` or `dim_size`, and reshape with `split_dim` "
-    "and `merge_dims`. If an input has no batch axis, say so in `dynamic_axes`.",
-)
-def dynamic_sizes(case: Case) -> None:
-    if not case.example.batch.axes:
-        raise Skip("no axis is dynamic")
-    for example in case.examples:
-        layer = case.new_layer()
-        with step("in a functional model with unknown sizes"):
-            inferred = example.flat_call(layer, example.symbolic())
-        batch = example.batch.tied(functools.partial(_works, example, layer))
-        for axis in batch.axes:
-            _check_axis(case, example, layer, inferred, batch, axis)
-        _check_trace(example, layer, batch)
-
-
-def _works(example: Example, layer: keras.Layer, batch: Batch) -> bool:
-    with contextlib.suppress(Exception):
-        example.run(layer, batch=batch)
-        return True
-    return False
-
-
-def _check_axis(
-    case: Case, example: Example, layer: keras.Layer, inferred: list, batch: Batch, axis: Axis
-) -> None:
-    size = batch.size(axis)
-    is_batch = axis.name == "batch"
-    # A length of 1 is too short for many a correct layer. A batch of 1 never is.
-    others = [2 * size + 1] + [1] * (is_batch and size > 1 and batch.can_shrink(axis))
-    shapes = {size: [y.shape for y in example.run(layer)]}
-    built_on_example = case.built_layer()
-    for other in others:
-        where = f"when {batch.describe(axis)} has size {other}"
-        probe = batch.resized(axis, other)
-        with step(where):
-            example.run(layer, training=True, batch=probe)
-            outputs = example.run(layer, batch=probe)
-        _compare_specs(inferred, outputs, where)
-        shapes[other] = [y.shape for y in outputs]
-        if is_batch:
-            with step(f"{where}, having been built for {size}"):
-                built_on_example.set_weights(layer.get_weights())
-                again = example.run(built_on_example, batch=probe)
-            is_steady = not difference(example.run(layer, batch=probe), outputs, 1e-5)
-            if is_steady and (found := difference(again, outputs, tolerance_for(layer))):
-                raise Failure(
-                    f"A layer built for size {size} answers differently {where}: {found}."
-                )
-    for position, by_size in enumerate(zip(*shapes.values(), strict=True)):
-        on_example, larger, *_ = by_size
-        if is_batch and on_example[:1] == larger[:1] == (size,) and len(set(by_size)) > 1:
-            raise Failure(
-                f"Output {position} keeps the example's batch size: its shape is {larger} for a "
-                f"batch of {others[0]}."
-            )
-
-
-def _check_trace(example: Example, layer: keras.Layer, batch: Batch) -> None:
-    """`compute_output_shape` spares `call` from unknown sizes only until it is compiled."""
-
-    def trace(inputs: list) -> None:
-        for training in (False, True):
-            call = functools.partial(example.flat_call, layer, training=training)
-            harness.with_open_sizes(call, inputs)(example.tensors())
-
-    try:
-        trace([x._replace(symbols={}) for x in batch.inputs])
-    except Exception:  # Not for want of sizes, so it is for "compiled" to report.
-        return
-    with step("when traced with unknown sizes"):
-        trace(batch.inputs)
 
 
 @check(

@@ -1,0 +1,152 @@
+"""Whether the layer is right at other sizes than the example's."""
+
+import contextlib
+import functools
+
+import keras
+import numpy as np
+
+from kerasutils.testing._case import Case, Example, harness
+from kerasutils.testing._checks.base import Advice, Failure, Skip, check, step
+from kerasutils.testing._checks.shapes import compare_specs
+from kerasutils.utils._batches import Axis, Batch
+from kerasutils.utils._numbers import difference, tolerance_for
+
+_MISDECLARED = Advice(
+    "`call` cuts, pads or rounds a length, and `compute_output_shape` does not.",
+    "make the two agree at every length.",
+)
+
+
+@check(
+    "a size read from `x.shape`, or kept from `build`, is None or out of date.",
+    "read sizes in `call` with `kerasutils.shape_list` or `dim_size`, and reshape with `split_dim` "
+    "and `merge_dims`. If an input has no batch axis, say so in `dynamic_axes`.",
+)
+def dynamic_sizes(case: Case) -> None:
+    if not case.example.batch.axes:
+        raise Skip("no axis is dynamic")
+    for example in case.examples:
+        layer = case.new_layer()
+        with step("in a functional model with unknown sizes"):
+            inferred = example.flat_call(layer, example.symbolic())
+        batch = example.batch.tied(functools.partial(_works, example, layer))
+        for axis in batch.axes:
+            check_axis = _check_batch_size if axis.name == "batch" else _check_length
+            check_axis(case, example, layer, inferred, batch, axis)
+        _check_trace(example, layer, batch)
+
+
+def _works(example: Example, layer: keras.Layer, batch: Batch) -> bool:
+    with contextlib.suppress(Exception):
+        example.run(layer, batch=batch)
+        return True
+    return False
+
+
+def _probe(example: Example, layer: keras.Layer, probe: Batch, where: str) -> list[np.ndarray]:
+    with step(where):
+        example.run(layer, training=True, batch=probe)
+        return example.run(layer, batch=probe)
+
+
+def _check_batch_size(
+    case: Case, example: Example, layer: keras.Layer, inferred: list, batch: Batch, axis: Axis
+) -> None:
+    size = batch.size(axis)
+    others = [2 * size + 1] + [1] * (size > 1 and batch.can_shrink(axis))
+    shapes = {size: [y.shape for y in example.run(layer)]}
+    built_on_example = case.built_layer()
+    for other in others:
+        where = f"when {batch.describe(axis)} has size {other}"
+        probe = batch.resized(axis, other)
+        outputs = _probe(example, layer, probe, where)
+        compare_specs(inferred, outputs, where)
+        shapes[other] = [y.shape for y in outputs]
+        with step(f"{where}, having been built for {size}"):
+            built_on_example.set_weights(layer.get_weights())
+            again = example.run(built_on_example, batch=probe)
+        if found := _steady_difference(example, layer, probe, outputs, again):
+            raise Failure(f"A layer built for size {size} answers differently {where}: {found}.")
+    for position, by_size in enumerate(zip(*shapes.values(), strict=True)):
+        on_example, larger, *_ = by_size
+        if on_example[:1] == larger[:1] == (size,) and len(set(by_size)) > 1:
+            raise Failure(
+                f"Output {position} keeps the example's batch size: its shape is {larger} for a "
+                f"batch of {others[0]}."
+            )
+
+
+def _check_length(
+    case: Case, example: Example, layer: keras.Layer, inferred: list, batch: Batch, axis: Axis
+) -> None:
+    probe, outputs = _other_length(example, layer, batch, axis)
+    where = f"when {batch.describe(axis)} has size {probe.size(axis)}"
+    compare_specs(inferred, outputs, where)
+    # An unknown size fits any output, so a wrong rule shows only when the size is known.
+    with step(f"in shape inference, {where}"):
+        declared = example.flat_call(layer, example.symbolic(dynamic=False, batch=probe))
+    compare_specs(declared, outputs, where, _MISDECLARED)
+    try:
+        built_on_probe = case.built_layer(example, probe)
+        built_on_probe.set_weights(layer.get_weights())
+    except Exception:  # A layer may size its weights by the length, when that is known.
+        return
+    again = example.run(built_on_probe, batch=probe)
+    if found := _steady_difference(example, layer, probe, outputs, again):
+        raise Failure(f"The output {where} depends on the size that the layer saw first: {found}.")
+
+
+def _other_length(
+    example: Example, layer: keras.Layer, batch: Batch, axis: Axis
+) -> tuple[Batch, list[np.ndarray]]:
+    """Find another length that the layer takes. It may rightly have a limit or need a divisor."""
+    size = batch.size(axis)
+    on_example = example.run(layer)
+    probe = batch.resized(axis, 2 * size + 1)
+    try:
+        where = f"when {batch.describe(axis)} has size {probe.size(axis)}"
+        return probe, _probe(example, layer, probe, where)
+    except Failure as failure:
+        # Never 1, which would broadcast against a baked-in length.
+        shorter = [size - d for d in range(1, size - 1) if size % d == 0 and batch.can_shrink(axis)]
+        for other in dict.fromkeys([2 * size, size + 1, *shorter]):
+            probe = batch.resized(axis, other)
+            with contextlib.suppress(Failure):
+                outputs = _probe(example, layer, probe, where)
+                if not _is_folded(on_example, outputs, axis.members[0][1], size):
+                    return probe, outputs
+        failure.seen += " No other length that was tried works either."
+        raise
+
+
+def _is_folded(before: list[np.ndarray], after: list[np.ndarray], axis: int, size: int) -> bool:
+    """Whether a `-1` in a reshape took up the change, beside a length that is baked in."""
+    return any(
+        a.shape != b.shape and a.shape[axis : axis + 1] == b.shape[axis : axis + 1] == (size,)
+        for a, b in zip(before, after, strict=False)
+    )
+
+
+def _steady_difference(
+    example: Example, layer: keras.Layer, probe: Batch, outputs: list, others: list
+) -> str:
+    """Say how `others` differ from the layer's `outputs`, unless it cannot repeat them itself."""
+    found = difference(others, outputs, tolerance_for(layer))
+    return found if found and not difference(example.run(layer, batch=probe), outputs, 1e-5) else ""
+
+
+def _check_trace(example: Example, layer: keras.Layer, batch: Batch) -> None:
+    """`compute_output_shape` spares `call` from unknown sizes only until it is compiled."""
+
+    def trace(inputs: list) -> None:
+        for training in (False, True):
+            call = functools.partial(example.flat_call, layer, training=training)
+            harness.with_open_sizes(call, inputs)(example.tensors())
+
+    try:
+        trace([x._replace(symbols={}) for x in batch.inputs])
+    except Exception:  # Not for want of sizes, so it is for "compiled" to report.
+        return
+    with step("when traced with unknown sizes"):
+        trace(batch.inputs)
