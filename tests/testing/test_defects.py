@@ -128,12 +128,47 @@ def cut_to_five(self, shape):
     return (shape[0], shape[1] and min(shape[1], 5), shape[2])
 
 
+def double_in_place(self, x):
+    x *= 2
+    return x * self.scale
+
+
+def noise_unless_false(default):
+    def call(self, x, training=default):
+        return x * self.scale if training is False else x + noise(self, x)
+
+    return call
+
+
+def count_every_call(self, y, training):
+    self.steps.assign_add(1)
+    return y
+
+
+def project(self, y, training):
+    y = y * keras.random.normal((3,), dtype=y.dtype, seed=3)
+    return y + noise(self, y) if training else y
+
+
 TRACED = ("tensorflow", "jax")
 # name: (layer, the check that must fail, words of its message, backends where it does harm)
 DEFECTS = {
     "nan": (variant(lambda s, y, t: ops.log(y)), "outputs", "NaN or infinity in inference"),
     "nan in training": (variant(lambda s, y, t: ops.log(y) if t else y), "outputs", "in training"),
     "random inference": (variant(lambda s, y, t: y + noise(s, y)), "outputs", "Two calls"),
+    "input overwritten": (variant(call=double_in_place), "outputs", "overwrites", ("torch",)),
+    "training unless told": (variant(call=noise_unless_false(None)), "outputs", "no `training`"),
+    "training on None": (variant(call=noise_unless_false(False)), "outputs", "`training=None`"),
+    "int seed": (
+        variant(lambda s, y, t: keras.random.dropout(y, 0.5, seed=3) if t else y),
+        "outputs",
+        "`keras.random.dropout` has `seed=3`",
+    ),
+    "update in inference": (
+        variant(lambda s, y, t: count_every_call(s, y, t) * ops.cast(s.steps < 20, y.dtype)),
+        "outputs",
+        "by call 20",
+    ),
     "wrong shape": (
         variant(lambda s, y, t: y[..., :2], compute_output_shape=same_shape),
         "shapes",
@@ -334,6 +369,13 @@ LOOKALIKES = {
         variant(lambda s, y, t: y[:, :5], compute_output_shape=cut_to_five),
         "dynamic_sizes",
     ),
+    "augmentation": (variant(call=noise_unless_false(True)), "outputs"),
+    "wrapped augmentation": (
+        lambda: keras.Sequential([keras.layers.RandomBrightness(0.5)]),
+        "outputs",
+    ),
+    "fixed projection": (variant(project), "outputs"),
+    "statistics in inference": (variant(count_every_call), "outputs"),
 }
 
 

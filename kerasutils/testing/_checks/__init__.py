@@ -1,10 +1,19 @@
 """The checks, by name. Each takes a `Case`, and returns, or raises `Failure` or `Skip`."""
 
-from kerasutils.testing._checks import compiled, masks, numbers, saving, shapes, sizes, training
+from kerasutils.testing._checks import (
+    compiled,
+    masks,
+    numbers,
+    outputs,
+    saving,
+    shapes,
+    sizes,
+    training,
+)
 from kerasutils.testing._checks.base import Check
 
 DEFAULT: dict[str, Check] = {
-    "outputs": numbers.outputs,
+    "outputs": outputs.outputs,
     "shapes": shapes.shapes,
     "dynamic_sizes": sizes.dynamic_sizes,
     "compiled": compiled.compiled,

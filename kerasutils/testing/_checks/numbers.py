@@ -1,4 +1,4 @@
-"""Whether the numbers are sound: as they are, in half precision and on a GPU."""
+"""Whether the numbers are sound in half precision and on a GPU."""
 
 import re
 
@@ -7,7 +7,6 @@ from keras import ops
 
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import (
-    Advice,
     Failure,
     Skip,
     check,
@@ -18,29 +17,7 @@ from kerasutils.testing._checks.base import (
 from kerasutils.utils import default_device, is_gpu_available
 from kerasutils.utils._numbers import difference, flat_arrays, tolerance_for
 
-_UNSTEADY = Advice(
-    "a random draw or a state update that does not depend on `training`.",
-    "give `call` a `training` argument, and draw or update only when it is true.",
-)
 _NO_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'|No OpKernel|Could not find device")
-
-
-@check(
-    "a logarithm, root or division at the edge of its domain, or an input that the layer refuses.",
-    "guard the op's input, as in `ops.log(x + epsilon)`, and see that the example is valid.",
-)
-def outputs(case: Case) -> None:
-    layer = case.new_layer()
-    for example in case.examples:
-        with step("when called eagerly"):
-            first, *repeats = (example.run(layer) for _ in range(4))
-            trained = example.run(layer, training=True)
-        for training, arrays in ((False, first), (True, trained)):
-            if (position := first_not_finite(arrays)) is not None:
-                raise Failure(f"Output {position} holds NaN or infinity {phase(training)}.")
-        for again in repeats:
-            if found := difference(again, first, 1e-5):
-                raise Failure(f"Two calls in inference on one input differ: {found}.", _UNSTEADY)
 
 
 def skip_unless_steady(case: Case, layer: keras.Layer) -> None:

@@ -1,0 +1,108 @@
+"""Whether eager calls give sound numbers: steady in inference, and fresh draws in training."""
+
+import contextlib
+import inspect
+
+import keras
+import numpy as np
+
+from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.testing._case import Case, Example
+from kerasutils.testing._checks.base import Advice, Failure, check, first_not_finite, phase, step
+from kerasutils.testing._watch import calls_to
+from kerasutils.utils._numbers import difference, flat_arrays
+
+_UNSTEADY = Advice(
+    "a random draw or a state update that does not depend on `training`.",
+    "give `call` a `training` argument, and draw or update only when it is true.",
+)
+_IN_PLACE = Advice(
+    "`x *= ...` or `x[...] = ...` on an input. On torch, that writes to the caller's tensor.",
+    "write `x = x * ...`, or use `ops.slice_update`.",
+)
+_NONE_TRAINS = Advice(
+    "a test such as `training is False`. Keras leaves `training` as None in a plain call.",
+    "write `if training:`.",
+)
+_FIXED_SEED = Advice(
+    "an int seed gives the same numbers every time.",
+    "make a `keras.random.SeedGenerator(seed)` in `__init__`, and pass that as `seed`.",
+)
+_DRIFT_CALLS = 200
+
+
+@check(
+    "a logarithm, root or division at the edge of its domain, or an input that the layer refuses.",
+    "guard the op's input, as in `ops.log(x + epsilon)`, and see that the example is valid.",
+)
+def outputs(case: Case) -> None:
+    layer = case.new_layer()
+    for example in case.examples:
+        with step("when called eagerly"):
+            inferred = _checked_call(example, layer, training=False)
+            _check_steady(example, layer, inferred)
+            _check_plain_call(example, layer, inferred)
+            trained = _checked_call(example, layer, training=True)
+            if difference(trained, inferred, 1e-5):
+                _check_seeds(example, layer)
+
+
+def _checked_call(example: Example, layer: keras.Layer, training: bool) -> list[np.ndarray]:
+    inputs = example.tensors()
+    before = flat_arrays(inputs)
+    arrays = flat_arrays(example.call(layer, inputs, training=training))
+    if (position := first_not_finite(arrays)) is not None:
+        raise Failure(f"Output {position} holds NaN or infinity {phase(training)}.")
+    if found := difference(flat_arrays(inputs), before, 0, noun="input"):
+        raise Failure(f"A call {phase(training)} overwrites its input: {found}.", _IN_PLACE)
+    return arrays
+
+
+def _check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray]) -> None:
+    weights = flat_arrays(layer.weights)
+    for _ in range(3):
+        if found := difference(example.run(layer), first, 1e-5):
+            raise Failure(f"Two calls in inference on one input differ: {found}.", _UNSTEADY)
+    moved = [
+        f"`{weight.path}`"
+        for weight, before in zip(layer.weights, weights, strict=False)
+        if difference(flat_arrays(weight), [before], 0)
+    ]
+    # A layer may keep statistics in inference. That is a fault only once it reaches the output.
+    for count in range(5, _DRIFT_CALLS + 1) if moved else ():
+        if found := difference(example.run(layer), first, 1e-3):
+            raise Failure(
+                f"Inference updates {', '.join(moved)}, and by call {count} {found}.", _UNSTEADY
+            )
+
+
+def _check_plain_call(example: Example, layer: keras.Layer, inferred: list[np.ndarray]) -> None:
+    signatures = [inspect.signature(inner.call) for inner in flatten_layers(layer)]
+    defaults = [s.parameters["training"].default for s in signatures if "training" in s.parameters]
+    # Augmentation layers, Keras's own among them, default to training on purpose.
+    if not defaults or any(default is True for default in defaults):
+        return
+    for how, options in (("no `training`", {}), ("`training=None`", {"training": None})):
+        found = ""
+        with contextlib.suppress(Exception):  # A layer may insist on being told.
+            arrays = flat_arrays(example.call(layer, example.tensors(), **options))
+            found = difference(arrays, inferred, 1e-5)
+        if found:
+            raise Failure(f"A call with {how} differs from inference: {found}.", _NONE_TRAINS)
+
+
+def _check_seeds(example: Example, layer: keras.Layer) -> None:
+    def fixed_draws(training: bool) -> set[tuple[str, int]]:
+        with calls_to(filter(inspect.isfunction, vars(keras.random).values())) as calls:
+            example.run(layer, training)
+        seeds = [(name, arguments.get("seed")) for name, arguments in calls]
+        return {(name, int(seed)) for name, seed in seeds if isinstance(seed, int | np.integer)}
+
+    draws = fixed_draws(True)
+    # One that inference makes too is a constant, such as a random projection.
+    if draws and (repeated := (draws & fixed_draws(True)) - fixed_draws(False)):
+        name, seed = min(repeated)
+        raise Failure(
+            f"Every training step draws the same numbers: `keras.random.{name}` has `seed={seed}`.",
+            _FIXED_SEED,
+        )
