@@ -287,6 +287,11 @@ DEFECTS = {
         "build",
         "in training added the weight",
     ),
+    "layer made in call": (
+        variant(lambda s, y, t: keras.layers.Dense(3)(y), compute_output_shape=same_shape),
+        "build",
+        "never trained, for a `Dense`",
+    ),
     "unused weight": (
         variant(build=also_in_build(lambda s, _: s.add_weight(name="spare", shape=(2,)))),
         "gradients",
@@ -376,6 +381,7 @@ LOOKALIKES = {
     ),
     "fixed projection": (variant(project), "outputs"),
     "statistics in inference": (variant(count_every_call), "outputs"),
+    "weightless layer made in call": (variant(lambda s, y, t: keras.layers.ReLU()(y)), "build"),
 }
 
 

@@ -7,10 +7,15 @@ import numpy as np
 from keras import ops
 
 from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.testing._case import Case
+from kerasutils.testing._case import Case, Example
 from kerasutils.testing._checks.base import Advice, Failure, check, phase, step
+from kerasutils.testing._watch import calls_to
 from kerasutils.utils._arguments import summarize
-from kerasutils.utils._numbers import flat_arrays
+
+_MADE_IN_CALL = Advice(
+    "a layer is made inside `call`, and thrown away with its weights.",
+    "make it in `__init__`, and keep it in an attribute.",
+)
 
 
 @check(
@@ -71,9 +76,26 @@ def build(case: Case) -> None:
     before = census()
     for example in case.examples:
         for training in (False, True):
-            with step(f"{phase(training)}, after it was built"):
-                flat_arrays(example.call(layer, example.tensors(), training=training))
+            made = _weights_made(example, layer, training)
             if late := sorted(name.rpartition(" (")[0] for name in census() - before):
                 raise Failure(
                     f"After it was built, a call {phase(training)} added {', '.join(late)}."
                 )
+            # One that is made only once may belong to a shared layer that another owns.
+            if made and (made := _weights_made(example, layer, training)):
+                raise Failure(
+                    f"Every call {phase(training)} makes new weights, which are never trained, "
+                    f"for {', '.join(made)}.",
+                    _MADE_IN_CALL,
+                )
+
+
+def _weights_made(example: Example, layer: keras.Layer, training: bool) -> list[str]:
+    """Call the layer, and name the kinds of layer that were given a trainable weight."""
+    with (
+        step(f"{phase(training)}, after it was built"),
+        calls_to([keras.Layer.add_weight]) as calls,
+    ):
+        example.run(layer, training)
+    owners = [arguments["self"] for _, arguments in calls if arguments["trainable"]]
+    return sorted({f"a `{type(owner).__name__}`" for owner in owners if owner.trainable})
