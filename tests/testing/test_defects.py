@@ -150,6 +150,18 @@ def project(self, y, training):
     return y + noise(self, y) if training else y
 
 
+def mask_of_ones(self, x, mask=None):
+    return None if mask is None else ops.ones_like(mask)
+
+
+def widened_mask(self, x, mask=None):
+    return None if mask is None else ops.logical_or(mask, ops.roll(mask, 1, 1))
+
+
+def fill_gaps(self, x, mask=None):
+    return x if mask is None else ops.where(mask[..., None], x, self.scale)
+
+
 TRACED = ("tensorflow", "jax")
 # name: (layer, the check that must fail, words of its message, backends where it does harm)
 DEFECTS = {
@@ -342,6 +354,7 @@ DEFECTS = {
         "mixed_float16",
     ),
     "lost mask": (variant(compute_mask=lambda s, x, mask: None), "masks", "no mask"),
+    "mask of ones": (variant(compute_mask=mask_of_ones), "masks", "all True"),
     "stale mask": (variant(lambda s, y, t: y[:, 1:]), "masks", "its mask has shape (4, 5)"),
     "mask of the wrong rank": (variant(call=masked_call), "masks", "on a mask of shape (4, 5)"),
     "if on training": (Subject, "tensor_training", "in_train_phase", TRACED),
@@ -382,6 +395,9 @@ LOOKALIKES = {
     "fixed projection": (variant(project), "outputs"),
     "statistics in inference": (variant(count_every_call), "outputs"),
     "weightless layer made in call": (variant(lambda s, y, t: keras.layers.ReLU()(y)), "build"),
+    "widened mask": (variant(compute_mask=widened_mask), "masks"),
+    "mask from the data": (variant(compute_mask=lambda s, x, mask: ops.any(x != -1, -1)), "masks"),
+    "filled gaps": (variant(call=fill_gaps, compute_mask=mask_of_ones), "masks"),
 }
 
 

@@ -10,7 +10,9 @@ from keras import ops
 from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import Advice, Failure, Skip, check, phase, step
+from kerasutils.utils._numbers import difference, flat_arrays
 
+_ALL_TRUE = Advice("`compute_mask` makes a new mask of ones.", "return the mask that it was given.")
 _LOST = Advice(
     "`supports_masking` is not set, or `compute_mask` returns None.",
     "set `self.supports_masking = True`, and have any `compute_mask` return the mask.",
@@ -52,13 +54,41 @@ def _check_mask(case: Case, layer: keras.Layer, shape: tuple[int, ...]) -> None:
     mask = np.ones(shape, bool)
     mask[..., max(shape[-1] - 1, 1) :] = False
     for training in (False, True):
-        inputs = case.example.tensors()
-        for x in inputs:
-            if tuple(x.shape[: len(shape)]) == shape:
-                set_mask(x, ops.convert_to_tensor(mask))
         with step(f"on a mask of shape {shape}, {phase(training)}"):
-            outputs = case.example.flat_call(layer, inputs, training=training)
+            outputs = _masked_call(case, layer, mask, training)
         _check_output_masks(layer, outputs, shape)
+    if _is_all_true(outputs, shape) and _discards_mask(case, layer, shape):
+        raise Failure(
+            "The output's mask is all True whatever the input's is, so later layers see padding.",
+            _ALL_TRUE,
+        )
+
+
+def _masked_call(case: Case, layer: keras.Layer, mask: np.ndarray, training: bool) -> list[Any]:
+    inputs = case.example.tensors()
+    for x in inputs:
+        if tuple(x.shape[: mask.ndim]) == mask.shape:
+            set_mask(x, ops.convert_to_tensor(mask))
+    return case.example.flat_call(layer, inputs, training=training)
+
+
+def _is_all_true(outputs: list[Any], shape: tuple[int, ...]) -> bool:
+    found = flat_arrays([get_mask(y) for y in outputs])
+    return bool(found) and all(mask.shape == shape and mask.all() for mask in found)
+
+
+def _discards_mask(case: Case, layer: keras.Layer, shape: tuple[int, ...]) -> bool:
+    """Rule out a layer that widens the mask, makes its own from the data, or fills the gaps."""
+    try:
+        unmasked = case.example.flat_call(layer, case.example.tensors(), training=False)
+        masked = _masked_call(case, layer, np.zeros(shape, bool), training=False)
+    except Exception:  # It may need a mask, and one with a True in it.
+        return False
+    return (
+        _is_all_true(masked, shape)
+        and all(get_mask(y) is None for y in unmasked)
+        and not difference(flat_arrays(masked), flat_arrays(unmasked), 1e-5)
+    )
 
 
 def _check_output_masks(layer: keras.Layer, outputs: list[Any], shape: tuple[int, ...]) -> None:
