@@ -162,6 +162,36 @@ def fill_gaps(self, x, mask=None):
     return x if mask is None else ops.where(mask[..., None], x, self.scale)
 
 
+class Forgetful(Subject):
+    """Its config leaves out all three arguments, and no attribute has one of their names."""
+
+    def __init__(self, init="ones", penalty=None, limit=None, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = keras.layers.Dense(3, kernel_initializer=init, kernel_regularizer=penalty)
+        self.shift = self.add_weight(shape=(), initializer="zeros", constraint=limit)
+
+    def finish(self, y, training):
+        return self.dense(y) + self.shift
+
+
+class KeepsWhatItGets(Subject):
+    def __init__(self, init, **kwargs):
+        super().__init__(**kwargs)
+        self.init = init
+        self.shift = self.add_weight(shape=(), initializer=init)
+
+    def get_config(self):
+        return {**super().get_config(), "init": keras.saving.serialize_keras_object(self.init)}
+
+
+def without_super(self):
+    return {"factor": self.factor}
+
+
+def without_kwargs(self, factor=1.0):
+    Subject.__init__(self, factor)
+
+
 TRACED = ("tensorflow", "jax")
 # name: (layer, the check that must fail, words of its message, backends where it does harm)
 DEFECTS = {
@@ -333,6 +363,23 @@ DEFECTS = {
         "config",
         "no entry for `factor`",
     ),
+    "dropped initializer": (lambda: Forgetful(init="zeros"), "config", "is Zeros(), but Ones()"),
+    "dropped regularizer": (lambda: Forgetful(penalty="l2"), "config", "is L2(l2=0.01), but None"),
+    "dropped constraint": (
+        lambda: Forgetful(limit=keras.constraints.NonNeg()),
+        "config",
+        ".constraint` is NonNeg()",
+    ),
+    "dropped dtype": (
+        lambda: variant(get_config=without_super)(dtype="float16"),
+        "config",
+        "`dtype` is 'float16', but 'float32'",
+    ),
+    "dropped base defaults": (
+        variant(get_config=without_super),
+        "config",
+        "`dtype` or `trainable`",
+    ),
     "array outside the weights": (
         variant(lambda s, y, t: ops.add(y, s.constant), build=also_in_build(keep_constant)),
         "saving",
@@ -398,6 +445,8 @@ LOOKALIKES = {
     "widened mask": (variant(compute_mask=widened_mask), "masks"),
     "mask from the data": (variant(compute_mask=lambda s, x, mask: ops.any(x != -1, -1)), "masks"),
     "filled gaps": (variant(call=fill_gaps, compute_mask=mask_of_ones), "masks"),
+    "object kept as it came": (lambda: KeepsWhatItGets(keras.initializers.HeNormal()), "config"),
+    "no base arguments": (variant(__init__=without_kwargs, get_config=without_super), "config"),
 }
 
 

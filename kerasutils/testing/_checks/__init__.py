@@ -2,6 +2,7 @@
 
 from kerasutils.testing._checks import (
     compiled,
+    config,
     masks,
     numbers,
     outputs,
@@ -20,7 +21,7 @@ DEFAULT: dict[str, Check] = {
     "build": shapes.build,
     "gradients": training.gradients,
     "training": training.training,
-    "config": saving.config,
+    "config": config.config,
     "saving": saving.saving,
     "mixed_precision": numbers.mixed_precision,
     "masks": masks.masks,
