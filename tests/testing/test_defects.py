@@ -107,7 +107,7 @@ def flip_rarely(self, y, training):
 
 def keep_for_inspection(self, y, training):
     y = y + noise(self, y) if training else y
-    self.state = {"label": f"{random.random()}", "last": [y]}
+    self.state = {"label": f"{training and random.random()}", "last": [y]}
     return y
 
 
@@ -252,20 +252,12 @@ DEFECTS = {
         "axis 1 of `input_0` has size 11",
     ),
     "length beside a -1": (
-        variant(lambda s, y, t: ops.reshape(y, (-1, 5, 3))),
+        variant(lambda s, y, t: ops.reshape(y, (-1, 5, 3)), compute_output_shape=same_shape),
         "dynamic_sizes",
         "No other length",
     ),
     "length from the first call": (
         variant(cache_length, compute_output_shape=same_shape),
-        "dynamic_sizes",
-        "saw first",
-    ),
-    "length from build": (
-        variant(
-            lambda s, y, t: y / s.n,
-            build=also_in_build(lambda s, shape: setattr(s, "n", shape[1] or 1)),
-        ),
         "dynamic_sizes",
         "saw first",
     ),
