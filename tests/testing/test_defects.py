@@ -394,6 +394,11 @@ DEFECTS = {
     ),
     "lost mask": (variant(compute_mask=lambda s, x, mask: None), "masks", "no mask"),
     "mask of ones": (variant(compute_mask=mask_of_ones), "masks", "all True"),
+    "mask of ones on an identity": (
+        variant(call=lambda s, x: x, compute_mask=mask_of_ones),
+        "masks",
+        "all True",
+    ),
     "stale mask": (variant(lambda s, y, t: y[:, 1:]), "masks", "its mask has shape (4, 5)"),
     "mask of the wrong rank": (variant(call=masked_call), "masks", "on a mask of shape (4, 5)"),
     "if on training": (Subject, "tensor_training", "in_train_phase", TRACED),

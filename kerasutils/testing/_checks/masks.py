@@ -55,40 +55,44 @@ def _check_mask(case: Case, layer: keras.Layer, shape: tuple[int, ...]) -> None:
     mask[..., max(shape[-1] - 1, 1) :] = False
     for training in (False, True):
         with step(f"on a mask of shape {shape}, {phase(training)}"):
-            outputs = _masked_call(case, layer, mask, training)
+            outputs = case.example.flat_call(layer, _masked(case, mask), training=training)
         _check_output_masks(layer, outputs, shape)
-    if _is_all_true(outputs, shape) and _discards_mask(case, layer, shape):
+    if _discards_mask(case, layer, mask):
         raise Failure(
             "The output's mask is all True whatever the input's is, so later layers see padding.",
             _ALL_TRUE,
         )
 
 
-def _masked_call(case: Case, layer: keras.Layer, mask: np.ndarray, training: bool) -> list[Any]:
+def _masked(case: Case, mask: np.ndarray | None) -> list[Any]:
     inputs = case.example.tensors()
     for x in inputs:
-        if tuple(x.shape[: mask.ndim]) == mask.shape:
+        if mask is not None and tuple(x.shape[: mask.ndim]) == mask.shape:
             set_mask(x, ops.convert_to_tensor(mask))
-    return case.example.flat_call(layer, inputs, training=training)
+    return inputs
 
 
-def _is_all_true(outputs: list[Any], shape: tuple[int, ...]) -> bool:
-    found = flat_arrays([get_mask(y) for y in outputs])
-    return bool(found) and all(mask.shape == shape and mask.all() for mask in found)
+def _discards_mask(case: Case, layer: keras.Layer, mask: np.ndarray) -> bool:
+    """Whether the mask becomes ones, in a layer that does not widen it or fill the gaps."""
 
+    def run(given: np.ndarray | None) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        inputs = _masked(case, given)
+        outputs = case.example.flat_call(layer, inputs, training=False)
+        found = [get_mask(y) for y in outputs]
+        # Keras leaves the mask on an input that is returned, but wrappers ask `compute_mask`.
+        if len(inputs) == len(outputs) == 1 and outputs[0] is inputs[0]:
+            found = [layer.compute_mask(inputs[0], found[0])]
+        return flat_arrays(outputs), flat_arrays(found)
 
-def _discards_mask(case: Case, layer: keras.Layer, shape: tuple[int, ...]) -> bool:
-    """Rule out a layer that widens the mask, makes its own from the data, or fills the gaps."""
     try:
-        unmasked = case.example.flat_call(layer, case.example.tensors(), training=False)
-        masked = _masked_call(case, layer, np.zeros(shape, bool), training=False)
+        # A widened mask is still all False where the input's is.
+        masked, found = run(np.zeros_like(mask))
+        if not found or not all(m.shape == mask.shape and m.all() for m in found):
+            return False
+        unmasked, from_the_data = run(None)
     except Exception:  # It may need a mask, and one with a True in it.
         return False
-    return (
-        _is_all_true(masked, shape)
-        and all(get_mask(y) is None for y in unmasked)
-        and not difference(flat_arrays(masked), flat_arrays(unmasked), 1e-5)
-    )
+    return not from_the_data and not difference(masked, unmasked, 1e-5)
 
 
 def _check_output_masks(layer: keras.Layer, outputs: list[Any], shape: tuple[int, ...]) -> None:
