@@ -159,7 +159,7 @@ def widened_mask(self, x, mask=None):
 
 
 def fill_gaps(self, x, mask=None):
-    return x if mask is None else ops.where(mask[..., None], x, self.scale)
+    return x if mask is None else ops.where(mask[..., None], x, 1.0)
 
 
 class Forgetful(Subject):
