@@ -47,13 +47,21 @@ def outputs(case: Case) -> None:
                 _check_seeds(example, layer)
 
 
+def _augments(layer: keras.Layer) -> bool:
+    """Whether a part of `layer` defaults to training, as augmentation layers do on purpose."""
+    signatures = [inspect.signature(inner.call).parameters for inner in flatten_layers(layer)]
+    return any(s["training"].default is True for s in signatures if "training" in s)
+
+
 def _checked_call(example: Example, layer: keras.Layer, training: bool) -> list[np.ndarray]:
     inputs = example.tensors()
     before = flat_arrays(inputs)
     arrays = flat_arrays(example.call(layer, inputs, training=training))
     if (position := first_not_finite(arrays)) is not None:
         raise Failure(f"Output {position} holds NaN or infinity {phase(training)}.")
-    if found := difference(flat_arrays(inputs), before, 0, noun="input"):
+    found = difference(flat_arrays(inputs), before, 0, noun="input")
+    # A few layers of Keras 3.12 do it, `RandomBrightness` among them, which no author can mend.
+    if found and not (type(layer).call.__module__.startswith("keras.") or _augments(layer)):
         raise Failure(f"A call {phase(training)} overwrites its input: {found}.", _IN_PLACE)
     return arrays
 
@@ -77,10 +85,7 @@ def _check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray])
 
 
 def _check_plain_call(example: Example, layer: keras.Layer, inferred: list[np.ndarray]) -> None:
-    signatures = [inspect.signature(inner.call) for inner in flatten_layers(layer)]
-    defaults = [s.parameters["training"].default for s in signatures if "training" in s.parameters]
-    # Augmentation layers, Keras's own among them, default to training on purpose.
-    if not defaults or any(default is True for default in defaults):
+    if _augments(layer):
         return
     for how, options in (("no `training`", {}), ("`training=None`", {"training": None})):
         found = ""
