@@ -46,5 +46,9 @@ class Harness:
         """Make a context that seeds the framework's own generator, and then restores it."""
         return contextlib.nullcontext()
 
+    def quiet(self) -> contextlib.AbstractContextManager:
+        """Make a context that hides what the framework logs about the checks' own habits."""
+        return contextlib.nullcontext()
+
 
 PART = Harness()

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from kerasutils.testing._case import Case
+from kerasutils.testing._case import Case, harness
 from kerasutils.testing._checks import CHECKS, DEFAULT
 from kerasutils.testing._checks.base import Check, Failure, Skip
 from kerasutils.testing._report import Report, Result, plain
@@ -166,7 +166,7 @@ def run_check(
     check = checks[name]
     try:
         # The outcome must not depend on the caller's warning filters.
-        with case.seeded(), warnings.catch_warnings():
+        with case.seeded(), harness.quiet(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             check.run(case)
     except Skip as skip:

@@ -10,6 +10,7 @@ from keras import ops
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.utils._arguments import as_axis, as_tensor, summarize
+from kerasutils.utils._operations import Operation, is_keras_tensor, register
 
 NUMBERS = (bool, int, float)
 HALVES = ("float16", "bfloat16")
@@ -47,7 +48,20 @@ def read_dtype(dtype: Any) -> str:
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    return x if dtype_of(x) == dtype else ops.cast(x, dtype)
+    if dtype_of(x) == dtype:
+        return x
+    return WideCast(to=dtype)(x) if "64" in dtype and is_keras_tensor(x) else ops.cast(x, dtype)
+
+
+@register
+class WideCast(Operation):
+    """A saved cast to 64 bits, which a backend without them reads as the nearest that it has."""
+
+    def call(self, x: Tensor) -> Tensor:
+        return cast(x, read_dtype(self.options["to"]))
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(x.shape, read_dtype(self.options["to"]))
 
 
 def as_float(x: Any) -> Any:

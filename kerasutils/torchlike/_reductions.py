@@ -166,7 +166,15 @@ class SumInt64(Operation):
 
 
 def _prod_int64(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    if is_keras_tensor(x):
+        return ProdInt64(axis=axis, keepdims=bool(keepdims))(x)
     return ops.prod(x, axis, keepdims, "int64")
+
+
+@register
+class ProdInt64(SumInt64):
+    def call(self, x: Tensor) -> Tensor:
+        return prod(x, self.options["axis"], self.options["keepdims"])
 
 
 def _floats(input: Any, dtype: Any, function: str) -> Tensor:

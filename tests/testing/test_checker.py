@@ -65,6 +65,15 @@ def test_global_state_is_left_as_it_was(tmp_path, monkeypatch):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.backends("tensorflow")
+def test_tracing_many_layers_logs_no_warning(tf, caplog):
+    filters = list(tf.get_logger().filters)
+    for _ in range(7):
+        check_layer(lambda: keras.layers.Dense(2), randn(2, 3), checks=["training"])
+    assert "retracing" not in caplog.text
+    assert tf.get_logger().filters == filters
+
+
 def test_the_checks_are_seeded():
     class Noisy(keras.Layer):
         def call(self, x):

@@ -1,7 +1,9 @@
 """Compiling and differentiating a layer under test, on TensorFlow."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
@@ -16,7 +18,6 @@ def _compile(function: FlatFunction, variables: list[keras.Variable], xla: bool)
     graphs = []
 
     def run(inputs: list[Tensor]) -> list[Tensor]:
-        # Called directly, the function would log a warning about being traced often.
         concrete = compiled.get_concrete_function(inputs)
         graphs.append(concrete.graph)
         return concrete(inputs)
@@ -51,6 +52,18 @@ class TensorFlowHarness(Harness):
             value = loss(inputs)
         sources = [weight.value for weight in weights] + inputs
         return [g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(value, sources)]
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[None]:
+        # Each check traces a fresh layer, which TensorFlow takes for a mistake in a loop.
+        def is_news(record: logging.LogRecord) -> bool:
+            return "triggered tf.function retracing" not in record.getMessage()
+
+        tf.get_logger().addFilter(is_news)
+        try:
+            yield
+        finally:
+            tf.get_logger().removeFilter(is_news)
 
 
 PART = TensorFlowHarness()
