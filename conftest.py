@@ -13,6 +13,10 @@ from kerasutils import testing
 # They hold no examples, and each imports a framework that may not be installed.
 collect_ignore = ["kerasutils/backends"]
 
+if keras.backend.backend() == "jax":
+    # The tests compile thousands of tiny programs, and tuning their machine code doubles the time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
 settings.register_profile(
     "quick",
     max_examples=25,
