@@ -96,8 +96,8 @@ def timed(function, *tensors, xla=True):
 def peak_megabytes(entries):
     """How far one forward and backward `spmm` raises a fresh process's peak memory, on Linux."""
     command = [sys.executable, "-m", "benchmarks.sparse", str(entries)]
-    # So that freed buffers go back to the system, and each new one shows.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    # So that freed buffers go back to the system, and each new one shows. oneDNN would pool them.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "TF_ENABLE_ONEDNN_OPTS": "0"}
     return float(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
 
 
