@@ -71,6 +71,9 @@ def verify(artifact: Callable[[Any], Any], live: LiveModel, batch: Batch) -> Non
         try:
             actual = flat_arrays(artifact(probe.data))
         except Exception as error:
+            # Keras may let a kernel outgrow its input and give nothing, where a runtime refuses.
+            if _is_void(expected) and not _is_void(live(batch)):
+                continue
             raise Mismatch(f"The exported model fails {where}: {error}") from error
         if found := difference(actual, expected, live.tolerance):
             raise Mismatch(
@@ -79,6 +82,10 @@ def verify(artifact: Callable[[Any], Any], live: LiveModel, batch: Batch) -> Non
                 "`shape_list` would keep it dynamic; randomness in inference; and an op that the "
                 "converter gets wrong."
             )
+
+
+def _is_void(outputs: list[np.ndarray]) -> bool:
+    return any((x != x).all() for x in outputs)  # Empty, or nothing but NaN.
 
 
 def _probes(live: LiveModel, batch: Batch) -> Iterator[tuple[str, Batch]]:
