@@ -227,6 +227,19 @@ def test_an_image_model_with_pooling(export):
     assert_close(export(model, randn(2, 6, 6, 2))(x), model(x), 1e-4)
 
 
+def test_convolutions_in_nested_branches(export):
+    def convolve(layer):
+        return lambda x: layers.Cond(layer)(x, pred=ops.greater(ops.mean(x), 0))
+
+    inner = sequence_model(convolve(keras.layers.Conv1D(3, 4, padding="causal")))
+    outer = keras.Sequential([keras.layers.SeparableConv1D(3, 2, padding="same"), inner])
+    model = sequence_model(convolve(outer))
+    serve = export(model, randn(2, 5, 3))
+    for seed in range(8):
+        x = randn(1, 7, 3, seed=seed)
+        assert_close(serve(x), model(x), 1e-4)
+
+
 def test_a_sequential_model_takes_the_ids_of_its_example(export):
     def add_positions(x):
         return x + ops.arange(ku.shape_list(x)[1], dtype="float32")[:, None]

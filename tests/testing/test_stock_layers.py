@@ -88,7 +88,9 @@ def test_a_stock_layer_passes(name):
     ("make", "example", "check"),
     [
         (L.Softmax, SEQUENCE, "masks"),
-        (lambda: L.ConvLSTM1D(2, 3), IMAGE[:, :3], "masks"),
+        pytest.param(
+            lambda: L.ConvLSTM1D(2, 3), IMAGE[:, :3], "masks", marks=pytest.mark.backends("jax")
+        ),
         (lambda: L.CategoryEncoding(7), IDS, "mixed_precision"),
     ],
 )

@@ -28,9 +28,13 @@ def write_saved_model(job: ExportJob) -> None:
 def write_onnx(job: ExportJob) -> None:
     tf2onnx = require("tf2onnx", "onnx")
 
+    def read_state() -> list[tuple[keras.Variable, tf.Tensor]]:
+        # Up front, since tf2onnx gives a variable read inside a branch its neighbour's shape.
+        return [(v, tf.convert_to_tensor(v.value)) for v in job.model.variables]
+
     def flat_model(*inputs: tf.Tensor) -> list[tf.Tensor]:
         # Flat, so that the file's inputs and outputs come in the order of the model's.
-        with keras.StatelessScope():  # ONNX has no variables to write.
+        with keras.StatelessScope(read_state()):  # ONNX has no variables to write.
             outputs = keras.tree.flatten(job.model(job.pack(inputs), training=False))
         return [y for y in outputs if y is not None]
 
