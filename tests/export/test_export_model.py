@@ -240,6 +240,23 @@ def test_convolutions_in_nested_branches(export):
         assert_close(serve(x), model(x), 1e-4)
 
 
+@pytest.mark.backends("tensorflow", reason="tf2onnx converts each branch alone")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: keras.layers.LSTM(3, return_sequences=True),
+        lambda: keras.layers.Conv1DTranspose(3, 1),
+    ],
+    ids=["needs constant weights", "needs the shapes of its inputs"],
+)
+def test_a_branch_that_the_converter_must_see_into(export, make):
+    inputs = keras.Input((6, 3))
+    model = keras.Model(inputs, layers.Cond(make())(inputs, pred=ku.dim_size(inputs, 0) > 2))
+    serve = export(model, randn(2, 6, 3))
+    for x in (randn(1, 6, 3), randn(4, 6, 3)):
+        assert_close(serve(x), model(x), 1e-4)
+
+
 def test_a_sequential_model_takes_the_ids_of_its_example(export):
     def add_positions(x):
         return x + ops.arange(ku.shape_list(x)[1], dtype="float32")[:, None]

@@ -6,6 +6,7 @@ import tensorflow as tf
 from kerasutils.backends import saved_model
 from kerasutils.backends.extras import require
 from kerasutils.backends.target import exporting
+from kerasutils.backends.tensorflow.onnx_branches import describe_branch_inputs
 from kerasutils.backends.tensorflow.onnx_spellings import respell
 from kerasutils.backends.types import ExportJob
 
@@ -28,13 +29,9 @@ def write_saved_model(job: ExportJob) -> None:
 def write_onnx(job: ExportJob) -> None:
     tf2onnx = require("tf2onnx", "onnx")
 
-    def read_state() -> list[tuple[keras.Variable, tf.Tensor]]:
-        # Up front, since tf2onnx gives a variable read inside a branch its neighbour's shape.
-        return [(v, tf.convert_to_tensor(v.value)) for v in job.model.variables]
-
     def flat_model(*inputs: tf.Tensor) -> list[tf.Tensor]:
         # Flat, so that the file's inputs and outputs come in the order of the model's.
-        with keras.StatelessScope(read_state()):  # ONNX has no variables to write.
+        with keras.StatelessScope():  # ONNX has no variables to write.
             outputs = keras.tree.flatten(job.model(job.pack(inputs), training=False))
         return [y for y in outputs if y is not None]
 
@@ -45,6 +42,7 @@ def write_onnx(job: ExportJob) -> None:
     outputs = {t.name: f"output_{i}" for i, t in enumerate(concrete.outputs)}
     with tf.device("cpu:0"):
         frozen = tf2onnx.tf_loader.from_function(concrete, list(inputs), list(outputs))
+        describe_branch_inputs(frozen)
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(frozen, name="")
             converted = tf2onnx.tfonnx.process_tf_graph(
