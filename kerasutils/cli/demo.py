@@ -87,8 +87,9 @@ def _train(model: keras.Model, x: np.ndarray, y: np.ndarray, epochs: int, consol
 
 def run(arguments: argparse.Namespace) -> int:
     digits = require("sklearn.datasets", "demo").load_digits()
+    pixels, labels = digits.data.astype("float32"), digits.target.astype("int32")
     x, test_x, y, test_y = require("sklearn.model_selection", "demo").train_test_split(
-        digits.data.astype("float32"), digits.target, stratify=digits.target, random_state=0
+        pixels, labels, stratify=labels, random_state=0
     )
     console = Console(highlight=False, markup=False)
     keras.utils.set_random_seed(0)
