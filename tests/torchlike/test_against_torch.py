@@ -11,6 +11,7 @@ from kerasutils import torchlike
 from tests.helpers import BACKEND, Fn, assert_close, gradients, randn, to_numpy
 
 torch = pytest.importorskip("torch")
+CLIP_TIE = 1 if torch.__version__ < "2.14" else 0.5
 
 # Each takes the module, two tensors of one shape, a dimension and a flag.
 CALLS = {
@@ -193,7 +194,7 @@ def test_a_tie_along_a_dim_sends_its_gradient_to_one_element():
     ("function", "by_backend"),
     [
         (torchlike.abs, {"jax": 1, "tensorflow": 0, "torch": 0}),
-        (lambda x: torchlike.clamp(x, 0, 1), {"jax": 0.5, "tensorflow": 1, "torch": 1}),
+        (lambda x: torchlike.clamp(x, 0, 1), {"jax": 0.5, "tensorflow": 1, "torch": CLIP_TIE}),
         (lambda x: torchlike.clamp(x, min=0), {"jax": 1, "tensorflow": 1, "torch": 1}),
         (lambda x: torchlike.max(x, ops.zeros(1)), {"jax": 0.5, "tensorflow": 1, "torch": 0.5}),
     ],
