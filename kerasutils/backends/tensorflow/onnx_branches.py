@@ -20,6 +20,8 @@ def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
     functions = {function.signature.name: function for function in frozen.library.function}
     nodes = [*frozen.node, *(node for f in functions.values() for node in f.node_def)]
     callers = Counter(n.attr[key].func.name for n in nodes for key in _BRANCHES if key in n.attr)
+    if not callers:  # Importing the graph would copy every weight for nothing.
+        return
 
     def visit(graph: tf.Graph) -> None:
         for op in graph.get_operations():
