@@ -1,57 +1,79 @@
 """Everything that touches a framework. Internal: nothing here is public API.
 
-`backend` serves the active Keras backend and is chosen once, at import. `owner_of` finds the
-object that serves any value, whichever framework made it.
+Two questions are kept apart. `backend` is the active Keras backend, which makes new tensors, traces
+and exports. `owner_of(x)` looks at one value, which may come from any framework.
 """
 
-import functools
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 
-from kerasutils.backends.portable import Backend
+if TYPE_CHECKING:
+    from kerasutils.backends.portable.control import Control
+    from kerasutils.backends.portable.export import Export
+    from kerasutils.backends.portable.harness import Harness
+    from kerasutils.backends.portable.runtime import Runtime
+    from kerasutils.backends.portable.sizes import Sizes
+    from kerasutils.backends.portable.sparse import Sparse
+    from kerasutils.backends.portable.torchlike import Torchlike
+    from kerasutils.backends.portable.values import Values
 
 FRAMEWORKS = ("tensorflow", "jax", "torch")
-_PORTABLE = Backend()
 
 
-@functools.cache
-def _load(name: str) -> Backend:
-    if name not in FRAMEWORKS:
-        return _PORTABLE
-    return importlib.import_module(f"{__name__}.{name}").BACKEND
+class _Part:
+    """Imports a part on first use: `backend.sizes` is the class `Sizes` of the file `sizes.py`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, backend: "Backend", owner: type) -> Any:
+        module = importlib.import_module(f"{__name__}.{backend.folder}.{self._name}")
+        part = getattr(module, self._name.title())()
+        setattr(backend, self._name, part)  # Later reads find it without coming here.
+        return part
 
 
-backend = _load(keras.backend.backend())
-_owners: dict[type, Backend] = {}
+def _part() -> Any:
+    return _Part()
 
 
-def owner_of(value: object) -> Backend:
-    """Return the backend whose framework defines `value`'s type, or else the portable one."""
+class Backend:
+    """The parts of one framework. Those in `portable/` define and document each interface."""
+
+    values: "Values" = _part()
+    runtime: "Runtime" = _part()
+    sizes: "Sizes" = _part()
+    control: "Control" = _part()
+    export: "Export" = _part()
+    sparse: "Sparse" = _part()
+    harness: "Harness" = _part()
+    torchlike: "Torchlike" = _part()
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+
+_BACKENDS = {folder: Backend(folder) for folder in (*FRAMEWORKS, "portable")}
+backend = _BACKENDS.get(keras.backend.backend(), _BACKENDS["portable"])
+_owners: dict[type, "Values"] = {}
+
+
+def owner_of(value: object) -> "Values":
+    """Give the `values` part of the framework that `value` comes from."""
     kind = type(value)
     if kind not in _owners:
-        _owners[kind] = _find_owner(kind)
+        _owners[kind] = framework_of(value).values
     return _owners[kind]
 
 
-@functools.cache
-def part(name: str, owner: Backend = backend) -> Any:
-    """Import a larger part of the interface on first use: "harness" or "sparse".
-
-    Each is a module with a `PART`, here for the portable backend and in each framework's folder.
-    """
-    package = __name__ if owner is _PORTABLE else type(owner).__module__
-    return importlib.import_module(f"{package}.{name}").PART
-
-
-def _find_owner(kind: type) -> Backend:
+def framework_of(value: object) -> Backend:
+    """Give the backend whose framework defines the type of `value`, or else the portable one."""
     # Keras's variables inherit from their framework's classes but do not behave like them.
-    if issubclass(kind, keras.Variable):
-        return _PORTABLE
-    for base in kind.__mro__:
-        package = base.__module__.partition(".")[0].removesuffix("lib")  # jaxlib is JAX's
+    for base in () if isinstance(value, keras.Variable) else type(value).__mro__:
+        package = base.__module__.partition(".")[0].removesuffix("lib")  # jaxlib is JAX's.
         if package in FRAMEWORKS and package in sys.modules:
-            return _load(package)
-    return _PORTABLE
+            return _BACKENDS[package]
+    return _BACKENDS["portable"]

@@ -24,17 +24,19 @@ class Pattern:
 
     def __init__(self, indices: Tensor, shape: tuple[Size, ...]) -> None:
         self.indices, self.shape = indices, shape
-        self.is_known = not backend.is_symbolic(indices) and all(map(backend.is_fixed, shape))
+        self.is_known = not backend.values.is_symbolic(indices) and all(
+            map(backend.sizes.is_fixed, shape)
+        )
         self._cache: dict[Any, Any] = {}
 
     def cached(self, key: Any, compute: Callable[[], Any]) -> Any:
         """Give a form of the indices, computed only once if they are known."""
         # A traced value belongs to the trace, or the branch, that made it, so it is never kept.
         # Nor is one made in shape inference, which on torch has no data even for known indices.
-        if not self.is_known or backend.is_symbolic(self.indices) or in_shape_inference():
+        if not self.is_known or backend.values.is_symbolic(self.indices) or in_shape_inference():
             return self._cache[key] if key in self._cache else compute()
         if key not in self._cache:
-            with backend.outside_trace():
+            with backend.runtime.outside_trace():
                 self._cache[key] = compute()
         return self._cache[key]
 
@@ -58,7 +60,7 @@ class Pattern:
 
     def _compress(self) -> RowForm:
         rows, columns = self.coordinates(0), self.coordinates(1)
-        host_rows, order = backend.to_numpy(rows), None
+        host_rows, order = backend.values.to_numpy(rows), None
         if (host_rows[1:] < host_rows[:-1]).any():
             order = np.argsort(host_rows, kind="stable").astype(host_rows.dtype)
             host_rows, order = host_rows[order], ops.convert_to_tensor(order)

@@ -1,23 +1,26 @@
 """What the code being traced will be converted to, where that limits the ops it may use."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
 
-class _Target(threading.local):
-    is_export = False
-    is_onnx = False
-    has_control_flow = True
+class Target(NamedTuple):
+    is_export: bool = False
+    is_onnx: bool = False
+    has_control_flow: bool = True
 
 
-target = _Target()
+_current = ContextVar("target", default=Target())  # noqa: B039  (A `Target` is immutable.)
+current_target = _current.get
 
 
 @contextlib.contextmanager
-def exporting(onnx: bool, control_flow: bool = True) -> Iterator[None]:
-    target.is_export, target.is_onnx, target.has_control_flow = True, onnx, control_flow
+def targeting(**changes: bool) -> Iterator[None]:
+    """Change some fields of the current target, and put the enclosing one back afterwards."""
+    token = _current.set(current_target()._replace(**changes))
     try:
         yield
     finally:
-        target.is_export, target.is_onnx, target.has_control_flow = False, False, True
+        _current.reset(token)

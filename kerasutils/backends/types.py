@@ -1,12 +1,15 @@
 """The small records that cross the backend interface."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import keras
 
 Tensor: TypeAlias = Any
 Size: TypeAlias = Any  # An int, a scalar tensor, or an export's symbol.
 Shape: TypeAlias = tuple[int | None, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Description(NamedTuple):
@@ -26,16 +29,30 @@ class Unknown(NamedTuple):
 
     reason: str
 
+    @classmethod
+    def variable(cls, name: str | None) -> "Unknown":
+        return cls(f"it reads the variable `{name}`" if name else "it reads a variable")
+
+
+class Effect(Protocol):
+    """Something that traced code does besides returning, carried out of it as one tensor."""
+
+    def neutral(self, outcome: "Outcome", other: "Outcome") -> Tensor:
+        """Give the tensor that says "this did not happen" for `outcome`, when `other` has it."""
+
+    def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
+        """Make the effect happen, outside the traced code that gave the flat `outputs`."""
+
 
 class Outcome(NamedTuple):
-    """What one traced branch gives: its result, and the tensors that must leave beside it."""
+    """What a piece of traced code gives: its result, and the effects that were held back."""
 
     result: Any
-    extras: dict[Hashable, Tensor]
+    effects: dict[Effect, Tensor]
 
-
-# Gives an outcome the extra that only the other branch has: (key, outcome, other) -> tensor.
-Filler: TypeAlias = Callable[[Any, Outcome, Outcome], Tensor]
+    def carried(self, effects: list[Effect], other: "Outcome") -> list[Tensor]:
+        """Give a tensor for each of `effects`: a neutral one where only `other` has the effect."""
+        return [self.effects[e] if e in self.effects else e.neutral(self, other) for e in effects]
 
 
 class Conditional(NamedTuple):
@@ -44,7 +61,6 @@ class Conditional(NamedTuple):
     pred: Tensor
     true_fn: Callable[[], Outcome]
     false_fn: Callable[[], Outcome]
-    fill: Filler
     # Raises unless the two results agree in structure, shapes and dtypes.
     check: Callable[[Any, Any], None]
     name: str | None
@@ -65,7 +81,15 @@ class ExportInput(NamedTuple):
 class ExportJob(NamedTuple):
     model: Any
     path: Path
-    format: str
     inputs: list[ExportInput]
     # Puts one value for each of `inputs` into the structure that the model takes.
     pack: Callable[[Sequence[Any]], Any]
+
+    def run_flat(self, *inputs: Tensor) -> list[Tensor]:
+        """Run the model in inference, from flat inputs to flat outputs, both in its own order."""
+        with keras.StatelessScope():  # A write would leave a traced value in the live model.
+            outputs = keras.tree.flatten(self.model(self.pack(inputs), training=False))
+        return [y for y in outputs if y is not None]
+
+
+Writer: TypeAlias = Callable[[ExportJob], None]

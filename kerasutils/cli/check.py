@@ -2,12 +2,9 @@
 
 import argparse
 import ast
-import importlib.util
+import functools
 import math
 import sys
-import tempfile
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rich.console import Console
@@ -15,12 +12,15 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from kerasutils.backends import FRAMEWORKS
-from kerasutils.cli.worker import CROSS_BACKEND, Worker
 from kerasutils.testing import Result
-from kerasutils.testing._checker import plan_checks
-from kerasutils.testing._checks import ON_REQUEST
-from kerasutils.testing._report import COLORS, plain
+from kerasutils.testing.runner import (
+    COLORS,
+    FRAMEWORKS,
+    ON_REQUEST,
+    WrongCall,
+    check_on_backends,
+    plain,
+)
 
 _MAX_ELEMENTS = 10**8
 _DTYPES = ("float32", "float16", "bfloat16", "float64", "int32", "int64", "uint8", "bool")
@@ -95,55 +95,24 @@ def _seconds(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    installed = [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
-    backends = list(dict.fromkeys(arguments.backend or installed))
-    if missing := [name for name in backends if name not in installed]:
-        print(f"error: {missing[0]} is not installed", file=sys.stderr)
-        return 2
-    names = list(plan_checks(also=arguments.also))
-    with tempfile.TemporaryDirectory() as folder:
-        job = {key: getattr(arguments, key) for key in ("layer", "shape", "dtype", "dynamic_axis")}
-        job |= {"arguments": dict(arguments.arg), "folder": folder}
-        workers = [Worker(backend, job, arguments.timeout) for backend in backends]
-        try:
-            results = _run_checks(workers, names)
-        finally:
-            for worker in workers:
-                worker.stop()
-    if all(worker.refusal for worker in workers):
-        print(f"error: {plain(str(workers[0].refusal))}", file=sys.stderr)
+    job = {key: getattr(arguments, key) for key in ("layer", "shape", "dtype", "dynamic_axis")}
+    job["arguments"] = dict(arguments.arg)
+    bars = Progress(console=Console(stderr=True), transient=True)
+    bar_of = functools.cache(bars.add_task)
+
+    def show(backend: str, check: str, done: int, total: int) -> None:
+        bars.update(bar_of(backend), description=f"{backend}: {check}", completed=done, total=total)
+
+    try:
+        with bars:
+            results = check_on_backends(
+                job, arguments.backend, arguments.also, arguments.timeout, show
+            )
+    except WrongCall as error:
+        print(f"error: {plain(str(error))}", file=sys.stderr)
         return 2
     _print(arguments.layer, results)
-    failed = any(r.status == "failed" for column in results.values() for r in column)
-    return int(failed)
-
-
-def _run_checks(workers: list[Worker], names: list[str]) -> dict[str, list[Result]]:
-    results: dict[str, list[Result]] = {worker.backend: [] for worker in workers}
-    progress = Progress(console=Console(stderr=True), transient=True)
-    tasks = {w.backend: progress.add_task(w.backend, total=len(names) + 1) for w in workers}
-
-    def ask(worker: Worker, name: str) -> None:
-        progress.update(tasks[worker.backend], description=f"{worker.backend}: {name}")
-        results[worker.backend].append(worker.ask(name))
-        progress.advance(tasks[worker.backend])
-
-    def own_checks(worker: Worker) -> None:
-        for name in names:
-            ask(worker, name)
-        worker.ask("save")  # If this fails, "saving" has said why, and the others find no file.
-
-    def everywhere(work: Callable[[Worker], None]) -> None:
-        pool = ThreadPoolExecutor(len(workers))
-        try:
-            list(pool.map(work, workers))
-        finally:
-            pool.shutdown(wait=False)  # On Ctrl-C, the caller stops the workers.
-
-    with progress:
-        everywhere(own_checks)
-        everywhere(lambda worker: ask(worker, CROSS_BACKEND))
-    return results
+    return int(any(r.status == "failed" for column in results.values() for r in column))
 
 
 def _print(title: str, results: dict[str, list[Result]]) -> None:

@@ -5,14 +5,13 @@ from typing import Any
 
 import keras
 
-from kerasutils.backends import backend, owner_of
+from kerasutils._core.arguments import summarize
+from kerasutils._probing.batches import Batch
+from kerasutils.backends import owner_of
 from kerasutils.backends.extras import require
 from kerasutils.backends.types import ExportJob
-from kerasutils.export._verify import LiveModel, Mismatch, load_onnx, verify
-from kerasutils.utils._arguments import summarize
-from kerasutils.utils._batches import Batch
-
-_PAIRS = '"tf_saved_model" on TensorFlow and JAX, "onnx" on all three, and "torch" on torch'
+from kerasutils.export._verify import LiveModel, Mismatch, verify
+from kerasutils.export.formats import Format, find_format
 
 
 def export_model(
@@ -49,44 +48,39 @@ def export_model(
     """
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras model or layer. Received: {summarize(model)}.")
-    if format not in backend.exporters():
-        raise ValueError(
-            f"The format {format!r} cannot be exported on the {keras.backend.backend()} backend. "
-            f"These work: {_PAIRS}. A `.keras` file carries a model to another backend."
-        )
+    chosen = find_format(format)
     path = Path(filepath).resolve()
-    _check_replaceable(path, is_folder=format == "tf_saved_model")
-    if format == "onnx":
-        require("onnxruntime", "onnx")
+    _check_replaceable(path, chosen.is_folder)
+    if chosen.needs:
+        require(*chosen.needs)
 
     batch = Batch.read(example, dynamic_axes, _declared_inputs(model, example))
     live = LiveModel(model, batch)
     batch = live.tie_axes()
-    # Beside the target, so that the last step is a rename.
+    # The draft is written beside `filepath`, so that the last step is a rename.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
-        draft = Path(folder, "model.pt2" if format == "torch" else "model")
-        job = ExportJob(model, draft, format, live.traceable(batch).inputs, batch.pack)
-        _write_verified(job, live, batch)
+        draft = Path(folder, f"model{chosen.suffix}")
+        job = ExportJob(model, draft, live.traceable(batch).inputs, batch.pack)
+        _write_verified(chosen, job, live, batch)
         _replace(path, draft, backup=Path(folder, "old"))
 
 
-def _write_verified(job: ExportJob, live: LiveModel, batch: Batch) -> None:
-    load = load_onnx if job.format == "onnx" else backend.load_export
+def _write_verified(format: Format, job: ExportJob, live: LiveModel, batch: Batch) -> None:
     errors = []
-    for write in backend.exporters()[job.format]:
+    for write in format.writers():
         try:
             write(job)
-            verify(load(job.path), live, batch)
+            verify(format.load(job.path), live, batch)
         except ImportError:
             raise
-        except Exception as error:  # Converters raise every kind.
+        except Exception as error:  # The converters share no narrower class of error.
             errors.append(error)
         else:
             return
     if isinstance(errors[0], Mismatch):
         raise errors[0]
     raise ValueError(
-        f"The model could not be converted to {job.format!r}. If a layer has a Python `if` on a "
+        f"The model could not be converted to {format.name!r}. If a layer has a Python `if` on a "
         "tensor or a size, use `smart_cond` and `dim_size` there. The converter said: "
         f"{errors[0]}"
     ) from errors[0]

@@ -1,15 +1,13 @@
 """Comparing an exported artifact with the model that it came from."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasutils.backends.extras import require
-from kerasutils.utils._batches import Axis, Batch
-from kerasutils.utils._numbers import difference, flat_arrays, tolerance_for
+from kerasutils._probing.batches import Axis, Batch
+from kerasutils._probing.comparing import difference, flat_arrays, tolerance_for
 
 
 class Mismatch(ValueError):
@@ -34,7 +32,7 @@ class LiveModel:
     def works(self, batch: Batch) -> bool:
         try:
             self(batch)
-        except Exception:  # Whatever it is, this is not a size that the model takes.
+        except Exception:  # Any error means that the model does not take this size.
             return False
         return True
 
@@ -96,16 +94,3 @@ def _probes(live: LiveModel, batch: Batch) -> Iterator[tuple[str, Batch]]:
             probes += filter(live.works, [batch.resized(axis, 1)])
         for probe in probes:
             yield f"when {batch.describe(axis)} has size {probe.size(axis)}", probe
-
-
-def load_onnx(path: Path) -> Callable[[Any], Any]:
-    runtime = require("onnxruntime", "onnx")
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4  # Errors arrive as exceptions.
-    try:
-        # From bytes, so that a file which leans on a second one fails now, not once it is moved.
-        session = runtime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
-    except Exception as error:
-        raise ValueError(f"onnxruntime cannot load the exported model: {error}") from error
-    names = [x.name for x in session.get_inputs()]
-    return lambda data: session.run(None, dict(zip(names, keras.tree.flatten(data), strict=True)))

@@ -3,15 +3,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._control.selectors import check_selector
+from kerasutils._core.operations import is_keras_tensor
 from kerasutils.backends import owner_of
-from kerasutils.layers._masks import passes_mask_on, with_masks
-from kerasutils.layers._skipping import Arm, either
-from kerasutils.layers._specs import common_spec, fresh_specs, infer
+from kerasutils.layers._shared.inference import common_spec, fresh_specs, infer
+from kerasutils.layers._shared.masks import passes_mask_on, with_masks
+from kerasutils.layers._shared.skipping import LayerBranch, either
+from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument
 from kerasutils.layers._variable_reader import VariableReader
-from kerasutils.layers._wrapper import Wrapper, check_layer_argument
 from kerasutils.utils import smart_cond
-from kerasutils.utils._operations import is_keras_tensor
-from kerasutils.utils._selectors import check_selector
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")
@@ -62,13 +62,13 @@ class Cond(Wrapper):
 
     def call(self, inputs: Any, pred: Any, training: Any = None, mask: Any = None) -> Any:
         if not self._branches_agree and owner_of(pred).is_tensor(pred):
-            # An eager call would get away with it, and the same model would fail when compiled.
+            # Raise now if they differ: an eager call would work, but the compiled model would not.
             self._output_spec(self._call_specs(inputs, mask))
         inputs = with_masks(inputs, mask)
 
         def run(training: bool | None) -> Any:
-            def through(layer: keras.Layer | None) -> Arm:
-                return Arm(
+            def through(layer: keras.Layer | None) -> LayerBranch:
+                return LayerBranch(
                     layer, lambda: inputs if layer is None else layer(inputs, training=training)
                 )
 
@@ -84,7 +84,7 @@ class Cond(Wrapper):
         return fresh_specs(smart_cond(pred, lambda: true, lambda: false))
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        # Any other mask is attached when a branch runs.
+        # A mask that a branch makes is attached as the branch runs, so only a kept one is declared.
         layers = (self.true_layer, self.false_layer)
         keeps = all(passes_mask_on(layer, inputs, previous_mask) for layer in layers)
         return previous_mask if keeps else None

@@ -4,12 +4,12 @@ import keras
 from keras import ops
 
 from kerasutils import sparse
+from kerasutils._core.arguments import as_int, as_probability, as_seed
+from kerasutils._core.segments import segment_softmax
+from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._graph import GraphLayer, adjacency
-from kerasutils.sparse._matrix import row_softmax
-from kerasutils.sparse._tensor import from_pattern, kernels, pattern_of
+from kerasutils.layers._shared.graph import GraphLayer, adjacency
 from kerasutils.utils import in_train_phase, split_dim
-from kerasutils.utils._arguments import as_int, as_probability, as_seed
 
 _NEGATIVE_SLOPE = 0.2
 
@@ -73,20 +73,25 @@ class GraphAttention(GraphLayer):
 
     def call(self, inputs: list[Tensor], training: Any = None) -> Tensor:
         features, indices = inputs
-        pattern, take = pattern_of(adjacency(features, indices, indices[:, 0])), kernels().take
+        edges = adjacency(features, indices, indices[:, 0])
+        ends = [edges.indices[:, axis] for axis in (0, 1)]
         projected = ops.matmul(ops.cast(features, self.compute_dtype), self.kernel)
         heads = split_dim(projected, 1, (self.num_heads, self.units))
         own, neighbor = (
-            take(ops.sum(ops.multiply(heads, vector), -1), pattern.coordinates(axis))
-            for axis, vector in enumerate((self.own_attention, self.neighbor_attention))
+            backend.sparse.take(ops.sum(ops.multiply(heads, vector), -1), nodes)
+            for nodes, vector in zip(
+                ends, (self.own_attention, self.neighbor_attention), strict=True
+            )
         )
-        weights = row_softmax(pattern, ops.leaky_relu(own + neighbor, _NEGATIVE_SLOPE))
+        logits = ops.leaky_relu(own + neighbor, _NEGATIVE_SLOPE)
+        weights = segment_softmax(logits, ends[0], edges.shape[0])
         if self.dropout:
             weights = in_train_phase(lambda w=weights: self._drop(w), weights, training)
-        outputs = [
-            sparse.spmm(from_pattern(pattern, weights[:, head]), heads[:, head])
-            for head in range(self.num_heads)
-        ]
+
+        def attend(head: int) -> Tensor:
+            return sparse.spmm(sparse.map_values(lambda _: weights[:, head], edges), heads[:, head])
+
+        outputs = list(map(attend, range(self.num_heads)))
         if self.concat_heads:
             return self._finish(ops.concatenate(outputs, 1))
         return self._finish(sum(outputs[1:], outputs[0]) / self.num_heads)

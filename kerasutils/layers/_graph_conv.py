@@ -5,7 +5,7 @@ from keras import ops
 
 from kerasutils import sparse
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._graph import GraphLayer, adjacency
+from kerasutils.layers._shared.graph import GraphLayer, adjacency
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")

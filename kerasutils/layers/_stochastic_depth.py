@@ -2,12 +2,12 @@ from typing import Any
 
 import keras
 
+from kerasutils._core.arguments import as_probability, as_seed, summarize
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._masks import keep_mask, with_masks
-from kerasutils.layers._skipping import Arm, either
-from kerasutils.layers._specs import common_spec, infer
-from kerasutils.layers._wrapper import Wrapper, check_layer_argument, check_single_input
-from kerasutils.utils._arguments import as_probability, as_seed, summarize
+from kerasutils.layers._shared.inference import common_spec, infer
+from kerasutils.layers._shared.masks import keep_mask, with_masks
+from kerasutils.layers._shared.skipping import LayerBranch, either
+from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")
@@ -56,8 +56,8 @@ class StochasticDepth(Wrapper):
             if not training or self.rate == 0:
                 return residual(training, 1)
             keep = self.rate < 1 and self._draw() >= self.rate
-            scaled = Arm(self.block, lambda: residual(True, 1 / (1 - self.rate)))
-            return either(keep, scaled, Arm(None, lambda: inputs))
+            scaled = LayerBranch(self.block, lambda: residual(True, 1 / (1 - self.rate)))
+            return either(keep, scaled, LayerBranch(None, lambda: inputs))
 
         return self._by_phase(run, training)
 

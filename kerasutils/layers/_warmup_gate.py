@@ -3,11 +3,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils.layers._masks import passes_mask_on, with_masks
-from kerasutils.layers._skipping import Arm, either
-from kerasutils.layers._specs import common_spec, infer
-from kerasutils.layers._wrapper import Wrapper, check_layer_argument
-from kerasutils.utils._arguments import as_int
+from kerasutils._core.arguments import as_int
+from kerasutils.layers._shared.inference import common_spec, infer
+from kerasutils.layers._shared.masks import passes_mask_on, with_masks
+from kerasutils.layers._shared.skipping import LayerBranch, either
+from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument
 
 _MAX_STEP = 2**31 - 1
 
@@ -54,10 +54,12 @@ class WarmupGate(Wrapper):
             is_open = ops.greater_equal(self.step, self.steps)
             if training:
                 self.step.assign(ops.minimum(self.step, _MAX_STEP - 1) + 1)
-            opened = Arm(
+            opened = LayerBranch(
                 self.layer, lambda: self._to_compute_dtype(self.layer(inputs, training=training))
             )
-            return either(is_open, opened, Arm(None, lambda: self._to_compute_dtype(inputs)))
+            return either(
+                is_open, opened, LayerBranch(None, lambda: self._to_compute_dtype(inputs))
+            )
 
         return self._by_phase(run, training)
 

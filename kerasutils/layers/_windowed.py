@@ -3,10 +3,11 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._core.arguments import as_int, summarize
 from kerasutils.backends.keras_internals import get_mask, no_nodes_left, set_mask
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._masks import call_with_mask, takes_mask
-from kerasutils.layers._wrapper import Wrapper, check_layer_argument, check_single_input
+from kerasutils.layers._shared.masks import call_with_mask, takes_mask
+from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
 from kerasutils.utils import (
     constant_value,
     crop_like,
@@ -16,7 +17,6 @@ from kerasutils.utils import (
     shape_list,
     split_dim,
 )
-from kerasutils.utils._arguments import as_int, summarize
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")

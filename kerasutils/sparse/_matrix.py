@@ -7,21 +7,20 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._core.arguments import summarize
+from kerasutils._core.dtypes import as_dtype, as_float, dtype_of, widened
+from kerasutils._core.segments import segment_softmax, segment_sum
 from kerasutils.backends import backend
 from kerasutils.backends.pattern import Pattern
 from kerasutils.backends.types import Tensor
-from kerasutils.sparse._order import canonical, narrowed, sum_into, widened
+from kerasutils.sparse._order import canonical
 from kerasutils.sparse._tensor import (
     SparseTensor,
-    as_float,
     differ,
-    dtype_of,
     from_pattern,
-    kernels,
     operand,
     pattern_of,
 )
-from kerasutils.utils._arguments import summarize
 
 
 def spmm(a: SparseTensor, x: Any) -> Tensor:
@@ -47,7 +46,7 @@ def spmm(a: SparseTensor, x: Any) -> Tensor:
     if len(x.shape) == 1:
         return spmm(a, x[:, None])[:, 0]
     dtype, (values, x) = _promote(a.values, x)
-    return narrowed(kernels().spmm(pattern, values, x), dtype)
+    return as_dtype(backend.sparse.spmm(pattern, values, x), dtype)
 
 
 def sampling_dot(x: Any, y: Any, pattern: SparseTensor) -> SparseTensor:
@@ -74,7 +73,7 @@ def sampling_dot(x: Any, y: Any, pattern: SparseTensor) -> SparseTensor:
             f"{pattern.shape}. Received: {summarize(x)} and {summarize(y)}."
         )
     dtype, (values, x, y) = _promote(pattern.values, x, y)
-    return from_pattern(entries, narrowed(values * kernels().sampled(entries, x, y), dtype))
+    return from_pattern(entries, as_dtype(values * backend.sparse.sampled(entries, x, y), dtype))
 
 
 def softmax(a: SparseTensor) -> SparseTensor:
@@ -85,14 +84,9 @@ def softmax(a: SparseTensor) -> SparseTensor:
     [[0.5, 0.0, 0.5], [0.0, 0.0, 0.0]]
     """
     pattern = pattern_of(a, rank=2)
-    return from_pattern(pattern, row_softmax(pattern, as_float(a.values)))
-
-
-def row_softmax(pattern: Pattern, logits: Tensor) -> Tensor:
-    """Normalise `logits`, which has one row for each entry, over the entries of each matrix row."""
-    rows, count, wide, on = pattern.coordinates(0), pattern.shape[0], widened(logits), kernels()
-    weights = ops.exp(wide - on.take(on.segment_max(ops.stop_gradient(wide), rows, count), rows))
-    return narrowed(weights / on.take(on.segment_sum(weights, rows, count), rows), dtype_of(logits))
+    return from_pattern(
+        pattern, segment_softmax(as_float(a.values), pattern.coordinates(0), a.shape[0])
+    )
 
 
 def transpose(a: SparseTensor) -> SparseTensor:
@@ -102,7 +96,7 @@ def transpose(a: SparseTensor) -> SparseTensor:
     (5, 2)
     """
     pattern = pattern_of(a)
-    with backend.outside_trace() if pattern.is_known else contextlib.nullcontext():
+    with backend.runtime.outside_trace() if pattern.is_known else contextlib.nullcontext():
         axes = reversed(range(len(a.shape)))
         indices = ops.stack([pattern.coordinates(axis) for axis in axes], 1)
     return canonical(from_pattern(Pattern(indices, a.shape[::-1]), a.values))
@@ -123,7 +117,7 @@ def normalize_adjacency(a: SparseTensor) -> SparseTensor:
         raise ValueError(f"An adjacency matrix must be square. Received: shape {a.shape}.")
     if pattern.is_known:
         loops = np.repeat(np.arange(count)[:, None], 2, 1)
-        indices = np.concatenate([backend.to_numpy(a.indices), loops])
+        indices = np.concatenate([backend.values.to_numpy(a.indices), loops])
     else:
         loops = ops.cumsum(ops.ones((count, 2), "int32"), axis=0) - 1
         indices = ops.concatenate([ops.cast(a.indices, "int32"), loops])
@@ -133,15 +127,17 @@ def normalize_adjacency(a: SparseTensor) -> SparseTensor:
     looped = canonical(SparseTensor(indices, values, a.shape))
 
     rows, columns = (looped._pattern.coordinates(axis) for axis in (0, 1))
-    degrees = sum_into(looped.values, rows, count)
+    degrees = segment_sum(looped.values, rows, count)
     is_empty = ops.cast(ops.equal(degrees, 0), dtype_of(degrees))
     scales = ops.rsqrt(degrees + is_empty) * (1 - is_empty)
-    scaled = kernels().take(scales, rows) * looped.values * kernels().take(scales, columns)
-    return from_pattern(looped._pattern, narrowed(scaled, dtype))
+    scaled = (
+        backend.sparse.take(scales, rows) * looped.values * backend.sparse.take(scales, columns)
+    )
+    return from_pattern(looped._pattern, as_dtype(scaled, dtype))
 
 
 def _promote(*tensors: Tensor) -> tuple[str, list[Tensor]]:
     """Give the dtype of a product, and its operands in the dtype to compute it in."""
     dtypes = set(map(dtype_of, tensors))
     dtype = dtypes.pop() if len(dtypes) == 1 else keras.backend.result_type(*dtypes)
-    return dtype, [widened(narrowed(x, dtype)) for x in tensors]
+    return dtype, [widened(as_dtype(x, dtype)) for x in tensors]

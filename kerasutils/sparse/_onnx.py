@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from kerasutils._core.arguments import summarize
+from kerasutils._core.entries import host_entries
 from kerasutils.backends.extras import require
-from kerasutils.sparse._convert import host_entries
 from kerasutils.sparse._tensor import SparseTensor, pattern_of
-from kerasutils.utils._arguments import summarize
 
 
 def to_onnx(a: SparseTensor, name: str) -> Any:

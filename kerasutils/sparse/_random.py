@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils.sparse._order import merge_positions
+from kerasutils._core.arguments import as_int, as_probability, to_numpy
+from kerasutils._core.entries import merge_positions
 from kerasutils.sparse._tensor import SparseTensor, read_shape
-from kerasutils.utils._arguments import as_int, as_probability, to_numpy
 
 _MAX_ENTRIES = 10**9
 

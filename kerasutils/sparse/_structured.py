@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from kerasutils._core.arguments import summarize
+from kerasutils._core.dtypes import as_float
+from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.sparse._tensor import (
     SparseTensor,
-    as_float,
     differ,
     from_pattern,
-    kernels,
     operand,
     pattern_of,
 )
-from kerasutils.utils._arguments import summarize
 
 
 def map_values(fn: Callable[[Tensor], Tensor], a: SparseTensor) -> SparseTensor:
@@ -121,7 +121,7 @@ def _combine(op: Callable[[Tensor, Any], Tensor], a: SparseTensor, b: Any) -> Sp
     if not isinstance(b, bool | int | float):
         b = operand(b, "b", like=a)
         if len(b.shape) == 1 and not differ(b.shape[0], a.shape[-1]):
-            b = kernels().take(b, pattern.coordinates(-1))
+            b = backend.sparse.take(b, pattern.coordinates(-1))
         elif len(b.shape):
             raise ValueError(
                 f"`b` must be a scalar, or hold one value for each of the {a.shape[-1]} columns. "

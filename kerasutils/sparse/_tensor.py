@@ -1,29 +1,25 @@
 """The sparse tensor, and the checks on what goes into one."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasutils.backends import backend, owner_of, part
+from kerasutils._core.arguments import as_tensor, summarize, to_numpy
+from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.entries import CoordinateList
+from kerasutils._core.sizes import read_size
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.pattern import Pattern
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.utils import constant_value, split_dim
-from kerasutils.utils._arguments import as_int, as_tensor, summarize, to_numpy
-
-if TYPE_CHECKING:
-    from kerasutils.backends.sparse import SparseKernels
 
 INT32_MAX = 2**31 - 1
 
 
-def kernels() -> "SparseKernels":
-    return part("sparse")
-
-
-class SparseTensor:
+class SparseTensor(CoordinateList):
     """An immutable sparse tensor of any rank: a list of positions and their values.
 
     >>> a = sparse.SparseTensor([[0, 1], [1, 0]], [2.0, 3.0], shape=(2, 2))
@@ -49,9 +45,9 @@ class SparseTensor:
         self._values = _read_values(values, self._pattern)
         if isinstance(values, keras.Variable):  # Read at each use, so that a kept tensor trains.
             self._values = values
-        elif not all(backend.is_fixed(x.shape[0]) for x in (self._values, self.indices)):
+        elif not all(backend.sizes.is_fixed(x.shape[0]) for x in (self._values, self.indices)):
             # So that a wrong number of them fails at run time, where a single one would broadcast.
-            self._values = split_dim(self._values, 0, backend.sizes(self.indices)[:1])
+            self._values = split_dim(self._values, 0, backend.sizes.of(self.indices)[:1])
 
     @property
     def indices(self) -> Tensor:
@@ -95,10 +91,6 @@ def pattern_of(a: Any, name: str = "a", rank: int | None = None) -> Pattern:
     return a._pattern
 
 
-def dtype_of(x: Tensor) -> str:
-    return keras.backend.standardize_dtype(x.dtype)
-
-
 def dense_tensor(x: Any, name: str) -> Tensor:
     """Read an argument that must be a dense tensor inside a layer's `call`."""
     if isinstance(x, keras.KerasTensor):
@@ -114,18 +106,13 @@ def dense_tensor(x: Any, name: str) -> Tensor:
 
 def differ(a: Size, b: Size) -> bool:
     """Whether two sizes are known to differ."""
-    return backend.is_fixed(a) and backend.is_fixed(b) and a != b
+    return backend.sizes.is_fixed(a) and backend.sizes.is_fixed(b) and a != b
 
 
 def read_shape(shape: Any) -> tuple[Size, ...]:
     if isinstance(shape, str) or not hasattr(shape, "__iter__"):
         raise TypeError(f"`shape` must be a tuple of sizes. Received: {summarize(shape)}.")
-    sizes = []
-    for size in shape:
-        owner = owner_of(size)
-        if not (owner.is_symbolic_size(size) or owner.is_symbolic(size)):
-            size = as_int(constant_value(size) if owner.is_tensor(size) else size, "shape", 0)
-        sizes.append(size)
+    sizes = [read_size(size, "shape") for size in shape]
     if not sizes:
         raise ValueError("`shape` is empty, but a sparse tensor needs at least one axis.")
     return tuple(sizes)
@@ -152,7 +139,7 @@ def _read_indices(indices: Any, shape: tuple[Size, ...]) -> Tensor:
         return ops.cast(indices, "int32") if dtype_of(indices) != "int64" else indices
     host = to_numpy(indices)
     dtype = "int32" if check_range(host, shape) <= INT32_MAX else "int64"
-    with backend.outside_trace():  # So that they stay known inside a compiled function.
+    with backend.runtime.outside_trace():  # So that they stay known inside a compiled function.
         # Copied: the cached forms would go stale if the caller wrote to the array.
         tensor = ops.convert_to_tensor(host.astype(dtype), dtype)
     if dtype_of(tensor) != dtype:
@@ -167,7 +154,7 @@ def check_range(indices: np.ndarray, shape: tuple[Size, ...]) -> int:
     largest = 0
     for axis, size in enumerate(shape if len(indices) else ()):
         low, high = int(indices[:, axis].min()), int(indices[:, axis].max())
-        if low < 0 or (backend.is_fixed(size) and high >= size):
+        if low < 0 or (backend.sizes.is_fixed(size) and high >= size):
             raise ValueError(
                 f"The index {low if low < 0 else high} is out of range for axis {axis} of a tensor "
                 f"of shape {shape}. Indices count from 0. If `fit` or `predict` cut a graph into "
@@ -185,10 +172,6 @@ def _read_values(values: Any, pattern: Pattern) -> Tensor:
             f"`indices`. Received: {summarize(values)}."
         )
     return values
-
-
-def as_float(x: Tensor) -> Tensor:
-    return x if "float" in dtype_of(x) else ops.cast(x, keras.config.floatx())
 
 
 def operand(x: Any, name: str, like: SparseTensor) -> Tensor:

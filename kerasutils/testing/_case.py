@@ -9,15 +9,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils.backends import owner_of, part
-from kerasutils.backends.harness import Harness
+from kerasutils._core.arguments import as_int, summarize
+from kerasutils._probing.batches import Batch
+from kerasutils._probing.comparing import flat_arrays
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.keras_internals import global_state_restored
 from kerasutils.backends.types import Tensor
-from kerasutils.utils._arguments import as_int, summarize
-from kerasutils.utils._batches import Batch
-from kerasutils.utils._numbers import flat_arrays
-
-harness: Harness = part("harness")
 
 
 class Arguments:
@@ -135,7 +132,7 @@ class Case:
         python_state, numpy_state = random.getstate(), np.random.get_state()
         seed = (self.seed + offset) % 2**32
         try:
-            with global_state_restored(), harness.seeded(seed):
+            with global_state_restored(), backend.harness.seeded(seed):
                 random.seed(seed)
                 np.random.seed(seed)
                 yield
@@ -169,5 +166,5 @@ def perturb(layer: keras.Layer, rng: np.random.Generator) -> None:
             [-1, 1], tuple(weight.shape)
         )
         value = flat_arrays(weight)[0]
-        # No sign changes: a weight may have to stay positive.
+        # The noise keeps each sign, since a weight may have to stay positive.
         weight.assign(np.where(value == 0, np.abs(noise), value * (1 + noise)).astype(value.dtype))

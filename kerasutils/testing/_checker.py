@@ -7,11 +7,12 @@ from typing import Any
 
 import keras
 
-from kerasutils.testing._case import Case, harness
+from kerasutils._core.arguments import summarize
+from kerasutils.backends import backend
+from kerasutils.testing._case import Case
 from kerasutils.testing._checks import CHECKS, DEFAULT
 from kerasutils.testing._checks.base import Check, Failure, Skip
 from kerasutils.testing._report import Report, Result, plain
-from kerasutils.utils._arguments import summarize
 
 
 def check_layer(
@@ -166,7 +167,7 @@ def run_check(
     check = checks[name]
     try:
         # The outcome must not depend on the caller's warning filters.
-        with case.seeded(), harness.quiet(), warnings.catch_warnings():
+        with case.seeded(), backend.harness.quiet(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             check.run(case)
     except Skip as skip:

@@ -19,7 +19,7 @@ def calls_to(functions: Iterable[Callable[..., Any]]) -> Iterator[list[tuple[str
         if event == "call" and id(frame.f_code) in watched:
             calls.append((frame.f_code.co_name, dict(frame.f_locals)))
 
-    if sys.getprofile() is not None:  # One written in C could not be put back.
+    if sys.getprofile() is not None:  # A profiler written in C could not be put back afterwards.
         yield calls
         return
     sys.setprofile(note)

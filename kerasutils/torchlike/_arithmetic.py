@@ -6,23 +6,23 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._core.arguments import as_tensor, summarize
+from kerasutils._core.dtypes import as_float
+from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike._conventions import (
     HALVES,
     NUMBERS,
-    as_float,
     cast,
     common_dtype,
     deliver,
-    dtype_of,
     is_half_by_scalar,
     kind_of,
     operands,
+    real_dtype,
     refuse_untracked,
 )
-from kerasutils.utils._arguments import as_tensor, summarize
-from kerasutils.utils._operations import Operation, is_keras_tensor, register
 
 
 def add(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Tensor:
@@ -58,12 +58,12 @@ def _scaled(x: Any, alpha: Any, partner: Any) -> Any:
         return mul(x, bool(alpha))
     if type(x) in NUMBERS:
         return x * alpha
-    # The product may fit only the dtype of the result.
+    # Cast first, since `alpha * other` may overflow the dtype of `other`.
     return mul(x if type(partner) in NUMBERS else cast(x, common_dtype(x, partner)), alpha)
 
 
 def _is_float32(x: Any) -> bool:
-    return type(x) not in NUMBERS and dtype_of(x) == "float32"
+    return type(x) not in NUMBERS and real_dtype(x) == "float32"
 
 
 def mul(input: Any, other: Any, *, out: Any = None) -> Tensor:
@@ -76,7 +76,7 @@ def mul(input: Any, other: Any, *, out: Any = None) -> Tensor:
     if _is_float32(a):
         result = ops.multiply(a, b)
     elif is_half_by_scalar(a, b):
-        result = cast(mul(cast(a, "float32"), b), dtype_of(a))
+        result = cast(mul(cast(a, "float32"), b), real_dtype(a))
     else:
         result = ops.multiply(a, b) if kind_of(a) or kind_of(b) else ops.logical_and(a, b)
     return result if out is None else deliver(result, out)
@@ -92,7 +92,7 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Any = 
     if rounding_mode is None and _is_float32(a):
         result = ops.divide(a, b)
     elif is_half_by_scalar(a, b):
-        result = cast(div(cast(a, "float32"), b, rounding_mode=rounding_mode), dtype_of(a))
+        result = cast(div(cast(a, "float32"), b, rounding_mode=rounding_mode), real_dtype(a))
     elif rounding_mode is None:
         result = ops.divide(as_float(a), as_float(b))
     elif rounding_mode == "floor":
@@ -203,7 +203,7 @@ def matmul(input: Any, other: Any, *, out: Any = None) -> Tensor:
     if a.dtype != b.dtype:
         dtype = common_dtype(a, b)
         a, b = cast(a, dtype), cast(b, dtype)
-    result = _integer_matmul(a, b) if "int" in dtype_of(a) else ops.matmul(a, b)
+    result = _integer_matmul(a, b) if "int" in real_dtype(a) else ops.matmul(a, b)
     return result if out is None else deliver(result, out)
 
 
@@ -211,7 +211,7 @@ def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Multiply with `@`, since `ops.matmul` goes through floats on TensorFlow and widens int8."""
     if is_keras_tensor(a, b):
         return IntegerMatmul()(a, b)
-    dtype, is_row, is_column = dtype_of(a), len(a.shape) == 1, len(b.shape) == 1
+    dtype, is_row, is_column = real_dtype(a), len(a.shape) == 1, len(b.shape) == 1
     # TensorFlow's `@` takes no vectors, and not every narrow type. Narrowing wraps as torch does.
     wide = dtype if "64" in dtype else "int32"
     result = cast(a[None] if is_row else a, wide) @ cast(b[:, None] if is_column else b, wide)
@@ -226,7 +226,7 @@ class IntegerMatmul(Operation):
 
     def compute_output_spec(self, a: Tensor, b: Tensor) -> keras.KerasTensor:
         shape = ops.matmul(*(keras.KerasTensor(tuple(x.shape)) for x in (a, b))).shape
-        return keras.KerasTensor(shape, dtype_of(a))
+        return keras.KerasTensor(shape, real_dtype(a))
 
 
 def dot(input: Any, tensor: Any, *, out: Any = None) -> Tensor:
@@ -238,12 +238,12 @@ def dot(input: Any, tensor: Any, *, out: Any = None) -> Tensor:
     refuse_untracked(input, tensor)
     a, b = as_tensor(input, "input"), as_tensor(tensor, "tensor")
     sizes = [x.shape[-1] for x in (a, b) if len(x.shape)]
-    if len(sizes) < 2 or (all(map(backend.is_fixed, sizes)) and sizes[0] != sizes[1]):
+    if len(sizes) < 2 or (all(map(backend.sizes.is_fixed, sizes)) and sizes[0] != sizes[1]):
         raise ValueError(
             f"`dot` needs two tensors whose last axes have one size. Received: {summarize(a)} and "
             f"{summarize(b)}."
         )
-    dtype = common_dtype(a, b) if a.dtype != b.dtype else dtype_of(a)
+    dtype = common_dtype(a, b) if a.dtype != b.dtype else real_dtype(a)
     if dtype in HALVES:  # A product may overflow where the sum does not.
         a, b = cast(a, "float32"), cast(b, "float32")
     result = cast(ops.sum(mul(a, b), -1), dtype)

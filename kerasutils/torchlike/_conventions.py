@@ -7,10 +7,11 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._core.arguments import as_axis, as_tensor, summarize
+from kerasutils._core.dtypes import as_float, dtype_name
+from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.utils._arguments import as_axis, as_tensor, summarize
-from kerasutils.utils._operations import Operation, is_keras_tensor, register
 
 NUMBERS = (bool, int, float)
 HALVES = ("float16", "bfloat16")
@@ -25,13 +26,14 @@ _ALIASES = {
 
 @functools.cache
 def _name(dtype: Any) -> str:
-    name = keras.backend.standardize_dtype(dtype)
+    name = dtype_name(dtype)
     if "complex" in name:  # Keras's ops would drop the imaginary part, each in its own way.
         raise TypeError(f"torchlike does not compute with complex numbers. Received: {name}.")
     return name
 
 
-def dtype_of(x: Tensor) -> str:
+def real_dtype(x: Tensor) -> str:
+    """Name the dtype of `x`, and refuse a complex one."""
     return _name(x.dtype)
 
 
@@ -40,7 +42,7 @@ def read_dtype(dtype: Any) -> str:
     if dtype is int or dtype is float:
         dtype = f"{dtype.__name__}64"
     try:
-        return backend.nearest_dtype(_name(_ALIASES.get(dtype, dtype)))
+        return backend.runtime.nearest_dtype(_name(_ALIASES.get(dtype, dtype)))
     except (TypeError, ValueError) as error:
         raise TypeError(
             f'`dtype` must be a real one such as "float32". Received: {summarize(dtype)}.'
@@ -48,7 +50,7 @@ def read_dtype(dtype: Any) -> str:
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    if dtype_of(x) == dtype:
+    if real_dtype(x) == dtype:
         return x
     return WideCast(to=dtype)(x) if "64" in dtype and is_keras_tensor(x) else ops.cast(x, dtype)
 
@@ -64,23 +66,16 @@ class WideCast(Operation):
         return keras.KerasTensor(x.shape, read_dtype(self.options["to"]))
 
 
-def as_float(x: Any) -> Any:
-    """Where torch computes in floats, integers of every width become its default float."""
-    if type(x) in NUMBERS:
-        return float(x)
-    return x if "float" in dtype_of(x) else ops.cast(x, keras.config.floatx())
-
-
 def kind_of(x: Any) -> int:
     """Rank bools below integers, and those below floats."""
-    dtype = type(x).__name__ if type(x) in NUMBERS else dtype_of(x)
+    dtype = type(x).__name__ if type(x) in NUMBERS else real_dtype(x)
     return 0 if dtype == "bool" else 1 if "int" in dtype else 2
 
 
 def common_dtype(*tensors: Tensor) -> str:
     """Give the dtype that torch promotes tensors with dimensions to."""
     kind = max(map(kind_of, tensors))
-    dtypes = [dtype_of(x) for x in tensors if kind_of(x) == kind]
+    dtypes = [real_dtype(x) for x in tensors if kind_of(x) == kind]
     # Keras's promotion would narrow a 64-bit type on torch.
     return next((d for d in dtypes if "64" in d), None) or keras.backend.result_type(*dtypes)
 
@@ -93,7 +88,7 @@ def operands(a: Any, b: Any, keep_scalar: bool = False) -> tuple[Any, Any]:
     if (
         type(a) is type(b)
         and type(a) not in NUMBERS
-        and backend.is_tensor(a)
+        and backend.values.is_tensor(a)
         and a.dtype == b.dtype
     ):
         return a, b
@@ -113,7 +108,7 @@ def operands(a: Any, b: Any, keep_scalar: bool = False) -> tuple[Any, Any]:
 
 def is_half_by_scalar(a: Any, b: Any) -> bool:
     """Whether torch multiplies or divides these in float32, and rounds to the dtype of `a`."""
-    if type(a) in NUMBERS or dtype_of(a) not in HALVES:
+    if type(a) in NUMBERS or real_dtype(a) not in HALVES:
         return False
     return type(b) in NUMBERS or (not len(b.shape) and (len(a.shape) > 0 or b.dtype == a.dtype))
 
@@ -144,7 +139,7 @@ def _towards(x: Any, other: Any) -> Any:
         return as_float(x) if type(other) is float else cast(x, read_dtype(int))
     # A scalar tensor gives way to one with dimensions, unless it is of a higher kind.
     gives_way = not len(x.shape) and len(other.shape) and kind_of(x) == kind_of(other)
-    return cast(x, dtype_of(other)) if gives_way or kind_of(x) < kind_of(other) else x
+    return cast(x, real_dtype(other)) if gives_way or kind_of(x) < kind_of(other) else x
 
 
 def read_dim(dim: Any, x: Tensor, name: str = "dim") -> int:
@@ -167,10 +162,12 @@ def deliver(result: Tensor, out: Any) -> Any:
     if kind_of(result) > kind_of(out):
         raise TypeError(f"`out` is {summarize(out)}, which cannot hold {summarize(result)}.")
     sizes = zip(result.shape, out.shape, strict=False)
-    if len(result.shape) != len(out.shape) or any(backend.is_fixed(a) and a != b for a, b in sizes):
+    if len(result.shape) != len(out.shape) or any(
+        backend.sizes.is_fixed(a) and a != b for a, b in sizes
+    ):
         raise ValueError(
             f"`out` is {summarize(out)} and the result is {summarize(result)}. A variable cannot "
             "be resized."
         )
-    out.assign(backend.reshape(result, list(out.shape)))
+    out.assign(backend.sizes.reshape(result, list(out.shape)))
     return out

@@ -10,6 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._core.arguments import as_int, as_tensor, summarize
+from kerasutils._core.sizes import read_size
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.keras_internals import (
     current_scope,
@@ -17,9 +19,15 @@ from kerasutils.backends.keras_internals import (
     in_shape_inference,
 )
 from kerasutils.backends.types import Tensor
-from kerasutils.torchlike._conventions import NUMBERS, cast, deliver, dtype_of, kind_of, read_dtype
+from kerasutils.torchlike._conventions import (
+    NUMBERS,
+    cast,
+    deliver,
+    kind_of,
+    read_dtype,
+    real_dtype,
+)
 from kerasutils.utils import is_gpu_available, is_symbolic_tensor
-from kerasutils.utils._arguments import as_int, as_tensor, summarize
 
 _NO_VARIABLE_HERE = (
     "`requires_grad=True` makes a variable, which cannot be done in a functional model or a "
@@ -99,7 +107,7 @@ def full(
         dtype = int if kind_of(fill_value) else bool
 
     def fill(shape: tuple, dtype: str) -> Tensor:
-        if not is_number:  # A copy, since torch's broadcast is a view of one element.
+        if not is_number:  # Copied, since on torch a broadcast shares one element's memory.
             return cast(ops.copy(ops.broadcast_to(cast(fill_value, dtype), shape)), dtype)
         convert: Any = float if "float" in dtype else int if "int" in dtype else bool
         return ops.full(shape, convert(fill_value), dtype)
@@ -118,7 +126,7 @@ def zeros_like(
     x = as_tensor(input, "input")
     _refuse_unrecorded(x, device, requires_grad)
     make, like = (ops.zeros, tuple(x.shape)) if requires_grad else (ops.zeros_like, x)
-    return _create(make, like, None, dtype or dtype_of(x), device, requires_grad)
+    return _create(make, like, None, dtype or real_dtype(x), device, requires_grad)
 
 
 def _refuse_unrecorded(x: Tensor, device: Any, requires_grad: bool) -> None:
@@ -157,7 +165,7 @@ def randn(
         if "float" not in dtype:
             raise TypeError(f"`randn` makes floats. Received: dtype={dtype!r}.")
         is_stateless = current_scope() is not None and not in_shape_inference()
-        if generator is None and (is_stateless or backend.freezes_state()):
+        if generator is None and (is_stateless or backend.torchlike.freezes_state()):
             raise ValueError(
                 "Here `randn` would give the same numbers at every step. Set `self.generator = "
                 "keras.random.SeedGenerator()` in the layer's `__init__`, and pass "
@@ -215,7 +223,10 @@ def _variable(make: Callable, sizes: tuple, dtype: str, device: str | None) -> k
         # Until the scope ends, Keras asks only for stand-ins, which must not use up random draws.
         return (make if current_scope() is None else ops.zeros)(shape, dtype)
 
-    with backend.outside_trace(), keras.device(device) if device else contextlib.nullcontext():
+    with (
+        backend.runtime.outside_trace(),
+        keras.device(device) if device else contextlib.nullcontext(),
+    ):
         return keras.Variable(initialize, tuple(map(int, sizes)), dtype)
 
 
@@ -252,8 +263,7 @@ def _read_size(size: Any) -> Any:
             "A size is not known yet. Use `zeros_like`, or inside a layer's `call` read the sizes "
             "with `kerasutils.shape_list`."
         )
-    owner = owner_of(size)
-    return size if owner.is_symbolic_size(size) or ops.is_tensor(size) else as_int(size, "size", 0)
+    return size if ops.is_tensor(size) else read_size(size, "size")
 
 
 def _read_device(device: Any) -> str:

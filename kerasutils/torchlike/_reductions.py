@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from kerasutils._core.arguments import as_axis, as_tensor, summarize
+from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike._conventions import (
     HALVES,
     cast,
     deliver,
-    dtype_of,
     kind_of,
     operands,
     read_dim,
     read_dtype,
+    real_dtype,
     refuse_untracked,
 )
-from kerasutils.utils._arguments import as_axis, as_tensor, summarize
-from kerasutils.utils._operations import Operation, is_keras_tensor, register
 
 
 class Extremes(NamedTuple):
@@ -147,13 +147,13 @@ def _dtype_for(out: Any, x: Tensor) -> str:
     if isinstance(out, keras.Variable) and kind_of(out) >= kind_of(x):
         # Under mixed precision, a float32 variable gives half precision as its dtype.
         return "float32" if out.dtype in HALVES else out.dtype
-    return dtype_of(x) if kind_of(x) == 2 else read_dtype(int)
+    return real_dtype(x) if kind_of(x) == 2 else read_dtype(int)
 
 
 def _sum_int64(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     if is_keras_tensor(x):
         return SumInt64(axis=axis, keepdims=bool(keepdims))(x)
-    return backend.sum_integers(x, axis, bool(keepdims))
+    return backend.torchlike.sum_integers(x, axis, bool(keepdims))
 
 
 @register
@@ -219,7 +219,7 @@ def _locate(x: Tensor, axis: int, keepdim: bool, largest: bool) -> Extremes:
     _refuse_empty(x, (x.shape[axis],))
     if is_keras_tensor(x):
         return Extremes(*LocateExtreme(axis=axis, keepdim=bool(keepdim), largest=largest)(x))
-    values, indices = backend.locate_extreme(x, axis, bool(keepdim), largest)
+    values, indices = backend.torchlike.locate_extreme(x, axis, bool(keepdim), largest)
     return Extremes(values, cast(indices, read_dtype(int)))
 
 

@@ -5,19 +5,19 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize
+from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike._conventions import (
     cast,
     common_dtype,
     deliver,
-    dtype_of,
     read_dim,
+    real_dtype,
     refuse_untracked,
 )
 from kerasutils.utils import crop_like, merge_dims, split_dim
-from kerasutils.utils._arguments import as_axis, as_int, as_tensor, summarize
-from kerasutils.utils._operations import Operation, is_keras_tensor, register
 
 
 def cat(tensors: Any, dim: int = 0, *, out: Any = None) -> Tensor:
@@ -74,7 +74,7 @@ def chunk(input: Any, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     x, chunks = as_tensor(input, "input"), as_int(chunks, "chunks", minimum=1)
     axis = as_axis(dim, len(x.shape), "dim")
     size = x.shape[axis]
-    if size is None or backend.is_symbolic_size(size):
+    if size is None or backend.values.is_symbolic_size(size):
         raise ValueError(
             f"`chunk` needs a static size on dimension {dim}. Received: {summarize(x)}. Use "
             "`kerasutils.split_dim` for a size that is not known."
@@ -123,20 +123,20 @@ def narrow_row_set(x: Any, start: int, stop: int, new: Any) -> Tensor:
     x, new = as_tensor(x, "x"), as_tensor(new, "new")
     start, stop = as_int(start, "start"), as_int(stop, "stop")
     rows = x.shape[0] if len(x.shape) else 0
-    if not (len(x.shape) and 0 <= start <= stop) or (backend.is_fixed(rows) and stop > rows):
+    if not (len(x.shape) and 0 <= start <= stop) or (backend.sizes.is_fixed(rows) and stop > rows):
         raise ValueError(f"Rows {start} up to {stop} are out of range for {summarize(x)}.")
     wanted = (stop - start, *x.shape[1:])
     if len(new.shape) != len(wanted) or any(
-        backend.is_fixed(a) and backend.is_fixed(b) and a != b
+        backend.sizes.is_fixed(a) and backend.sizes.is_fixed(b) and a != b
         for a, b in zip(new.shape, wanted, strict=True)
     ):
         raise ValueError(f"`new` must have shape {wanted}. Received: {summarize(new)}.")
     if is_keras_tensor(x, new):
         return NarrowRowSet(start=start, stop=stop)(x, new)
     # Unlike slices, these two fail at run time on a size that turns out wrong.
-    head, new = backend.crop_axis(x, 0, stop), split_dim(new, 0, wanted[:1])
-    result = ops.concatenate([head[:start], cast(new, dtype_of(x)), x[stop:]])
-    return result if backend.is_fixed(rows) else crop_like(result, 0, x)
+    head, new = backend.sizes.crop_axis(x, 0, stop), split_dim(new, 0, wanted[:1])
+    result = ops.concatenate([head[:start], cast(new, real_dtype(x)), x[stop:]])
+    return result if backend.sizes.is_fixed(rows) else crop_like(result, 0, x)
 
 
 @register
@@ -145,4 +145,4 @@ class NarrowRowSet(Operation):
         return narrow_row_set(x, new=new, **self.options)
 
     def compute_output_spec(self, x: Tensor, new: Tensor) -> keras.KerasTensor:
-        return keras.KerasTensor(tuple(x.shape), dtype_of(x))
+        return keras.KerasTensor(tuple(x.shape), real_dtype(x))

@@ -6,20 +6,20 @@ from typing import Any, TypeVar
 import keras
 from keras import ops
 
+from kerasutils._control.cond import Branch, run_time_cond
+from kerasutils._control.selectors import read_predicate, read_selector
+from kerasutils._core.arguments import summarize
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.utils._arguments import summarize
-from kerasutils.utils._branching import Branch, run_time_cond
-from kerasutils.utils._selectors import read_predicate, read_selector
 
 __all__ = ["in_train_phase", "smart_case", "smart_cond", "smart_switch"]
 
 Result = TypeVar("Result")
 
-_eager_truth = backend.eager_truth
+_eager_truth = backend.control.eager_truth
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def smart_cond(
     pred: Any,
     true_fn: Callable[[], Result],
@@ -62,7 +62,7 @@ def smart_cond(
     return _cond(pred, "pred", _branch("true_fn", true_fn), _branch("false_fn", false_fn), name)
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def smart_case(
     pred_fn_pairs: Iterable[tuple[Any, Callable[[], Result]]],
     default: Callable[[], Result],
@@ -102,7 +102,7 @@ def smart_case(
     return _first_true(undecided, last, name).run()
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def smart_switch(
     index: Any, branches: Iterable[Callable[[], Result]], name: str | None = None
 ) -> Result:
@@ -139,7 +139,7 @@ def smart_switch(
     return _bisect(cases, options[-1], name).run()
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def in_train_phase(x: Any, alt: Any, training: Any = None) -> Any:
     """Return `x` in training and `alt` otherwise.
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from kerasutils._core.arguments import summarize
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Unknown
-from kerasutils.utils._arguments import summarize
 
 __all__ = ["constant_value", "explain_constant"]
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def constant_value(x: Any) -> Any:
     """Return the value of `x` if it is known now, and otherwise None.
 
@@ -37,7 +37,7 @@ def constant_value(x: Any) -> Any:
     return value.item() if value.ndim == 0 else value.copy()
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def explain_constant(x: Any) -> str:
     """Say in one sentence what `constant_value(x)` is, or what keeps it unknown.
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
+from kerasutils._core.arguments import summarize
 from kerasutils.backends import backend, owner_of
-from kerasutils.utils._arguments import summarize
 
 __all__ = ["default_device", "device_of", "is_gpu_available"]
 
@@ -16,7 +16,7 @@ def is_gpu_available() -> bool:
     >>> ku.is_gpu_available() in (True, False)
     True
     """
-    return backend.is_gpu_available()
+    return backend.runtime.is_gpu_available()
 
 
 def default_device() -> str:
@@ -27,7 +27,8 @@ def default_device() -> str:
     >>> ku.device_of(x) == ku.default_device()
     True
     """
-    return backend.default_device()
+    with backend.runtime.outside_trace():
+        return backend.values.device_of(keras.ops.zeros(()))
 
 
 def device_of(x: Any) -> str | None:

@@ -6,11 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils.backends import backend
-from kerasutils.backends.types import Size, Tensor
-from kerasutils.utils._arguments import as_axis, as_int, as_tensor, summarize
-from kerasutils.utils._operations import Operation, is_keras_tensor, register
-from kerasutils.utils._sizes import (
+from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize
+from kerasutils._core.operations import Operation, is_keras_tensor, register
+from kerasutils._core.sizes import (
     complete_split,
     crop_size,
     product,
@@ -18,11 +16,13 @@ from kerasutils.utils._sizes import (
     read_split_sizes,
     sizes_of,
 )
+from kerasutils.backends import backend
+from kerasutils.backends.types import Size, Tensor
 
 __all__ = ["crop_like", "dim_size", "merge_dims", "pad_to_multiple", "shape_list", "split_dim"]
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def shape_list(x: Tensor, expected_rank: int | Sequence[int] | None = None) -> list[Size]:
     """Return the sizes of `x`: ints where they are known, and run-time sizes elsewhere.
 
@@ -47,14 +47,14 @@ def shape_list(x: Tensor, expected_rank: int | Sequence[int] | None = None) -> l
         many = expected_rank if isinstance(expected_rank, Sequence) else [expected_rank]
         ranks = [as_int(rank, "expected_rank", minimum=0) for rank in many]
         if len(ranks) == 1:
-            x = backend.with_rank(x, ranks[0])
+            x = backend.sizes.with_rank(x, ranks[0])
         if len(sizes_of(x)) not in ranks:
             wanted = " or ".join(map(str, ranks))
             raise ValueError(f"`x` must have rank {wanted}. Received: {summarize(x)}.")
     return sizes_of(x)
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def dim_size(x: Tensor, axis: int) -> Any:
     """Return the size of one axis, in a form that is safe in a predicate.
 
@@ -73,14 +73,14 @@ def dim_size(x: Tensor, axis: int) -> Any:
     x = as_tensor(x, "x")
     sizes = sizes_of(x)
     axis = as_axis(axis, len(sizes))
-    if backend.is_fixed(sizes[axis]):
+    if backend.sizes.is_fixed(sizes[axis]):
         return sizes[axis]
     if is_keras_tensor(x):
         return DimSize(axis=axis)(x)
-    return ops.cast(backend.to_scalar(sizes[axis]), "int32")
+    return ops.cast(backend.control.to_scalar(sizes[axis]), "int32")
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def split_dim(x: Tensor, axis: int, sizes: Sequence[Size]) -> Tensor:
     """Split one axis into several.
 
@@ -99,10 +99,10 @@ def split_dim(x: Tensor, axis: int, sizes: Sequence[Size]) -> Tensor:
     sizes = read_split_sizes(sizes, only_ints=is_keras_tensor(x))
     if is_keras_tensor(x):
         return SplitDim(axis=axis, sizes=sizes)(x)
-    return backend.split_axis(x, axis, complete_split(old[axis], axis, sizes))
+    return backend.sizes.split_axis(x, axis, complete_split(old[axis], axis, sizes))
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def merge_dims(x: Tensor, start: int, end: int) -> Tensor:
     """Merge the axes from `start` to `end`, both included, into one.
 
@@ -125,10 +125,10 @@ def merge_dims(x: Tensor, start: int, end: int) -> Tensor:
     if is_keras_tensor(x):
         return MergeDims(start=first, end=last)(x)
     sizes[first : last + 1] = [product(sizes[first : last + 1])]
-    return backend.reshape(x, sizes)
+    return backend.sizes.reshape(x, sizes)
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def pad_to_multiple(x: Tensor, axis: int, multiple: int, value: Any = 0) -> Tensor:
     """Pad the end of one axis until its size is a multiple of `multiple`.
 
@@ -148,12 +148,12 @@ def pad_to_multiple(x: Tensor, axis: int, multiple: int, value: Any = 0) -> Tens
     value = read_pad_value(value, x)
     if is_keras_tensor(x):
         return PadToMultiple(axis=axis, multiple=multiple, value=value)(x)
-    if multiple == 1 or (backend.is_fixed(sizes[axis]) and sizes[axis] % multiple == 0):
+    if multiple == 1 or (backend.sizes.is_fixed(sizes[axis]) and sizes[axis] % multiple == 0):
         return x
-    return backend.pad_axis(x, axis, backend.round_up(sizes[axis], multiple), value)
+    return backend.sizes.pad_axis(x, axis, backend.sizes.round_up(sizes[axis], multiple), value)
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def crop_like(x: Tensor, axis: int, reference: Tensor) -> Tensor:
     """Cut the end off one axis of `x`, so that it is as long as that axis of `reference`.
 
@@ -170,7 +170,7 @@ def crop_like(x: Tensor, axis: int, reference: Tensor) -> Tensor:
     own_axis, size = crop_size(x, axis, reference)
     if is_keras_tensor(x, reference):
         return CropLike(axis=int(axis))(x, reference)
-    return backend.crop_axis(x, own_axis, size)
+    return backend.sizes.crop_axis(x, own_axis, size)
 
 
 def _with_sizes(x: keras.KerasTensor, start: int, end: int, sizes: list[Size]) -> keras.KerasTensor:

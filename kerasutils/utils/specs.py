@@ -4,16 +4,16 @@ from typing import Any
 
 import keras
 
+from kerasutils._core.arguments import path_text, summarize
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Description
-from kerasutils.utils._arguments import path_text, summarize
 
 __all__ = ["get_tensor_spec", "inputs_like"]
 
-_native_spec = backend.tensor_spec
+_native_spec = backend.runtime.native_spec
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def get_tensor_spec(t: Any, dynamic_batch: bool = False, name: str | None = None) -> Any:
     """Return the spec of a tensor, or a structure of specs for a structure of tensors.
 
@@ -42,7 +42,9 @@ def get_tensor_spec(t: Any, dynamic_batch: bool = False, name: str | None = None
         return keras.tree.map_structure(lambda x: get_tensor_spec(x, dynamic_batch, name), t)
     if name is None and not owner_of(t).is_tensor(t):
         name = getattr(t, "name", None)
-    return backend.make_spec(_without_batch(description) if dynamic_batch else description, name)
+    return backend.runtime.make_spec(
+        _without_batch(description) if dynamic_batch else description, name
+    )
 
 
 def inputs_like(example: Any) -> Any:

@@ -9,7 +9,7 @@ from kerasutils.backends import backend, owner_of
 __all__ = ["are_all_symbolic_tensors", "is_symbolic_tensor"]
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def is_symbolic_tensor(x: Any) -> bool:
     """Return whether `x` is a tensor that has no value yet.
 
@@ -27,7 +27,7 @@ def is_symbolic_tensor(x: Any) -> bool:
     return owner_of(x).is_symbolic(x)
 
 
-@backend.plain_python
+@backend.runtime.plain_python
 def are_all_symbolic_tensors(tensors: Any) -> bool:
     """Return whether every leaf of a nested structure is a symbolic tensor.
 

@@ -1,12 +1,33 @@
 """Each private name that backends/ leans on still means what we take it to mean."""
 
+import ast
+import random
+import re
+from pathlib import Path
+
 import keras
 import pytest
 from keras import ops
 
 import kerasutils as ku
 from kerasutils.backends import keras_internals
-from tests.helpers import Fn
+from tests.helpers import ROOT, Fn
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "kerasutils").rglob("*internals.py")), ids=lambda p: p.parent.name
+)
+def test_every_helper_is_tested_here(path):
+    names = set()
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Assign) and node.targets[0].id == "__all__":
+            names.update(ast.literal_eval(node.value))
+        elif isinstance(node, ast.Assign):
+            names.add(node.targets[0].id)
+    used = set(re.findall(r"\w+", Path(__file__).read_text()))
+    assert {name for name in names - used if not name.startswith("_")} == set()
 
 
 def test_the_current_scope_is_found_and_can_be_left():
@@ -46,15 +67,21 @@ def test_a_deferred_variable_stores_nothing():
 def test_autograph_leaves_our_functions_alone(tf):
     import inspect
 
+    from kerasutils.backends.tensorflow.internals import skip_autograph
+
     names = []
 
     def branch():
         names.extend(frame.function for frame in inspect.stack(0))
         return 1
 
-    tf.function(lambda: ku.smart_cond(True, branch, branch))()
-    assert "smart_cond" in names
-    assert not any("tf__smart_cond" in name for name in names)
+    @skip_autograph
+    def marked():
+        return ku.smart_cond(True, branch, branch)
+
+    tf.function(lambda: marked())()
+    assert {"marked", "smart_cond"} <= set(names)
+    assert not {"tf__marked", "tf__smart_cond"} & set(names)
 
 
 def test_tensorflows_eager_class_and_eager_mode(tf):
@@ -111,3 +138,144 @@ def test_torchs_transforms_are_recognised(torch):
     seen = []
     torch.vmap(look)(look(torch.ones(2)))
     assert seen == [(False, False), (True, True)]
+
+
+def test_symbolic_calls_can_be_forgotten():
+    dense = keras.layers.Dense(1)
+    with keras_internals.no_nodes_left(dense):
+        dense(keras.Input((5, 2)))
+    kept = dense(keras.Input((2,)))
+    assert dense.output is kept
+
+
+def test_global_state_is_put_back():
+    def name_and_draw():
+        return keras.layers.ReLU().name, float(keras.random.normal(()))
+
+    keras.layers.ReLU()
+    seen = []
+    for _ in range(2):
+        with keras_internals.global_state_restored():
+            random.seed(0)
+            seen.append(name_and_draw())
+            keras.config.set_dtype_policy("mixed_float16")
+    assert seen[0] == seen[1]
+    assert keras.config.dtype_policy().name == "float32"
+
+
+def test_the_global_seed_generator_can_be_forgotten():
+    draws = []
+    for _ in range(2):
+        random.seed(0)
+        keras_internals.forget_global_seed_generator()
+        draws.append(float(keras.random.normal(())))
+    assert draws[0] == draws[1]
+
+
+def test_the_graph_of_a_called_function_is_found(tf):
+    from kerasutils.backends.tensorflow.internals import called_graph
+
+    inner = tf.function(tf.math.sin, autograph=False)
+    outer = tf.function(lambda x: inner(x), autograph=False)
+    graph = outer.get_concrete_function(tf.TensorSpec([])).graph
+    (call,) = (op for op in graph.get_operations() if "Call" in op.type)
+    assert "Sin" in [op.type for op in called_graph(call, "f").get_operations()]
+
+
+def test_a_captured_variable_is_named(tf):
+    from kerasutils.backends.tensorflow.internals import variable_name
+
+    def read():
+        variable.read_value()
+        names.append(variable_name(tf.compat.v1.get_default_graph(), variable.handle))
+
+    variable, names = tf.Variable(0, name="step"), []
+    tf.function(read, autograph=False)()
+    assert names == ["step"]
+
+
+def test_a_traced_branch_can_be_given_more_outputs(tf):
+    from kerasutils.backends.tensorflow.internals import add_branch_outputs
+
+    def function(pred, x):
+        def true_fn():
+            graphs.append(tf.compat.v1.get_default_graph())
+            return 1, []
+
+        def false_fn():
+            with graphs[0].as_default():
+                late = tf.identity(x)
+            add_branch_outputs(graphs[0], [late])
+            return 2, [-x]
+
+        graphs = []
+        return tf.cond(pred, true_fn, false_fn)[1][0]
+
+    traced = tf.function(function, autograph=False)
+    assert [traced(tf.constant(p), tf.constant(5)).numpy() for p in (True, False)] == [5, -5]
+
+
+@pytest.mark.backends("jax")
+def test_a_shape_assertion_waits_for_the_real_sizes(jax):
+    from kerasutils.backends.jax.internals import shape_assertion
+
+    def function(x):
+        size = jax.numpy.asarray(x.shape[0])
+        shape_assertion(size > 2, size, error_message="only {0}")
+        return x
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "float32")
+    exported = jax.export.export(jax.jit(function))(spec)
+    assert exported.call(ops.ones(3)).shape == (3,)
+    with pytest.raises(ValueError, match="refining shapes|only 2"):
+        exported.call(ops.ones(2))
+
+
+def export_with_torch(torch, function, size=4):
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
+    dynamic = ({0: torch.export.Dim.DYNAMIC},)
+    return torch.export.export(module, (torch.ones(size, 3),), dynamic_shapes=dynamic)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+def test_torchs_two_recorders_are_recognised(torch):
+    from kerasutils.backends.torch.internals import is_fake, is_tracing
+
+    def look(x):
+        seen.append((is_fake(x), is_tracing()))
+        return x + 1
+
+    seen = []
+    export_with_torch(torch, look)
+    torch.jit.trace(look, look(torch.ones(1)), check_trace=False)
+    assert seen == [(True, False), (False, False), (False, True)]
+
+
+@pytest.mark.backends("torch")
+def test_a_fixed_size_raises_the_error_that_we_expect(torch):
+    from kerasutils.backends.torch.internals import fixed_size_error
+
+    with pytest.raises(fixed_size_error()):
+        export_with_torch(torch, lambda x: x.reshape(12))
+
+
+@pytest.mark.backends("torch")
+def test_torch_export_can_be_told_that_a_size_may_be_1(torch):
+    from kerasutils.backends.torch.internals import sizes_may_be_1
+
+    with sizes_may_be_1():
+        program = export_with_torch(torch, lambda x: x + 1, size=1)
+    assert program.module()(torch.ones(5, 3)).shape == (5, 3)
+
+
+@pytest.mark.backends("torch")
+def test_a_guard_against_size_1_can_be_dropped(torch):
+    from kerasutils.backends.torch.internals import drop_layout_guards, sizes_may_be_1
+
+    with sizes_may_be_1():
+        program = export_with_torch(torch, lambda x: x + 1 if x.shape[0] != 1 else x)
+    with pytest.raises(AssertionError, match="!= 1"):
+        program.module()(torch.ones(1, 3))
+    drop_layout_guards(program)
+    assert program.module()(torch.ones(1, 3)).shape == (1, 3)

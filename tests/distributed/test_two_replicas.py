@@ -30,9 +30,8 @@ def test_data_parallel_gives_what_one_device_gives():
     first, second = report["replicas"]
     assert first == second
     assert (first["count"], first["step"]) == (4, 4)
-    # Adam blows rounding up to a whole step where a gradient is zero, as for a bias before a norm.
-    assert np.mean(np.isclose(first["trainable"], report["single"]["trainable"], atol=1e-4)) > 0.85
-    np.testing.assert_allclose(first["other"], report["single"]["other"], atol=5e-3)
+    for group in ("trainable", "other"):
+        np.testing.assert_allclose(first[group], report["single"][group], atol=1e-5)
 
 
 @pytest.mark.backends("torch")

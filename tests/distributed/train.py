@@ -39,7 +39,8 @@ def make_model(synchronized=False):
     x = layers.Cond(block(), keras.layers.Dense(3))(x, pred=ops.mean(x) > 0)
     x = layers.WarmupGate(block(), 2, name="gate")(layers.StochasticDepth(block(), 0.5)(x))
     model = keras.Model(inputs, layers.Windowed(keras.layers.Dense(3), 4)(x))
-    model.compile(keras.optimizers.Adam(0.01), "mse")
+    # Not Adam, which blows rounding up to a whole step where a gradient is zero.
+    model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse")
     return model
 
 

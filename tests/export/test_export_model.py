@@ -143,14 +143,20 @@ def test_dynamic_axes_opens_the_axes_of_a_subclassed_model(export):
 
 def test_a_recurrent_layer_serves_a_batch_of_one(export, format, request):
     if format == "torch" and keras.__version__.startswith("3.12."):
-        request.applymarker(pytest.mark.xfail(reason="Keras 3.12's loop fixes the batch size"))
+        request.applymarker(
+            pytest.mark.xfail(raises=ValueError, reason="Keras 3.12's loop fixes the batch size")
+        )
     model = keras.Sequential([keras.Input((2, 3)), GRU(2)])
     assert_close(export(model, randn(2, 2, 3))(randn(1, 2, 3)), to_numpy(model(randn(1, 2, 3))))
 
 
 @pytest.mark.backends("torch")
-@pytest.mark.xfail(raises=Exception, reason="torch.export fixes the batch of a masked Keras RNN")
-def test_upstream_exports_a_masked_recurrent_layer(torch):
+def test_upstream_exports_a_masked_recurrent_layer(torch, request):
+    from kerasutils.backends.torch.internals import fixed_size_error
+
+    reason = "torch.export fixes the batch of a masked Keras RNN"
+    request.applymarker(pytest.mark.xfail(raises=fixed_size_error(), reason=reason))
+
     class Masked(torch.nn.Module):
         def forward(self, x):
             return gru(x, mask=x[..., 0] > 0)

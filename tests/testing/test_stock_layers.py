@@ -5,7 +5,7 @@ import pytest
 from keras import layers as L
 
 from kerasutils.testing import Arguments, check_layer
-from tests.helpers import randn
+from tests.helpers import BACKEND, randn
 
 FLAT, SEQUENCE, IMAGE = randn(4, 6), randn(4, 5, 6), randn(2, 8, 8, 3)
 PAIR = [SEQUENCE, randn(4, 5, 6, seed=1)]
@@ -73,6 +73,12 @@ OTHERS = {
     "Activation": (lambda: L.Activation("gelu"), FLAT),
     "Identity": (L.Identity, FLAT),
 }
+WITHOUT_MASKS = {
+    *("Conv2D", "Conv1D", "Conv2DTranspose", "DepthwiseConv2D", "SeparableConv1D"),
+    *("MaxPooling2D", "AveragePooling1D", "GlobalMaxPooling2D", "UpSampling2D", "ZeroPadding1D"),
+    *("Cropping1D", "Flatten", "Reshape", "Permute", "RepeatVector", "RandomFlip"),
+    *("EinsumDense", "SpectralNormalization", "RMSNormalization"),
+}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +86,11 @@ OTHERS = {
 )
 def test_a_stock_layer_passes(name):
     report = check_layer(*(USUAL | OTHERS)[name])
-    assert sum(result.status == "passed" for result in report) >= 8
+    skipped = {"compiled"} if BACKEND == "torch" else set()
+    skipped |= {"masks"} if name in WITHOUT_MASKS else set()
+    assert {r.name: r.status for r in report if r.status != "passed"} == dict.fromkeys(
+        skipped, "skipped"
+    )
 
 
 @pytest.mark.slow

@@ -2,24 +2,23 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 
 import jax
-import keras
 from jax.extend.core import jaxpr_as_fun
 
 from kerasutils.backends import saved_model
 from kerasutils.backends.extras import require
-from kerasutils.backends.target import exporting
-from kerasutils.backends.types import ExportInput, ExportJob, Tensor
+from kerasutils.backends.portable import export
+from kerasutils.backends.target import targeting
+from kerasutils.backends.types import ExportInput, ExportJob
 
 
 def write_saved_model(job: ExportJob) -> None:
     shapes = job.pack(list(map(_shape_text, job.inputs)))
-    # It is for serving, and the gradients of some ops, such as pooling, need fixed sizes.
+    # jax2tf cannot differentiate some ops, such as pooling, at symbolic sizes. Serving needs none.
     options = {"polymorphic_shapes": [shapes], "with_gradient": False}
-    with exporting(onnx=False), warnings.catch_warnings():
-        # Keras passes it.
+    with targeting(is_export=True), warnings.catch_warnings():
+        # Keras passes a deprecated argument to jax2tf, which warns.
         warnings.filterwarnings("ignore", "The `native_serialization` parameter")
         saved_model.write(job, jax2tf_kwargs=options)
 
@@ -32,26 +31,24 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
         control_flow: If false, evaluate both branches and select: some ops fail inside an `If`.
         primitives: Whether to trace first, past the converter's stand-ins for `jnp` functions.
     """
-
-    def flat_model(*inputs: Tensor) -> list[Tensor]:
-        with keras.StatelessScope():  # A write would leave a tracer in the model.
-            outputs = keras.tree.flatten(job.model(job.pack(inputs), training=False))
-        return [y for y in outputs if y is not None]
-
     scope = jax.export.SymbolicScope()
     shapes = [jax.export.symbolic_shape(_shape_text(x), scope=scope) for x in job.inputs]
     specs = list(map(jax.ShapeDtypeStruct, shapes, (x.example.dtype for x in job.inputs)))
-    with exporting(onnx=True, control_flow=control_flow), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Explicitly requested dtype float64")  # jax2onnx does.
+    with (
+        targeting(is_export=True, is_onnx=True, has_control_flow=control_flow),
+        warnings.catch_warnings(),
+    ):
+        # jax2onnx asks JAX for float64 in its own stand-ins, and JAX warns.
+        warnings.filterwarnings("ignore", "Explicitly requested dtype float64")
         converted = require("jax2onnx", "onnx").to_onnx(
-            jaxpr_as_fun(jax.make_jaxpr(flat_model)(*specs)) if primitives else flat_model,
+            jaxpr_as_fun(jax.make_jaxpr(job.run_flat)(*specs)) if primitives else job.run_flat,
             specs,
             input_names=[x.name for x in job.inputs],
         )
-    from kerasutils.backends.jax.onnx_spellings import respell  # Needs onnx, as jax2onnx does.
+    from kerasutils.backends.jax.onnx_spellings import respell  # Imports optional onnx.
 
     respell(converted)
-    # Its own writer would put large weights in a second file.
+    # jax2onnx's own writer would put large weights in a second file.
     job.path.write_bytes(converted.SerializeToString())
 
 
@@ -59,8 +56,10 @@ def _shape_text(x: ExportInput) -> str:
     return ", ".join(map(str, x.shape))
 
 
-ONNX_WRITERS: list[Callable[[ExportJob], None]] = [
-    functools.partial(write_onnx, control_flow=control_flow, primitives=primitives)
-    for primitives in (False, True)
-    for control_flow in (True, False)
-]
+class Export(export.Export):
+    saved_model = (write_saved_model,)
+    onnx = tuple(
+        functools.partial(write_onnx, control_flow=control_flow, primitives=primitives)
+        for primitives in (False, True)
+        for control_flow in (True, False)
+    )

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import keras
 
-from kerasutils.backends.harness import Compiled, Compiler, FlatFunction, Harness
+from kerasutils.backends.portable import harness
+from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
 from kerasutils.backends.types import Tensor
 
 
@@ -30,7 +31,7 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
     return Compiled(run)
 
 
-class JaxHarness(Harness):
+class Harness(harness.Harness):
     compilers = (Compiler("`jax.jit`", True, _compile),)
 
     def uncompiled(self, function: FlatFunction) -> FlatFunction:
@@ -46,6 +47,3 @@ class JaxHarness(Harness):
         values = [weight.value for weight in weights]
         by_weight, by_input = jax.grad(stateless_loss, (0, 1))(values, inputs)
         return by_weight + by_input
-
-
-PART = JaxHarness()

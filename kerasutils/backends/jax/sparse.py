@@ -10,8 +10,8 @@ from jax.experimental import sparse
 
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.pattern import Pattern, RowForm
-from kerasutils.backends.sparse import SparseKernels
-from kerasutils.backends.target import target
+from kerasutils.backends.portable import sparse as portable
+from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Size, Tensor
 
 # With fewer entries than this, the kernel saves less than its set-up costs.
@@ -50,6 +50,10 @@ def _spmm(a: _Matrix, values: Tensor, x: Tensor) -> Tensor:
         ordered = values if form.order is None else values[form.order]
         return sparse.BCSR((ordered, form.columns, form.offsets), shape=a.shape) @ x
 
+    def scattered(kernels: "Sparse") -> Tensor:
+        terms = kernels.take(x, a.columns) * values[:, None]
+        return kernels.segment_sum(terms, a.rows, a.shape[0])
+
     if a.forms is not None:
         return compressed(a.forms[0])
     # Sorting would cost more than the kernel saves, so traced indices must come sorted. The
@@ -59,7 +63,7 @@ def _spmm(a: _Matrix, values: Tensor, x: Tensor) -> Tensor:
     return jax.lax.cond(
         in_range & (a.rows[1:] >= a.rows[:-1]).all(),
         lambda: compressed(RowForm(None, _offsets(a), a.columns)),
-        lambda: PART.segment_sum(PART.take(x, a.columns) * values[:, None], a.rows, a.shape[0]),
+        lambda: scattered(Sparse()),
     )
 
 
@@ -96,7 +100,7 @@ _compiled_spmm, _compiled_sampled = jax.jit(_spmm), jax.jit(_sampled)
 
 def _goes_native(pattern: Pattern, x: Tensor) -> bool:
     sizes = (*pattern.shape, *x.shape, pattern.indices.shape[0])
-    if target.is_export or in_shape_inference():
+    if current_target().is_export or in_shape_inference():
         return False
     if not all(isinstance(size, int) and size for size in sizes):
         return False
@@ -104,7 +108,7 @@ def _goes_native(pattern: Pattern, x: Tensor) -> bool:
     return is_cpu and sizes[-1] >= MIN_NATIVE_ENTRIES and x.dtype in (np.float32, np.float64)
 
 
-class JaxKernels(SparseKernels):
+class Sparse(portable.Sparse):
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         if x.shape[0] == 0:  # JAX refuses to pick from nothing, even to pick nothing.
             return jnp.zeros((*positions.shape, *x.shape[1:]), x.dtype)
@@ -143,6 +147,3 @@ class JaxKernels(SparseKernels):
         if isinstance(is_real, jax.core.Tracer):
             return x.indices * is_real[:, None], jnp.where(is_real, x.data, 0), x.shape
         return x.indices[is_real], x.data[is_real], x.shape
-
-
-PART = JaxKernels()

@@ -1,11 +1,11 @@
 """Exporting from TensorFlow."""
 
-import keras
 import tensorflow as tf
 
 from kerasutils.backends import saved_model
 from kerasutils.backends.extras import require
-from kerasutils.backends.target import exporting
+from kerasutils.backends.portable import export
+from kerasutils.backends.target import targeting
 from kerasutils.backends.tensorflow.onnx_branches import describe_branch_inputs
 from kerasutils.backends.tensorflow.onnx_spellings import respell
 from kerasutils.backends.types import ExportJob
@@ -22,21 +22,15 @@ _OPTIMIZERS = (
 
 
 def write_saved_model(job: ExportJob) -> None:
-    with exporting(onnx=False):
+    with targeting(is_export=True):
         saved_model.write(job)
 
 
 def write_onnx(job: ExportJob) -> None:
     tf2onnx = require("tf2onnx", "onnx")
 
-    def flat_model(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        # Flat, so that the file's inputs and outputs come in the order of the model's.
-        with keras.StatelessScope():  # ONNX has no variables to write.
-            outputs = keras.tree.flatten(job.model(job.pack(inputs), training=False))
-        return [y for y in outputs if y is not None]
-
-    function = tf.function(flat_model, autograph=False)
-    with exporting(onnx=True):
+    function = tf.function(lambda *inputs: job.run_flat(*inputs), autograph=False)
+    with targeting(is_export=True, is_onnx=True):
         concrete = function.get_concrete_function(*saved_model.signature(job.inputs))
     inputs = {t.name: x.name for t, x in zip(concrete.inputs, job.inputs, strict=False)}
     outputs = {t.name: f"output_{i}" for i, t in enumerate(concrete.outputs)}
@@ -56,3 +50,8 @@ def write_onnx(job: ExportJob) -> None:
         optimizers = {name: getattr(tf2onnx.optimizer, name) for name in _OPTIMIZERS}
         converted = tf2onnx.optimizer.optimize_graph(converted, optimizers=optimizers)
     job.path.write_bytes(converted.make_model(job.model.name).SerializeToString())
+
+
+class Export(export.Export):
+    saved_model = (write_saved_model,)
+    onnx = (write_onnx,)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 import keras
 import tensorflow as tf
 
-from kerasutils.backends.harness import Compiled, Compiler, FlatFunction, Harness
+from kerasutils.backends.portable import harness
+from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
 from kerasutils.backends.saved_model import signature
 from kerasutils.backends.types import ExportInput, Tensor
 
@@ -33,7 +34,7 @@ def _compile(function: FlatFunction, variables: list[keras.Variable], xla: bool)
     return Compiled(run, draws_differently)
 
 
-class TensorFlowHarness(Harness):
+class Harness(harness.Harness):
     compilers = (
         Compiler("`tf.function`", False, functools.partial(_compile, xla=False)),
         Compiler("XLA", True, functools.partial(_compile, xla=True)),
@@ -64,6 +65,3 @@ class TensorFlowHarness(Harness):
             yield
         finally:
             tf.get_logger().removeFilter(is_news)
-
-
-PART = TensorFlowHarness()

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasutils.backends.portable import Function
+from kerasutils.backends.types import Function
 
 # The public way to this class, `type(tf.constant(0))`, would start the runtime at import.
 EagerTensor = tf.__internal__.EagerTensor

@@ -28,7 +28,7 @@ def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
             if op.type not in ("If", "StatelessIf"):
                 continue
             for name in (op.get_attr(key).name for key in _BRANCHES):
-                if callers[name] == 1:  # Another caller may pass other things.
+                if callers[name] == 1:  # A second `If` could pass it other shapes and constants.
                     for position, x in enumerate(op.inputs[1:]):
                         _describe(functions[name], position, x)
                     visit(as_graph(functions[name]))

@@ -11,8 +11,8 @@ import tensorflow as tf
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.pattern import Pattern
-from kerasutils.backends.sparse import SparseKernels
-from kerasutils.backends.target import target
+from kerasutils.backends.portable import sparse as portable
+from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow.internals import xla_context
 from kerasutils.backends.types import Size, Tensor
 
@@ -118,7 +118,7 @@ def _multiply_compressed(a: _Matrix, values: Tensor, x: Tensor, transpose: bool)
 
 
 def _goes_native(pattern: Pattern, *operands: Tensor) -> bool:
-    if target.is_export or in_shape_inference() or backend.is_gpu_available():
+    if current_target().is_export or in_shape_inference() or backend.runtime.is_gpu_available():
         return False
     sizes = [
         *pattern.shape,
@@ -130,7 +130,7 @@ def _goes_native(pattern: Pattern, *operands: Tensor) -> bool:
     return sizes[-1] >= MIN_NATIVE_ENTRIES and operands[0].dtype in (tf.float32, tf.float64)
 
 
-class TensorFlowKernels(SparseKernels):
+class Sparse(portable.Sparse):
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         return tf.gather(x, positions)  # `ops.take` would let a negative index wrap around.
 
@@ -158,6 +158,3 @@ class TensorFlowKernels(SparseKernels):
         sizes = enumerate(x.shape)
         shape = tuple(tf.cast(x.dense_shape[i], tf.int32) if n is None else n for i, n in sizes)
         return x.indices, x.values, shape
-
-
-PART = TensorFlowKernels()

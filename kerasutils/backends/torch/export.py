@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -11,27 +10,25 @@ import torch
 
 from kerasutils.backends.extras import require
 from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.backends.portable import export
 from kerasutils.backends.torch import internals
 from kerasutils.backends.types import ExportJob, Tensor
 
 
-class _Inference(torch.nn.Module):
-    def __init__(self, job: ExportJob, owned: torch.nn.Module | None = None) -> None:
+class _Module(torch.nn.Module):
+    """A function of one argument, as the module that torch's exporters ask for."""
+
+    def __init__(
+        self, function: Callable[[Any], Any], owned: torch.nn.Module | None = None
+    ) -> None:
         super().__init__()
-        self.job = job
-        # Only the tracer needs the model as a submodule. Keras reads its weights past torch's
-        # registry, so `torch.export` would write each of them twice.
+        self.function = function
+        # Only the older tracer needs the model as a submodule. Keras reads its weights past
+        # torch's registry, so `torch.export` would write each of them twice.
         self.owned = owned
 
-    def run(self, inputs: Any) -> Any:
-        return self.job.model(inputs, training=False)
-
     def forward(self, inputs: Any) -> Any:
-        if self.job.format != "onnx":
-            return self.run(inputs)
-        # Flat, so that the file's inputs and outputs come in the order of the model's.
-        outputs = keras.tree.flatten(self.run(self.job.pack(inputs)))
-        return [y for y in outputs if y is not None]
+        return self.function(inputs)
 
 
 def _examples(job: ExportJob) -> list[Tensor]:
@@ -39,13 +36,16 @@ def _examples(job: ExportJob) -> list[Tensor]:
     return [torch.tensor(x.example, device=device) for x in job.inputs]
 
 
-def _program(job: ExportJob) -> torch.export.ExportedProgram:
+def _program(job: ExportJob, flat: bool = False) -> torch.export.ExportedProgram:
     examples, dynamic = _examples(job), torch.export.ShapesCollection()
     for example, x in zip(examples, job.inputs, strict=True):
         dynamic[example] = dict.fromkeys(x.symbols, torch.export.Dim.DYNAMIC)
-    inputs = examples if job.format == "onnx" else job.pack(examples)
+    if flat:
+        module, inputs = _Module(lambda inputs: job.run_flat(*inputs)), examples
+    else:
+        module, inputs = _Module(lambda x: job.model(x, training=False)), job.pack(examples)
     with internals.sizes_may_be_1(), torch.no_grad(), _no_input_specs(job.model):
-        return torch.export.export(_Inference(job), (inputs,), dynamic_shapes=dynamic)
+        return torch.export.export(module, (inputs,), dynamic_shapes=dynamic)
 
 
 @contextlib.contextmanager
@@ -73,10 +73,12 @@ def write_program_for_size_1(job: ExportJob) -> None:
 
 def write_onnx(job: ExportJob) -> None:
     require("onnxscript", "onnx")
-    program = _program(job)
+    program = _program(job, flat=True)
     _respell_for_onnx(program.graph_module)
     with internals.sizes_may_be_1(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of torch.
+        warnings.simplefilter(
+            "ignore", FutureWarning
+        )  # The converter calls deprecated parts of torch.
         converted = torch.onnx.export(
             program, input_names=[x.name for x in job.inputs], verbose=False
         )
@@ -99,7 +101,7 @@ def _respell_for_onnx(module: torch.fx.GraphModule) -> None:
         node.target = aliases.get(node.target, node.target)
         if node.target is aten.mean.dim and node.args[1] is None:
             node.update_arg(1, list(range(node.args[0].meta["val"].ndim)))
-        if node.target is aten.sort.stable:  # As `top_k` asks. ONNX's one sort is stable.
+        if node.target is aten.sort.stable:  # Keras's `top_k` uses it; the converter lacks it.
             node.target = aten.sort.default
             node.kwargs = {key: value for key, value in node.kwargs.items() if key != "stable"}
     module.recompile()
@@ -107,13 +109,14 @@ def _respell_for_onnx(module: torch.fx.GraphModule) -> None:
 
 def write_traced_onnx(job: ExportJob) -> None:
     """Use the older converter, as Keras does, once it is clear that it would freeze no `if`."""
-    with contextlib.suppress(internals.fixed_size_error()):  # The tracer may yet keep it dynamic.
-        _program(job)
+    # A size that `torch.export` fixes is no obstacle: the older converter may keep it dynamic.
+    with contextlib.suppress(internals.fixed_size_error()):
+        _program(job, flat=True)
     with warnings.catch_warnings(), torch.no_grad():
-        # It warns of its own age, and of each of Keras's checks on a traced size.
+        # This converter warns that it is deprecated, and at each of Keras's checks on a size.
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            _Inference(job, job.model),
+            _Module(lambda inputs: job.run_flat(*inputs), job.model),
             (_examples(job),),
             job.path,
             input_names=[x.name for x in job.inputs],
@@ -122,15 +125,6 @@ def write_traced_onnx(job: ExportJob) -> None:
         )
 
 
-def load(path: Path) -> Callable[[Any], Any]:
-    module = torch.export.load(path).module()
-
-    def to_numpy(y: Tensor) -> Any:
-        return None if y is None else keras.ops.convert_to_numpy(y)
-
-    def serve(inputs: Any) -> Any:
-        device = keras.ops.zeros(()).device
-        tensors = keras.tree.map_structure(lambda x: torch.tensor(x, device=device), inputs)
-        return keras.tree.map_structure(to_numpy, module(tensors))
-
-    return serve
+class Export(export.Export):
+    torch_program = (write_program, write_program_for_size_1)
+    onnx = (write_onnx, write_traced_onnx)

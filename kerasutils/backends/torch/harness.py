@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 import keras
 import torch
 
-from kerasutils.backends.harness import Compiled, Compiler, FlatFunction, Harness
+from kerasutils.backends.portable import harness
+from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
 from kerasutils.backends.types import Tensor
 
 
@@ -14,7 +15,7 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
     return Compiled(torch.compile(function), draws_differently=lambda: True)
 
 
-class TorchHarness(Harness):
+class Harness(harness.Harness):
     optional_compilers = (Compiler("`torch.compile`", True, _compile),)
 
     def gradients(
@@ -23,7 +24,7 @@ class TorchHarness(Harness):
         inputs = [x.detach().requires_grad_() for x in inputs]
         sources = [weight.value for weight in weights] + inputs
         with torch.enable_grad():
-            value = loss([x.clone() for x in inputs])  # The layer may write to its input.
+            value = loss([x.clone() for x in inputs])  # Autograd refuses writes to a leaf.
         if not value.requires_grad:
             return [None] * len(sources)
         return list(torch.autograd.grad(value, sources, allow_unused=True))
@@ -33,6 +34,3 @@ class TorchHarness(Harness):
         with torch.random.fork_rng(range(torch.cuda.device_count())):
             torch.manual_seed(seed)
             yield
-
-
-PART = TorchHarness()

@@ -7,7 +7,7 @@ import torch
 
 from kerasutils.backends import backend
 from kerasutils.backends.pattern import Pattern, RowForm
-from kerasutils.backends.sparse import SparseKernels
+from kerasutils.backends.portable import sparse as portable
 from kerasutils.backends.torch.internals import in_transform
 from kerasutils.backends.types import Size, Tensor
 
@@ -80,7 +80,7 @@ class _Sampled(torch.autograd.Function):
 
 
 def _goes_native(pattern: Pattern, x: Tensor) -> bool:
-    if not pattern.is_known or backend.is_symbolic(x) or x.device != pattern.indices.device:
+    if not pattern.is_known or backend.values.is_symbolic(x) or x.device != pattern.indices.device:
         return False
     if in_transform():
         return False
@@ -93,7 +93,7 @@ def _spread(segments: Tensor, x: Tensor) -> Tensor:
     return segments.long()[(..., *[None] * (x.ndim - 1))].expand_as(x)
 
 
-class TorchKernels(SparseKernels):
+class Sparse(portable.Sparse):
     # Keras's own forms of these three compute in float32 and do not export to ONNX.
 
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
@@ -132,6 +132,3 @@ class TorchKernels(SparseKernels):
             inner = torch.ones(values.shape, device=x.device).nonzero()
             indices, values = torch.cat([indices[inner[:, 0]], inner[:, 1:]], 1), values.flatten()
         return indices, values, tuple(x.shape)
-
-
-PART = TorchKernels()

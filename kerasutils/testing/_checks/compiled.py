@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerasutils.backends.harness import Compiled, Compiler, FlatFunction
+from kerasutils._probing.comparing import difference, flat_arrays, tolerance_for
+from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.testing._case import Case, Example, harness
+from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
+from kerasutils.testing._case import Case, Example
 from kerasutils.testing._checks import frozen
 from kerasutils.testing._checks.base import Failure, Skip, check, phase, step
-from kerasutils.testing._checks.frozen import FROZEN, Call
-from kerasutils.utils._numbers import difference, flat_arrays, tolerance_for
+from kerasutils.testing._checks.frozen import FROZEN, CallRecord
 
 _PHASES = (False, True, True, True, True, False)
 _EAGER = Compiler(
-    "eager execution", False, lambda function, _: Compiled(harness.uncompiled(function))
+    "eager execution", False, lambda function, _: Compiled(backend.harness.uncompiled(function))
 )
 
 
@@ -26,11 +27,11 @@ _EAGER = Compiler(
     "branch with `kerasutils.smart_cond`, and compute with `keras.ops`.",
 )
 def compiled(case: Case) -> None:
-    if not harness.compilers:
+    if not backend.harness.compilers:
         raise Skip(
             'this backend runs layers eagerly; on torch, ask for "torch_compile" and "export"'
         )
-    _compare_with_eager(case, harness.compilers)
+    _compare_with_eager(case, backend.harness.compilers)
 
 
 @check(
@@ -38,9 +39,9 @@ def compiled(case: Case) -> None:
     "compute with `keras.ops`, and keep state in weights.",
 )
 def torch_compile(case: Case) -> None:
-    if not harness.optional_compilers:
+    if not backend.harness.optional_compilers:
         raise Skip("it concerns only the torch backend")
-    _compare_with_eager(case, harness.optional_compilers)
+    _compare_with_eager(case, backend.harness.optional_compilers)
 
 
 @check(
@@ -48,7 +49,7 @@ def torch_compile(case: Case) -> None:
     "branch with `kerasutils.in_train_phase`, and give sublayers True or False inside each branch.",
 )
 def tensor_training(case: Case) -> None:
-    _compare_with_eager(case, harness.compilers[:1] or (_EAGER,), tensor_training=True)
+    _compare_with_eager(case, backend.harness.compilers[:1] or (_EAGER,), tensor_training=True)
 
 
 def _compare_with_eager(
@@ -67,7 +68,9 @@ def _compare_with_eager(
             _compare(actual, expected, f"Under {compiler.name}", tolerance)
 
 
-def _record(case: Case, example: Example, compiler: Compiler, tensor_training: bool) -> list[Call]:
+def _record(
+    case: Case, example: Example, compiler: Compiler, tensor_training: bool
+) -> list[CallRecord]:
     """Make a layer, and note all that a fixed sequence of calls gives and changes."""
     layer = case.built_layer()
     if example is not case.example:
@@ -97,12 +100,12 @@ def _record(case: Case, example: Example, compiler: Compiler, tensor_training: b
         for variable, value in zip(variables, calls[-1].variables, strict=True):
             variable.assign(value)
 
-    calls: list[Call] = []
+    calls: list[CallRecord] = []
     with case.seeded():
         for training in _PHASES:
             generators = frozen.global_generators()
             outputs = run(training)
-            call = Call(
+            call = CallRecord(
                 training,
                 outputs,
                 flat_arrays(variables),
@@ -116,7 +119,9 @@ def _record(case: Case, example: Example, compiler: Compiler, tensor_training: b
     return calls
 
 
-def _compare(actual: list[Call], expected: list[Call], under: str, tolerance: float) -> None:
+def _compare(
+    actual: list[CallRecord], expected: list[CallRecord], under: str, tolerance: float
+) -> None:
     for number, (a, b) in enumerate(zip(actual, expected, strict=True), start=1):
         found = difference(a.outputs[:-1], b.outputs[:-1], tolerance)
         if not found and difference(a.outputs[-1:], b.outputs[-1:], tolerance):

@@ -9,12 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils._probing.comparing import difference, tolerance_for
+from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._checks.base import Advice, Failure, check, phase, step
 from kerasutils.testing._checks.objects import check_objects
 from kerasutils.testing._checks.saving import custom_objects
-from kerasutils.utils._numbers import difference, tolerance_for
 
 _NO_SUPER = Advice(
     "`get_config` does not call `super().get_config()`, or `__init__` does not pass `**kwargs` on.",
@@ -62,24 +62,20 @@ def config(case: Case) -> None:
         with case.seeded():
             actual = case.example.run(rebuilt, training)
         if training and len(layer.variables) > len(layer.weights):
-            break  # Seed generators, which a config need not carry.
+            break  # It has seed generators, whose state a config need not carry.
         if found := difference(actual, expected, tolerance_for(layer)):
             raise Failure(f"Rebuilt from its config, the layer differs {phase(training)}: {found}.")
 
 
 def _settings(layer: keras.Layer) -> dict[str, str]:
     """Write down the plain attributes of a layer and of its sublayers."""
-    base = set(vars(keras.Layer())) | {"name"}
     found = {}
-    for position, inner in enumerate(flatten_layers(layer)):
-        prefix = f"{type(inner).__name__} (layer {position})." if position else ""
-        for name, value in vars(inner).items():
-            if inspect.isfunction(value):
-                value = value.__name__
-            leaves = keras.tree.flatten(value)
-            is_plain = all(isinstance(x, bool | int | float | str | None) for x in leaves)
-            if name not in base and is_plain and leaves:
-                found[prefix + name] = repr(leaves if len(leaves) > 1 else leaves[0])
+    for attribute in attributes_of(layer):
+        value = attribute.value
+        leaves = keras.tree.flatten(value.__name__ if inspect.isfunction(value) else value)
+        is_plain = all(isinstance(x, bool | int | float | str | None) for x in leaves)
+        if is_plain and leaves and not attribute.is_keras_own and attribute.name != "name":
+            found[attribute.label] = repr(leaves if len(leaves) > 1 else leaves[0])
     return found
 
 
@@ -88,9 +84,8 @@ def _arguments_missing_from(config: dict[str, Any], layer: keras.Layer) -> list[
     # Only where Keras passes the config straight to `__init__` must the names be the same.
     if kind.from_config.__func__ is not keras.Layer.from_config.__func__:
         return []
-    if getattr(kind.get_config, "__module__", "").startswith(
-        "keras."
-    ):  # Keras's own, or automatic.
+    # Keras's own `get_config`, which includes the automatic one, lists every argument.
+    if getattr(kind.get_config, "__module__", "").startswith("keras."):
         return []
     parameters = inspect.signature(kind.__init__).parameters
     ignored = {"name", "dtype", "trainable", "autocast", "activity_regularizer", *config}
@@ -115,7 +110,8 @@ def _check_base_arguments(layer: keras.Layer, rebuilt: keras.Layer) -> None:
                 f"`{name}` is {value!r}, but {theirs[name]!r} once rebuilt from the config.",
                 _NO_SUPER,
             )
-    # Defaults survive any config. A layer that fixes `trainable`, or refuses it, loses nothing.
+    # A default value survives even an empty config, so try the other value of `trainable`.
+    # A layer that overrides or refuses that argument loses nothing.
     is_lost = False
     if not {"dtype", "trainable"} & set(layer.get_config()):
         with contextlib.suppress(Exception):

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends import owner_of
-from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._checks.base import Advice, Failure, phase
 from kerasutils.utils import is_symbolic_tensor
-from kerasutils.utils._numbers import difference, flat_arrays
 
 FROZEN = Advice(
     "NumPy or Python randomness, or state kept outside the layer's own weights. A trace runs the "
@@ -26,7 +26,7 @@ _DRAWS = 200
 _MAX_DEPTH, _MAX_ITEMS = 3, 100  # A container may hold itself, or a whole vocabulary.
 
 
-class Call(NamedTuple):
+class CallRecord(NamedTuple):
     """All that one call gave and changed."""
 
     training: bool
@@ -45,19 +45,17 @@ def global_generators() -> tuple[Any, bytes]:
 
 def attributes(layer: keras.Layer) -> dict[str, np.ndarray]:
     """Read the numbers that a layer keeps outside its weights."""
-    bookkeeping = vars(keras.Layer())
     found = {}
-    for position, inner in enumerate(flatten_layers(layer)):
-        for name, value in vars(inner).items():
-            path, suffix = f"{type(inner).__name__}.{name}", f" (layer {position})" * bool(position)
-            if name in bookkeeping or isinstance(value, keras.Variable):
-                continue
-            if is_symbolic_tensor(value):
-                found[f"`{path}`{suffix}"] = np.array(np.nan)
-            elif owner_of(value).is_tensor(value):
-                found[f"`{path}`{suffix}"] = flat_arrays(value)[0]
-            else:
-                found |= {f"`{key}`{suffix}": x for key, x in _numbers(value, path, _MAX_DEPTH)}
+    for owner, position, name, value, is_keras_own in attributes_of(layer):
+        if is_keras_own or isinstance(value, keras.Variable):
+            continue
+        path, suffix = f"{type(owner).__name__}.{name}", f" (layer {position})" * bool(position)
+        if is_symbolic_tensor(value):
+            found[f"`{path}`{suffix}"] = np.array(np.nan)
+        elif owner_of(value).is_tensor(value):
+            found[f"`{path}`{suffix}"] = flat_arrays(value)[0]
+        else:
+            found |= {f"`{key}`{suffix}": x for key, x in _numbers(value, path, _MAX_DEPTH)}
     return found
 
 
@@ -73,9 +71,9 @@ def _numbers(value: Any, path: str, depth: int) -> Iterator[tuple[str, np.ndarra
 
 
 def check_attributes(
-    actual: list[Call], expected: list[Call], under: str, tolerance: float
+    actual: list[CallRecord], expected: list[CallRecord], under: str, tolerance: float
 ) -> None:
-    """A counter may take a thousand steps to show in the output."""
+    """Look at Python state directly, since a counter may take many steps to reach the output."""
     for name, last in expected[-2].attributes.items():
         is_state = difference([last], [expected[-3].attributes.get(name, last)], 0)
         if is_state and difference(
@@ -86,8 +84,8 @@ def check_attributes(
             )
 
 
-def check_variety(actual: list[Call], expected: list[Call], under: str) -> None:
-    """A rare event can stay away by chance, so the output must change often eagerly."""
+def check_variety(actual: list[CallRecord], expected: list[CallRecord], under: str) -> None:
+    """Fail if the compiled output never changes, though the eager one often does."""
     if any(_changes(actual[-2], _DRAWS, 1e-6)):
         return
     if sum(_changes(expected[-2], 32, 1e-6)) >= 8:
@@ -95,9 +93,9 @@ def check_variety(actual: list[Call], expected: list[Call], under: str) -> None:
 
 
 def check_global_draws(
-    actual: list[Call], expected: list[Call], under: str, tolerance: float
+    actual: list[CallRecord], expected: list[CallRecord], under: str, tolerance: float
 ) -> None:
-    """A draw that the trace has dropped is a fault once it is seen to change an eager output."""
+    """Fail if a global generator changes the eager output, but not the compiled one."""
     for compiled, eager in zip(actual[-2:], expected[-2:], strict=True):
         if compiled.drew_globally or not eager.drew_globally:
             continue
@@ -110,7 +108,9 @@ def check_global_draws(
             )
 
 
-def _changes(call: Call, times: int, tolerance: float, rewind: bool = False) -> Iterator[bool]:
+def _changes(
+    call: CallRecord, times: int, tolerance: float, rewind: bool = False
+) -> Iterator[bool]:
     """Repeat a call, and say each time whether it gave something else than the time before."""
 
     def outputs() -> list[np.ndarray]:

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import Advice, Failure, Skip, check, phase, step
-from kerasutils.utils._numbers import difference, flat_arrays
 
 _ALL_TRUE = Advice("`compute_mask` makes a new mask of ones.", "return the mask that it was given.")
 _LOST = Advice(
@@ -90,7 +90,7 @@ def _discards_mask(case: Case, layer: keras.Layer, mask: np.ndarray) -> bool:
         if not found or not all(m.shape == mask.shape and m.all() for m in found):
             return False
         unmasked, from_the_data = run(None)
-    except Exception:  # It may need a mask, and one with a True in it.
+    except Exception:  # The layer may refuse an all-false mask, or a call with no mask.
         return False
     return not from_the_data and not difference(masked, unmasked, 1e-5)
 

@@ -5,6 +5,7 @@ import re
 import keras
 from keras import ops
 
+from kerasutils._probing.comparing import difference, flat_arrays, tolerance_for
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import (
     Failure,
@@ -15,7 +16,6 @@ from kerasutils.testing._checks.base import (
     step,
 )
 from kerasutils.utils import default_device, is_gpu_available
-from kerasutils.utils._numbers import difference, flat_arrays, tolerance_for
 
 _NO_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'|No OpKernel|Could not find device")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._checks.base import Failure
 from kerasutils.testing._compare import allclose
 
@@ -36,13 +36,11 @@ def check_objects(layer: keras.Layer, rebuilt: keras.Layer) -> None:
 def _holdings(layer: keras.Layer) -> dict[str, Any]:
     """List what a built layer, its sublayers and its weights hold."""
     found = {}
-    for position, inner in enumerate(flatten_layers(layer)):
-        prefix = f"{type(inner).__name__} (layer {position})." if position else ""
-        for name, value in vars(inner).items():
-            found[prefix + name] = value
-            if isinstance(value, list | tuple | Mapping):
-                items = value.items() if isinstance(value, Mapping) else enumerate(value)
-                found |= {f"{prefix}{name}[{key!r}]": x for key, x in items}
+    for attribute in attributes_of(layer):
+        found[attribute.label] = value = attribute.value
+        if isinstance(value, list | tuple | Mapping):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            found |= {f"{attribute.label}[{key!r}]": x for key, x in items}
     for position, weight in enumerate(layer.weights):
         found[f"weights[{position}].regularizer"] = weight.regularizer
         found[f"weights[{position}].constraint"] = weight.constraint

@@ -6,11 +6,11 @@ import inspect
 import keras
 import numpy as np
 
+from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.testing._case import Case, Example
 from kerasutils.testing._checks.base import Advice, Failure, check, first_not_finite, phase, step
 from kerasutils.testing._watch import calls_to
-from kerasutils.utils._numbers import difference, flat_arrays
 
 _UNSTEADY = Advice(
     "a random draw or a state update that does not depend on `training`.",
@@ -60,7 +60,7 @@ def _checked_call(example: Example, layer: keras.Layer, training: bool) -> list[
     if (position := first_not_finite(arrays)) is not None:
         raise Failure(f"Output {position} holds NaN or infinity {phase(training)}.")
     found = difference(flat_arrays(inputs), before, 0, noun="input")
-    # A few layers of Keras 3.12 do it, `RandomBrightness` among them, which no author can mend.
+    # Some of Keras 3.12's own layers, such as `RandomBrightness`, do this. No author can mend that.
     if found and not (type(layer).call.__module__.startswith("keras.") or _augments(layer)):
         raise Failure(f"A call {phase(training)} overwrites its input: {found}.", _IN_PLACE)
     return arrays
@@ -89,7 +89,7 @@ def _check_plain_call(example: Example, layer: keras.Layer, inferred: list[np.nd
         return
     for how, options in (("no `training`", {}), ("`training=None`", {"training": None})):
         found = ""
-        with contextlib.suppress(Exception):  # A layer may insist on being told.
+        with contextlib.suppress(Exception):  # A layer may require `training`.
             arrays = flat_arrays(example.call(layer, example.tensors(), **options))
             found = difference(arrays, inferred, 1e-5)
         if found:
@@ -104,7 +104,7 @@ def _check_seeds(example: Example, layer: keras.Layer) -> None:
         return {(name, int(seed)) for name, seed in seeds if isinstance(seed, int | np.integer)}
 
     draws = fixed_draws(True)
-    # One that inference makes too is a constant, such as a random projection.
+    # A draw that inference makes too is a constant, such as a random projection.
     if draws and (repeated := (draws & fixed_draws(True)) - fixed_draws(False)):
         name, seed = min(repeated)
         raise Failure(

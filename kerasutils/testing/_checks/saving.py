@@ -8,24 +8,24 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils.backends import backend
+from kerasutils._probing.comparing import difference, flat_arrays, tolerance_for
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.export import export_model
+from kerasutils.export.formats import available_formats
+from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._case import Case, perturb, unwrapped
 from kerasutils.testing._checks.base import Failure, Skip, check, step
 from kerasutils.testing._checks.numbers import skip_unless_steady
-from kerasutils.utils._numbers import difference, flat_arrays, tolerance_for
 
 
 def custom_objects(layer: keras.Layer) -> dict[str, Any]:
     """Find the classes and functions that a user would pass to `load_model`."""
     found = {}
-    for inner in flatten_layers(layer):
-        for value in [inner, *vars(inner).values()]:
-            target = value if inspect.isfunction(value) else type(value)
-            is_saved = target is value or hasattr(target, "get_config")
-            if is_saved and not target.__module__.startswith("keras."):
-                found[keras.saving.get_registered_name(target)] = target
+    for value in [*flatten_layers(layer), *(attribute.value for attribute in attributes_of(layer))]:
+        target = value if inspect.isfunction(value) else type(value)
+        is_saved = target is value or hasattr(target, "get_config")
+        if is_saved and not target.__module__.startswith("keras."):
+            found[keras.saving.get_registered_name(target)] = target
     return found
 
 
@@ -34,7 +34,7 @@ def used_model(case: Case) -> tuple[keras.Model, keras.Layer]:
     layer = case.new_layer()
     try:
         model = case.example.model(layer)
-    except Exception:  # For "dynamic_sizes" to report.
+    except Exception:  # The "dynamic_sizes" check reports this. Go on with fixed sizes.
         layer = case.new_layer()
         model = case.example.model(layer, dynamic=False)
     for example in case.examples:
@@ -81,7 +81,7 @@ def export(case: Case) -> None:
         [({0: None} if x.example.ndim else {}) | _open_axes(case, i) for i, x in enumerate(inputs)]
     )
     missing = []
-    for format in backend.exporters():
+    for format in (format.name for format in available_formats()):
         with tempfile.TemporaryDirectory() as folder, step(f"when it was exported as {format!r}"):
             try:
                 example = unwrapped(case.example.batch.arrays)

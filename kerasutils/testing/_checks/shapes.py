@@ -6,11 +6,11 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._core.arguments import summarize
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.testing._case import Case, Example
 from kerasutils.testing._checks.base import Advice, Failure, check, phase, step
 from kerasutils.testing._watch import calls_to
-from kerasutils.utils._arguments import summarize
 
 _MADE_IN_CALL = Advice(
     "a layer is made inside `call`, and thrown away with its weights.",
@@ -71,7 +71,7 @@ def build(case: Case) -> None:
     layer = case.new_layer()
     try:
         case.example.call(layer, case.example.symbolic(dynamic=False))
-    except Exception:  # For "shapes" to report. An eager call builds a layer too.
+    except Exception:  # The "shapes" check reports this. An eager call builds the layer too.
         layer = case.built_layer()
     before = census()
     for example in case.examples:
@@ -81,7 +81,7 @@ def build(case: Case) -> None:
                 raise Failure(
                     f"After it was built, a call {phase(training)} added {', '.join(late)}."
                 )
-            # One that is made only once may belong to a shared layer that another owns.
+            # A weight that is made only once may belong to a shared layer that another owns.
             if made and (made := _weights_made(example, layer, training)):
                 raise Failure(
                     f"Every call {phase(training)} makes new weights, which are never trained, "

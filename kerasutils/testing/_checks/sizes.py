@@ -6,11 +6,12 @@ import functools
 import keras
 import numpy as np
 
-from kerasutils.testing._case import Case, Example, harness
+from kerasutils._probing.batches import Axis, Batch
+from kerasutils._probing.comparing import difference, tolerance_for
+from kerasutils.backends import backend
+from kerasutils.testing._case import Case, Example
 from kerasutils.testing._checks.base import Advice, Failure, Skip, check, step
 from kerasutils.testing._checks.shapes import compare_specs
-from kerasutils.utils._batches import Axis, Batch
-from kerasutils.utils._numbers import difference, tolerance_for
 
 _MISDECLARED = Advice(
     "`call` cuts, pads or rounds a length, and `compute_output_shape` does not.",
@@ -108,7 +109,7 @@ def _other_length(
         where = f"when {batch.describe(axis)} has size {probe.size(axis)}"
         return probe, _probe(example, layer, probe, where)
     except Failure as failure:
-        # Never 1, which would broadcast against a baked-in length.
+        # A length of 1 is never tried, since it would broadcast against a baked-in length.
         shorter = [size - d for d in range(1, size - 1) if size % d == 0 and batch.can_shrink(axis)]
         for other in dict.fromkeys([2 * size, size + 1, *shorter]):
             probe = batch.resized(axis, other)
@@ -142,11 +143,11 @@ def _check_trace(example: Example, layer: keras.Layer, batch: Batch) -> None:
     def trace(inputs: list) -> None:
         for training in (False, True):
             call = functools.partial(example.flat_call, layer, training=training)
-            harness.with_open_sizes(call, inputs)(example.tensors())
+            backend.harness.with_open_sizes(call, inputs)(example.tensors())
 
     try:
         trace([x._replace(symbols={}) for x in batch.inputs])
-    except Exception:  # Not for want of sizes, so it is for "compiled" to report.
+    except Exception:  # It fails with fixed sizes too, which the "compiled" check reports.
         return
     with step("when traced with unknown sizes"):
         trace(batch.inputs)

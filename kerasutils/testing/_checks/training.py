@@ -7,12 +7,13 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._control.scope import RecordingScope
+from kerasutils._probing.comparing import flat_arrays
+from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import current_scope
 from kerasutils.backends.types import Tensor
-from kerasutils.testing._case import Case, Example, harness, is_float, perturb, unwrapped
+from kerasutils.testing._case import Case, Example, is_float, perturb, unwrapped
 from kerasutils.testing._checks.base import Advice, Failure, Skip, check, first_not_finite, step
-from kerasutils.utils._branch_scope import BranchScope
-from kerasutils.utils._numbers import flat_arrays
 
 _RETRIES = 6
 _UNUSED = Advice(
@@ -29,7 +30,7 @@ _UNUSED = Advice(
 )
 def gradients(case: Case) -> None:
     layer, rng = case.built_layer(), np.random.default_rng(case.seed)
-    for example in case.examples:  # Weights that appear late are for "build" to report.
+    for example in case.examples:  # Makes any late weights, which the "build" check reports.
         example.run(layer, training=True)
     weights = list(filter(is_float, layer.trainable_weights))
     if not weights and not any(map(is_float, case.example.batch.arrays)):
@@ -54,7 +55,7 @@ def gradients(case: Case) -> None:
     for retry in range(_RETRIES):
         for example in case.examples if idle else ():
             perturb(layer, rng)
-            with contextlib.suppress(Exception):  # These need not be valid inputs or weights.
+            with contextlib.suppress(Exception):  # The changed inputs or weights may be invalid.
                 example.run(layer, training=True)
                 inputs = [-x if retry % 2 and is_float(x) else x for x in example.tensors()]
                 differentiate(example, inputs)
@@ -77,7 +78,7 @@ def _gradients(
         terms += [ops.cast(term, "float32") for term in layer.losses]
         return sum(map(ops.sum, terms), ops.zeros((), "float32"))
 
-    found = harness.gradients(loss, weights, list(filter(is_float, inputs)))
+    found = backend.harness.gradients(loss, weights, list(filter(is_float, inputs)))
     return [np.zeros(()) if gradient is None else flat_arrays(gradient)[0] for gradient in found]
 
 
@@ -98,11 +99,11 @@ def _report_idle(case: Case, layer: keras.Layer, idle: dict[int, keras.Variable]
 
 def _reads_by_branch(example: Example, layer: keras.Layer) -> list[set[int]]:
     """Find the variables that each run-time branch reads. Shape inference traces them all."""
-    reads: dict[BranchScope, set[int]] = {}
+    reads: dict[RecordingScope, set[int]] = {}
 
     class Watcher(keras.StatelessScope):
         def get_current_value(self, variable: keras.Variable) -> Tensor | None:
-            if isinstance(scope := current_scope(), BranchScope):
+            if isinstance(scope := current_scope(), RecordingScope):
                 reads.setdefault(scope, set()).add(id(variable))
             return super().get_current_value(variable)
 
@@ -111,7 +112,7 @@ def _reads_by_branch(example: Example, layer: keras.Layer) -> list[set[int]]:
             with Watcher():
                 return example.flat_call(layer, inputs, training=True)
 
-    with contextlib.suppress(Exception):  # For "shapes" to report.
+    with contextlib.suppress(Exception):  # The "shapes" check reports a failure here.
         Watched()(example.symbolic(dynamic=False))
     return list(reads.values())
 
@@ -140,14 +141,14 @@ class _Trainee(keras.Model):
     "`SeedGenerator` attribute.",
 )
 def training(case: Case) -> None:
-    for jit_compile in (False, True) if harness.compilers else (False,):
+    for jit_compile in (False, True) if backend.harness.compilers else (False,):
         where = f"in a training step with `jit_compile={jit_compile}`"
         with step(where):
             layer = case.new_layer()
             case.example.call(layer, case.example.symbolic(dynamic=False))
             model = _Trainee(case.example, layer)
             model.compile(keras.optimizers.SGD(1e-4), jit_compile=jit_compile)
-            # As `fit` does, but it would cut inputs that have no batch axis.
+            # `fit` would cut inputs that have no batch axis, so the batches are fed one by one.
             batches = [unwrapped(case.example.batch.arrays)] * 2
             losses = [np.asarray(model.train_on_batch(batch)) for batch in batches]
             weights = flat_arrays(model.weights)

@@ -58,7 +58,7 @@ def simplest(values: tf.Tensor, reasons: np.ndarray) -> Fact:
     if unknown.all() and len(set(reasons.flat)) == 1:
         return Unknown(reasons.flat[0].decode())
     if values.dtype.is_integer and not values.dtype.is_unsigned:
-        # A stand-in that had drifted to zero would make a later division fail.
+        # Unknown elements hold a stand-in, which must not be zero or a later division would fail.
         values = tf.where(unknown, tf.ones_like(values), values)
     return Partial(values, reasons)
 

@@ -31,7 +31,7 @@ class NotFoldable(Exception):
 
 class _Kernel(NamedTuple):
     function: Callable[..., Any]
-    # By the function's parameter names. Attributes that the inputs imply are left out.
+    # The op's attributes, by `tf.raw_ops` parameter name, without those that the inputs imply.
     inputs: dict[str, Any]
     attrs: dict[str, str]
 
@@ -63,7 +63,7 @@ def _inspect(op: tf.Operation) -> _Kernel | Unknown:
     attrs = [attr.name for attr in op_def.attr if attr.name not in implied]
     names = [argument.name for argument in op_def.input_arg] + attrs
     parameters = [name for name in inspect.signature(function).parameters if name != "name"]
-    # Python renames a few, in order: `Prod` takes its `reduction_indices` as `axis`.
+    # `tf.raw_ops` renames some inputs (`reduction_indices` is `axis`), so they are paired in order.
     renamed = iter(name for name in parameters if name not in names)
     parameter = {name: name if name in parameters else next(renamed, name) for name in names}
     inputs = {parameter[argument.name]: argument for argument in op_def.input_arg}

@@ -1,8 +1,8 @@
 """What is known of an op's outputs, by op type. `RULES`, at the end, is the table to extend.
 
-A rule is a generator. It yields a tensor to learn what is known of it, or a `Call` to learn of a
-function's outputs, and returns one fact for each output of its op, or one `Unknown` for all. An
-op with no entry gets `constant_inputs`.
+A rule is a generator. It yields a tensor to learn what is known of it, or a `FunctionCall` to learn
+of a function's outputs, and returns one fact for each output of its op, or one `Unknown` for all.
+An op with no entry gets `constant_inputs`.
 """
 
 import functools
@@ -28,7 +28,7 @@ from kerasutils.backends.tensorflow.internals import called_graph
 from kerasutils.backends.types import Unknown
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     """Asks for the outputs of a function, given what is known of its arguments."""
 
     graph: Any
@@ -92,7 +92,7 @@ def _call(op: tf.Operation, attr: str, inputs: Sequence[tf.Tensor]) -> Steps:
     graph = called_graph(op, attr)
     if graph is None or len(graph.inputs) != len(inputs) or len(graph.outputs) < len(op.outputs):
         return Unknown(f"it comes out of `{op.name}`, whose body is not at hand")
-    return (yield Call(graph, (yield from _facts_of(inputs))))
+    return (yield FunctionCall(graph, (yield from _facts_of(inputs))))
 
 
 def _sizes(tensor: tf.Tensor) -> Generator[tf.Tensor, Fact, list[int | Unknown] | Unknown]:
@@ -255,7 +255,8 @@ def selected(op: tf.Operation) -> Steps:
     if _first_unknown(facts) is None:
         return kernels.run(op, facts)
     if op.type == "Select" and op.inputs[0].shape.rank not in (0, op.outputs[0].shape.rank):
-        return _first_unknown(facts)  # type: ignore[return-value]  # It picks rows.
+        # Such a condition picks whole rows, where the rule below would broadcast it.
+        return _first_unknown(facts)  # type: ignore[return-value]
     (condition, x, y), _ = _broadcast_operands(op, facts)
     (values,) = kernels.run(op, [condition.values, x.values, y.values], bounded=True)
     chosen = np.where(condition.values.numpy(), x.reasons, y.reasons)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasutils.backends.portable import unknown_variable
 from kerasutils.backends.tensorflow.folding import rules
 from kerasutils.backends.tensorflow.folding.facts import (
     MAX_ELEMENTS,
@@ -21,7 +20,7 @@ from kerasutils.backends.tensorflow.folding.kernels import NotFoldable
 from kerasutils.backends.tensorflow.internals import eager_mode, variable_name
 from kerasutils.backends.types import Unknown
 
-# Calls can multiply: a graph of n functions may make 2^n of them, all different.
+# A graph of n functions may make 2^n different calls, so only so many are followed.
 _MAX_CALLS = 2_000
 
 
@@ -123,12 +122,12 @@ class _Walk:
                 request = steps.send(answer)
             except StopIteration as done:
                 return done.value
-            if isinstance(request, rules.Call):
+            if isinstance(request, rules.FunctionCall):
                 answer = yield from self._call(request)
             else:
                 answer = yield frame, request
 
-    def _call(self, call: rules.Call) -> Generator[Any, Fact, list[Fact] | Unknown]:
+    def _call(self, call: rules.FunctionCall) -> Generator[Any, Fact, list[Fact] | Unknown]:
         known = _frame_of(call.graph).calls
         key = tuple(map(_fingerprint, call.arguments))
         if key not in known:
@@ -140,7 +139,8 @@ class _Walk:
             outputs = []
             for output in call.graph.outputs:
                 outputs.append((yield body, output))
-            if self._calls_left < 0:  # Not the function's whole truth, so not one to remember.
+            # A result that the call limit cut short must not be cached as the function's own.
+            if self._calls_left < 0:
                 return outputs
             known[key] = outputs
         return known[key]
@@ -152,7 +152,7 @@ class _Walk:
         if tf.is_symbolic_tensor(outer):
             return (yield _frame_of(outer.graph), outer)
         if not isinstance(outer, tf.Tensor) or outer.dtype in (tf.resource, tf.variant):
-            return unknown_variable(variable_name(tensor.graph, outer))
+            return Unknown.variable(variable_name(tensor.graph, outer))
         return outer
 
     def _opaque(self, frame: _Frame, tensor: tf.Tensor) -> Generator[Any, Fact, Fact]:

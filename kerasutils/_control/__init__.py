@@ -1,0 +1,1 @@
+"""Internal: run-time control flow, and the writes, masks and losses that it carries."""

@@ -1,0 +1,97 @@
+"""The one run-time conditional that all the public ones are made of."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from kerasutils._control import effects
+from kerasutils._core.arguments import path_text, summarize
+from kerasutils.backends import backend
+from kerasutils.backends.keras_internals import (
+    in_shape_inference,
+)
+from kerasutils.backends.types import Conditional, Outcome, Tensor
+
+
+class Branch(NamedTuple):
+    label: str  # What an error calls it.
+    run: Callable[[], Any]
+
+
+def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -> Any:
+    """Run the branch that `pred`, a rank-0 bool backend tensor, picks."""
+    if not (in_shape_inference() or backend.control.is_traced(pred)):
+        return true.run() if pred else false.run()
+
+    layouts: list[Any] = []
+
+    def in_common_order(branch: Branch) -> Any:
+        result = branch.run()
+        if not keras.tree.is_nested(result):
+            return result
+        # The two branches' outputs and masks are paired by position.
+        layouts.append(keras.tree.map_structure(lambda _: 0, result))
+        return _in_order_of(layouts[0], result)
+
+    def traced(branch: Branch) -> Callable[[], Outcome]:
+        return lambda: effects.record(lambda: in_common_order(branch))
+
+    def check(true_result: Any, false_result: Any) -> None:
+        check_same_outputs({true.label: true_result, false.label: false_result}, _are_alike)
+
+    conditional = Conditional(pred, traced(true), traced(false), check, name)
+    return effects.apply(backend.control.cond(conditional))
+
+
+def _in_order_of(layout: Any, result: Any) -> Any:
+    """Lay `result` out as `layout`, if they differ only in the key order of an `OrderedDict`."""
+    order, leaves = list(_by_path(layout)), _by_path(result)
+    if order == list(leaves) or set(order) != set(leaves):
+        return result
+    return keras.tree.pack_sequence_as(layout, [leaves[path] for path in order])
+
+
+def _by_path(structure: Any) -> dict[tuple, Any]:
+    return {tuple(path): leaf for path, leaf in keras.tree.flatten_with_path(structure)}
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and tuple(a.shape) == tuple(b.shape)
+
+
+def check_same_outputs(results: dict[str, Any], are_alike: Callable[[Any, Any], bool]) -> None:
+    """Raise unless two branches' results, keyed by name, can stand for each other."""
+    (a_name, a), (b_name, b) = results.items()
+    fix = (
+        "Branches that are chosen at run time must agree. Pad, reshape or cast one of them, or "
+        "decide with a Python value."
+    )
+    try:
+        keras.tree.assert_same_structure(a, b)
+    except (TypeError, ValueError) as error:
+        a_text, b_text = (keras.tree.map_structure(summarize, result) for result in (a, b))
+        raise ValueError(
+            f"The branches differ in structure: {a_name} gives {a_text} and {b_name} gives "
+            f"{b_text}. {fix}"
+        ) from error
+    pairs = zip(
+        keras.tree.flatten_with_path(a), keras.tree.flatten(_in_order_of(a, b)), strict=True
+    )
+    differences = [
+        f"output{path_text(path)} is {_shape_and_dtype(x)} from {a_name} and "
+        f"{_shape_and_dtype(y)} from {b_name}"
+        for (path, x), y in pairs
+        if (x is not y if x is None or y is None else not are_alike(x, y))
+    ]
+    if differences:
+        raise ValueError(f"The branches differ: {'; '.join(differences)}. {fix}")
+
+
+def _shape_and_dtype(x: Any) -> str:
+    if x is None:
+        return "None"
+    # Under `torch.jit.trace`, each size is a tensor.
+    shape = tuple(int(size) if ops.is_tensor(size) else size for size in x.shape)
+    return f"{keras.backend.standardize_dtype(x.dtype)} of shape {shape}"

@@ -1,0 +1,66 @@
+"""Reading a predicate or a branch index, now if possible."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasutils._core.arguments import summarize
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.types import Description, Tensor, Unknown
+
+
+def read_predicate(pred: Any, name: str) -> bool | Tensor:
+    """Give a bool if `pred` is known now, and otherwise a rank-0 bool backend tensor."""
+    value = 0 if pred is None else read_selector(pred, name)
+    return bool(value) if isinstance(value, int) else keras.ops.cast(value, "bool")
+
+
+def read_selector(x: Any, name: str) -> int | Tensor:
+    """Give an int if `x` is known now, and otherwise a rank-0 bool or integer backend tensor."""
+    if isinstance(x, int | np.integer | np.bool_):
+        return int(x)
+    if isinstance(x, keras.KerasTensor):
+        raise TypeError(
+            f"`{name}` is a `KerasTensor`, and a functional model can only branch through a layer. "
+            "Write `kerasutils.layers.Cond(true_layer, false_layer)(inputs, pred=pred)`, or move "
+            "the conditional into a custom layer's `call`."
+        )
+    owner = owner_of(x)
+    if owner.is_symbolic_size(x):
+        return backend.control.to_scalar(x)
+    check_selector(x, name)
+    value = owner.value_of(x)
+    if isinstance(value, Unknown):
+        return backend.control.to_scalar(x)
+    _check_size(Description(value.shape, value.dtype.name), name)
+    return int(value.item())
+
+
+def check_selector(x: Any, name: str) -> None:
+    """Refuse a tensor that cannot be one bool or integer, and anything that is no tensor."""
+    owner = owner_of(x)
+    description = owner.describe(x) if owner.is_tensor(x) else None
+    if (
+        description is None
+        or description.sparse
+        or description.ragged
+        or not description.dtype.startswith(("bool", "int", "uint"))
+    ):
+        if callable(x) and description is None:
+            fix = "Pass its result, not the function."
+        else:
+            fix = "Say what you mean with a comparison, such as `x > 0`."
+        raise TypeError(
+            f"`{name}` must be a bool or an int, or a dense tensor or variable that holds one. "
+            f"Received: {summarize(x)}. {fix}"
+        )
+    _check_size(description, name)
+
+
+def _check_size(description: Description, name: str) -> None:
+    if any(size not in (1, None) for size in description.shape or ()):
+        raise ValueError(
+            f"`{name}` must have exactly one element. Received: {description}. Reduce it with "
+            "`keras.ops.any` or `keras.ops.all`, or choose by element with `keras.ops.where`."
+        )

@@ -1,0 +1,1 @@
+"""Internal: reading arguments, dtypes and sizes, and the base of our Keras operations."""

@@ -1,0 +1,81 @@
+"""Checks and wording shared by every public function's errors."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils.backends import backend, owner_of
+
+
+def summarize(x: Any) -> str:
+    """Show a tensor as dtype and shape, and anything else as its type and a short repr."""
+    description = owner_of(x).describe(x)
+    if description is not None:
+        return f"{'sparse ' * description.sparse}{'ragged ' * description.ragged}{description}"
+    return "None" if x is None else f"{type(x).__name__} {x!r:.60}"
+
+
+def path_text(path: Iterable[Any]) -> str:
+    """Write a path through a nested structure as Python subscripts."""
+    return "".join(f"[{step!r}]" for step in path)
+
+
+def as_int(value: Any, name: str, minimum: int | None = None) -> int:
+    """Return a Python or NumPy integer as an int, and refuse anything else."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"`{name}` must be an int. Received: {summarize(value)}.")
+        value = int(value)
+    if minimum is not None and value < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}. Received: {value}.")
+    return value
+
+
+def as_probability(value: Any, name: str) -> float:
+    """Return a real number from 0 to 1 as a float, and refuse anything else."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a float. Received: {summarize(value)}.")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"`{name}` must be from 0 to 1. Received: {value}.")
+    return float(value)
+
+
+def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
+    """Return an axis of a tensor of this rank, counted from the front."""
+    if type(axis) is not int:
+        axis = as_int(axis, name)
+    if not -rank <= axis < rank:
+        raise ValueError(f"`{name}` is {axis}, which is out of range for a tensor of rank {rank}.")
+    return axis % rank
+
+
+_ready_types: set[type] = set()
+
+
+def as_tensor(x: Any, name: str) -> Any:
+    """Return a `KerasTensor` as it is, and an array, variable or list as a backend tensor."""
+    if type(x) in _ready_types:
+        return x
+    if isinstance(x, keras.KerasTensor) or (owner_of(x) is backend.values and ops.is_tensor(x)):
+        _ready_types.add(type(x))
+        return x
+    if not (owner_of(x).is_tensor(x) or isinstance(x, list | tuple | bool | int | float)):
+        raise TypeError(f"`{name}` must be a tensor or an array. Received: {summarize(x)}.")
+    return ops.convert_to_tensor(x.value if isinstance(x, keras.Variable) else x)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """Copy a dense tensor or variable of any framework, on any device, to the host."""
+    if isinstance(x, keras.Variable):
+        x = x.value
+    return owner_of(x).to_numpy(x)
+
+
+def as_seed(seed: Any) -> int | None:
+    if seed is not None and as_int(seed, "seed", minimum=0) >= 2**31:
+        raise ValueError(f"`seed` must be below 2**31, to fit every backend. Received: {seed}.")
+    return None if seed is None else int(seed)

@@ -1,0 +1,121 @@
+"""Arithmetic and checks on sizes: ints, run-time sizes, or a `KerasTensor`'s None."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize
+from kerasutils._core.operations import is_keras_tensor
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.types import Size, Tensor, Unknown
+
+
+def sizes_of(x: Tensor) -> list[Size]:
+    """The sizes of a backend tensor, or those of a `KerasTensor` with None where unknown."""
+    description = owner_of(x).describe(x)
+    if description is None or description.sparse or description.ragged:
+        raise TypeError(f"The shape helpers take dense tensors. Received: {summarize(x)}.")
+    if description.shape is None:
+        raise ValueError(
+            "The rank of the tensor is unknown. Declare it in the function's input signature, or "
+            "with `tf.ensure_shape`."
+        )
+    return list(x.shape) if is_keras_tensor(x) else backend.sizes.of(x)
+
+
+def product(sizes: list[Size]) -> Size:
+    fixed = math.prod(size for size in sizes if type(size) is int)
+    others = [size for size in sizes if type(size) is not int]
+    if not others or fixed == 0:
+        return fixed
+    if any(size is None for size in others):
+        return None
+    return math.prod(others[1:] + [fixed] * (fixed != 1), start=others[0])
+
+
+def read_size(size: Any, name: str, minimum: int = 0) -> Size:
+    """Give an int for a size that has a value now, and a run-time size as it is."""
+    owner = owner_of(size)
+    if owner.is_symbolic_size(size) or owner.is_symbolic(size):
+        return size
+    if owner.is_tensor(size) and not len(size.shape):
+        value = owner.value_of(size)
+        size = size if isinstance(value, Unknown) else value.item()
+    return as_int(size, name, minimum)
+
+
+def _is_rest(size: Size) -> bool:
+    return type(size) is int and size == -1
+
+
+def read_split_sizes(sizes: Any, only_ints: bool) -> list[Size]:
+    if not isinstance(sizes, list | tuple) and getattr(sizes, "ndim", None) != 1:
+        raise TypeError(f"`sizes` must be a list or tuple of ints. Received: {summarize(sizes)}.")
+    read = [read_size(size, "sizes", minimum=-1) for size in sizes]
+    for size in read:
+        if type(size) is not int and (only_ints or is_keras_tensor(size)):
+            raise TypeError(
+                f"In a functional model, `sizes` must hold ints. Received: {summarize(size)}. "
+                "Write -1 for the size that is not known."
+            )
+    if not read or sum(map(_is_rest, read)) > 1:
+        raise ValueError(
+            f"`sizes` must hold at least one size, and at most one -1. Received: {read}."
+        )
+    return read
+
+
+def complete_split(total: Size, axis: int, sizes: list[Size]) -> list[Size]:
+    """Work out the size given as -1, and check that all fit if that can be told now."""
+    given = product([size for size in sizes if not _is_rest(size)])
+    has_rest = any(map(_is_rest, sizes))
+    if has_rest and type(given) is int and given == 0:
+        raise ValueError(f"The -1 in `sizes` could be anything, since another is 0: {sizes}.")
+    if backend.sizes.is_fixed(total) and backend.sizes.is_fixed(given):
+        if total % given if has_rest else total != given:
+            raise ValueError(
+                f"Cannot split axis {axis}, of size {total}, into {tuple(sizes)}. Choose sizes "
+                f"whose product is {total}, or call `pad_to_multiple` first."
+            )
+    elif total is None:
+        return [None if _is_rest(size) else size for size in sizes]
+    return [backend.sizes.divide(total, given) if _is_rest(size) else size for size in sizes]
+
+
+def read_pad_value(value: Any, x: Tensor) -> Any:
+    """Give a Python number, or else a scalar tensor, whose gradient must survive."""
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool | int | float):
+        return _fitted(value, keras.backend.standardize_dtype(x.dtype))
+    description = owner_of(value).describe(value)
+    if description is None or description.shape != () or is_keras_tensor(x, value):
+        raise TypeError(f"`value` must be a number. Received: {summarize(value)}.")
+    return as_tensor(value, "value")
+
+
+def _fitted(value: float, dtype: str) -> float:
+    """Give a number that every backend converts to `dtype` alike."""
+    if "int" in dtype and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        raise ValueError(f"`value` is {value}, which {dtype} cannot hold. Cast `x` first.")
+    if dtype in ("float16", "float32") and abs(value) > float(np.finfo(dtype).max):
+        return math.copysign(math.inf, value)
+    return value
+
+
+def crop_size(x: Tensor, axis: int, reference: Tensor) -> tuple[int, Size]:
+    sizes, reference_sizes = sizes_of(x), sizes_of(reference)
+    own_axis = as_axis(axis, len(sizes))
+    size = reference_sizes[as_axis(axis, len(reference_sizes))]
+    if (
+        backend.sizes.is_fixed(size)
+        and backend.sizes.is_fixed(sizes[own_axis])
+        and size > sizes[own_axis]
+    ):
+        raise ValueError(
+            f"Cannot crop axis {axis} from size {sizes[own_axis]} to the reference's size {size}, "
+            "which is larger. Pad `x`, or swap the two tensors."
+        )
+    return own_axis, size

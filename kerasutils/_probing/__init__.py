@@ -1,0 +1,1 @@
+"""Internal: example batches, resizing them and comparing results, for exports and checks."""

@@ -1,0 +1,78 @@
+"""`lax.cond` for branches whose effects are not known until both have been traced."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import jaxpr_as_fun
+
+from kerasutils.backends.portable import control
+from kerasutils.backends.target import current_target
+from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
+
+
+class Control(control.Control):
+    def eager_truth(self, pred: Any) -> bool | None:
+        if isinstance(pred, Tracer) or not isinstance(pred, jax.Array):
+            return None
+        return bool(pred) if pred.dtype == np.bool_ and not pred.shape else None
+
+    def to_scalar(self, x: Tensor) -> Tensor:
+        return jax.numpy.asarray(x) if jax.export.is_symbolic_dim(x) else super().to_scalar(x)
+
+    def is_traced(self, pred: Tensor) -> bool:
+        return isinstance(pred, Tracer)
+
+    def cond(self, conditional: Conditional) -> Outcome:
+        if not current_target().has_control_flow:
+            return super().cond(conditional)
+        true, false = _TracedBranch(conditional.true_fn), _TracedBranch(conditional.false_fn)
+        conditional.check(true.specs.result, false.specs.result)
+        effects = list(dict.fromkeys(true.effects + false.effects))
+
+        def complete(branch: _TracedBranch, other: _TracedBranch) -> list[Tensor]:
+            outcome = branch.replay()
+            outputs = [x for x in keras.tree.flatten(outcome.result) if x is not None]
+            return outputs + outcome.carried(effects, other.specs)
+
+        with jax.named_scope(conditional.name) if conditional.name else contextlib.nullcontext():
+            flat = jax.lax.cond(
+                conditional.pred, lambda: complete(true, false), lambda: complete(false, true)
+            )
+        return true.unflatten(flat, effects)
+
+    def branch_output(self, leaf: Any) -> Any:
+        x = super().branch_output(leaf)
+        # jax2onnx's stand-ins for some `jnp` functions claim a float64 that JAX does not have.
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        return x if x.dtype == dtype else jax.lax.convert_element_type(x, dtype)
+
+
+class _TracedBranch:
+    """A branch run once, into a jaxpr that can be replayed without running its Python again."""
+
+    def __init__(self, branch: Callable[[], Outcome]) -> None:
+        def flat_branch() -> list[Tensor]:
+            outcome = branch()
+            leaves = keras.tree.flatten(outcome.result)
+            # Only the layout is kept: a tracer must not outlive its trace.
+            self._skeleton = keras.tree.map_structure(lambda x: x is not None, outcome.result)
+            self.effects = list(outcome.effects)
+            return [*(x for x in leaves if x is not None), *outcome.effects.values()]
+
+        jaxpr, specs = jax.make_jaxpr(flat_branch, return_shape=True)()
+        self._replay = jaxpr_as_fun(jaxpr)
+        self.specs = self.unflatten(specs, self.effects)
+
+    def replay(self) -> Outcome:
+        return self.unflatten(self._replay(), self.effects)
+
+    def unflatten(self, flat: list[Tensor], effects: list[Effect]) -> Outcome:
+        values = iter(flat)
+        leaves = [next(values) if kept else None for kept in keras.tree.flatten(self._skeleton)]
+        result = keras.tree.pack_sequence_as(self._skeleton, leaves)
+        return Outcome(result, dict(zip(effects, values, strict=True)))

@@ -1,0 +1,62 @@
+"""The framework's own control flow."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils.backends.types import Conditional, Outcome, Tensor
+
+
+class Control:
+    def eager_truth(self, pred: Any) -> bool | None:
+        """Decide an eager bool tensor, the commonest predicate, quickly; otherwise give None."""
+        return None
+
+    def to_scalar(self, x: Tensor) -> Tensor:
+        """Turn a one-element tensor, a variable or a symbolic size into a rank-0 tensor."""
+        x = ops.convert_to_tensor(x)
+        return ops.reshape(x, ()) if len(x.shape) else x
+
+    def is_traced(self, pred: Tensor) -> bool:
+        """Whether a Python `if` on this backend tensor would fail, or be frozen into a trace."""
+        return not isinstance(pred, np.ndarray | np.generic)
+
+    def cond(self, conditional: Conditional) -> Outcome:
+        """Trace each branch once and return the outcome that the predicate picks.
+
+        With no control flow to call on, this evaluates both branches and selects.
+        """
+        true, false = conditional.true_fn(), conditional.false_fn()
+        conditional.check(true.result, false.result)
+
+        def select(a: Tensor, b: Tensor) -> Tensor:
+            return None if a is None else self.select(conditional.pred, a, b)
+
+        effects = list(true.effects | false.effects)
+        values = map(select, true.carried(effects, false), false.carried(effects, true))
+        result = keras.tree.map_structure(select, true.result, false.result)
+        return Outcome(result, dict(zip(effects, values, strict=True)))
+
+    def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        # onnxruntime has no `Where` between bools.
+        if keras.backend.standardize_dtype(a.dtype) == "bool":
+            return ops.logical_or(ops.logical_and(pred, a), ops.logical_and(~pred, b))
+        return ops.where(pred, a, b)
+
+    def branch_output(self, leaf: Any) -> Any:
+        """Turn a leaf of a run-time branch's result into what `cond` can carry."""
+        return ops.convert_to_tensor(leaf)
+
+    def writes_inside_branch(self, variable: keras.Variable) -> bool:
+        """Whether `cond` itself makes a write to `variable` conditional."""
+        return False
+
+    def agree_across_replicas(self, variable: keras.Variable, old: Tensor, new: Tensor) -> Tensor:
+        """Give what every replica stores, after a branch that only some of them may have taken."""
+        return new
+
+    def omits_unused_gradients(self) -> bool:
+        """Whether a weight that no op reads now would get None, not zero, as its gradient."""
+        return False

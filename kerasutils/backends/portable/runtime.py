@@ -1,0 +1,32 @@
+"""The active backend's devices, specs and tracing state."""
+
+import contextlib
+from typing import Any
+
+from kerasutils.backends.portable.tensor_spec import TensorSpec
+from kerasutils.backends.types import Description, Function
+
+
+class Runtime:
+    def is_gpu_available(self) -> bool:
+        return False
+
+    def native_spec(self, x: Any, dynamic_batch: bool, name: str | None) -> Any:
+        """Make the spec of a value of this framework's own, or give None to use `make_spec`."""
+        return None
+
+    def make_spec(self, description: Description, name: str | None) -> Any:
+        """Make the kind of spec that this backend's exporter takes."""
+        return TensorSpec(description, name)
+
+    def nearest_dtype(self, dtype: str) -> str:
+        """Give `dtype`, or its 32-bit form if this backend has no 64-bit types."""
+        return dtype
+
+    def outside_trace(self) -> contextlib.AbstractContextManager:
+        """Make a context in which ops run now, even while a function is being traced."""
+        return contextlib.nullcontext()
+
+    def plain_python(self, function: Function) -> Function:
+        """Mark `function` so that the framework calls it as written, without rewriting it."""
+        return function

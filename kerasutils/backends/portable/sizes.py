@@ -1,0 +1,44 @@
+"""Reading and changing sizes. One that is not fixed is whatever the framework's own ops take."""
+
+from typing import Any
+
+from keras import ops
+
+from kerasutils.backends.types import Size, Tensor
+
+
+class Sizes:
+    def of(self, x: Tensor) -> list[Size]:
+        return list(ops.shape(x))
+
+    def with_rank(self, x: Tensor, rank: int) -> Tensor:
+        """Declare the rank of `x`, if that is unknown."""
+        return x
+
+    def is_fixed(self, size: Size) -> bool:
+        """Whether `size` is an int that holds for every call of the code being traced."""
+        return type(size) is int
+
+    def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        return ops.reshape(x, sizes)
+
+    def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
+        """Reshape `axis` into `sizes`, and fail at run time if they do not fit."""
+        old = self.of(x)
+        return self.reshape(x, [*old[:axis], *sizes, *old[axis + 1 :]])
+
+    def round_up(self, size: Size, multiple: int) -> Size:
+        return (size + multiple - 1) // multiple * multiple
+
+    def divide(self, size: Size, divisor: Size) -> Size:
+        return size // divisor
+
+    def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
+        """Lengthen `axis` to `size`, with `value` at the end."""
+        padding = self.of(x)
+        padding[axis] = size - padding[axis]
+        return ops.concatenate([x, ops.full(padding, value, x.dtype)], axis)
+
+    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+        """Shorten `axis` to `size`, and fail at run time if it is shorter already."""
+        return x[(slice(None),) * axis + (slice(size),)]

@@ -1,0 +1,32 @@
+"""What only `kerasutils.torchlike` needs from a framework."""
+
+import keras
+from keras import ops
+
+from kerasutils.backends.types import Tensor
+
+
+class Torchlike:
+    def locate_extreme(
+        self, x: Tensor, axis: int, keepdims: bool, largest: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Give the largest or smallest elements along `axis`, and their positions.
+
+        The first of equals wins, or the first NaN, and only it gets a gradient.
+        """
+        # The backends' `argmax` of floats disagree on NaN, so rank the elements as integers.
+        extreme = (ops.max if largest else ops.min)(ops.stop_gradient(x), axis, True)
+        rank = ops.cast(ops.equal(x, extreme), "int32")
+        if keras.backend.is_float_dtype(x.dtype):  # Not every `max` passes a NaN on.
+            rank = rank + 2 * ops.cast(ops.isnan(x), "int32")
+        positions = ops.expand_dims(ops.argmax(rank, axis), axis)
+        found = ops.take_along_axis(x, positions, axis), positions
+        return found if keepdims else (ops.squeeze(found[0], axis), ops.squeeze(found[1], axis))
+
+    def sum_integers(self, x: Tensor, axis: int | tuple[int, ...] | None, keepdims: bool) -> Tensor:
+        """Sum integers in at least their own width."""
+        return ops.sum(x, axis, keepdims)
+
+    def freezes_state(self) -> bool:
+        """Whether the code running now is being traced, and cannot update a global variable."""
+        return False

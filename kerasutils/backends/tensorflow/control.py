@@ -1,0 +1,73 @@
+"""`tf.cond` for branches whose effects are not known until both have been traced."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasutils.backends.portable import control
+from kerasutils.backends.tensorflow import replicas
+from kerasutils.backends.tensorflow.internals import EagerTensor, add_branch_outputs
+from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
+
+
+class Control(control.Control):
+    def eager_truth(self, pred: Any) -> bool | None:
+        if type(pred) is EagerTensor:
+            value = pred.numpy()
+            if type(value) is np.bool_:
+                return bool(value)
+        return None
+
+    def to_scalar(self, x: Tensor) -> Tensor:
+        # Reshaping turns a predicate of the wrong size into an error; `tf.cond` would abort.
+        x = tf.convert_to_tensor(x)
+        return x if x.shape.rank == 0 else tf.reshape(x, [])
+
+    def is_traced(self, pred: Tensor) -> bool:
+        return tf.is_symbolic_tensor(pred)
+
+    def cond(self, conditional: Conditional) -> Outcome:
+        with replicas.explaining_cross_replica_ops():
+            return _graph_cond(conditional)
+
+    def branch_output(self, leaf: Any) -> Any:
+        # `tf.cond` converts all but Keras's variables itself, and takes more than tensors.
+        return tf.convert_to_tensor(leaf) if isinstance(leaf, keras.Variable) else leaf
+
+    def writes_inside_branch(self, variable: keras.Variable) -> bool:
+        # Replicas can agree on a write only once their branches have met again.
+        return not replicas.in_replica()
+
+    def agree_across_replicas(self, variable: keras.Variable, old: Tensor, new: Tensor) -> Tensor:
+        return replicas.agree(variable, old, new)
+
+    def omits_unused_gradients(self) -> bool:
+        return True
+
+
+def _graph_cond(conditional: Conditional) -> Outcome:
+    """Make one `tf.cond`; with no effects, exactly the one that would be written by hand."""
+    effects: list[Effect] = []
+    true: Any = None
+    true_graph: Any = None
+
+    def true_fn() -> tuple[Any, list]:
+        nonlocal true, true_graph
+        true, true_graph = conditional.true_fn(), tf.compat.v1.get_default_graph()
+        return true.result, list(true.effects.values())
+
+    def false_fn() -> tuple[Any, list]:
+        false = conditional.false_fn()
+        if true.effects or false.effects:  # Masks are paired with outputs by position.
+            tf.nest.assert_same_structure(true.result, false.result, check_types=False)
+        if missing := [effect for effect in false.effects if effect not in true.effects]:
+            with true_graph.as_default():
+                neutral = list(map(tf.identity, true.carried(missing, false)))
+            add_branch_outputs(true_graph, neutral)
+        effects.extend([*true.effects, *missing])
+        return false.result, false.carried(effects, true)
+
+    result, values = tf.cond(conditional.pred, true_fn, false_fn, name=conditional.name)
+    return Outcome(result, dict(zip(effects, values, strict=True)))

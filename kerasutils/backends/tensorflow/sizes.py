@@ -1,0 +1,38 @@
+"""Reading and changing the sizes of TensorFlow's tensors."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from kerasutils.backends.portable import sizes
+from kerasutils.backends.tensorflow.internals import EagerTensor
+from kerasutils.backends.types import Size, Tensor
+
+
+class Sizes(sizes.Sizes):
+    def of(self, x: Tensor) -> list[Size]:
+        return x.shape.as_list() if type(x) is EagerTensor else super().of(x)
+
+    def with_rank(self, x: Tensor, rank: int) -> Tensor:
+        return tf.ensure_shape(x, [None] * rank) if x.shape.rank is None else x
+
+    def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        return tf.reshape(x, sizes)
+
+    def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
+        if len(sizes) > 1:
+            return super().split_axis(x, axis, sizes)
+        # The graph optimizer drops a reshape that keeps the rank, and its check with it.
+        return tf.squeeze(super().split_axis(x, axis, [*sizes, 1]), axis + 1)
+
+    def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
+        widths = [[0, 0] for _ in x.shape]
+        widths[axis][1] = size - self.of(x)[axis]
+        return tf.pad(x, widths, constant_values=tf.cast(value, x.dtype))
+
+    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+        sizes = [-1 if old is None else old for old in x.shape]
+        sizes[axis] = size
+        cropped = tf.slice(x, [0] * len(sizes), sizes)
+        cropped.set_shape([s if self.is_fixed(s) and s >= 0 else None for s in sizes])
+        return cropped

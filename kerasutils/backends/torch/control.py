@@ -1,0 +1,44 @@
+"""Control flow on torch, which is plain Python unless the ops are being recorded."""
+
+from typing import Any
+
+import torch
+from keras import ops
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
+
+from kerasutils.backends.keras_internals import in_shape_inference
+from kerasutils.backends.portable import control
+from kerasutils.backends.torch.internals import is_tracing
+from kerasutils.backends.torch.values import is_recording, is_traced
+
+
+class Control(control.Control):
+    @staticmethod
+    def eager_truth(pred: Any) -> bool | None:
+        if type(pred) is not Tensor or is_tracing() or is_exporting() or in_shape_inference():
+            return None
+        if is_dynamo_compiling():  # `torch.compile` warns of every call of `item`.
+            return None
+        try:
+            value = pred.item()
+        except RuntimeError:  # A meta tensor, or not one element. Asking first would cost more.
+            return None
+        return value if value is True or value is False else None
+
+    def to_scalar(self, x: Any) -> Tensor:
+        if isinstance(x, torch.SymBool):
+            x = torch.sym_ite(x, 1, 0)
+        if isinstance(x, torch.SymInt | int):
+            return torch.full((), x, dtype=torch.int32, device=ops.zeros(()).device)
+        return super().to_scalar(x)
+
+    def is_traced(self, pred: Tensor) -> bool:
+        return is_traced(pred)
+
+    def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        # `ops.where` would narrow 64-bit results.
+        return super().select(pred, a, b) if a.dtype is torch.bool else torch.where(pred, a, b)
+
+    def omits_unused_gradients(self) -> bool:
+        return torch.is_grad_enabled() and not is_recording()

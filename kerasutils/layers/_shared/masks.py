@@ -1,0 +1,80 @@
+"""Passing masks to and from wrapped layers."""
+
+import contextlib
+import inspect
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasutils.backends.keras_internals import get_mask, set_mask
+from kerasutils.backends.types import Tensor
+
+
+def with_masks(inputs: Any, mask: Any) -> Any:
+    """Attach a `mask=` argument to the inputs, where every wrapped layer looks for it."""
+    masks = keras.tree.flatten(mask)
+    if all(m is None for m in masks):
+        return inputs
+    leaves = keras.tree.flatten(inputs)
+    if len(masks) != len(leaves):
+        raise ValueError(
+            f"`mask` must have one entry for each input: there are {len(leaves)} inputs and "
+            f"{len(masks)} masks. Write None for an input that has none."
+        )
+    for position, (x, m) in enumerate(zip(leaves, masks, strict=True)):
+        if m is not None and get_mask(x) is not m:
+            leaves[position] = ops.copy(x)  # The caller's tensor must not gain a mask.
+            set_mask(leaves[position], m)
+    return keras.tree.pack_sequence_as(inputs, leaves)
+
+
+def takes_mask(layer: keras.Layer) -> bool:
+    # A model's `call` always has a `mask` argument, so ask the layers inside it.
+    if isinstance(layer, keras.Sequential | keras.Function):
+        inner = (x for x in layer.layers if not isinstance(x, keras.layers.InputLayer))
+        return all(map(takes_mask, inner))
+    return layer.supports_masking or _has_mask_argument(layer)
+
+
+def _has_mask_argument(layer: keras.Layer) -> bool:
+    return "mask" in inspect.signature(layer.call).parameters
+
+
+def call_with_mask(layer: keras.Layer, x: Tensor, mask: Tensor | None, training: Any) -> Any:
+    """Attach `mask` to `x` itself and call `layer`. The caller must mask the output."""
+    if mask is None:
+        return layer(x, training=training)
+    set_mask(x, mask)
+    with _no_warning_of_lost_mask(layer):
+        return layer(x, training=training)
+
+
+@contextlib.contextmanager
+def _no_warning_of_lost_mask(layer: keras.Layer) -> Iterator[None]:
+    if layer.supports_masking or not _has_mask_argument(layer):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", f"Layer '{re.escape(layer.name)}' .* with a mask attached"
+        )
+        yield
+
+
+def passes_mask_on(layer: keras.Layer | None, inputs: Any, mask: Any) -> bool:
+    """Whether `layer`, or None for the identity, gives its outputs the very mask of its inputs."""
+    if layer is None:
+        return True
+    if all(m is None for m in keras.tree.flatten(mask)):
+        return False
+    return layer.supports_masking and layer.compute_mask(inputs, mask) is mask
+
+
+def keep_mask(new: Tensor, old: Tensor) -> Tensor:
+    if (mask := get_mask(old)) is not None:
+        set_mask(new, mask)
+    return new

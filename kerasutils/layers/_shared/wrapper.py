@@ -1,0 +1,128 @@
+"""What the layers that own other layers have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from kerasutils._control.losses import losses_added_to
+from kerasutils._core.arguments import summarize
+from kerasutils.backends import owner_of
+from kerasutils.backends.keras_internals import get_mask, set_mask
+from kerasutils.backends.types import Tensor
+from kerasutils.layers._shared.inference import fresh_specs
+from kerasutils.layers._shared.masks import keep_mask, with_masks
+from kerasutils.utils import in_train_phase
+
+
+class Wrapper(keras.Layer):
+    """A layer that builds, saves and infers shapes through the layers that it owns.
+
+    Subclasses implement `_output_spec`, which calls every owned layer on `KerasTensor`s.
+    """
+
+    # The constructor arguments that hold layers, each kept in the attribute of the same name.
+    _layer_arguments: ClassVar[tuple[str, ...]]
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_masking = True
+        self._input_dtypes: tuple[str, ...] = ()
+        self._mask_ranks: tuple[int | None, ...] = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.built:
+            # `build` is told only shapes, but a wrapped layer may need integers, or a mask.
+            leaves = keras.tree.flatten(args[0] if args else kwargs.get("inputs"))
+            masks = keras.tree.flatten(kwargs.get("mask"))
+            if len(masks) != len(leaves) or all(mask is None for mask in masks):
+                masks = list(map(get_mask, leaves))
+            found = [(owner_of(x).describe(x), m) for x, m in zip(leaves, masks, strict=True)]
+            self._input_dtypes = tuple(x.dtype for x, _ in found if x is not None)
+            self._mask_ranks = tuple(getattr(m, "ndim", None) for x, m in found if x is not None)
+        return super().__call__(*args, **kwargs)
+
+    def build(self, input_shape: Any) -> None:
+        self._output_spec(self._symbolic_inputs(input_shape))
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return fresh_specs(self._output_spec(self._call_specs(inputs, kwargs.get("mask"))))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        outputs = self._output_spec(self._symbolic_inputs(input_shape))
+        return keras.tree.map_structure(lambda x: None if x is None else x.shape, outputs)
+
+    def _output_spec(self, inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def _call_specs(self, inputs: Any, mask: Any) -> Any:
+        return fresh_specs(with_masks(inputs, mask), keep_masks=True)
+
+    def _symbolic_inputs(self, input_shape: Any) -> Any:
+        dtypes, mask_ranks = iter(self._input_dtypes), iter(self._mask_ranks)
+
+        def symbolic(shape: Sequence[int | None] | None) -> keras.KerasTensor | None:
+            if shape is None:
+                return None
+            dtype = next(dtypes, self.compute_dtype)
+            if self.autocast and keras.backend.is_float_dtype(dtype):
+                dtype = self.compute_dtype
+            spec = keras.KerasTensor(shape, dtype)
+            if (rank := next(mask_ranks, None)) is not None:
+                set_mask(spec, keras.KerasTensor(shape[:rank], "bool"))
+            return spec
+
+        return keras.tree.map_shape_structure(symbolic, input_shape)
+
+    def _by_phase(self, run: Callable[[bool | None], Any], training: Any) -> Any:
+        """Call `run` with a Python `training`, which stock layers need, and count its losses."""
+        with losses_added_to(self):
+            if training is None:
+                return run(None)
+            return in_train_phase(lambda: run(True), lambda: run(False), training)
+
+    def _to_compute_dtype(self, outputs: Any) -> Any:
+        def cast(x: Tensor) -> Tensor:
+            dtype = keras.backend.standardize_dtype(x.dtype)
+            if dtype == self.compute_dtype or not keras.backend.is_float_dtype(dtype):
+                return x
+            return keep_mask(ops.cast(x, self.compute_dtype), x)
+
+        return keras.tree.map_structure(lambda x: None if x is None else cast(x), outputs)
+
+    def get_config(self) -> dict[str, Any]:
+        layers = {name: getattr(self, name) for name in self._layer_arguments}
+        return {**super().get_config(), **keras.saving.serialize_keras_object(layers)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Wrapper":
+        layers = {name: config[name] for name in cls._layer_arguments}
+        return cls(**{**config, **keras.saving.deserialize_keras_object(layers)})
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        config = super().get_build_config()
+        inputs = {"input_dtypes": list(self._input_dtypes), "mask_ranks": list(self._mask_ranks)}
+        return config and {**config, **inputs}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self._input_dtypes = tuple(config.get("input_dtypes", ()))
+        self._mask_ranks = tuple(config.get("mask_ranks", ()))
+        super().build_from_config(config)
+
+
+def check_layer_argument(layer: Any, name: str) -> keras.Layer:
+    if not isinstance(layer, keras.Layer):
+        raise TypeError(
+            f"`{name}` must be a Keras layer or model. Received: {summarize(layer)}. Wrap a "
+            "function in `keras.layers.Lambda`, and a list of layers in `keras.Sequential`."
+        )
+    return layer
+
+
+def check_single_input(layer: keras.Layer, inputs: Any) -> None:
+    if keras.tree.is_nested(inputs):
+        raise TypeError(
+            f"`{type(layer).__name__}` takes one tensor. Received: a {type(inputs).__name__} of "
+            f"{len(keras.tree.flatten(inputs))}. Concatenate them first."
+        )

@@ -1,0 +1,30 @@
+"""Every framework has the same small parts, and the target of a trace nests."""
+
+import importlib
+import inspect
+
+import pytest
+
+from kerasutils.backends import Backend, backend
+from kerasutils.backends.target import current_target, targeting
+
+
+def public_names(kind):
+    return {name for name in dir(kind) if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("name", inspect.get_annotations(Backend))
+def test_a_part_is_small_and_adds_nothing_to_its_interface(name):
+    module = importlib.import_module(f"kerasutils.backends.portable.{name}")
+    interface, part = getattr(module, name.title()), getattr(backend, name)
+    assert isinstance(part, interface)
+    assert public_names(part) == public_names(interface)
+    assert len(public_names(interface)) <= 15
+
+
+def test_a_target_nests_and_is_restored():
+    with targeting(is_export=True):
+        with pytest.raises(ZeroDivisionError), targeting(is_onnx=True):
+            1 / (current_target().is_export - current_target().is_onnx)
+        assert (current_target().is_export, current_target().is_onnx) == (True, False)
+    assert not current_target().is_export
