@@ -123,10 +123,21 @@ def _tf_function(jit_compile=False):
     return lambda f: tf.function(f, jit_compile=jit_compile, autograph=False)
 
 
+def _xla_with_open_sizes(function):
+    """As Keras traces a step once it has seen sizes change: all but the last are unknown."""
+    compiled = _tf_function(jit_compile=True)(function)
+
+    def open_spec(x):
+        return tf.TensorSpec([None] * (x.ndim - 1) + list(x.shape[-1:]), x.dtype)
+
+    return lambda x: compiled.get_concrete_function(keras.tree.map_structure(open_spec, x))(x)
+
+
 _WRAPS = {"eager": _eager}
 if BACKEND == "tensorflow":
     _WRAPS["graph"] = _best = _stateful(_tf_function())
     _WRAPS["xla"] = _stateful(_tf_function(jit_compile=True))
+    _WRAPS["xla_open_sizes"] = _stateful(_xla_with_open_sizes)
     _WRAPS["stateless"] = _stateless(_tf_function())
 elif BACKEND == "jax":
     _WRAPS["xla"] = _best = _stateless(jax.jit)
@@ -159,6 +170,22 @@ def gradients(function, *arrays, compiled=False):
     return to_numpy(list(grads))
 
 
+def assert_trains_as_eagerly(apply, sizes=((2, 5), (3, 6), (1, 9), (3, 6), (2, 5)), tolerance=2e-4):
+    """Train `apply(x)` compiled and eagerly, on batches of these sizes and lengths, and compare."""
+
+    def train(**options):
+        keras.utils.set_random_seed(0)
+        inputs = keras.Input((None, 3))
+        model = keras.Model(inputs, apply(keras.layers.Dense(3)(inputs)))
+        model.compile(keras.optimizers.SGD(0.05), lambda _, y: ops.mean(ops.sin(y)), **options)
+        batches = [randn(*size, 3, seed=seed) for seed, size in enumerate(sizes)]
+        losses = [np.asarray(model.train_on_batch(x, x)) for x in batches]
+        return losses, model.get_weights(), [model.predict_on_batch(x) for x in batches[:3]]
+
+    compiled = train(jit_compile=BACKEND != "torch")
+    assert_close(compiled, train(jit_compile=False, run_eagerly=True), tolerance)
+
+
 def run_python(*arguments, backend=BACKEND, cwd=None, **variables):
     """Run a fresh interpreter that imports this checkout."""
     environment = {**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": str(ROOT), **variables}
@@ -185,3 +212,13 @@ class SelfAttention(keras.Layer):
 
     def call(self, x):
         return self.attention(x, x)
+
+
+class HideZeros(keras.Layer):
+    """Returns its very input, so Keras puts the mask on the caller's tensor."""
+
+    def call(self, x):
+        return x
+
+    def compute_mask(self, x, mask=None):
+        return ops.any(x != 0, -1)

@@ -8,7 +8,7 @@ from keras import ops
 
 from kerasutils._control import effects
 from kerasutils._core.arguments import path_text, summarize
-from kerasutils.backends import backend
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.keras_internals import (
     in_shape_inference,
 )
@@ -22,8 +22,11 @@ class Branch(NamedTuple):
 
 def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -> Any:
     """Run the branch that `pred`, a rank-0 bool backend tensor, picks."""
-    if not (in_shape_inference() or backend.control.is_traced(pred)):
-        return true.run() if pred else false.run()
+    # Shape inference always traces both branches, so that the layers of both are built.
+    if not in_shape_inference():
+        pred = backend.control.fold(pred)
+        if not backend.control.is_traced(pred):
+            return with_variables_read(true.run() if pred else false.run())
 
     layouts: list[Any] = []
 
@@ -43,6 +46,23 @@ def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -
 
     conditional = Conditional(pred, traced(true), traced(false), check, name)
     return effects.apply(backend.control.cond(conditional))
+
+
+# The types that `with_variables_read` has seen to be neither a variable nor a structure.
+plain_types: set[type] = set()
+
+
+def with_variables_read(result: Any) -> Any:
+    """Replace each variable with its value now, as a traced branch would on returning it."""
+    if type(result) in plain_types:
+        return result
+    if owner_of(result).is_variable(result):
+        return ops.copy(result)
+    if not keras.tree.is_nested(result):
+        plain_types.add(type(result))
+    elif any(owner_of(x).is_variable(x) for x in keras.tree.flatten(result)):
+        return keras.tree.map_structure(with_variables_read, result)
+    return result
 
 
 def _in_order_of(layout: Any, result: Any) -> Any:

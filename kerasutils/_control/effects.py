@@ -12,10 +12,12 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._control.closures import masks_restored
 from kerasutils._control.losses import report_loss, total_loss
 from kerasutils._control.scope import RecordingScope, exact_value, initialize_deferred_variables
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import (
+    call_context_restored,
     current_scope,
     get_mask,
     in_shape_inference,
@@ -86,13 +88,14 @@ class Loss:
 
 def record(function: Callable[[], Any]) -> Outcome:
     """Run `function`, which is being traced, and hold back its effects."""
-    with RecordingScope() as scope:
+    with RecordingScope() as scope, masks_restored(function), call_context_restored():
         result = function()
         leaves = keras.tree.flatten(result)
+        masks = list(map(get_mask, leaves))
         outputs = [None if x is None else backend.control.branch_output(x) for x in leaves]
     effects: dict[Effect, Tensor] = {
         Mask(position): ops.cast(mask, "bool")
-        for position, mask in enumerate(map(get_mask, leaves))
+        for position, mask in enumerate(masks)
         if mask is not None
     }
     if not in_shape_inference():  # Keras throws away the writes made while it infers shapes.

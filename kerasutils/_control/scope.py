@@ -47,12 +47,13 @@ class RecordingScope(keras.StatelessScope):
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         value = super().get_current_value(variable)
-        if value is not None:
-            return value
-        if self._outer is not None:
-            return self._outer.get_current_value(variable)
-        self._initialize(variable)
-        return None
+        if value is None and self._outer is not None:
+            value = self._outer.get_current_value(variable)
+        if value is None and self.root is None:
+            self._initialize(variable)
+        if value is None and stored_value(variable) is not None:
+            value = backend.control.read_before_trace(variable)
+        return value
 
     def _initialize(self, variable: keras.Variable) -> None:
         # Keras defers the weights of a layer that is built inside a scope. Until they exist, each
@@ -73,4 +74,6 @@ def exact_value(variable: keras.Variable) -> Tensor:
     value = None if scope is None else scope.get_current_value(variable)
     if value is None:
         value = stored_value(variable)
+        if value is not None and (read := backend.control.read_before_trace(variable)) is not None:
+            return read
     return keras.ops.convert_to_tensor(variable if value is None else value)

@@ -63,13 +63,17 @@ def host_entries(x: Any) -> Entries:
         if not dense.ndim:
             raise ValueError("`x` is a scalar, but a sparse tensor needs at least one axis.")
         return Entries(np.argwhere(dense), dense[np.nonzero(dense)], dense.shape)
-    positions, places = merge_positions(_to_host(indices))
-    values = _to_host(values)
+    return Entries(*merged(_to_host(indices), _to_host(values)), tuple(shape))
+
+
+def merged(indices: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sort entries by position, and add up those that share one."""
+    positions, places = merge_positions(indices)
     if places is None:
-        return Entries(positions, values.copy(), tuple(shape))
+        return positions, values.copy()
     sums = np.zeros(len(positions), values.dtype)
     np.add.at(sums, places, values)
-    return Entries(positions, sums, tuple(shape))
+    return positions, sums
 
 
 def _to_host(x: Any) -> np.ndarray:

@@ -17,6 +17,7 @@ from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope as current_scope
 
 __all__ = [
+    "call_context_restored",
     "current_scope",
     "flatten_layers",
     "get_mask",
@@ -54,6 +55,24 @@ def no_scope() -> contextlib.AbstractContextManager:
 def no_autocast() -> contextlib.AbstractContextManager:
     """Let variables keep their own dtype. Under mixed precision, Keras 3.12 rounds each write."""
     return _without("autocast_scope")
+
+
+@contextlib.contextmanager
+def call_context_restored(**values: Any) -> Iterator[None]:
+    """Set some of the arguments that layers inherit, such as `training`, and restore them all.
+
+    Keras keeps an explicit `training=` for the rest of the outermost call, so without this it
+    would reach every later layer too.
+    """
+    context = global_state.get_global_attribute("current_call_ctx")
+    inherited = {} if context is None else vars(context)
+    saved = dict(inherited)
+    inherited.update(values)
+    try:
+        yield
+    finally:
+        inherited.clear()
+        inherited.update(saved)
 
 
 @contextlib.contextmanager

@@ -54,6 +54,16 @@ class Pattern:
 
         return self.cached("transposed", swap)
 
+    def has_duplicates(self) -> bool:
+        """Whether two entries of a matrix, whose indices are known, share a position."""
+
+        def check() -> bool:
+            rows, columns = backend.values.to_numpy(self.indices).astype("int64").T
+            positions = np.sort(rows * self.shape[1] + columns, kind="stable")
+            return bool((positions[1:] == positions[:-1]).any())
+
+        return self.cached("has_duplicates", check)
+
     def row_form(self) -> RowForm:
         """Compress the rows of a matrix whose indices are known."""
         return self.cached("rows", self._compress)

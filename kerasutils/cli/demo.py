@@ -1,6 +1,7 @@
 """The `demo` command: train a small model on handwritten digits, then reload and export it."""
 
 import argparse
+import sys
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ _LARGEST_ERROR = 0.05
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("demo", help="train a small model on handwritten digits")
     parser.add_argument("--epochs", type=_positive, default=30, help="default: %(default)s")
+    parser.add_argument("--xla", action="store_true", help="compile with XLA, as a GPU would")
     parser.set_defaults(run=run)
 
 
@@ -25,11 +27,17 @@ def _positive(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.xla and keras.backend.backend() == "torch":
+        print("error: --xla needs the TensorFlow or the JAX backend", file=sys.stderr)
+        return 2
     console = Console(highlight=False, markup=False)
     console.print(f"Backend: {keras.backend.backend()}")
     with Progress(console=console) as progress:
         task = progress.add_task("Training", total=arguments.epochs)
-        result = run_demo(arguments.epochs, after_epoch=lambda: progress.advance(task))
+        result = run_demo(
+            arguments.epochs, arguments.xla, after_epoch=lambda: progress.advance(task)
+        )
+    console.print(f"Compiled with XLA: {'yes' if result.used_xla else 'no'}")
     console.print(f"Weights on: {', '.join(result.devices)}")
     for name, runs in result.runs.items():
         console.print(f"{name}: ran {runs}, skipped {result.steps - runs} of {result.steps} steps")

@@ -5,7 +5,8 @@ import numpy as np
 
 from kerasutils._control.selectors import check_selector
 from kerasutils._core.operations import is_keras_tensor
-from kerasutils.backends import owner_of
+from kerasutils.backends import backend, owner_of
+from kerasutils.layers._shared.calling import call_in_phase, on_default_device
 from kerasutils.layers._shared.inference import common_spec, fresh_specs, infer
 from kerasutils.layers._shared.masks import passes_mask_on, with_masks
 from kerasutils.layers._shared.skipping import LayerBranch, either
@@ -51,6 +52,8 @@ class Cond(Wrapper):
         self._branches_agree = True
 
     def __call__(self, inputs: Any, pred: Any, **kwargs: Any) -> Any:
+        if isinstance(pred, keras.Variable) and not backend.runtime.xla_can_read(pred):
+            self.supports_jit = False
         return super().__call__(inputs, pred=_recordable(pred, inputs), **kwargs)
 
     def build(self, input_shape: Any) -> None:
@@ -64,12 +67,13 @@ class Cond(Wrapper):
         if not self._branches_agree and owner_of(pred).is_tensor(pred):
             # Raise now if they differ: an eager call would work, but the compiled model would not.
             self._output_spec(self._call_specs(inputs, mask))
-        inputs = with_masks(inputs, mask)
+        inputs = on_default_device(with_masks(inputs, mask))
 
         def run(training: bool | None) -> Any:
             def through(layer: keras.Layer | None) -> LayerBranch:
                 return LayerBranch(
-                    layer, lambda: inputs if layer is None else layer(inputs, training=training)
+                    layer,
+                    lambda: inputs if layer is None else call_in_phase(layer, inputs, training),
                 )
 
             return either(pred, through(self.true_layer), through(self.false_layer))

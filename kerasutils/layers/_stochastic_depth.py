@@ -3,7 +3,9 @@ from typing import Any
 import keras
 
 from kerasutils._core.arguments import as_probability, as_seed, summarize
+from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
+from kerasutils.layers._shared.calling import call_in_phase, on_default_device
 from kerasutils.layers._shared.inference import common_spec, infer
 from kerasutils.layers._shared.masks import keep_mask, with_masks
 from kerasutils.layers._shared.skipping import LayerBranch, either
@@ -46,23 +48,20 @@ class StochasticDepth(Wrapper):
         self.seed_generator = keras.random.SeedGenerator(self.seed)
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
-        inputs = with_masks(inputs, mask)
+        inputs = on_default_device(with_masks(inputs, mask))
 
         def residual(training: bool | None, scale: float) -> Tensor:
-            update = self._to_compute_dtype(self.block(inputs, training=training))
+            update = self._to_compute_dtype(call_in_phase(self.block, inputs, training))
             return keep_mask(inputs + (update if scale == 1 else update * scale), inputs)
 
         def run(training: bool | None) -> Tensor:
             if not training or self.rate == 0:
                 return residual(training, 1)
-            keep = self.rate < 1 and self._draw() >= self.rate
+            keep = self.rate < 1 and backend.runtime.draw_uniform(self.seed_generator) >= self.rate
             scaled = LayerBranch(self.block, lambda: residual(True, 1 / (1 - self.rate)))
             return either(keep, scaled, LayerBranch(None, lambda: inputs))
 
         return self._by_phase(run, training)
-
-    def _draw(self) -> Tensor:
-        return keras.random.uniform((), dtype="float32", seed=self.seed_generator)
 
     def _output_spec(self, inputs: Any) -> Any:
         check_single_input(self, inputs)

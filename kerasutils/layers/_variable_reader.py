@@ -3,6 +3,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 
 
@@ -17,6 +18,8 @@ class VariableReader(keras.Layer):
         super().__init__(**kwargs)
         self.variable = variable
         self.supports_masking = True
+        # With this off, `jit_compile="auto"` runs the model as a plain graph.
+        self.supports_jit = backend.runtime.xla_can_read(variable)
 
     def call(self, inputs: Tensor) -> Tensor:
         return ops.copy(self.variable.value)

@@ -4,6 +4,7 @@ import keras
 from keras import ops
 
 from kerasutils._core.arguments import as_int
+from kerasutils.layers._shared.calling import call_in_phase, on_default_device
 from kerasutils.layers._shared.inference import common_spec, infer
 from kerasutils.layers._shared.masks import passes_mask_on, with_masks
 from kerasutils.layers._shared.skipping import LayerBranch, either
@@ -48,18 +49,18 @@ class WarmupGate(Wrapper):
         )
 
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        inputs = with_masks(inputs, mask)
+        inputs = on_default_device(with_masks(inputs, mask))
 
         def run(training: bool | None) -> Any:
             is_open = ops.greater_equal(self.step, self.steps)
             if training:
                 self.step.assign(ops.minimum(self.step, _MAX_STEP - 1) + 1)
-            opened = LayerBranch(
-                self.layer, lambda: self._to_compute_dtype(self.layer(inputs, training=training))
-            )
-            return either(
-                is_open, opened, LayerBranch(None, lambda: self._to_compute_dtype(inputs))
-            )
+
+            def through_layer() -> Any:
+                return self._to_compute_dtype(call_in_phase(self.layer, inputs, training))
+
+            closed = LayerBranch(None, lambda: self._to_compute_dtype(inputs))
+            return either(is_open, LayerBranch(self.layer, through_layer), closed)
 
         return self._by_phase(run, training)
 

@@ -1,11 +1,20 @@
+import contextlib
+import functools
 from typing import Any
 
 import keras
 from keras import ops
 
 from kerasutils._core.arguments import as_int, summarize
-from kerasutils.backends.keras_internals import get_mask, no_nodes_left, set_mask
+from kerasutils._core.recurrent import without_cudnn
+from kerasutils.backends.keras_internals import (
+    call_context_restored,
+    get_mask,
+    no_nodes_left,
+    set_mask,
+)
 from kerasutils.backends.types import Tensor
+from kerasutils.layers._shared.calling import on_default_device
 from kerasutils.layers._shared.masks import call_with_mask, takes_mask
 from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
 from kerasutils.utils import (
@@ -49,6 +58,7 @@ class Windowed(Wrapper):
         self.window_size = as_int(window_size, "window_size", minimum=1)
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
+        inputs, mask = on_default_device((inputs, mask))
         incoming = mask = get_mask(inputs) if mask is None else mask
         batch, length, *_ = shape_list(inputs)
         known = constant_value(dim_size(inputs, 1))
@@ -68,7 +78,11 @@ class Windowed(Wrapper):
         if mask is not None:
             # As integers, since ONNX runtimes pad no bools.
             mask = ops.cast(merge_dims(self._to_windows(ops.cast(mask, "int32")), 0, 1), "bool")
-        y = self._by_phase(lambda phase: call_with_mask(self.layer, windows, mask, phase), training)
+        # An incoming mask may hide a whole window, which cuDNN's recurrent kernels refuse.
+        with contextlib.nullcontext() if incoming is None else without_cudnn(self.layer):
+            y = self._by_phase(
+                functools.partial(call_with_mask, self.layer, windows, mask), training
+            )
         y = merge_dims(split_dim(y, 0, (batch, count)), 1, 2)
         y = y if fits else crop_like(y, 1, inputs)
         set_mask(y, incoming)
@@ -86,7 +100,7 @@ class Windowed(Wrapper):
             )
         windows = keras.KerasTensor((None, self.window_size, *inputs.shape[2:]), inputs.dtype)
         mask = keras.KerasTensor(windows.shape[:2], "bool") if takes_mask(self.layer) else None
-        with no_nodes_left(self.layer):
+        with no_nodes_left(self.layer), call_context_restored(training=None):
             y = call_with_mask(self.layer, windows, mask, None)
         if keras.tree.is_nested(y) or y.shape[1:2] not in ((self.window_size,), (None,)):
             raise ValueError(

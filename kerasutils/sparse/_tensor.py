@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 from kerasutils._core.arguments import as_tensor, summarize, to_numpy
-from kerasutils._core.dtypes import dtype_of
-from kerasutils._core.entries import CoordinateList
+from kerasutils._core.dtypes import as_dtype, dtype_of
+from kerasutils._core.entries import CoordinateList, merged
 from kerasutils._core.sizes import read_size
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.pattern import Pattern
@@ -17,6 +17,10 @@ from kerasutils.backends.types import Size, Tensor
 from kerasutils.utils import constant_value, split_dim
 
 INT32_MAX = 2**31 - 1
+_NEEDS_64_BITS = (
+    "needs 64-bit integers, and Keras computes with 32-bit ones on this backend. Turn on its "
+    "64-bit mode, or use TensorFlow."
+)
 
 
 class SparseTensor(CoordinateList):
@@ -43,6 +47,7 @@ class SparseTensor(CoordinateList):
         sizes = read_shape(shape)
         self._pattern = Pattern(_read_indices(indices, sizes), sizes)
         self._values = _read_values(values, self._pattern)
+        _refuse_narrowing(values, "values", self._pattern)
         if isinstance(values, keras.Variable):  # Read at each use, so that a kept tensor trains.
             self._values = values
         elif not all(backend.sizes.is_fixed(x.shape[0]) for x in (self._values, self.indices)):
@@ -101,7 +106,32 @@ def dense_tensor(x: Any, name: str) -> Tensor:
     description = owner_of(x).describe(x)
     if description is not None and description.sparse:
         raise TypeError(f"`{name}` must be dense. Received: {summarize(x)}.")
-    return as_tensor(x, name)
+    _refuse_narrowing(x, name)
+    return backend.runtime.to_default_device(as_tensor(x, name))
+
+
+def _keeps_int64() -> bool:
+    """Whether Keras's ops leave 64-bit integers as they are. On JAX and torch that is a setting."""
+    with backend.runtime.outside_trace():
+        return dtype_of(ops.copy(np.zeros(1, "int64"))) == "int64"
+
+
+def _refuse_narrowing(x: Any, name: str, pattern: Pattern | None = None) -> None:
+    """Refuse known integers that would wrap around when this backend narrows them to 32 bits.
+
+    With a `pattern`, the sums of its repeated entries must fit too.
+    """
+    x = np.array(x) if isinstance(x, list | tuple) and all(type(n) is int for n in x) else x
+    description = owner_of(x).describe(x)
+    if description is None or description.dtype not in ("int64", "uint64"):
+        return
+    if owner_of(x).is_symbolic(x) or _keeps_int64():
+        return
+    host = to_numpy(x)
+    if pattern is not None and pattern.is_known and np.abs(host).sum(dtype=float) > INT32_MAX:
+        host = merged(to_numpy(pattern.indices), host)[1]
+    if (lost := host[host != host.astype(description.dtype.replace("64", "32"))]).size:
+        raise ValueError(f"`{name}` comes to {lost[0]}, which {_NEEDS_64_BITS}")
 
 
 def differ(a: Size, b: Size) -> bool:
@@ -136,17 +166,15 @@ def _read_indices(indices: Any, shape: tuple[Size, ...]) -> Tensor:
         indices = dense_tensor(indices, "indices")
         if (folded := constant_value(indices)) is not None:
             check_range(folded, shape)
-        return ops.cast(indices, "int32") if dtype_of(indices) != "int64" else indices
+        is_wide = dtype_of(indices) in ("int64", "uint32", "uint64") and _keeps_int64()
+        return as_dtype(indices, "int64" if is_wide else "int32")
     host = to_numpy(indices)
     dtype = "int32" if check_range(host, shape) <= INT32_MAX else "int64"
+    if dtype == "int64" and not _keeps_int64():
+        raise ValueError(f"An index is above {INT32_MAX:,}, so it {_NEEDS_64_BITS}")
     with backend.runtime.outside_trace():  # So that they stay known inside a compiled function.
         # Copied: the cached forms would go stale if the caller wrote to the array.
-        tensor = ops.convert_to_tensor(host.astype(dtype), dtype)
-    if dtype_of(tensor) != dtype:
-        raise ValueError(
-            f"An index is above {INT32_MAX:,}, and this backend has no 64-bit integers."
-        )
-    return tensor
+        return ops.convert_to_tensor(host.astype(dtype), dtype)
 
 
 def check_range(indices: np.ndarray, shape: tuple[Size, ...]) -> int:

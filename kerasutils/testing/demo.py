@@ -23,6 +23,7 @@ _SERVING_BATCH_SIZES = (1, 7, 100)
 
 
 class DemoResult(NamedTuple):
+    used_xla: bool
     devices: list[str]
     steps: int
     runs: dict[str, int]  # On how many of the steps each block ran.
@@ -69,18 +70,24 @@ def _build_model(example: np.ndarray) -> tuple[keras.Model, dict[str, RunCounter
 
 
 def _train(
-    model: keras.Model, x: np.ndarray, y: np.ndarray, epochs: int, after_epoch: Callable[[], Any]
+    model: keras.Model,
+    x: np.ndarray,
+    y: np.ndarray,
+    epochs: int,
+    xla: bool,
+    after_epoch: Callable[[], Any],
 ) -> None:
     steps = epochs * -(-len(x) // _BATCH_SIZE)
     model.compile(
         keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(3e-3, steps)),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        jit_compile=xla or "auto",
     )
     callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: after_epoch())
     model.fit(x, y, _BATCH_SIZE, epochs, verbose=0, callbacks=[callback])
 
 
-def run_demo(epochs: int, after_epoch: Callable[[], Any]) -> DemoResult:
+def run_demo(epochs: int, xla: bool, after_epoch: Callable[[], Any]) -> DemoResult:
     digits = require("sklearn.datasets", "demo").load_digits()
     pixels, labels = digits.data.astype("float32"), digits.target.astype("int32")
     x, test_x, y, test_y = require("sklearn.model_selection", "demo").train_test_split(
@@ -88,9 +95,10 @@ def run_demo(epochs: int, after_epoch: Callable[[], Any]) -> DemoResult:
     )
     keras.utils.set_random_seed(0)
     model, counters = _build_model(x)
-    _train(model, x, y, epochs, after_epoch)
+    _train(model, x, y, epochs, xla, after_epoch)
     logits = model.predict_on_batch(test_x)
     return DemoResult(
+        used_xla=bool(model.jit_compile),
         devices=sorted({str(device_of(weight)) for weight in model.weights}),
         steps=int(model.optimizer.iterations.numpy()),
         runs={name: int(counter.runs.numpy()) for name, counter in counters.items()},

@@ -208,13 +208,14 @@ def matmul(input: Any, other: Any, *, out: Any = None) -> Tensor:
 
 
 def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Multiply with `@`, since `ops.matmul` goes through floats on TensorFlow and widens int8."""
+    """Stay in integers, where `ops.matmul` goes through floats on TensorFlow and widens int8."""
     if is_keras_tensor(a, b):
         return IntegerMatmul()(a, b)
     dtype, is_row, is_column = real_dtype(a), len(a.shape) == 1, len(b.shape) == 1
     # TensorFlow's `@` takes no vectors, and not every narrow type. Narrowing wraps as torch does.
     wide = dtype if "64" in dtype else "int32"
-    result = cast(a[None] if is_row else a, wide) @ cast(b[:, None] if is_column else b, wide)
+    a, b = cast(a[None] if is_row else a, wide), cast(b[:, None] if is_column else b, wide)
+    result = backend.torchlike.multiply_integer_matrices(a, b)
     result = result[..., 0, :] if is_row else result
     return cast(result[..., 0] if is_column else result, dtype)
 

@@ -27,7 +27,7 @@ from kerasutils.torchlike._conventions import (
     read_dtype,
     real_dtype,
 )
-from kerasutils.utils import is_gpu_available, is_symbolic_tensor
+from kerasutils.utils import is_symbolic_tensor
 
 _NO_VARIABLE_HERE = (
     "`requires_grad=True` makes a variable, which cannot be done in a functional model or a "
@@ -213,7 +213,7 @@ def _variable(make: Callable, sizes: tuple, dtype: str, device: str | None) -> k
     is_deferred = current_scope() is not None
     if (is_deferred or is_symbolic_tensor(ops.zeros(()))) and not _is_building():
         raise TypeError(_NO_VARIABLE_HERE)
-    if is_deferred and device not in (None, "gpu:0" if is_gpu_available() else "cpu:0"):
+    if is_deferred and device not in (None, backend.torchlike.gpu_name("gpu", None) or "cpu:0"):
         raise ValueError(
             f"Keras is building this layer itself, and will not put its variables on {device!r}. "
             "Leave `device` out, or call the layer's `build` first."
@@ -267,10 +267,13 @@ def _read_size(size: Any) -> Any:
 
 
 def _read_device(device: Any) -> str:
-    match = re.search(r"(cpu|gpu|cuda|mps|tpu)(?:[:_](\d+))?$", str(device), re.IGNORECASE)
+    match = re.search(r"(cpu|gpu|cuda|mps|xpu|tpu)(?:[:_](\d+))?$", str(device), re.IGNORECASE)
     if match is None:
         raise ValueError(f'`device` must be one such as "cpu" or "cuda:0". Received: {device!r}.')
-    kind = match[1].lower().replace("cuda", "gpu")
-    if kind in ("gpu", "mps") and not is_gpu_available():  # TensorFlow would quietly use the CPU.
-        raise ValueError(f"`device` is {device!r}, but this backend sees no GPU.")
-    return f"{kind}:{match[2] or 0}"
+    kind, index = match[1].lower(), int(match[2]) if match[2] else None
+    if kind in ("cpu", "tpu"):
+        return f"{kind}:{index or 0}"
+    # Checked here, since TensorFlow would quietly use the CPU.
+    if (name := backend.torchlike.gpu_name(kind, index)) is None:
+        raise ValueError(f"`device` is {device!r}, but this backend sees no GPU of that kind.")
+    return name

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import keras
 from keras import ops
 
-from kerasutils._control.cond import Branch, run_time_cond
+from kerasutils._control.cond import Branch, plain_types, run_time_cond, with_variables_read
 from kerasutils._control.selectors import read_predicate, read_selector
 from kerasutils._core.arguments import summarize
 from kerasutils.backends import backend
@@ -34,9 +34,10 @@ def smart_cond(
     >>> ku.smart_cond(None, lambda: "training", lambda: "inference")
     'inference'
 
-    A predicate that is known now calls one branch and returns its result untouched. Any other
-    becomes the framework's own conditional. Either way, `assign`, random draws and masks inside
-    a branch behave as under a plain `if`.
+    A predicate that is known now calls one branch and returns its result. Any other becomes the
+    framework's own conditional. Either way, `assign`, random draws and masks inside a branch
+    behave as under a plain `if`. With a tensor predicate, a variable that a branch returns is read
+    as the branch ends.
 
     Branches that are chosen at run time must agree in structure, shape and dtype, and must not
     call `add_loss`; `layers.Cond` counts such losses.
@@ -58,7 +59,8 @@ def smart_cond(
             return false_fn()
         truth = _eager_truth(pred)
         if truth is not None:
-            return true_fn() if truth else false_fn()
+            result = true_fn() if truth else false_fn()
+            return result if type(result) in plain_types else with_variables_read(result)
     return _cond(pred, "pred", _branch("true_fn", true_fn), _branch("false_fn", false_fn), name)
 
 
@@ -82,8 +84,8 @@ def smart_case(
     Returns:
         What the chosen function returns.
     """
-    cases = []
-    for position, pair in enumerate(_as_list(pred_fn_pairs, "pred_fn_pairs")):
+    cases, pairs = [], _as_list(pred_fn_pairs, "pred_fn_pairs")
+    for position, pair in enumerate(pairs):
         label = f"pred_fn_pairs[{position}]"
         if not isinstance(pair, Sequence) or len(pair) != 2:
             raise TypeError(
@@ -99,7 +101,7 @@ def smart_case(
             break
         if pred is not False:
             undecided.append((pred, branch))
-    return _first_true(undecided, last, name).run()
+    return _run_chosen(_first_true(undecided, last, name), [pred for pred, _ in pairs])
 
 
 @backend.runtime.plain_python
@@ -125,14 +127,14 @@ def smart_switch(
     options = [_branch(f"branches[{i}]", fn) for i, fn in enumerate(_as_list(branches, "branches"))]
     if not options:
         raise ValueError("`branches` is empty. Pass at least one function.")
-    index = read_selector(index, "index")
+    selector, index = index, read_selector(index, "index")
     if isinstance(index, int):
         if not 0 <= index < len(options):
             raise ValueError(
                 f"`index` is {index}, which is out of range for {len(options)} branches. It must "
                 f"be from 0 to {len(options) - 1}."
             )
-        return options[index].run()
+        return _run_chosen(options[index], [selector])
     if not keras.backend.standardize_dtype(index.dtype).endswith(("32", "64")):
         index = ops.cast(index, "int32")
     cases = [(index <= position, branch) for position, branch in enumerate(options[:-1])]
@@ -160,10 +162,16 @@ def in_train_phase(x: Any, alt: Any, training: Any = None) -> Any:
 
 
 def _cond(pred: Any, pred_name: str, true: Branch, false: Branch, name: str | None) -> Any:
-    pred = read_predicate(pred, pred_name)
-    if isinstance(pred, bool):
-        return true.run() if pred else false.run()
-    return run_time_cond(pred, true, false, name)
+    truth = read_predicate(pred, pred_name)
+    if isinstance(truth, bool):
+        return _run_chosen(true if truth else false, [pred])
+    return run_time_cond(truth, true, false, name)
+
+
+def _run_chosen(branch: Branch, selectors: list[Any]) -> Any:
+    """Run a branch. If a tensor chose it, give what the same call gives when that is traced."""
+    result = branch.run()
+    return with_variables_read(result) if any(map(ops.is_tensor, selectors)) else result
 
 
 def _first_true(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | None) -> Branch:

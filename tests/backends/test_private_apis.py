@@ -227,7 +227,7 @@ def test_a_shape_assertion_waits_for_the_real_sizes(jax):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "float32")
     exported = jax.export.export(jax.jit(function))(spec)
     assert exported.call(ops.ones(3)).shape == (3,)
-    with pytest.raises(ValueError, match="refining shapes|only 2"):
+    with pytest.raises(ValueError, match=r"refining shapes|only 2"):
         exported.call(ops.ones(2))
 
 
@@ -279,3 +279,46 @@ def test_a_guard_against_size_1_can_be_dropped(torch):
         program.module()(torch.ones(1, 3))
     drop_layout_guards(program)
     assert program.module()(torch.ones(1, 3)).shape == (1, 3)
+
+
+def test_inherited_arguments_can_be_set_and_restored():
+    class Inner(keras.Layer):
+        def call(self, x, training=None):
+            seen.append(training)
+            return x
+
+    def call(x):
+        with keras_internals.call_context_restored(training=False):
+            inner(inner(x), training=True)
+        return inner(x)
+
+    seen, inner = [], Inner()
+    outer = Fn(call, inner)
+    outer.built = True
+    outer(ops.ones(1))
+    assert seen == [False, True, None]
+
+
+def test_a_concrete_function_takes_other_captures(tf):
+    from kerasutils.backends.tensorflow.internals import call_with_captures
+
+    def function(x):
+        inner = tf.function(lambda y: y - x, autograph=False).get_concrete_function(x)
+        return call_with_captures(inner, [x], [x * 10])
+
+    assert tf.function(function, autograph=False)(tf.constant(1.0)) == -9
+
+
+@pytest.mark.backends("jax")
+def test_a_tracer_tells_how_it_was_computed(jax):
+    from kerasutils.backends.jax.internals import Origin, origin_of
+
+    def look(x):
+        origin = origin_of(jax.lax.neg(x))
+        assert isinstance(origin, Origin)
+        assert origin.inputs[0] is x
+        assert origin_of(x) is None
+        with jax.ensure_compile_time_eval():
+            assert origin.compute(2.0) == -2
+
+    jax.make_jaxpr(look)(1.0)

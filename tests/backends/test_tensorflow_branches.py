@@ -94,3 +94,43 @@ def test_a_loop_in_a_branch_may_write(tf):
     for p in (True, False, True):
         function(tf.constant(p))
     assert count.numpy() == 6
+
+
+def xla_with_an_open_size(tf, function):
+    return tf.function(
+        function, input_signature=[tf.TensorSpec([None])], jit_compile=True, autograph=False
+    )
+
+
+def test_a_loop_in_a_branch_may_write_under_xla_with_open_sizes(tf):
+    count = counter()
+
+    def loop():
+        return tf.while_loop(lambda i: i < 3, lambda i: (i + 1 + 0 * count.assign_add(1),), (0,))[0]
+
+    function = xla_with_an_open_size(tf, lambda x: ku.smart_cond(x[0] > 0, loop, lambda: 0))
+    assert [function(tf.constant([x])).numpy() for x in (1.0, -1.0, 1.0)] == [3, 0, 3]
+    assert count.numpy() == 6
+
+
+def test_a_branch_with_tensorflows_own_random_op_is_never_run_again(tf):
+    def function(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            total = tf.reduce_sum(x)
+            y = ku.smart_cond(x[0] > 0, lambda: total * tf.random.normal(()), lambda: total)
+        return y, tape.gradient(y, x)[0]
+
+    assert_close(*xla_with_an_open_size(tf, function)(tf.ones(1)))
+
+
+def test_the_skipped_branch_is_skipped_in_both_passes_under_xla(tf):
+    def function(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = ku.smart_cond(x[0] > 0, lambda: tf.sin(x), lambda: x)
+        return y, tape.gradient(y, x)
+
+    program = xla_with_an_open_size(tf, function).experimental_get_compiler_ir(tf.ones(3))()
+    entry = program[program.index("ENTRY") :]
+    assert (entry.count(" conditional("), "sine(" in entry, "sine(" in program) == (2, False, True)

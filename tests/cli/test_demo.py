@@ -26,3 +26,11 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
 def test_a_wrong_call_exits_with_2(argv):
     with pytest.raises(SystemExit, match="2"):
         main(argv)
+
+
+@pytest.mark.backends("tensorflow", "jax")
+def test_the_demo_passes_under_xla_with_a_short_last_batch(capsys):
+    assert main(["demo", "--xla", "--epochs", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert "Compiled with XLA: yes" in printed
+    assert "ran 24, skipped 20 of 44 steps" in printed

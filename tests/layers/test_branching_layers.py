@@ -8,7 +8,7 @@ from keras.layers import Dense, Rescaling
 
 import kerasutils as ku
 from kerasutils import layers
-from tests.helpers import Fn, assert_close, counter, randn
+from tests.helpers import Fn, HideZeros, assert_close, counter, randn
 
 X = np.abs(randn(4, 3)) + 1
 
@@ -302,3 +302,39 @@ def test_a_skipped_float8_layer_keeps_its_scales():
 def test_a_seed_that_some_backend_would_refuse_is_refused_at_once(seed):
     with pytest.raises(ValueError, match="`seed` must be"):
         layers.StochasticDepth(Dense(3), 0.5, seed=seed)
+
+
+class Phase(keras.Layer):
+    def call(self, x, training=None):
+        return ku.in_train_phase(ops.ones_like(x), ops.zeros_like(x), training)
+
+
+@pytest.mark.parametrize("name", WRAP)
+def test_a_tensor_training_flag_still_reaches_the_next_layer(name, mode):
+    inputs = keras.Input((2, 3))
+    first, second = keras.Model(inputs, WRAP[name](Dense(3))(inputs)), Phase()
+
+    class Both(keras.Layer):
+        def call(self, x, training=None):
+            return second(first(x))
+
+    both = Both()
+    run = mode(Fn(lambda x: both(x, training=ops.sum(x) > 0), both, first))
+    assert [run(np.full((1, 2, 3), sign, "float32")).mean() for sign in (1, -1)] == [1, 0]
+
+
+@pytest.mark.parametrize("name", WRAP)
+def test_a_wrapper_leaves_its_layers_default_for_training_alone(name):
+    class TrainsByDefault(keras.Layer):
+        def call(self, x, training=True):
+            return x * 0 + (10 if training else 0)
+
+    assert_close(WRAP[name](TrainsByDefault())(ops.zeros((1, 2, 3))), np.full((1, 2, 3), 10))
+
+
+def test_a_mask_that_a_layer_puts_on_its_input_stays_in_its_branch():
+    inputs = keras.Input((2, 1))
+    hidden = layers.Cond(HideZeros())(Rescaling(1.0)(inputs), pred=ops.sum(inputs) > 0)
+    model = keras.Model(inputs, keras.layers.GlobalAveragePooling1D()(hidden))
+    x = np.float32([[[2], [0]]])
+    assert [model.predict_on_batch(each).item() for each in (x, -x)] == [2, -1]

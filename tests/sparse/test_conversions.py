@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from keras import ops
 
+import kerasutils as ku
 from kerasutils import sparse
 from kerasutils.sparse import SparseTensor
 from tests.helpers import assert_close, gradients, randn, to_numpy
@@ -124,3 +125,27 @@ def test_what_is_too_large_is_refused_at_once():
         sparse.random((10**6, 10**6), 0.5)
     with pytest.raises(ValueError, match="Keep it sparse"):
         sparse.to_dense(sparse.random((10**6, 10**6), 0))
+
+
+WIDE = 2**40 + 5
+WIDE_CALLS = {
+    "dense": lambda: sparse.convert_to_sparse(np.array([[WIDE]])).values,
+    "list": lambda: sparse.SparseTensor([[0]], [WIDE], (1,)).values,
+    "sum": lambda: sparse.to_dense(sparse.SparseTensor([[0], [0]], np.array([WIDE - 1, 1]), (1,))),
+    "operand": lambda: sparse.spmm(sparse.convert_to_sparse(np.array([[1]])), np.array([WIDE])),
+    "index": lambda: sparse.transpose(sparse.SparseTensor([[0, WIDE]], [1.0], (1, 2**41))).indices,
+    "merged": lambda: (
+        sparse.convert_to_sparse(
+            sparse.SparseTensor([[0]] * 1024, np.full(1024, 2**30) + (np.arange(1024) < 5), (1,))
+        ).values
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WIDE_CALLS)
+def test_a_64_bit_integer_is_kept_or_refused(name):
+    if "32" in str(keras.ops.copy(np.int64([1])).dtype):
+        with pytest.raises(ValueError, match="64-bit"):
+            WIDE_CALLS[name]()
+    else:
+        assert ku.constant_value(WIDE_CALLS[name]()).flat[0] == WIDE

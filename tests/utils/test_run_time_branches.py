@@ -9,7 +9,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.backends.keras_internals import get_mask, no_autocast
-from tests.helpers import BACKEND, Fn, assert_close, counter, gradients, randn
+from tests.helpers import BACKEND, Fn, HideZeros, assert_close, counter, gradients, randn
 
 X = np.abs(randn(4, 3)) + 1
 
@@ -299,3 +299,61 @@ def test_a_failed_branch_leaves_no_scope_behind():
         Fn(lambda x: ku.smart_cond(ops.sum(x) > 0, lambda: 1 / 0, lambda: x))(keras.Input((3,)))
     variable.assign(5)
     assert variable.numpy() == 5
+
+
+@pytest.mark.parametrize("masked_side", [True, False])
+@pytest.mark.parametrize("returns_it", [True, False])
+def test_a_mask_put_on_a_branchs_input_stays_in_that_branch(mode, masked_side, returns_it):
+    hide, pool = HideZeros(), keras.layers.GlobalAveragePooling1D()
+
+    def call(x):
+        x, pred = x * 1, (ops.sum(x) > 0) == masked_side
+        branches = [lambda: hide(x), lambda: x]
+        if not returns_it:
+            branches = [lambda f=f: pool(f()) for f in branches]
+        y = ku.smart_cond(pred, *branches[:: 1 if masked_side else -1])
+        return pool(y) if returns_it else y
+
+    run, x = mode(Fn(call, hide, pool)), np.float32([[[2], [0]]])
+    assert (run(x).item(), run(-x).item()) == (2, -1)
+
+
+CHOOSERS = {
+    "cond": ku.smart_cond,
+    "case": lambda pred, a, b: ku.smart_case([(pred, a)], b),
+    "switch": lambda pred, a, b: ku.smart_switch(ops.cast(pred, "int32"), [b, a]),
+    "phase": lambda pred, a, b: ku.in_train_phase(a, b, pred),
+}
+
+
+@pytest.mark.parametrize("choose", CHOOSERS.values(), ids=CHOOSERS)
+def test_a_returned_variable_is_read_as_its_branch_ends(mode, choose):
+    count = counter()
+
+    def call(x):
+        seen = choose(ops.sum(x) > 0, lambda: [count, count.value], lambda: [count + 10] * 2)
+        count.assign_add(1)
+        return [ops.add(each, 0) for each in seen]
+
+    run = mode(Fn(call, count))
+    assert np.array([run(x) for x in (X, X, -X)]).tolist() == [[0, 0], [1, 1], [12, 12]]
+
+
+def test_a_python_predicate_returns_the_variable_itself():
+    count = counter()
+    assert ku.smart_cond(True, lambda: count, lambda: None) is count
+
+
+@pytest.mark.backends("jax", "torch", reason="TensorFlow's `vectorized_map` partitions the rows")
+def test_the_untaken_branch_gives_no_gradient_in_a_vectorized_map():
+    def function(x, w):
+        def one(v):
+            def inner():
+                return ku.smart_cond(v > 5, lambda: ops.log(v - 5), lambda: ops.sqrt(v * w))
+
+            return ku.smart_cond(v > 0, inner, lambda: v * 3)
+
+        return ops.vectorized_map(one, x)
+
+    found = gradients(function, np.float32([4, -1, 7]), np.float32(1))
+    assert_close(found, [np.float32([0.25, 3, 0.5]), np.array(1)])

@@ -10,6 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import jaxpr_as_fun
 
+from kerasutils.backends.jax import folding
 from kerasutils.backends.portable import control
 from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
@@ -23,6 +24,10 @@ class Control(control.Control):
 
     def to_scalar(self, x: Tensor) -> Tensor:
         return jax.numpy.asarray(x) if jax.export.is_symbolic_dim(x) else super().to_scalar(x)
+
+    def fold(self, pred: Tensor) -> Tensor:
+        value = folding.fold(pred)
+        return pred if value is None else value
 
     def is_traced(self, pred: Tensor) -> bool:
         return isinstance(pred, Tracer)

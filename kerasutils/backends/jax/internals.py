@@ -1,6 +1,52 @@
 """Every use of JAX's private API. tests/backends/test_private_apis.py fails if one moves."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
 # The only check on symbolic sizes that waits for the real ones. It has no public name.
 from jax._src.export.shape_poly import shape_assertion
+from jax.extend.core import Literal, jaxprs_in_params
 
-__all__ = ["shape_assertion"]
+__all__ = ["Origin", "origin_of", "shape_assertion"]
+
+# Ops with no inputs that stand for something known only when the program runs.
+_RUN_TIME_SOURCES = ("dim_as_value", "axis_index", "platform_index")
+
+
+class Origin(NamedTuple):
+    inputs: list[Any]
+    compute: Callable[..., Any]
+
+
+def origin_of(tracer: Any) -> Origin | None:
+    """Say how a tracer of `jit` was computed, or give None if it is an input or may not be redone.
+
+    Nothing public reads a trace before it has ended.
+    """
+    if not hasattr(tracer, "parent"):  # A tracer of `grad` or `vmap`.
+        return None
+    if isinstance(tracer.val, Literal):
+        return Origin([], lambda: jax.numpy.asarray(tracer.val.val, tracer.dtype))
+    if (captured := tracer._trace.frame.constvar_to_val.get(tracer.val)) is not None:
+        return Origin([captured], lambda value: value)
+    equation = tracer.parent
+    if equation is None or not _is_plain(equation):
+        return None
+
+    def compute(*inputs: Any) -> Any:
+        result = equation.primitive.bind(*inputs, **equation.params)
+        is_list = equation.primitive.multiple_results
+        return result[equation.outvars.index(tracer.val)] if is_list else result
+
+    return Origin(list(equation.in_tracers), compute)
+
+
+def _is_plain(equation: Any) -> bool:
+    """Whether an equation is a pure op, or a `jnp` function made of those."""
+    inner = [each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns]
+    name = equation.primitive.name
+    if equation.effects or name in _RUN_TIME_SOURCES or (inner and name not in ("jit", "pjit")):
+        return False
+    return all(map(_is_plain, inner))

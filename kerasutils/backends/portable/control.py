@@ -19,6 +19,10 @@ class Control:
         x = ops.convert_to_tensor(x)
         return ops.reshape(x, ()) if len(x.shape) else x
 
+    def fold(self, pred: Tensor) -> Tensor:
+        """Give the value of a traced predicate that `value_of` does not know, or else `pred`."""
+        return pred
+
     def is_traced(self, pred: Tensor) -> bool:
         """Whether a Python `if` on this backend tensor would fail, or be frozen into a trace."""
         return not isinstance(pred, np.ndarray | np.generic)
@@ -52,6 +56,10 @@ class Control:
     def writes_inside_branch(self, variable: keras.Variable) -> bool:
         """Whether `cond` itself makes a write to `variable` conditional."""
         return False
+
+    def read_before_trace(self, variable: keras.Variable) -> Tensor | None:
+        """Give the tensor that stands for `variable` in the code being traced, if it needs one."""
+        return None
 
     def agree_across_replicas(self, variable: keras.Variable, old: Tensor, new: Tensor) -> Tensor:
         """Give what every replica stores, after a branch that only some of them may have taken."""

@@ -3,13 +3,26 @@
 import contextlib
 from typing import Any
 
+import keras
+
 from kerasutils.backends.portable.tensor_spec import TensorSpec
-from kerasutils.backends.types import Description, Function
+from kerasutils.backends.types import Description, Function, Tensor
 
 
 class Runtime:
     def is_gpu_available(self) -> bool:
         return False
+
+    def to_default_device(self, x: Any) -> Any:
+        """Move a tensor to the device of new ones, if the framework's ops would not do so."""
+        return x
+
+    def xla_can_read(self, variable: keras.Variable) -> bool:
+        return True
+
+    def draw_uniform(self, generator: keras.random.SeedGenerator) -> Tensor:
+        """Draw one float32 from [0, 1), the same one whether or not the code is compiled."""
+        return keras.random.uniform((), dtype="float32", seed=generator)
 
     def native_spec(self, x: Any, dynamic_batch: bool, name: str | None) -> Any:
         """Make the spec of a value of this framework's own, or give None to use `make_spec`."""

@@ -3,6 +3,7 @@
 import keras
 from keras import ops
 
+from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 
 
@@ -26,6 +27,13 @@ class Torchlike:
     def sum_integers(self, x: Tensor, axis: int | tuple[int, ...] | None, keepdims: bool) -> Tensor:
         """Sum integers in at least their own width."""
         return ops.sum(x, axis, keepdims)
+
+    def multiply_integer_matrices(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b
+
+    def gpu_name(self, kind: str, index: int | None) -> str | None:
+        """Turn "gpu", "cuda", "mps" or "xpu" into a name for `keras.device`, or None if absent."""
+        return f"gpu:{index or 0}" if backend.runtime.is_gpu_available() else None
 
     def freezes_state(self) -> bool:
         """Whether the code running now is being traced, and cannot update a global variable."""

@@ -20,6 +20,9 @@ class Values:
             x, np.ndarray | np.generic | keras.KerasTensor | keras.Variable
         ) or ops.is_tensor(x)
 
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, keras.Variable)
+
     def is_symbolic(self, x: Any) -> bool:
         """Whether `x` is a tensor that has no value yet."""
         return isinstance(x, keras.KerasTensor)

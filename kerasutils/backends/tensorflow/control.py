@@ -6,8 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasutils.backends.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
-from kerasutils.backends.tensorflow import replicas
+from kerasutils.backends.tensorflow import programs, replicas, xla_cond
 from kerasutils.backends.tensorflow.internals import EagerTensor, add_branch_outputs
 from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
 
@@ -30,6 +31,14 @@ class Control(control.Control):
 
     def cond(self, conditional: Conditional) -> Outcome:
         with replicas.explaining_cross_replica_ops():
+            if xla_cond.sizes_vary_under_xla() and not in_shape_inference():
+                # A write inside one of TensorFlow's own loops cannot leave a program as an output.
+                # `tf.cond` lets it happen in place.
+                try:
+                    return xla_cond.cond(conditional)
+                except (TypeError, ValueError) as error:
+                    if "cannot be accessed from here" not in str(error):
+                        raise
             return _graph_cond(conditional)
 
     def branch_output(self, leaf: Any) -> Any:
@@ -38,7 +47,10 @@ class Control(control.Control):
 
     def writes_inside_branch(self, variable: keras.Variable) -> bool:
         # Replicas can agree on a write only once their branches have met again.
-        return not replicas.in_replica()
+        return not (replicas.in_replica() or programs.in_program())
+
+    def read_before_trace(self, variable: keras.Variable) -> Tensor | None:
+        return programs.read_outside(stored_value(variable))
 
     def agree_across_replicas(self, variable: keras.Variable, old: Tensor, new: Tensor) -> Tensor:
         return replicas.agree(variable, old, new)

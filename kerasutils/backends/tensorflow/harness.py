@@ -11,6 +11,7 @@ import tensorflow as tf
 from kerasutils.backends.portable import harness
 from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
 from kerasutils.backends.saved_model import signature
+from kerasutils.backends.tensorflow.programs import is_random, op_types
 from kerasutils.backends.types import ExportInput, Tensor
 
 
@@ -24,10 +25,7 @@ def _compile(function: FlatFunction, variables: list[keras.Variable], xla: bool)
         return concrete(inputs)
 
     def draws_differently() -> bool:
-        definition = graphs[-1].as_graph_def()
-        bodies = [definition.node, *(f.node_def for f in definition.library.function)]
-        kinds = {node.op for body in bodies for node in body}
-        random = [kind for kind in kinds if "Random" in kind or "TruncatedNormal" in kind]
+        random = filter(is_random, op_types(graphs[-1]))
         # A graph repeats the eager numbers of a seeded op. XLA has a generator of its own.
         return any(xla or not kind.startswith("Stateless") for kind in random)
 

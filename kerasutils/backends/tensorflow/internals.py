@@ -52,3 +52,8 @@ def add_branch_outputs(graph: Any, tensors: list[tf.Tensor]) -> None:
     graph.outputs.extend(tensors)
     graph.structured_outputs[-1].extend(tensors)
     graph.inputs = list(graph.internal_captures)
+
+
+def call_with_captures(function: Any, arguments: list[Any], captures: list[Any]) -> Any:
+    """Call a concrete function with other tensors in place of those that it captured."""
+    return function._call_flat(arguments, captured_inputs=captures)

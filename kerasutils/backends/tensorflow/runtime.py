@@ -3,16 +3,28 @@
 import contextlib
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from kerasutils.backends.portable import runtime
 from kerasutils.backends.tensorflow import internals, type_specs
-from kerasutils.backends.types import Description, Function
+from kerasutils.backends.types import Description, Function, Tensor
 
 
 class Runtime(runtime.Runtime):
     def is_gpu_available(self) -> bool:
         return bool(tf.config.get_visible_devices("GPU"))
+
+    def xla_can_read(self, variable: keras.Variable) -> bool:
+        # TensorFlow keeps int32 variables on the host, out of reach of a program on the GPU.
+        return variable.dtype != "int32" or not self.is_gpu_available()
+
+    def draw_uniform(self, generator: keras.random.SeedGenerator) -> Tensor:
+        # XLA and the kernels draw the same bits from a seed, but make different floats of them.
+        # These steps give the kernels' float in both. XLA takes only a 32-bit seed.
+        seed = tf.cast(generator.next() % (2**31 - 2), tf.int32)
+        bits = tf.random.stateless_uniform((), seed, None, None, tf.int32, alg="philox")
+        return tf.cast(bits % 2**23, tf.float32) / 2**23
 
     native_spec = staticmethod(type_specs.native_spec)
 

@@ -18,6 +18,9 @@ class Values(values.Values):
     def is_tensor(self, x: Any) -> bool:
         return tf.is_tensor(x) or isinstance(x, tf.experimental.ExtensionType)
 
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, tf.Variable)
+
     def is_symbolic(self, x: Any) -> bool:
         if not self.is_tensor(x):
             return False

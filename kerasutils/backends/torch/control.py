@@ -1,16 +1,20 @@
 """Control flow on torch, which is plain Python unless the ops are being recorded."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from keras import ops
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import control
-from kerasutils.backends.torch.internals import is_tracing
+from kerasutils.backends.torch.gating import GradientGate
+from kerasutils.backends.torch.internals import is_batched, is_tracing
+from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.torch.values import is_recording, is_traced
+from kerasutils.backends.types import Conditional, Outcome
 
 
 class Control(control.Control):
@@ -30,11 +34,20 @@ class Control(control.Control):
         if isinstance(x, torch.SymBool):
             x = torch.sym_ite(x, 1, 0)
         if isinstance(x, torch.SymInt | int):
-            return torch.full((), x, dtype=torch.int32, device=ops.zeros(()).device)
+            return torch.full((), x, dtype=torch.int32, device=default_device())
         return super().to_scalar(x)
 
     def is_traced(self, pred: Tensor) -> bool:
         return is_traced(pred)
+
+    def cond(self, conditional: Conditional) -> Outcome:
+        pred = conditional.pred
+        if is_batched(pred) and torch.is_grad_enabled():
+            conditional = conditional._replace(
+                true_fn=_within(GradientGate(pred), conditional.true_fn),
+                false_fn=_within(GradientGate(~pred), conditional.false_fn),
+            )
+        return super().cond(conditional)
 
     def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
         # `ops.where` would narrow 64-bit results.
@@ -42,3 +55,11 @@ class Control(control.Control):
 
     def omits_unused_gradients(self) -> bool:
         return torch.is_grad_enabled() and not is_recording()
+
+
+def _within(context: AbstractContextManager, function: Callable[[], Any]) -> Callable[[], Any]:
+    def run() -> Any:
+        with context:
+            return function()
+
+    return run

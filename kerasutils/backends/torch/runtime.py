@@ -1,16 +1,29 @@
 """torch's devices and tracing state."""
 
 import contextlib
+from typing import Any
 
 import torch
+from keras import ops
 from torch.compiler import is_compiling
 
 from kerasutils.backends.portable import runtime
 
+ACCELERATORS = {"cuda": torch.cuda, "mps": torch.backends.mps, "xpu": torch.xpu}
+
+
+def default_device() -> torch.device:
+    return ops.zeros(()).device
+
 
 class Runtime(runtime.Runtime):
     def is_gpu_available(self) -> bool:
-        return torch.cuda.is_available() or torch.backends.mps.is_available()
+        return any(accelerator.is_available() for accelerator in ACCELERATORS.values())
+
+    def to_default_device(self, x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or x.is_meta:
+            return x
+        return x.to(default_device())
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         # Callers cache what they make here, and autograd refuses a tensor from inference mode.

@@ -20,10 +20,15 @@ def _csr(pattern: Pattern, form: RowForm, values: Tensor) -> Tensor:
         )
 
 
-def _multiply(pattern: Pattern, values: Tensor, x: Tensor, as_csr: bool) -> Tensor:
+def _uses_cusparse(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def _multiply(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
     form = pattern.row_form()
     values = values.contiguous() if form.order is None else values.index_select(0, form.order)
-    if as_csr:
+    # cuSPARSE promises nothing for repeated entries, which `embedding_bag` adds up.
+    if _uses_cusparse(x) and not pattern.has_duplicates():
         return _csr(pattern, form, values) @ x
     return torch.nn.functional.embedding_bag(
         form.columns,
@@ -41,7 +46,7 @@ class _Spmm(torch.autograd.Function):
         context.pattern = pattern
         context.save_for_backward(values, x)
         # Detached, `embedding_bag` takes a faster path that prepares no gradient.
-        return _multiply(pattern, values.detach(), x.detach(), as_csr=x.is_cuda)
+        return _multiply(pattern, values.detach(), x.detach())
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple:
@@ -60,6 +65,8 @@ class _Sampled(torch.autograd.Function):
     def forward(context: Any, pattern: Pattern, x: Tensor, y: Tensor) -> Tensor:
         context.pattern = pattern
         context.save_for_backward(x, y)
+        if _uses_cusparse(x) and pattern.has_duplicates():
+            return portable.Sparse.sampled(Sparse(), pattern, x, y)
         form = pattern.row_form()
         matrix = _csr(pattern, form, x.new_zeros(len(form.columns)))
         x, y = x.detach().contiguous(), y.detach().contiguous()

@@ -33,6 +33,9 @@ class Values(values.Values):
     def is_tensor(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)
 
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, torch.nn.Parameter)
+
     def is_symbolic(self, x: Any) -> bool:
         if not isinstance(x, torch.Tensor):
             return False

@@ -6,7 +6,12 @@ import keras
 
 from kerasutils._control.cond import check_same_outputs
 from kerasutils.backends import owner_of
-from kerasutils.backends.keras_internals import get_mask, no_nodes_left, set_mask
+from kerasutils.backends.keras_internals import (
+    call_context_restored,
+    get_mask,
+    no_nodes_left,
+    set_mask,
+)
 from kerasutils.utils import get_tensor_spec
 
 
@@ -14,7 +19,8 @@ def infer(layer: keras.Layer | None, inputs: Any) -> Any:
     """Build `layer`, or None for the identity, on `KerasTensor`s, and give its outputs."""
     if layer is None:
         return inputs
-    with no_nodes_left(layer):
+    # The layer must not inherit a tensor `training`, which stock layers cannot branch on.
+    with no_nodes_left(layer), call_context_restored(training=None):
         return layer(inputs)
 
 

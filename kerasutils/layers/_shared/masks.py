@@ -12,6 +12,7 @@ from keras import ops
 
 from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Tensor
+from kerasutils.layers._shared.calling import call_in_phase
 
 
 def with_masks(inputs: Any, mask: Any) -> Any:
@@ -47,10 +48,10 @@ def _has_mask_argument(layer: keras.Layer) -> bool:
 def call_with_mask(layer: keras.Layer, x: Tensor, mask: Tensor | None, training: Any) -> Any:
     """Attach `mask` to `x` itself and call `layer`. The caller must mask the output."""
     if mask is None:
-        return layer(x, training=training)
+        return call_in_phase(layer, x, training)
     set_mask(x, mask)
     with _no_warning_of_lost_mask(layer):
-        return layer(x, training=training)
+        return call_in_phase(layer, x, training)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from keras import ops
 from kerasutils._control.losses import losses_added_to
 from kerasutils._core.arguments import summarize
 from kerasutils.backends import owner_of
-from kerasutils.backends.keras_internals import get_mask, set_mask
+from kerasutils.backends.keras_internals import call_context_restored, get_mask, set_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.inference import fresh_specs
 from kerasutils.layers._shared.masks import keep_mask, with_masks
@@ -77,7 +77,7 @@ class Wrapper(keras.Layer):
 
     def _by_phase(self, run: Callable[[bool | None], Any], training: Any) -> Any:
         """Call `run` with a Python `training`, which stock layers need, and count its losses."""
-        with losses_added_to(self):
+        with losses_added_to(self), call_context_restored():
             if training is None:
                 return run(None)
             return in_train_phase(lambda: run(True), lambda: run(False), training)

@@ -1,0 +1,57 @@
+"""Undoing what traced code does to the masks of the tensors that it closes over.
+
+Keras keeps a mask on the tensor itself. A layer that returns its input therefore puts its mask on
+the caller's tensor, where the other branch and all later code would find it.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from kerasutils.backends import owner_of
+from kerasutils.backends.keras_internals import get_mask, set_mask
+from kerasutils.backends.types import Tensor
+
+_MAX_ITEMS = 1000  # A longer container holds data, not a layer's inputs.
+
+
+@contextlib.contextmanager
+def masks_restored(function: Callable[..., Any]) -> Iterator[None]:
+    masks = [(x, get_mask(x)) for x in _reachable_tensors(function)]
+    try:
+        yield
+    finally:
+        for x, mask in masks:
+            if get_mask(x) is not mask:
+                set_mask(x, mask)
+
+
+def _reachable_tensors(function: Callable[..., Any]) -> Iterator[Tensor]:
+    pending: list[Any] = [function]
+    seen: dict[int, Any] = {}
+    while pending:
+        x = pending.pop()
+        if id(x) in seen or isinstance(x, keras.Variable):
+            continue
+        seen[id(x)] = x
+        if owner_of(x).is_tensor(x):
+            yield x
+        else:
+            pending += _held_by(x)
+
+
+def _held_by(x: Any) -> list[Any]:
+    if isinstance(x, list | tuple | dict):
+        return [] if len(x) > _MAX_ITEMS else list(x.values() if isinstance(x, dict) else x)
+    if isinstance(x, functools.partial):
+        return [x.func, x.args, x.keywords]
+    if isinstance(x, types.FunctionType):
+        return [x.__closure__, x.__defaults__, x.__kwdefaults__]
+    if isinstance(x, types.CellType):
+        with contextlib.suppress(ValueError):  # The name is not bound yet.
+            return [x.cell_contents]
+    return []
