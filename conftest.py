@@ -17,6 +17,9 @@ if keras.backend.backend() == "jax":
     # The tests compile thousands of tiny programs, and tuning their machine code doubles the time.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
+# OpenVINO reports each import to its makers, except where this is set.
+os.environ.setdefault("CI", "true")
+
 settings.register_profile(
     "quick",
     max_examples=25,

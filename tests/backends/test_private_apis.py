@@ -299,14 +299,13 @@ def test_inherited_arguments_can_be_set_and_restored():
     assert seen == [False, True, None]
 
 
-def test_a_concrete_function_takes_other_captures(tf):
-    from kerasutils.backends.tensorflow.internals import call_with_captures
+def test_a_graph_can_be_given_anothers_functions(tf):
+    from kerasutils.backends.tensorflow.internals import share_functions
 
-    def function(x):
-        inner = tf.function(lambda y: y - x, autograph=False).get_concrete_function(x)
-        return call_with_captures(inner, [x], [x * 10])
-
-    assert tf.function(function, autograph=False)(tf.constant(1.0)) == -9
+    branching = tf.function(lambda p: tf.cond(p, lambda: 1, lambda: 2), autograph=False)
+    target = tf.Graph()
+    share_functions(branching.get_concrete_function(tf.TensorSpec([], tf.bool)).graph, target)
+    assert len(target.as_graph_def().library.function) == 2
 
 
 @pytest.mark.backends("jax")
@@ -322,3 +321,11 @@ def test_a_tracer_tells_how_it_was_computed(jax):
             assert origin.compute(2.0) == -2
 
     jax.make_jaxpr(look)(1.0)
+
+
+def test_xla_can_be_kept_from_looking_at_a_tensor(tf):
+    from kerasutils.backends.tensorflow.internals import opaque
+
+    function = tf.function(opaque, jit_compile=True, autograph=False)
+    assert function(tf.ones(2)).numpy().tolist() == [1, 1]
+    assert "opt-barrier" in function.experimental_get_compiler_ir(tf.ones(2))()

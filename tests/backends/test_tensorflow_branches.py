@@ -134,3 +134,14 @@ def test_the_skipped_branch_is_skipped_in_both_passes_under_xla(tf):
     program = xla_with_an_open_size(tf, function).experimental_get_compiler_ir(tf.ones(3))()
     entry = program[program.index("ENTRY") :]
     assert (entry.count(" conditional("), "sine(" in entry, "sine(" in program) == (2, False, True)
+
+
+def test_xla_takes_no_input_for_a_constant_because_of_a_branch(tf):
+    def function(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = ku.smart_cond(x[0] > 0, lambda: tf.reduce_mean(x * x[::-1]) + x, lambda: x)
+        return tape.gradient(y, x)
+
+    compile_for = xla_with_an_open_size(tf, function).experimental_get_compiler_ir
+    assert "123.5" not in compile_for(tf.constant([123.5, 1.0, 2.0]))()

@@ -9,7 +9,7 @@ import tensorflow as tf
 from kerasutils.backends.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
 from kerasutils.backends.tensorflow import programs, replicas, xla_cond
-from kerasutils.backends.tensorflow.internals import EagerTensor, add_branch_outputs
+from kerasutils.backends.tensorflow.internals import EagerTensor, add_branch_outputs, xla_context
 from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
 
 
@@ -31,15 +31,9 @@ class Control(control.Control):
 
     def cond(self, conditional: Conditional) -> Outcome:
         with replicas.explaining_cross_replica_ops():
-            if xla_cond.sizes_vary_under_xla() and not in_shape_inference():
-                # A write inside one of TensorFlow's own loops cannot leave a program as an output.
-                # `tf.cond` lets it happen in place.
-                try:
-                    return xla_cond.cond(conditional)
-                except (TypeError, ValueError) as error:
-                    if "cannot be accessed from here" not in str(error):
-                        raise
-            return _graph_cond(conditional)
+            is_for_xla = xla_context() is not None and not in_shape_inference()
+            outcome = xla_cond.cond(conditional) if is_for_xla else None
+            return outcome or _graph_cond(conditional)
 
     def branch_output(self, leaf: Any) -> Any:
         # `tf.cond` converts all but Keras's variables itself, and takes more than tensors.

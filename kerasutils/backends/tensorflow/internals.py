@@ -54,6 +54,16 @@ def add_branch_outputs(graph: Any, tensors: list[tf.Tensor]) -> None:
     graph.inputs = list(graph.internal_captures)
 
 
-def call_with_captures(function: Any, arguments: list[Any], captures: list[Any]) -> Any:
-    """Call a concrete function with other tensors in place of those that it captured."""
-    return function._call_flat(arguments, captured_inputs=captures)
+def share_functions(source: Any, target: Any) -> None:
+    """Let the graph `target` hold the branches, loop bodies and functions that `source` holds."""
+    for function in source._functions.values():
+        target._add_function_recursive(function)
+
+
+def opaque(x: tf.Tensor) -> tf.Tensor:
+    """Give `x` through an op that XLA does not look past. `tf.raw_ops` leaves out XLA's own ops."""
+    from tensorflow.compiler.tf2xla.python import xla
+
+    (y,) = xla.optimization_barrier(x)
+    y.set_shape(x.shape)
+    return y

@@ -6,7 +6,9 @@ leave it as outputs.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -51,25 +53,89 @@ def sharing_reads() -> Iterator[None]:
 
 
 class Program:
+    """A traced function whose ops, or those of its gradient, are copied to wherever it runs.
+
+    A call would be simpler. But the gradient of a call takes sizes from the forward call, so XLA
+    makes all of that call's inputs compile-time constants, and compiles anew at every step.
+    """
+
     def __init__(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec] = ()) -> None:
         traced = tf.function(lambda *arguments: function(*arguments), autograph=False)
         with sharing_reads():
-            self._concrete = traced.get_concrete_function(*specs)
-        # The tensors from outside that the function reads.
-        self.captures: list[Tensor] = list(self._concrete.captured_inputs)
-        self.graph = self._concrete.graph
+            self.concrete = traced.get_concrete_function(*specs)
+        self.graph = self.concrete.graph
+        self._arguments = self.graph.inputs[: len(specs)]
+        # Tensors of `graph`. A caller may set others of its tensors before the first run.
+        self.outputs: list[Tensor] = list(self.graph.outputs)
 
-    def __call__(self, arguments: Sequence[Tensor] = (), captures: Any = None) -> Any:
-        captures = self.captures if captures is None else captures
-        return internals.call_with_captures(self._concrete, list(arguments), list(captures))
+    @property
+    def captures(self) -> list[Tensor]:
+        """The tensors from outside that the function reads."""
+        return self.graph.external_captures
+
+    def __call__(self, arguments: Sequence[Tensor], captures: Sequence[Tensor]) -> list[Tensor]:
+        return self._copy(
+            self.outputs, zip(self._inputs(captures), [*arguments, *captures], strict=True)
+        )
+
+    def pull_back(
+        self, arguments: Sequence[Tensor], captures: Sequence[Tensor], upstream: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Run again, and give the gradient of each differentiable argument and capture.
+
+        `upstream` holds the gradient of each differentiable output.
+        """
+        inputs = self._inputs(captures)
+        targets, sources = differentiable(self.outputs), differentiable(inputs)
+        with self.graph.as_default():
+            weights = [tf.compat.v1.placeholder(y.dtype, y.shape) for y in targets]
+            found = tf.gradients(targets, sources, weights) if targets and sources else []
+            gradients = list(itertools.starmap(dense, itertools.zip_longest(found, sources)))
+        given = [*arguments, *captures, *upstream]
+        return self._copy(gradients, zip(inputs + weights, given, strict=True))
+
+    def _inputs(self, captures: Sequence[Tensor]) -> list[Tensor]:
+        return [*self._arguments, *self.graph.internal_captures[: len(captures)]]
+
+    def _copy(self, outputs: list[Tensor], given: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """Add the ops that compute `outputs` to the current graph."""
+        graph = tf.compat.v1.get_default_graph()
+        internals.share_functions(self.graph, graph)
+        copies = {inner.name: outer for outer, inner in self.graph.captures}
+        copies |= {inner.name: value for inner, value in given}
+        pending = list(outputs)
+        while pending:
+            op = pending[-1].op
+            if pending[-1].name in copies:
+                pending.pop()
+            elif missing := [x for x in op.inputs if x.name not in copies]:
+                pending += missing
+            else:
+                inputs, dtypes = [copies[x.name] for x in op.inputs], [y.dtype for y in op.outputs]
+                attrs = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
+                copy = graph.create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs)
+                for old, new in zip(op.outputs, copy.outputs, strict=True):
+                    new.set_shape(old.shape)
+                    copies[old.name] = new
+        return [copies[y.name] for y in outputs]
 
     @property
     def is_repeatable(self) -> bool:
         """Whether it keeps clear of TensorFlow's own variables and unseeded random ops."""
         if any(x.dtype == tf.resource for x in self.captures):
             return False
-        kinds = {kind for kind in op_types(self.graph) if not kind.startswith("Stateless")}
-        return not any(map(is_random, kinds))
+        return not any(is_random(kind) for kind in self._kinds if not kind.startswith("Stateless"))
+
+    @property
+    def has_native_gradient(self) -> bool:
+        """Whether XLA can compile TensorFlow's own gradient of control flow around this."""
+        tensors = [x for op in self.graph.get_operations() for x in op.outputs]
+        has_loop = any(kind.endswith("While") for kind in self._kinds)
+        return not has_loop and all(x.shape.is_fully_defined() for x in tensors)
+
+    @functools.cached_property
+    def _kinds(self) -> set[str]:
+        return op_types(self.graph)
 
 
 def is_random(op_type: str) -> bool:
@@ -87,28 +153,15 @@ def is_differentiable(x: Tensor) -> bool:
     return x.dtype.is_floating or x.dtype.is_complex
 
 
-def pull_back(
-    function: Callable[[list[Tensor]], list[Tensor]], inputs: Sequence[Tensor], upstream: Sequence
-) -> list[Tensor]:
-    """Run `function`, and give the dense gradient of each differentiable input."""
-    # Copies, so that a tensor which is passed twice gets each share of its gradient once.
-    inputs = [tf.identity(x) for x in inputs]
-    sources = list(filter(is_differentiable, inputs))
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(sources)
-        outputs = function(inputs)
-    pairs = zip(outputs, upstream, strict=True)
-    used = [
-        (y, tf.convert_to_tensor(g)) for y, g in pairs if g is not None and is_differentiable(y)
-    ]
-    if not (used and sources):
-        return list(map(tf.zeros_like, sources))
-    targets, weights = map(list, zip(*used, strict=True))
-    found = tape.gradient(targets, sources, weights, unconnected_gradients="zero")
-    return [
-        tf.ensure_shape(tf.convert_to_tensor(g), x.shape)
-        for g, x in zip(found, sources, strict=True)
-    ]
+def differentiable(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return list(filter(is_differentiable, tensors))
+
+
+def dense(gradient: Any, x: Tensor) -> Tensor:
+    """Give the gradient of `x` as a plain tensor, where TensorFlow may give None or slices."""
+    gradient = tf.zeros_like(x) if gradient is None else tf.convert_to_tensor(gradient)
+    gradient.set_shape(x.shape)
+    return gradient
 
 
 def with_gradient(
@@ -118,7 +171,8 @@ def with_gradient(
 ) -> list[Tensor]:
     """Run `forward`, which gives its outputs and what to save, and differentiate by `backward`.
 
-    `backward(inputs, saved, upstream)` gives the gradient of each differentiable input.
+    `backward(inputs, saved, upstream)` takes the gradient of each differentiable output, and gives
+    that of each differentiable input.
     """
 
     @tf.custom_gradient
@@ -127,7 +181,9 @@ def with_gradient(
         outputs, saved = forward([tf.stop_gradient(x) for x in inputs])
 
         def gradient(*upstream: Tensor) -> list[Tensor | None]:
-            found = iter(backward(list(inputs), saved, list(upstream)))
+            pairs = zip(upstream, outputs, strict=True)
+            weights = [dense(gradient, y) for gradient, y in pairs if is_differentiable(y)]
+            found = iter(backward(list(inputs), saved, weights))
             return [next(found) if is_differentiable(x) else None for x in inputs]
 
         return outputs, gradient

@@ -1,83 +1,87 @@
-"""A conditional that XLA can compile and differentiate when sizes are unknown in the graph.
+"""A conditional that XLA can compile and differentiate, whatever is inside it.
 
-XLA compiles anew for each set of real sizes, and `tf.cond` then fails in two ways:
+With sizes that are unknown in the graph, or a loop in a branch, `tf.cond` fails in two ways:
 
-- Its gradient passes sizes from the forward op to the backward one as values, where XLA needs
-  constants. Here the backward pass runs the taken branch again, and so reads the sizes itself.
+- Its gradient passes sizes and the loop's lists from the forward op to the backward one, where XLA
+  needs them at compile time. Here the backward pass runs the taken branch again instead.
 - Both of its branches are compiled even when a size settles the predicate, so a guard such as
   `length >= 7` protects nothing. `tf.switch_case` drops the branch that cannot be taken.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from kerasutils.backends.tensorflow import internals, programs
-from kerasutils.backends.tensorflow.programs import Program
+from kerasutils.backends.tensorflow.programs import Program, is_differentiable
 from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
 
 _READS_NO_DATA = ("Const", "Shape", "ShapeN", "Size", "Rank")
 
 
-def _enclosing_graphs() -> Iterator[Any]:
-    graph = tf.compat.v1.get_default_graph()
-    while graph.building_function:
-        yield graph
-        graph = graph.outer_graph
-
-
-def sizes_vary_under_xla() -> bool:
-    """Whether the function being traced is for XLA, and has an input of unknown size."""
-    if internals.xla_context() is None:
-        return False
-    signatures = [graph.structured_input_signature for graph in _enclosing_graphs()]
-    specs = [spec for spec in tf.nest.flatten(signatures) if isinstance(spec, tf.TensorSpec)]
-    return not all(spec.shape.is_fully_defined() for spec in specs)
-
-
-def cond(conditional: Conditional) -> Outcome:
-    with programs.sharing_reads():
-        true, false = _Branch(conditional.true_fn), _Branch(conditional.false_fn)
-        tf.nest.assert_same_structure(
-            true.traced.result, false.traced.result, check_types=False, expand_composites=True
-        )
-        effects = list(true.traced.effects | false.traced.effects)
-        branches = [false.completed(effects, true), true.completed(effects, false)]
-    captured = {x.ref(): x for branch in branches for x in branch.program.captures}
-    positions = {ref: position for position, ref in enumerate(captured)}
-    is_settled = _follows_from_sizes(conditional.pred)
-
-    def run(branch: _Branch, inputs: list[Tensor]) -> list[Tensor]:
-        outcome = branch.replay([inputs[positions[x.ref()]] for x in branch.program.captures])
-        return _tensors([outcome.result, [outcome.effects[effect] for effect in effects]])
-
-    def choose(index: Tensor, work: Callable[[_Branch], list[Tensor]]) -> list[Tensor]:
-        if is_settled:
-            # XLA treats a value from outside an enclosing branch as a constant only if some op
-            # there demands one, as a size does.
-            index = tf.size(tf.zeros([index]))
-        options = [lambda branch=branch: work(branch) for branch in branches]
-        return tf.nest.flatten(tf.switch_case(index, options, name=conditional.name or "cond"))
-
-    def forward(inputs: list[Tensor]) -> tuple[list[Tensor], None]:
-        return choose(inputs[-1], lambda branch: run(branch, inputs)), None
-
-    def backward(inputs: list[Tensor], _: None, upstream: list[Tensor]) -> list[Tensor]:
-        def pull_back(branch: _Branch) -> list[Tensor]:
-            return programs.pull_back(lambda inputs: run(branch, inputs), inputs, upstream)
-
-        return choose(inputs[-1], pull_back)
-
-    inputs = [*captured.values(), tf.cast(conditional.pred, tf.int32)]
-    layout = [true.traced.result, [0] * len(effects)]
-    if _tensors(layout) and all(branch.program.is_repeatable for branch in branches):
-        flat = iter(programs.with_gradient(forward, backward, inputs))
+def cond(conditional: Conditional) -> Outcome | None:
+    """Make the conditional, or give None if a branch cannot safely be run a second time."""
+    try:
+        with programs.sharing_reads():
+            true, false = _Branch(conditional.true_fn), _Branch(conditional.false_fn)
+            results = true.traced.result, false.traced.result
+            tf.nest.assert_same_structure(*results, check_types=False, expand_composites=True)
+            effects = list(true.traced.effects | false.traced.effects)
+            branches = [false.completed(effects, true), true.completed(effects, false)]
+    except Exception as error:
+        # A write inside one of TensorFlow's own loops cannot leave the branch as an output.
+        if "cannot be accessed from here" in str(error):
+            return None
+        raise
+    if not (branches[0].outputs and all(branch.is_repeatable for branch in branches)):
+        return None
+    if all(branch.has_native_gradient for branch in branches):
+        with programs.sharing_reads():
+            calls = [lambda: true.call(effects, false), lambda: false.call(effects, true)]
+            outputs = tf.cond(conditional.pred, *calls, name=conditional.name)
     else:
-        flat = iter(forward(inputs)[0])
+        outputs = _replayed(conditional.pred, branches, conditional.name or "cond")
+    layout, flat = [true.traced.result, [0] * len(effects)], iter(tf.nest.flatten(outputs))
     leaves = [x if x is None else next(flat) for x in tf.nest.flatten(layout, True)]
     result, values = tf.nest.pack_sequence_as(layout, leaves, True)
     return Outcome(result, dict(zip(effects, values, strict=True)))
+
+
+def _replayed(pred: Tensor, branches: list[Program], name: str) -> list[Tensor]:
+    is_settled = _follows_from_sizes(pred)
+    captures = {branch: [x.ref() for x in branch.captures] for branch in branches}
+    keys = list(dict.fromkeys(key for branch in branches for key in captures[branch]))
+
+    def choose(inputs: list[Tensor], work: Callable[[Program, list], list]) -> list[Tensor]:
+        *values, index = inputs
+        if is_settled:
+            # To find the constants among its inputs, `tf.switch_case` would evaluate the whole
+            # model before it in XLA's interpreter, which takes minutes.
+            values = [internals.opaque(x) if is_differentiable(x) else x for x in values]
+        given = dict(zip(keys, values, strict=True))
+        options = [lambda b=b: work(b, [given[key] for key in captures[b]]) for b in branches]
+        if not is_settled:
+            return tf.nest.flatten(tf.cond(index > 0, *options[::-1], name=name))
+        # XLA treats a value from outside an enclosing branch as a constant only if some op there
+        # demands one, as a size does.
+        return tf.nest.flatten(tf.switch_case(tf.size(tf.zeros([index])), options, name=name))
+
+    def forward(inputs: list[Tensor]) -> tuple[list[Tensor], None]:
+        return choose(inputs, lambda branch, values: branch((), values)), None
+
+    def backward(inputs: list[Tensor], _: None, upstream: list[Tensor]) -> list[Tensor]:
+        sources = {k: x for k, x in zip(keys, inputs, strict=False) if is_differentiable(x)}
+
+        def pull_back(branch: Program, values: list[Tensor]) -> list[Tensor]:
+            own = [key for key in captures[branch] if key in sources]
+            found = dict(zip(own, branch.pull_back((), values, upstream), strict=True))
+            return [programs.dense(found.get(key), x) for key, x in sources.items()]
+
+        return choose(inputs, pull_back) if sources else []
+
+    inputs = [*(key.deref() for key in keys), tf.cast(pred, tf.int32)]
+    return programs.with_gradient(forward, backward, inputs)
 
 
 def _tensors(structure: Any) -> list[Tensor]:
@@ -91,25 +95,22 @@ class _Branch:
             self._effects = list(outcome.effects)
             return outcome.result, list(outcome.effects.values())
 
-        self.program = Program(flat_branch)
-        # These tensors belong to the program's own graph, so only their shapes may be read.
-        self.traced = self._outcome(*self.program.graph.structured_outputs)
+        self._program = Program(flat_branch)
+        result, values = self._program.graph.structured_outputs
+        self.traced = Outcome(result, dict(zip(self._effects, values, strict=True)))
 
-    def _outcome(self, result: Any, values: list[Tensor]) -> Outcome:
-        return Outcome(result, dict(zip(self._effects, values, strict=True)))
+    def call(self, effects: list[Effect], other: "_Branch") -> list[Tensor]:
+        """Call the branch, with a neutral value for each effect that only `other` has."""
+        result, values = self._program.concrete()
+        outcome = Outcome(result, dict(zip(self._effects, values, strict=True)))
+        return _tensors([result, outcome.carried(effects, other.traced)])
 
-    def replay(self, captures: list[Tensor] | None = None) -> Outcome:
-        return self._outcome(*self.program((), captures))
-
-    def completed(self, effects: list[Effect], other: "_Branch") -> "_Branch":
-        """Give this branch with a neutral value for each effect that only `other` has."""
-
-        def complete() -> Outcome:
-            outcome = self.replay()
-            values = outcome.carried(effects, other.traced)
-            return Outcome(outcome.result, dict(zip(effects, values, strict=True)))
-
-        return self if len(effects) == len(self._effects) else _Branch(complete)
+    def completed(self, effects: list[Effect], other: "_Branch") -> Program:
+        """Give the program, with a neutral output for each effect that only `other` has."""
+        with self._program.graph.as_default():
+            values = list(map(tf.identity, self.traced.carried(effects, other.traced)))
+        self._program.outputs = _tensors([self.traced.result, values])
+        return self._program
 
 
 def _follows_from_sizes(pred: Tensor) -> bool:
