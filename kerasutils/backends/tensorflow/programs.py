@@ -62,8 +62,8 @@ class Program:
     def __init__(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec] = ()) -> None:
         traced = tf.function(lambda *arguments: function(*arguments), autograph=False)
         with sharing_reads():
-            self.concrete = traced.get_concrete_function(*specs)
-        self.graph = self.concrete.graph
+            self._concrete = traced.get_concrete_function(*specs)
+        self.graph = self._concrete.graph
         self._arguments = self.graph.inputs[: len(specs)]
         # Tensors of `graph`. A caller may set others of its tensors before the first run.
         self.outputs: list[Tensor] = list(self.graph.outputs)
@@ -128,10 +128,11 @@ class Program:
 
     @property
     def has_native_gradient(self) -> bool:
-        """Whether XLA can compile TensorFlow's own gradient of control flow around this."""
+        """Whether XLA can compile TensorFlow's own gradient of control flow around a copy."""
         tensors = [x for op in self.graph.get_operations() for x in op.outputs]
-        has_loop = any(kind.endswith("While") for kind in self._kinds)
-        return not has_loop and all(x.shape.is_fully_defined() for x in tensors)
+        # `IdentityN` marks a custom gradient, which is tied to the tensors of this very graph.
+        is_plain = self._kinds.isdisjoint(["While", "StatelessWhile", "IdentityN"])
+        return is_plain and all(x.shape.is_fully_defined() for x in tensors)
 
     @functools.cached_property
     def _kinds(self) -> set[str]:

@@ -8,6 +8,8 @@ With sizes that are unknown in the graph, or a loop in a branch, `tf.cond` fails
   `length >= 7` protects nothing. `tf.switch_case` drops the branch that cannot be taken.
 """
 
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -31,15 +33,14 @@ def cond(conditional: Conditional) -> Outcome | None:
             branches = [false.completed(effects, true), true.completed(effects, false)]
     except Exception as error:
         # A write inside one of TensorFlow's own loops cannot leave the branch as an output.
-        if "cannot be accessed from here" in str(error):
+        if re.search("cannot be accessed from here|is out of scope", str(error)):
             return None
         raise
     if not (branches[0].outputs and all(branch.is_repeatable for branch in branches)):
         return None
     if all(branch.has_native_gradient for branch in branches):
-        with programs.sharing_reads():
-            calls = [lambda: true.call(effects, false), lambda: false.call(effects, true)]
-            outputs = tf.cond(conditional.pred, *calls, name=conditional.name)
+        calls = [functools.partial(branch, (), branch.captures) for branch in branches]
+        outputs = tf.cond(conditional.pred, *calls[::-1], name=conditional.name)
     else:
         outputs = _replayed(conditional.pred, branches, conditional.name or "cond")
     layout, flat = [true.traced.result, [0] * len(effects)], iter(tf.nest.flatten(outputs))
@@ -98,12 +99,6 @@ class _Branch:
         self._program = Program(flat_branch)
         result, values = self._program.graph.structured_outputs
         self.traced = Outcome(result, dict(zip(self._effects, values, strict=True)))
-
-    def call(self, effects: list[Effect], other: "_Branch") -> list[Tensor]:
-        """Call the branch, with a neutral value for each effect that only `other` has."""
-        result, values = self._program.concrete()
-        outcome = Outcome(result, dict(zip(self._effects, values, strict=True)))
-        return _tensors([result, outcome.carried(effects, other.traced)])
 
     def completed(self, effects: list[Effect], other: "_Branch") -> Program:
         """Give the program, with a neutral output for each effect that only `other` has."""
