@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import re
 import subprocess
 import sys
 
@@ -34,8 +35,19 @@ def public_api():
             yield f"{name}.call{signature(value.call)}"
 
 
-def test_public_names_and_signatures_are_as_pinned():
-    assert list(public_api()) == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+PINNED = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+
+
+def test_public_names_and_signatures_are_pinned():
+    assert [line for line in public_api() if line not in PINNED] == []
+
+
+def test_every_pinned_signature_still_holds():
+    """The list only grows. A signature may since have gained options at its end."""
+    current = {line.partition("(")[0]: line for line in public_api()}
+    for line in PINNED:
+        now = current[line.partition("(")[0]]
+        assert re.fullmatch(re.escape(line[:-1]) + r"(, \*|, \w+=[^,]+)*\)", now), line
 
 
 def test_every_public_name_has_an_example():

@@ -1,12 +1,12 @@
 """The one run-time conditional that all the public ones are made of."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops
 
-from kerasutils._control import effects
+from kerasutils._control import coverage, effects
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.keras_internals import (
@@ -15,9 +15,16 @@ from kerasutils.backends.keras_internals import (
 from kerasutils.backends.types import Conditional, Outcome, Tensor
 
 
-class Branch(NamedTuple):
-    label: str  # What an error calls it.
-    run: Callable[[], Any]
+class Branch:
+    def __init__(self, label: str, function: Callable[[], Any], is_users: bool = True) -> None:
+        """`label` is what errors call it. One that is not the user's leads to more conditionals."""
+        self.label, self._function = label, function
+        self._site = coverage.site_here(label) if coverage.watchers and is_users else None
+
+    def run(self, is_traced: bool = False) -> Any:
+        if self._site is not None:
+            coverage.note(self._site, is_traced)
+        return self._function()
 
 
 def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -> Any:
@@ -31,7 +38,7 @@ def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -
     layouts: list[Any] = []
 
     def in_common_order(branch: Branch) -> Any:
-        result = branch.run()
+        result = branch.run(is_traced=True)
         if not keras.tree.is_nested(result):
             return result
         # The two branches' outputs and masks are paired by position.

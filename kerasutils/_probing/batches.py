@@ -1,14 +1,15 @@
 """An example batch, its dynamic axes, and the same batch at other sizes."""
 
 import itertools
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from kerasutils._core.arguments import as_axis, path_text, summarize, to_numpy
+from kerasutils._core.arguments import as_axis, as_int, path_text, summarize, to_numpy
 from kerasutils.backends import owner_of
 from kerasutils.backends.types import ExportInput
 
@@ -18,6 +19,7 @@ class Axis(NamedTuple):
 
     members: tuple[tuple[int, int], ...]
     name: str | None  # The caller's, if any. Only axes with none may be tied together later.
+    sizes: Sequence[int] = ()  # Those that must work, in order, if the caller declared any.
 
 
 class Batch(NamedTuple):
@@ -60,6 +62,51 @@ class Batch(NamedTuple):
             batch._check(group)
         return batch
 
+    def limited_to(self, sizes: Any) -> "Batch":
+        """Note the sizes that a caller declares for some axes, by their names."""
+        if not isinstance(sizes, Mapping | None):
+            raise TypeError(
+                "`sizes` must be a dict from the name of an axis to its sizes, as in "
+                f'`{{"height": range(32, 1025, 32)}}`. Received: {summarize(sizes)}.'
+            )
+        axes = self.axes
+        for name, declared in (sizes or {}).items():
+            if not (named := [axis for axis in axes if name is not None and axis.name == name]):
+                raise ValueError(
+                    f"`sizes` names the axis {name!r}, but there is none of that name. Name it in "
+                    f"`dynamic_axes`, as in `{{1: {name!r}}}`."
+                )
+            declared = _read_sizes(declared, f"sizes[{name!r}]")
+            if outside := [axis for axis in named if self.size(axis) not in declared]:
+                raise ValueError(
+                    f"The example has size {self.size(outside[0])} on the axis {name!r}, which is "
+                    "not among its `sizes`. Pass an example of a declared size."
+                )
+            axes = [a._replace(sizes=declared) if a in named else a for a in axes]
+            if len(declared) == 1:  # The axis is fixed.
+                axes = [axis for axis in axes if axis.name != name]
+        return self._replace(axes=axes)
+
+    def read_another(self, example: Any, name: str) -> "Batch":
+        """Check a further example, which must fit the same inputs."""
+        leaves = keras.tree.flatten_with_path(example)
+        paths = [tuple(path) for path, _ in keras.tree.flatten_with_path(self.structure)]
+        if [tuple(path) for path, _ in leaves] != paths:
+            raise ValueError(f"`{name}` must be laid out like `example`, with the same inputs.")
+        arrays = []
+        for (path, leaf), spec in zip(leaves, self.inputs, strict=True):
+            x = _read_array(path, leaf, None, name).astype(spec.example.dtype)
+            if x.ndim != len(spec.shape) or any(
+                isinstance(size, int) and size != own
+                for size, own in zip(spec.shape, x.shape, strict=True)
+            ):
+                raise ValueError(
+                    f"`{name}{path_text(path)}` has shape {x.shape}, and the example has "
+                    f"{spec.example.shape}. They may differ only on axes in `dynamic_axes`."
+                )
+            arrays.append(x)
+        return self._replace(arrays=arrays)
+
     def _check(self, axis: Axis) -> None:
         sizes = sorted({self.arrays[i].shape[a] for i, a in axis.members})
         if len(sizes) > 1:
@@ -80,10 +127,13 @@ class Batch(NamedTuple):
     @property
     def inputs(self) -> list[ExportInput]:
         symbols: list[dict[int, str]] = [{} for _ in self.arrays]
+        bounds: list[dict[int, range]] = [{} for _ in self.arrays]
         for number, axis in enumerate(self.axes):
             for i, a in axis.members:
+                if axis.sizes:
+                    bounds[i][a] = _enclosing_range(axis.sizes)
                 symbols[i][a] = f"{re.sub(r'[^A-Za-z]', '', axis.name or '') or 'size'}{number}"
-        return list(map(ExportInput, self.names, self.arrays, symbols))
+        return list(map(ExportInput, self.names, self.arrays, symbols, bounds))
 
     def size(self, axis: Axis) -> int:
         i, a = axis.members[0]
@@ -120,7 +170,9 @@ class Batch(NamedTuple):
                 groups = (g for g in _small_groups(bound) if works(self._apart(g, twins)))
                 joined[axis] = next(groups, bound)
         members = {axis: sum((a.members for a in group), ()) for axis, group in joined.items()}
-        return self._replace(axes=[Axis(members[a], a.name) for a in self.axes if a in joined])
+        return self._replace(
+            axes=[a._replace(members=members[a]) for a in self.axes if a in joined]
+        )
 
     def _apart(self, grown: list[Axis], twins: list[Axis]) -> "Batch":
         # Every twin gets a size of at least 2, since a size of 1 would broadcast and hide a tie.
@@ -145,12 +197,32 @@ def _name_of(key: Any) -> str | None:
     return {"batch": "batch", "own": "size"}.get(key[0])
 
 
-def _read_array(path: tuple, leaf: Any, declared: Any) -> np.ndarray:
+def _read_sizes(sizes: Any, name: str) -> Sequence[int]:
+    if not isinstance(sizes, range):
+        if isinstance(sizes, str) or not isinstance(sizes, Iterable):
+            raise TypeError(
+                f"`{name}` must be a range or a list of ints. Received: {summarize(sizes)}."
+            )
+        sizes = tuple(sorted({as_int(size, name) for size in sizes}))
+    elif sizes.step < 0:
+        sizes = sizes[::-1]
+    if not sizes or sizes[0] < 1:
+        raise ValueError(f"`{name}` must hold sizes of 1 or more. Received: {summarize(sizes)}.")
+    return sizes
+
+
+def _enclosing_range(sizes: Sequence[int]) -> range:
+    if isinstance(sizes, range):
+        return sizes
+    return range(sizes[0], sizes[-1] + 1, math.gcd(*(size - sizes[0] for size in sizes)))
+
+
+def _read_array(path: tuple, leaf: Any, declared: Any, name: str = "example") -> np.ndarray:
     owner = owner_of(leaf)
     description = owner.describe(leaf) if owner.is_tensor(leaf) else None
     if description is None or description.sparse or description.ragged or owner.is_symbolic(leaf):
         raise TypeError(
-            f"`example{path_text(path)}` must be a dense array or tensor that holds real data. "
+            f"`{name}{path_text(path)}` must be a dense array or tensor that holds real data. "
             f"Received: {summarize(leaf)}. Wrap a list of numbers in `np.array`."
         )
     array = to_numpy(leaf)
@@ -189,14 +261,23 @@ def _requests(axes: Any, example: Any, path: tuple) -> dict[tuple, dict[int, Any
 
 def _input_names(paths: list[tuple], declared: Sequence[Any]) -> list[str]:
     """Name each input after its dict key, or else its `keras.Input`, or else its position."""
-    names = []
-    for position, (path, spec) in enumerate(zip(paths, declared, strict=True)):
+    own = [
+        f"input_{position}" if spec is None or spec.name.startswith("keras_tensor") else spec.name
+        for position, spec in enumerate(declared)
+    ]
+    return unique_names(paths, own)
+
+
+def unique_names(
+    paths: Sequence[tuple], own: Sequence[str], taken: Sequence[str] = ()
+) -> list[str]:
+    """Name each leaf after the dict keys on its path, or else by `own`, as every format allows."""
+    names: list[str] = []
+    for position, (path, name) in enumerate(zip(paths, own, strict=True)):
         if any(isinstance(step, str) for step in path):
             name = "_".join(map(str, path))
-        elif spec is not None and not spec.name.startswith("keras_tensor"):
-            name = spec.name
-        else:
-            name = f"input_{position}"
         name = re.sub(r"\W", "_", name, flags=re.ASCII)
-        names.append(f"{name}_{position}" if name in names else name)
+        while name in names or name in taken:
+            name = f"{name}_{position}"
+        names.append(name)
     return names

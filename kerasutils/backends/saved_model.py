@@ -18,6 +18,11 @@ def signature(inputs: list[ExportInput]) -> list[Any]:
 
 
 def write(job: ExportJob, **options: Any) -> None:
+    def serve(*args: Any) -> Any:
+        # Without `training`, augmentation layers would go by their default of True.
+        return job.model(*args, training=False)
+
     archive = keras.export.ExportArchive()
-    archive.track_and_add_endpoint("serve", job.model, [job.pack(signature(job.inputs))], **options)
+    archive.track(job.model)
+    archive.add_endpoint("serve", serve, [job.pack(signature(job.inputs))], **options)
     archive.write_out(str(job.path), verbose=False)

@@ -1,7 +1,8 @@
 """The small records that cross the backend interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import keras
@@ -72,6 +73,8 @@ class ExportInput(NamedTuple):
     name: str
     example: Any  # A NumPy array, at least 2 long on each dynamic axis.
     symbols: dict[int, str]  # Dynamic axes. Those that share a symbol share their size.
+    # For each axis whose sizes were declared, a range that holds them all.
+    bounds: Mapping[int, range] = MappingProxyType({})
 
     @property
     def shape(self) -> tuple[int | str, ...]:
@@ -84,12 +87,21 @@ class ExportJob(NamedTuple):
     inputs: list[ExportInput]
     # Puts one value for each of `inputs` into the structure that the model takes.
     pack: Callable[[Sequence[Any]], Any]
+    output_names: list[str]
+
+    def run(self, inputs: Any) -> Any:
+        """Run the model in inference, and drop its writes, which would change the live model."""
+        with keras.StatelessScope():
+            return self.model(inputs, training=False)
 
     def run_flat(self, *inputs: Tensor) -> list[Tensor]:
-        """Run the model in inference, from flat inputs to flat outputs, both in its own order."""
-        with keras.StatelessScope():  # A write would leave a traced value in the live model.
-            outputs = keras.tree.flatten(self.model(self.pack(inputs), training=False))
-        return [y for y in outputs if y is not None]
+        """Like `run`, from flat inputs to flat outputs, both in the model's own order."""
+        return [y for y in keras.tree.flatten(self.run(self.pack(inputs))) if y is not None]
 
 
-Writer: TypeAlias = Callable[[ExportJob], None]
+class Writer(NamedTuple):
+    name: str
+    write: Callable[[ExportJob], None]
+    keeps_branches: bool = True  # If not, the artifact evaluates both and selects.
+    keeps_state: bool = False  # Whether a variable that a served call writes stays written.
+    follows_one_size: bool = False  # Whether Python that tests a size sees the example's.

@@ -1,17 +1,40 @@
+import contextlib
+import numbers
 import os
 import tempfile
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
+from kerasutils._control import coverage
 from kerasutils._core.arguments import summarize
+from kerasutils._core.recurrent import without_cudnn
 from kerasutils._probing.batches import Batch
-from kerasutils.backends import owner_of
+from kerasutils._probing.comparing import tolerance_for
+from kerasutils.backends import backend
 from kerasutils.backends.extras import require
-from kerasutils.backends.types import ExportJob
-from kerasutils.export._verify import LiveModel, Mismatch, verify
+from kerasutils.backends.target import targeting
+from kerasutils.backends.types import ExportJob, Writer
+from kerasutils.export._errors import conversion_failure
+from kerasutils.export._files import check_replaceable, put_in_place
+from kerasutils.export._live import LiveModel
+from kerasutils.export._probes import Prober, tracing_batches
+from kerasutils.export._report import ExportReport
+from kerasutils.export._signature import declared_inputs, output_names
+from kerasutils.export._verify import Mismatch, Verdict, verify
 from kerasutils.export.formats import Format, find_format
+
+
+class _Draft(NamedTuple):
+    """An artifact that has passed the check, and is not yet in its place."""
+
+    job: ExportJob
+    writer: Writer
+    verdict: Verdict
+    branches: list[coverage.Site]
 
 
 def export_model(
@@ -21,107 +44,158 @@ def export_model(
     *,
     format: str,
     dynamic_axes: Any = None,
-) -> None:
+    more_examples: Sequence[Any] = (),
+    sizes: Mapping[str, Iterable[int]] | None = None,
+    rtol: float | None = None,
+) -> ExportReport:
     """Export `model` for inference at any batch size, and check the result against it.
 
     >>> import tempfile
     >>> model = keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(2)])
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     ku.export_model(model, f"{folder}/model.onnx", np.ones((2, 5, 3)), format="onnx")
+    ...     report = ku.export_model(model, f"{folder}/m.onnx", np.ones((2, 5, 3)), format="onnx")
 
-    The artifact is loaded and compared with the live model, on the example and at other sizes of
-    each dynamic axis. Only then does it replace what was at `filepath`.
+    The artifact is loaded with its own runtime and compared with the live model, on the examples
+    and at many other sizes of each dynamic axis. Only then does it replace what was at `filepath`.
+    A run-time branch that no input took is named in a warning.
 
     Args:
-        model: A model or a layer.
+        model: A model or a layer. Exporting does not change it.
         filepath: Where to write the file, or for "tf_saved_model" the folder.
         example: One real batch: an array, or a list or dict of them, as the model takes.
-        format: "tf_saved_model" (TensorFlow, JAX), "onnx" (all three) or "torch" (torch).
+        format: "onnx" or "openvino" (any backend), "tf_saved_model" or "litert" (TensorFlow, JAX),
+            or "torch" (torch).
         dynamic_axes: Axes to keep dynamic, besides the batch and those that the model's inputs
             declare None. For one input, a list of axes or a dict from axis to name; for several,
             a list or dict of those, like `example`. Axes with the same name have the same size.
             Listing axis 0 gives an input a leading size of its own, and the name None fixes an
             axis at the example's size.
+        more_examples: Further batches to verify, such as those that take other branches.
+        sizes: The sizes that must work, by the name of an axis in `dynamic_axes` or "batch", as
+            in `{"height": range(32, 1025, 32)}`. The artifact may refuse any other.
+        rtol: The largest error allowed, as a share of each output's largest value. By default
+            1e-4, or 5e-2 if a layer computes in half precision.
+
+    Returns:
+        An `ExportReport`, which says what was tried.
 
     Raises:
-        ValueError: If the artifact fails or answers differently from the model.
+        ValueError: If the model cannot be converted, if the artifact fails or answers differently,
+            or if the format would drop state that changes later answers.
     """
-    if not isinstance(model, keras.Layer):
-        raise TypeError(f"`model` must be a Keras model or layer. Received: {summarize(model)}.")
+    _check_arguments(model, more_examples, rtol)
     chosen = find_format(format)
     path = Path(filepath).resolve()
-    _check_replaceable(path, chosen.is_folder)
+    check_replaceable(path, chosen)
     if chosen.needs:
         require(*chosen.needs)
 
-    batch = Batch.read(example, dynamic_axes, _declared_inputs(model, example))
+    batch = Batch.read(example, dynamic_axes, declared_inputs(model, example)).limited_to(sizes)
+    others = [batch.read_another(x, f"more_examples[{i}]") for i, x in enumerate(more_examples)]
     live = LiveModel(model, batch)
-    batch = live.tie_axes()
+    prober = Prober(live, batch.tied(live.works), others)
+    rtol = tolerance_for(model, full_precision=True) if rtol is None else rtol
     # The draft is written beside `filepath`, so that the last step is a rename.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
-        draft = Path(folder, f"model{chosen.suffix}")
-        job = ExportJob(model, draft, live.traceable(batch).inputs, batch.pack)
-        _write_verified(chosen, job, live, batch)
-        _replace(path, draft, backup=Path(folder, "old"))
+        with without_cudnn(model) if backend.export.keeps_cudnn_ops else contextlib.nullcontext():
+            draft = _best_draft(chosen, live, prober, rtol, Path(folder))
+        report = _report(path, chosen, draft, prober)
+        put_in_place(draft.job.path, path, chosen)
+    for warning in report.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return report
 
 
-def _write_verified(format: Format, job: ExportJob, live: LiveModel, batch: Batch) -> None:
-    errors = []
-    for write in format.writers():
-        try:
-            write(job)
-            verify(format.load(job.path), live, batch)
-        except ImportError:
-            raise
-        except Exception as error:  # The converters share no narrower class of error.
-            errors.append(error)
-        else:
-            return
+def _check_arguments(model: Any, more_examples: Any, rtol: Any) -> None:
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model or layer. Received: {summarize(model)}.")
+    if not isinstance(more_examples, list | tuple):
+        raise TypeError(f"`more_examples` must be a list. Received: {summarize(more_examples)}.")
+    if rtol is not None and (isinstance(rtol, bool) or not isinstance(rtol, numbers.Real)):
+        raise TypeError(f"`rtol` must be a float. Received: {summarize(rtol)}.")
+    if rtol is not None and not 0 <= rtol < float("inf"):
+        raise ValueError(f"`rtol` must be finite and not negative. Received: {rtol}.")
+
+
+def _best_draft(
+    format: Format, live: LiveModel, prober: Prober, rtol: float, folder: Path
+) -> _Draft:
+    """Try each writer until one verifies. One that refuses short inputs is the last resort."""
+    if not format.keeps_state:
+        _refuse_state(format, live, prober)
+    example = prober.example
+    names = output_names(live.model, live.output_paths, example.names)
+    batches = list(tracing_batches(live, example))
+    prober.add_sizes()
+    errors: list[Exception] = []
+    drafts: list[_Draft] = []
+    for writer in format.writers():
+        if drafts and drafts[0].writer.keeps_branches > writer.keeps_branches:
+            continue  # Skipping work matters more than serving the shortest inputs.
+        for batch in batches if writer.follows_one_size else batches[:1]:
+            path = Path(tempfile.mkdtemp(dir=folder), f"model{format.suffix}")
+            job = ExportJob(live.model, path, batch.inputs, batch.pack, names)
+            try:
+                with coverage.watching() as seen, targeting(is_export=True):
+                    writer.write(job)
+                prober.add_variations(seen.traced)
+                if format.keeps_state:
+                    prober.run_in_sequence()
+                verdict = verify(format.load(path, example.names, names), prober, rtol)
+            except ImportError:
+                raise
+            except Exception as error:  # The converters share no narrower class of error.
+                errors.append(error)
+                continue
+            if not format.keeps_state:  # A branch that was reached only now may write too.
+                _refuse_state(format, live, prober)
+            drafts.append(_Draft(job, writer, verdict, list(seen.traced)))
+            if not verdict.refused:
+                return drafts[-1]
+    if drafts:
+        return min(drafts, key=lambda draft: len(draft.verdict.refused))
     if isinstance(errors[0], Mismatch):
         raise errors[0]
-    raise ValueError(
-        f"The model could not be converted to {format.name!r}. If a layer has a Python `if` on a "
-        "tensor or a size, use `smart_cond` and `dim_size` there. The converter said: "
-        f"{errors[0]}"
-    ) from errors[0]
+    raise conversion_failure(format.name, errors[0]) from errors[0]
 
 
-def _declared_inputs(model: keras.Layer, example: Any) -> list[keras.KerasTensor | None]:
-    """Give the `keras.Input` that each array of the example feeds, if the model has any."""
-    leaves = keras.tree.flatten(example)
-    inputs = getattr(model, "inputs", None) if isinstance(model, keras.Model) else None
-    if not inputs or len(inputs) != len(leaves):
-        return [None] * len(leaves)
-    if isinstance(model, keras.Sequential) and isinstance(model.layers[0], keras.layers.Embedding):
-        # Such a model declares a float input by itself, which would refuse the example's ids.
-        ids = owner_of(leaves[0]).describe(leaves[0])
-        if ids is not None and "int" in ids.dtype and "float" in inputs[0].dtype:
-            return [keras.KerasTensor(inputs[0].shape, ids.dtype, name=inputs[0].name)]
-    by_name = {x.name: x for x in inputs}
-    if isinstance(example, dict) and set(example) == set(by_name):
-        return keras.tree.flatten({name: by_name[name] for name in example})
-    return list(inputs)
-
-
-def _check_replaceable(path: Path, is_folder: bool) -> None:
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
-    if path.is_dir():
-        is_ours = is_folder and (not any(path.iterdir()) or (path / "saved_model.pb").exists())
-        if not is_ours:
+def _refuse_state(format: Format, live: LiveModel, prober: Prober) -> None:
+    for probe in prober.probes:
+        if found := live.state_that_matters(probe.batch, probe.answer):
+            names = ", ".join(f"`{variable.path}`" for variable in found)
             raise ValueError(
-                f"{str(path)!r} is a folder that holds no earlier export in this format, and "
-                "exporting would replace it whole. Choose another path."
+                f"In inference the model updates {names}, and that state changes later answers. "
+                f"The format {format.name!r} would drop it. Make the state an input and an output "
+                'of the model, or export as "tf_saved_model" from TensorFlow, which keeps it.'
             )
 
 
-def _replace(path: Path, draft: Path, backup: Path) -> None:
-    if not (draft.is_dir() and path.exists()):
-        draft.replace(path)
-        return
-    path.replace(backup)  # A folder cannot be renamed onto anything.
-    try:
-        draft.replace(path)
-    except BaseException:
-        backup.replace(path)
-        raise
+def _report(path: Path, format: Format, draft: _Draft, prober: Prober) -> ExportReport:
+    passed, largest_error, refused = draft.verdict
+    example, notes = prober.example, []
+    taken = set().union(*(probe.answer.branches for probe in passed))
+    if untaken := [str(site) for site in draft.branches if site not in taken]:
+        notes.append(
+            f"No input took these run-time branches, so they are not verified: "
+            f"{'; '.join(untaken)}. Pass inputs that take them in `more_examples`."
+        )
+    if refused:
+        notes.append(
+            f"The exported model raises an error {' and '.join(p.where for p in refused)}, where "
+            "the live one answers. Declare the sizes that must work in `sizes`."
+        )
+    return ExportReport(
+        path=path,
+        format=format.name,
+        writer=draft.writer.name,
+        inputs=tuple(example.names),
+        outputs=tuple(draft.job.output_names),
+        probes=len(passed),
+        sizes={
+            example.describe(axis): tuple(sorted({probe.batch.size(axis) for probe in passed}))
+            for axis in example.axes
+        },
+        largest_error=largest_error,
+        evaluates_both_branches=bool(draft.branches) and not draft.writer.keeps_branches,
+        warnings=tuple(notes),
+    )

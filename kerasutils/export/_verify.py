@@ -1,96 +1,86 @@
 """Comparing an exported artifact with the model that it came from."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
-from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.comparing import difference, flat_arrays, tolerance_for
+from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils.export._probes import Probe, Prober
+
+Artifact = Callable[[Any], Any]
+
+# An output that cancels to almost nothing is compared at this share of its usual size.
+_SMALLEST_SCALE = 0.01
 
 
 class Mismatch(ValueError):
     """The artifact was written, but does not do what the model does."""
 
 
-class LiveModel:
-    """The model itself, which also tells which sizes are valid input."""
+class Refusal(Mismatch):
+    """The artifact raised an error, where the model gives an answer."""
 
-    def __init__(self, model: keras.Layer, batch: Batch) -> None:
-        self._model, self._batch = model, batch
-        if not model.built:
-            model(keras.tree.map_structure(keras.ops.convert_to_tensor, batch.data), training=False)
-        self(batch)  # A bad example fails here, with the model's own error.
-        self.tolerance = tolerance_for(model)
 
-    def __call__(self, batch: Batch) -> list[np.ndarray]:
-        with keras.StatelessScope():  # Exporting must not move the model's state.
-            inputs = keras.tree.map_structure(keras.ops.convert_to_tensor, batch.data)
-            return flat_arrays(self._model(inputs, training=False))
+class Verdict(NamedTuple):
+    passed: list[Probe]
+    largest_error: float
+    refused: list[Probe]  # Smaller than the example, and refused loudly.
 
-    def works(self, batch: Batch) -> bool:
+
+def verify(artifact: Artifact, prober: Prober, rtol: float) -> Verdict:
+    """Raise a `Mismatch` unless the artifact answers every probe as the model does."""
+    usual = [_scale(y) for y in prober.probes[0].answer.outputs]
+    passed, refused, largest = [], [], 0.0
+    for probe in prober.probes:
         try:
-            self(batch)
-        except Exception:  # Any error means that the model does not take this size.
-            return False
-        return True
-
-    def tie_axes(self) -> Batch:
-        return self._batch.tied(self.works)
-
-    def larger(self, batch: Batch, axis: Axis) -> Batch:
-        """Grow one axis, to a size with no factor in common with the old one if possible."""
-        size = batch.size(axis)
-        if self.works(grown := batch.resized(axis, 2 * size + 1)):
-            return grown
-        try:
-            self(grown := batch.resized(axis, 2 * size))
-        except Exception as error:
-            raise ValueError(
-                f"The model itself fails when {batch.describe(axis)} is {2 * size} and not {size}, "
-                "so that axis cannot be dynamic. Make the model take any size there; or, in "
-                "`dynamic_axes`, give the axis the name of those that it must match, or None to "
-                f"fix it. The error was: {error}"
-            ) from error
-        return grown
-
-    def traceable(self, batch: Batch) -> Batch:
-        """Grow each dynamic axis of size 1, which an exporter would take for fixed."""
-        for axis in batch.axes:
-            grown = self.larger(batch, axis)
-            batch = grown if batch.size(axis) == 1 else batch
-        return batch
-
-
-def verify(artifact: Callable[[Any], Any], live: LiveModel, batch: Batch) -> None:
-    for where, probe in _probes(live, batch):
-        expected = live(probe)
-        try:
-            actual = flat_arrays(artifact(probe.data))
-        except Exception as error:
-            # Keras may let a kernel outgrow its input and give nothing, where a runtime refuses.
-            if _is_void(expected) and not _is_void(live(batch)):
+            largest = max(largest, _compare(artifact, probe, usual, rtol))
+        except Mismatch as mismatch:
+            if isinstance(mismatch, Refusal) and _is_short(probe, prober):
+                refused.append(probe)
                 continue
-            raise Mismatch(f"The exported model fails {where}: {error}") from error
-        if found := difference(actual, expected, live.tolerance):
-            raise Mismatch(
-                f"The exported model differs from the live one {where}: {found}. The usual "
-                "causes are a size that a layer reads as a Python number, where `dim_size` and "
-                "`shape_list` would keep it dynamic; randomness in inference; and an op that the "
-                "converter gets wrong."
-            )
+            # The error is clearer if it names only the axis that matters.
+            for axis, size in probe.resized.items() if len(probe.resized) > 1 else ():
+                if (narrower := prober.at({axis: size})) is not None:
+                    _compare(artifact, narrower, usual, rtol)
+            raise
+        passed.append(probe)
+    return Verdict(passed, largest, refused)
 
 
-def _is_void(outputs: list[np.ndarray]) -> bool:
-    return any((x != x).all() for x in outputs)  # Empty, or nothing but NaN.
+def _is_short(probe: Probe, prober: Prober) -> bool:
+    """Whether it only shortens an axis, not the batch, at which the caller promised nothing."""
+    return bool(probe.resized) and all(
+        axis.name != "batch" and not axis.sizes and size < prober.example.size(axis)
+        for axis, size in probe.resized.items()
+    )
 
 
-def _probes(live: LiveModel, batch: Batch) -> Iterator[tuple[str, Batch]]:
-    yield "on the example", batch
-    for axis in batch.axes:
-        probes = [live.larger(batch, axis)]
-        if batch.size(axis) > 1 and batch.can_shrink(axis):
-            probes += filter(live.works, [batch.resized(axis, 1)])
-        for probe in probes:
-            yield f"when {batch.describe(axis)} has size {probe.size(axis)}", probe
+def _compare(artifact: Artifact, probe: Probe, usual: list[float], rtol: float) -> float:
+    """Give the largest error of an output, as a share of that output's largest value."""
+    try:
+        actual = flat_arrays(artifact(probe.batch.data))
+    except Exception as error:
+        raise Refusal(f"The exported model fails {probe.where}: {error}") from error
+    expected = probe.answer.outputs
+    scales = [max(_scale(y), _SMALLEST_SCALE * s) for y, s in zip(expected, usual, strict=False)]
+    if found := difference(actual, expected, rtol, scales=scales):
+        raise Mismatch(
+            f"The exported model differs from the live one {probe.where}: {found}. The usual "
+            "causes are a size that a layer reads as a Python number, where `dim_size` and "
+            "`shape_list` would keep it dynamic, and an op that the converter gets wrong."
+        )
+    with np.errstate(invalid="ignore"):  # Where both hold infinity.
+        errors = [
+            _scale(a.astype("complex128") - b.astype("complex128")) / scale
+            for a, b, scale in zip(actual, expected, scales, strict=True)
+            if scale
+        ]
+    return max(errors, default=0.0)
+
+
+def _scale(y: np.ndarray) -> float:
+    if y.dtype.kind in "OSU":
+        return 0.0
+    sizes = np.abs(y.astype("complex128"))
+    return float(sizes[np.isfinite(sizes)].max(initial=0))

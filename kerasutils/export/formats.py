@@ -1,12 +1,12 @@
 """The export formats, each named here and nowhere else. Internal: this is not public API."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 
-from kerasutils.backends import backend, loaders
+from kerasutils.backends import backend, loaders, openvino
 from kerasutils.backends.types import Writer
 
 
@@ -17,9 +17,15 @@ class Format(NamedTuple):
     backends: str  # Which backends write it, in words.
     # The active backend's ways to write it, best first. The first that verifies is kept.
     writers: Callable[[], tuple[Writer, ...]]
-    # Opens an artifact with its own runtime, as a function of NumPy arrays.
-    load: Callable[[Path], Callable[[Any], Any]]
+    # Opens an artifact on the CPU, given its input and output names, as a function of arrays.
+    load: Callable[[Path, Sequence[str], Sequence[str]], Callable[[Any], Any]]
     needs: tuple[str, str] | None = None  # The runtime's module, and the extra that brings it.
+    companions: tuple[str, ...] = ()  # The suffixes of further files beside the first.
+    is_checked: bool = True  # Whether the checker's "export" tries it. Some lack many common ops.
+
+    @property
+    def keeps_state(self) -> bool:
+        return all(writer.keeps_state for writer in self.writers())
 
 
 FORMATS = (
@@ -47,6 +53,27 @@ FORMATS = (
         writers=lambda: backend.export.onnx,
         load=loaders.load_onnx,
         needs=("onnxruntime", "onnx"),
+    ),
+    Format(
+        "litert",
+        suffix=".tflite",
+        is_folder=False,
+        backends="TensorFlow and JAX",
+        writers=lambda: backend.export.litert,
+        load=loaders.load_litert,
+        needs=("ai_edge_litert.interpreter", "litert"),
+        is_checked=False,
+    ),
+    Format(
+        "openvino",
+        suffix=".xml",
+        is_folder=False,
+        backends="all three",
+        writers=lambda: openvino.through_onnx(backend.export.onnx),
+        load=loaders.load_openvino,
+        needs=("openvino", "openvino"),
+        companions=(".bin",),
+        is_checked=False,
     ),
 )
 

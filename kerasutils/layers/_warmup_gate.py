@@ -40,6 +40,7 @@ class WarmupGate(Wrapper):
     def __init__(self, layer: keras.Layer, steps: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.layer = check_layer_argument(layer, "layer")
+        self._branch_place = None  # No input can take an export down the other branch.
         self.steps = as_int(steps, "steps", minimum=0)
         if self.steps > _MAX_STEP:
             raise ValueError(f"`steps` must be at most {_MAX_STEP:,}. Received: {steps}.")

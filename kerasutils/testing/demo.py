@@ -116,8 +116,8 @@ def _serving_errors(
         servers = {"Reloaded": reloaded.predict_on_batch}
         format = available_formats()[0]
         artifact = Path(folder, f"digits{format.suffix}")
-        export_model(reloaded, artifact, x[:4], format=format.name)
-        servers[f"Exported as {format.name}"] = format.load(artifact)
+        report = export_model(reloaded, artifact, x[:4], format=format.name)
+        servers[f"Exported as {format.name}"] = format.load(artifact, report.inputs, report.outputs)
         return {
             (name, size): float(np.abs(serve(x[:size]) - logits[:size]).max())
             for name, serve in servers.items()

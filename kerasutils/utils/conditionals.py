@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from kerasutils._control.cond import Branch, plain_types, run_time_cond, with_variables_read
+from kerasutils._control.coverage import watchers
 from kerasutils._control.selectors import read_predicate, read_selector
 from kerasutils._core.arguments import summarize
 from kerasutils.backends import backend
@@ -52,7 +53,7 @@ def smart_cond(
     Returns:
         What the chosen branch returns.
     """
-    if callable(true_fn) and callable(false_fn):
+    if callable(true_fn) and callable(false_fn) and not watchers:
         if pred is True:
             return true_fn()
         if pred is False or pred is None:
@@ -192,7 +193,7 @@ def _bisect(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | None) 
     middle = len(cases) // 2
     pred, branch = cases[middle]
     low, high = _bisect(cases[:middle], branch, name), _bisect(cases[middle + 1 :], last, name)
-    return Branch(low.label, lambda: run_time_cond(pred, low, high, name))
+    return Branch(low.label, lambda: run_time_cond(pred, low, high, name), is_users=False)
 
 
 def _branch(name: str, function: Any) -> Branch:

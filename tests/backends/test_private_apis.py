@@ -271,13 +271,13 @@ def test_torch_export_can_be_told_that_a_size_may_be_1(torch):
 
 @pytest.mark.backends("torch")
 def test_a_guard_against_size_1_can_be_dropped(torch):
-    from kerasutils.backends.torch.internals import drop_layout_guards, sizes_may_be_1
+    from kerasutils.backends.torch.internals import drop_guards, sizes_may_be_1
 
     with sizes_may_be_1():
         program = export_with_torch(torch, lambda x: x + 1 if x.shape[0] != 1 else x)
     with pytest.raises(AssertionError, match="!= 1"):
         program.module()(torch.ones(1, 3))
-    drop_layout_guards(program)
+    drop_guards(program, "!= 1$")
     assert program.module()(torch.ones(1, 3)).shape == (1, 3)
 
 
@@ -329,3 +329,23 @@ def test_xla_can_be_kept_from_looking_at_a_tensor(tf):
     function = tf.function(opaque, jit_compile=True, autograph=False)
     assert function(tf.ones(2)).numpy().tolist() == [1, 1]
     assert "opt-barrier" in function.experimental_get_compiler_ir(tf.ones(2))()
+
+
+@pytest.mark.backends("torch")
+def test_torch_export_can_be_told_a_fact_about_sizes(torch):
+    from kerasutils.backends.torch.internals import assume
+
+    program = export_with_torch(torch, lambda x: assume(x.shape[0] % 2 == 0) or x + 1)
+    with pytest.raises((AssertionError, RuntimeError), match="2"):
+        program.module()(torch.ones(5, 3))
+
+
+@pytest.mark.backends("torch")
+def test_in_place_ops_are_seen(torch):
+    from kerasutils.backends.torch.internals import write_count, writes_in_place
+
+    x, aten = torch.ones(2), torch.ops.aten
+    before = write_count(x)
+    x[:1].add_(1)
+    assert (before, write_count(x)) == (0, 1)
+    assert [writes_in_place(op) for op in (aten.add_.Tensor, aten.add.Tensor, len)] == [1, 0, 0]

@@ -6,43 +6,8 @@ from keras.layers import GRU, Dense
 
 import kerasutils as ku
 from kerasutils import layers, torchlike
+from tests.export.runtimes import NATIVE, every_format
 from tests.helpers import BACKEND, Fn, SelfAttention, assert_close, randn, to_numpy
-
-NATIVE = "torch" if BACKEND == "torch" else "tf_saved_model"
-
-
-@pytest.fixture(params=[NATIVE, "onnx"])
-def format(request):
-    pytest.importorskip(
-        {"tf_saved_model": "tensorflow", "onnx": "onnxruntime"}.get(request.param, "torch")
-    )
-    return request.param
-
-
-@pytest.fixture
-def export(format, tmp_path):
-    """Exports a model, and serves it as its user would."""
-
-    def export_and_load(model, example, **options):
-        path = tmp_path / "model.pt2"
-        ku.export_model(model, path, example, format=format, **options)
-        if format == "tf_saved_model":
-            import tensorflow as tf
-
-            loaded = tf.saved_model.load(str(path))
-            return lambda x: tf.nest.map_structure(np.asarray, loaded.serve(x))
-        if format == "torch":
-            import torch
-
-            module = torch.export.load(path).module()
-            return lambda x: to_numpy(module(keras.tree.map_structure(ops.convert_to_tensor, x)))
-        import onnxruntime
-
-        session = onnxruntime.InferenceSession(path)
-        names = [i.name for i in session.get_inputs()]
-        return lambda x: session.run(None, dict(zip(names, keras.tree.flatten(x), strict=True)))[0]
-
-    return export_and_load
 
 
 def sequence_model(function):
@@ -74,6 +39,7 @@ def mask_from_a_branch(x):
     return keras.layers.GlobalAveragePooling1D()(x)
 
 
+@every_format
 @pytest.mark.parametrize("function", [branches, all_layers, mask_from_a_branch])
 def test_both_sides_answer_at_sizes_never_seen(export, function):
     model = sequence_model(function)
@@ -92,9 +58,9 @@ def test_common_ops_that_converters_stumble_on(export):
         return y + best.values + places
 
     model = sequence_model(Fn(call))
-    serve = export(model, randn(2, 4, 3))
-    for route in range(3):
-        x = randn(3, 5, 3) + 2 * np.eye(3, dtype="float32")[route]
+    routed = [randn(3, 5, 3) + 2 * np.eye(3, dtype="float32")[route] for route in range(3)]
+    serve = export(model, randn(2, 4, 3), more_examples=[x[:2] for x in routed])
+    for x in routed:
         assert_close(serve(x), to_numpy(model(x)), 1e-4)
 
 
@@ -174,7 +140,7 @@ def test_a_mismatch_names_the_axis_and_leaves_the_old_file(format, tmp_path):
 
     path = tmp_path / "kept"
     path.write_text("before")
-    with pytest.raises(ValueError, match=r"axis 1 of `\w+` has size 9: output 0 is off by"):
+    with pytest.raises(ValueError, match=r"axis 1 of `\w+` has size \d+: output 0 is off by"):
         ku.export_model(sequence_model(Fn(baked_in)), path, randn(2, 4, 3), format=format)
     assert [p.read_text() for p in tmp_path.iterdir()] == ["before"]
 

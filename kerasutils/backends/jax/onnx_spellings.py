@@ -1,10 +1,11 @@
-"""Mending what jax2onnx writes and onnxruntime refuses."""
+"""Mending what jax2onnx writes and onnxruntime refuses or gets wrong."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import onnx
 from onnx import helper
+
+from kerasutils.backends.onnx_graphs import graphs_in, replace_nodes
 
 # Keras's `argmax` needs this op, and jax2onnx writes it into a file of an older opset.
 _OPSET_OF_BITCAST = 26
@@ -13,24 +14,30 @@ _OPSET_OF_BITCAST = 26
 def respell(model: Any) -> None:
     """Change an `onnx.ModelProto` in place."""
     (standard,) = (opset for opset in model.opset_import if not opset.domain)
-    for graph in list(_graphs(model.graph)):
-        values = (*graph.value_info, *graph.output)
-        bools = {x.name for x in values if x.type.tensor_type.elem_type == onnx.TensorProto.BOOL}
-        for position, node in reversed(list(enumerate(graph.node))):
-            if node.op_type == "BitCast":
-                standard.version = max(standard.version, _OPSET_OF_BITCAST)
-            if steps := _spatial_pooling(node) or _choice_of_bools(node, bools):
-                del graph.node[position]
-                for step in reversed(steps):
-                    graph.node.insert(position, step)
+    graphs = list(graphs_in(model.graph))
+    if any(node.op_type == "BitCast" for graph in graphs for node in graph.node):
+        standard.version = max(standard.version, _OPSET_OF_BITCAST)
+    values = [x for graph in graphs for x in (*graph.value_info, *graph.output)]
+    bools = {x.name for x in values if x.type.tensor_type.elem_type == onnx.TensorProto.BOOL}
+    replace_nodes(
+        model,
+        lambda node: _spatial_pooling(node) or _choice_of_bools(node, bools) or _floored(node),
+    )
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for node in graph.node:
-        for field in node.attribute:
-            if field.HasField("g"):
-                yield from _graphs(field.g)
+def _floored(node: Any) -> list[Any]:
+    """Give the steps that stand for a division of sizes, or none.
+
+    JAX rounds such a division down, and writes `ceil(n / 2)` as `-(-n // 2)`. `Div` rounds to zero.
+    """
+    if node.op_type != "Div" or "dimexpr_div" not in node.output[0]:
+        return []
+    (size, divisor), (rest, whole) = node.input, (f"{node.output[0]}_step{i}" for i in range(2))
+    return [
+        helper.make_node("Mod", [size, divisor], [rest]),
+        helper.make_node("Sub", [size, rest], [whole]),
+        helper.make_node("Div", [whole, divisor], [node.output[0]]),
+    ]
 
 
 def _choice_of_bools(node: Any, bools: set[str]) -> list[Any]:

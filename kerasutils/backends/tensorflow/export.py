@@ -1,14 +1,17 @@
 """Exporting from TensorFlow."""
 
+import contextlib
+from collections.abc import Iterator
+
 import tensorflow as tf
 
-from kerasutils.backends import saved_model
+from kerasutils.backends import litert, onnx_graphs, saved_model
 from kerasutils.backends.extras import require
 from kerasutils.backends.portable import export
 from kerasutils.backends.target import targeting
 from kerasutils.backends.tensorflow.onnx_branches import describe_branch_inputs
 from kerasutils.backends.tensorflow.onnx_spellings import respell
-from kerasutils.backends.types import ExportJob
+from kerasutils.backends.types import ExportJob, Writer
 
 # tf2onnx's one-call converter also runs its reshape optimizer, which turns two reshapes in a row
 # into a wrong one. onnxruntime optimizes the file again when it loads it.
@@ -21,16 +24,11 @@ _OPTIMIZERS = (
 )
 
 
-def write_saved_model(job: ExportJob) -> None:
-    with targeting(is_export=True):
-        saved_model.write(job)
-
-
 def write_onnx(job: ExportJob) -> None:
     tf2onnx = require("tf2onnx", "onnx")
 
     function = tf.function(lambda *inputs: job.run_flat(*inputs), autograph=False)
-    with targeting(is_export=True, is_onnx=True):
+    with targeting(is_onnx=True):
         concrete = function.get_concrete_function(*saved_model.signature(job.inputs))
     inputs = {t.name: x.name for t, x in zip(concrete.inputs, job.inputs, strict=False)}
     outputs = {t.name: f"output_{i}" for i, t in enumerate(concrete.outputs)}
@@ -49,9 +47,23 @@ def write_onnx(job: ExportJob) -> None:
             )
         optimizers = {name: getattr(tf2onnx.optimizer, name) for name in _OPTIMIZERS}
         converted = tf2onnx.optimizer.optimize_graph(converted, optimizers=optimizers)
-    job.path.write_bytes(converted.make_model(job.model.name).SerializeToString())
+    onnx_graphs.save(converted.make_model(job.model.name), job)
+
+
+def write_litert(job: ExportJob) -> None:
+    litert.write(job, job.run_flat)
 
 
 class Export(export.Export):
-    saved_model = (write_saved_model,)
-    onnx = (write_onnx,)
+    saved_model = (Writer("TensorFlow", saved_model.write, keeps_state=True),)
+    onnx = (Writer("tf2onnx", write_onnx),)
+    litert = (Writer("TensorFlow's LiteRT converter", write_litert),)
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(was_enabled)

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from kerasutils.backends.portable import sizes
+from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow.internals import EagerTensor
 from kerasutils.backends.types import Size, Tensor
 
@@ -31,6 +32,11 @@ class Sizes(sizes.Sizes):
         return tf.pad(x, widths, constant_values=tf.cast(value, x.dtype))
 
     def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+        if current_target().is_onnx and not all(map(self.is_fixed, (size, x.shape[axis]))):
+            # ONNX's slice stops quietly at the end of the axis, where an index fails. The sum
+            # keeps onnxruntime from turning the indices back into a slice.
+            excess = tf.maximum(size - self.of(x)[axis], 0)
+            return tf.gather(x, tf.range(size) + excess, axis=axis)
         sizes = [-1 if old is None else old for old in x.shape]
         sizes[axis] = size
         cropped = tf.slice(x, [0] * len(sizes), sizes)

@@ -10,7 +10,8 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import control
-from kerasutils.backends.torch.gating import GradientGate
+from kerasutils.backends.target import current_target
+from kerasutils.backends.torch.boundary import gradient_gate
 from kerasutils.backends.torch.internals import is_batched, is_tracing
 from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.torch.values import is_recording, is_traced
@@ -42,10 +43,17 @@ class Control(control.Control):
 
     def cond(self, conditional: Conditional) -> Outcome:
         pred = conditional.pred
+        if is_exporting():
+            from kerasutils.backends.torch import regions  # Keeps the import light.
+
+            # Only `export_model` goes on to replace the selects, and needs them as one op.
+            target = current_target()
+            is_outlined = target.is_export and target.has_control_flow
+            return regions.record_cond(conditional, torch.where if is_outlined else self.select)
         if is_batched(pred) and torch.is_grad_enabled():
             conditional = conditional._replace(
-                true_fn=_within(GradientGate(pred), conditional.true_fn),
-                false_fn=_within(GradientGate(~pred), conditional.false_fn),
+                true_fn=_within(gradient_gate(pred), conditional.true_fn),
+                false_fn=_within(gradient_gate(~pred), conditional.false_fn),
             )
         return super().cond(conditional)
 

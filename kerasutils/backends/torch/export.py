@@ -7,12 +7,17 @@ from typing import Any
 
 import keras
 import torch
+from torch.export.passes import move_to_device_pass
+from torch.fx.traceback import preserve_node_meta
 
+from kerasutils.backends import onnx_graphs
 from kerasutils.backends.extras import require
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.portable import export
-from kerasutils.backends.torch import internals
-from kerasutils.backends.types import ExportJob, Tensor
+from kerasutils.backends.target import current_target, targeting
+from kerasutils.backends.torch import internals, regions
+from kerasutils.backends.torch.runtime import default_device
+from kerasutils.backends.types import ExportJob, Tensor, Writer
 
 
 class _Module(torch.nn.Module):
@@ -32,20 +37,37 @@ class _Module(torch.nn.Module):
 
 
 def _examples(job: ExportJob) -> list[Tensor]:
-    device = keras.ops.zeros(()).device
-    return [torch.tensor(x.example, device=device) for x in job.inputs]
+    return [torch.tensor(x.example, device=default_device()) for x in job.inputs]
 
 
 def _program(job: ExportJob, flat: bool = False) -> torch.export.ExportedProgram:
     examples, dynamic = _examples(job), torch.export.ShapesCollection()
     for example, x in zip(examples, job.inputs, strict=True):
-        dynamic[example] = dict.fromkeys(x.symbols, torch.export.Dim.DYNAMIC)
-    if flat:
-        module, inputs = _Module(lambda inputs: job.run_flat(*inputs)), examples
-    else:
-        module, inputs = _Module(lambda x: job.model(x, training=False)), job.pack(examples)
-    with internals.sizes_may_be_1(), torch.no_grad(), _no_input_specs(job.model):
-        return torch.export.export(module, (inputs,), dynamic_shapes=dynamic)
+        dynamic[example] = {axis: _dimension(x.bounds.get(axis)) for axis in x.symbols}
+
+    def run(inputs: Any) -> Any:
+        for tensor, x in zip(keras.tree.flatten(inputs), job.inputs, strict=True):
+            for axis, bounds in x.bounds.items():
+                internals.assume(tensor.shape[axis] % bounds.step == bounds.start % bounds.step)
+        return job.run_flat(*inputs) if flat else job.run(inputs)
+
+    inputs = examples if flat else job.pack(examples)
+    with (
+        internals.sizes_may_be_1(),
+        torch.no_grad(),
+        _no_input_specs(job.model),
+        preserve_node_meta(),
+    ):
+        program = torch.export.export(_Module(run), (inputs,), dynamic_shapes=dynamic)
+    if current_target().has_control_flow:
+        regions.outline(program.graph_module)
+    # Most nodes name their device, and every machine has a CPU.
+    return program if default_device().type == "cpu" else move_to_device_pass(program, "cpu")
+
+
+def _dimension(bounds: range | None) -> Any:
+    dynamic = torch.export.Dim.DYNAMIC
+    return dynamic if bounds is None else dynamic(min=bounds[0], max=bounds[-1])
 
 
 @contextlib.contextmanager
@@ -65,16 +87,26 @@ def write_program(job: ExportJob) -> None:
     torch.export.save(_program(job), job.path)
 
 
-def write_program_for_size_1(job: ExportJob) -> None:
+def write_program_with_fewer_guards(job: ExportJob) -> None:
+    """Drop the checks on sizes that the program does not need in order to be right."""
     program = _program(job)
-    internals.drop_layout_guards(program)
+    # Some ops rule out a size of 1 only to choose their strides.
+    internals.drop_guards(program, r" (!= [12]|> 1)$")
+    # Keras's "same" padding tests for a shortcut. The general way is right at every size.
+    internals.drop_guards(program, r"^\(max\(0, .* != ")
+    if any(node.target is torch.ops.higher_order.cond for node in program.graph.nodes):
+        # What a branch needs, such as a length that fits its kernel, is no limit on the other.
+        internals.drop_guards(program, r" >=? \d+$")
+        for symbol, bounds in program.range_constraints.items():
+            program.range_constraints[symbol] = type(bounds)(min(bounds.lower, 1), bounds.upper)
     torch.export.save(program, job.path)
 
 
 def write_onnx(job: ExportJob) -> None:
     require("onnxscript", "onnx")
     program = _program(job, flat=True)
-    _respell_for_onnx(program.graph_module)
+    for module in program.graph_module.modules():
+        _respell_for_onnx(module)
     with internals.sizes_may_be_1(), warnings.catch_warnings():
         warnings.simplefilter(
             "ignore", FutureWarning
@@ -82,7 +114,7 @@ def write_onnx(job: ExportJob) -> None:
         converted = torch.onnx.export(
             program, input_names=[x.name for x in job.inputs], verbose=False
         )
-    converted.save(job.path, external_data=False)
+    onnx_graphs.save(converted.model_proto, job)
 
 
 def _respell_for_onnx(module: torch.fx.GraphModule) -> None:
@@ -123,8 +155,44 @@ def write_traced_onnx(job: ExportJob) -> None:
             dynamic_axes={x.name: x.symbols for x in job.inputs},
             dynamo=False,
         )
+    onnx_graphs.save(require("onnx", "onnx").load(job.path), job)
+
+
+def _writer(name: str, write: Callable[[ExportJob], None], keeps_branches: bool) -> Writer:
+    def with_target(job: ExportJob) -> None:
+        with targeting(has_control_flow=keeps_branches):
+            write(job)
+
+    return Writer(name, with_target, keeps_branches, follows_one_size=True)
 
 
 class Export(export.Export):
-    torch_program = (write_program, write_program_for_size_1)
-    onnx = (write_onnx, write_traced_onnx)
+    torch_program = tuple(
+        _writer("torch.export", write, keeps_branches)
+        for keeps_branches in (True, False)
+        for write in (write_program, write_program_with_fewer_guards)
+    )
+    onnx = (
+        _writer("torch.onnx", write_onnx, keeps_branches=True),
+        _writer("torch.onnx", write_onnx, keeps_branches=False),
+        _writer("torch.onnx's tracer", write_traced_onnx, keeps_branches=False),
+    )
+    keeps_cudnn_ops = False
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        backends = torch.backends
+        kernels = (
+            backends.cuda.matmul,
+            backends.cudnn.conv,
+            backends.cudnn.rnn,
+            backends.mkldnn.matmul,
+        )
+        settings = [kernel.fp32_precision for kernel in kernels]
+        try:
+            for kernel in kernels:
+                kernel.fp32_precision = "ieee"
+            yield
+        finally:
+            for kernel, setting in zip(kernels, settings, strict=True):
+                kernel.fp32_precision = setting

@@ -9,13 +9,16 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 __all__ = [
-    "drop_layout_guards",
+    "assume",
+    "drop_guards",
     "fixed_size_error",
     "in_transform",
     "is_batched",
     "is_fake",
     "is_tracing",
     "sizes_may_be_1",
+    "write_count",
+    "writes_in_place",
 ]
 
 # What `torch.jit.is_tracing` calls, at a quarter of its cost. Every eager conditional pays it.
@@ -24,6 +27,9 @@ is_tracing = torch._C._is_tracing
 # Nothing public tells of `vmap`'s tensors, or that one of `torch.func`'s transforms is running.
 is_batched = torch._C._functorch.is_batchedtensor
 in_transform = torch._C._are_functorch_transforms_active
+
+# Tells `torch.export` a fact about sizes, which the program then checks. It has no public name.
+assume = torch._check
 
 
 def sizes_may_be_1() -> contextlib.AbstractContextManager:
@@ -40,6 +46,16 @@ def fixed_size_error() -> type[Exception]:
     return UserError
 
 
-def drop_layout_guards(program: torch.export.ExportedProgram) -> None:
-    """Drop the checks that a size is not 1, which some ops add only to choose their strides."""
-    program._guards_code = [g for g in program._guards_code if not re.search(r" (!= [12]|> 1)$", g)]
+def drop_guards(program: torch.export.ExportedProgram, pattern: str) -> None:
+    """Drop the checks on input sizes whose Python source matches `pattern`."""
+    program._guards_code = [code for code in program._guards_code if not re.search(pattern, code)]
+
+
+def write_count(x: torch.Tensor) -> int:
+    """Count the in-place ops on `x` and its views."""
+    return x._version
+
+
+def writes_in_place(op: object) -> bool:
+    """Whether the target of a graph's node changes one of its arguments."""
+    return hasattr(op, "_schema") and op._schema.is_mutable

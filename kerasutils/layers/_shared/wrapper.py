@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
+from kerasutils._control.coverage import caller_place
 from kerasutils._control.losses import losses_added_to
 from kerasutils._core.arguments import summarize
 from kerasutils.backends import owner_of
@@ -28,6 +29,8 @@ class Wrapper(keras.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.supports_masking = True
+        # Where an export says that an unverified branch of this layer is.
+        self._branch_place: str | None = caller_place()
         self._input_dtypes: tuple[str, ...] = ()
         self._mask_ranks: tuple[int | None, ...] = ()
 

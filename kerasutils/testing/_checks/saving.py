@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import difference, flat_arrays, tolerance_for
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.export import export_model
@@ -80,18 +81,33 @@ def export(case: Case) -> None:
     axes = unwrapped(
         [({0: None} if x.example.ndim else {}) | _open_axes(case, i) for i, x in enumerate(inputs)]
     )
-    missing = []
-    for format in (format.name for format in available_formats()):
+    batch = case.example.batch
+    others = [unwrapped(e.batch.arrays) for e in case.examples[1:] if _fits(batch, e.batch)]
+    untried: list[str] = []
+    for format in (format.name for format in available_formats() if format.is_checked):
         with tempfile.TemporaryDirectory() as folder, step(f"when it was exported as {format!r}"):
             try:
-                example = unwrapped(case.example.batch.arrays)
-                export_model(
-                    model, Path(folder, "model"), example, format=format, dynamic_axes=axes
-                )
+                untried += export_model(
+                    model,
+                    Path(folder, "model"),
+                    unwrapped(batch.arrays),
+                    format=format,
+                    dynamic_axes=axes,
+                    more_examples=others,
+                ).warnings
             except ImportError as error:
-                missing.append(f"{format!r} was not tried: {error}")
-    if missing:
-        raise Skip("; ".join(missing))
+                untried.append(f"{format!r} was not tried: {error}")
+    if untried:
+        raise Skip(" ".join(dict.fromkeys(untried)))
+
+
+def _fits(batch: Batch, other: Batch) -> bool:
+    """Whether an artifact made from `batch` takes `other` too."""
+    try:
+        batch.read_another(other.data, "more_examples")
+    except ValueError:
+        return False
+    return True
 
 
 def _open_axes(case: Case, position: int) -> dict[int, str]:

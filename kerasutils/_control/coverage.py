@@ -1,0 +1,83 @@
+"""Noting which branches are traced and which are taken, so that an export can say what it tried."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasutils._control.scope import RecordingScope
+from kerasutils.backends.keras_internals import current_scope
+
+_OUR_FOLDER = str(Path(__file__).parent.parent)
+
+
+class Site(NamedTuple):
+    """One branch of one conditional."""
+
+    layer: keras.Layer | None  # The innermost one, so that two layers of one class differ.
+    place: str  # The file and line.
+    label: str
+
+    def __str__(self) -> str:
+        owner = "" if self.layer is None else f" of the layer `{self.layer.name}`"
+        return f"{self.label}{owner} ({self.place})"
+
+
+class Coverage(NamedTuple):
+    traced: dict[Site, None]  # A set, in order.
+    taken: set[Site]
+    thread: int
+
+
+# Empty unless an export is running. A plain list, since every `smart_cond` looks at it.
+watchers: list[Coverage] = []
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Coverage]:
+    coverage = Coverage({}, set(), threading.get_ident())
+    watchers.append(coverage)
+    try:
+        yield coverage
+    finally:
+        watchers[:] = [other for other in watchers if other is not coverage]
+
+
+def note(site: Site, is_traced: bool) -> None:
+    """Note that a branch is about to be traced, or to be run for real."""
+    for coverage in list(watchers):
+        if coverage.thread == threading.get_ident():
+            if is_traced:
+                coverage.traced[site] = None
+            elif not isinstance(
+                current_scope(), RecordingScope
+            ):  # The branch around it may not run.
+                coverage.taken.add(site)
+
+
+def caller_place() -> str:
+    """Give the file and line of the nearest caller outside kerasutils."""
+    frames = (f for f in _frames() if not f.f_code.co_filename.startswith(_OUR_FOLDER))
+    return next(f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames)
+
+
+def site_here(label: str) -> Site | None:
+    owners: Iterator[Any] = (
+        frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_name == "call"
+    )
+    layer = next((owner for owner in owners if isinstance(owner, keras.Layer)), None)
+    # One of our own layers says where it was made, or None if no input can change its choice.
+    place = getattr(layer, "_branch_place", "")
+    return None if place is None else Site(layer, place or caller_place(), label)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

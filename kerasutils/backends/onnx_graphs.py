@@ -1,0 +1,58 @@
+"""Editing an ONNX file, whichever converter wrote it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kerasutils.backends.extras import require
+from kerasutils.backends.types import ExportJob
+
+
+def graphs_in(graph: Any) -> Iterator[Any]:
+    """Give `graph`, and the branches and loop bodies inside it at any depth."""
+    yield graph
+    for node in graph.node:
+        for field in node.attribute:
+            if field.HasField("g"):
+                yield from graphs_in(field.g)
+
+
+def replace_nodes(model: Any, steps_for: Callable[[Any], list[Any]]) -> None:
+    """Replace each node, at any depth, by `steps_for(node)`, unless that is empty."""
+    for graph in list(graphs_in(model.graph)):
+        for position, node in reversed(list(enumerate(graph.node))):
+            if steps := steps_for(node):
+                del graph.node[position]
+                for step in reversed(steps):
+                    graph.node.insert(position, step)
+
+
+def save(model: Any, job: ExportJob) -> None:
+    """Write one file, with the job's names and input dtypes, so that every backend's is alike."""
+    helper, graph = require("onnx", "onnx").helper, model.graph
+    names = [*(x.name for x in job.inputs), *job.output_names]
+    _rename(graph, {name: f"{name}/inner" for name in names})
+    for port, x in zip(graph.input, job.inputs, strict=True):
+        # JAX narrows 64-bit inputs, so the file converts what its caller gives.
+        tensor_type = port.type.tensor_type
+        given = helper.np_dtype_to_tensor_dtype(x.example.dtype)
+        if given == tensor_type.elem_type:
+            _rename(graph, {port.name: x.name})
+        else:
+            graph.node.insert(
+                0, helper.make_node("Cast", [x.name], [port.name], to=tensor_type.elem_type)
+            )
+            port.name, tensor_type.elem_type = x.name, given
+    for port, name in zip(graph.output, job.output_names, strict=True):
+        graph.node.append(helper.make_node("Identity", [port.name], [name]))
+        port.name = name
+    # The converters' own writers would put large weights in a second file.
+    job.path.write_bytes(model.SerializeToString())
+
+
+def _rename(outermost: Any, names: dict[str, str]) -> None:
+    for graph in graphs_in(outermost):
+        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+            value.name = names.get(value.name, value.name)
+        for node in graph.node:
+            for tensors in (node.input, node.output):
+                tensors[:] = [names.get(name, name) for name in tensors]

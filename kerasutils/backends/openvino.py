@@ -1,0 +1,55 @@
+"""Writing OpenVINO's format, which every backend reaches through ONNX."""
+
+import functools
+from typing import Any
+
+from kerasutils.backends.extras import require
+from kerasutils.backends.onnx_graphs import graphs_in, replace_nodes
+from kerasutils.backends.types import ExportJob, Writer
+
+
+def through_onnx(writers: tuple[Writer, ...]) -> tuple[Writer, ...]:
+    return tuple(
+        each._replace(name=f"{each.name} and OpenVINO", write=functools.partial(_write, each))
+        for each in writers
+    )
+
+
+def _write(onnx_writer: Writer, job: ExportJob) -> None:
+    openvino, source = require("openvino", "openvino"), job.path.with_suffix(".onnx")
+    onnx_writer.write(job._replace(path=source))
+    model = require("onnx", "onnx").load(source)
+    _check_indices(model)
+    converted = openvino.Core().read_model(model.SerializeToString())
+    openvino.save_model(converted, job.path, compress_to_fp16=False)
+
+
+def _check_indices(model: Any) -> None:
+    """Make an index past the end fail, as in onnxruntime. OpenVINO would give zeros for it."""
+    onnx = require("onnx", "onnx")
+    graphs, node_of = list(graphs_in(model.graph)), onnx.helper.make_node
+    constants = {x.name for graph in graphs for x in graph.initializer}
+    constants |= {n.output[0] for graph in graphs for n in graph.node if n.op_type == "Constant"}
+
+    def steps_for(node: Any) -> list[Any]:
+        if node.op_type != "Gather" or node.input[1] in constants:
+            return []
+        (x, indices), steps = node.input, list[Any]()
+        axis = next((field.i for field in node.attribute if field.name == "axis"), 0)
+
+        def op(kind: str, *inputs: str, **attributes: Any) -> str:
+            steps.append(
+                node_of(kind, inputs, [f"{node.output[0]}_check{len(steps)}"], **attributes)
+            )
+            return steps[-1].output[0]
+
+        size = op("Gather", op("Shape", x), op("Constant", value_int=axis))
+        largest = op("ReduceMax", op("Cast", indices, to=onnx.TensorProto.INT64), keepdims=0)
+        excess = op("Cast", op("GreaterOrEqual", largest, size), to=onnx.TensorProto.INT64)
+        # With an axis more, since OpenVINO skips the check of a reshape to one axis.
+        front = op("Constant", value_ints=[0])
+        row = op("Unsqueeze", indices, front)
+        checked = op("Squeeze", op("Reshape", row, op("Add", op("Shape", row), excess)), front)
+        return [*steps, node_of("Gather", [x, checked], node.output, axis=axis)]
+
+    replace_nodes(model, steps_for)

@@ -1,0 +1,159 @@
+"""Control flow in an exported program.
+
+`torch.cond` refuses Keras layers, and wants every tensor that a branch reads as an argument. So a
+conditional is first recorded as two branches and a select, which is already right, with each op
+marked by the region that it lies in. `outline` then moves each region into a graph of its own.
+"""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import keras
+import torch
+from torch import Tensor, fx
+from torch.fx.traceback import annotate
+
+from kerasutils.backends.torch import internals
+from kerasutils.backends.torch.boundary import Boundary
+from kerasutils.backends.types import Conditional, Outcome
+
+_KEY = "kerasutils"
+_numbers = itertools.count()
+# The regions around the op being recorded, outermost first, each as (number, role).
+_path: ContextVar[tuple[tuple[int, str], ...]] = ContextVar("path", default=())
+
+
+@contextlib.contextmanager
+def _region(number: int, role: str) -> Iterator[None]:
+    token = _path.set((*_path.get(), (number, role)))
+    try:
+        with annotate({_KEY: _path.get()}):
+            yield
+    finally:
+        _path.reset(token)
+
+
+def _fresh(x: Tensor) -> Tensor:
+    """An output of a branch may share no memory with an input, and has one layout."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def record_cond(conditional: Conditional, select: Callable[..., Tensor]) -> Outcome:
+    number = next(_numbers)
+
+    def run(role: str, function: Callable[[], Outcome]) -> tuple[Outcome, dict]:
+        # The branch works on copies, so that `x += 1` there does not reach the other branch.
+        boundary = Boundary(lambda x: x.clone() if internals.is_fake(x) else x)
+        with _region(number, role), boundary:
+            outcome = function()
+        return outcome, boundary.written()
+
+    true, true_writes = run("true", conditional.true_fn)
+    false, false_writes = run("false", conditional.false_fn)
+    conditional.check(true.result, false.result)
+    effects, written = list(true.effects | false.effects), true_writes | false_writes
+
+    def outputs(role: str, outcome: Outcome, other: Outcome, writes: dict) -> list[Tensor]:
+        with _region(number, role):
+            flat = [x for x in keras.tree.flatten(outcome.result) if x is not None]
+            flat += [*outcome.carried(effects, other), *(x for x, _ in written.values())]
+            return [_fresh(writes.get(id(x), (x, x))[1]) for x in flat]
+
+    pairs = outputs("true", true, false, true_writes), outputs("false", false, true, false_writes)
+    with _region(number, "select"):
+        chosen = iter([select(conditional.pred, a, b) for a, b in zip(*pairs, strict=True)])
+    result = keras.tree.map_structure(lambda x: None if x is None else next(chosen), true.result)
+    outcome = Outcome(result, {effect: next(chosen) for effect in effects})
+    for x, _ in written.values():  # As under a plain `if`, the taken branch's write lasts.
+        x.copy_(next(chosen))
+    return outcome
+
+
+def outline(module: fx.GraphModule) -> None:
+    """Turn each recorded conditional of `module` into a `cond` op, in place."""
+    numbers = {number for node in module.graph.nodes for number, _ in _path_of(node)}
+    for number in sorted(numbers, reverse=True):  # Inner ones have higher numbers.
+        regions: dict[str, list[fx.Node]] = {"true": [], "false": [], "select": []}
+        for node in module.graph.nodes:
+            if (path := _path_of(node)) and path[-1][0] == number:
+                regions[path[-1][1]].append(node)
+                _set_path(node, path[:-1])
+        if regions["select"]:
+            _outline_cond(module, number, regions)
+    module.recompile()
+
+
+def _path_of(node: fx.Node) -> tuple:
+    is_op = node.op in ("call_function", "get_attr")
+    return node.meta.get("custom", {}).get(_KEY, ()) if is_op else ()
+
+
+def _set_path(node: fx.Node, path: tuple) -> None:
+    node.meta["custom"] = {_KEY: path} if path else {}
+
+
+def _outline_cond(module: fx.GraphModule, number: int, regions: dict[str, list[fx.Node]]) -> None:
+    selects = [node for node in regions["select"] if node.target is torch.ops.aten.where.self]
+    sides = [_own_nodes(regions[role]) for role in ("true", "false")]
+    operands = _read_from_outside([*sides[0], *sides[1]])
+    graph, first = module.graph, selects[0]
+    with graph.inserting_before(first):
+        branches = [
+            _subgraph(module, f"branch_{number}_{i}", nodes, operands, [n.args[i] for n in selects])
+            for i, nodes in enumerate(sides, start=1)
+        ]
+        cond = graph.call_function(
+            torch.ops.higher_order.cond, (first.args[0], *branches, tuple(operands))
+        )
+    _replace(selects, cond, branches, [*sides[0], *sides[1]])
+
+
+def _own_nodes(nodes: list[fx.Node]) -> list[fx.Node]:
+    """Drop needless copies, and leave outside the sizes that later code may share."""
+    writes = any(internals.writes_in_place(node.target) for node in nodes)
+    own: dict[fx.Node, None] = {}
+    for node in nodes:
+        is_from_outside = not any(source in own for source in node.all_input_nodes)
+        is_copy = node.target is torch.ops.aten.clone.default and not node.kwargs
+        if is_from_outside and is_copy and not writes:
+            node.replace_all_uses_with(node.args[0])
+            node.graph.erase_node(node)
+        elif not (is_from_outside and isinstance(node.meta.get("val"), torch.SymInt)):
+            own[node] = None
+    return list(own)
+
+
+def _read_from_outside(nodes: list[fx.Node]) -> list[fx.Node]:
+    inside = set(nodes)
+    return list(dict.fromkeys(x for n in nodes for x in n.all_input_nodes if x not in inside))
+
+
+def _subgraph(
+    module: fx.GraphModule, name: str, nodes: list[fx.Node], inputs: list[fx.Node], outputs: Any
+) -> fx.Node:
+    """Copy `nodes` into a new submodule, and give the node that refers to it."""
+    graph, copies = fx.Graph(), {}
+    for x in inputs:
+        copies[x] = graph.placeholder(x.name)
+        copies[x].meta["val"] = x.meta["val"]
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        _set_path(copies[node], ())
+    graph.output(fx.map_arg(tuple(outputs), copies.__getitem__))
+    module.add_submodule(name, fx.GraphModule(module, graph))
+    return module.graph.get_attr(name)
+
+
+def _replace(results: list[fx.Node], op: fx.Node, parts: list[fx.Node], old: list[fx.Node]) -> None:
+    """Make `results` read the outputs of `op`. They keep their names, which the program lists."""
+    op.meta = {**results[0].meta, "val": tuple(node.meta["val"] for node in results)}
+    for part in parts:
+        _set_path(part, _path_of(op))
+    for position, node in enumerate(results):
+        node.target, node.args, node.kwargs = operator.getitem, (op, position), {}
+    for node in reversed(old):
+        op.graph.erase_node(node)

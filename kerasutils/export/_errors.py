@@ -1,0 +1,40 @@
+"""Saying why a converter failed."""
+
+import re
+
+_ADVICE = {
+    r"TracerBoolConversion|as a Python `bool`|guard on data-dependent": (
+        "A Python `if` or `while` needs the value of a tensor: use `smart_cond` there."
+    ),
+    r"InconclusiveDimension|ncompatible shapes|Cannot concatenate": (
+        "If the model takes only some sizes, such as multiples of 32, declare them in `sizes`. To "
+        "branch on a size, compare `dim_size` in `smart_cond`."
+    ),
+    r"specialized it to be a constant": (
+        "A layer uses a dynamic size as a Python number. Read it with `shape_list` or `dim_size`, "
+        "or fix that axis by naming it None in `dynamic_axes`."
+    ),
+}
+_WRAPPER_LINES = r"Exception encountered when|Arguments received by|The error above occurred|  • "
+
+
+def conversion_failure(format: str, error: BaseException) -> ValueError:
+    """Give the converter's own words, with advice only if they show what to do."""
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    # Wrappers add their own boilerplate, so the first error to be raised goes first.
+    reasons = dict.fromkeys(map(_reason, (causes[-1], error)))
+    said = "\n".join(reasons)
+    evidence = " ".join(f"{type(cause).__name__} {cause}" for cause in causes)
+    advice = [text for sign, text in _ADVICE.items() if re.search(sign, evidence)]
+    start = f"The model could not be converted to {format!r}."
+    return ValueError(" ".join([start, *advice, f"The converter said:\n{said}"]))
+
+
+def _reason(error: BaseException) -> str:
+    lines = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).splitlines()
+    text = "\n".join(line for line in lines if line and not re.match(_WRAPPER_LINES, line))
+    # Some converters put a whole graph first, and the reason last.
+    text = text if len(text) < 2000 else f"{text[:1000]} ... {text[-1000:]}"
+    return f"{type(error).__name__}: {text}"
