@@ -23,7 +23,9 @@ from kerasutils.utils import (
     shape_list,
     smart_case,
     smart_cond,
+    smart_scan,
     smart_switch,
+    smart_while,
     split_dim,
 )
 
@@ -49,7 +51,9 @@ __all__ = [
     "shape_list",
     "smart_case",
     "smart_cond",
+    "smart_scan",
     "smart_switch",
+    "smart_while",
     "sparse",
     "split_dim",
     "torchlike",

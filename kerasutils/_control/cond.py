@@ -22,8 +22,7 @@ class Branch:
         self._site = coverage.site_here(label) if coverage.watchers and is_users else None
 
     def run(self, is_traced: bool = False) -> Any:
-        if self._site is not None:
-            coverage.note(self._site, is_traced)
+        coverage.note(self._site, is_traced)
         return self._function()
 
 

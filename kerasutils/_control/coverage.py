@@ -3,7 +3,8 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -14,14 +15,16 @@ from kerasutils._control.scope import RecordingScope
 from kerasutils.backends.keras_internals import current_scope
 
 _OUR_FOLDER = str(Path(__file__).parent.parent)
+_STEP_COUNTS = 3
 
 
 class Site(NamedTuple):
-    """One branch of one conditional."""
+    """One branch of one conditional, or the body of one loop."""
 
     layer: keras.Layer | None  # The innermost one, so that two layers of one class differ.
     place: str  # The file and line.
     label: str
+    steps: int | None = None  # For a loop that has ended, how many steps it took.
 
     def __str__(self) -> str:
         owner = "" if self.layer is None else f" of the layer `{self.layer.name}`"
@@ -48,8 +51,10 @@ def watching() -> Iterator[Coverage]:
         watchers[:] = [other for other in watchers if other is not coverage]
 
 
-def note(site: Site, is_traced: bool) -> None:
+def note(site: Site | None, is_traced: bool) -> None:
     """Note that a branch is about to be traced, or to be run for real."""
+    if site is None:
+        return
     for coverage in list(watchers):
         if coverage.thread == threading.get_ident():
             if is_traced:
@@ -58,6 +63,18 @@ def note(site: Site, is_traced: bool) -> None:
                 current_scope(), RecordingScope
             ):  # The branch around it may not run.
                 coverage.taken.add(site)
+
+
+def note_steps(site: Site | None, steps: int) -> None:
+    if site is not None:
+        note(site._replace(steps=steps), is_traced=False)
+        note(site if steps else None, is_traced=False)
+
+
+def is_covered(traced: Iterable[Site], taken: set[Site]) -> bool:
+    """Whether every branch was taken, and every loop ran for several different numbers of steps."""
+    counts = Counter(site._replace(steps=None) for site in taken if site.steps is not None)
+    return all(site in taken and counts.get(site, _STEP_COUNTS) >= _STEP_COUNTS for site in traced)
 
 
 def caller_place() -> str:

@@ -6,7 +6,7 @@ loop or a router passes those tensors through its own op, and `apply` then makes
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -40,8 +40,14 @@ class Write:
     def __hash__(self) -> int:
         return id(self.variable)
 
+    def __repr__(self) -> str:
+        return f"a write to `{self.variable.path}`"
+
     def neutral(self, outcome: Outcome, other: Outcome) -> Tensor:
         return exact_value(self.variable)
+
+    def after_step(self, outcome: Outcome, before: Outcome) -> Tensor:
+        return outcome.effects.get(self, before.effects[self])
 
     def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
         if current_scope() is None:  # Inside a scope, the write is only recorded once more.
@@ -71,6 +77,9 @@ class Mask:
                 sizes[axis] = own
         return ops.ones(sizes, "bool")
 
+    def after_step(self, outcome: Outcome, before: Outcome) -> Tensor:
+        return outcome.carried([self], before)[0]
+
     def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
         set_mask(outputs[self.position], value)
 
@@ -82,13 +91,30 @@ class Loss:
     def neutral(self, outcome: Outcome, other: Outcome) -> Tensor:
         return ops.zeros((), keras.config.floatx())
 
+    def after_step(self, outcome: Outcome, before: Outcome) -> Tensor:
+        return before.effects[self] + outcome.carried([self], before)[0]
+
     def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
         report_loss(value)
 
 
-def record(function: Callable[[], Any]) -> Outcome:
-    """Run `function`, which is being traced, and hold back its effects."""
-    with RecordingScope() as scope, masks_restored(function), call_context_restored():
+def record(
+    function: Callable[[], Any],
+    carried: Mapping[Effect, Tensor] | None = None,
+    inputs: Sequence[Tensor] = (),
+) -> Outcome:
+    """Run `function`, which is being traced, and hold back its effects.
+
+    A loop passes what earlier steps have `carried` here: the variables' values, and the masks of
+    the flat `inputs`. With that given, no write is made in place.
+    """
+    scope = RecordingScope(holds_writes=carried is not None)
+    for effect, value in (carried or {}).items():
+        if isinstance(effect, Write):
+            scope.state_mapping[id(effect.variable)] = value
+        elif isinstance(effect, Mask):
+            effect.apply(value, list(inputs))
+    with scope, masks_restored(function), call_context_restored():
         result = function()
         leaves = keras.tree.flatten(result)
         masks = list(map(get_mask, leaves))
@@ -107,9 +133,14 @@ def record(function: Callable[[], Any]) -> Outcome:
 
 def apply(outcome: Outcome) -> Any:
     """Make the effects of `outcome` happen, and give its result."""
-    if current_scope() is None or not in_shape_inference():
-        initialize_deferred_variables()
+    initialize_variables()
     outputs = keras.tree.flatten(outcome.result)
     for effect, value in outcome.effects.items():
         effect.apply(value, outputs)
     return outcome.result
+
+
+def initialize_variables() -> None:
+    """Give values to the weights of the layers that recorded code has built."""
+    if current_scope() is None or not in_shape_inference():
+        initialize_deferred_variables()

@@ -37,10 +37,10 @@ def total_loss(scope: RecordingScope) -> Tensor:
     """Sum the losses that a branch added, to be carried out of it."""
     if _collector.layer is None:
         raise ValueError(
-            "`add_loss` was called, directly or by an activity regularizer, in a branch that is "
-            "chosen at run time. Keras would count that loss even when the branch is not taken. "
-            "Make the branch a layer and run it with `kerasutils.layers.Cond`, or return the loss "
-            "from both branches and call `add_loss` once, outside."
+            "`add_loss` was called, directly or by an activity regularizer, in a run-time branch "
+            "or a traced loop. Keras would count that loss once, however often the code runs. Make "
+            "the code a layer and run it with `kerasutils.layers.Cond` or `Repeat`, or return the "
+            "loss with its other results and call `add_loss` once, outside."
         )
     if scope.root is not None:
         _kept_alive.setdefault(scope.root, []).extend(scope.losses)

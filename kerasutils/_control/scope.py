@@ -14,18 +14,20 @@ _CREATED_IN_SCOPE = "create a variable while in a stateless scope"  # From Keras
 class RecordingScope(keras.StatelessScope):
     """Holds back traced code's writes and losses, while reads see the enclosing scope's values."""
 
-    def __init__(self) -> None:
+    def __init__(self, holds_writes: bool = False) -> None:
         outer = current_scope()
         collect_losses = outer is None or outer.collect_losses
         super().__init__(collect_losses=collect_losses, initialize_variables=False)
         self._outer = outer
         # The scope of Keras's or the user's own that all the enclosing branches lie in, if any.
         self.root: Any = outer.root if isinstance(outer, RecordingScope) else outer
+        # Whether even a write that the framework could make conditional by itself is held back.
+        self.holds_writes: bool = holds_writes or getattr(outer, "holds_writes", outer is not None)
         self.written: dict[int, keras.Variable] = {}
 
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         variable, value = update
-        if self.root is None and backend.control.writes_inside_branch(variable):
+        if not self.holds_writes and backend.control.writes_inside_branch(variable):
             self._initialize(variable)
             with no_scope():
                 variable.assign(value)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kerasutils.backends.portable.control import Control
     from kerasutils.backends.portable.export import Export
     from kerasutils.backends.portable.harness import Harness
+    from kerasutils.backends.portable.loops import Loops
     from kerasutils.backends.portable.runtime import Runtime
     from kerasutils.backends.portable.sizes import Sizes
     from kerasutils.backends.portable.sparse import Sparse
@@ -47,6 +48,7 @@ class Backend:
     runtime: "Runtime" = _part()
     sizes: "Sizes" = _part()
     control: "Control" = _part()
+    loops: "Loops" = _part()
     export: "Export" = _part()
     sparse: "Sparse" = _part()
     harness: "Harness" = _part()

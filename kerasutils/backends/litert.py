@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from kerasutils.backends import saved_model
+from kerasutils.backends.target import targeting
 from kerasutils.backends.types import ExportJob
 
 
@@ -17,7 +18,8 @@ def write(job: ExportJob, flat_model: Any) -> None:
         return dict(zip(job.output_names, flat_model(*inputs), strict=True))
 
     signature = saved_model.signature(job.inputs)
-    concrete = tf.function(serve, autograph=False).get_concrete_function(*signature)
+    with targeting(has_tensor_lists=False):  # LiteRT has them only for elements of fixed size.
+        concrete = tf.function(serve, autograph=False).get_concrete_function(*signature)
     # The converter names inputs and outputs only if it is given an object that owns the variables.
     module = tf.Module()
     module.weights = list(concrete.variables)

@@ -10,6 +10,7 @@ class Target(NamedTuple):
     is_export: bool = False
     is_onnx: bool = False
     has_control_flow: bool = True
+    has_tensor_lists: bool = True
 
 
 _current = ContextVar("target", default=Target())  # noqa: B039  (A `Target` is immutable.)

@@ -41,6 +41,9 @@ class Effect(Protocol):
     def neutral(self, outcome: "Outcome", other: "Outcome") -> Tensor:
         """Give the tensor that says "this did not happen" for `outcome`, when `other` has it."""
 
+    def after_step(self, outcome: "Outcome", before: "Outcome") -> Tensor:
+        """Give the tensor that a loop carries on, from a step's outcome and its start."""
+
     def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
         """Make the effect happen, outside the traced code that gave the flat `outputs`."""
 

@@ -4,7 +4,7 @@ import re
 
 _ADVICE = {
     r"TracerBoolConversion|as a Python `bool`|guard on data-dependent": (
-        "A Python `if` or `while` needs the value of a tensor: use `smart_cond` there."
+        "A Python `if` or `while` needs the value of a tensor: use `smart_cond` or `smart_while`."
     ),
     r"InconclusiveDimension|ncompatible shapes|Cannot concatenate": (
         "If the model takes only some sizes, such as multiples of 32, declare them in `sizes`. To "

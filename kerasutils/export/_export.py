@@ -113,7 +113,7 @@ def _check_arguments(model: Any, more_examples: Any, rtol: Any) -> None:
         raise TypeError(f"`more_examples` must be a list. Received: {summarize(more_examples)}.")
     if rtol is not None and (isinstance(rtol, bool) or not isinstance(rtol, numbers.Real)):
         raise TypeError(f"`rtol` must be a float. Received: {summarize(rtol)}.")
-    if rtol is not None and not 0 <= rtol < float("inf"):
+    if rtol is not None and not 0 <= float(rtol) < float("inf"):
         raise ValueError(f"`rtol` must be finite and not negative. Received: {rtol}.")
 
 

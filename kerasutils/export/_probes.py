@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from kerasutils._control.coverage import Site
+from kerasutils._control.coverage import Site, is_covered
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils.export._live import Answer, LiveModel, State
 
@@ -23,7 +23,7 @@ def _shuffled(x: np.ndarray, seed: int) -> np.ndarray:
 # This many sizes in a row meet every remainder of a stride or a window of up to that size.
 _RUN, _BATCH_RUN = 16, 8
 _MAX_ELEMENTS = 2**22  # No probe is grown past this, unless the example nearly is.
-_VARIATIONS = {
+_VARIATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "negated": lambda x: -x,
     "made positive": np.abs,
     "made negative": lambda x: -np.abs(x),
@@ -70,13 +70,13 @@ class Prober:
                 self._add({axis: size})
 
     def add_variations(self, wanted: Iterable[Site]) -> None:
-        """Change the example's values, and keep each change that takes a branch not yet taken."""
+        """Change the example's values, and keep each change that takes a new path."""
         by_size = sorted(self.probes, key=lambda probe: sum(x.size for x in probe.batch.arrays))
         for probe in (by_size[0], by_size[-1]):  # A quick answer may not tell of every branch.
             if probe.resized and set(wanted) - self.branches:
                 probe.answer.branches.update(self._live.answer(probe.batch).branches)
         for name, change in _VARIATIONS.items():
-            if not (missing := set(wanted) - self.branches):
+            if is_covered(wanted, self.branches):
                 return
             arrays = [
                 np.asarray(change(x)).astype(x.dtype) if x.dtype.kind in "fiV" else x
@@ -85,7 +85,7 @@ class Prober:
             batch = self.example._replace(arrays=arrays)
             with contextlib.suppress(Exception):  # The changed values may not be valid input.
                 answer = self._live.answer(batch)
-                if answer.branches & missing and self._is_sound(answer):
+                if answer.branches - self.branches and self._is_sound(answer):
                     self.probes.append(Probe(f"on the example {name}", batch, answer, {}))
 
     def run_in_sequence(self) -> None:

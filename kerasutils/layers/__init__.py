@@ -3,8 +3,17 @@
 from kerasutils.layers._cond import Cond
 from kerasutils.layers._graph_attention import GraphAttention
 from kerasutils.layers._graph_conv import GraphConv
+from kerasutils.layers._repeat import Repeat
 from kerasutils.layers._stochastic_depth import StochasticDepth
 from kerasutils.layers._warmup_gate import WarmupGate
 from kerasutils.layers._windowed import Windowed
 
-__all__ = ["Cond", "GraphAttention", "GraphConv", "StochasticDepth", "WarmupGate", "Windowed"]
+__all__ = [
+    "Cond",
+    "GraphAttention",
+    "GraphConv",
+    "Repeat",
+    "StochasticDepth",
+    "WarmupGate",
+    "Windowed",
+]

@@ -349,3 +349,10 @@ def test_in_place_ops_are_seen(torch):
     x[:1].add_(1)
     assert (before, write_count(x)) == (0, 1)
     assert [writes_in_place(op) for op in (aten.add_.Tensor, aten.add.Tensor, len)] == [1, 0, 0]
+
+
+def test_xla_updates_one_slice(tf):
+    from kerasutils.backends.tensorflow.internals import update_slice
+
+    update = tf.function(update_slice, jit_compile=True, autograph=False)
+    assert update(tf.zeros((2, 1)), tf.constant(1), tf.ones(1)).numpy().tolist() == [[0], [1]]

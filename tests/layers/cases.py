@@ -25,6 +25,7 @@ CASES = [
     ),
     (lambda: layers.StochasticDepth(block(), 0.3), X, {"dynamic_axes": [1]}),
     (lambda: layers.WarmupGate(block(), 2), X, {"dynamic_axes": [1]}),
+    (lambda: layers.Repeat(block(), 3, tolerance=0.01), X, {"dynamic_axes": [1]}),
     (lambda: layers.Windowed(block(), 4), X, {"dynamic_axes": [1]}),
     (
         lambda: layers.GraphConv(2, "tanh", kernel_regularizer="l2"),

@@ -242,6 +242,7 @@ WRAP = {
     "StochasticDepth": lambda layer: layers.StochasticDepth(layer, 0.5),
     "WarmupGate": lambda layer: layers.WarmupGate(layer, 0),
     "Windowed": lambda layer: layers.Windowed(layer, 2),
+    "Repeat": lambda layer: layers.Repeat(layer, 2, tolerance=1e-9),
 }
 
 

@@ -48,10 +48,11 @@ WRAPPERS = {
     "Cond on data": lambda make, x: layers.Cond(make())(x, pred=ops.mean(x) > -0.05),
     "StochasticDepth": lambda make, x: layers.StochasticDepth(make(), 0.4, seed=1)(x),
     "WarmupGate": lambda make, x: layers.WarmupGate(make(), 2)(x),
+    "Repeat": lambda make, x: layers.Repeat(make(), 3, tolerance=0.5)(x),
     "Windowed": lambda make, x: layers.Windowed(make(), 4)(x),
 }
 USUAL = [("Cond", "attention"), ("Cond on data", "dense"), ("StochasticDepth", "nested")]
-USUAL += [("WarmupGate", "convolution"), ("StochasticDepth", "norms")]
+USUAL += [("WarmupGate", "convolution"), ("StochasticDepth", "norms"), ("Repeat", "dense")]
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")

@@ -1,6 +1,5 @@
 """`lax.cond` for branches whose effects are not known until both have been traced."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import jaxpr_as_fun
 
+from kerasutils.backends import backend
 from kerasutils.backends.jax import folding
 from kerasutils.backends.portable import control
 from kerasutils.backends.target import current_target
@@ -44,7 +44,7 @@ class Control(control.Control):
             outputs = [x for x in keras.tree.flatten(outcome.result) if x is not None]
             return outputs + outcome.carried(effects, other.specs)
 
-        with jax.named_scope(conditional.name) if conditional.name else contextlib.nullcontext():
+        with backend.runtime.name_scope(conditional.name):
             flat = jax.lax.cond(
                 conditional.pred, lambda: complete(true, false), lambda: complete(false, true)
             )

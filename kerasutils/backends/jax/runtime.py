@@ -16,3 +16,6 @@ class Runtime(runtime.Runtime):
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         return jax.ensure_compile_time_eval()
+
+    def name_scope(self, name: str | None) -> contextlib.AbstractContextManager:
+        return jax.named_scope(name) if name else contextlib.nullcontext()

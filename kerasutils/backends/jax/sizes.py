@@ -49,6 +49,9 @@ class Sizes(sizes.Sizes):
         fits = jnp.asarray(size) <= jnp.asarray(x.shape[axis])
         return _first(x, axis, size, fits, "Cannot crop an axis of size {0} to {1}.")
 
+    def zeros(self, sizes: list[Size], like: Tensor) -> Tensor:
+        return jax.lax.full(sizes, 0, like.dtype)
+
 
 def _first(x: Tensor, axis: int, count: Size, fits: Tensor, message: str) -> Tensor:
     """Take the first `count` entries of `axis`, and fail at run time unless `fits`."""

@@ -4,6 +4,7 @@ import functools
 
 import jax
 
+from kerasutils.backends import backend
 from kerasutils.backends.portable import torchlike
 from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Tensor
@@ -24,5 +25,4 @@ class Torchlike(torchlike.Torchlike):
         return locate(x, axis, keepdims, largest)
 
     def freezes_state(self) -> bool:
-        # While JAX traces, even an op on a constant gives a tracer.
-        return isinstance(jax.lax.neg(1.0), jax.core.Tracer)
+        return backend.loops.is_tracing()

@@ -43,3 +43,7 @@ class Runtime:
     def plain_python(self, function: Function) -> Function:
         """Mark `function` so that the framework calls it as written, without rewriting it."""
         return function
+
+    def name_scope(self, name: str | None) -> contextlib.AbstractContextManager:
+        """Make a context whose ops carry `name` in the graph. Weights keep their paths."""
+        return contextlib.nullcontext()

@@ -42,3 +42,13 @@ class Sizes:
     def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
         """Shorten `axis` to `size`, and fail at run time if it is shorter already."""
         return x[(slice(None),) * axis + (slice(size),)]
+
+    def zeros(self, sizes: list[Size], like: Tensor) -> Tensor:
+        return ops.zeros(sizes, like.dtype)
+
+    def transpose(self, x: Tensor, order: list[int]) -> Tensor:
+        return ops.transpose(x, order)
+
+    def flip(self, x: Tensor) -> Tensor:
+        """Reverse axis 0."""
+        return ops.flip(x, 0)

@@ -67,3 +67,13 @@ def opaque(x: tf.Tensor) -> tf.Tensor:
     (y,) = xla.optimization_barrier(x)
     y.set_shape(x.shape)
     return y
+
+
+def update_slice(stack: tf.Tensor, index: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    """Give `stack` with `value` at `index`, with the one op that XLA is sure to do in place."""
+    from tensorflow.compiler.tf2xla.python import xla
+
+    start = tf.stack([index, *[0] * value.shape.rank])
+    updated = xla.dynamic_update_slice(stack, value[None], start)
+    updated.set_shape(stack.shape)
+    return updated

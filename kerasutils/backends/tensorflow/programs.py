@@ -71,7 +71,7 @@ class Program:
     @property
     def captures(self) -> list[Tensor]:
         """The tensors from outside that the function reads."""
-        return self.graph.external_captures
+        return list(self.graph.external_captures)
 
     def __call__(self, arguments: Sequence[Tensor], captures: Sequence[Tensor]) -> list[Tensor]:
         return self._copy(
@@ -133,6 +133,10 @@ class Program:
         # `IdentityN` marks a custom gradient, which is tied to the tensors of this very graph.
         is_plain = self._kinds.isdisjoint(["While", "StatelessWhile", "IdentityN"])
         return is_plain and all(x.shape.is_fully_defined() for x in tensors)
+
+    @property
+    def suits_native_scan(self) -> bool:
+        return self.has_native_gradient and not any(k.endswith(("If", "Case")) for k in self._kinds)
 
     @functools.cached_property
     def _kinds(self) -> set[str]:

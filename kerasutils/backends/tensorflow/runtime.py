@@ -36,3 +36,6 @@ class Runtime(runtime.Runtime):
 
     def plain_python(self, function: Function) -> Function:
         return internals.skip_autograph(function)
+
+    def name_scope(self, name: str | None) -> contextlib.AbstractContextManager:
+        return tf.name_scope(name) if name else contextlib.nullcontext()

@@ -42,3 +42,8 @@ class Sizes(sizes.Sizes):
         cropped = tf.slice(x, [0] * len(sizes), sizes)
         cropped.set_shape([s if self.is_fixed(s) and s >= 0 else None for s in sizes])
         return cropped
+
+    def zeros(self, sizes: list[Size], like: Tensor) -> Tensor:
+        zeros = tf.zeros(sizes, like.dtype)
+        zeros.set_shape([size if self.is_fixed(size) else None for size in sizes])
+        return zeros

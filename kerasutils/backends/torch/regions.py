@@ -3,12 +3,14 @@
 `torch.cond` refuses Keras layers, and wants every tensor that a branch reads as an argument. So a
 conditional is first recorded as two branches and a select, which is already right, with each op
 marked by the region that it lies in. `outline` then moves each region into a graph of its own.
+A loop is recorded in the same way, as one step.
 """
 
+import collections
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -42,12 +44,45 @@ def _fresh(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def _on_copies() -> Boundary:
+    return Boundary(lambda x: x.clone() if internals.is_fake(x) else x)
+
+
+def record_unused(function: Callable[[list[Tensor]], Any], arguments: list[Tensor]) -> Any:
+    """Run `function`, whose ops `outline` then removes."""
+    with _region(next(_numbers), "unused"), _on_copies():
+        return function([x.clone() for x in arguments])
+
+
+def record_loop(step: Callable[[list[Tensor]], list[Tensor]], carry: list[Tensor]) -> list[Tensor]:
+    """Record one step, which is right only once `outline` has made a loop of it."""
+    number, boundary = next(_numbers), _on_copies()
+    first, unknown = (
+        list(map(_fresh, carry)),
+        torch.ones((), dtype=torch.bool, device=carry[0].device),
+    )
+    with _region(number, "enter"):
+        # Through `where`, so that torch does not take the first step's numbers for constants.
+        entered = [torch.where(unknown, x, x) for x in first]
+    with _region(number, "body"):
+        with boundary:
+            results = step([x.clone() for x in entered])
+        results = list(map(_fresh, results))
+    if any(all(x is not own for own in entered) for x, _ in boundary.written().values()):
+        raise ValueError(
+            "The body of a loop changes a tensor from outside in place, as `x += 1` does on torch. "
+            "Make that tensor a part of the loop's state."
+        )
+    with _region(number, "exit"):
+        return [x.clone() for x in results]
+
+
 def record_cond(conditional: Conditional, select: Callable[..., Tensor]) -> Outcome:
     number = next(_numbers)
 
     def run(role: str, function: Callable[[], Outcome]) -> tuple[Outcome, dict]:
         # The branch works on copies, so that `x += 1` there does not reach the other branch.
-        boundary = Boundary(lambda x: x.clone() if internals.is_fake(x) else x)
+        boundary = _on_copies()
         with _region(number, role), boundary:
             outcome = function()
         return outcome, boundary.written()
@@ -74,16 +109,22 @@ def record_cond(conditional: Conditional, select: Callable[..., Tensor]) -> Outc
 
 
 def outline(module: fx.GraphModule) -> None:
-    """Turn each recorded conditional of `module` into a `cond` op, in place."""
+    """Turn each recorded conditional and loop of `module` into an op of its own, in place."""
     numbers = {number for node in module.graph.nodes for number, _ in _path_of(node)}
     for number in sorted(numbers, reverse=True):  # Inner ones have higher numbers.
-        regions: dict[str, list[fx.Node]] = {"true": [], "false": [], "select": []}
+        regions: dict[str, list[fx.Node]] = collections.defaultdict(list)
         for node in module.graph.nodes:
             if (path := _path_of(node)) and path[-1][0] == number:
                 regions[path[-1][1]].append(node)
                 _set_path(node, path[:-1])
         if regions["select"]:
             _outline_cond(module, number, regions)
+        elif regions["exit"]:
+            _outline_loop(module, number, regions)
+        for node in reversed(regions["unused"]):
+            if not node.users:
+                module.graph.erase_node(node)
+    module.delete_all_unused_submodules()
     module.recompile()
 
 
@@ -103,7 +144,9 @@ def _outline_cond(module: fx.GraphModule, number: int, regions: dict[str, list[f
     graph, first = module.graph, selects[0]
     with graph.inserting_before(first):
         branches = [
-            _subgraph(module, f"branch_{number}_{i}", nodes, operands, [n.args[i] for n in selects])
+            _subgraph(
+                module, f"branch_{number}_{i}", nodes, operands, tuple(n.args[i] for n in selects)
+            )
             for i, nodes in enumerate(sides, start=1)
         ]
         cond = graph.call_function(
@@ -112,12 +155,36 @@ def _outline_cond(module: fx.GraphModule, number: int, regions: dict[str, list[f
     _replace(selects, cond, branches, [*sides[0], *sides[1]])
 
 
-def _own_nodes(nodes: list[fx.Node]) -> list[fx.Node]:
+def _outline_loop(module: fx.GraphModule, number: int, regions: dict[str, list[fx.Node]]) -> None:
+    entered, exits, body = (
+        regions["enter"],
+        regions["exit"],
+        _own_nodes(regions["body"], regions["enter"]),
+    )
+    shared = [node for node in _read_from_outside(body) if node not in entered]
+    graph, inputs = module.graph, [*entered, *shared]
+    with graph.inserting_before(exits[0]):
+        go = graph.call_function(torch.ops.aten.clone.default, (entered[0],))
+        go.meta = dict(entered[0].meta)
+        parts = [
+            _subgraph(module, f"loop_{number}_test", [go], inputs, go),
+            _subgraph(module, f"loop_{number}_body", body, inputs, tuple(n.args[0] for n in exits)),
+        ]
+        first = tuple(node.args[1] for node in entered)
+        loop = graph.call_function(
+            torch.ops.higher_order.while_loop, (*parts, first, tuple(shared))
+        )
+    _replace(exits, loop, parts, [*entered, *body, go])
+
+
+def _own_nodes(nodes: list[fx.Node], entered: Sequence[fx.Node] = ()) -> list[fx.Node]:
     """Drop needless copies, and leave outside the sizes that later code may share."""
     writes = any(internals.writes_in_place(node.target) for node in nodes)
     own: dict[fx.Node, None] = {}
     for node in nodes:
-        is_from_outside = not any(source in own for source in node.all_input_nodes)
+        is_from_outside = not any(
+            source in own or source in entered for source in node.all_input_nodes
+        )
         is_copy = node.target is torch.ops.aten.clone.default and not node.kwargs
         if is_from_outside and is_copy and not writes:
             node.replace_all_uses_with(node.args[0])
@@ -143,7 +210,7 @@ def _subgraph(
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
         _set_path(copies[node], ())
-    graph.output(fx.map_arg(tuple(outputs), copies.__getitem__))
+    graph.output(fx.map_arg(outputs, copies.__getitem__))
     module.add_submodule(name, fx.GraphModule(module, graph))
     return module.graph.get_attr(name)
 

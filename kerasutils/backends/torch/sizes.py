@@ -64,3 +64,14 @@ class Sizes(sizes.Sizes):
             return x.narrow(axis, 0, size)
         # An exported slice would quietly stop at the end of the axis, where an index fails.
         return x.index_select(axis, torch.arange(size, device=x.device))
+
+    # Keras's forms of these would narrow 64-bit types.
+
+    def zeros(self, sizes: list[Size], like: Tensor) -> Tensor:
+        return like.new_zeros(sizes)
+
+    def transpose(self, x: Tensor, order: list[int]) -> Tensor:
+        return x.permute(order)
+
+    def flip(self, x: Tensor) -> Tensor:
+        return x.flip(0)

@@ -1,0 +1,118 @@
+"""The nested state of a loop: reading it, and holding each step to its form."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils._core.arguments import as_tensor, path_text, summarize
+from kerasutils._core.dtypes import dtype_of
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.types import Tensor
+
+_NUMBERS = (bool, int, float)
+_KINDS = ("bool", "int", "float")
+
+
+def read_tensor(leaf: Any, name: str) -> Tensor:
+    """Give a number, an array or a variable as a backend tensor that later writes leave alone."""
+    if isinstance(leaf, keras.KerasTensor):
+        raise TypeError(
+            f"`{name}` is a `KerasTensor`, and a functional model can only loop or route through a "
+            "layer. Use `kerasutils.layers.Repeat` or `Route`, or move this into a layer's `call`."
+        )
+    owner = owner_of(leaf)
+    if owner.is_variable(leaf):
+        return ops.copy(leaf)
+    if owner.is_symbolic_size(leaf):
+        return backend.control.to_scalar(leaf)
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype == np.float64:
+        leaf = leaf.astype(keras.config.floatx())  # As a layer reads NumPy's default floats.
+    return as_tensor(leaf, name)
+
+
+class Layout:
+    """Where the tensors of a nested structure are. None stays None."""
+
+    def __init__(self, structure: Any) -> None:
+        self._skeleton = keras.tree.map_structure(lambda x: None if x is None else 0, structure)
+        self.paths = list(by_path(structure))
+
+    def pack(self, tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(tensors)
+        leaves = [x if x is None else next(remaining) for x in keras.tree.flatten(self._skeleton)]
+        return keras.tree.pack_sequence_as(self._skeleton, leaves)
+
+
+def by_path(structure: Any) -> dict[tuple, Any]:
+    return {tuple(p): x for p, x in keras.tree.flatten_with_path(structure) if x is not None}
+
+
+class Form:
+    """A nested structure of tensors, which all later values must match."""
+
+    def __init__(self, first: Any, name: str, rule: str) -> None:
+        self.layout, self._name, self._rule = Layout(first), name, rule
+        leaves = by_path(first)
+        self.tensors = [read_tensor(x, f"{name}{path_text(p)}") for p, x in leaves.items()]
+        # A Python number has no dtype of its own, so it may take the one that the first step gives.
+        self._is_number = [type(x) in _NUMBERS for x in leaves.values()]
+        self._adopted: dict[int, str] = {}
+
+    def matched(self, value: Any, adapt: bool = False) -> list[Tensor]:
+        """Give the flat tensors of `value`, or raise. With `adapt`, numbers take its dtypes."""
+        leaves = by_path(value)
+        if set(leaves) != set(self.layout.paths):
+            before, after = (
+                keras.tree.map_structure(summarize, x)
+                for x in (self.layout.pack(self.tensors), value)
+            )
+            odd = min(set(leaves) ^ set(self.layout.paths), key=repr)
+            raise ValueError(
+                f"The structure of `{self._name}` changes at `{self._name}{path_text(odd)}`: it "
+                f"was {before}, and is now {after}. {self._rule}"
+            )
+        return [self._leaf(i, leaves[path], adapt) for i, path in enumerate(self.layout.paths)]
+
+    def _leaf(self, position: int, leaf: Any, adapt: bool) -> Tensor:
+        first, name = self.tensors[position], self._name + path_text(self.layout.paths[position])
+        dtype = dtype_of(first)
+        if type(leaf) in _NUMBERS and _kind(type(leaf).__name__) <= _kind(dtype):
+            leaf = ops.convert_to_tensor(leaf, dtype)
+        x = read_tensor(leaf, name)
+        if (
+            adapt
+            and self._is_number[position]
+            and dtype != dtype_of(x)
+            and _kind(dtype) <= _kind(dtype_of(x))
+        ):
+            self._adopted[position] = dtype = dtype_of(x)
+        if dtype != dtype_of(x) or not _may_be_equal(first.shape, x.shape):
+            raise ValueError(f"`{name}` changes from {_form(first)} to {_form(x)}. {self._rule}")
+        return x
+
+    def adopt_dtypes(self) -> bool:
+        """Cast the numbers that `matched` let change their dtype, and say if there were any."""
+        adopted, self._adopted = self._adopted, {}
+        for position, dtype in adopted.items():
+            self.tensors[position] = ops.cast(self.tensors[position], dtype)
+            self._is_number[position] = False
+        return bool(adopted)
+
+
+def _kind(dtype: str) -> int:
+    return next((i for i, kind in enumerate(_KINDS) if kind in dtype), len(_KINDS))
+
+
+def _may_be_equal(a: Any, b: Any) -> bool:
+    if getattr(b, "rank", 0) is None:  # TensorFlow has lost the rank.
+        return True
+    return len(a) == len(b) and all(
+        x is None or y is None or x == y for x, y in zip(a, b, strict=True)
+    )
+
+
+def _form(x: Tensor) -> str:
+    return f"{dtype_of(x)} of shape {tuple(x.shape)}"

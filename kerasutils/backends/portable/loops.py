@@ -1,0 +1,113 @@
+"""The framework's own loops, over flat lists of tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.types import Description, Size, Tensor
+
+Flat = list[Tensor]
+# From the carried tensors and one slice of each scanned input, to the next carried tensors and
+# then the outputs of that step.
+Step = Callable[[Flat], Flat]
+
+
+class Program(Protocol):
+    """A function traced once, which can be run again, and differentiated by running it again."""
+
+    @property
+    def captures(self) -> Flat:
+        """The tensors from outside that it reads."""
+
+    @property
+    def suits_native_scan(self) -> bool:
+        """Whether the framework can differentiate its own scan over this."""
+
+    def __call__(self, arguments: Sequence[Tensor], captures: Sequence[Tensor]) -> Flat: ...
+
+    def pull_back(
+        self, arguments: Sequence[Tensor], captures: Sequence[Tensor], upstream: Sequence[Tensor]
+    ) -> Flat:
+        """From a gradient for each float output, give one for each float argument and capture."""
+
+
+class Loops:
+    def is_tracing(self) -> bool:
+        """Whether ops are being recorded now, so that a Python loop would be unrolled."""
+        return False
+
+    def has_loops(self) -> bool:
+        """Whether `repeat` can be used on traced values."""
+        return False
+
+    def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
+        """Trace `function` on tensors like `examples`, only for what its Python finds out."""
+        function(examples)
+
+    def repeat(self, step: Step, carry: Flat, most: Size | None = None) -> Flat:
+        """Apply `step` for as long as `carry[0]` is true, which is at `most` that many times."""
+        raise NotImplementedError
+
+    def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
+        """Run along axis 0 of `xs`. Give the last carry, then the stacks of each step's `ys`."""
+        count, zero = len(carry), ops.convert_to_tensor(0, "int32")
+        end = ops.cast(backend.control.to_scalar(length), "int32")
+
+        def advance(values: Flat) -> Flat:
+            _, index, *carried = values
+            results = step([*carried[:count], *(self.take(x, index) for x in xs)])
+            pairs = zip(carried[count:], results[count:], strict=True)
+            stacks = [self.put(stack, index, y) for stack, y in pairs]
+            return [index + 1 < end, index + 1, *results[:count], *stacks]
+
+        outputs = self.dry_run(step, [*carry, *map(zero_slice, xs)])[count:]
+        return self.repeat(
+            advance, [zero < end, zero, *carry, *(stack_for(y, length) for y in outputs)], length
+        )[2:]
+
+    def dry_run(self, step: Step, arguments: Flat) -> Flat:
+        """Run `step` only for the shapes and dtypes of its results."""
+        return step(arguments)
+
+    def unstack(self, x: Tensor) -> Sequence[Tensor]:
+        return ops.unstack(x)
+
+    def stack(self, tensors: Flat) -> Tensor:
+        return ops.stack(tensors)
+
+    def take(self, stack: Tensor, index: Tensor) -> Tensor:
+        """Give `stack[index]`, for a scalar index that is in range."""
+        return ops.take(stack, index, axis=0)
+
+    def put(self, stack: Tensor, index: Tensor, value: Tensor) -> Tensor:
+        """Give `stack` with `value` at `index`."""
+        return ops.scatter_update(stack, ops.reshape(index, (1, 1)), value[None])
+
+    def stage(self, step: Step, examples: Flat) -> Program | None:
+        """Trace `step`, if this is a place where the framework cannot differentiate a loop."""
+        return None
+
+    def with_gradient(
+        self,
+        forward: Callable[[Flat], tuple[Flat, Any]],
+        backward: Callable[[Flat, Any, Flat], Flat],
+        inputs: Flat,
+    ) -> Flat:
+        """Run `forward`, which gives its outputs and what to save, and differentiate by `backward`.
+
+        `backward(inputs, saved, upstream)` takes a gradient for each float output, and gives one
+        for each float input. It is needed only where `stage` gives a program.
+        """
+        raise NotImplementedError
+
+
+def zero_slice(x: Tensor) -> Tensor:
+    """Make zeros like `x[0]`, which need not exist."""
+    return backend.sizes.zeros(backend.sizes.of(x)[1:], x)
+
+
+def stack_for(x: Tensor, count: Size) -> Tensor:
+    """Make zeros with room for `count` tensors like `x`."""
+    return backend.sizes.zeros([count, *backend.sizes.of(x)], x)

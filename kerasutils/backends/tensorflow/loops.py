@@ -1,0 +1,100 @@
+"""TensorFlow's loops. Under XLA, its gradient of one fails in the ways that `xla_cond` lists."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from kerasutils.backends.portable import loops
+from kerasutils.backends.portable.loops import Flat, Step, stack_for, zero_slice
+from kerasutils.backends.target import current_target
+from kerasutils.backends.tensorflow import internals, programs, replicas
+from kerasutils.backends.tensorflow.programs import Program
+from kerasutils.backends.types import Description, Size, Tensor
+
+
+def _specs(tensors: Flat) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
+
+
+def _shaped_like(results: Flat, carry: Flat) -> Flat:
+    """Give back the static sizes that some ops forget, without which the loop is refused."""
+    return [
+        y if y.shape.is_subtype_of(x.shape) else tf.ensure_shape(y, x.shape)
+        for y, x in zip(results, carry, strict=True)
+    ]
+
+
+def _bound(most: Size | None) -> Size | None:
+    return most if internals.xla_context() else None  # Only XLA needs one.
+
+
+class Loops(loops.Loops):
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def has_loops(self) -> bool:
+        return True
+
+    def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
+        with replicas.explaining_cross_replica_ops():
+            Program(lambda *arguments: function(list(arguments)), _specs(examples))
+
+    def repeat(self, step: Step, carry: Flat, most: Size | None = None) -> Flat:
+        def body(*values: Tensor) -> Flat:
+            return _shaped_like(step(list(values)), carry)
+
+        return list(tf.while_loop(lambda go, *_: go, body, carry, maximum_iterations=_bound(most)))
+
+    def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
+        if not current_target().has_tensor_lists:
+            return super().scan(step, carry, xs, length, ys)
+        count, specs = len(carry), [tf.TensorSpec(y.shape, y.dtype) for y in ys]
+        inputs = [tf.TensorArray(x.dtype, length, element_shape=x.shape[1:]).unstack(x) for x in xs]
+
+        def body(index: Tensor, carried: Flat, arrays: list) -> tuple:
+            results = step([*carried, *(array.read(index) for array in inputs)])
+            arrays = [
+                array.write(index, y) for array, y in zip(arrays, results[count:], strict=True)
+            ]
+            return index + 1, _shaped_like(results[:count], carry), arrays
+
+        arrays = [tf.TensorArray(y.dtype, length, element_shape=y.shape) for y in specs]
+        _, last, arrays = tf.while_loop(
+            lambda index, *_: index < length,
+            body,
+            (0, carry, arrays),
+            maximum_iterations=_bound(length),
+        )
+
+        def stacked() -> Flat:
+            return [array.stack() for array in arrays]
+
+        def empty() -> Flat:
+            return [stack_for(y, 0) for y in step([*carry, *map(zero_slice, xs)])[count:]]
+
+        # An empty `TensorArray` cannot be stacked unless all the sizes of its elements are known.
+        is_plain = type(length) is int or all(y.shape.is_fully_defined() for y in specs)
+        if is_plain or current_target().is_onnx:
+            return [*last, *stacked()]
+        stacks = tf.nest.flatten(tf.cond(length > 0, stacked, empty))
+        return [
+            *last,
+            *(tf.ensure_shape(s, [None, *y.shape]) for s, y in zip(stacks, specs, strict=True)),
+        ]
+
+    def take(self, stack: Tensor, index: Tensor) -> Tensor:
+        return tf.gather(stack, index)
+
+    def put(self, stack: Tensor, index: Tensor, value: Tensor) -> Tensor:
+        if internals.xla_context():
+            return internals.update_slice(stack, index, value)
+        return tf.tensor_scatter_nd_update(stack, tf.reshape(index, (1, 1)), value[None])
+
+    def stage(self, step: Step, examples: Flat) -> loops.Program | None:
+        if not internals.xla_context():
+            return None
+        program = Program(lambda *arguments: step(list(arguments)), _specs(examples))
+        return program if program.is_repeatable else None
+
+    with_gradient = staticmethod(programs.with_gradient)

@@ -1,0 +1,95 @@
+import math
+import numbers
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasutils._core.arguments import as_int, summarize
+from kerasutils.backends.keras_internals import get_mask
+from kerasutils.backends.types import Tensor
+from kerasutils.layers._shared.calling import call_in_phase, on_default_device
+from kerasutils.layers._shared.inference import common_spec, infer
+from kerasutils.layers._shared.masks import passes_mask_on, with_masks
+from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument
+from kerasutils.utils import smart_scan, smart_while
+
+
+@keras.saving.register_keras_serializable(package="kerasutils")
+class Repeat(Wrapper):
+    """Applies one layer again and again: the loop for functional models.
+
+    >>> halve = layers.Repeat(keras.layers.Rescaling(0.5), max_steps=100, tolerance=1.5)
+    >>> float(halve(np.full((1, 1), 16.0))[0, 0])
+    1.0
+
+    It stops after the first step whose largest change is below `tolerance`, or after `max_steps`
+    steps. The change is taken over the whole batch, but not where a mask hides the input. The
+    layer updates its state and adds its losses once for each step taken.
+
+    Args:
+        layer: A layer or model whose outputs have the structure and shapes of its inputs.
+        max_steps: The most steps to take, 1 or more.
+        tolerance: A positive number, or None to take all `max_steps` steps.
+
+    Call arguments:
+        inputs: A tensor or a nested structure of tensors.
+        training: A bool or a tensor, passed on to `layer`.
+        mask: A mask for `inputs`, passed on to `layer`.
+    """
+
+    _layer_arguments = ("layer",)
+
+    def __init__(
+        self, layer: keras.Layer, max_steps: int, tolerance: float | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.layer = check_layer_argument(layer, "layer")
+        self.max_steps = as_int(max_steps, "max_steps", minimum=1)
+        if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real | None):
+            raise TypeError(
+                f"`tolerance` must be a float or None. Received: {summarize(tolerance)}."
+            )
+        self.tolerance = None if tolerance is None else float(tolerance)
+        if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
+            raise ValueError(f"`tolerance` must be finite and not negative. Received: {tolerance}.")
+
+    def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        inputs = self._to_compute_dtype(on_default_device(with_masks(inputs, mask)))
+
+        def run(training: bool | None) -> Any:
+            def apply(x: Any) -> Any:
+                return self._to_compute_dtype(call_in_phase(self.layer, x, training))
+
+            def step(state: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
+                y = apply(state[0])
+                return y, self._is_moving(state[0], y)
+
+            if self.tolerance is None:
+                return smart_scan(lambda x, _: (apply(x), None), inputs, length=self.max_steps)[0]
+            return smart_while(lambda state: state[1], step, (inputs, True), self.max_steps)[0]
+
+        return self._by_phase(run, training)
+
+    def _is_moving(self, before: Any, after: Any) -> Tensor:
+        counts = []
+        for x, y in zip(keras.tree.flatten(before), keras.tree.flatten(after), strict=True):
+            if x is None:
+                continue
+            change = ops.abs(ops.cast(y, "float32") - ops.cast(x, "float32"))
+            is_moving = ops.logical_not(change < self.tolerance)  # NaN has not settled.
+            if (mask := get_mask(x)) is not None:
+                trailing = (None,) * (len(x.shape) - len(mask.shape))
+                is_moving = ops.logical_and(is_moving, ops.cast(mask, "bool")[(..., *trailing)])
+            counts.append(ops.sum(ops.cast(is_moving, "float32")))
+        return sum(counts[1:], counts[0]) > 0
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return previous_mask if passes_mask_on(self.layer, inputs, previous_mask) else None
+
+    def _output_spec(self, inputs: Any) -> Any:
+        outputs = {"`layer`": infer(self.layer, inputs), "its input": inputs}
+        return common_spec({name: self._to_compute_dtype(x) for name, x in outputs.items()})
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "max_steps": self.max_steps, "tolerance": self.tolerance}
