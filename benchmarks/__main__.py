@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-TOPICS = ("overhead", "tracing", "training", "shapes", "exports", "checker", "sparse", "torchlike")
+TOPICS = ("overhead", "tracing", "training", "loops", "shapes", "exports", "checker", "sparse", "torchlike")
 BACKENDS = ("tensorflow", "jax", "torch")
 
 

@@ -90,7 +90,7 @@ def with_gradients(function: Callable) -> Callable:
 
         def backward(*xs):
             xs = [x.detach().requires_grad_() for x in xs]
-            return torch.autograd.grad(function(*xs).sum(), xs)
+            return torch.autograd.grad(function(*xs).sum(), xs, materialize_grads=True)
 
         return backward
     import tensorflow as tf
@@ -99,6 +99,6 @@ def with_gradients(function: Callable) -> Callable:
         with tf.GradientTape() as tape:
             tape.watch(xs)
             total = tf.reduce_sum(function(*xs))
-        return [total, *map(tf.convert_to_tensor, tape.gradient(total, xs))]
+        return [total, *map(tf.convert_to_tensor, tape.gradient(total, xs, None, "zero"))]
 
     return taped

@@ -18,12 +18,43 @@ def graphs_in(graph: Any) -> Iterator[Any]:
 
 def replace_nodes(model: Any, steps_for: Callable[[Any], list[Any]]) -> None:
     """Replace each node, at any depth, by `steps_for(node)`, unless that is empty."""
-    for graph in list(graphs_in(model.graph)):
+    # Inner graphs go first, since inserting a node copies the graphs that it holds.
+    for graph in reversed(list(graphs_in(model.graph))):
         for position, node in reversed(list(enumerate(graph.node))):
             if steps := steps_for(node):
                 del graph.node[position]
                 for step in reversed(steps):
                     graph.node.insert(position, step)
+
+
+def drop_unchanged_loop_values(model: Any) -> None:
+    """Have each loop read from outside what it would carry unchanged. OpenVINO refuses those."""
+    node_of = require("onnx", "onnx").helper.make_node
+
+    def steps_for(node: Any) -> list[Any]:
+        if node.op_type != "Loop":
+            return []
+        body, copies = node.attribute[0].g, []
+        # A loop's first inputs are its count and its condition; the body returns only the latter.
+        for i in reversed(range(len(node.input) - 2)):
+            if body.input[i + 2].name == body.output[i + 1].name:
+                _rename(body, {body.input[i + 2].name: node.input[i + 2]})
+                copies.append(node_of("Identity", [node.input[i + 2]], [node.output[i]]))
+                del body.input[i + 2], body.output[i + 1], node.input[i + 2], node.output[i]
+        return [node, *(copy for copy in copies if copy.output[0] in read)] if copies else []
+
+    read = _names_read(model.graph)
+    replace_nodes(model, steps_for)
+    read = _names_read(model.graph)
+    for position, weight in reversed(list(enumerate(model.graph.initializer))):
+        if weight.name not in read:
+            del model.graph.initializer[position]
+
+
+def _names_read(outermost: Any) -> set[str]:
+    graphs = list(graphs_in(outermost))
+    by_nodes = {name for graph in graphs for node in graph.node for name in node.input}
+    return by_nodes | {output.name for graph in graphs for output in graph.output}
 
 
 def save(model: Any, job: ExportJob) -> None:

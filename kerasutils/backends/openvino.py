@@ -46,10 +46,14 @@ def _check_indices(model: Any) -> None:
         size = op("Gather", op("Shape", x), op("Constant", value_int=axis))
         largest = op("ReduceMax", op("Cast", indices, to=onnx.TensorProto.INT64), keepdims=0)
         excess = op("Cast", op("GreaterOrEqual", largest, size), to=onnx.TensorProto.INT64)
-        # With an axis more, since OpenVINO skips the check of a reshape to one axis.
-        front = op("Constant", value_ints=[0])
-        row = op("Unsqueeze", indices, front)
-        checked = op("Squeeze", op("Reshape", row, op("Add", op("Shape", row), excess)), front)
+        # Two vectors that can be added only with no excess. OpenVINO would drop a reshape's check.
+        zero, one, two = (op("Constant", value_int=n) for n in range(3))
+        pair = op(
+            "Add", op("Range", zero, two, one), op("Range", zero, op("Add", two, excess), one)
+        )
+        checked = op(
+            "Add", op("Cast", indices, to=onnx.TensorProto.INT64), op("ReduceMin", pair, keepdims=0)
+        )
         return [*steps, node_of("Gather", [x, checked], node.output, axis=axis)]
 
     replace_nodes(model, steps_for)

@@ -119,7 +119,7 @@ def test_cropping_to_a_longer_reference_fails_when_served(export):
     model = keras.Model([x, reference], ku.crop_like(x, 1, reference))
     serve = export(model, [randn(2, 40, 3), randn(2, 4)])
     assert_close(serve([randn(1, 6, 3), randn(1, 2)]), randn(1, 6, 3)[:, :2])
-    with pytest.raises(Exception, match=r"(?i)reshape|crop|bounds|range|size"):
+    with pytest.raises(Exception, match=r"(?i)shape|crop|bounds|range|size"):
         serve([randn(1, 3, 3), randn(1, 5)])
 
 
@@ -161,3 +161,11 @@ def test_an_artifact_made_on_a_gpu_serves_on_the_cpu(export):
     inputs, x = keras.Input((4, 3)), randn(3, 4, 3)
     model = keras.Model(inputs, layers.Cond(L.Dense(3))(L.GRU(3)(inputs), pred=ops.sum(inputs) > 0))
     assert_close(export(model, x)(x), model(x), 1e-2)
+
+
+@pytest.mark.parametrize("format", ["onnx"])
+def test_strides_and_padding_follow_each_other_over_a_dynamic_size(export):
+    strided = [L.Conv1D(3, 3, 2, "same"), L.ZeroPadding1D((1, 2)), L.Conv1D(3, 3, 2, "same")]
+    model = keras.Sequential([keras.Input((None, 3)), *strided])
+    serve = export(model, randn(1, 9, 3))
+    assert_close(serve(randn(2, 42, 3)), model(randn(2, 42, 3)), 1e-4)

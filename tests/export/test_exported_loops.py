@@ -24,7 +24,8 @@ def test_a_while_takes_other_numbers_of_steps(export, max_steps):
         def body(state):
             return state[0] / 2, state[1] + dense(state[0])
 
-        return ku.smart_while(lambda s: ops.max(s[0]) > 1, body, (x, x * 0), max_steps)[1]
+        init = x, ops.zeros_like(x)
+        return ku.smart_while(lambda s: ops.max(s[0]) > 1, body, init, max_steps)[1]
 
     model = sequences(Fn(call, dense))
     serve = export(model, randn(2, 4, 3) * 3)
@@ -38,9 +39,10 @@ def test_a_scan_serves_other_lengths(export, reverse):
     dense = L.Dense(3, "tanh")
 
     def call(x):
-        return ku.smart_scan(lambda h, x: (dense(h + x),) * 2, x[:, 0], x, axis=1, reverse=reverse)[
-            1
-        ]
+        def body(h, x):
+            return (dense(h + x),) * 2
+
+        return ku.smart_scan(body, x[:, 0], x, axis=1, reverse=reverse)[1]
 
     model = sequences(Fn(call, dense))
     serve = export(model, randn(2, 4, 3))

@@ -72,17 +72,21 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
     ):
         # jax2onnx asks JAX for float64 in its own stand-ins, and JAX warns.
         warnings.filterwarnings("ignore", "Explicitly requested dtype float64")
+        function = _as_primitives(job.run_flat, specs) if primitives else job.run_flat
         converted = require("jax2onnx", "onnx").to_onnx(
-            jaxpr_as_fun(with_fixed_padding(jax.make_jaxpr(job.run_flat)(*specs)))
-            if primitives
-            else job.run_flat,
-            specs,
-            input_names=[x.name for x in job.inputs],
+            function, specs, input_names=[x.name for x in job.inputs]
         )
     from kerasutils.backends.jax.onnx_spellings import respell  # Imports optional onnx.
 
     respell(converted)
     onnx_graphs.save(converted, job)
+
+
+def _as_primitives(function: Callable[..., Any], specs: list[Any]) -> Callable[..., Any]:
+    traced = jax.make_jaxpr(function)(*specs)
+    # The padding is added while jax2onnx traces, so that it uses the converter's own `take`. Its
+    # conversion of `lax.gather` fails on a size that is derived from another.
+    return lambda *inputs: jaxpr_as_fun(with_fixed_padding(traced))(*inputs)
 
 
 def _shape_text(x: ExportInput) -> str:

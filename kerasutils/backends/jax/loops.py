@@ -68,10 +68,13 @@ class Loops(loops.Loops):
 
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
         def split_step(carried: Flat, slices: Flat) -> tuple[Flat, Flat]:
-            results = step(carried + slices)
+            results = step(carried + slices[: len(xs)])
             return results[: len(carry)], results[len(carry) :]
 
-        last, stacks = jax.lax.scan(split_step, _strongly_typed(carry), xs, length)
+        # `lax.scan` takes a symbolic length only from an input.
+        last, stacks = jax.lax.scan(
+            split_step, _strongly_typed(carry), xs or [jax.lax.iota("int32", length)]
+        )
         return last + stacks
 
     def take(self, stack: Tensor, index: Tensor) -> Tensor:

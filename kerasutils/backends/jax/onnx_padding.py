@@ -1,16 +1,18 @@
-"""Strided "same" padding over a dynamic size, which jax2onnx cannot convert.
+"""Padding a tensor with a dynamic size, which jax2onnx cannot convert.
 
-How much is padded then depends on the size, and jax2onnx takes only fixed widths. So each such
-convolution or pooling is given an input that is padded already.
+With strides and `padding="same"`, how much is padded depends on the size, and jax2onnx takes only
+fixed widths. So each such convolution or pooling is given an input that is padded already.
 """
 
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
-from kerasutils.backends.types import Tensor
+from kerasutils.backends.types import Size, Tensor
 
 _FILLERS = {"conv_general_dilated": 0.0, "reduce_window_sum": 0.0, "reduce_window_max": -jnp.inf}
 
@@ -27,30 +29,52 @@ def with_fixed_padding(value: Any) -> Any:
 
 def _rewritten(equation: Any) -> Any:
     options = {name: with_fixed_padding(value) for name, value in equation.params.items()}
-    widths = options["padding"] if equation.primitive.name in _FILLERS else ()
-    if not any(jax.export.is_symbolic_dim(width) for pair in widths for width in pair):
+    name = equation.primitive.name
+    if name == "pad" and _is_dynamic(equation.outvars[0].aval.shape):
+        return _calling(functools.partial(_padded, options["padding_config"]), equation)
+    widths = options["padding"] if name in _FILLERS else ()
+    if not any(map(_is_dynamic, widths)):
         return equation.replace(params=options)
     layout = options.get("dimension_numbers")
     axes = range(len(widths)) if layout is None else layout.lhs_spec[2:]
 
     def padded_first(x: Tensor, *others: Tensor) -> Tensor:
         for axis, (before, after) in zip(axes, widths, strict=True):
-            if any(map(jax.export.is_symbolic_dim, (before, after))) or before or after:
-                x = _pad(x, axis, before, after, _FILLERS[equation.primitive.name])
+            x = _pad(x, axis, before, after, _FILLERS[name])
         return equation.primitive.bind(x, *others, **options | {"padding": ((0, 0),) * len(widths)})
 
+    return _calling(padded_first, equation)
+
+
+def _is_dynamic(sizes: Iterable[Size]) -> bool:
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def _calling(function: Callable[..., Tensor], equation: Any) -> Any:
+    """Give an equation that calls `function` in the place of `equation`."""
     specs = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
-    (call,) = jax.make_jaxpr(jax.jit(padded_first))(*specs).eqns
+    (call,) = jax.make_jaxpr(jax.jit(function))(*specs).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
-def _pad(x: Tensor, axis: int, before: Any, after: Any, filler: float) -> Tensor:
-    """Put one filler after the end, and pick it for every position outside `x`."""
-    size, end = (
-        x.shape[axis],
-        jax.lax.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), filler, x.dtype),
-    )
+def _padded(widths: Iterable[tuple[Size, Size, int]], x: Tensor, filler: Tensor) -> Tensor:
+    for axis, (before, after, between) in enumerate(widths):
+        if between:
+            raise ValueError("jax2onnx cannot pad between the elements of a dynamic axis.")
+        x = _pad(x, axis, before, after, filler)
+    return x
+
+
+def _pad(x: Tensor, axis: int, before: Size, after: Size, filler: Any) -> Tensor:
+    def fillers(count: int) -> list[Tensor]:
+        shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        return [jax.lax.full(shape, filler, x.dtype)] if count else []
+
+    if not _is_dynamic((before, after)) and min(before, after) >= 0:
+        return jax.lax.concatenate([*fillers(before), x, *fillers(after)], axis)
+    # Put one filler after the end, and pick it for every position outside `x`.
+    size = x.shape[axis]
     positions = jax.lax.iota("int32", size + before + after) - jnp.asarray(before, "int32")
     last = jnp.asarray(size, "int32")
     positions = jnp.where(positions < 0, last, jnp.minimum(positions, last))
-    return jnp.take(jax.lax.concatenate([x, end], axis), positions, axis=axis)
+    return jnp.take(jax.lax.concatenate([x, *fillers(1)], axis), positions, axis=axis)

@@ -47,7 +47,9 @@ def write_onnx(job: ExportJob) -> None:
             )
         optimizers = {name: getattr(tf2onnx.optimizer, name) for name in _OPTIMIZERS}
         converted = tf2onnx.optimizer.optimize_graph(converted, optimizers=optimizers)
-    onnx_graphs.save(converted.make_model(job.model.name), job)
+    model = converted.make_model(job.model.name)
+    onnx_graphs.drop_unchanged_loop_values(model)
+    onnx_graphs.save(model, job)
 
 
 def write_litert(job: ExportJob) -> None:

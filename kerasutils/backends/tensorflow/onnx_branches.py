@@ -1,4 +1,4 @@
-"""Telling the branches of a frozen graph what their inputs are.
+"""Telling the branches and loop bodies of a frozen graph what their inputs are.
 
 tf2onnx converts each branch alone. It gives an input of unknown shape that of its neighbour, and
 cannot see that a weight is a constant, which convolutions and LSTMs need.
@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from kerasutils.backends.extras import require
 
-_BRANCHES = ("then_branch", "else_branch")
+_BRANCHES = ("then_branch", "else_branch", "body", "cond")
 
 
 def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
-    """Write the shapes and constants that each `If` passes into its branches, in place."""
+    """Write the shapes and constants that each `If` or `While` passes in, in place."""
     as_graph = require("tf2onnx", "onnx").tf_loader.function_def_to_graph
     functions = {function.signature.name: function for function in frozen.library.function}
     nodes = [*frozen.node, *(node for f in functions.values() for node in f.node_def)]
@@ -25,12 +25,18 @@ def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
 
     def visit(graph: tf.Graph) -> None:
         for op in graph.get_operations():
-            if op.type not in ("If", "StatelessIf"):
+            if not op.type.endswith(("If", "While")):
                 continue
-            for name in (op.get_attr(key).name for key in _BRANCHES):
-                if callers[name] == 1:  # A second `If` could pass it other shapes and constants.
-                    for position, x in enumerate(op.inputs[1:]):
-                        _describe(functions[name], position, x)
+            if op.type.endswith("If"):
+                keys, inputs = _BRANCHES[:2], [(x.shape, x) for x in op.inputs[1:]]
+            else:  # A carried value is a constant only if the body passes it on unchanged.
+                kept = _unchanged(functions[op.get_attr("body").name])
+                keys, pairs = _BRANCHES[2:], enumerate(zip(op.inputs, op.outputs, strict=True))
+                inputs = [(y.shape, x if position in kept else None) for position, (x, y) in pairs]
+            for name in (op.get_attr(key).name for key in keys):
+                if callers[name] == 1:  # A second caller could pass it other shapes and constants.
+                    for position, (shape, x) in enumerate(inputs):
+                        _describe(functions[name], position, shape, x)
                     visit(as_graph(functions[name]))
 
     with tf.Graph().as_default() as graph:
@@ -38,14 +44,27 @@ def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
         visit(graph)
 
 
-def _describe(function: Any, position: int, x: tf.Tensor) -> None:
-    if x.shape.rank is not None:
+def _unchanged(body: Any) -> set[int]:
+    """Find the positions at which a loop's body returns its own argument."""
+    copies = {f"{n.name}:output:0": n.input[0] for n in body.node_def if n.op == "Identity"}
+    signature, found = body.signature, set()
+    for position, output in enumerate(signature.output_arg):
+        source = body.ret[output.name]
+        while source in copies:
+            source = copies[source]
+        if source == signature.input_arg[position].name:
+            found.add(position)
+    return found
+
+
+def _describe(function: Any, position: int, shape: tf.TensorShape, x: tf.Tensor | None) -> None:
+    if shape.rank is not None:
         shapes = function.arg_attr[position].attr["_output_shapes"].list.shape
         del shapes[:]
-        shapes.append(x.shape.as_proto())
-    while x.op.type == "Identity":
+        shapes.append(shape.as_proto())
+    while x is not None and x.op.type == "Identity":
         x = x.op.inputs[0]
-    if x.op.type != "Const":
+    if x is None or x.op.type != "Const":
         return
     argument = function.signature.input_arg[position].name
     reads = [
