@@ -7,7 +7,18 @@ import os
 import subprocess
 import sys
 
-TOPICS = ("overhead", "tracing", "training", "loops", "shapes", "exports", "checker", "sparse", "torchlike")
+TOPICS = (
+    "overhead",
+    "tracing",
+    "training",
+    "loops",
+    "routing",
+    "shapes",
+    "exports",
+    "checker",
+    "sparse",
+    "torchlike",
+)
 BACKENDS = ("tensorflow", "jax", "torch")
 
 

@@ -1,6 +1,5 @@
 """What a loop saves by stopping early, and what it costs beside the framework's own."""
 
-import keras
 import numpy as np
 from keras import ops
 

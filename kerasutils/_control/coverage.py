@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 
 import keras
 
-from kerasutils._control.scope import RecordingScope
 from kerasutils.backends.keras_internals import current_scope
 
 _OUR_FOLDER = str(Path(__file__).parent.parent)
@@ -39,6 +39,8 @@ class Coverage(NamedTuple):
 
 # Empty unless an export is running. A plain list, since every `smart_cond` looks at it.
 watchers: list[Coverage] = []
+# Where each of our own layers was made, or None if no input can change its choice.
+places: weakref.WeakKeyDictionary[keras.Layer, str | None] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -59,9 +61,7 @@ def note(site: Site | None, is_traced: bool) -> None:
         if coverage.thread == threading.get_ident():
             if is_traced:
                 coverage.traced[site] = None
-            elif not isinstance(
-                current_scope(), RecordingScope
-            ):  # The branch around it may not run.
+            elif not getattr(current_scope(), "may_not_run", False):
                 coverage.taken.add(site)
 
 
@@ -88,8 +88,7 @@ def site_here(label: str) -> Site | None:
         frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_name == "call"
     )
     layer = next((owner for owner in owners if isinstance(owner, keras.Layer)), None)
-    # One of our own layers says where it was made, or None if no input can change its choice.
-    place = getattr(layer, "_branch_place", "")
+    place = "" if layer is None else places.get(layer, "")
     return None if place is None else Site(layer, place or caller_place(), label)
 
 

@@ -102,13 +102,14 @@ def record(
     function: Callable[[], Any],
     carried: Mapping[Effect, Tensor] | None = None,
     inputs: Sequence[Tensor] = (),
+    scope: RecordingScope | None = None,
 ) -> Outcome:
     """Run `function`, which is being traced, and hold back its effects.
 
     A loop passes what earlier steps have `carried` here: the variables' values, and the masks of
     the flat `inputs`. With that given, no write is made in place.
     """
-    scope = RecordingScope(holds_writes=carried is not None)
+    scope = scope or RecordingScope(holds_writes=carried is not None)
     for effect, value in (carried or {}).items():
         if isinstance(effect, Write):
             scope.state_mapping[id(effect.variable)] = value

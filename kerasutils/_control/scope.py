@@ -14,6 +14,8 @@ _CREATED_IN_SCOPE = "create a variable while in a stateless scope"  # From Keras
 class RecordingScope(keras.StatelessScope):
     """Holds back traced code's writes and losses, while reads see the enclosing scope's values."""
 
+    may_not_run = True  # Whether the code in it is only being traced or looked at.
+
     def __init__(self, holds_writes: bool = False) -> None:
         outer = current_scope()
         collect_losses = outer is None or outer.collect_losses

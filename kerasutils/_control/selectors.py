@@ -5,8 +5,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._control.state import read_tensor
 from kerasutils._core.arguments import summarize
+from kerasutils._core.dtypes import dtype_of
 from kerasutils.backends import backend, owner_of
+from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Description, Tensor, Unknown
 
 
@@ -64,3 +67,35 @@ def _check_size(description: Description, name: str) -> None:
             f"`{name}` must have exactly one element. Received: {description}. Reduce it with "
             "`keras.ops.any` or `keras.ops.all`, or choose by element with `keras.ops.where`."
         )
+
+
+def check_row_index(index: Any) -> None:
+    description = owner_of(index).describe(index)
+    if description is None or not description.dtype.startswith(("bool", "int", "uint")):
+        raise TypeError(
+            f"`index` must be an integer or bool tensor, with an entry for each row. Received: "
+            f"{summarize(index)}. Use a comparison or `keras.ops.argmax`."
+        )
+
+
+def read_row_index(index: Any, branches: int) -> Tensor:
+    """Give an index for each row as int32, in range."""
+    if isinstance(index, list | tuple | int):
+        index = np.array(index, "int32" if index in ([], ()) else None)
+    check_row_index(index)
+    known = owner_of(index).value_of(index)
+    if not isinstance(known, Unknown) and not in_shape_inference():
+        for value in known[(known < 0) | (known >= branches)][:1]:
+            raise out_of_range(f"`index` holds {int(value)}", branches)
+    index = read_tensor(index, "index")
+    if not dtype_of(index).endswith(("32", "64")):
+        index = keras.ops.cast(index, "int32")
+    # Clamped before the cast, which would wrap a large int64 around.
+    return keras.ops.cast(keras.ops.minimum(keras.ops.maximum(index, 0), branches - 1), "int32")
+
+
+def out_of_range(subject: str, branches: int) -> ValueError:
+    return ValueError(
+        f"{subject}, which is out of range for {branches} branches. It must be from 0 to "
+        f"{branches - 1}."
+    )

@@ -1,5 +1,6 @@
 """Checks and wording shared by every public function's errors."""
 
+import math
 import numbers
 from collections.abc import Iterable
 from typing import Any
@@ -51,6 +52,23 @@ def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"`{name}` is {axis}, which is out of range for a tensor of rank {rank}.")
     return axis % rank
+
+
+def as_list(items: Any, name: str, may_be_empty: bool = True) -> list:
+    if isinstance(items, dict | set | str) or not isinstance(items, Iterable):
+        raise TypeError(f"`{name}` must be a list or a tuple. Received: {summarize(items)}.")
+    if not (items := list(items)) and not may_be_empty:
+        raise ValueError(f"`{name}` is empty. Pass at least one.")
+    return items
+
+
+def as_non_negative(value: Any, name: str) -> float:
+    """Return a finite real number that is not negative as a float, and refuse anything else."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a float. Received: {summarize(value)}.")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"`{name}` must be finite and not negative. Received: {value}.")
+    return float(value)
 
 
 _ready_types: set[type] = set()

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from kerasutils.backends.portable.export import Export
     from kerasutils.backends.portable.harness import Harness
     from kerasutils.backends.portable.loops import Loops
+    from kerasutils.backends.portable.routing import Routing
     from kerasutils.backends.portable.runtime import Runtime
     from kerasutils.backends.portable.sizes import Sizes
     from kerasutils.backends.portable.sparse import Sparse
@@ -49,6 +50,7 @@ class Backend:
     sizes: "Sizes" = _part()
     control: "Control" = _part()
     loops: "Loops" = _part()
+    routing: "Routing" = _part()
     export: "Export" = _part()
     sparse: "Sparse" = _part()
     harness: "Harness" = _part()

@@ -23,6 +23,7 @@ __all__ = [
     "get_mask",
     "global_state_restored",
     "in_shape_inference",
+    "is_seed_state",
     "no_autocast",
     "no_nodes_left",
     "no_scope",
@@ -105,6 +106,11 @@ def stored_value(variable: keras.Variable) -> Any:
     The public `value` is autocast, which would round a float32 weight under mixed precision.
     """
     return variable._value
+
+
+def is_seed_state(variable: keras.Variable) -> bool:
+    """Whether a `SeedGenerator` owns `variable`. Only its name tells."""
+    return variable.name == "seed_generator_state"
 
 
 def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:

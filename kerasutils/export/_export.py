@@ -1,5 +1,4 @@
 import contextlib
-import numbers
 import os
 import tempfile
 import warnings
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import keras
 
 from kerasutils._control import coverage
-from kerasutils._core.arguments import summarize
+from kerasutils._core.arguments import as_non_negative, summarize
 from kerasutils._core.recurrent import without_cudnn
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import tolerance_for
@@ -111,10 +110,8 @@ def _check_arguments(model: Any, more_examples: Any, rtol: Any) -> None:
         raise TypeError(f"`model` must be a Keras model or layer. Received: {summarize(model)}.")
     if not isinstance(more_examples, list | tuple):
         raise TypeError(f"`more_examples` must be a list. Received: {summarize(more_examples)}.")
-    if rtol is not None and (isinstance(rtol, bool) or not isinstance(rtol, numbers.Real)):
-        raise TypeError(f"`rtol` must be a float. Received: {summarize(rtol)}.")
-    if rtol is not None and not 0 <= float(rtol) < float("inf"):
-        raise ValueError(f"`rtol` must be finite and not negative. Received: {rtol}.")
+    if rtol is not None:
+        as_non_negative(rtol, "rtol")
 
 
 def _best_draft(

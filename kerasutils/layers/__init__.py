@@ -3,7 +3,9 @@
 from kerasutils.layers._cond import Cond
 from kerasutils.layers._graph_attention import GraphAttention
 from kerasutils.layers._graph_conv import GraphConv
+from kerasutils.layers._mixture_of_experts import MixtureOfExperts
 from kerasutils.layers._repeat import Repeat
+from kerasutils.layers._route import Route
 from kerasutils.layers._stochastic_depth import StochasticDepth
 from kerasutils.layers._warmup_gate import WarmupGate
 from kerasutils.layers._windowed import Windowed
@@ -12,7 +14,9 @@ __all__ = [
     "Cond",
     "GraphAttention",
     "GraphConv",
+    "MixtureOfExperts",
     "Repeat",
+    "Route",
     "StochasticDepth",
     "WarmupGate",
     "Windowed",

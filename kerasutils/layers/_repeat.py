@@ -1,11 +1,10 @@
-import math
-import numbers
 from typing import Any
 
 import keras
 from keras import ops
 
-from kerasutils._core.arguments import as_int, summarize
+from kerasutils._core.arguments import as_int, as_non_negative
+from kerasutils._core.masks import with_trailing_axes
 from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import call_in_phase, on_default_device
@@ -46,13 +45,7 @@ class Repeat(Wrapper):
         super().__init__(**kwargs)
         self.layer = check_layer_argument(layer, "layer")
         self.max_steps = as_int(max_steps, "max_steps", minimum=1)
-        if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real | None):
-            raise TypeError(
-                f"`tolerance` must be a float or None. Received: {summarize(tolerance)}."
-            )
-        self.tolerance = None if tolerance is None else float(tolerance)
-        if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
-            raise ValueError(f"`tolerance` must be finite and not negative. Received: {tolerance}.")
+        self.tolerance = None if tolerance is None else as_non_negative(tolerance, "tolerance")
 
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         inputs = self._to_compute_dtype(on_default_device(with_masks(inputs, mask)))
@@ -79,8 +72,7 @@ class Repeat(Wrapper):
             change = ops.abs(ops.cast(y, "float32") - ops.cast(x, "float32"))
             is_moving = ops.logical_not(change < self.tolerance)  # NaN has not settled.
             if (mask := get_mask(x)) is not None:
-                trailing = (None,) * (len(x.shape) - len(mask.shape))
-                is_moving = ops.logical_and(is_moving, ops.cast(mask, "bool")[(..., *trailing)])
+                is_moving = ops.logical_and(is_moving, with_trailing_axes(mask, len(x.shape)))
             counts.append(ops.sum(ops.cast(is_moving, "float32")))
         return sum(counts[1:], counts[0]) > 0
 

@@ -1,9 +1,10 @@
-"""Conditionals, loops, constants, symbolic checks, specs, shapes and devices."""
+"""Conditionals, loops, routing, constants, symbolic checks, specs, shapes and devices."""
 
 from kerasutils.utils.conditionals import in_train_phase, smart_case, smart_cond, smart_switch
 from kerasutils.utils.constants import constant_value, explain_constant
 from kerasutils.utils.devices import default_device, device_of, is_gpu_available
 from kerasutils.utils.loops import smart_scan, smart_while
+from kerasutils.utils.routing import smart_route
 from kerasutils.utils.shapes import (
     crop_like,
     dim_size,
@@ -33,6 +34,7 @@ __all__ = [
     "shape_list",
     "smart_case",
     "smart_cond",
+    "smart_route",
     "smart_scan",
     "smart_switch",
     "smart_while",

@@ -8,8 +8,8 @@ from keras import ops
 
 from kerasutils._control.cond import Branch, plain_types, run_time_cond, with_variables_read
 from kerasutils._control.coverage import watchers
-from kerasutils._control.selectors import read_predicate, read_selector
-from kerasutils._core.arguments import summarize
+from kerasutils._control.selectors import out_of_range, read_predicate, read_selector
+from kerasutils._core.arguments import as_list, summarize
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 
@@ -85,7 +85,7 @@ def smart_case(
     Returns:
         What the chosen function returns.
     """
-    cases, pairs = [], _as_list(pred_fn_pairs, "pred_fn_pairs")
+    cases, pairs = [], as_list(pred_fn_pairs, "pred_fn_pairs")
     for position, pair in enumerate(pairs):
         label = f"pred_fn_pairs[{position}]"
         if not isinstance(pair, Sequence) or len(pair) != 2:
@@ -125,16 +125,12 @@ def smart_switch(
     Returns:
         What the chosen function returns.
     """
-    options = [_branch(f"branches[{i}]", fn) for i, fn in enumerate(_as_list(branches, "branches"))]
-    if not options:
-        raise ValueError("`branches` is empty. Pass at least one function.")
+    functions = as_list(branches, "branches", may_be_empty=False)
+    options = [_branch(f"branches[{i}]", function) for i, function in enumerate(functions)]
     selector, index = index, read_selector(index, "index")
     if isinstance(index, int):
         if not 0 <= index < len(options):
-            raise ValueError(
-                f"`index` is {index}, which is out of range for {len(options)} branches. It must "
-                f"be from 0 to {len(options) - 1}."
-            )
+            raise out_of_range(f"`index` is {index}", len(options))
         return _run_chosen(options[index], [selector])
     if not keras.backend.standardize_dtype(index.dtype).endswith(("32", "64")):
         index = ops.cast(index, "int32")
@@ -203,9 +199,3 @@ def _branch(name: str, function: Any) -> Branch:
             "`lambda: value`, so that only the chosen branch is computed."
         )
     return Branch(f"`{name}`", function)
-
-
-def _as_list(items: Any, name: str) -> list:
-    if isinstance(items, dict | set | str) or not isinstance(items, Iterable):
-        raise TypeError(f"`{name}` must be a list or a tuple. Received: {summarize(items)}.")
-    return list(items)

@@ -356,3 +356,8 @@ def test_xla_updates_one_slice(tf):
 
     update = tf.function(update_slice, jit_compile=True, autograph=False)
     assert update(tf.zeros((2, 1)), tf.constant(1), tf.ones(1)).numpy().tolist() == [[0], [1]]
+
+
+def test_the_state_of_a_seed_generator_is_recognised():
+    assert keras_internals.is_seed_state(keras.random.SeedGenerator(name="mine").state)
+    assert not keras_internals.is_seed_state(keras.Variable([0, 0], dtype="uint32"))

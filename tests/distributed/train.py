@@ -38,6 +38,8 @@ def make_model(synchronized=False):
     x = CountsPositive(name="counts")(inputs)
     x = layers.Cond(block(), keras.layers.Dense(3))(x, pred=ops.mean(x) > 0)
     x = layers.WarmupGate(block(), 2, name="gate")(layers.StochasticDepth(block(), 0.5)(x))
+    x = layers.Route([keras.layers.Dense(3), keras.layers.Dense(3)])(x, index=inputs[:, 0, 0] > 0)
+    x = layers.MixtureOfExperts([keras.layers.Dense(3) for _ in range(3)], balance_weight=0.1)(x)
     model = keras.Model(inputs, layers.Windowed(keras.layers.Dense(3), 4)(x))
     # Not Adam, which blows rounding up to a whole step where a gradient is zero.
     model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse")

@@ -26,6 +26,16 @@ CASES = [
     (lambda: layers.StochasticDepth(block(), 0.3), X, {"dynamic_axes": [1]}),
     (lambda: layers.WarmupGate(block(), 2), X, {"dynamic_axes": [1]}),
     (lambda: layers.Repeat(block(), 3, tolerance=0.01), X, {"dynamic_axes": [1]}),
+    (
+        lambda: layers.Route([Dense(3), None]),
+        Arguments(X, index=np.int32([0, 1, 1, 0])),
+        {"dynamic_axes": Arguments([1])},
+    ),
+    (
+        lambda: layers.MixtureOfExperts([Dense(3), Dense(3), Dense(3)], balance_weight=0.1),
+        X,
+        {"dynamic_axes": [1]},
+    ),
     (lambda: layers.Windowed(block(), 4), X, {"dynamic_axes": [1]}),
     (
         lambda: layers.GraphConv(2, "tanh", kernel_regularizer="l2"),

@@ -77,6 +77,10 @@ class Loops(loops.Loops):
         )
         return last + stacks
 
+    def dry_run(self, step: Step, arguments: Flat) -> Flat:
+        specs = jax.eval_shape(lambda values: step(values), _specs(arguments))
+        return [jax.lax.full(spec.shape, 0, spec.dtype) for spec in specs]
+
     def take(self, stack: Tensor, index: Tensor) -> Tensor:
         return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
 

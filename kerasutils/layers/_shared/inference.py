@@ -1,5 +1,6 @@
 """The symbolic outputs of wrapped layers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -22,6 +23,14 @@ def infer(layer: keras.Layer | None, inputs: Any) -> Any:
     # The layer must not inherit a tensor `training`, which stock layers cannot branch on.
     with no_nodes_left(layer), call_context_restored(training=None):
         return layer(inputs)
+
+
+def infer_all(layers: Sequence[keras.Layer | None], name: str, inputs: Any) -> Any:
+    """Build layers that must agree in their outputs, and give those."""
+    outputs = infer(layers[0], inputs)
+    for i, layer in enumerate(layers[1:], start=1):
+        outputs = common_spec({f"`{name}[0]`": outputs, f"`{name}[{i}]`": infer(layer, inputs)})
+    return outputs
 
 
 def common_spec(results: dict[str, Any]) -> Any:

@@ -73,9 +73,3 @@ def passes_mask_on(layer: keras.Layer | None, inputs: Any, mask: Any) -> bool:
     if all(m is None for m in keras.tree.flatten(mask)):
         return False
     return layer.supports_masking and layer.compute_mask(inputs, mask) is mask
-
-
-def keep_mask(new: Tensor, old: Tensor) -> Tensor:
-    if (mask := get_mask(old)) is not None:
-        set_mask(new, mask)
-    return new

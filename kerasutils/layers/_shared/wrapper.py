@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from kerasutils._control.coverage import caller_place
+from kerasutils._control import coverage
 from kerasutils._control.losses import losses_added_to
-from kerasutils._core.arguments import summarize
+from kerasutils._core.arguments import as_list, summarize
+from kerasutils._core.masks import keep_mask
 from kerasutils.backends import owner_of
 from kerasutils.backends.keras_internals import call_context_restored, get_mask, set_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.inference import fresh_specs
-from kerasutils.layers._shared.masks import keep_mask, with_masks
+from kerasutils.layers._shared.masks import with_masks
 from kerasutils.utils import in_train_phase
 
 
@@ -29,8 +30,7 @@ class Wrapper(keras.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.supports_masking = True
-        # Where an export says that an unverified branch of this layer is.
-        self._branch_place: str | None = caller_place()
+        coverage.places[self] = coverage.caller_place()
         self._input_dtypes: tuple[str, ...] = ()
         self._mask_ranks: tuple[int | None, ...] = ()
 
@@ -121,6 +121,13 @@ def check_layer_argument(layer: Any, name: str) -> keras.Layer:
             "function in `keras.layers.Lambda`, and a list of layers in `keras.Sequential`."
         )
     return layer
+
+
+def check_layer_list(layers: Any, name: str, may_be_none: bool = False) -> list[keras.Layer | None]:
+    return [
+        None if layer is None and may_be_none else check_layer_argument(layer, f"{name}[{i}]")
+        for i, layer in enumerate(as_list(layers, name, may_be_empty=False))
+    ]
 
 
 def check_single_input(layer: keras.Layer, inputs: Any) -> None:

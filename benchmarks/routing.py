@@ -1,0 +1,104 @@
+"""What routing saves, against running every expert on every row and selecting."""
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+import kerasutils as ku
+from benchmarks.timing import BACKEND, Row, once, race
+
+ROWS, WIDTH, HIDDEN = 4096, 256, 1024
+PEER = "every expert on every row"
+
+
+def experts(count):
+    def expert():
+        return keras.Sequential([layers.Dense(HIDDEN, "relu"), layers.Dense(WIDTH)])
+
+    return [expert() for _ in range(count)]
+
+
+def routed(count):
+    inputs = [keras.Input((WIDTH,)), keras.Input((), dtype="int32")]
+    return keras.Model(inputs, ku.layers.Route(experts(count))(inputs[0], index=inputs[1]))
+
+
+def selecting(count):
+    x, index = inputs = [keras.Input((WIDTH,)), keras.Input((), dtype="int32")]
+    answers = [
+        ops.where(ops.equal(index, i)[:, None], expert(x), 0.0)
+        for i, expert in enumerate(experts(count))
+    ]
+    return keras.Model(inputs, sum(answers[1:], answers[0]))
+
+
+def mixture(count):
+    return keras.Sequential([keras.Input((WIDTH,)), ku.layers.MixtureOfExperts(experts(count))])
+
+
+def dense_mixture(count):
+    x = keras.Input((WIDTH,))
+    gates = layers.Dense(count, "softmax")(x)
+    gates = ops.where(gates >= ops.top_k(gates, 2)[0][:, 1:], gates, 0.0)
+    answers = [gates[:, i : i + 1] * expert(x) for i, expert in enumerate(experts(count))]
+    return keras.Model(x, sum(answers[1:], answers[0]))
+
+
+def ready(model, xla):
+    model.compile("sgd", "mse", jit_compile=xla)
+    return model
+
+
+def data(rows, shares=None):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, WIDTH)).astype("float32")
+    index = rng.choice(8, rows, p=shares).astype("int32")
+    return ops.convert_to_tensor(x), ops.convert_to_tensor(index)
+
+
+def step(model, inputs):
+    target = keras.tree.flatten(inputs)[0]
+    return lambda: model.train_on_batch(inputs, target)
+
+
+def compare(name, models, inputs, target):
+    yield Row(
+        f"{name}, training", PEER, *race(*(step(m, inputs) for m in models), rounds=5), target
+    )
+    times = race(*(lambda m=m: m.predict_on_batch(inputs) for m in models), rounds=5)
+    yield Row(f"{name}, predict", PEER, *times, target)
+
+
+def scratch_memory(model):
+    """The megabytes that XLA sets aside for a gradient, beside the weights and their gradients."""
+    import jax
+
+    def loss(weights, inputs):
+        return model.stateless_call(weights, [], inputs)[0].sum()
+
+    weights = [weight.value for weight in model.trainable_variables]
+    program = jax.jit(jax.grad(loss)).lower(weights, list(data(8 * ROWS))).compile()
+    return program.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def measure():
+    for xla in {"tensorflow": (False, True), "jax": (True,), "torch": (False,)}[BACKEND]:
+        mode = "XLA: " if xla else ""
+        ours, theirs = models = ready(routed(8), xla), ready(selecting(8), xla)
+        even = list(data(ROWS))
+        yield from compare(f"{mode}1 of 8, even", models, even, 0.25)
+        skewed = list(data(ROWS, [0.9, 0.05, 0.03, 0.02, 0, 0, 0, 0]))
+        yield from compare(f"{mode}1 of 8, skewed", models, skewed, 0.25)
+        times = race(step(ours, list(data(10 * ROWS))), step(ours, even), rounds=3)
+        yield Row(f"{mode}ten times the rows, training", f"{ROWS} rows", *times, 12)
+        for rows in (1, 16, 128):
+            yield from compare(f"{mode}1 of 8, {rows} rows", models, list(data(rows)), 1.5)
+        for count, target in ((8, 0.4), (32, 0.15)):
+            models = ready(mixture(count), xla), ready(dense_mixture(count), xla)
+            yield from compare(f"{mode}mixture, 2 of {count}", models, even[0], target)
+        if BACKEND != "torch":
+            first = [once(step(ready(routed(n), xla), list(data(256)))) for n in (32, 8)]
+            yield Row(f"{mode}compiling 32 experts", "8 experts", *first, 4)
+    if BACKEND == "jax":
+        sizes = scratch_memory(routed(32)), scratch_memory(routed(8))
+        yield Row("scratch memory of a gradient, 32 experts", "8 experts", *sizes, 1.25, "MB")

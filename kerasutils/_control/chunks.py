@@ -1,0 +1,182 @@
+"""Routing with sizes that do not depend on the data.
+
+The rows are sorted by branch and cut into chunks of one size, so that each chunk belongs to one
+branch. A branch's last chunk is filled with copies of its own last row, whose results are never
+read. Each branch loops over its chunks, and its gradient loops over them again. All branches share
+one stack of chunks, so memory follows the rows, and the cost is the same however they are spread.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from kerasutils._control import effects
+from kerasutils._control.replay import floats
+from kerasutils._control.rows import Rows, count_of, zero_rows
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import Flat, Program, Step, stack_for
+from kerasutils.backends.target import current_target
+from kerasutils.backends.types import Effect, Outcome, Size, Tensor
+
+# With even routing, a branch gets this many chunks. More would waste less on filling the last one,
+# but make each matrix product smaller and slower.
+_CHUNKS_EACH = 4
+_FEWEST_VECTORS = 16  # A product with fewer takes as long, since it waits for the weights.
+
+
+def counts_of(index: Tensor, length: int) -> Tensor:
+    is_own = ops.equal(index[None], ops.arange(length, dtype="int32")[:, None])
+    return ops.sum(ops.cast(is_own, "int32"), 1)
+
+
+def chunk_size(rows: Rows, branches: int) -> Size:
+    count = count_of(rows)
+    # An image or a sequence is many vectors already. An unknown size is taken to be large.
+    vectors = max(
+        math.prod(n if type(n) is int else _FEWEST_VECTORS for n in x.shape[1:-1])
+        for x in rows.values()
+    )
+    unit = max(_FEWEST_VECTORS // max(vectors, 1), 1)
+    size = (count // (_CHUNKS_EACH * branches * unit) + 1) * unit
+    return min(size, count) if type(count) is int else size
+
+
+class _Plan(NamedTuple):
+    sources: Tensor  # The row that fills each place of each chunk.
+    places: Tensor  # The place of each row.
+    spans: list[tuple[Tensor, Tensor]]  # The first chunk of each branch, and that of the next.
+
+
+def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
+    take = backend.routing.take
+    width = ops.cast(backend.control.to_scalar(size), "int32")
+    order, counts = backend.routing.argsort(index), counts_of(index, branches)
+    chunks = (counts + (width - 1)) // width
+    row_ends, chunk_ends = ops.cumsum(counts), ops.cumsum(chunks)
+    chunk_starts = chunk_ends - chunks
+    # How far each branch's rows move, from their sorted positions to their places.
+    shifts = chunk_starts * width - (row_ends - counts)
+
+    numbers = ops.arange(total, dtype="int32")
+    has_ended = ops.cast(numbers[:, None] >= chunk_ends[None], "int32")
+    owners = ops.minimum(ops.sum(has_ended, 1), branches - 1)
+    positions = (numbers * width - take(shifts, owners))[:, None] + backend.routing.range(size)
+    positions = ops.maximum(ops.minimum(positions, take(row_ends, owners)[:, None] - 1), 0)
+    sources = take(order, backend.sizes.reshape(positions, [total * size]))
+
+    places = backend.routing.argsort(order) + take(shifts, ops.minimum(index, branches - 1))
+    places = ops.where(index < branches, places, 0)
+    return _Plan(sources, places, [(chunk_starts[i], chunk_ends[i]) for i in range(branches)])
+
+
+def run_in_chunks(
+    index: Tensor,
+    works: Sequence[Callable[[Rows], Rows]],
+    rows: Rows,
+    like: Rows,
+    seeds: list[Effect],
+    size: Size,
+) -> Rows | None:
+    """Give the results, each like a row of `like`, or None if a branch cannot be run twice."""
+    sizes, count, start = backend.sizes, count_of(rows), Outcome([], {})
+    states = start.carried(seeds, start)
+
+    def pure(work: Callable[[Rows], Rows]) -> Step:
+        def step(values: Flat) -> Flat:
+            before = dict(zip(seeds, values, strict=False))
+            chunk = dict(zip(rows, values[len(seeds) :], strict=True))
+            outcome = effects.record(lambda: list(work(chunk).values()), before)
+            return [*((before | outcome.effects)[seed] for seed in seeds), *outcome.result]
+
+        return step
+
+    steps, example = list(map(pure, works)), [*states, *zero_rows(rows, size).values()]
+    programs: list[Any] = [backend.loops.stage(step, example) for step in steps]
+    if None in programs and not current_target().is_export:
+        return None
+
+    whole = count // size if type(count) is int else _CHUNKS_EACH * len(works)
+    total = whole + len(works)
+    plan = _plan(index, len(works), total, size)
+    xs = [
+        sizes.reshape(backend.routing.take(x, plan.sources), [total, size, *sizes.of(x)[1:]])
+        for x in rows.values()
+    ]
+    ys = [stack_for(y, total) for y in like.values()]
+    if None in programs:
+        states, ys, _ = _forward(steps, plan.spans, states, xs, ys, keeps_seeds=False)
+    else:
+        states, ys = _replayed(programs, plan.spans, states, xs, ys)
+    effects.apply(Outcome([], dict(zip(seeds, states, strict=True))))
+    return {
+        key: backend.routing.take(sizes.reshape(y, [total * size, *sizes.of(y)[2:]]), plan.places)
+        for key, y in zip(like, ys, strict=True)
+    }
+
+
+def _over(span: tuple[Tensor, Tensor], step: Callable[[Tensor, Flat], Flat], carry: Flat) -> Flat:
+    start, end = span
+
+    def advance(values: Flat) -> Flat:
+        return [values[1] + 1 < end, values[1] + 1, *step(values[1], values[2:])]
+
+    return backend.loops.repeat(advance, [start < end, start, *carry])[2:]
+
+
+def _forward(
+    steps: Sequence[Step], spans: list, states: Flat, xs: Flat, ys: Flat, keeps_seeds: bool
+) -> tuple[Flat, Flat, Flat]:
+    """Give the last seed states, the outputs, and the states with which each chunk began."""
+    loops, count = backend.loops, len(states)
+    history = [stack_for(state, xs[0].shape[0]) for state in states if keeps_seeds]
+    carry = [*states, *ys, *history]
+    for step, span in zip(steps, spans, strict=True):
+
+        def run(number: Tensor, carry: Flat, step: Step = step) -> Flat:
+            results = step([*carry[:count], *(loops.take(x, number) for x in xs)])
+            pairs = zip(carry[count:], results[count:] + carry[:count], strict=False)
+            return [*results[:count], *(loops.put(stack, number, x) for stack, x in pairs)]
+
+        carry = _over(span, run, carry)
+    return carry[:count], carry[count : count + len(ys)], carry[count + len(ys) :]
+
+
+def _replayed(
+    programs: list[Program], spans: list, states: Flat, xs: Flat, ys: Flat
+) -> tuple[Flat, Flat]:
+    loops = backend.loops
+    groups = [*map(list, spans), states, xs, ys, *(program.captures for program in programs)]
+
+    def regrouped(inputs: Flat) -> tuple[list, Flat, Flat, Flat, list[Flat]]:
+        values = iter(inputs)
+        found = [list(itertools.islice(values, len(group))) for group in groups]
+        states, xs, ys, *captures = found[len(spans) :]
+        return found[: len(spans)], states, xs, ys, captures
+
+    def forward(inputs: Flat) -> tuple[Flat, Flat]:
+        spans, states, xs, ys, captures = regrouped(inputs)
+        steps = [lambda x, p=p, c=c: p(x, c) for p, c in zip(programs, captures, strict=True)]
+        states, ys, history = _forward(steps, spans, states, xs, ys, keeps_seeds=True)
+        return states + ys, history
+
+    def backward(inputs: Flat, history: Flat, upstream: Flat) -> Flat:
+        spans, _, xs, ys, captures = regrouped(inputs)
+        by_input, by_capture = list(map(ops.zeros_like, floats(xs))), []
+        count = len(by_input)
+        for program, span, own in zip(programs, spans, captures, strict=True):
+
+            def run(number: Tensor, totals: Flat, program: Any = program, own: Flat = own) -> Flat:
+                arguments = [loops.take(x, number) for x in history + xs]
+                found = program.pull_back(arguments, own, [loops.take(y, number) for y in upstream])
+                stacks = [loops.put(totals[i], number, found[i]) for i in range(count)]
+                return stacks + [a + b for a, b in zip(totals[count:], found[count:], strict=True)]
+
+            totals = _over(span, run, [*by_input, *map(ops.zeros_like, floats(own))])
+            by_input, by_capture = totals[:count], by_capture + totals[count:]
+        return [*by_input, *map(ops.zeros_like, floats(ys)), *by_capture]
+
+    outputs = loops.with_gradient(forward, backward, [x for group in groups for x in group])
+    return outputs[: len(states)], outputs[len(states) :]

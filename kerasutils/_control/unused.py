@@ -1,0 +1,39 @@
+"""Giving a gradient to weights that were not used. Optimizers treat None and zero differently."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasutils._control.scope import exact_value
+from kerasutils._core.masks import keep_mask
+from kerasutils.backends import owner_of
+from kerasutils.backends.types import Tensor
+
+
+def _zero_with_own_value_as_gradient(value: Tensor) -> tuple[Tensor, Callable]:
+    return ops.zeros(1, "float32"), lambda *args, upstream=None: value
+
+
+def with_gradients(outputs: Any, weights: list[keras.Variable], needs_zeros: bool) -> Any:
+    """Tie weights that were not used to `outputs`, with gradients that leave them as they are."""
+    # A float8 layer's scales are replaced by their gradients, so zero would wipe them.
+    nothing = [
+        ops.custom_gradient(_zero_with_own_value_as_gradient)(exact_value(w))
+        for w in weights
+        if w.overwrite_with_gradient
+    ]
+    if needs_zeros:  # The sum of no elements is zero even when the weights hold NaN.
+        nothing += [ops.cast(ops.reshape(exact_value(w), (-1,))[:0], "float32") for w in weights]
+    if not nothing:
+        return outputs
+    zero = ops.sum(ops.concatenate(nothing))
+
+    def tie(x: Tensor) -> Tensor:
+        description = owner_of(x).describe(x)
+        if description is None or description.sparse or "float" not in description.dtype:
+            return x
+        return keep_mask(x + ops.cast(zero, description.dtype), x)
+
+    return keras.tree.map_structure(tie, outputs)

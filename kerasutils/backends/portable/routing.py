@@ -1,0 +1,29 @@
+"""Moving the rows of a tensor to the branches that they chose, and back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+
+from kerasutils.backends.types import Size, Tensor
+
+
+class Routing:
+    def has_run_time_sizes(self) -> bool:
+        """Whether the code being traced may hold a size that depends on data."""
+        return False
+
+    def range(self, size: Size) -> Tensor:
+        """Give the int32 numbers below `size`."""
+        return ops.arange(size, dtype="int32")
+
+    def argsort(self, x: Tensor) -> Tensor:
+        return ops.argsort(x)
+
+    def take(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Pick rows, at a vector of positions that are in range."""
+        return ops.take(x, positions, axis=0)
+
+    def split(self, x: Tensor, counts: Any) -> Sequence[Tensor]:
+        """Cut axis 0 into pieces. `counts` is a list of ints, or a tensor if sizes can be."""
+        return [x[sum(counts[:i]) : sum(counts[: i + 1])] for i, _ in enumerate(counts)]

@@ -1,0 +1,25 @@
+"""Moving rows on TensorFlow, whose graphs take sizes that depend on data unless XLA runs them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from kerasutils.backends.portable import routing
+from kerasutils.backends.tensorflow.internals import xla_context
+from kerasutils.backends.types import Tensor
+
+
+class Routing(routing.Routing):
+    def has_run_time_sizes(self) -> bool:
+        return xla_context() is None
+
+    def argsort(self, x: Tensor) -> Tensor:
+        # `tf.argsort` first looks for the smallest element, which an empty vector lacks.
+        return tf.math.top_k(-x, tf.size(x)).indices
+
+    def take(self, x: Tensor, positions: Tensor) -> Tensor:
+        return tf.gather(x, positions)
+
+    def split(self, x: Tensor, counts: Any) -> Sequence[Tensor]:
+        return tf.split(x, counts)
