@@ -84,7 +84,7 @@ def scratch_memory(model):
 def measure():
     for xla in {"tensorflow": (False, True), "jax": (True,), "torch": (False,)}[BACKEND]:
         mode = "XLA: " if xla else ""
-        ours, theirs = models = ready(routed(8), xla), ready(selecting(8), xla)
+        models = (ours := ready(routed(8), xla)), ready(selecting(8), xla)
         even = list(data(ROWS))
         yield from compare(f"{mode}1 of 8, even", models, even, 0.25)
         skewed = list(data(ROWS, [0.9, 0.05, 0.03, 0.02, 0, 0, 0, 0]))

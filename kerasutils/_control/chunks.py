@@ -53,7 +53,7 @@ class _Plan(NamedTuple):
 def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
     take = backend.routing.take
     width = ops.cast(backend.control.to_scalar(size), "int32")
-    order, counts = backend.routing.argsort(index), counts_of(index, branches)
+    (order, back), counts = backend.routing.sorting(index, branches), counts_of(index, branches)
     chunks = (counts + (width - 1)) // width
     row_ends, chunk_ends = ops.cumsum(counts), ops.cumsum(chunks)
     chunk_starts = chunk_ends - chunks
@@ -67,7 +67,7 @@ def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
     positions = ops.maximum(ops.minimum(positions, take(row_ends, owners)[:, None] - 1), 0)
     sources = take(order, backend.sizes.reshape(positions, [total * size]))
 
-    places = backend.routing.argsort(order) + take(shifts, ops.minimum(index, branches - 1))
+    places = back + take(shifts, ops.minimum(index, branches - 1))
     places = ops.where(index < branches, places, 0)
     return _Plan(sources, places, [(chunk_starts[i], chunk_ends[i]) for i in range(branches)])
 

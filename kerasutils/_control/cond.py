@@ -48,7 +48,8 @@ def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -
         return lambda: effects.record(lambda: in_common_order(branch))
 
     def check(true_result: Any, false_result: Any) -> None:
-        check_same_outputs({true.label: true_result, false.label: false_result}, _are_alike)
+        results = {true.label or "one path": true_result, false.label or "the other": false_result}
+        check_same_outputs(results, _are_alike)
 
     conditional = Conditional(pred, traced(true), traced(false), check, name)
     return effects.apply(backend.control.cond(conditional))

@@ -122,10 +122,14 @@ class _Carrier:
 
 
 def run_while(
-    cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any, most: Size | None
+    cond_fn: Callable[[Any], Any],
+    body_fn: Callable[[Any], Any],
+    init: Any,
+    most: Size | None,
+    label: str = "`body_fn`",
 ) -> Any:
     form = Form(init, "state", _STATE_RULE)
-    site = coverage.site_here("`body_fn`") if coverage.watchers else None
+    site = coverage.site_here(label) if coverage.watchers else None
 
     def goes_on(state: Flat) -> bool | Tensor:
         return read_predicate(cond_fn(form.layout.pack(state)), "cond_fn(state)")

@@ -30,9 +30,9 @@ def replayed_while(program: Program, carry: Flat, most: Size | None) -> Flat:
 
     def backward(inputs: Flat, saved: None, upstream: Flat) -> Flat:
         raise ValueError(
-            "A compiled `smart_while` has a gradient only if `max_steps` is an int, since the "
-            "state of each step must be stored. Pass `max_steps`, or put the result through "
-            "`keras.ops.stop_gradient`."
+            "A compiled `while` has a gradient only if `max_steps` is an int, since the state of "
+            "each step must be stored. Pass `max_steps` to `smart_while` or `autograph`, or put "
+            "the result through `keras.ops.stop_gradient`."
         )
 
     return backend.loops.with_gradient(forward, backward, [*carry, *program.captures])

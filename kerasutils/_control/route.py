@@ -121,16 +121,16 @@ def _pieces(rows: Rows, order: Tensor, counts: Any) -> list[Rows]:
     return [dict(zip(rows, piece, strict=True)) for piece in zip(*columns, strict=True)]
 
 
-def _joined(results: Sequence[Rows], left_out: Size, order: Tensor) -> Rows:
+def _joined(results: Sequence[Rows], left_out: Size, back: Tensor) -> Rows:
     """Undo `_pieces`, with zeros for the rows that were left out."""
     results = [*results, zero_rows(results[0], left_out)]
     joined = {key: ops.concatenate([piece[key] for piece in results]) for key in results[0]}
-    return _taken(joined, backend.routing.argsort(order))
+    return _taken(joined, back)
 
 
 def _split_now(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
     counts = np.bincount(to_numpy(index), minlength=len(branches) + 1).tolist()
-    order, results, unused = backend.routing.argsort(index), [], []
+    (order, back), results, unused = backend.routing.sorting(index, len(branches)), [], []
     for branch, piece in zip(branches, _pieces(rows, order, counts), strict=False):
         if count_of(piece):
             results.append(branch(piece, is_real=True))
@@ -141,7 +141,7 @@ def _split_now(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
             results.append(zero_rows(branch(zero_rows(piece, 1)), 0))
             unused += branch.weights
     form = common_form(branches)
-    joined = _joined([_with_masks(result, form) for result in results], counts[-1], order)
+    joined = _joined([_with_masks(result, form) for result in results], counts[-1], back)
     needs_zeros = backend.control.omits_unused_gradients()
     return dict(
         zip(joined, with_gradients(list(joined.values()), unused, needs_zeros), strict=True)
@@ -160,7 +160,8 @@ def _unless_idle(count: Tensor, work: Any, idle: Rows) -> Rows:
 def _split_at_run_time(
     index: Tensor, branches: list[RowBranch], rows: Rows, passing: list[RowBranch]
 ) -> Rows:
-    counts, order = chunks.counts_of(index, len(branches) + 1), backend.routing.argsort(index)
+    counts = chunks.counts_of(index, len(branches) + 1)
+    order, back = backend.routing.sorting(index, len(branches))
     pieces = _pieces(rows, order, counts)
     for branch, piece in zip(branches, pieces, strict=False):
         branch.sketch(piece)
@@ -186,7 +187,7 @@ def _split_at_run_time(
             ]
             for i, result in enumerate(results):
                 result[key] = backend.sizes.reshape(result[key], [counts[i], *sizes])
-    return _joined(results, counts[-1], order)
+    return _joined(results, counts[-1], back)
 
 
 def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:

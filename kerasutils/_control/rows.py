@@ -10,7 +10,7 @@ from keras import ops
 from kerasutils._control import coverage, effects
 from kerasutils._control.loop import sketching
 from kerasutils._control.scope import RecordingScope
-from kerasutils._control.state import Layout, by_path, read_tensor
+from kerasutils._control.state import Layout, by_path, may_be_equal, read_tensor
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.keras_internals import (
@@ -163,7 +163,7 @@ def common_form(branches: Iterable[RowBranch]) -> dict[Key, Description]:
             a, b = form.get(key), other.form.get(key)
             if key.is_mask and b is None:
                 continue
-            if a is None or b is None or not _may_agree(a, b):
+            if a is None or b is None or a.dtype != b.dtype or not may_be_equal(a.shape, b.shape):
                 what = f"{'the mask of ' * key.is_mask}output{path_text(key.path)}"
                 raise ValueError(
                     f"The branches differ: one row of {what} is {a or 'missing'} from "
@@ -171,9 +171,3 @@ def common_form(branches: Iterable[RowBranch]) -> dict[Key, Description]:
                     "agree in structure, shapes and dtypes. Pad, project or cast one of them."
                 )
     return form
-
-
-def _may_agree(a: Any, b: Any) -> bool:
-    if a.dtype != b.dtype or len(a.shape) != len(b.shape):
-        return False
-    return all(x is None or y is None or x == y for x, y in zip(a.shape, b.shape, strict=True))

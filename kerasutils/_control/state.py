@@ -79,17 +79,17 @@ class Form:
     def _leaf(self, position: int, leaf: Any, adapt: bool) -> Tensor:
         first, name = self.tensors[position], self._name + path_text(self.layout.paths[position])
         dtype = dtype_of(first)
-        if type(leaf) in _NUMBERS and _kind(type(leaf).__name__) <= _kind(dtype):
+        if type(leaf) in _NUMBERS and kind_of(type(leaf).__name__) <= kind_of(dtype):
             leaf = ops.convert_to_tensor(leaf, dtype)
         x = read_tensor(leaf, name)
         if (
             adapt
             and self._is_number[position]
             and dtype != dtype_of(x)
-            and _kind(dtype) <= _kind(dtype_of(x))
+            and kind_of(dtype) <= kind_of(dtype_of(x))
         ):
             self._adopted[position] = dtype = dtype_of(x)
-        if dtype != dtype_of(x) or not _may_be_equal(first.shape, x.shape):
+        if dtype != dtype_of(x) or not may_be_equal(first.shape, x.shape):
             raise ValueError(f"`{name}` changes from {_form(first)} to {_form(x)}. {self._rule}")
         return x
 
@@ -102,11 +102,11 @@ class Form:
         return bool(adopted)
 
 
-def _kind(dtype: str) -> int:
+def kind_of(dtype: str) -> int:
     return next((i for i, kind in enumerate(_KINDS) if kind in dtype), len(_KINDS))
 
 
-def _may_be_equal(a: Any, b: Any) -> bool:
+def may_be_equal(a: Any, b: Any) -> bool:
     if getattr(b, "rank", 0) is None:  # TensorFlow has lost the rank.
         return True
     return len(a) == len(b) and all(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +28,7 @@ __all__ = [
     "no_autocast",
     "no_nodes_left",
     "no_scope",
+    "own_attributes",
     "placeholder_size",
     "set_mask",
     "stored_value",
@@ -111,6 +113,24 @@ def stored_value(variable: keras.Variable) -> Any:
 def is_seed_state(variable: keras.Variable) -> bool:
     """Whether a `SeedGenerator` owns `variable`. Only its name tells."""
     return variable.name == "seed_generator_state"
+
+
+@functools.cache
+def _base_attributes() -> set[str]:
+    with global_state_restored(), no_scope():
+        return {*vars(keras.Model()), "_build_shapes_dict", "_layers", "_functional"}
+
+
+def own_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """Give the attributes of `layer`, without those that Keras keeps up to date as it runs."""
+    stock = next(kind for kind in type(layer).__mro__ if kind.__module__.startswith("keras."))
+    is_private_own = stock in (keras.Layer, keras.Model)
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if name not in _base_attributes() and (is_private_own or not name.startswith("_"))
+        if not name.startswith("_self_")  # TensorFlow's tracking.
+    }
 
 
 def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from kerasutils.backends.extras import require
 from kerasutils.backends.onnx_graphs import graphs_in, replace_nodes
+from kerasutils.backends.target import targeting
 from kerasutils.backends.types import ExportJob, Writer
 
 
@@ -17,7 +18,8 @@ def through_onnx(writers: tuple[Writer, ...]) -> tuple[Writer, ...]:
 
 def _write(onnx_writer: Writer, job: ExportJob) -> None:
     openvino, source = require("openvino", "openvino"), job.path.with_suffix(".onnx")
-    onnx_writer.write(job._replace(path=source))
+    with targeting(has_run_time_sizes=False):  # OpenVINO loses their rank in a conditional.
+        onnx_writer.write(job._replace(path=source))
     model = require("onnx", "onnx").load(source)
     _check_indices(model)
     converted = openvino.Core().read_model(model.SerializeToString())

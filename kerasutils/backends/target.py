@@ -11,6 +11,7 @@ class Target(NamedTuple):
     is_onnx: bool = False
     has_control_flow: bool = True
     has_tensor_lists: bool = True
+    has_run_time_sizes: bool = True  # Whether a size may depend on data, and so be zero.
 
 
 _current = ContextVar("target", default=Target())  # noqa: B039  (A `Target` is immutable.)

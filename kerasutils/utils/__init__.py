@@ -2,6 +2,7 @@
 
 from kerasutils.utils.conditionals import in_train_phase, smart_case, smart_cond, smart_switch
 from kerasutils.utils.constants import constant_value, explain_constant
+from kerasutils.utils.control_flow import autograph
 from kerasutils.utils.devices import default_device, device_of, is_gpu_available
 from kerasutils.utils.loops import smart_scan, smart_while
 from kerasutils.utils.routing import smart_route
@@ -18,6 +19,7 @@ from kerasutils.utils.symbolic import are_all_symbolic_tensors, is_symbolic_tens
 
 __all__ = [
     "are_all_symbolic_tensors",
+    "autograph",
     "constant_value",
     "crop_like",
     "default_device",

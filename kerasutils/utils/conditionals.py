@@ -11,6 +11,7 @@ from kerasutils._control.coverage import watchers
 from kerasutils._control.selectors import out_of_range, read_predicate, read_selector
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils.backends import backend
+from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Tensor
 
 __all__ = ["in_train_phase", "smart_case", "smart_cond", "smart_switch"]
@@ -20,7 +21,7 @@ Result = TypeVar("Result")
 _eager_truth = backend.control.eager_truth
 
 
-@backend.runtime.plain_python
+@plain_python
 def smart_cond(
     pred: Any,
     true_fn: Callable[[], Result],
@@ -65,7 +66,7 @@ def smart_cond(
     return _cond(pred, "pred", _branch("true_fn", true_fn), _branch("false_fn", false_fn), name)
 
 
-@backend.runtime.plain_python
+@plain_python
 def smart_case(
     pred_fn_pairs: Iterable[tuple[Any, Callable[[], Result]]],
     default: Callable[[], Result],
@@ -105,7 +106,7 @@ def smart_case(
     return _run_chosen(_first_true(undecided, last, name), [pred for pred, _ in pairs])
 
 
-@backend.runtime.plain_python
+@plain_python
 def smart_switch(
     index: Any, branches: Iterable[Callable[[], Result]], name: str | None = None
 ) -> Result:
@@ -138,7 +139,7 @@ def smart_switch(
     return _bisect(cases, options[-1], name).run()
 
 
-@backend.runtime.plain_python
+@plain_python
 def in_train_phase(x: Any, alt: Any, training: Any = None) -> Any:
     """Return `x` in training and `alt` otherwise.
 

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from kerasutils._core.arguments import summarize
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import owner_of
+from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Unknown
 
 __all__ = ["constant_value", "explain_constant"]
 
 
-@backend.runtime.plain_python
+@plain_python
 def constant_value(x: Any) -> Any:
     """Return the value of `x` if it is known now, and otherwise None.
 
@@ -37,7 +38,7 @@ def constant_value(x: Any) -> Any:
     return value.item() if value.ndim == 0 else value.copy()
 
 
-@backend.runtime.plain_python
+@plain_python
 def explain_constant(x: Any) -> str:
     """Say in one sentence what `constant_value(x)` is, or what keeps it unknown.
 

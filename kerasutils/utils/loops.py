@@ -8,6 +8,7 @@ from kerasutils._control.state import Layout, by_path, read_tensor
 from kerasutils._core.arguments import as_axis, as_int, path_text, summarize
 from kerasutils._core.sizes import read_size, sizes_of
 from kerasutils.backends import backend
+from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor
 
 __all__ = ["smart_scan", "smart_while"]
@@ -15,7 +16,7 @@ __all__ = ["smart_scan", "smart_while"]
 State = TypeVar("State")
 
 
-@backend.runtime.plain_python
+@plain_python
 def smart_while(
     cond_fn: Callable[[State], Any],
     body_fn: Callable[[State], State],
@@ -53,7 +54,7 @@ def smart_while(
         return run_while(cond_fn, body_fn, init, most)
 
 
-@backend.runtime.plain_python
+@plain_python
 def smart_scan(
     body_fn: Callable[[State, Any], tuple[State, Any]],
     init: State,

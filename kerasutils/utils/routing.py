@@ -7,11 +7,12 @@ from kerasutils._control.route import route_leading_axes
 from kerasutils._control.selectors import read_row_index
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils.backends import backend
+from kerasutils.backends.marks import plain_python
 
 __all__ = ["smart_route"]
 
 
-@backend.runtime.plain_python
+@plain_python
 def smart_route(
     index: Any,
     branches: Iterable[Callable[[Any], Any] | None],

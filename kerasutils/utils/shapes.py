@@ -17,12 +17,13 @@ from kerasutils._core.sizes import (
     sizes_of,
 )
 from kerasutils.backends import backend
+from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor
 
 __all__ = ["crop_like", "dim_size", "merge_dims", "pad_to_multiple", "shape_list", "split_dim"]
 
 
-@backend.runtime.plain_python
+@plain_python
 def shape_list(x: Tensor, expected_rank: int | Sequence[int] | None = None) -> list[Size]:
     """Return the sizes of `x`: ints where they are known, and run-time sizes elsewhere.
 
@@ -54,7 +55,7 @@ def shape_list(x: Tensor, expected_rank: int | Sequence[int] | None = None) -> l
     return sizes_of(x)
 
 
-@backend.runtime.plain_python
+@plain_python
 def dim_size(x: Tensor, axis: int) -> Any:
     """Return the size of one axis, in a form that is safe in a predicate.
 
@@ -80,7 +81,7 @@ def dim_size(x: Tensor, axis: int) -> Any:
     return ops.cast(backend.control.to_scalar(sizes[axis]), "int32")
 
 
-@backend.runtime.plain_python
+@plain_python
 def split_dim(x: Tensor, axis: int, sizes: Sequence[Size]) -> Tensor:
     """Split one axis into several.
 
@@ -102,7 +103,7 @@ def split_dim(x: Tensor, axis: int, sizes: Sequence[Size]) -> Tensor:
     return backend.sizes.split_axis(x, axis, complete_split(old[axis], axis, sizes))
 
 
-@backend.runtime.plain_python
+@plain_python
 def merge_dims(x: Tensor, start: int, end: int) -> Tensor:
     """Merge the axes from `start` to `end`, both included, into one.
 
@@ -128,7 +129,7 @@ def merge_dims(x: Tensor, start: int, end: int) -> Tensor:
     return backend.sizes.reshape(x, sizes)
 
 
-@backend.runtime.plain_python
+@plain_python
 def pad_to_multiple(x: Tensor, axis: int, multiple: int, value: Any = 0) -> Tensor:
     """Pad the end of one axis until its size is a multiple of `multiple`.
 
@@ -153,7 +154,7 @@ def pad_to_multiple(x: Tensor, axis: int, multiple: int, value: Any = 0) -> Tens
     return backend.sizes.pad_axis(x, axis, backend.sizes.round_up(sizes[axis], multiple), value)
 
 
-@backend.runtime.plain_python
+@plain_python
 def crop_like(x: Tensor, axis: int, reference: Tensor) -> Tensor:
     """Cut the end off one axis of `x`, so that it is as long as that axis of `reference`.
 

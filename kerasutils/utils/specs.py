@@ -6,6 +6,7 @@ import keras
 
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils.backends import backend, owner_of
+from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Description
 
 __all__ = ["get_tensor_spec", "inputs_like"]
@@ -13,7 +14,7 @@ __all__ = ["get_tensor_spec", "inputs_like"]
 _native_spec = backend.runtime.native_spec
 
 
-@backend.runtime.plain_python
+@plain_python
 def get_tensor_spec(t: Any, dynamic_batch: bool = False, name: str | None = None) -> Any:
     """Return the spec of a tensor, or a structure of specs for a structure of tensors.
 

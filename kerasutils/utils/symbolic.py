@@ -4,12 +4,13 @@ from typing import Any
 
 import keras
 
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import owner_of
+from kerasutils.backends.marks import plain_python
 
 __all__ = ["are_all_symbolic_tensors", "is_symbolic_tensor"]
 
 
-@backend.runtime.plain_python
+@plain_python
 def is_symbolic_tensor(x: Any) -> bool:
     """Return whether `x` is a tensor that has no value yet.
 
@@ -27,7 +28,7 @@ def is_symbolic_tensor(x: Any) -> bool:
     return owner_of(x).is_symbolic(x)
 
 
-@backend.runtime.plain_python
+@plain_python
 def are_all_symbolic_tensors(tensors: Any) -> bool:
     """Return whether every leaf of a nested structure is a symbolic tensor.
 

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from kerasutils.backends import litert, onnx_graphs, saved_model
 from kerasutils.backends.extras import require
-from kerasutils.backends.jax.onnx_padding import with_fixed_padding
+from kerasutils.backends.jax.onnx_sizes import with_plain_sizes
 from kerasutils.backends.portable import export
 from kerasutils.backends.target import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, Writer
@@ -86,7 +86,7 @@ def _as_primitives(function: Callable[..., Any], specs: list[Any]) -> Callable[.
     traced = jax.make_jaxpr(function)(*specs)
     # The padding is added while jax2onnx traces, so that it uses the converter's own `take`. Its
     # conversion of `lax.gather` fails on a size that is derived from another.
-    return lambda *inputs: jaxpr_as_fun(with_fixed_padding(traced))(*inputs)
+    return lambda *inputs: jaxpr_as_fun(with_plain_sizes(traced))(*inputs)
 
 
 def _shape_text(x: ExportInput) -> str:

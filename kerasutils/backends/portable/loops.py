@@ -71,6 +71,10 @@ class Loops:
         """Run `step` only for the shapes and dtypes of its results."""
         return step(arguments)
 
+    def blanks(self, step: Step, arguments: Flat) -> Flat:
+        """Make zeros that can stand for the results of `step`, in a branch or before a loop."""
+        return [backend.sizes.zeros(list(y.shape), y) for y in self.dry_run(step, arguments)]
+
     def unstack(self, x: Tensor) -> Sequence[Tensor]:
         return ops.unstack(x)
 

@@ -17,8 +17,10 @@ class Routing:
         """Give the int32 numbers below `size`."""
         return ops.arange(size, dtype="int32")
 
-    def argsort(self, x: Tensor) -> Tensor:
-        return ops.argsort(x)
+    def sorting(self, index: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+        """Give the order that sorts int32 numbers from 0 to `bound`, and the one that undoes it."""
+        order = ops.argsort(index)
+        return order, ops.argsort(order)
 
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         """Pick rows, at a vector of positions that are in range."""

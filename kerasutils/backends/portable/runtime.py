@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from kerasutils.backends.portable.tensor_spec import TensorSpec
-from kerasutils.backends.types import Description, Function, Tensor
+from kerasutils.backends.types import Description, Tensor
 
 
 class Runtime:
@@ -39,10 +39,6 @@ class Runtime:
     def outside_trace(self) -> contextlib.AbstractContextManager:
         """Make a context in which ops run now, even while a function is being traced."""
         return contextlib.nullcontext()
-
-    def plain_python(self, function: Function) -> Function:
-        """Mark `function` so that the framework calls it as written, without rewriting it."""
-        return function
 
     def name_scope(self, name: str | None) -> contextlib.AbstractContextManager:
         """Make a context whose ops carry `name` in the graph. Weights keep their paths."""

@@ -4,8 +4,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasutils.backends.types import Function
-
 # The public way to this class, `type(tf.constant(0))`, would start the runtime at import.
 EagerTensor = tf.__internal__.EagerTensor
 
@@ -14,12 +12,6 @@ eager_mode = tf.__internal__.eager_context.eager_mode
 
 # Gives None unless the function being traced is for XLA, which nothing public tells.
 xla_context = tf.__internal__.get_enclosing_xla_context
-
-
-def skip_autograph(function: Function) -> Function:
-    """Do what `tf.autograph.experimental.do_not_convert` does, without a wrapper's call cost."""
-    function.__dict__["autograph_info__"] = None
-    return function
 
 
 def called_graph(op: tf.Operation, attr: str) -> Any:

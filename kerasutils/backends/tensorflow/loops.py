@@ -83,6 +83,19 @@ class Loops(loops.Loops):
             *(tf.ensure_shape(s, [None, *y.shape]) for s, y in zip(stacks, specs, strict=True)),
         ]
 
+    def blanks(self, step: Step, arguments: Flat) -> Flat:
+        program = Program(lambda *values: step(list(values)), _specs(arguments))
+        if internals.xla_context():  # It needs the true sizes, and drops the ops that give them.
+            return [tf.zeros_like(y) for y in program(arguments, program.captures)]
+        # Elsewhere a size may differ between branches or steps, and the ops would really run.
+        blanks = [
+            tf.zeros([1 if n is None else n for n in y.shape], y.dtype) for y in program.outputs
+        ]
+        return [
+            x if y.shape.is_fully_defined() else tf.compat.v1.placeholder_with_default(x, y.shape)
+            for x, y in zip(blanks, program.outputs, strict=True)
+        ]
+
     def take(self, stack: Tensor, index: Tensor) -> Tensor:
         return tf.gather(stack, index)
 

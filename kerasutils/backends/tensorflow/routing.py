@@ -6,17 +6,19 @@ from typing import Any
 import tensorflow as tf
 
 from kerasutils.backends.portable import routing
+from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow.internals import xla_context
 from kerasutils.backends.types import Tensor
 
 
 class Routing(routing.Routing):
     def has_run_time_sizes(self) -> bool:
-        return xla_context() is None
+        return xla_context() is None and current_target().has_run_time_sizes
 
-    def argsort(self, x: Tensor) -> Tensor:
+    def sorting(self, index: Tensor, bound: int) -> tuple[Tensor, Tensor]:
         # `tf.argsort` first looks for the smallest element, which an empty vector lacks.
-        return tf.math.top_k(-x, tf.size(x)).indices
+        order = tf.math.top_k(-index, tf.size(index)).indices
+        return order, tf.math.top_k(-order, tf.size(index)).indices
 
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         return tf.gather(x, positions)

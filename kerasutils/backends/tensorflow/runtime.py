@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from kerasutils.backends.portable import runtime
-from kerasutils.backends.tensorflow import internals, type_specs
-from kerasutils.backends.types import Description, Function, Tensor
+from kerasutils.backends.tensorflow import type_specs
+from kerasutils.backends.types import Description, Tensor
 
 
 class Runtime(runtime.Runtime):
@@ -33,9 +33,6 @@ class Runtime(runtime.Runtime):
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         return tf.init_scope()
-
-    def plain_python(self, function: Function) -> Function:
-        return internals.skip_autograph(function)
 
     def name_scope(self, name: str | None) -> contextlib.AbstractContextManager:
         return tf.name_scope(name) if name else contextlib.nullcontext()

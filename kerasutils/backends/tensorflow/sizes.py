@@ -7,6 +7,7 @@ import tensorflow as tf
 from kerasutils.backends.portable import sizes
 from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow.internals import EagerTensor
+from kerasutils.backends.tensorflow.xla_cond import follows_from_sizes
 from kerasutils.backends.types import Size, Tensor
 
 
@@ -16,6 +17,9 @@ class Sizes(sizes.Sizes):
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         return tf.ensure_shape(x, [None] * rank) if x.shape.rank is None else x
+
+    def is_size(self, x: Any) -> bool:
+        return tf.is_symbolic_tensor(x) and follows_from_sizes(x)
 
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
         return tf.reshape(x, sizes)

@@ -50,7 +50,7 @@ def cond(conditional: Conditional) -> Outcome | None:
 
 
 def _replayed(pred: Tensor, branches: list[Program], name: str) -> list[Tensor]:
-    is_settled = _follows_from_sizes(pred)
+    is_settled = follows_from_sizes(pred)
     captures = {branch: [x.ref() for x in branch.captures] for branch in branches}
     keys = list(dict.fromkeys(key for branch in branches for key in captures[branch]))
 
@@ -108,7 +108,7 @@ class _Branch:
         return self._program
 
 
-def _follows_from_sizes(pred: Tensor) -> bool:
+def follows_from_sizes(pred: Tensor) -> bool:
     """Whether `pred` is computed from nothing but constants and sizes."""
     pending, seen = [pred], set()
     while pending:

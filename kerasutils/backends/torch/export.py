@@ -133,8 +133,8 @@ def _respell_for_onnx(module: torch.fx.GraphModule) -> None:
         node.target = aliases.get(node.target, node.target)
         if node.target is aten.mean.dim and node.args[1] is None:
             node.update_arg(1, list(range(node.args[0].meta["val"].ndim)))
-        if node.target is aten.sort.stable:  # Keras's `top_k` uses it; the converter lacks it.
-            node.target = aten.sort.default
+        if node.target in (aten.sort.stable, aten.argsort.stable):  # ONNX's sort is stable anyway.
+            node.target = node.target.overloadpacket.default
             node.kwargs = {key: value for key, value in node.kwargs.items() if key != "stable"}
     module.recompile()
 

@@ -1,4 +1,4 @@
-"""Padding a tensor with a dynamic size, which jax2onnx cannot convert.
+"""Rewriting the ops that jax2onnx cannot convert at dynamic sizes.
 
 With strides and `padding="same"`, how much is padded depends on the size, and jax2onnx takes only
 fixed widths. So each such convolution or pooling is given an input that is padded already.
@@ -17,10 +17,10 @@ from kerasutils.backends.types import Size, Tensor
 _FILLERS = {"conv_general_dilated": 0.0, "reduce_window_sum": 0.0, "reduce_window_max": -jnp.inf}
 
 
-def with_fixed_padding(value: Any) -> Any:
+def with_plain_sizes(value: Any) -> Any:
     """Rewrite a jaxpr, or the jaxprs among an op's parameters, such as the branches of a `cond`."""
     if type(value) is tuple:
-        return tuple(map(with_fixed_padding, value))
+        return tuple(map(with_plain_sizes, value))
     if not isinstance(value, ClosedJaxpr):
         return value
     equations = list(map(_rewritten, value.jaxpr.eqns))
@@ -28,10 +28,12 @@ def with_fixed_padding(value: Any) -> Any:
 
 
 def _rewritten(equation: Any) -> Any:
-    options = {name: with_fixed_padding(value) for name, value in equation.params.items()}
+    options = {name: with_plain_sizes(value) for name, value in equation.params.items()}
     name = equation.primitive.name
     if name == "pad" and _is_dynamic(equation.outvars[0].aval.shape):
         return _calling(functools.partial(_padded, options["padding_config"]), equation)
+    if name == "broadcast_in_dim" and any(map(_is_derived, options["shape"])):
+        return _calling(functools.partial(_broadcast, equation), equation)
     widths = options["padding"] if name in _FILLERS else ()
     if not any(map(_is_dynamic, widths)):
         return equation.replace(params=options)
@@ -48,6 +50,17 @@ def _rewritten(equation: Any) -> Any:
 
 def _is_dynamic(sizes: Iterable[Size]) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def _is_derived(size: Size) -> bool:
+    return jax.export.is_symbolic_dim(size) and not str(size).isidentifier()
+
+
+def _broadcast(equation: Any, x: Tensor) -> Tensor:
+    # jax2onnx reads each size of a broadcast off an earlier tensor. For `iota` it computes them.
+    for size in filter(_is_derived, equation.params["shape"]):
+        jax.lax.iota("int32", size)
+    return equation.primitive.bind(x, **equation.params)
 
 
 def _calling(function: Callable[..., Tensor], equation: Any) -> Any:

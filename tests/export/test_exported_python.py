@@ -1,0 +1,42 @@
+"""Plain Python control flow stays a real branch or loop in an export."""
+
+import keras
+import pytest
+from keras import ops
+
+import kerasutils as ku
+from tests.autograph import test_programs as programs
+from tests.helpers import Fn, assert_close, randn
+
+
+def by_length(x):
+    if ops.shape(x)[0] > 100:
+        return x * 2
+    return x + 1 if ops.shape(x)[0] == 5 else x
+
+
+@pytest.mark.filterwarnings("ignore:No input took")
+@pytest.mark.parametrize(
+    "program",
+    [
+        by_length,
+        programs.list_with_exits,
+        programs.return_from_a_while,
+        programs.over_a_size,
+        *(
+            pytest.param(program, marks=pytest.mark.slow)
+            for program in (programs.chain, programs.halving, programs.over_rows)
+        ),
+    ],
+    ids=lambda program: program.__name__,
+)
+def test_it_serves_every_path(export, program):
+    serve = export(keras.Sequential([keras.Input((2,)), Fn(ku.autograph(program))]), randn(3, 2))
+    for x in [*programs.INPUTS, randn(5, 2), randn(101, 2)]:
+        assert_close(serve(x), program(ops.convert_to_tensor(x)), 1e-4)
+
+
+@pytest.mark.parametrize("format", ["onnx"])
+def test_a_branch_that_no_input_took_is_named_by_its_line(export):
+    with pytest.warns(UserWarning, match=r"the `if` branch .*test_exported_python.py:1\d"):
+        export(Fn(ku.autograph(by_length)), randn(5, 2))
