@@ -32,12 +32,18 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+_EXAMPLES_THAT_NEED = {"for_tf_data": "tensorflow", "autograph": "malt"}
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("backends"):
         if keras.backend.backend() not in marker.args:
             pytest.skip(marker.kwargs.get("reason", f"concerns only {' and '.join(marker.args)}"))
     if item.get_closest_marker("gpu") and not ku.is_gpu_available():
         pytest.skip("needs a GPU")
+    for name, module in _EXAMPLES_THAT_NEED.items():
+        if item.name.startswith("kerasutils") and item.name.endswith(name):
+            pytest.importorskip(module)
 
 
 @pytest.fixture(autouse=True)

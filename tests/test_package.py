@@ -11,7 +11,16 @@ import pytest
 
 from tests.helpers import BACKEND, ROOT, run_python
 
-MODULES = ["", ".export", ".layers", ".sparse", ".testing", ".torchlike", ".utils"]
+MODULES = [
+    "",
+    ".export",
+    ".layers",
+    ".sparse",
+    ".testing",
+    ".torchlike",
+    ".torchlike.nn.functional",
+    ".utils",
+]
 
 
 def public_objects():
@@ -47,7 +56,9 @@ def test_every_pinned_signature_still_holds():
     current = {line.partition("(")[0]: line for line in public_api()}
     for line in PINNED:
         now = current[line.partition("(")[0]]
-        assert re.fullmatch(re.escape(line[:-1]) + r"(, \*|, \w+=[^,]+)*\)", now), line
+        start, rest, _ = line[:-1].partition(", **kwargs")
+        options = r"(, \*|, \w+=[^,]+)*"
+        assert re.fullmatch(re.escape(start) + options + re.escape(f"{rest})"), now), line
 
 
 def test_every_public_name_has_an_example():

@@ -63,7 +63,7 @@ def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
     numbers = ops.arange(total, dtype="int32")
     has_ended = ops.cast(numbers[:, None] >= chunk_ends[None], "int32")
     owners = ops.minimum(ops.sum(has_ended, 1), branches - 1)
-    positions = (numbers * width - take(shifts, owners))[:, None] + backend.routing.range(size)
+    positions = (numbers * width - take(shifts, owners))[:, None] + backend.sizes.range(size)
     positions = ops.maximum(ops.minimum(positions, take(row_ends, owners)[:, None] - 1), 0)
     sources = take(order, backend.sizes.reshape(positions, [total * size]))
 

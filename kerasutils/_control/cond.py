@@ -1,5 +1,6 @@
 """The one run-time conditional that all the public ones are made of."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,9 @@ import keras
 from keras import ops
 
 from kerasutils._control import coverage, effects
+from kerasutils._control.scope import RecordingScope
 from kerasutils._core.arguments import path_text, summarize
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.keras_internals import (
     in_shape_inference,
 )
@@ -28,6 +30,9 @@ class Branch:
 
 def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -> Any:
     """Run the branch that `pred`, a rank-0 bool backend tensor, picks."""
+    if (framework := backend_for(pred)) is not backend:
+        branches = (functools.partial(_without_effects, branch) for branch in (true, false))
+        return framework.control.cond(Conditional(pred, *branches, lambda *_: None, name)).result
     # Shape inference always traces both branches, so that the layers of both are built.
     if not in_shape_inference():
         pred = backend.control.fold(pred)
@@ -53,6 +58,18 @@ def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -
 
     conditional = Conditional(pred, traced(true), traced(false), check, name)
     return effects.apply(backend.control.cond(conditional))
+
+
+def _without_effects(branch: Branch) -> Outcome:
+    """Trace a branch in `tf.data`, which cannot reach the variables of another backend."""
+    with RecordingScope(holds_writes=True) as scope:
+        result = branch.run(is_traced=True)
+    for variable in scope.written.values():
+        raise ValueError(
+            f"{branch.label} writes to `{variable.path}`, which `tf.data` cannot do on this "
+            "backend. Put the conditional in a layer, and map `kerasutils.for_tf_data(layer)`."
+        )
+    return Outcome(result, {})
 
 
 # The types that `with_variables_read` has seen to be neither a variable nor a structure.

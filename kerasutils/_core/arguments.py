@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import backend, backend_for, owner_of
 
 
 def summarize(x: Any) -> str:
@@ -71,6 +71,11 @@ def as_non_negative(value: Any, name: str) -> float:
     return float(value)
 
 
+def as_several(value: Any) -> list:
+    """Give the items of a list, a tuple or a vector, or else `value` alone."""
+    return list(value) if isinstance(value, list | tuple) or np.ndim(value) == 1 else [value]
+
+
 _ready_types: set[type] = set()
 
 
@@ -80,6 +85,8 @@ def as_tensor(x: Any, name: str) -> Any:
         return x
     if isinstance(x, keras.KerasTensor) or (owner_of(x) is backend.values and ops.is_tensor(x)):
         _ready_types.add(type(x))
+        return x
+    if backend_for(x) is not backend:
         return x
     if not (owner_of(x).is_tensor(x) or isinstance(x, list | tuple | bool | int | float)):
         raise TypeError(f"`{name}` must be a tensor or an array. Received: {summarize(x)}.")

@@ -1,7 +1,11 @@
 """Keras's masks, each of which covers the leading axes of its tensor."""
 
+import warnings
+from collections.abc import Callable
+
 from keras import ops
 
+from kerasutils._core.arguments import summarize
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Size, Tensor
@@ -28,3 +32,23 @@ def spread(mask: Tensor, sizes: list[Size]) -> Tensor:
     if len(mask.shape) >= len(sizes):
         return mask
     return ops.logical_and(with_trailing_axes(mask, len(sizes)), all_true(sizes))
+
+
+def carry_mask(y: Tensor, x: Tensor, change: Callable[[Tensor], Tensor | None]) -> Tensor:
+    """Give `y`, a reshaped `x`, the mask that `change` makes. With None, warn that it is lost."""
+    if (mask := get_mask(x)) is None or y is x:
+        return y
+    if (new := change(mask)) is None:
+        warnings.warn(
+            f"The mask of {summarize(x)} is dropped, since its first {len(mask.shape)} axes, which "
+            f"the mask covers, are not the leading axes of the result, {summarize(y)}. Reshape the "
+            "mask yourself, and pass it to the layers that need it.",
+            stacklevel=3,
+        )
+    elif len(new.shape) == 1 < len(mask.shape) and len(y.shape) > 2:
+        # Keras's layers for sequences fail on a mask that covers only the batch.
+        new = ops.logical_and(
+            new[:, None], ops.any(ops.ones_like(y, "bool"), tuple(range(2, len(y.shape))))
+        )
+    set_mask(y, new)
+    return y

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import keras
 import numpy as np
 
 from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize
+from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.operations import is_keras_tensor
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.types import Size, Tensor, Unknown
 
 
@@ -22,7 +22,11 @@ def sizes_of(x: Tensor) -> list[Size]:
             "The rank of the tensor is unknown. Declare it in the function's input signature, or "
             "with `tf.ensure_shape`."
         )
-    return list(x.shape) if is_keras_tensor(x) else backend.sizes.of(x)
+    return list(x.shape) if is_keras_tensor(x) else backend_for(x).sizes.of(x)
+
+
+def are_fixed(*sizes: Size) -> bool:
+    return sum(map(backend.sizes.is_fixed, sizes)) == len(sizes)
 
 
 def product(sizes: list[Size]) -> Size:
@@ -73,7 +77,7 @@ def complete_split(total: Size, axis: int, sizes: list[Size]) -> list[Size]:
     has_rest = any(map(_is_rest, sizes))
     if has_rest and type(given) is int and given == 0:
         raise ValueError(f"The -1 in `sizes` could be anything, since another is 0: {sizes}.")
-    if backend.sizes.is_fixed(total) and backend.sizes.is_fixed(given):
+    if are_fixed(total, given):
         if total % given if has_rest else total != given:
             raise ValueError(
                 f"Cannot split axis {axis}, of size {total}, into {tuple(sizes)}. Choose sizes "
@@ -89,7 +93,7 @@ def read_pad_value(value: Any, x: Tensor) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool | int | float):
-        return _fitted(value, keras.backend.standardize_dtype(x.dtype))
+        return _fitted(value, dtype_of(x))
     description = owner_of(value).describe(value)
     if description is None or description.shape != () or is_keras_tensor(x, value):
         raise TypeError(f"`value` must be a number. Received: {summarize(value)}.")
@@ -109,11 +113,7 @@ def crop_size(x: Tensor, axis: int, reference: Tensor) -> tuple[int, Size]:
     sizes, reference_sizes = sizes_of(x), sizes_of(reference)
     own_axis = as_axis(axis, len(sizes))
     size = reference_sizes[as_axis(axis, len(reference_sizes))]
-    if (
-        backend.sizes.is_fixed(size)
-        and backend.sizes.is_fixed(sizes[own_axis])
-        and size > sizes[own_axis]
-    ):
+    if are_fixed(size, sizes[own_axis]) and size > sizes[own_axis]:
         raise ValueError(
             f"Cannot crop axis {axis} from size {sizes[own_axis]} to the reference's size {size}, "
             "which is larger. Pad `x`, or swap the two tensors."

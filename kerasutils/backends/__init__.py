@@ -62,22 +62,27 @@ class Backend:
 
 _BACKENDS = {folder: Backend(folder) for folder in (*FRAMEWORKS, "portable")}
 backend = _BACKENDS.get(keras.backend.backend(), _BACKENDS["portable"])
-_owners: dict[type, "Values"] = {}
+_frameworks: dict[type, Backend] = {}
 
 
 def owner_of(value: object) -> "Values":
     """Give the `values` part of the framework that `value` comes from."""
-    kind = type(value)
-    if kind not in _owners:
-        _owners[kind] = framework_of(value).values
-    return _owners[kind]
+    return (_frameworks.get(type(value)) or framework_of(value)).values
 
 
 def framework_of(value: object) -> Backend:
     """Give the backend whose framework defines the type of `value`, or else the portable one."""
-    # Keras's variables inherit from their framework's classes but do not behave like them.
-    for base in () if isinstance(value, keras.Variable) else type(value).__mro__:
-        package = base.__module__.partition(".")[0].removesuffix("lib")  # jaxlib is JAX's.
-        if package in FRAMEWORKS and package in sys.modules:
-            return _BACKENDS[package]
-    return _BACKENDS["portable"]
+    if (kind := type(value)) not in _frameworks:
+        # Keras's variables inherit from their framework's classes but do not behave like them.
+        bases = () if isinstance(value, keras.Variable) else kind.__mro__
+        packages = (base.__module__.partition(".")[0].removesuffix("lib") for base in bases)
+        found = (name for name in packages if name in FRAMEWORKS and name in sys.modules)
+        _frameworks[kind] = _BACKENDS[next(found, "portable")]
+    return _frameworks[kind]
+
+
+def backend_for(x: object) -> Backend:
+    """Give the backend that computes with `x`: TensorFlow in `tf.data`, and else the active one."""
+    framework = framework_of(x)
+    is_in_tf_data = framework.folder == "tensorflow" and framework is not backend
+    return framework if is_in_tf_data and framework.values.is_symbolic(x) else backend

@@ -4,8 +4,8 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import keras
 
@@ -24,12 +24,12 @@ __all__ = [
     "get_mask",
     "global_state_restored",
     "in_shape_inference",
+    "inference_run",
     "is_seed_state",
     "no_autocast",
     "no_nodes_left",
     "no_scope",
     "own_attributes",
-    "placeholder_size",
     "set_mask",
     "stored_value",
 ]
@@ -138,17 +138,37 @@ def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
-def placeholder_size() -> int | None:
-    """Return the number that stands for None in the shape inference now running on torch.
+class InferenceRun(NamedTuple):
+    """One run of a layer in Keras's shape inference on torch, with a number for each None."""
 
-    Keras runs a layer twice, with 83 and then 89, and keeps the number in a local variable.
-    """
-    frame: Any = sys._getframe() if in_shape_inference() else None
+    inference: Callable  # The same object in each run of one inference.
+    number: int
+    again: Callable[[int], Any]  # Runs the layer with another number.
+    place: tuple  # Where in the layer's code we are, which is the same in each run.
+
+
+def _run_again(symbolic_call: Callable, *arguments: Any) -> Any:
+    return symbolic_call(*arguments)
+
+
+def inference_run() -> InferenceRun | None:
+    """Give the outermost run that has an unknown size. Keras keeps it in local variables."""
+    frame: Any = sys._getframe(1) if in_shape_inference() else None
+    found, place = None, []
     while frame is not None:
-        if frame.f_code.co_name == "symbolic_call" and "fill_value" in frame.f_locals:
-            return frame.f_locals["fill_value"]
+        if frame.f_code.co_name == "symbolic_call" and "fill_value" in (names := frame.f_locals):
+            call = frame.f_back.f_locals["symbolic_call"]
+            inputs = keras.tree.flatten((names["args"], names["kwargs"]))
+            if any(isinstance(x, keras.KerasTensor) and None in x.shape for x in inputs):
+                again = functools.partial(
+                    _run_again, call, names["fn"], names["args"], names["kwargs"]
+                )
+                found = InferenceRun(call, names["fill_value"], again, tuple(place))
+            if frame.f_back.f_code is _run_again.__code__:
+                break
+        place.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
-    return None
+    return found
 
 
 def forget_global_seed_generator() -> None:

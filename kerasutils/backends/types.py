@@ -108,3 +108,20 @@ class Writer(NamedTuple):
     keeps_branches: bool = True  # If not, the artifact evaluates both and selects.
     keeps_state: bool = False  # Whether a variable that a served call writes stays written.
     follows_one_size: bool = False  # Whether Python that tests a size sees the example's.
+
+
+class StandIn(int):
+    """A number that stands for an unknown size in shape inference. So does one computed from it."""
+
+
+def _keep_standing_in(name: str) -> None:
+    def method(self: int, other: Any) -> Any:
+        result = getattr(int, name)(self, other)
+        return StandIn(result) if type(result) is int else result
+
+    setattr(StandIn, name, method)
+
+
+for _operator in ("add", "sub", "mul", "floordiv", "mod"):
+    _keep_standing_in(f"__{_operator}__")
+    _keep_standing_in(f"__r{_operator}__")

@@ -1,11 +1,14 @@
 import contextlib
 import functools
+import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
-from kerasutils._core.arguments import as_int, summarize
+from kerasutils._core.arguments import as_int, as_several, summarize
+from kerasutils._core.masks import all_true, spread, with_trailing_axes
 from kerasutils._core.recurrent import without_cudnn
 from kerasutils.backends.keras_internals import (
     call_context_restored,
@@ -13,102 +16,144 @@ from kerasutils.backends.keras_internals import (
     no_nodes_left,
     set_mask,
 )
-from kerasutils.backends.types import Tensor
+from kerasutils.backends.types import Size, Tensor
 from kerasutils.layers._shared.calling import on_default_device
 from kerasutils.layers._shared.masks import call_with_mask, takes_mask
 from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
-from kerasutils.utils import (
-    constant_value,
-    crop_like,
-    dim_size,
-    merge_dims,
-    pad_to_multiple,
-    shape_list,
-    split_dim,
-)
+from kerasutils.utils import crop_like, pad_to_multiple, rearrange, shape_list
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")
 class Windowed(Wrapper):
-    """Applies a layer to each window of a sequence of any length.
+    """Applies a layer to each window of a sequence or an image, of any size.
 
     >>> local = layers.Windowed(keras.layers.GRU(8, return_sequences=True), window_size=4)
     >>> local(keras.Input((None, 3))).shape
     (None, None, 8)
+    >>> layers.Windowed(keras.layers.Dense(8), (7, 7), shift=3)(keras.Input((None, 30, 3))).shape
+    (None, None, 30, 8)
 
-    Axis 1 is padded with zeros to a multiple of `window_size`, cut into windows that do not
-    overlap, and put together again. `layer` gets a mask that hides the padding and whatever the
-    incoming mask hides. If it takes no mask, it sees zeros there, and Keras warns.
+    The axes after the batch are padded with zeros, cut into windows that do not overlap, and put
+    together again. `layer` gets a mask that hides the padding and whatever the incoming mask hides.
+    If it takes no mask, it sees zeros there, and Keras warns.
 
     Args:
-        layer: A layer or model from `(batch, window_size, ...)` to `(batch, window_size, ...)`.
-        window_size: The length of a window.
+        layer: A layer or model that takes and gives shapes `(windows, *window_size, ...)`.
+        window_size: The length of a window, or a tuple such as `(height, width)` for images.
+        shift: Where the first whole window starts, as one int or one for each axis. What lies
+            before it is a window of its own, so no window joins opposite edges.
 
     Call arguments:
-        inputs: A tensor of shape `(batch, length, ...)`.
+        inputs: A tensor of shape `(batch, length, ...)`, or `(batch, height, width, ...)`.
         training: A bool or a tensor, passed on to `layer`.
-        mask: A mask of shape `(batch, length)`, passed on to the output.
+        mask: A mask of shape `(batch, length)` or `(batch, height, width)`, which the output keeps.
     """
 
     _layer_arguments = ("layer",)
 
-    def __init__(self, layer: keras.Layer, window_size: int, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        layer: keras.Layer,
+        window_size: int | Sequence[int],
+        *,
+        shift: int | Sequence[int] = 0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.layer = check_layer_argument(layer, "layer")
-        self.window_size = as_int(window_size, "window_size", minimum=1)
+        self.window_size, self.shift = (
+            _read(window_size, "window_size", 1),
+            _read(shift, "shift", 0),
+        )
+        self._sizes = tuple(as_several(self.window_size))
+        shifts = [self.shift] * len(self._sizes) if isinstance(self.shift, int) else self.shift
+        if (
+            not self._sizes
+            or len(shifts) != len(self._sizes)
+            or any(map(int.__ge__, shifts, self._sizes))
+        ):
+            raise ValueError(
+                "`window_size` needs at least one size, and `shift` must be below it on each axis. "
+                f"Received: window_size={window_size} and shift={shift}."
+            )
+        self._leads = tuple(-shift % size for shift, size in zip(shifts, self._sizes, strict=True))
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
         inputs, mask = on_default_device((inputs, mask))
-        incoming = mask = get_mask(inputs) if mask is None else mask
-        batch, length, *_ = shape_list(inputs)
-        known = constant_value(dim_size(inputs, 1))
-        fits = self.window_size == 1 or (known is not None and known % self.window_size == 0)
-        x = inputs
-        if mask is not None:
-            mask = ops.cast(mask, "bool")
+        incoming = get_mask(inputs) if mask is None else mask
+        axes = tuple(range(1, len(self._sizes) + 1))
+        batch, *lengths = outer = shape_list(inputs)[: len(axes) + 1]
+        fits = not any(self._leads) and all(
+            size == 1 or (type(length) is int and length % size == 0)
+            for length, size in zip(lengths, self._sizes, strict=True)
+        )
+        mask = None if fits else all_true(outer)
+        x = inputs if get_mask(inputs) is None else ops.copy(inputs)  # The copy has no mask.
+        if incoming is not None:
+            mask = spread(incoming, outer)
             if not takes_mask(self.layer):
-                trailing = (None,) * (len(x.shape) - len(mask.shape))
-                x = ops.where(mask[(..., *trailing)], x, ops.zeros((), x.dtype))
-        elif not fits:
-            mask = ops.ones((batch, length), "bool")
+                x = ops.where(with_trailing_axes(mask, len(x.shape)), x, ops.zeros((), x.dtype))
 
-        windows = self._to_windows(x)
-        count = shape_list(windows)[1]
-        windows = merge_dims(windows, 0, 1)
-        if mask is not None:
-            # As integers, since ONNX runtimes pad no bools.
-            mask = ops.cast(merge_dims(self._to_windows(ops.cast(mask, "int32")), 0, 1), "bool")
-        # An incoming mask may hide a whole window, which cuDNN's recurrent kernels refuse.
-        with contextlib.nullcontext() if incoming is None else without_cudnn(self.layer):
-            y = self._by_phase(
-                functools.partial(call_with_mask, self.layer, windows, mask), training
-            )
-        y = merge_dims(split_dim(y, 0, (batch, count)), 1, 2)
-        y = y if fits else crop_like(y, 1, inputs)
+        whole = " ".join(f"(n{axis} w{axis})" for axis in axes)
+        counts, windows = (" ".join(f"{letter}{axis}" for axis in axes) for letter in "nw")
+        sides = [f"b {whole} ...", f"(b {counts}) {windows} ..."]
+        sizes: dict[str, Size] = {f"w{axis}": self._sizes[axis - 1] for axis in axes}
+        x = self._padded(x, axes)
+        sizes |= {f"n{axis}": shape_list(x)[axis] // sizes[f"w{axis}"] for axis in axes}
+        x = rearrange(x, " -> ".join(sides), **sizes)
+        if mask is not None:  # As integers, since some runtimes move no bools.
+            mask = self._padded(ops.cast(mask, "int32"), axes)
+            mask = ops.cast(rearrange(mask, " -> ".join(sides), **sizes), "bool")
+        # An incoming mask may hide a whole window, and a shift the start of one. cuDNN's recurrent
+        # kernels refuse both.
+        is_plain = incoming is None and not any(self._leads)
+        with contextlib.nullcontext() if is_plain else without_cudnn(self.layer):
+            y = self._by_phase(functools.partial(call_with_mask, self.layer, x, mask), training)
+        set_mask(y, None)
+        y = rearrange(y, " -> ".join(reversed(sides)), b=batch, **sizes)
+        if any(self._leads):
+            y = y[(slice(None), *(slice(lead, None) for lead in self._leads))]
+        y = y if fits else crop_like(y, axes, inputs)
         set_mask(y, incoming)
         return y
 
-    def _to_windows(self, x: Tensor) -> Tensor:
-        return split_dim(pad_to_multiple(x, 1, self.window_size), 1, (-1, self.window_size))
+    def _padded(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        if any(self._leads):
+            leads = [0, *self._leads, *[0] * (len(x.shape) - len(axes) - 1)]
+            x = ops.pad(x, [(lead, 0) for lead in leads])
+        return pad_to_multiple(x, axes, self._sizes)
 
     def _output_spec(self, inputs: Any) -> Any:
         check_single_input(self, inputs)
-        if len(inputs.shape) < 2:
+        rank = len(self._sizes) + 1
+        if len(inputs.shape) < rank:
+            lengths = "length" if rank == 2 else f"{rank - 1} axes to cut into windows"
             raise ValueError(
-                f"`Windowed` takes a tensor of shape (batch, length, ...). Received: "
+                f"`Windowed` takes a tensor of shape (batch, {lengths}, ...). Received: "
                 f"{summarize(inputs)}."
             )
-        windows = keras.KerasTensor((None, self.window_size, *inputs.shape[2:]), inputs.dtype)
-        mask = keras.KerasTensor(windows.shape[:2], "bool") if takes_mask(self.layer) else None
+        windows = keras.KerasTensor((None, *self._sizes, *inputs.shape[rank:]), inputs.dtype)
+        mask = keras.KerasTensor(windows.shape[:rank], "bool") if takes_mask(self.layer) else None
         with no_nodes_left(self.layer), call_context_restored(training=None):
             y = call_with_mask(self.layer, windows, mask, None)
-        if keras.tree.is_nested(y) or y.shape[1:2] not in ((self.window_size,), (None,)):
+        if (
+            keras.tree.is_nested(y)
+            or len(y.shape) < rank
+            or any(
+                size not in (own, None) for size, own in zip(y.shape[1:], self._sizes, strict=False)
+            )
+        ):
             raise ValueError(
                 f"`layer` must give one tensor with an entry for each of the {self.window_size} "
                 f"positions of a window. It gave {keras.tree.map_structure(summarize, y)} for "
                 f"{summarize(windows)}. A recurrent layer needs `return_sequences=True`."
             )
-        return keras.KerasTensor((*inputs.shape[:2], *y.shape[2:]), y.dtype)
+        return keras.KerasTensor((*inputs.shape[:rank], *y.shape[rank:]), y.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "window_size": self.window_size}
+        return {**super().get_config(), "window_size": self.window_size, "shift": self.shift}
+
+
+def _read(value: Any, name: str, minimum: int) -> int | tuple[int, ...]:
+    sizes = tuple(as_int(size, name, minimum) for size in as_several(value))
+    return sizes[0] if isinstance(value, numbers.Integral) else sizes

@@ -133,14 +133,18 @@ def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
     return result if out is None else deliver(result, out)
 
 
+def _of_floats(function: Callable, input: Any, out: Any) -> Tensor:
+    result = function(as_float(as_tensor(input, "input")))
+    return result if out is None else deliver(result, out)
+
+
 def sqrt(input: Any, *, out: Any = None) -> Tensor:
     """Return the square root of each element.
 
-    >>> float(torchlike.sqrt(torchlike.full((), 4)))
+    >>> round(float(torchlike.sqrt(torchlike.full((), 4))), 3)
     2.0
     """
-    result = ops.sqrt(as_float(as_tensor(input, "input")))
-    return result if out is None else deliver(result, out)
+    return _of_floats(ops.sqrt, input, out)
 
 
 def rsqrt(input: Any, *, out: Any = None) -> Tensor:
@@ -149,8 +153,43 @@ def rsqrt(input: Any, *, out: Any = None) -> Tensor:
     >>> round(float(torchlike.rsqrt(torchlike.full((), 4))), 3)
     0.5
     """
-    result = ops.rsqrt(as_float(as_tensor(input, "input")))
-    return result if out is None else deliver(result, out)
+    return _of_floats(ops.rsqrt, input, out)
+
+
+def exp(input: Any, *, out: Any = None) -> Tensor:
+    """Return e to the power of each element.
+
+    >>> round(float(torchlike.exp(torchlike.full((), 1))), 3)
+    2.718
+    """
+    return _of_floats(ops.exp, input, out)
+
+
+def log(input: Any, *, out: Any = None) -> Tensor:
+    """Return the natural logarithm of each element.
+
+    >>> round(float(torchlike.log(torchlike.full((), 2))), 3)
+    0.693
+    """
+    return _of_floats(ops.log, input, out)
+
+
+def tanh(input: Any, *, out: Any = None) -> Tensor:
+    """Return the hyperbolic tangent of each element.
+
+    >>> round(float(torchlike.tanh(torchlike.full((), 1))), 3)
+    0.762
+    """
+    return _of_floats(ops.tanh, input, out)
+
+
+def sigmoid(input: Any, *, out: Any = None) -> Tensor:
+    """Return `1 / (1 + exp(-input))`.
+
+    >>> round(float(torchlike.sigmoid(torchlike.full((), 0))), 3)
+    0.5
+    """
+    return _of_floats(ops.sigmoid, input, out)
 
 
 def abs(input: Any, *, out: Any = None) -> Tensor:

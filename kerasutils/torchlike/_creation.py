@@ -27,7 +27,7 @@ from kerasutils.torchlike._conventions import (
     read_dtype,
     real_dtype,
 )
-from kerasutils.utils import is_symbolic_tensor
+from kerasutils.utils import constant_value, is_symbolic_tensor
 
 _NO_VARIABLE_HERE = (
     "`requires_grad=True` makes a variable, which cannot be done in a functional model or a "
@@ -123,10 +123,77 @@ def zeros_like(
     >>> torchlike.zeros_like(keras.Input((3,))).shape
     (None, 3)
     """
+    return _like(ops.zeros, ops.zeros_like, input, dtype, device, requires_grad)
+
+
+def ones_like(
+    input: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """Return ones in the shape of `input`, and its dtype by default. See `zeros` for the options.
+
+    >>> torchlike.ones_like(keras.Input((3,))).shape
+    (None, 3)
+    """
+    return _like(ops.ones, ops.ones_like, input, dtype, device, requires_grad)
+
+
+def _like(
+    by_sizes: Callable,
+    by_tensor: Callable,
+    input: Any,
+    dtype: Any,
+    device: Any,
+    requires_grad: bool,
+) -> Tensor:
     x = as_tensor(input, "input")
     _refuse_unrecorded(x, device, requires_grad)
-    make, like = (ops.zeros, tuple(x.shape)) if requires_grad else (ops.zeros_like, x)
+    make, like = (by_sizes, tuple(x.shape)) if requires_grad else (by_tensor, x)
     return _create(make, like, None, dtype or real_dtype(x), device, requires_grad)
+
+
+def arange(
+    start: Any = 0,
+    end: Any = None,
+    step: Any = 1,
+    *,
+    out: Any = None,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return the numbers from `start` up to `end`, or from 0 up to a lone argument.
+
+    >>> ku.constant_value(torchlike.arange(1, 6, 2)).tolist()
+    [1, 3, 5]
+
+    Inside a layer, `start` and `end` may be sizes from `shape_list`. See `zeros` for the options.
+    """
+    start, end = (0, start) if end is None else (start, end)
+    bounds = [x if (known := constant_value(x)) is None else known for x in (start, end, step)]
+    start, end, step = (x if type(x) is float or type(x) is int else _read_size(x) for x in bounds)
+    is_known = all(type(x) in NUMBERS for x in (start, end))
+    if type(step) not in NUMBERS or not step or (is_known and (end - start) * step < 0):
+        raise ValueError(
+            f"`step` must be a number that leads from {start} to {end}. Received: {step}."
+        )
+    if dtype is None and out is None and float not in map(type, bounds):
+        dtype = int
+
+    def count_up(sizes: tuple, dtype: str) -> Tensor:
+        if is_known:
+            return cast(
+                ops.convert_to_tensor(np.arange(start, end, step).astype(dtype), dtype), dtype
+            )
+        first = start if type(start) in NUMBERS else cast(backend.control.to_scalar(start), dtype)
+        return cast(cast(backend.sizes.range(sizes[0]), dtype) * step + first, dtype)
+
+    if is_known:
+        count = len(np.arange(start, end, step))
+    elif float in map(type, bounds):
+        raise TypeError("With a size that is not known yet, `arange` takes only integers.")
+    else:
+        count = end - start if step == 1 else -((start - end) // step)
+    return _create(count_up, (count,), out, dtype, device, requires_grad)
 
 
 def _refuse_unrecorded(x: Tensor, device: Any, requires_grad: bool) -> None:

@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from kerasutils._core.arguments import as_axis, as_tensor, summarize
+from kerasutils._core.dtypes import widened
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
@@ -22,6 +23,7 @@ from kerasutils.torchlike._conventions import (
     real_dtype,
     refuse_untracked,
 )
+from kerasutils.torchlike._recording import recordable
 
 
 class Extremes(NamedTuple):
@@ -66,6 +68,19 @@ def mean(
         x = cast(x, _dtype_for(out, x))
     result = ops.mean(x, _axes(dim, x, keepdim), keepdim)
     return result if out is None else deliver(result, out)
+
+
+@recordable
+def cumsum(input: Any, dim: int, *, dtype: Any = None) -> Tensor:
+    """Return the running sums along `dim`. Bools and integers are summed as int64.
+
+    >>> ku.constant_value(torchlike.cumsum(torchlike.ones(3), 0)).tolist()
+    [1.0, 2.0, 3.0]
+    """
+    x = as_tensor(input, "input")
+    axis, dtype = read_dim(dim, x), _dtype_for(None, x) if dtype is None else read_dtype(dtype)
+    x = cast(x, dtype)
+    return cast(backend.torchlike.running_sum(widened(x), axis), dtype) if len(x.shape) else x
 
 
 def softmax(input: Any, dim: int, dtype: Any = None, *, out: Any = None) -> Tensor:

@@ -5,6 +5,8 @@ from kerasutils.utils.constants import constant_value, explain_constant
 from kerasutils.utils.control_flow import autograph
 from kerasutils.utils.devices import default_device, device_of, is_gpu_available
 from kerasutils.utils.loops import smart_scan, smart_while
+from kerasutils.utils.patterns import rearrange
+from kerasutils.utils.pipelines import for_tf_data
 from kerasutils.utils.routing import smart_route
 from kerasutils.utils.shapes import (
     crop_like,
@@ -26,6 +28,7 @@ __all__ = [
     "device_of",
     "dim_size",
     "explain_constant",
+    "for_tf_data",
     "get_tensor_spec",
     "in_train_phase",
     "inputs_like",
@@ -33,6 +36,7 @@ __all__ = [
     "is_symbolic_tensor",
     "merge_dims",
     "pad_to_multiple",
+    "rearrange",
     "shape_list",
     "smart_case",
     "smart_cond",

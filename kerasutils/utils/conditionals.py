@@ -10,7 +10,7 @@ from kerasutils._control.cond import Branch, plain_types, run_time_cond, with_va
 from kerasutils._control.coverage import watchers
 from kerasutils._control.selectors import out_of_range, read_predicate, read_selector
 from kerasutils._core.arguments import as_list, summarize
-from kerasutils.backends import backend
+from kerasutils.backends import backend, backend_for
 from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Tensor
 
@@ -134,7 +134,7 @@ def smart_switch(
             raise out_of_range(f"`index` is {index}", len(options))
         return _run_chosen(options[index], [selector])
     if not keras.backend.standardize_dtype(index.dtype).endswith(("32", "64")):
-        index = ops.cast(index, "int32")
+        index = backend_for(index).control.cast(index, "int32")
     cases = [(index <= position, branch) for position, branch in enumerate(options[:-1])]
     return _bisect(cases, options[-1], name).run()
 
@@ -176,7 +176,7 @@ def _first_true(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | No
     """Make one branch that runs the first case whose predicate holds, or else `last`."""
     cumulative: list[tuple[Tensor, Branch]] = []
     for pred, branch in cases:
-        cumulative.append((ops.logical_or(cumulative[-1][0], pred) if cumulative else pred, branch))
+        cumulative.append((cumulative[-1][0] | pred if cumulative else pred, branch))
     return _bisect(cumulative, last, name)
 
 

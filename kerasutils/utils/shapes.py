@@ -1,12 +1,18 @@
-"""Reading and changing shapes whose sizes may not be known yet."""
+"""Reading and changing shapes whose sizes may not be known yet.
 
+A tensor's Keras mask changes along with the axes that it covers.
+"""
+
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
-from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize
+from kerasutils._core.arguments import as_axis, as_int, as_several, as_tensor, summarize
+from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.masks import carry_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import (
     complete_split,
@@ -16,8 +22,9 @@ from kerasutils._core.sizes import (
     read_split_sizes,
     sizes_of,
 )
-from kerasutils.backends import backend
+from kerasutils.backends import backend, backend_for
 from kerasutils.backends.marks import plain_python
+from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Size, Tensor
 
 __all__ = ["crop_like", "dim_size", "merge_dims", "pad_to_multiple", "shape_list", "split_dim"]
@@ -48,7 +55,7 @@ def shape_list(x: Tensor, expected_rank: int | Sequence[int] | None = None) -> l
         many = expected_rank if isinstance(expected_rank, Sequence) else [expected_rank]
         ranks = [as_int(rank, "expected_rank", minimum=0) for rank in many]
         if len(ranks) == 1:
-            x = backend.sizes.with_rank(x, ranks[0])
+            x = backend_for(x).sizes.with_rank(x, ranks[0])
         if len(sizes_of(x)) not in ranks:
             wanted = " or ".join(map(str, ranks))
             raise ValueError(f"`x` must have rank {wanted}. Received: {summarize(x)}.")
@@ -68,17 +75,19 @@ def dim_size(x: Tensor, axis: int) -> Any:
         axis: The axis; negative ones count from the end.
 
     Returns:
-        An int if the size is fixed, and otherwise an int32 scalar tensor. Comparing that gives a
-        run-time predicate, so both branches survive an export.
+        An int if the size is fixed, and otherwise a run-time size. It can be passed to `reshape`,
+        `tile` or `arange`. Comparing it gives a tensor, so both branches survive an export.
     """
     x = as_tensor(x, "x")
     sizes = sizes_of(x)
     axis = as_axis(axis, len(sizes))
-    if backend.sizes.is_fixed(sizes[axis]):
+    if type(sizes[axis]) is int:
         return sizes[axis]
-    if is_keras_tensor(x):
-        return DimSize(axis=axis)(x)
-    return ops.cast(backend.control.to_scalar(sizes[axis]), "int32")
+    return (
+        DimSize(axis=axis)(x)
+        if is_keras_tensor(x)
+        else backend_for(x).control.comparable(sizes[axis])
+    )
 
 
 @plain_python
@@ -99,8 +108,12 @@ def split_dim(x: Tensor, axis: int, sizes: Sequence[Size]) -> Tensor:
     axis = as_axis(axis, len(old))
     sizes = read_split_sizes(sizes, only_ints=is_keras_tensor(x))
     if is_keras_tensor(x):
-        return SplitDim(axis=axis, sizes=sizes)(x)
-    return backend.sizes.split_axis(x, axis, complete_split(old[axis], axis, sizes))
+        y = SplitDim(axis=axis, sizes=sizes)(x)
+    else:
+        y = backend_for(x).sizes.split_axis(x, axis, complete_split(old[axis], axis, sizes))
+    return carry_mask(
+        y, x, lambda mask: split_dim(mask, axis, sizes) if axis < len(mask.shape) else mask
+    )
 
 
 @plain_python
@@ -124,39 +137,82 @@ def merge_dims(x: Tensor, start: int, end: int) -> Tensor:
             f"{summarize(x)}."
         )
     if is_keras_tensor(x):
-        return MergeDims(start=first, end=last)(x)
-    sizes[first : last + 1] = [product(sizes[first : last + 1])]
-    return backend.sizes.reshape(x, sizes)
+        y = MergeDims(start=first, end=last)(x)
+    else:
+        sizes[first : last + 1] = [product(sizes[first : last + 1])]
+        y = backend_for(x).sizes.reshape(x, sizes)
+
+    def merged(mask: Tensor) -> Tensor | None:
+        if first >= len(mask.shape):
+            return mask
+        return merge_dims(mask, first, last) if last < len(mask.shape) else None
+
+    return carry_mask(y, x, merged)
 
 
 @plain_python
-def pad_to_multiple(x: Tensor, axis: int, multiple: int, value: Any = 0) -> Tensor:
-    """Pad the end of one axis until its size is a multiple of `multiple`.
+def pad_to_multiple(
+    x: Tensor, axis: int | Sequence[int], multiple: int | Sequence[int], value: Any = 0
+) -> Tensor:
+    """Pad the end of one or more axes, until the size of each is a multiple of `multiple`.
 
-    >>> ku.pad_to_multiple(keras.Input((5, 2)), 1, 4).shape
-    (None, 8, 2)
+    >>> ku.pad_to_multiple(keras.Input((5, 9, 3)), (1, 2), 4).shape
+    (None, 8, 12, 3)
+
+    If `x` has a mask, the padding is masked out.
 
     Args:
         x: An array, tensor, variable or `KerasTensor`.
-        axis: The axis; negative ones count from the end.
-        multiple: A positive int.
+        axis: An axis or several; negative ones count from the end.
+        multiple: A positive int, or one for each axis.
         value: The number to pad with.
     """
     x = as_tensor(x, "x")
-    sizes = sizes_of(x)
-    axis = as_axis(axis, len(sizes))
-    multiple = as_int(multiple, "multiple", minimum=1)
+    axes = _read_axes(axis, x)
+    multiples = [as_int(n, "multiple", minimum=1) for n in as_several(multiple)]
+    if isinstance(multiple, numbers.Integral):
+        multiples *= len(axes)
+    if len(multiples) != len(axes):
+        raise ValueError(
+            f"`multiple` must be one int, or one for each of the {len(axes)} axes. Received: "
+            f"{multiple}."
+        )
     value = read_pad_value(value, x)
+    for each, step in zip(axes, multiples, strict=True):
+        x = _pad_axis(x, as_axis(each, len(x.shape)), step, value)
+    return x
+
+
+def _read_axes(axis: Any, x: Tensor) -> list[int]:
+    axes, rank = [as_int(each, "axis") for each in as_several(axis)], len(sizes_of(x))
+    if len({as_axis(each, rank) for each in axes}) < len(axes):
+        raise ValueError(f"`axis` names an axis twice. Received: {axis}, for {summarize(x)}.")
+    return axes
+
+
+def _pad_axis(x: Tensor, axis: int, multiple: int, value: Any) -> Tensor:
+    sizes, size = backend_for(x).sizes, sizes_of(x)[axis]
     if is_keras_tensor(x):
-        return PadToMultiple(axis=axis, multiple=multiple, value=value)(x)
-    if multiple == 1 or (backend.sizes.is_fixed(sizes[axis]) and sizes[axis] % multiple == 0):
+        y = PadToMultiple(axis=axis, multiple=multiple, value=value)(x)
+    elif multiple == 1 or (type(size) is int and size % multiple == 0):
         return x
-    return backend.sizes.pad_axis(x, axis, backend.sizes.round_up(sizes[axis], multiple), value)
+    elif dtype_of(x) == "bool" and current_target().is_export:  # Some runtimes pad no bools.
+        y = ops.cast(
+            sizes.pad_axis(
+                ops.cast(x, "int32"), axis, sizes.round_up(size, multiple), int(bool(value))
+            ),
+            "bool",
+        )
+    else:
+        y = sizes.pad_axis(x, axis, sizes.round_up(size, multiple), value)
+    return carry_mask(
+        y, x, lambda mask: _pad_axis(mask, axis, multiple, 0) if axis < len(mask.shape) else mask
+    )
 
 
 @plain_python
-def crop_like(x: Tensor, axis: int, reference: Tensor) -> Tensor:
-    """Cut the end off one axis of `x`, so that it is as long as that axis of `reference`.
+def crop_like(x: Tensor, axis: int | Sequence[int], reference: Tensor) -> Tensor:
+    """Cut the end off one or more axes of `x`, so that each is as long as in `reference`.
 
     >>> x = keras.Input((5, 2))
     >>> ku.crop_like(ku.pad_to_multiple(x, 1, 4), 1, x).shape
@@ -164,14 +220,26 @@ def crop_like(x: Tensor, axis: int, reference: Tensor) -> Tensor:
 
     Args:
         x: An array, tensor, variable or `KerasTensor`.
-        axis: The axis. A negative one counts from the end of each tensor.
-        reference: A tensor that is no longer than `x` on that axis. Only its size is read.
+        axis: An axis or several. A negative one counts from the end of each tensor.
+        reference: A tensor that is no longer than `x` on those axes. Only its sizes are read.
     """
     x, reference = as_tensor(x, "x"), as_tensor(reference, "reference")
+    for each in _read_axes(axis, x):
+        x = _crop_axis(x, each, reference)
+    return x
+
+
+def _crop_axis(x: Tensor, axis: int, reference: Tensor) -> Tensor:
     own_axis, size = crop_size(x, axis, reference)
     if is_keras_tensor(x, reference):
-        return CropLike(axis=int(axis))(x, reference)
-    return backend.sizes.crop_axis(x, own_axis, size)
+        y = CropLike(axis=axis)(x, reference)
+    else:
+        y = backend_for(x).sizes.crop_axis(x, own_axis, size)
+
+    def cropped(mask: Tensor) -> Tensor:
+        return _crop_axis(mask, own_axis, y) if own_axis < len(mask.shape) else mask
+
+    return carry_mask(y, x, cropped)
 
 
 def _with_sizes(x: keras.KerasTensor, start: int, end: int, sizes: list[Size]) -> keras.KerasTensor:
@@ -181,7 +249,7 @@ def _with_sizes(x: keras.KerasTensor, start: int, end: int, sizes: list[Size]) -
 @register
 class DimSize(Operation):
     def call(self, x: Tensor) -> Tensor:
-        return ops.convert_to_tensor(dim_size(x, **self.options), "int32")
+        return ops.cast(backend.control.to_scalar(dim_size(x, **self.options)), "int32")
 
     def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor((), "int32")

@@ -67,7 +67,7 @@ def test_a_deferred_variable_stores_nothing():
 def test_autograph_leaves_our_functions_alone(tf):
     import inspect
 
-    from kerasutils.backends.tensorflow.internals import skip_autograph
+    from kerasutils.backends.marks import plain_python
 
     names = []
 
@@ -75,7 +75,7 @@ def test_autograph_leaves_our_functions_alone(tf):
         names.extend(frame.function for frame in inspect.stack(0))
         return 1
 
-    @skip_autograph
+    @plain_python
     def marked():
         return ku.smart_cond(True, branch, branch)
 
@@ -107,11 +107,36 @@ def test_sublayers_are_listed():
 
 
 @pytest.mark.backends("torch")
-def test_the_placeholder_for_none_is_found():
-    seen = set()
-    Fn(lambda x: seen.add((keras_internals.placeholder_size(), len(x))) or x)(keras.Input((1,)))
-    assert seen == {(83, 83), (89, 89)}
-    assert keras_internals.placeholder_size() is None
+def test_a_run_of_shape_inference_is_found_and_can_be_repeated():
+    seen = []
+
+    def look(x):
+        run = keras_internals.inference_run()
+        seen.append((run.number, len(x)))
+        assert isinstance(run, keras_internals.InferenceRun)
+        if run.number == 89:
+            run.again(5)
+        return x
+
+    Fn(look)(keras.Input((1,)))
+    assert seen == [(83, 83), (89, 89), (5, 5)]
+    assert keras_internals.inference_run() is None
+
+
+def test_a_layers_own_attributes_leave_out_what_keras_changes_in_a_call():
+    layer = Fn(lambda x: x)
+    layer._mine = 1
+    layer(ops.ones(1))
+    assert set(keras_internals.own_attributes(layer)) == {"function", "parts", "_mine"}
+
+
+def test_malt_calls_the_operators_and_keeps_the_lines():
+    pytest.importorskip("malt")
+    from kerasutils.backends.malt_internals import with_operators
+
+    tree = with_operators(ast.parse("def f(x):\n\n  if x:\n    g(x)").body[0])
+    calls = {ast.unparse(n.func): n.lineno for n in ast.walk(tree) if isinstance(n, ast.Call)}
+    assert (calls["ag__.if_stmt"], calls["ag__.ld(g)"]) == (3, 4)
 
 
 def test_autocast_can_be_left(mixed_precision):
@@ -360,4 +385,4 @@ def test_xla_updates_one_slice(tf):
 
 def test_the_state_of_a_seed_generator_is_recognised():
     assert keras_internals.is_seed_state(keras.random.SeedGenerator(name="mine").state)
-    assert not keras_internals.is_seed_state(keras.Variable([0, 0], dtype="uint32"))
+    assert not keras_internals.is_seed_state(keras.Variable([0.0, 0.0]))

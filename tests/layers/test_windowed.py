@@ -75,3 +75,40 @@ def test_a_model_whose_layers_take_no_mask_sees_zeros():
     x, mask = randn(2, 6, 3), np.arange(6) < np.array([[3], [5]])
     loud = np.where(mask[..., None], x, np.float32(100))
     assert_close(layer(loud, mask=mask), layer(x, mask=mask))
+
+
+class WindowMean(keras.Layer):
+    """Adds to each position the mean of the real positions of its window."""
+
+    def __init__(self):
+        super().__init__()
+        self.supports_masking = True
+
+    def call(self, x, mask=None):
+        assert tuple(x.shape[1:3]) == (3, 4)
+        weights = keras.ops.cast(mask, x.dtype)[..., None]
+        total, count = (keras.ops.sum(y, (1, 2), keepdims=True) for y in (x * weights, weights))
+        return x + total / keras.ops.maximum(count, 1)
+
+
+@pytest.mark.parametrize("shift", [0, (1, 2)])
+def test_images_are_cut_into_windows_that_never_join_opposite_edges(mode, shift):
+    x, (top, left) = randn(2, 7, 9, 2), shift or (0, 0)
+    expected = x.copy()
+    for row in range(top - 3 if top else 0, 7, 3):
+        for column in range(left - 4 if left else 0, 9, 4):
+            window = np.s_[:, max(row, 0) : row + 3, max(column, 0) : column + 4]
+            expected[window] += x[window].mean((1, 2), keepdims=True)
+    assert_close(mode(layers.Windowed(WindowMean(), [3, 4], shift=shift))(x), expected)
+
+
+def test_a_shifted_sequence_starts_with_a_short_window():
+    inner, x = SelfAttention(), randn(2, 8, 3)
+    y = layers.Windowed(inner, 4, shift=1)(x)
+    assert_close([y[:, :1], y[:, 1:]], [inner(x[:, :1]), window_by_window(inner, x[:, 1:])])
+
+
+@pytest.mark.parametrize("shift", [4, (1, 1, 1)])
+def test_a_shift_that_does_not_fit_is_refused(shift):
+    with pytest.raises(ValueError, match="`shift` must be below"):
+        layers.Windowed(Dense(1), (4, 4), shift=shift)

@@ -36,9 +36,36 @@ CALLS = {
     "clamp": lambda t, x, y, d, f: [t.clamp(x, -0.5, 1.5), t.clamp(x, 2, 1), t.clamp(x, max=y)],
     "matmul": lambda t, x, y, d, f: t.matmul(x, t.ones(x.shape[-1], *[2] * f, dtype=x.dtype)),
     "zeros_like": lambda t, x, y, d, f: t.zeros_like(x, dtype=torch.bool if f else None),
+    "reshape": lambda t, x, y, d, f: [t.reshape(x, (-1,)), t.reshape(x, [-1, 1, x.shape[-1]])],
+    "transpose": lambda t, x, y, d, f: [
+        t.transpose(x, d, -1),
+        t.permute(x[None, ...], (-1, *range(len(x.shape)))),
+    ],
+    "squeeze": lambda t, x, y, d, f: [t.unsqueeze(x, d), t.squeeze(t.unsqueeze(x, -1), (-2, -1))],
+    "unflatten": lambda t, x, y, d, f: t.unflatten(x, d, (1, -1)),
+    "split": lambda t, x, y, d, f: t.split(x, [2, 0, x.shape[-1] - 2] if f else 4, -1),
+    "broadcast_to": lambda t, x, y, d, f: t.broadcast_to(
+        x[..., None], (2, *[-1] * len(x.shape), 3)
+    ),
+    "where": lambda t, x, y, d, f: [
+        t.where(x > y, x, y),
+        t.where(x > 0, 0.5, y),
+        t.where(x > 0, 1, 0),
+    ],
+    "masked_fill": lambda t, x, y, d, f: t.masked_fill(x, y > 0, -3),
+    "gather": lambda t, x, y, d, f: t.gather(x, d, t.argmax(y, d, True)[..., :3]),
+    "topk": lambda t, x, y, d, f: t.topk(x, 2, -1, f).values,
+    "argmax": lambda t, x, y, d, f: [t.argmax(x), t.argmax(x, d, f), t.argmax(x, keepdim=True)],
+    "cumsum": lambda t, x, y, d, f: [t.cumsum(x, d), t.cumsum(x > 0, d, dtype=torch.float32)],
+    "triangles": lambda t, x, y, d, f: [
+        t.tril(x[None, ...], d),
+        t.triu(x[..., None, :], diagonal=f + 0),
+    ],
+    "ones_like": lambda t, x, y, d, f: t.ones_like(x, dtype=torch.bool if f else None),
+    "curves": lambda t, x, y, d, f: [t.exp(x), t.log(t.add(t.abs(x), 1)), t.tanh(x), t.sigmoid(x)],
     "full": lambda t, x, y, d, f: t.full((2,), t.max(x)),
 }
-NO_GRADIENT = ("zeros_like", "full")
+NO_GRADIENT = ("zeros_like", "ones_like", "argmax", "full")
 each_call = pytest.mark.parametrize("name", CALLS)
 few = settings(max_examples=max(settings().max_examples // 5, 1))
 # Few shapes, since JAX compiles every op anew for each.
@@ -129,6 +156,16 @@ def test_every_function_on_keras_tensors_saves_and_loads(tmp_path):
     [
         lambda t, new: t.chunk(t.ones(6), 4),
         lambda t, new: t.chunk(t.ones(0), 2),
+        lambda t, new: [t.arange(3), t.arange(5, 0, -2), t.arange(0, 1, 0.25), t.arange(end=0)],
+        lambda t, new: [
+            *t.topk(new([[3, -128, 9]], "int8"), 2, 1, False),
+            *t.topk(t.arange(4.0), 3),
+        ],
+        lambda t, new: [
+            t.squeeze(t.ones(1, 2, 1)),
+            t.reshape(t.ones(1), ()),
+            *t.split(t.ones(0), 2),
+        ],
         lambda t, new: t.cat([t.zeros(0), t.ones(2, 2)], 1),
         lambda t, new: t.cat([new([1], "int32"), new([0.5], "float16")]),
         lambda t, new: [t.flatten(t.ones(())), t.sum(t.ones(()), -1), *t.max(t.ones(()), 0)],

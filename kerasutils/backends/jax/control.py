@@ -11,9 +11,10 @@ from jax.extend.core import jaxpr_as_fun
 
 from kerasutils.backends import backend
 from kerasutils.backends.jax import folding
+from kerasutils.backends.jax.comparable import comparable
 from kerasutils.backends.portable import control
 from kerasutils.backends.target import current_target
-from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
+from kerasutils.backends.types import Conditional, Effect, Outcome, Size, Tensor
 
 
 class Control(control.Control):
@@ -24,6 +25,9 @@ class Control(control.Control):
 
     def to_scalar(self, x: Tensor) -> Tensor:
         return jax.numpy.asarray(x) if jax.export.is_symbolic_dim(x) else super().to_scalar(x)
+
+    def comparable(self, size: Size) -> Any:
+        return comparable(size)
 
     def fold(self, pred: Tensor) -> Tensor:
         value = folding.fold(pred)

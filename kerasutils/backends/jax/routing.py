@@ -5,13 +5,10 @@ import jax.numpy as jnp
 
 from kerasutils.backends.portable import routing
 from kerasutils.backends.target import current_target
-from kerasutils.backends.types import Size, Tensor
+from kerasutils.backends.types import Tensor
 
 
 class Routing(routing.Routing):
-    def range(self, size: Size) -> Tensor:
-        return jax.lax.iota("int32", size)
-
     def sorting(self, index: Tensor, bound: int) -> tuple[Tensor, Tensor]:
         if not current_target().is_onnx:
             return super().sorting(index, bound)
@@ -21,7 +18,7 @@ class Routing(routing.Routing):
             is_own = (index == number).astype("int32")
             places += is_own * (start + jax.lax.cumsum(is_own) - 1)
             start += is_own.sum()
-        return (0 * index).at[places].add(self.range(index.shape[0])), places
+        return (0 * index).at[places].add(jax.lax.iota("int32", index.shape[0])), places
 
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         return jnp.take(x, positions, axis=0, mode="clip")  # The default checks every element.

@@ -19,6 +19,8 @@ class Sizes(sizes.Sizes):
         return list(x.shape)
 
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        if (count := math.prod(sizes)) != x.size and jax.export.is_symbolic_dim(count - x.size):
+            x = self.split_axis(x.reshape(x.size), 0, [count])
         x = x.reshape(sizes)  # jax2onnx cannot convert `jnp.reshape` to a derived size.
         if current_target().is_onnx and any(map(jax.export.is_symbolic_dim, sizes)):
             # jax2onnx fuses two reshapes in a row, and then reads derived sizes off the wrong
@@ -48,6 +50,9 @@ class Sizes(sizes.Sizes):
                 return jax.lax.slice_in_dim(x, 0, size, axis=axis)
         fits = jnp.asarray(size) <= jnp.asarray(x.shape[axis])
         return _first(x, axis, size, fits, "Cannot crop an axis of size {0} to {1}.")
+
+    def range(self, size: Size) -> Tensor:
+        return jax.lax.iota("int32", size)
 
     def zeros(self, sizes: list[Size], like: Tensor) -> Tensor:
         return jax.lax.full(sizes, 0, like.dtype)

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils.backends.types import Conditional, Outcome, Tensor
+from kerasutils.backends.types import Conditional, Outcome, Size, Tensor
 
 
 class Control:
@@ -18,6 +18,13 @@ class Control:
         """Turn a one-element tensor, a variable or a symbolic size into a rank-0 tensor."""
         x = ops.convert_to_tensor(x)
         return ops.reshape(x, ()) if len(x.shape) else x
+
+    def comparable(self, size: Size) -> Any:
+        """Give a size that is not fixed in a form whose comparisons are tensors."""
+        return self.cast(self.to_scalar(size), "int32")
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return ops.cast(x, dtype)
 
     def fold(self, pred: Tensor) -> Tensor:
         """Give the value of a traced predicate that `value_of` does not know, or else `pred`."""

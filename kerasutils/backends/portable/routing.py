@@ -5,17 +5,13 @@ from typing import Any
 
 from keras import ops
 
-from kerasutils.backends.types import Size, Tensor
+from kerasutils.backends.types import Tensor
 
 
 class Routing:
     def has_run_time_sizes(self) -> bool:
         """Whether the code being traced may hold a size that depends on data."""
         return False
-
-    def range(self, size: Size) -> Tensor:
-        """Give the int32 numbers below `size`."""
-        return ops.arange(size, dtype="int32")
 
     def sorting(self, index: Tensor, bound: int) -> tuple[Tensor, Tensor]:
         """Give the order that sorts int32 numbers from 0 to `bound`, and the one that undoes it."""

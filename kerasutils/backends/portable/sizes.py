@@ -55,6 +55,10 @@ class Sizes:
     def zeros(self, sizes: list[Size], like: Tensor) -> Tensor:
         return ops.zeros(sizes, like.dtype)
 
+    def range(self, size: Size) -> Tensor:
+        """Give the int32 numbers below `size`."""
+        return ops.arange(size, dtype="int32")
+
     def transpose(self, x: Tensor, order: list[int]) -> Tensor:
         return ops.transpose(x, order)
 

@@ -4,7 +4,7 @@ import keras
 from keras import ops
 
 from kerasutils.backends import backend
-from kerasutils.backends.types import Tensor
+from kerasutils.backends.types import Size, Tensor
 
 
 class Torchlike:
@@ -23,6 +23,17 @@ class Torchlike:
         positions = ops.expand_dims(ops.argmax(rank, axis), axis)
         found = ops.take_along_axis(x, positions, axis), positions
         return found if keepdims else (ops.squeeze(found[0], axis), ops.squeeze(found[1], axis))
+
+    def broadcast(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        return ops.broadcast_to(x, sizes)
+
+    def take_along(self, x: Tensor, positions: Tensor, axis: int) -> Tensor:
+        """Pick along `axis`. On every other axis, the two tensors have the same sizes."""
+        return ops.take_along_axis(x, positions, axis)
+
+    def running_sum(self, x: Tensor, axis: int) -> Tensor:
+        """Sum along `axis` in the dtype of `x`."""
+        return ops.cumsum(x, axis, x.dtype)
 
     def sum_integers(self, x: Tensor, axis: int | tuple[int, ...] | None, keepdims: bool) -> Tensor:
         """Sum integers in at least their own width."""

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils.backends.types import Description, Tensor, Unknown
+from kerasutils.backends.types import Description, StandIn, Tensor, Unknown
 
 _KERAS_TENSOR = Unknown("it is a `KerasTensor`, which stands for data that has not arrived yet")
 
@@ -28,8 +28,8 @@ class Values:
         return isinstance(x, keras.KerasTensor)
 
     def is_symbolic_size(self, x: Any) -> bool:
-        """Whether `x` is an export's stand-in for a size, or an expression of one."""
-        return False
+        """Whether `x` is a stand-in for a size that is kept open, or an expression of one."""
+        return type(x) is StandIn
 
     def describe(self, x: Any) -> Description | None:
         """Describe a tensor or a spec; give None for anything else."""

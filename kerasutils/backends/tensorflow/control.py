@@ -26,6 +26,9 @@ class Control(control.Control):
         x = tf.convert_to_tensor(x)
         return x if x.shape.rank == 0 else tf.reshape(x, [])
 
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return tf.cast(x, dtype)  # Keras's op would be another backend's, in `tf.data`.
+
     def is_traced(self, pred: Tensor) -> bool:
         return tf.is_symbolic_tensor(pred)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kerasutils.backends.portable import sizes
@@ -13,7 +14,11 @@ from kerasutils.backends.types import Size, Tensor
 
 class Sizes(sizes.Sizes):
     def of(self, x: Tensor) -> list[Size]:
-        return x.shape.as_list() if type(x) is EagerTensor else super().of(x)
+        sizes = x.shape.as_list()
+        if type(x) is EagerTensor or None not in sizes:
+            return sizes
+        known_later = tf.shape(x)
+        return [known_later[axis] if n is None else n for axis, n in enumerate(sizes)]
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         return tf.ensure_shape(x, [None] * rank) if x.shape.rank is None else x
@@ -25,7 +30,7 @@ class Sizes(sizes.Sizes):
         return tf.reshape(x, sizes)
 
     def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
-        if len(sizes) > 1:
+        if len(sizes) != 1:
             return super().split_axis(x, axis, sizes)
         # The graph optimizer drops a reshape that keeps the rank, and its check with it.
         return tf.squeeze(super().split_axis(x, axis, [*sizes, 1]), axis + 1)
@@ -33,6 +38,8 @@ class Sizes(sizes.Sizes):
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
         widths = [[0, 0] for _ in x.shape]
         widths[axis][1] = size - self.of(x)[axis]
+        # `tf.cast` would take a Python float through float32.
+        value = value if tf.is_tensor(value) else np.array(value).astype(x.dtype.as_numpy_dtype)
         return tf.pad(x, widths, constant_values=tf.cast(value, x.dtype))
 
     def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
@@ -51,3 +58,6 @@ class Sizes(sizes.Sizes):
         zeros = tf.zeros(sizes, like.dtype)
         zeros.set_shape([size if self.is_fixed(size) else None for size in sizes])
         return zeros
+
+    def transpose(self, x: Tensor, order: list[int]) -> Tensor:
+        return tf.transpose(x, order)

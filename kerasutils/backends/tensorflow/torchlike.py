@@ -24,3 +24,10 @@ class Torchlike(torchlike.Torchlike):
         if keepdims:
             return tf.expand_dims(values, axis), tf.expand_dims(positions, axis)
         return values, positions
+
+    def take_along(self, x: Tensor, positions: Tensor, axis: int) -> Tensor:
+        # Keras's op loses the static sizes, and wraps a negative position around.
+        last = len(x.shape) - 1
+        order = [{axis: last, last: axis}.get(i, i) for i in range(last + 1)]
+        x, positions = tf.transpose(x, order), tf.transpose(positions, order)
+        return tf.transpose(tf.gather(x, positions, axis=last, batch_dims=last), order)

@@ -1,22 +1,18 @@
-"""Reshaping and cropping that also hold for the placeholder sizes of Keras's shape inference.
+"""Reshaping and cropping that also hold for the stand-in sizes of Keras's shape inference.
 
-On torch, Keras infers shapes by running a layer twice, with 83 and then 89 in place of each None.
-An output size that differs between the two runs is reported as None.
+Keras runs a layer twice, and reports a size that differs between the runs as None.
 """
 
+import math
 from typing import Any
 
 import torch
 
-from kerasutils.backends.keras_internals import placeholder_size
+from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import sizes
-from kerasutils.backends.types import Size, Tensor
-
-
-def _is_placeholder(size: Size) -> bool:
-    """Whether `size` may be the number that stands for None, or a product with it."""
-    placeholder = placeholder_size()
-    return placeholder is not None and size > 0 and size % placeholder == 0
+from kerasutils.backends.torch import stand_ins
+from kerasutils.backends.torch.runtime import default_device
+from kerasutils.backends.types import Size, StandIn, Tensor
 
 
 def _resized(x: Tensor, axis: int, sizes: list[Size]) -> tuple:
@@ -25,29 +21,32 @@ def _resized(x: Tensor, axis: int, sizes: list[Size]) -> tuple:
 
 class Sizes(sizes.Sizes):
     def of(self, x: Tensor) -> list[Size]:
-        return list(x.shape)
+        return stand_ins.marked(list(x.shape)) if in_shape_inference() else list(x.shape)
+
+    def marked(self, numbers: list[int]) -> list[Size]:
+        return stand_ins.marked(numbers) if in_shape_inference() else numbers
 
     def is_fixed(self, size: Size) -> bool:
-        return type(size) is int and not _is_placeholder(size)
+        if not in_shape_inference():
+            return type(size) is int
+        return type(self.marked([size])[0]) is int and not stand_ins.in_trial()
+
+    def _may_not_fit(self, sizes: list[Size]) -> bool:
+        """Whether a stand-in is among `sizes`, which need not fit where the real size will."""
+        return in_shape_inference() and (StandIn in map(type, sizes) or stand_ins.in_trial())
 
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        if self._may_not_fit([*sizes, *self.of(x)]) and math.prod(sizes) != x.numel():
+            return x.new_ones(sizes)
         return x.reshape(sizes)
 
-    def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
-        # A placeholder need not divide as the real size will, so only the shape is made.
-        if any(map(_is_placeholder, (x.shape[axis], *sizes))):
-            return x.new_ones(_resized(x, axis, sizes))
-        return x.reshape(_resized(x, axis, sizes))
-
     def round_up(self, size: Size, multiple: int) -> Size:
-        # Rounded up, both placeholders could come to the same number, and pass for a fixed size.
-        return size * multiple if _is_placeholder(size) else super().round_up(size, multiple)
+        # Rounded up, the sizes of Keras's two runs could come to one number, and look fixed.
+        return size * multiple if type(size) is StandIn else super().round_up(size, multiple)
 
     def divide(self, size: Size, divisor: Size) -> Size:
-        quotient = size // divisor
-        if _is_placeholder(size) and not _is_placeholder(divisor) and not _is_placeholder(quotient):
-            return size  # Rounded down, both placeholders could come to one number, and look fixed.
-        return quotient
+        # Likewise, rounded down.
+        return size if type(size) is StandIn and size % divisor else size // divisor
 
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
         widths = [0, 0] * (x.ndim - axis - 1) + [0, size - x.shape[axis]]
@@ -58,12 +57,15 @@ class Sizes(sizes.Sizes):
         return torch.nn.functional.pad(x, widths, value=value)
 
     def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
-        if _is_placeholder(size) or _is_placeholder(x.shape[axis]):
+        if self._may_not_fit([size, self.of(x)[axis]]):
             return x.new_ones(_resized(x, axis, [size]))
         if type(size) is int and type(x.shape[axis]) is int:
             return x.narrow(axis, 0, size)
         # An exported slice would quietly stop at the end of the axis, where an index fails.
         return x.index_select(axis, torch.arange(size, device=x.device))
+
+    def range(self, size: Size) -> Tensor:
+        return torch.arange(size, dtype=torch.int32, device=default_device())
 
     # Keras's forms of these would narrow 64-bit types.
 

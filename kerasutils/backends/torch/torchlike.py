@@ -4,7 +4,7 @@ import torch
 
 from kerasutils.backends.portable import torchlike
 from kerasutils.backends.torch.runtime import ACCELERATORS, default_device
-from kerasutils.backends.types import Tensor
+from kerasutils.backends.types import Size, Tensor
 
 
 class Torchlike(torchlike.Torchlike):
@@ -12,6 +12,15 @@ class Torchlike(torchlike.Torchlike):
         self, x: Tensor, axis: int, keepdims: bool, largest: bool
     ) -> tuple[Tensor, Tensor]:
         return (torch.max if largest else torch.min)(x, axis, keepdims)
+
+    def broadcast(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        return x.expand(sizes)
+
+    def take_along(self, x: Tensor, positions: Tensor, axis: int) -> Tensor:
+        return torch.gather(x, axis, positions.long())
+
+    def running_sum(self, x: Tensor, axis: int) -> Tensor:
+        return torch.cumsum(x, axis, dtype=x.dtype)
 
     def sum_integers(self, x: Tensor, axis: int | tuple[int, ...] | None, keepdims: bool) -> Tensor:
         return torch.sum(x, axis, keepdims)  # `ops.sum` would narrow int64 first.
