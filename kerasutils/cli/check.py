@@ -1,20 +1,23 @@
-"""Check a layer on every installed backend, and print one table."""
+"""The `check` command: check layers on every installed backend, and print what was found."""
 
 import argparse
-import ast
+import contextlib
 import functools
 import math
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
 from rich.text import Text
 
-from kerasutils.testing import Result
+from kerasutils.cli.findings import as_json, print_findings
 from kerasutils.testing.runner import (
-    COLORS,
+    CHECK_NAMES,
     FRAMEWORKS,
     ON_REQUEST,
     WrongCall,
@@ -24,49 +27,85 @@ from kerasutils.testing.runner import (
 
 _MAX_ELEMENTS = 10**8
 _DTYPES = ("float32", "float16", "bfloat16", "float64", "int32", "int64", "uint8", "bool")
+_JOB = ("target", "example", "imports", "packages", "shape", "dtype", "arguments", "dynamic_axis")
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("check", help="check a layer on every installed backend")
-    add = parser.add_argument
-    add("layer", type=_target, help="package.module:Layer or path/to/file.py:Layer")
-    add(
-        "--shape",
-        type=_shape,
-        action="append",
-        required=True,
-        help="as in 4,16,32; repeat it for a list of inputs",
+    parser = commands.add_parser("check", help="check layers or a model on every installed backend")
+    parser.add_argument(
+        "target",
+        help="a class, as module:Layer or file.py:Layer; a module or a file with a list named "
+        "CASES, or module:NAME for another list; or a .keras file",
     )
-    add("--dtype", choices=_DTYPES, default="float32", help="default: %(default)s")
-    add(
+
+    def repeated(group: Any, flag: str, help: str, **options: Any) -> None:
+        group.add_argument(flag, action="append", default=[], help=help, **options)
+
+    group = parser.add_argument_group("for a class")
+    repeated(group, "--shape", "as in 4,16,32; repeat it for a list of inputs", type=_shape)
+    group.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: %(default)s")
+    repeated(
+        group,
         "--arg",
+        "a constructor argument",
         type=_argument,
-        action="append",
-        default=[],
+        dest="arguments",
         metavar="NAME=VALUE",
-        help="a constructor argument",
     )
-    add(
+    group = parser.add_argument_group("for a list of cases")
+    repeated(
+        group,
+        "--package",
+        "list its public layers that have no case; default: the cases' own",
+        dest="packages",
+    )
+    group = parser.add_argument_group("for a .keras file")
+    group.add_argument("--example", metavar="FILE", help="one real batch, as .npy or .npz")
+    repeated(
+        group,
+        "--import",
+        "a module or a file that defines its custom layers",
+        dest="imports",
+        metavar="MODULE",
+    )
+
+    repeated(
+        parser,
         "--dynamic-axis",
+        "an axis, besides the batch, whose size may change",
         type=int,
-        action="append",
-        default=[],
         metavar="AXIS",
-        help="an axis, besides the batch, whose size may change",
     )
-    add("--also", choices=list(ON_REQUEST), action="append", default=[], help="a check to add")
-    add("--backend", choices=FRAMEWORKS, action="append", help="default: all that are installed")
-    add(
+    named = {"choices": CHECK_NAMES, "metavar": "CHECK"}
+    repeated(parser, "--check", f"run only these: {', '.join(CHECK_NAMES)}", dest="checks", **named)
+    repeated(parser, "--skip", "a check not to run", **named)
+    repeated(parser, "--also", "a check to add", choices=list(ON_REQUEST))
+    repeated(parser, "--backend", "default: all that are installed", choices=FRAMEWORKS)
+    parser.add_argument(
         "--timeout", type=_seconds, default=120, help="seconds for each check; default: %(default)s"
     )
-    parser.set_defaults(run=run)
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
+    parser.set_defaults(run=functools.partial(run, parser))
 
 
-def _target(text: str) -> str:
-    module, _, name = text.rpartition(":")
-    if not module or not all(part.isidentifier() for part in name.split(".")):
-        raise argparse.ArgumentTypeError(f"expected module:Layer or file.py:Layer, not {text!r}")
-    return text
+def _misuse(arguments: argparse.Namespace) -> str | None:
+    """Say what is wrong with a call, as far as can be told before anything is imported."""
+    target, (module, _, name) = arguments.target, arguments.target.rpartition(":")
+    if target.endswith(".keras"):
+        if arguments.shape or not arguments.example:
+            return "a .keras file needs --example, and takes no --shape"
+        return next(
+            (f"there is no file {x}" for x in (target, arguments.example) if not Path(x).is_file()),
+            None,
+        )
+    if arguments.example:
+        return "--example goes with a .keras file"
+    if arguments.shape and not (module and all(map(str.isidentifier, name.split(".")))):
+        return f"expected module:Layer or file.py:Layer, not {target!r}"
+    is_class = module and name[:1].isupper() and not name.isupper()
+    if not arguments.shape and (is_class or arguments.arguments or arguments.dynamic_axis):
+        return "a class needs --shape; a list of cases holds its own arguments and axes"
+    return None
 
 
 def _shape(text: str) -> list[int]:
@@ -78,14 +117,11 @@ def _shape(text: str) -> list[int]:
     return list(map(int, sizes))
 
 
-def _argument(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
+def _argument(text: str) -> str:
+    name, equals, _ = text.partition("=")
     if not (equals and name.isidentifier()):
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, as in units=8, not {text!r}")
-    try:
-        return name, ast.literal_eval(value)
-    except (SyntaxError, ValueError):  # A bare word, such as relu.
-        return name, {"true": True, "false": False, "null": None}.get(value, value)
+    return text
 
 
 def _seconds(text: str) -> float:
@@ -94,37 +130,40 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    job = {key: getattr(arguments, key) for key in ("layer", "shape", "dtype", "dynamic_axis")}
-    job["arguments"] = dict(arguments.arg)
+@contextlib.contextmanager
+def _cleaning_up_on_termination() -> Iterator[None]:
+    """Python would end at once on this signal, and leave the workers and their folder behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if (misuse := _misuse(arguments)) is not None:
+        parser.error(misuse)
+    job = {key: getattr(arguments, key) for key in (*_JOB, "checks", "skip", "also")}
     bars = Progress(console=Console(stderr=True), transient=True)
     bar_of = functools.cache(bars.add_task)
 
-    def show(backend: str, check: str, done: int, total: int) -> None:
-        bars.update(bar_of(backend), description=f"{backend}: {check}", completed=done, total=total)
+    def show(backend: str, what: str, done: int, total: int) -> None:
+        description = Text(f"{backend}: {plain(what)}").markup
+        bars.update(bar_of(backend), description=description, completed=done, total=total)
 
     try:
-        with bars:
-            results = check_on_backends(
-                job, arguments.backend, arguments.also, arguments.timeout, show
-            )
+        with _cleaning_up_on_termination(), bars:
+            findings = check_on_backends(job, arguments.backend, arguments.timeout, show)
     except WrongCall as error:
         print(f"error: {plain(str(error))}", file=sys.stderr)
         return 2
-    _print(arguments.layer, results)
-    return int(any(r.status == "failed" for column in results.values() for r in column))
-
-
-def _print(title: str, results: dict[str, list[Result]]) -> None:
-    console = Console(highlight=False)
-    table = Table("check", *results)
-    notes: dict[tuple[str, str, str], list[str]] = {}
-    for row in zip(*results.values(), strict=True):
-        table.add_row(row[0].name, *(Text(r.status, COLORS[r.status]) for r in row))
-        for backend, result in zip(results, row, strict=True):
-            if result.message:
-                notes.setdefault((result.name, result.status, result.message), []).append(backend)
-    console.print(Text(plain(title), "bold"), table, sep="\n")
-    for (name, status, message), backends in notes.items():
-        heading = Text(f"\n{name} {status} on {', '.join(backends)}: ", COLORS[status])
-        console.print(heading + Text(plain(message), "default"), soft_wrap=True)
+    except KeyboardInterrupt:
+        return 130
+    if arguments.json:
+        print(as_json(findings))
+    else:
+        print_findings(findings)
+    return int(not findings.ok)

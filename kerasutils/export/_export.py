@@ -13,6 +13,7 @@ from kerasutils._core.arguments import as_non_negative, summarize
 from kerasutils._core.recurrent import without_cudnn
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import tolerance_for
+from kerasutils._probing.declared import declared_inputs, output_names
 from kerasutils.backends import backend
 from kerasutils.backends.extras import require
 from kerasutils.backends.target import targeting
@@ -22,7 +23,6 @@ from kerasutils.export._files import check_replaceable, put_in_place
 from kerasutils.export._live import LiveModel
 from kerasutils.export._probes import Prober, tracing_batches
 from kerasutils.export._report import ExportReport
-from kerasutils.export._signature import declared_inputs, output_names
 from kerasutils.export._verify import Mismatch, Verdict, verify
 from kerasutils.export.formats import Format, find_format
 

@@ -1,7 +1,9 @@
 """The layer under test, with its examples, in the form that every check takes."""
 
 import contextlib
+import inspect
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,9 +11,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import as_int, summarize
+from kerasutils._core.arguments import as_int, as_non_negative, summarize
 from kerasutils._probing.batches import Batch
-from kerasutils._probing.comparing import flat_arrays
+from kerasutils._probing.comparing import flat_arrays, tolerance_for
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.keras_internals import global_state_restored
 from kerasutils.backends.types import Tensor
@@ -40,18 +42,50 @@ def _is_data(value: Any) -> bool:
 class Example:
     """One way to call the layer."""
 
-    def __init__(self, example: Any, dynamic_axes: Any) -> None:
+    def __init__(self, example: Any, dynamic_axes: Any, parameters: Sequence[str]) -> None:
+        """`parameters` names the positional parameters of the layer's `call`."""
         self._positional = len(example.args) if isinstance(example, Arguments) else None
         self._options: dict[str, Any] = {}
+        self._parameters = parameters
+        dynamic_axes = dynamic_axes(example) if callable(dynamic_axes) else dynamic_axes
         if isinstance(example, Arguments):
             if "training" in example.kwargs:
                 raise ValueError("Leave `training` out of the example: the checks try both values.")
             named = example._by_name()
             self._options = {name: value for name, value in named.items() if not _is_data(value)}
             example = {name: value for name, value in named.items() if _is_data(value)}
-            if isinstance(dynamic_axes, Arguments):
-                dynamic_axes = dynamic_axes._by_name()
-        self.batch = Batch.read(example, dynamic_axes)
+        self.batch = Batch.read(example, self._laid_out(dynamic_axes, example))
+
+    def _laid_out(self, axes: Any, data: Any) -> Any:
+        """Lay out axes that are given by parameter as this example is, which may lack some."""
+        if isinstance(axes, Arguments):
+            axes = dict(zip(self._parameters, axes.args, strict=False)) | axes._by_name()
+        elif self._positional is not None and isinstance(axes, list | tuple | int):
+            return {next(iter(data)): axes}
+        elif not (
+            isinstance(axes, dict) and axes and all(isinstance(key, str) for key in axes)
+        ) or (self._positional is None and isinstance(data, dict) and set(axes) <= set(data)):
+            return axes
+        keys = {name: f"arg{i}" for i, name in enumerate(self._parameters[: self._positional or 1])}
+        own = {
+            keys.get(name, name) if self._positional != 0 else name: x for name, x in axes.items()
+        }
+        known = {*self._parameters, *(data if isinstance(data, dict) else ())}
+        if unknown := [n for n in axes if n not in known and not re.fullmatch(r"arg\d+", n)]:
+            raise ValueError(
+                f"`dynamic_axes` names {unknown[0]!r}, but the parameters of `call` are "
+                f"{', '.join(self._parameters)}."
+            )
+        return (
+            own.get("arg0") if self._positional is None else {k: own[k] for k in own if k in data}
+        )
+
+    def parameter_of(self, position: int) -> str:
+        """Name the parameter of `call` that the flat input at `position` is given to."""
+        if self._positional is None:
+            return next(iter(self._parameters), "")
+        key = keras.tree.flatten_with_path(self.batch.structure)[position][0][0]
+        return {f"arg{i}": name for i, name in enumerate(self._parameters)}.get(key, key)
 
     def tensors(self, batch: Batch | None = None) -> list[Tensor]:
         # Copied, since a torch tensor shares memory with its array and a layer may write to it.
@@ -104,6 +138,8 @@ class Case:
         more_examples: Sequence[Any] = (),
         dynamic_axes: Any = None,
         seed: int = 0,
+        tolerance: float | None = None,
+        masked_input: int | str | None = None,
     ) -> None:
         if isinstance(make_layer, keras.Layer) or not callable(make_layer):
             raise TypeError(
@@ -116,15 +152,38 @@ class Case:
             )
         self._make_layer = make_layer
         self.seed = as_int(seed, "seed", minimum=0)
-        self.examples = [Example(x, dynamic_axes) for x in (example, *more_examples)]
-        self.example = self.examples[0]
+        self._tolerance = None if tolerance is None else as_non_negative(tolerance, "tolerance")
+        self.original: keras.Layer | None = None  # In a model, the layer that these are copies of.
         with self.seeded():
             first, second = make_layer(), make_layer()
         if not isinstance(first, keras.Layer):
             raise TypeError(f"`make_layer` must return a Keras layer. It gave: {summarize(first)}.")
         if first is second:
             raise ValueError("`make_layer` gave the same layer twice. It must make a new one.")
-        self.name = type(first).__name__
+        self.name, self.kind = type(first).__name__, type(first)
+        parameters = list(inspect.signature(first.call).parameters)
+        self.examples = [Example(x, dynamic_axes, parameters) for x in (example, *more_examples)]
+        self.example = self.examples[0]
+        self.masked_input = None if masked_input is None else self._position_of(masked_input)
+
+    def _position_of(self, name: int | str) -> int:
+        batch = self.example.batch
+        for position, own in enumerate(batch.names):
+            if name in (
+                position,
+                position - len(batch.names),
+                own,
+                self.example.parameter_of(position),
+            ):
+                return position
+        raise ValueError(
+            f"`masked_input` is {name!r}. It must name a parameter of `call` or a key of the "
+            f"example, or be a position among its {len(batch.names)} arrays."
+        )
+
+    def tolerance(self, layer: keras.Layer, at_least: float = 0) -> float:
+        """Give the relative error that two correct runs may have."""
+        return max(tolerance_for(layer), at_least) if self._tolerance is None else self._tolerance
 
     @contextlib.contextmanager
     def seeded(self, offset: int = 0) -> Iterator[None]:

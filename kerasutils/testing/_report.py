@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
@@ -22,6 +22,12 @@ def plain(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x09\x0b-\x1f\x7f-\x9f]", "", text)
 
 
+def _as_text(table: object) -> str:
+    text = io.StringIO()
+    Console(file=text, width=100, color_system=None, force_jupyter=False).print(table)
+    return text.getvalue().rstrip()
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
     """The outcome of one check.
@@ -33,14 +39,16 @@ class Result:
     Attributes:
         name: The check's name.
         status: "passed", "failed", "skipped", or "xfailed" for an expected failure.
-        message: What was seen, its likely cause and the fix; or why the check was skipped.
+        message: What was seen, with its cause and fix if they are known; or why it was skipped.
         error: The exception that the layer raised, if it raised one.
+        layer: The layer that was checked, as its report names it.
     """
 
     name: str
     status: Status
     message: str = ""
     error: BaseException | None = None
+    layer: str = ""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,7 +60,7 @@ class Report:
     (True, ['outputs'])
 
     Attributes:
-        layer: The name of the layer's class.
+        layer: The name of the layer's class, or in a model the layer's own name.
         backend: The backend that the checks ran on.
         results: One `Result` for each check. `report[name]` finds one.
     """
@@ -91,9 +99,7 @@ class Report:
         return table
 
     def __repr__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=100, color_system=None, force_jupyter=False).print(self)
-        return text.getvalue().rstrip()
+        return _as_text(self)
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align: left; white-space: pre-wrap; {}">{}</td>'.format
@@ -105,3 +111,45 @@ class Report:
         ]
         body = "".join(f"<tr>{row}</tr>" for row in rows)
         return f"<table><caption>{html.escape(self._title())}</caption>{body}</table>"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ModelReport:
+    """The outcome of the checks of a model's custom layers, and last of the model itself.
+
+    >>> model = keras.Sequential([keras.layers.ReLU()], name="tiny")
+    >>> report = testing.model_report(model, np.ones((2, 3)), checks=["outputs"])
+    >>> report.ok, report["tiny"]["outputs"].status
+    (True, 'passed')
+
+    Attributes:
+        reports: One `Report` for each distinct layer, innermost first. `report[name]` finds one by
+            the name of any layer that it stands for.
+    """
+
+    reports: tuple[Report, ...]
+
+    @property
+    def failures(self) -> list[Result]:
+        """The results whose status is "failed". Each names its `layer`."""
+        return [failure for report in self.reports for failure in report.failures]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no check failed."""
+        return not self.failures
+
+    def __iter__(self) -> Iterator[Report]:
+        return iter(self.reports)
+
+    def __getitem__(self, name: str) -> Report:
+        return {own: r for r in self.reports for own in (*r.layer.split(", "), r.layer)}[name]
+
+    def __rich__(self) -> Group:
+        return Group(*(Text(report._title()) if report.ok else report for report in self.reports))
+
+    def __repr__(self) -> str:
+        return _as_text(self)
+
+    def _repr_html_(self) -> str:
+        return "".join(report._repr_html_() for report in self.reports)

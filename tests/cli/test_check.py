@@ -1,10 +1,18 @@
 import importlib.util
+import json
+import os
 import re
+import signal
+import subprocess
+import sys
+import time
 
+import keras
+import numpy as np
 import pytest
 
 from kerasutils.cli import main
-from tests.helpers import BACKEND
+from tests.helpers import BACKEND, ROOT
 
 SOURCE = """
 import os
@@ -93,6 +101,9 @@ def test_a_layer_that_cannot_be_made_is_a_wrong_call(check):
     [
         ["Dense", "--shape", "4"],
         ["keras.layers:Dense"],
+        ["model.keras"],
+        ["missing.keras", "--example", "missing.npy"],
+        ["cases", "--skip", "nothing"],
         ["keras.layers:Dense", "--shape", "4,x"],
         ["keras.layers:Dense", "--shape", "99999,99999"],
         ["keras.layers:Dense", "--shape", "4", "--arg", "units"],
@@ -101,3 +112,109 @@ def test_a_layer_that_cannot_be_made_is_a_wrong_call(check):
 def test_a_malformed_call_exits_with_2(argv):
     with pytest.raises(SystemExit, match="2"):
         main(["check", *argv])
+
+
+CASES = """
+import keras
+import numpy as np
+from scale import Scale
+
+X = np.ones((4, 3))
+CASES = [(lambda: Scale(2), X), (Scale, X), (lambda: Scale(1e999), X)]
+"""
+
+
+@pytest.mark.backends("torch")
+def test_a_list_of_cases_as_json_with_the_layers_that_have_none(tmp_path, capsys):
+    (tmp_path / "scale.py").write_text(
+        SOURCE + "class Forgotten(Scale): pass\nclass _Own(Scale): pass"
+    )
+    (tmp_path / "cases.py").write_text(CASES)
+    options = [
+        "--backend",
+        BACKEND,
+        "--json",
+        "--check",
+        "outputs",
+        "--check",
+        "config",
+        "--skip",
+        "config",
+    ]
+    assert main(["check", str(tmp_path / "cases.py"), *options]) == 1
+    found = json.loads(capsys.readouterr().out)
+    assert [(r["layer"], r["check"], r["status"]) for r in found["results"]] == [
+        ("Scale", "outputs", "passed"),
+        ("Scale", "config", "skipped"),
+        ("Scale (2)", "outputs", "failed"),
+        ("Scale (3)", "outputs", "failed"),
+        ("Scale (3)", "config", "skipped"),
+    ]
+    assert (found["ok"], found["without_case"]) == (False, ["scale.Forgotten"])
+
+
+@pytest.mark.backends("jax")
+def test_an_infinite_argument_reaches_the_layer(check):
+    status, _, printed = check("--arg", "factor=1e999", "--backend", BACKEND, "--check", "outputs")
+    assert (status, "NaN or infinity" in printed) == (1, True)
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+def test_a_saved_model_names_the_first_layer_where_backends_disagree(tmp_path, capsys):
+    (tmp_path / "scale.py").write_text(SOURCE)
+    exec(SOURCE, names := {"__name__": "scale"})
+    scales = [
+        names["Scale"](2, fault, name=name) for name, fault in (("fine", None), ("odd", "backend"))
+    ]
+    keras.Sequential([keras.Input((3,)), *scales, keras.layers.Dense(2)]).save(tmp_path / "m.keras")
+    np.savez(tmp_path / "x.npz", np.ones((4, 3)))
+    files = [
+        tmp_path / "m.keras",
+        "--example",
+        tmp_path / "x.npz",
+        "--import",
+        tmp_path / "scale.py",
+    ]
+    options = ["--backend", "jax", "--backend", "torch", "--check", "cross_backend"]
+    assert main(["check", *map(str, files), *options]) == 1
+    assert "The first layer that differs is `odd`" in capsys.readouterr().out
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+)
+def test_ending_the_command_ends_its_workers_and_removes_their_folders(tmp_path, number):
+    note, temporary = tmp_path / "worker", tmp_path / "temporary"
+    temporary.mkdir()
+    source = f"import os, time; print(os.getpid(), file=open({str(note)!r}, 'w'), flush=True); time.sleep(600)"
+    (tmp_path / "slow.py").write_text(source)
+    command = [
+        sys.executable,
+        "-m",
+        "kerasutils",
+        "check",
+        tmp_path / "slow.py",
+        "--backend",
+        BACKEND,
+    ]
+    environment = os.environ | {"TMPDIR": str(temporary), "PYTHONPATH": str(ROOT)}
+
+    def wait_until(is_done):
+        deadline = time.monotonic() + 120
+        while not is_done():
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    def has_ended():
+        state = subprocess.run(
+            ["ps", "-o", "stat=", "-p", note.read_text().strip()], capture_output=True, check=False
+        )
+        return not state.stdout.strip() or state.stdout.startswith(b"Z")
+
+    with subprocess.Popen(command, env=environment) as process:
+        wait_until(lambda: note.exists() and note.read_text())
+        process.send_signal(number)
+    wait_until(has_ended)
+    assert not list(temporary.glob("kerasutils-*"))

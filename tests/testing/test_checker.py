@@ -21,8 +21,12 @@ class Crashes(keras.Layer):
 
 
 def test_one_error_lists_every_failure_and_keeps_the_cause():
-    with pytest.raises(AssertionError, match=r"(?s)\[outputs\].*cause.*Fix.*\[gradients\]") as info:
-        check_layer(Crashes, X, checks=["outputs", "gradients"])
+    class Twice(Crashes):
+        def get_config(self):
+            raise ValueError("no config")
+
+    with pytest.raises(AssertionError, match=r"(?s)\[outputs\].*KeyError.*\[config\]") as info:
+        check_layer(Twice, X, checks=["outputs", "gradients", "config"])
     assert isinstance(info.value.__cause__, KeyError)
     assert len(info.value.report.failures) == 2
 
@@ -115,8 +119,13 @@ def test_a_wrong_call_is_refused(changes, error, message):
 
 
 def test_the_pytest_form_has_one_case_for_each_layer_and_check():
-    options = {"checks": ["outputs", "masks"], "expected_failures": {"masks": "known"}}
-    mark = testing.parametrize_with_checks([(keras.layers.Flatten, X), (Crashes, X, options)])
+    options = {"checks": ["masks"], "expected_failures": {"masks": "known"}}
+    cases = [
+        (keras.layers.Flatten, X),
+        (Crashes, X, options),
+        (Crashes, X, {"checks": ["outputs"]}),
+    ]
+    mark = testing.parametrize_with_checks(cases)
     checks = {parameter.id: parameter.values[0] for parameter in mark.args[1]}
     assert len(checks) == 13
     checks["Flatten-outputs"]()

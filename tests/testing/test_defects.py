@@ -282,13 +282,11 @@ DEFECTS = {
         variant(lambda s, y, t: y + np.random.normal() if t else y),
         "compiled",
         "NumPy",
-        TRACED,
     ),
     "numpy noise beside keras's": (
         variant(lambda s, y, t: y + noise(s, y) + np.random.normal() if t else y),
         "compiled",
         "NumPy",
-        TRACED,
     ),
     "python counter": (variant(count_in_python), "compiled", "`Variant.calls`", TRACED),
     "counter in a dict": (
@@ -307,13 +305,11 @@ DEFECTS = {
         variant(lambda s, y, t: -y if t and random.random() < 0.05 else y),
         "compiled",
         "made only once",
-        TRACED,
     ),
     "rare numpy draw": (
         variant(lambda s, y, t: -y if t and np.random.rand() < 0.05 else y),
         "compiled",
         "made only once",
-        TRACED,
     ),
     "loss in a stock cond": (variant(loss_in_stock_cond), "compiled", "losses sum to", TRACED),
     "late sublayer": (

@@ -32,6 +32,7 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
 
 
 class Harness(harness.Harness):
+    has_gradients = True
     compilers = (Compiler("`jax.jit`", True, _compile),)
 
     def uncompiled(self, function: FlatFunction) -> FlatFunction:

@@ -24,6 +24,7 @@ class Compiler(NamedTuple):
 
 
 class Harness:
+    has_gradients = False
     # What `fit` and `predict` use unless told not to, and what they use only when told to.
     compilers: tuple[Compiler, ...] = ()
     optional_compilers: tuple[Compiler, ...] = ()
@@ -43,7 +44,7 @@ class Harness:
         raise NotImplementedError(f"The {keras.backend.backend()} backend has no gradients.")
 
     def seeded(self, seed: int) -> contextlib.AbstractContextManager:
-        """Make a context that seeds the framework's own generator, and then restores it."""
+        """Make a context that seeds the framework's own generator and turns its gradients on."""
         return contextlib.nullcontext()
 
     def quiet(self) -> contextlib.AbstractContextManager:

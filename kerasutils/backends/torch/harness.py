@@ -16,6 +16,7 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
 
 
 class Harness(harness.Harness):
+    has_gradients = True
     optional_compilers = (Compiler("`torch.compile`", True, _compile),)
 
     def gradients(
@@ -33,4 +34,5 @@ class Harness(harness.Harness):
     def seeded(self, seed: int) -> Iterator[None]:
         with torch.random.fork_rng(range(torch.cuda.device_count())):
             torch.manual_seed(seed)
-            yield
+            with torch.inference_mode(False), torch.enable_grad():
+                yield

@@ -32,4 +32,9 @@ ON_REQUEST: dict[str, Check] = {
     "export": saving.export,
     "gpu": numbers.gpu,
 }
-CHECKS = DEFAULT | ON_REQUEST
+# A check may lean on those before it here, so that a fault fails the simplest that can show it.
+CHECKS = (
+    {name: DEFAULT[name] for name in ("outputs", "shapes", "build", "config")}
+    | DEFAULT
+    | ON_REQUEST
+)

@@ -1,47 +1,73 @@
 """What a check is, and how it reports."""
 
 import contextlib
+import enum
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from kerasutils.testing._case import Case
+from kerasutils.testing._causes import Advice
+from kerasutils.testing._errors import reason_of
 
 
-class Advice(NamedTuple):
-    cause: str
-    fix: str
+class Needs(enum.Flag):
+    """What a check takes for granted. Once another has shown that to be false, it is skipped."""
+
+    NOTHING = 0
+    CALL = enum.auto()  # An eager call works.
+    FINITE = enum.auto()  # It gives no NaN.
+    STEADY = enum.auto()  # In inference, it gives the same each time.
+    INFERENCE = enum.auto()  # Shape inference works.
+    SHAPES = enum.auto()  # It is right too.
+    WEIGHTS = enum.auto()  # Building makes all the weights.
+    CONFIG = enum.auto()
+    COMPILING = enum.auto()
+    GRADIENTS = enum.auto()
 
 
 class Check(NamedTuple):
     run: Callable[[Case], None]
-    advice: Advice  # For a failure that brings none of its own.
+    needs: Needs
+    tests: Needs  # What a failure shows to be false, unless it says otherwise.
 
 
 class Failure(Exception):
-    def __init__(self, seen: str, advice: Advice | None = None) -> None:
+    """`advice` is only for a cause that was observed."""
+
+    def __init__(
+        self, seen: str, advice: Advice | None = None, breaks: Needs | None = None
+    ) -> None:
         super().__init__(seen)
-        self.seen, self.advice = seen, advice
+        self.seen, self.advice, self.breaks = seen, advice, breaks
 
 
 class Skip(Exception):
     """The check cannot say whether the layer is right. The message says why."""
 
 
-def check(cause: str, fix: str) -> Callable[[Callable[[Case], None]], Check]:
-    return lambda run: Check(run, Advice(cause, fix))
+def check(
+    needs: Needs = Needs.CALL, tests: Needs = Needs.NOTHING
+) -> Callable[[Callable[[Case], None]], Check]:
+    return lambda run: Check(run, needs, tests)
 
 
 @contextlib.contextmanager
-def step(where: str, advice: Advice | None = None) -> Iterator[None]:
-    """Say where an exception came from: "The layer raised an error <where>"."""
+def step(where: str, advice: Advice | None = None, sign: str = "") -> Iterator[None]:
+    """Say where an exception came from. `advice` is given if its words match `sign`."""
     try:
         yield
     except (Failure, Skip):
         raise
     except Exception as error:
-        raise Failure(f"The layer raised an error {where}.", advice) from error
+        fits = re.search(sign, reason_of(error))
+        raise Failure(f"The layer raised an error {where}.", advice if fits else None) from error
+
+
+def is_stock(layer: object) -> bool:
+    return type(layer).__module__.partition(".")[0] in ("keras", "kerasutils")
 
 
 def phase(training: bool) -> str:

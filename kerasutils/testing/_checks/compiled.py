@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerasutils._probing.comparing import difference, flat_arrays, tolerance_for
+from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
 from kerasutils.testing._case import Case, Example
 from kerasutils.testing._checks import frozen
-from kerasutils.testing._checks.base import Failure, Skip, check, phase, step
+from kerasutils.testing._checks.base import Failure, Needs, Skip, check, phase, step
+from kerasutils.testing._checks.freedom import Freedom
 from kerasutils.testing._checks.frozen import FROZEN, CallRecord
 
 _PHASES = (False, True, True, True, True, False)
@@ -21,33 +22,25 @@ _EAGER = Compiler(
 )
 
 
-@check(
-    "`call` needs the value of a tensor, in a Python `if`, in `int()` or in NumPy, or it draws "
-    "random numbers without a `SeedGenerator`.",
-    "branch with `kerasutils.smart_cond`, and compute with `keras.ops`.",
-)
+@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS, tests=Needs.COMPILING)
 def compiled(case: Case) -> None:
     if not backend.harness.compilers:
+        for example in case.examples:
+            frozen.check_eager_draws(_record(case, example, _EAGER, tensor_training=False), 1e-3)
         raise Skip(
             'this backend runs layers eagerly; on torch, ask for "torch_compile" and "export"'
         )
     _compare_with_eager(case, backend.harness.compilers)
 
 
-@check(
-    "`call` does something that `torch.compile` cannot trace or fall back on.",
-    "compute with `keras.ops`, and keep state in weights.",
-)
+@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.COMPILING)
 def torch_compile(case: Case) -> None:
     if not backend.harness.optional_compilers:
         raise Skip("it concerns only the torch backend")
     _compare_with_eager(case, backend.harness.optional_compilers)
 
 
-@check(
-    "a Python `if training:`, here or in a sublayer, has no value to go by.",
-    "branch with `kerasutils.in_train_phase`, and give sublayers True or False inside each branch.",
-)
+@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.COMPILING)
 def tensor_training(case: Case) -> None:
     _compare_with_eager(case, backend.harness.compilers[:1] or (_EAGER,), tensor_training=True)
 
@@ -56,16 +49,19 @@ def _compare_with_eager(
     case: Case, compilers: tuple[Compiler, ...], tensor_training: bool = False
 ) -> None:
     layer = case.built_layer()
-    tolerance = max(tolerance_for(layer), 1e-3)  # Compilers reorder sums and approximate functions.
+    tolerance = case.tolerance(
+        layer, at_least=1e-3
+    )  # Compilers reorder sums and approximate functions.
     supports_jit = all(inner.supports_jit for inner in flatten_layers(layer))
     compilers = tuple(compiler for compiler in compilers if supports_jit or not compiler.is_jit)
     if not compilers:
         raise Skip("the layer sets `supports_jit = False`")
     for example in case.examples:
         expected = _record(case, example, _EAGER, tensor_training=False)
+        freedom = Freedom.of(case, example)
         for compiler in compilers:
             actual = _record(case, example, compiler, tensor_training)
-            _compare(actual, expected, f"Under {compiler.name}", tolerance)
+            _compare(actual, expected, f"Under {compiler.name}", tolerance, freedom)
 
 
 def _record(
@@ -103,14 +99,14 @@ def _record(
     calls: list[CallRecord] = []
     with case.seeded():
         for training in _PHASES:
-            generators = frozen.global_generators()
+            generators = frozen.python_generators(layer)
             outputs = run(training)
             call = CallRecord(
                 training,
                 outputs,
                 flat_arrays(variables),
                 frozen.attributes(layer),
-                drew_globally=frozen.global_generators() != generators,
+                drew_globally=frozen.python_generators(layer) != generators,
                 draws_differently=steps[None if tensor_training else training].draws_differently,
                 repeat=functools.partial(run, training),
                 rewind=rewind,
@@ -120,21 +116,25 @@ def _record(
 
 
 def _compare(
-    actual: list[CallRecord], expected: list[CallRecord], under: str, tolerance: float
+    actual: list[CallRecord],
+    expected: list[CallRecord],
+    under: str,
+    tolerance: float,
+    freedom: Freedom,
 ) -> None:
     for number, (a, b) in enumerate(zip(actual, expected, strict=True), start=1):
-        found = difference(a.outputs[:-1], b.outputs[:-1], tolerance)
+        found = freedom.difference(a.outputs[:-1], b.outputs[:-1], tolerance)
         if not found and difference(a.outputs[-1:], b.outputs[-1:], tolerance):
             found = f"the layer's losses sum to {a.outputs[-1]:.4g}, not {b.outputs[-1]:.4g}"
         found = found or difference(a.variables, b.variables, tolerance, noun="variable")
-        if found and a.training and a.draws_differently():
+        if found and a.training and (a.draws_differently() or freedom.routes):
             # From here on only the randomness itself can be compared.
             frozen.check_variety(actual, expected, under)
             break
         if found:
             raise Failure(
                 f"{under}, call {number} ({phase(a.training)}) differs from eager: {found}.",
-                FROZEN,
+                FROZEN if frozen.has_python_state(expected) else None,
             )
     frozen.check_attributes(actual, expected, under, tolerance)
     frozen.check_global_draws(actual, expected, under, tolerance)

@@ -9,10 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils._probing.comparing import difference, tolerance_for
+from kerasutils._probing.comparing import difference
 from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._case import Case, perturb
-from kerasutils.testing._checks.base import Advice, Failure, check, phase, step
+from kerasutils.testing._causes import INCOMPLETE_CONFIG
+from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, step
+from kerasutils.testing._checks.numbers import skip_unless_steady
 from kerasutils.testing._checks.objects import check_objects
 from kerasutils.testing._checks.saving import custom_objects
 
@@ -22,37 +24,45 @@ _NO_SUPER = Advice(
 )
 
 
-@check(
-    "`get_config` leaves out an argument of `__init__`, or `from_config` does not rebuild one.",
-    'return `{**super().get_config(), "argument": self.argument}` for every argument. Pass layers '
-    "through `keras.saving.serialize_keras_object`, and back in `from_config`.",
-)
+@check(Needs.NOTHING, tests=Needs.CONFIG)
 def config(case: Case) -> None:
     layer = case.new_layer()
     with step("when it was rebuilt from its config"), case.seeded():
         saved = json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
-        rebuilt = keras.saving.deserialize_keras_object(
-            saved, custom_objects(layer), safe_mode=False
+        # Without its build config too, since that may set attributes which `layer` lacks so far.
+        rebuilt, unbuilt = (
+            keras.saving.deserialize_keras_object(each, custom_objects(layer), safe_mode=False)
+            for each in (saved, {key: x for key, x in saved.items() if key != "build_config"})
         )
 
     # What two fresh layers do not share, such as a name or a drawn seed, is not configuration.
-    ours, twins, theirs = map(_settings, (layer, case.new_layer(offset=1), rebuilt))
+    ours, twins, theirs, bare = map(settings, (layer, case.new_layer(offset=1), rebuilt, unbuilt))
     for name, value in ours.items():
-        if twins.get(name) == value != theirs.get(name):
-            raise Failure(
-                f"`{name}` is {value}, but {theirs.get(name)} once rebuilt from the config."
-            )
+        if twins.get(name) == value not in (theirs.get(name), bare.get(name)):
+            raise _lost(name, value, theirs.get(name))
+    if case.original is not None:
+        _check_original(case, case.original, ours)
     if dropped := _arguments_missing_from(saved["config"], layer):
         raise Failure(
-            f"The config has no entry for {', '.join(dropped)}, so only the default survives."
+            f"The config has no entry for {', '.join(dropped)}, so only the default survives.",
+            INCOMPLETE_CONFIG,
+            Needs.NOTHING,
         )
     _check_base_arguments(layer, rebuilt)
 
     # An argument that is kept in no attribute shows only in what the layer does.
+    try:
+        with case.seeded():
+            case.example.run(layer)
+        case.example.run(case.built_layer(), training=True)
+    except Exception:
+        raise Skip(
+            'the layer cannot be called, so only its attributes were compared; see "outputs"'
+        ) from None
+    skip_unless_steady(case, layer)
     with step("once rebuilt from its config"):
-        for each in (layer, rebuilt):
-            with case.seeded():
-                case.example.run(each)
+        with case.seeded():
+            case.example.run(rebuilt)
         perturb(layer, np.random.default_rng(case.seed))
         rebuilt.set_weights(layer.get_weights())
     check_objects(layer, rebuilt)
@@ -63,11 +73,27 @@ def config(case: Case) -> None:
             actual = case.example.run(rebuilt, training)
         if training and len(layer.variables) > len(layer.weights):
             break  # It has seed generators, whose state a config need not carry.
-        if found := difference(actual, expected, tolerance_for(layer)):
+        if found := difference(actual, expected, case.tolerance(layer)):
             raise Failure(f"Rebuilt from its config, the layer differs {phase(training)}: {found}.")
 
 
-def _settings(layer: keras.Layer) -> dict[str, str]:
+def _lost(name: str, value: str, rebuilt: str | None) -> Failure:
+    seen = f"`{name}` is {value}, but {rebuilt} once rebuilt from the config."
+    return Failure(seen, INCOMPLETE_CONFIG)
+
+
+def _check_original(case: Case, original: keras.Layer, fresh: dict[str, str]) -> None:
+    """Compare a model's own layer with the copies, which were made from its config."""
+    copy = case.built_layer()
+    ours, theirs = settings(original), settings(copy)
+    for parameter in inspect.signature(type(original).__init__).parameters:
+        for name in (parameter, f"_{parameter}"):
+            if name in ours and ours[name] not in (fresh.get(name), theirs.get(name)):
+                raise _lost(name, ours[name], fresh.get(name))
+    check_objects(original, copy)
+
+
+def settings(layer: keras.Layer) -> dict[str, str]:
     """Write down the plain attributes of a layer and of its sublayers."""
     found = {}
     for attribute in attributes_of(layer):

@@ -22,6 +22,7 @@ FROZEN = Advice(
     "draw with `keras.random` and a `SeedGenerator` attribute, and keep state in "
     "`add_weight(trainable=False)`, changed with `assign`.",
 )
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _DRAWS = 200
 _MAX_DEPTH, _MAX_ITEMS = 3, 100  # A container may hold itself, or a whole vocabulary.
 
@@ -33,14 +34,16 @@ class CallRecord(NamedTuple):
     outputs: list[np.ndarray]  # And last, the sum of the layer's losses.
     variables: list[np.ndarray]
     attributes: dict[str, np.ndarray]
-    drew_globally: bool  # From Python's or NumPy's global generator.
+    drew_globally: bool  # From a generator of Python's or NumPy's.
     draws_differently: Callable[[], bool]
     repeat: Callable[[], list[np.ndarray]]  # Calls the layer once more, with no new trace.
     rewind: Callable[[], None]  # Sets the variables to the same values each time.
 
 
-def global_generators() -> tuple[Any, bytes]:
-    return random.getstate(), pickle.dumps(np.random.get_state())
+def python_generators(layer: keras.Layer) -> bytes:
+    """Give the states of Python's and NumPy's global generators, and of any that `layer` keeps."""
+    own = [x.value for x in attributes_of(layer) if isinstance(x.value, _GENERATORS)]
+    return pickle.dumps([random.getstate(), np.random.get_state(), own])
 
 
 def attributes(layer: keras.Layer) -> dict[str, np.ndarray]:
@@ -106,6 +109,24 @@ def check_global_draws(
                 "made only once. Eagerly it is made at each call, and changes the output.",
                 FROZEN,
             )
+
+
+def check_eager_draws(calls: list[CallRecord], tolerance: float) -> None:
+    """With no compiler at hand, fail on a draw that any compiler would make only once."""
+    for call in calls[-2:]:
+        if call.drew_globally and any(_changes(call, _DRAWS, tolerance, rewind=True)):
+            raise Failure(
+                f"A draw from Python's or NumPy's generator {phase(call.training)} changes the "
+                "output. On TensorFlow and JAX, and in an export, it would be made only once.",
+                FROZEN,
+            )
+
+
+def has_python_state(calls: list[CallRecord]) -> bool:
+    """Whether eager calls draw from a Python generator, or change a number in an attribute."""
+    before, after = calls[-3].attributes, calls[-2].attributes
+    changes = (difference([x], [before.get(name, x)], 0) for name, x in after.items())
+    return any(call.drew_globally for call in calls[2:]) or any(changes)
 
 
 def _changes(

@@ -1,23 +1,39 @@
 """Whether the numbers are sound in half precision and on a GPU."""
 
+import functools
 import re
 
 import keras
 from keras import ops
 
-from kerasutils._probing.comparing import difference, flat_arrays, tolerance_for
+from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils.backends import backend
 from kerasutils.testing._case import Case, is_float
+from kerasutils.testing._causes import Advice
 from kerasutils.testing._checks.base import (
     Failure,
+    Needs,
     Skip,
     check,
     first_not_finite,
     phase,
     step,
 )
+from kerasutils.testing._checks.training import train
+from kerasutils.testing._errors import reason_of
 from kerasutils.utils import default_device, is_gpu_available
 
 _NO_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'|No OpKernel|Could not find device")
+_FIXED_DTYPE = Advice(
+    "a constant, a cast or a sublayer has a fixed dtype, whatever the layer's policy.",
+    "cast to `self.compute_dtype`, make tensors with `dtype=x.dtype`, and pass `**kwargs` on to "
+    "`Layer.__init__`.",
+)
+_DTYPE_SIGN = r"(?i)(?=.*(float16|half))(?=.*float(32)?\b)"
+_RANGE = Advice(
+    "the outputs are finite in float32 and bfloat16, so a number is beyond the range of float16.",
+    'compute that step in "float32", or scale it. float16 holds sizes from 6e-8 to 65,504.',
+)
 
 
 def skip_unless_steady(case: Case, layer: keras.Layer) -> None:
@@ -27,11 +43,7 @@ def skip_unless_steady(case: Case, layer: keras.Layer) -> None:
         )
 
 
-@check(
-    "a constant or a cast that is always float32, or a number too large for float16.",
-    "cast to `self.compute_dtype`, make tensors with `dtype=x.dtype`, and pass `**kwargs` on to "
-    "`Layer.__init__`.",
-)
+@check()
 def mixed_precision(case: Case) -> None:
     finite = first_not_finite(case.example.run(case.new_layer())) is None
     missing = []
@@ -39,6 +51,7 @@ def mixed_precision(case: Case) -> None:
         keras.config.set_dtype_policy(f"mixed_{half}")
         try:
             _run_in_half_precision(case, half, finite)
+            _train_in_half_precision(case, half)
         except Failure as failure:
             if not _NO_KERNEL.search(str(failure.__cause__)):
                 raise
@@ -55,19 +68,39 @@ def _run_in_half_precision(case: Case, half: str, finite: bool) -> None:
             inputs = example.tensors()
             if layer.compute_dtype == half:  # As they would come from the layer before.
                 inputs = [ops.cast(x, half) if is_float(x) else x for x in inputs]
-            with step(where):
+            with step(where, _FIXED_DTYPE, _DTYPE_SIGN):
                 arrays = flat_arrays(example.call(layer, inputs, training=training))
             for position, y in enumerate(arrays):
                 if layer.compute_dtype == half and is_float(y) and y.dtype.name != half:
-                    raise Failure(f"Output {position} is {y.dtype.name} {where}.")
+                    raise Failure(f"Output {position} is {y.dtype.name} {where}.", _FIXED_DTYPE)
             if finite and (bad := first_not_finite(arrays)) is not None:
-                raise Failure(f"Output {bad} holds NaN or infinity {where}.")
+                raise Failure(
+                    f"Output {bad} holds NaN or infinity {where}.",
+                    _RANGE if half == "float16" else None,
+                )
 
 
-@check(
-    "a tensor that is made on, or copied to, one fixed device.",
-    "make tensors with `keras.ops`, and keep constants in weights.",
-)
+def _train_in_half_precision(case: Case, half: str) -> None:
+    if not backend.harness.has_gradients:
+        return
+    # As `fit` would run it on a CPU.
+    jit = bool(backend.harness.compilers) and backend.harness.compilers[0].is_jit
+    steps = functools.partial(train, case, [case.example.batch] * 2, jit)
+    try:
+        steps(f"in a training step under mixed_{half}")
+    except Failure as failure:
+        keras.config.set_dtype_policy("float32")
+        try:
+            steps("")
+        except Failure:  # Precision is not the trouble, and "training" says what is.
+            return
+        error = failure.__cause__
+        if error is not None and re.search(_DTYPE_SIGN, reason_of(error)):
+            failure.advice = _FIXED_DTYPE
+        raise
+
+
+@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS)
 def gpu(case: Case) -> None:
     if not is_gpu_available():
         raise Skip("there is no GPU")
@@ -80,5 +113,5 @@ def gpu(case: Case) -> None:
         on_cpu.set_weights(on_gpu.get_weights())
         expected = [example.run(on_cpu) for example in case.examples]
     for a, b in zip(actual, expected, strict=True):
-        if found := difference(a, b, tolerance_for(on_gpu)):
+        if found := difference(a, b, case.tolerance(on_gpu)):
             raise Failure(f"On {device}, {found} from what the CPU gives.")

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from kerasutils.testing._attributes import attributes_of
+from kerasutils.testing._causes import INCOMPLETE_CONFIG
 from kerasutils.testing._checks.base import Failure
 from kerasutils.testing._compare import allclose
 
@@ -29,7 +30,8 @@ def check_objects(layer: keras.Layer, rebuilt: keras.Layer) -> None:
             continue
         if other is None or not _is_same(value, other):
             raise Failure(
-                f"`{name}` is {_text(value)}, but {_text(other)} once rebuilt from the config."
+                f"`{name}` is {_text(value)}, but {_text(other)} once rebuilt from the config.",
+                INCOMPLETE_CONFIG,
             )
 
 

@@ -9,8 +9,20 @@ import numpy as np
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.testing._case import Case, Example
-from kerasutils.testing._checks.base import Advice, Failure, check, first_not_finite, phase, step
-from kerasutils.testing._watch import calls_to
+from kerasutils.testing._causes import MADE_IN_CALL
+from kerasutils.testing._checks import frozen
+from kerasutils.testing._checks.base import (
+    Advice,
+    Failure,
+    Needs,
+    Skip,
+    check,
+    first_not_finite,
+    phase,
+    step,
+)
+from kerasutils.testing._checks.shapes import weights_made
+from kerasutils.testing._watch import BLIND, calls_to, is_blind
 
 _UNSTEADY = Advice(
     "a random draw or a state update that does not depend on `training`.",
@@ -29,22 +41,25 @@ _FIXED_SEED = Advice(
     "make a `keras.random.SeedGenerator(seed)` in `__init__`, and pass that as `seed`.",
 )
 _DRIFT_CALLS = 200
+_DRAWS = list(filter(inspect.isfunction, vars(keras.random).values()))
 
 
-@check(
-    "a logarithm, root or division at the edge of its domain, or an input that the layer refuses.",
-    "guard the op's input, as in `ops.log(x + epsilon)`, and see that the example is valid.",
-)
+@check(Needs.NOTHING, tests=Needs.CALL)
 def outputs(case: Case) -> None:
     layer = case.new_layer()
+    is_random = False
     for example in case.examples:
         with step("when called eagerly"):
             inferred = _checked_call(example, layer, training=False)
+            trained = _checked_call(example, case.built_layer(example), training=True)
             _check_steady(example, layer, inferred)
             _check_plain_call(example, layer, inferred)
-            trained = _checked_call(example, layer, training=True)
+            example.run(layer, training=True)
             if difference(trained, inferred, 1e-5):
+                is_random = True
                 _check_seeds(example, layer)
+    if is_random and is_blind():
+        raise Skip(BLIND.format("a fixed `seed`"))
 
 
 def _augments(layer: keras.Layer) -> bool:
@@ -58,11 +73,17 @@ def _checked_call(example: Example, layer: keras.Layer, training: bool) -> list[
     before = flat_arrays(inputs)
     arrays = flat_arrays(example.call(layer, inputs, training=training))
     if (position := first_not_finite(arrays)) is not None:
-        raise Failure(f"Output {position} holds NaN or infinity {phase(training)}.")
+        raise Failure(
+            f"Output {position} holds NaN or infinity {phase(training)}.", breaks=Needs.FINITE
+        )
     found = difference(flat_arrays(inputs), before, 0, noun="input")
     # Some of Keras 3.12's own layers, such as `RandomBrightness`, do this. No author can mend that.
     if found and not (type(layer).call.__module__.startswith("keras.") or _augments(layer)):
-        raise Failure(f"A call {phase(training)} overwrites its input: {found}.", _IN_PLACE)
+        raise Failure(
+            f"A call {phase(training)} overwrites its input: {found}.",
+            _IN_PLACE,
+            Needs.GRADIENTS | Needs.STEADY,
+        )
     return arrays
 
 
@@ -70,7 +91,7 @@ def _check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray])
     weights = flat_arrays(layer.weights)
     for _ in range(3):
         if found := difference(example.run(layer), first, 1e-5):
-            raise Failure(f"Two calls in inference on one input differ: {found}.", _UNSTEADY)
+            raise _unsteady(example, layer, f"Two calls in inference on one input differ: {found}.")
     moved = [
         f"`{weight.path}`"
         for weight, before in zip(layer.weights, weights, strict=False)
@@ -80,8 +101,22 @@ def _check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray])
     for count in range(5, _DRIFT_CALLS + 1) if moved else ():
         if found := difference(example.run(layer), first, 1e-3):
             raise Failure(
-                f"Inference updates {', '.join(moved)}, and by call {count} {found}.", _UNSTEADY
+                f"Inference updates {', '.join(moved)}, and by call {count} {found}.",
+                _UNSTEADY,
+                Needs.STEADY,
             )
+
+
+def _unsteady(example: Example, layer: keras.Layer, seen: str) -> Failure:
+    """Look for what changes from one call to the next."""
+    if weights_made(example, layer, training=False):
+        return Failure(seen, MADE_IN_CALL, Needs.STEADY | Needs.WEIGHTS)
+    generators, values = frozen.python_generators(layer), flat_arrays(layer.variables)
+    with calls_to(_DRAWS) as draws:
+        example.run(layer)
+    has_changed = draws or generators != frozen.python_generators(layer)
+    has_changed = has_changed or difference(flat_arrays(layer.variables), values, 0)
+    return Failure(seen, _UNSTEADY if has_changed else None, Needs.STEADY)
 
 
 def _check_plain_call(example: Example, layer: keras.Layer, inferred: list[np.ndarray]) -> None:
@@ -93,12 +128,14 @@ def _check_plain_call(example: Example, layer: keras.Layer, inferred: list[np.nd
             arrays = flat_arrays(example.call(layer, example.tensors(), **options))
             found = difference(arrays, inferred, 1e-5)
         if found:
-            raise Failure(f"A call with {how} differs from inference: {found}.", _NONE_TRAINS)
+            raise Failure(
+                f"A call with {how} differs from inference: {found}.", _NONE_TRAINS, Needs.NOTHING
+            )
 
 
 def _check_seeds(example: Example, layer: keras.Layer) -> None:
     def fixed_draws(training: bool) -> set[tuple[str, int]]:
-        with calls_to(filter(inspect.isfunction, vars(keras.random).values())) as calls:
+        with calls_to(_DRAWS) as calls:
             example.run(layer, training)
         seeds = [(name, arguments.get("seed")) for name, arguments in calls]
         return {(name, int(seed)) for name, seed in seeds if isinstance(seed, int | np.integer)}
@@ -110,4 +147,5 @@ def _check_seeds(example: Example, layer: keras.Layer) -> None:
         raise Failure(
             f"Every training step draws the same numbers: `keras.random.{name}` has `seed={seed}`.",
             _FIXED_SEED,
+            Needs.NOTHING,
         )

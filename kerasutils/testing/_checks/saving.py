@@ -1,7 +1,9 @@
 """Whether the layer survives being written down: as a `.keras` file or an export."""
 
+import functools
 import inspect
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,20 @@ import keras
 import numpy as np
 
 from kerasutils._probing.batches import Batch
-from kerasutils._probing.comparing import difference, flat_arrays, tolerance_for
+from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.export import export_model
 from kerasutils.export.formats import available_formats
 from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._case import Case, perturb, unwrapped
-from kerasutils.testing._checks.base import Failure, Skip, check, step
+from kerasutils.testing._causes import NOT_BUILT
+from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, is_stock, step
 from kerasutils.testing._checks.numbers import skip_unless_steady
+
+_OUTSIDE_WEIGHTS = Advice(
+    "the weights came back, so the answer depends on state that lives outside them.",
+    "keep every array in `add_weight`, with `trainable=False` if it is not learned.",
+)
 
 
 def custom_objects(layer: keras.Layer) -> dict[str, Any]:
@@ -57,24 +65,34 @@ def predictions(case: Case, model: keras.Model) -> list[np.ndarray]:
     return flat_arrays([model(unwrapped(e.tensors()), training=False) for e in alike])
 
 
-@check(
-    "state lives outside the layer's weights, a sublayer is not built when the file is loaded, or "
-    'the config is incomplete (see "config").',
-    "keep every array in `add_weight`, and build each sublayer in `build`.",
-)
+@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.INFERENCE | Needs.CONFIG)
 def saving(case: Case) -> None:
     model, layer = used_model(case)
+    _check_reload(case, model, layer, functools.partial(predictions, case))
+    # A model is also saved by itself, and then no functional model builds it on loading.
+    if isinstance(layer, keras.Model) and not is_stock(layer):
+        alone = case.built_layer()
+        perturb(alone, np.random.default_rng(case.seed))
+        _check_reload(case, alone, alone, case.example.run)
+
+
+def _check_reload(
+    case: Case, model: keras.Model, layer: keras.Layer, answers: Callable[[Any], list[np.ndarray]]
+) -> None:
     with tempfile.TemporaryDirectory() as folder, step("when it was saved and loaded"):
         model.save(Path(folder, "model.keras"))
-        actual = predictions(case, reload(case, Path(folder, "model.keras"), layer))
-    if found := difference(actual, predictions(case, model), tolerance_for(layer)):
-        raise Failure(f"The reloaded model answers differently: {found}.")
+        loaded = reload(case, Path(folder, "model.keras"), layer)
+        count = len(loaded.weights)
+        with case.seeded(offset=1):
+            actual = answers(loaded)
+    if found := difference(actual, answers(model), case.tolerance(layer)):
+        advice = NOT_BUILT if count < len(model.weights) else None
+        if not difference(flat_arrays(loaded.weights), flat_arrays(model.weights), 0):
+            advice = _OUTSIDE_WEIGHTS
+        raise Failure(f"The reloaded model answers differently: {found}.", advice)
 
 
-@check(
-    "a Python `if` on a tensor or a size, or an op that the converter lacks.",
-    "branch with `kerasutils.smart_cond` and `dim_size`.",
-)
+@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.INFERENCE | Needs.COMPILING)
 def export(case: Case) -> None:
     model, _ = used_model(case)
     inputs = case.example.batch.inputs

@@ -1,7 +1,5 @@
 """Whether the layer is what shape inference and `build` say it is."""
 
-from typing import Any
-
 import keras
 import numpy as np
 from keras import ops
@@ -9,35 +7,37 @@ from keras import ops
 from kerasutils._core.arguments import summarize
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.testing._case import Case, Example
-from kerasutils.testing._checks.base import Advice, Failure, check, phase, step
-from kerasutils.testing._watch import calls_to
+from kerasutils.testing._causes import MADE_IN_CALL
+from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, step
+from kerasutils.testing._watch import BLIND, calls_to, is_blind
 
-_MADE_IN_CALL = Advice(
-    "a layer is made inside `call`, and thrown away with its weights.",
-    "make it in `__init__`, and keep it in an attribute.",
+_LATE = Advice(
+    "a weight or sublayer is made or first used in a branch of `call` that building skips.",
+    "make sublayers in `__init__` and weights in `build`, and call each sublayer's `build` there.",
+)
+_ONLY_SHAPE = Advice(
+    "`compute_output_shape` always declares the layer's compute dtype.",
+    "write `compute_output_spec`, and return a `keras.KerasTensor` of the right dtype.",
 )
 
 
-@check(
-    "`compute_output_shape` or `compute_output_spec` disagrees with `call`, or `call` needs values "
-    "that shape inference does not have.",
-    "correct that method, or write one. `compute_output_shape` always declares the compute dtype: "
-    "for another, write `compute_output_spec`.",
-)
+@check(tests=Needs.INFERENCE | Needs.SHAPES)
 def shapes(case: Case) -> None:
     for example in case.examples:
         layer = case.new_layer()
         with step("in shape inference"):
             inferred = example.flat_call(layer, example.symbolic(dynamic=False))
         for training in (False, True):
-            compare_specs(inferred, example.run(layer, training), phase(training))
+            compare_specs(layer, inferred, example.run(layer, training), phase(training))
 
 
-def compare_specs(
-    inferred: list[Any], real: list[np.ndarray], where: str, advice: Advice | None = None
-) -> None:
+def compare_specs(layer: keras.Layer, inferred: list, real: list[np.ndarray], where: str) -> None:
+    methods = ("compute_output_spec", "compute_output_shape")
+    own = [name for name in methods if getattr(type(layer), name) is not getattr(keras.Layer, name)]
+    advice = Advice(f"`{own[0]}` disagrees with `call`.", "make the two agree.") if own else None
     if len(inferred) != len(real):
-        raise Failure(f"Keras infers {len(inferred)} outputs, but there are {len(real)} {where}.")
+        seen = f"Keras infers {len(inferred)} outputs, but there are {len(real)} {where}."
+        raise Failure(seen, advice)
     for position, (spec, y) in enumerate(zip(inferred, real, strict=True)):
         fits = len(spec.shape) == y.ndim and all(
             size in (None, actual) for size, actual in zip(spec.shape, y.shape, strict=True)
@@ -46,7 +46,8 @@ def compare_specs(
             raise Failure(
                 f"Keras infers {summarize(spec)} for output {position}, but it is {summarize(y)} "
                 f"{where}.",
-                advice,
+                _ONLY_SHAPE if fits and own == ["compute_output_shape"] else advice,
+                Needs.SHAPES,
             )
 
 
@@ -57,10 +58,7 @@ def _dtype_here(dtype: str) -> str:
     return keras.backend.standardize_dtype(ops.convert_to_tensor(np.zeros((), dtype)).dtype)
 
 
-@check(
-    "a weight or sublayer is made or first used in a branch of `call` that building skips.",
-    "make sublayers in `__init__` and weights in `build`, and call each sublayer's `build` there.",
-)
+@check(Needs.CALL | Needs.WEIGHTS, tests=Needs.WEIGHTS)
 def build(case: Case) -> None:
     def census() -> set[str]:
         names = {f"the weight `{weight.path}` ({id(weight):x})" for weight in layer.variables}
@@ -76,21 +74,23 @@ def build(case: Case) -> None:
     before = census()
     for example in case.examples:
         for training in (False, True):
-            made = _weights_made(example, layer, training)
+            made = weights_made(example, layer, training)
             if late := sorted(name.rpartition(" (")[0] for name in census() - before):
                 raise Failure(
-                    f"After it was built, a call {phase(training)} added {', '.join(late)}."
+                    f"After it was built, a call {phase(training)} added {', '.join(late)}.", _LATE
                 )
             # A weight that is made only once may belong to a shared layer that another owns.
-            if made and (made := _weights_made(example, layer, training)):
+            if made and (made := weights_made(example, layer, training)):
                 raise Failure(
                     f"Every call {phase(training)} makes new weights, which are never trained, "
                     f"for {', '.join(made)}.",
-                    _MADE_IN_CALL,
+                    MADE_IN_CALL,
                 )
+    if is_blind():
+        raise Skip(BLIND.format("a layer that is made inside `call`"))
 
 
-def _weights_made(example: Example, layer: keras.Layer, training: bool) -> list[str]:
+def weights_made(example: Example, layer: keras.Layer, training: bool) -> list[str]:
     """Call the layer, and name the kinds of layer that were given a trainable weight."""
     with (
         step(f"{phase(training)}, after it was built"),

@@ -7,38 +7,41 @@ import keras
 import numpy as np
 
 from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.comparing import difference, tolerance_for
+from kerasutils._probing.comparing import difference
 from kerasutils.backends import backend
 from kerasutils.testing._case import Case, Example
-from kerasutils.testing._checks.base import Advice, Failure, Skip, check, step
+from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, step
 from kerasutils.testing._checks.shapes import compare_specs
 
-_MISDECLARED = Advice(
-    "`call` cuts, pads or rounds a length, and `compute_output_shape` does not.",
-    "make the two agree at every length.",
+_UNKNOWN = Advice(
+    "a size that is read from `x.shape`, or kept from `build`, is not known yet.",
+    "read sizes in `call` with `kerasutils.shape_list` or `dim_size`, and reshape with `rearrange`.",
 )
+_UNKNOWN_SIGN = r"None|[Ss]ymbolic dim|InconclusiveDimension|partially known|concrete values"
+_BAKED_IN = Advice(
+    "a size is written into the code, or kept from `build` or from the first call.",
+    "read sizes in each call, with `kerasutils.shape_list`. If an input has no batch axis, say so "
+    "in `dynamic_axes`.",
+)
+_MISFIT_SIGN = r"[Ss]hape|broadcast|size of tensor"
 
 
-@check(
-    "a size read from `x.shape`, or kept from `build`, is None or out of date.",
-    "read sizes in `call` with `kerasutils.shape_list` or `dim_size`, and reshape with `split_dim` "
-    "and `merge_dims`. If an input has no batch axis, say so in `dynamic_axes`.",
-)
+@check(Needs.CALL | Needs.SHAPES | Needs.WEIGHTS)
 def dynamic_sizes(case: Case) -> None:
     if not case.example.batch.axes:
         raise Skip("no axis is dynamic")
     for example in case.examples:
         layer = case.new_layer()
-        with step("in a functional model with unknown sizes"):
+        with step("in a functional model with unknown sizes", _UNKNOWN, _UNKNOWN_SIGN):
             inferred = example.flat_call(layer, example.symbolic())
-        batch = example.batch.tied(functools.partial(_works, example, layer))
+        batch = example.batch.tied(functools.partial(works, example, layer))
         for axis in batch.axes:
             check_axis = _check_batch_size if axis.name == "batch" else _check_length
             check_axis(case, example, layer, inferred, batch, axis)
         _check_trace(example, layer, batch)
 
 
-def _works(example: Example, layer: keras.Layer, batch: Batch) -> bool:
+def works(example: Example, layer: keras.Layer, batch: Batch) -> bool:
     with contextlib.suppress(Exception):
         example.run(layer, batch=batch)
         return True
@@ -46,7 +49,7 @@ def _works(example: Example, layer: keras.Layer, batch: Batch) -> bool:
 
 
 def _probe(example: Example, layer: keras.Layer, probe: Batch, where: str) -> list[np.ndarray]:
-    with step(where):
+    with step(where, _BAKED_IN, _MISFIT_SIGN):
         example.run(layer, training=True, batch=probe)
         return example.run(layer, batch=probe)
 
@@ -62,19 +65,22 @@ def _check_batch_size(
         where = f"when {batch.describe(axis)} has size {other}"
         probe = batch.resized(axis, other)
         outputs = _probe(example, layer, probe, where)
-        compare_specs(inferred, outputs, where)
+        compare_specs(layer, inferred, outputs, where)
         shapes[other] = [y.shape for y in outputs]
-        with step(f"{where}, having been built for {size}"):
+        with step(f"{where}, having been built for {size}", _BAKED_IN, _MISFIT_SIGN):
             built_on_example.set_weights(layer.get_weights())
             again = example.run(built_on_example, batch=probe)
-        if found := _steady_difference(example, layer, probe, outputs, again):
-            raise Failure(f"A layer built for size {size} answers differently {where}: {found}.")
+        if found := _steady_difference(case, example, layer, probe, outputs, again):
+            raise Failure(
+                f"A layer built for size {size} answers differently {where}: {found}.", _BAKED_IN
+            )
     for position, by_size in enumerate(zip(*shapes.values(), strict=True)):
         on_example, larger, *_ = by_size
         if on_example[:1] == larger[:1] == (size,) and len(set(by_size)) > 1:
             raise Failure(
                 f"Output {position} keeps the example's batch size: its shape is {larger} for a "
-                f"batch of {others[0]}."
+                f"batch of {others[0]}.",
+                _BAKED_IN,
             )
 
 
@@ -83,19 +89,21 @@ def _check_length(
 ) -> None:
     probe, outputs = _other_length(example, layer, batch, axis)
     where = f"when {batch.describe(axis)} has size {probe.size(axis)}"
-    compare_specs(inferred, outputs, where)
+    compare_specs(layer, inferred, outputs, where)
     # An unknown size fits any output, so a wrong rule shows only when the size is known.
     with step(f"in shape inference, {where}"):
         declared = example.flat_call(layer, example.symbolic(dynamic=False, batch=probe))
-    compare_specs(declared, outputs, where, _MISDECLARED)
+    compare_specs(layer, declared, outputs, where)
     try:
         built_on_probe = case.built_layer(example, probe)
         built_on_probe.set_weights(layer.get_weights())
     except Exception:  # A layer may size its weights by the length, when that is known.
         return
     again = example.run(built_on_probe, batch=probe)
-    if found := _steady_difference(example, layer, probe, outputs, again):
-        raise Failure(f"The output {where} depends on the size that the layer saw first: {found}.")
+    if found := _steady_difference(case, example, layer, probe, outputs, again):
+        raise Failure(
+            f"The output {where} depends on the size that the layer saw first: {found}.", _BAKED_IN
+        )
 
 
 def _other_length(
@@ -130,10 +138,10 @@ def _is_folded(before: list[np.ndarray], after: list[np.ndarray], axis: int, siz
 
 
 def _steady_difference(
-    example: Example, layer: keras.Layer, probe: Batch, outputs: list, others: list
+    case: Case, example: Example, layer: keras.Layer, probe: Batch, outputs: list, others: list
 ) -> str:
     """Say how `others` differ from the layer's `outputs`, unless it cannot repeat them itself."""
-    found = difference(others, outputs, tolerance_for(layer))
+    found = difference(others, outputs, case.tolerance(layer))
     return found if found and not difference(example.run(layer, batch=probe), outputs, 1e-5) else ""
 
 
@@ -149,5 +157,5 @@ def _check_trace(example: Example, layer: keras.Layer, batch: Batch) -> None:
         trace([x._replace(symbols={}) for x in batch.inputs])
     except Exception:  # It fails with fixed sizes too, which the "compiled" check reports.
         return
-    with step("when traced with unknown sizes"):
+    with step("when traced with unknown sizes", _UNKNOWN, _UNKNOWN_SIGN):
         trace(batch.inputs)

@@ -1,6 +1,7 @@
 """Whether the layer can be trained."""
 
 import contextlib
+import functools
 from typing import Any
 
 import keras
@@ -8,12 +9,22 @@ import numpy as np
 from keras import ops
 
 from kerasutils._control.scope import RecordingScope
+from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import current_scope
 from kerasutils.backends.types import Tensor
 from kerasutils.testing._case import Case, Example, is_float, perturb, unwrapped
-from kerasutils.testing._checks.base import Advice, Failure, Skip, check, first_not_finite, step
+from kerasutils.testing._checks.base import (
+    Advice,
+    Failure,
+    Needs,
+    Skip,
+    check,
+    first_not_finite,
+    step,
+)
+from kerasutils.testing._checks.sizes import works
 
 _RETRIES = 6
 _UNUSED = Advice(
@@ -22,13 +33,21 @@ _UNUSED = Advice(
     "use it in differentiable ops or make it `trainable=False`. If only some inputs reach it, pass "
     "one of them in `more_examples`.",
 )
-
-
-@check(
-    "a root, norm, power or logarithm at zero, even on the side of a `where` that is not chosen.",
+_STEEP = Advice(
+    "the outputs are finite, so an op is infinitely steep here, as a root or a norm is at zero. That "
+    "counts even on the side of a `where` that is not chosen.",
     "keep the op's input away from that point, as in `ops.sqrt(x + epsilon)`.",
 )
+
+
+def skip_without_gradients() -> None:
+    if not backend.harness.has_gradients:
+        raise Skip(f"the {keras.backend.backend()} backend has no gradients")
+
+
+@check(Needs.CALL | Needs.FINITE, tests=Needs.GRADIENTS)
 def gradients(case: Case) -> None:
+    skip_without_gradients()
     layer, rng = case.built_layer(), np.random.default_rng(case.seed)
     for example in case.examples:  # Makes any late weights, which the "build" check reports.
         example.run(layer, training=True)
@@ -50,7 +69,7 @@ def gradients(case: Case) -> None:
             position = first_not_finite(differentiate(example, example.tensors()))
         if position is not None:
             of = f"`{weights[position].path}`" if position < len(weights) else "an input"
-            raise Failure(f"The gradient of {of} holds NaN or infinity.")
+            raise Failure(f"The gradient of {of} holds NaN or infinity.", _STEEP)
     # One gradient may be zero by chance: behind a zero weight, a dead unit or a random skip.
     for retry in range(_RETRIES):
         for example in case.examples if idle else ():
@@ -91,7 +110,7 @@ def _report_idle(case: Case, layer: keras.Layer, idle: dict[int, keras.Variable]
         return ", ".join(f"`{weight.path}`" for key, weight in idle.items() if key in keys)
 
     if unused := set(idle) - unreached:
-        raise Failure(f"No gradient reaches {names(unused)}.", _UNUSED)
+        raise Failure(f"No gradient reaches {names(unused)}.", _UNUSED, Needs.NOTHING)
     raise Skip(
         f"no example took the branch that holds {names(unreached)}; pass one in `more_examples`"
     )
@@ -130,27 +149,52 @@ class _Trainee(keras.Model):
         inputs = keras.tree.flatten(inputs)
         inputs = [x * ops.cast(self.scale, x.dtype) if is_float(x) else x for x in inputs]
         outputs = filter(is_float, self.apply_subject(self.subject, inputs, training=training))
-        loss = sum((ops.mean(ops.cast(y, "float32") ** 2) for y in outputs), self.scale * 1)
+        # Bounded, so that large outputs do not make the steps diverge.
+        loss = sum((ops.mean(ops.sin(ops.cast(y, "float32"))) for y in outputs), self.scale * 1)
         self.add_loss(loss)
         return loss
 
 
 @check(
-    "`call` works eagerly but not as `fit` runs it: traced, with state passed in and out.",
-    "branch with `kerasutils.smart_cond`, keep state in weights made in `build`, and draw with a "
-    "`SeedGenerator` attribute.",
+    Needs.CALL | Needs.FINITE | Needs.INFERENCE | Needs.WEIGHTS | Needs.COMPILING | Needs.GRADIENTS
 )
 def training(case: Case) -> None:
-    for jit_compile in (False, True) if backend.harness.compilers else (False,):
-        where = f"in a training step with `jit_compile={jit_compile}`"
-        with step(where):
-            layer = case.new_layer()
-            case.example.call(layer, case.example.symbolic(dynamic=False))
-            model = _Trainee(case.example, layer)
-            model.compile(keras.optimizers.SGD(1e-4), jit_compile=jit_compile)
-            # `fit` would cut inputs that have no batch axis, so the batches are fed one by one.
-            batches = [unwrapped(case.example.batch.arrays)] * 2
-            losses = [np.asarray(model.train_on_batch(batch)) for batch in batches]
+    skip_without_gradients()
+    batches = [case.example.batch] * 2
+    train(case, batches, jit_compile=False, where="in a training step with `jit_compile=False`")
+    if backend.harness.compilers:
+        where = "in a training step with `jit_compile=True`"
+        train(case, batches + _other_sizes(case), jit_compile=True, where=where)
+
+
+def _other_sizes(case: Case) -> list[Batch]:
+    """Give a short last batch, and then one of other lengths, if the layer takes them eagerly."""
+    is_fine = functools.partial(works, case.example, case.built_layer())
+    batch, found = case.example.batch.tied(is_fine), []
+    for axes in ([a for a in batch.axes if (a.name == "batch") == is_batch] for is_batch in (1, 0)):
+        changed = batch
+        for axis in axes:
+            size = batch.size(axis)
+            sizes = (
+                [size - 1] if axis.name == "batch" and size > 1 and batch.can_shrink(axis) else []
+            )
+            probes = (changed.resized(axis, other) for other in [*sizes, size + 1, 2 * size])
+            changed = next(filter(is_fine, probes), changed)
+        found += [changed] * (changed is not batch)
+    return found
+
+
+def train(case: Case, batches: list[Batch], jit_compile: bool, where: str) -> None:
+    with step(where):
+        layer = case.new_layer()
+        case.example.call(layer, case.example.symbolic(dynamic=False))
+        model = _Trainee(case.example, layer)
+        model.compile(keras.optimizers.SGD(1e-4), jit_compile=jit_compile, auto_scale_loss=False)
+    for batch in batches:  # `fit` would cut inputs that have no batch axis.
+        shapes = ", ".join(str(x.shape) for x in batch.arrays)
+        at = where if batch is batches[0] else f"{where}, once the shapes had changed to {shapes}"
+        with step(at):
+            loss = np.asarray(model.train_on_batch(unwrapped(batch.arrays)))
             weights = flat_arrays(model.weights)
-        if first_not_finite(losses + weights) is not None:
-            raise Failure(f"The loss or a weight became NaN or infinite {where}.", gradients.advice)
+        if first_not_finite([loss, *weights]) is not None:
+            raise Failure(f"The loss or a weight became NaN or infinite {at}.")

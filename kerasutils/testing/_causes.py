@@ -1,0 +1,106 @@
+"""The causes that an exception is evidence of. One that fits none of these is given no cause."""
+
+import re
+from typing import Any, NamedTuple
+
+from kerasutils.testing._errors import reason_of, user_frames
+from kerasutils.utils import is_symbolic_tensor
+
+
+class Advice(NamedTuple):
+    cause: str
+    fix: str
+
+
+MADE_IN_CALL = Advice(
+    "a layer or a weight is made inside `call`.",
+    "make layers in `__init__` and weights in `build`, and keep them in attributes.",
+)
+INCOMPLETE_CONFIG = Advice(
+    "`get_config` leaves out an argument of `__init__`, or `from_config` does not rebuild one.",
+    'return `{**super().get_config(), "argument": self.argument}` for every argument. Pass layers '
+    "through `keras.saving.serialize_keras_object`, and back in `from_config`.",
+)
+NOT_BUILT = Advice(
+    "a sublayer is not built yet when the file is loaded, so its weights have nowhere to go.",
+    "call each sublayer's `build` in the layer's own `build`.",
+)
+_NEEDS_BOOL = r"TracerBoolConversion|as a Python `bool`|guard on data-dependent"
+_LEAK = r"UnexpectedTracer|is out of scope|cannot be accessed from here"
+
+# The first whose patterns are all found in the error is given.
+_BY_WORDS = {
+    (_NEEDS_BOOL,): Advice(
+        "a Python `if` or `while` needs the value of a tensor, which a trace does not have.",
+        "decorate `call` with `kerasutils.autograph`, or branch with `kerasutils.smart_cond`.",
+    ),
+    (
+        r"Reverse-mode differentiation does not work for lax.while|requires a fixed tensor list",
+    ): Advice(
+        "a stock loop, such as `keras.ops.while_loop`, has no gradient once it is compiled.",
+        "loop with `kerasutils.smart_while` and `max_steps`, or with `kerasutils.smart_scan`.",
+    ),
+    (_LEAK, r"traced for (while|scan|fori)|FuncGraph\(name=\w*while"): Advice(
+        "the body of a stock loop writes a variable or draws a random number, and that leaks.",
+        "loop with `kerasutils.smart_while` or `kerasutils.smart_scan`, which carry such writes.",
+    ),
+    (_LEAK, r"traced for (cond|switch)|FuncGraph\(name=\w*(cond|case)"): Advice(
+        "a branch of a stock conditional writes a variable, draws or adds a loss, and that leaks.",
+        "branch with `kerasutils.smart_cond` or `kerasutils.layers.Cond`.",
+    ),
+    (r"you should only use seeded random ops",): Advice(
+        "a random draw has no `SeedGenerator`, so a compiled step could not advance it.",
+        "make a `keras.random.SeedGenerator` in `__init__`, and pass it as `seed`.",
+    ),
+    (
+        r"Tracer(Array|Integer)Conversion|ConcretizationType|Cannot convert a symbolic tf.Tensor"
+        r"|Tensor' object has no attribute 'numpy'|call numpy\(\) on Tensor that requires grad",
+    ): Advice(
+        "`call` hands a tensor to NumPy or to Python, which need its value.",
+        "compute with `keras.ops`.",
+    ),
+    (
+        r"No gradient defined|gradient registry has no entry|Differentiation rule for"
+        r"|derivative for .* is not implemented|do(es)? not support JVP",
+    ): Advice(
+        "an op has no gradient on this backend.",
+        "use another op, put its input through `ops.stop_gradient`, or use `ops.custom_gradient`.",
+    ),
+    (r"OpKernel for XLA|unsupported operations when trying to compile",): Advice(
+        "an op has no XLA kernel.",
+        "use another op, or set `self.supports_jit = False`, so that Keras does not use XLA.",
+    ),
+    (r"cannot add new elements of state|only supports singleton tf.Variables",): MADE_IN_CALL,
+    (r"__init__\(\) got an unexpected keyword argument '(name|trainable|dtype)'",): Advice(
+        "`__init__` does not take the arguments that every layer's config holds.",
+        "give it `**kwargs`, and call `super().__init__(**kwargs)`.",
+    ),
+    (r"__init__\(\) missing \d+ required|must override `get_config",): INCOMPLETE_CONFIG,
+    (r"was never built|variables, but received 0|has not yet been built",): NOT_BUILT,
+}
+
+
+def cause_of(error: BaseException) -> Advice | None:
+    reason = reason_of(error)
+    names = [frame.f_locals for frame, _ in user_frames(error)]
+    if "None" in reason:
+        for name, value in (item for each in names for item in each.items()):
+            if name == "mask" and _is_list_of_none(value):
+                return Advice(
+                    f"with several inputs and no mask, `mask` arrives as {value}, and not as None.",
+                    "test each entry, as in `mask is None or mask[0] is None`.",
+                )
+    if re.search(_NEEDS_BOOL, reason) and any(is_symbolic_tensor(x.get("training")) for x in names):
+        return Advice(
+            "a Python `if training:`, here or in a sublayer, has no value to go by.",
+            "branch with `kerasutils.in_train_phase`, and give sublayers True or False there.",
+        )
+    for signs, advice in _BY_WORDS.items():
+        if all(re.search(sign, reason) for sign in signs):
+            return advice
+    return None
+
+
+def _is_list_of_none(value: Any) -> bool:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return isinstance(items, list | tuple) and bool(items) and all(x is None for x in items)

@@ -1,0 +1,68 @@
+"""An exception's own reason, and the place in the user's code that it came from."""
+
+import linecache
+import re
+import sys
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+from kerasutils.testing._report import plain
+
+_LIBRARIES = {
+    *("absl", "h5py", "jax", "jax2onnx", "jaxlib", "keras", "kerasutils", "ml_dtypes", "numpy"),
+    *("onnx", "onnxruntime", "optree", "tensorflow", "tf2onnx", "torch"),
+    *sys.stdlib_module_names,
+}
+_BOILERPLATE = (
+    r"\s*(Exception encountered when|File \"|Detected at node|Graph execution error|\^+$)"
+)
+_MAX_LENGTH = 1500
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {linecache.getline(self.file, self.line).strip()}"
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """Give `error`, and then each error that it only repeats inside words of its own."""
+    chain = [error]
+    while (inner := chain[-1].__cause__ or chain[-1].__context__) and inner not in chain:
+        first_line = next(iter(_words(inner).splitlines()), "")
+        if first_line[-60:] not in plain(str(chain[-1])):
+            break
+        chain.append(inner)
+    return chain
+
+
+def _words(error: BaseException) -> str:
+    text = plain(str(error)).split("Arguments received by")[0]
+    lines = (line for line in text.splitlines() if not re.match(_BOILERPLATE, line))
+    return "\n".join(line.strip() for line in lines if line.strip())
+
+
+def reason_of(error: BaseException) -> str:
+    inner = chain_of(error)[-1]
+    words = " ".join(_words(inner).split())
+    if len(words) > _MAX_LENGTH:  # Some put a whole graph first, and the reason last.
+        words = f"{words[: _MAX_LENGTH // 2]} ... {words[-_MAX_LENGTH // 2 :]}"
+    return f"{type(inner).__name__}: {words}"
+
+
+def user_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Give the frames of the user's code that `error` passed, with their lines, deepest last."""
+    frames = [entry for each in chain_of(error) for entry in traceback.walk_tb(each.__traceback__)]
+    return [
+        (frame, line)
+        for frame, line in frames
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+
+
+def place_of(error: BaseException) -> Place | None:
+    frames = user_frames(error)
+    return Place(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
