@@ -10,6 +10,7 @@ from keras import ops
 from kerasutils._core.arguments import as_int, as_several, summarize
 from kerasutils._core.masks import all_true, spread, with_trailing_axes
 from kerasutils._core.recurrent import without_cudnn
+from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import (
     call_context_restored,
     get_mask,
@@ -111,9 +112,11 @@ class Windowed(Wrapper):
             y = self._by_phase(functools.partial(call_with_mask, self.layer, x, mask), training)
         set_mask(y, None)
         y = rearrange(y, " -> ".join(reversed(sides)), b=batch, **sizes)
-        if any(self._leads):
-            y = y[(slice(None), *(slice(lead, None) for lead in self._leads))]
-        y = y if fits else crop_like(y, axes, inputs)
+        if any(self._leads):  # By index, since jax2onnx cannot slice off an unknown size.
+            for axis, lead, length in zip(axes, self._leads, lengths, strict=True):
+                y = ops.take(y, backend.sizes.range(length) + lead, axis)
+        elif not fits:
+            y = crop_like(y, axes, inputs)
         set_mask(y, incoming)
         return y
 

@@ -66,6 +66,10 @@ _BY_WORDS = {
         "an op has no gradient on this backend.",
         "use another op, put its input through `ops.stop_gradient`, or use `ops.custom_gradient`.",
     ),
+    (r"gradient_tape/\S*cond/gradients\S* .*must be a compile-time constant",): Advice(
+        "under XLA, a stock conditional such as `keras.ops.cond` has no gradient once sizes vary.",
+        "branch with `kerasutils.smart_cond`.",
+    ),
     (r"OpKernel for XLA|unsupported operations when trying to compile",): Advice(
         "an op has no XLA kernel.",
         "use another op, or set `self.supports_jit = False`, so that Keras does not use XLA.",

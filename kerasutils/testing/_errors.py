@@ -29,11 +29,12 @@ class Place(NamedTuple):
 
 
 def chain_of(error: BaseException) -> list[BaseException]:
-    """Give `error`, and then each error that it only repeats inside words of its own."""
+    """Give `error`, and then each error that a library only reworded or failed to reword."""
     chain = [error]
     while (inner := chain[-1].__cause__ or chain[-1].__context__) and inner not in chain:
         first_line = next(iter(_words(inner).splitlines()), "")
-        if first_line[-60:] not in plain(str(chain[-1])):
+        is_repeated = first_line[-60:] in plain(str(chain[-1]))
+        if not is_repeated and (_own_frames(chain[-1]) or not _own_frames(inner)):
             break
         chain.append(inner)
     return chain
@@ -46,21 +47,28 @@ def _words(error: BaseException) -> str:
 
 
 def reason_of(error: BaseException) -> str:
-    inner = chain_of(error)[-1]
+    # JAX adds a false error, which only holds the stack at which an op was traced.
+    *_, inner = (each for each in chain_of(error) if "JaxStackTrace" not in type(each).__name__)
     words = " ".join(_words(inner).split())
     if len(words) > _MAX_LENGTH:  # Some put a whole graph first, and the reason last.
         words = f"{words[: _MAX_LENGTH // 2]} ... {words[-_MAX_LENGTH // 2 :]}"
     return f"{type(inner).__name__}: {words}"
 
 
+def _package_of(frame: FrameType) -> str:
+    # The frames that JAX makes up have no module.
+    installed = re.split(r"-packages[/\\]", frame.f_code.co_filename)[-1]
+    return re.split(r"[./\\]", frame.f_globals.get("__name__") or installed)[0]
+
+
+def _own_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in frames if _package_of(frame) not in _LIBRARIES]
+
+
 def user_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     """Give the frames of the user's code that `error` passed, with their lines, deepest last."""
-    frames = [entry for each in chain_of(error) for entry in traceback.walk_tb(each.__traceback__)]
-    return [
-        (frame, line)
-        for frame, line in frames
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
-    ]
+    return [entry for each in chain_of(error) for entry in _own_frames(each)]
 
 
 def place_of(error: BaseException) -> Place | None:

@@ -188,8 +188,8 @@ def test_a_saved_model_names_the_first_layer_where_backends_disagree(tmp_path, c
 def test_ending_the_command_ends_its_workers_and_removes_their_folders(tmp_path, number):
     note, temporary = tmp_path / "worker", tmp_path / "temporary"
     temporary.mkdir()
-    source = f"import os, time; print(os.getpid(), file=open({str(note)!r}, 'w'), flush=True); time.sleep(600)"
-    (tmp_path / "slow.py").write_text(source)
+    source = f"import os, time; print(os.getpid(), file=open({str(note)!r}, 'w'), flush=True)"
+    (tmp_path / "slow.py").write_text(f"{source}; time.sleep(600)")
     command = [
         sys.executable,
         "-m",

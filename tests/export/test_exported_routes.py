@@ -38,6 +38,7 @@ def test_examples_are_routed_at_any_length_and_a_branch_may_be_idle(export):
         assert_close(serve(x), model(x), 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:No input took")  # A random router may leave an expert idle.
 @pytest.mark.parametrize("format", ["onnx"])
 def test_onnxruntime_gives_the_experts_few_more_rows_than_chose_them(export, tmp_path):
     import json

@@ -17,6 +17,7 @@ from tests.testing.test_defects import (
     TRACED,
     Subject,
     X,
+    also_in_build,
     late_dense,
     noise,
     same_shape,
@@ -71,7 +72,7 @@ class LeakyPool(keras.Layer):
 
 
 def stock_while(self, y, training):
-    return ops.while_loop(lambda y: ops.max(ops.abs(y)) > 9, lambda y: (y / 2,), (y * 10,))[0]
+    return ops.while_loop(lambda y, i: i < 3, lambda y, i: (y * y / 9, i + 1), (y, 0))[0]
 
 
 def draws_in_a_stock_loop(self, y, training):
@@ -83,9 +84,15 @@ def root_in_half_precision(self, y, training):
 
 
 def stock_cond(self, y, training):
-    return ops.cond(
-        ops.sum(y) > 0, lambda: ops.softmax(ops.mean(y * y, -1, keepdims=True) * y), lambda: y
-    )
+    return ops.cond(ops.sum(y[:, 0]) > -99, lambda: y + self.dense(y), lambda: y)
+
+
+def half_loss(self, y, training):
+    self.add_loss(ops.mean(y * y))
+    return y
+
+
+build_dense = also_in_build(lambda self, shape: self.dense.build(shape))
 
 
 def through_python(self, y, training):
@@ -105,17 +112,25 @@ FAULTS = {
     "layer made in call": (variant(lambda s, y, t: L.Dense(3)(y)), X, "outputs", "inside `call`"),
     "late sublayer": (variant(late_dense, __init__=with_dense), X, "build", "building skips"),
     "python if": (
-        variant(lambda s, y, t: y if ops.sum(y) > 0 else -y),
+        variant(lambda s, y, t: y if ops.sum(y[:, 0]) > 0 else -y),
         X,
         "shapes",
         "autograph",
         TRACED,
     ),
-    "stock while": (variant(stock_while), X, "training", "smart_while", TRACED),
-    "draw in a stock loop": (variant(draws_in_a_stock_loop), X, "compiled", "smart_scan", ("jax",)),
+    "stock while on JAX": (variant(stock_while), X, "gradients", "smart_while", ("jax",)),
+    "stock while": (variant(stock_while), X, "training", "smart_while", ("tensorflow",)),
+    "half loss": (variant(half_loss), X, "mixed_precision", "loss in half", ("tensorflow",)),
+    "draw in a stock loop": (variant(draws_in_a_stock_loop), X, "outputs", "smart_scan", ("jax",)),
     "no kernel": (variant(through_python), X, "compiled", "no XLA kernel", ("tensorflow",)),
     "steep in float16": (variant(root_in_half_precision), X, "mixed_precision", "training step"),
-    "short last batch": (variant(stock_cond), X, "training", "had changed to", ("tensorflow",)),
+    "short last batch": (
+        variant(stock_cond, __init__=with_dense, build=build_dense),
+        X,
+        "training",
+        "no gradient once sizes vary",
+        ("tensorflow",),
+    ),
     "wrong shape": (
         variant(lambda s, y, t: y[..., :2], compute_output_shape=same_shape),
         X,

@@ -35,6 +35,7 @@ def write_onnx(job: ExportJob) -> None:
     with tf.device("cpu:0"):
         frozen = tf2onnx.tf_loader.from_function(concrete, list(inputs), list(outputs))
         describe_branch_inputs(frozen)
+        _keep_defaults(frozen)
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(frozen, name="")
             converted = tf2onnx.tfonnx.process_tf_graph(
@@ -50,6 +51,14 @@ def write_onnx(job: ExportJob) -> None:
     model = converted.make_model(job.model.name)
     onnx_graphs.drop_unchanged_loop_values(model)
     onnx_graphs.save(model, job)
+
+
+def _keep_defaults(frozen: tf.compat.v1.GraphDef) -> None:
+    """tf2onnx would make an input of each placeholder that only hides the size of a blank."""
+    for nodes in (frozen.node, *(function.node_def for function in frozen.library.function)):
+        for node in (node for node in nodes if node.op == "PlaceholderWithDefault"):
+            node.op, node.attr["T"].type = "Identity", node.attr["dtype"].type
+            del node.attr["dtype"], node.attr["shape"]
 
 
 def write_litert(job: ExportJob) -> None:

@@ -43,6 +43,9 @@ class Values(values.Values):
             return np.asarray(x.numpy())
         return Unknown(f"it is a `{type(x).__name__}`, which no single array holds")
 
+    def to_numpy(self, x: Tensor) -> np.ndarray:
+        return np.asarray(x.numpy())  # Without this step, a bfloat16 scalar cannot be read.
+
     def device_of(self, x: Tensor) -> str:
         if not hasattr(x, "device"):
             x = tf.nest.flatten(x, expand_composites=True)[0]

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -67,7 +68,10 @@ def step(where: str, advice: Advice | None = None, sign: str = "") -> Iterator[N
 
 
 def is_stock(layer: object) -> bool:
-    return type(layer).__module__.partition(".")[0] in ("keras", "kerasutils")
+    """Whether the class is Keras's or ours. One from a doctest only borrows our module's name."""
+    kind = type(layer)
+    is_there = hasattr(sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0])
+    return is_there and kind.__module__.partition(".")[0] in ("keras", "kerasutils")
 
 
 def phase(training: bool) -> str:

@@ -49,9 +49,8 @@ def _compare_with_eager(
     case: Case, compilers: tuple[Compiler, ...], tensor_training: bool = False
 ) -> None:
     layer = case.built_layer()
-    tolerance = case.tolerance(
-        layer, at_least=1e-3
-    )  # Compilers reorder sums and approximate functions.
+    # Compilers reorder sums and approximate functions.
+    tolerance = case.tolerance(layer, at_least=1e-3)
     supports_jit = all(inner.supports_jit for inner in flatten_layers(layer))
     compilers = tuple(compiler for compiler in compilers if supports_jit or not compiler.is_jit)
     if not compilers:

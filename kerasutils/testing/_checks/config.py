@@ -28,12 +28,10 @@ _NO_SUPER = Advice(
 def config(case: Case) -> None:
     layer = case.new_layer()
     with step("when it was rebuilt from its config"), case.seeded():
-        saved = json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
-        # Without its build config too, since that may set attributes which `layer` lacks so far.
-        rebuilt, unbuilt = (
-            keras.saving.deserialize_keras_object(each, custom_objects(layer), safe_mode=False)
-            for each in (saved, {key: x for key, x in saved.items() if key != "build_config"})
-        )
+        saved = keras.saving.serialize_keras_object(layer)
+        rebuilt = _rebuilt(saved, layer)
+        # The build config may set attributes that `layer` lacks so far.
+        unbuilt = _rebuilt({key: x for key, x in saved.items() if key != "build_config"}, layer)
 
     # What two fresh layers do not share, such as a name or a drawn seed, is not configuration.
     ours, twins, theirs, bare = map(settings, (layer, case.new_layer(offset=1), rebuilt, unbuilt))
@@ -75,6 +73,12 @@ def config(case: Case) -> None:
             break  # It has seed generators, whose state a config need not carry.
         if found := difference(actual, expected, case.tolerance(layer)):
             raise Failure(f"Rebuilt from its config, the layer differs {phase(training)}: {found}.")
+
+
+def _rebuilt(saved: dict[str, Any], layer: keras.Layer) -> keras.Layer:
+    as_in_a_file = json.loads(json.dumps(saved))
+    objects = custom_objects(layer)
+    return keras.saving.deserialize_keras_object(as_in_a_file, objects, safe_mode=False)
 
 
 def _lost(name: str, value: str, rebuilt: str | None) -> Failure:

@@ -30,6 +30,10 @@ _FIXED_DTYPE = Advice(
     "`Layer.__init__`.",
 )
 _DTYPE_SIGN = r"(?i)(?=.*(float16|half))(?=.*float(32)?\b)"
+_HALF_LOSS = Advice(
+    "the layer adds a loss in half precision, which Keras cannot sum with a float32 one here.",
+    'write `self.add_loss(ops.cast(loss, "float32"))`.',
+)
 _RANGE = Advice(
     "the outputs are finite in float32 and bfloat16, so a number is beyond the range of float16.",
     'compute that step in "float32", or scale it. float16 holds sizes from 6e-8 to 65,504.',
@@ -96,8 +100,14 @@ def _train_in_half_precision(case: Case, half: str) -> None:
             return
         error = failure.__cause__
         if error is not None and re.search(_DTYPE_SIGN, reason_of(error)):
-            failure.advice = _FIXED_DTYPE
+            failure.advice = _HALF_LOSS if _has_half_loss(case, half) else _FIXED_DTYPE
         raise
+
+
+def _has_half_loss(case: Case, half: str) -> bool:
+    keras.config.set_dtype_policy(f"mixed_{half}")
+    case.example.run(layer := case.new_layer(), training=True)
+    return any(loss.dtype.name == half for loss in flat_arrays(layer.losses))
 
 
 @check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS)

@@ -15,7 +15,7 @@ from kerasutils.testing._checks.shapes import compare_specs
 
 _UNKNOWN = Advice(
     "a size that is read from `x.shape`, or kept from `build`, is not known yet.",
-    "read sizes in `call` with `kerasutils.shape_list` or `dim_size`, and reshape with `rearrange`.",
+    "read sizes in `call` with `kerasutils.shape_list`, or reshape with `kerasutils.rearrange`.",
 )
 _UNKNOWN_SIGN = r"None|[Ss]ymbolic dim|InconclusiveDimension|partially known|concrete values"
 _BAKED_IN = Advice(

@@ -12,7 +12,7 @@ from kerasutils._control.scope import RecordingScope
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import current_scope
+from kerasutils.backends.keras_internals import current_scope, flatten_layers
 from kerasutils.backends.types import Tensor
 from kerasutils.testing._case import Case, Example, is_float, perturb, unwrapped
 from kerasutils.testing._checks.base import (
@@ -34,8 +34,8 @@ _UNUSED = Advice(
     "one of them in `more_examples`.",
 )
 _STEEP = Advice(
-    "the outputs are finite, so an op is infinitely steep here, as a root or a norm is at zero. That "
-    "counts even on the side of a `where` that is not chosen.",
+    "the outputs are finite, so an op is infinitely steep here, as a root or a norm is at zero. "
+    "That counts even on the side of a `where` that is not chosen.",
     "keep the op's input away from that point, as in `ops.sqrt(x + epsilon)`.",
 )
 
@@ -141,16 +141,20 @@ class _Trainee(keras.Model):
 
     def __init__(self, example: Example, layer: keras.Layer) -> None:
         super().__init__(name="trainee")
-        self.scale = self.add_weight(shape=(), initializer="ones", autocast=False)
+        self.scale = self.add_weight(shape=(1, 1), initializer="ones", autocast=False)
         self.subject = layer
         self.apply_subject = example.flat_call
 
     def call(self, inputs: Any, training: bool = False) -> Tensor:
-        inputs = keras.tree.flatten(inputs)
-        inputs = [x * ops.cast(self.scale, x.dtype) if is_float(x) else x for x in inputs]
+        # A matrix product, since some of XLA's faults show only after one, as after a `Dense`.
+        inputs = [
+            ops.matmul(x[..., None], ops.cast(self.scale, x.dtype))[..., 0] if is_float(x) else x
+            for x in keras.tree.flatten(inputs)
+        ]
         outputs = filter(is_float, self.apply_subject(self.subject, inputs, training=training))
         # Bounded, so that large outputs do not make the steps diverge.
-        loss = sum((ops.mean(ops.sin(ops.cast(y, "float32"))) for y in outputs), self.scale * 1)
+        terms = (ops.mean(ops.sin(ops.cast(y, "float32"))) for y in outputs)
+        loss = sum(terms, ops.sum(self.scale))
         self.add_loss(loss)
         return loss
 
@@ -187,6 +191,10 @@ def _other_sizes(case: Case) -> list[Batch]:
 def train(case: Case, batches: list[Batch], jit_compile: bool, where: str) -> None:
     with step(where):
         layer = case.new_layer()
+        for inner in flatten_layers(layer):
+            # On TensorFlow, Keras cannot add such a loss to others. No author can mend that.
+            if inner.compute_dtype != "float32":
+                inner.activity_regularizer = None
         case.example.call(layer, case.example.symbolic(dynamic=False))
         model = _Trainee(case.example, layer)
         model.compile(keras.optimizers.SGD(1e-4), jit_compile=jit_compile, auto_scale_loss=False)
