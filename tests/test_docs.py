@@ -1,6 +1,7 @@
 """The Python in the manual and in the notebooks runs."""
 
 import re
+import runpy
 
 import pytest
 
@@ -11,21 +12,37 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = dict(
     zip(
         sorted((ROOT / "notebooks").glob("*.ipynb")),
-        ["tensorflow", "torch", "tensorflow", "torch"],
+        ["tensorflow", "torch", "tensorflow", "torch", "torch"],
         strict=True,
     )
 )
+
+
+NEEDS = {
+    "onnx": "onnxruntime",
+    "openvino": "openvino",
+    "import tensorflow": "tensorflow",
+    "autograph": "malt",
+}
+
+
+def is_for_this_backend(block):
+    """A block may open with a comment such as "# On TensorFlow or JAX."."""
+    return not block.startswith("# On ") or BACKEND in block.partition("\n")[0].lower()
 
 
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "onnx" in code:
-        pytest.importorskip("onnxruntime")
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    code = "\n".join(filter(is_for_this_backend, blocks))
+    for word, module in NEEDS.items():
+        if word in code:
+            pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
-    exec(compile(code, str(page), "exec"), {"__name__": __name__})
+    (tmp_path / "page.py").write_text(code)  # `autograph` reads the source.
+    runpy.run_path(str(tmp_path / "page.py"), run_name=__name__ + "_page")
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

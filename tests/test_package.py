@@ -106,3 +106,10 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert (tmp_path / "kerasutils" / "py.typed").exists()
     run = run_python("-m", "kerasutils", "demo", "--epochs", "1", cwd=tmp_path, PYTHONPATH="")
     assert (run.returncode, f"Backend: {BACKEND}" in run.stdout) == (0, True)
+
+
+@pytest.mark.backends("jax", reason="the same on every backend")
+def test_a_name_that_keras_has_moved_gives_the_versions_that_work():
+    code = "from keras.src.backend.common import masking; del masking.set_keras_mask; "
+    run = run_python("-c", code + "import kerasutils")
+    assert re.search(r"ImportError: .*set_keras_mask.*works with Keras 3.12 to", run.stderr)

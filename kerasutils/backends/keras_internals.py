@@ -9,13 +9,26 @@ from typing import Any, NamedTuple
 
 import keras
 
-# The active scopes have no public accessor.
-from keras.src.backend.common import global_state
+try:
+    # The active scopes have no public accessor.
+    from keras.src.backend.common.global_state import (
+        GLOBAL_STATE_TRACKER,
+        get_global_attribute,
+        set_global_attribute,
+    )
 
-# Nor has the mask of a tensor: JAX arrays take no attributes, so Keras keeps a side table.
-from keras.src.backend.common.masking import get_keras_mask as get_mask
-from keras.src.backend.common.masking import set_keras_mask as set_mask
-from keras.src.backend.common.stateless_scope import get_stateless_scope as current_scope
+    # Nor has the mask of a tensor: JAX arrays take no attributes, so Keras keeps a side table.
+    from keras.src.backend.common.masking import get_keras_mask as get_mask
+    from keras.src.backend.common.masking import set_keras_mask as set_mask
+    from keras.src.backend.common.stateless_scope import get_stateless_scope as current_scope
+
+    _flatten_layers = keras.Layer._flatten_layers
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"kerasutils needs a private name that Keras {keras.__version__} does not have ({error}). "
+        "It works with Keras 3.12 to 3.16. Upgrade kerasutils, or run "
+        '`pip install "keras>=3.12,<3.17"`.'
+    ) from error
 
 __all__ = [
     "call_context_restored",
@@ -37,17 +50,17 @@ __all__ = [
 
 def in_shape_inference() -> bool:
     # Keras's own accessor takes ten times as long, and every eager conditional on torch asks.
-    return global_state.GLOBAL_STATE_TRACKER.__dict__.get("symbolic_scope") is not None
+    return GLOBAL_STATE_TRACKER.__dict__.get("symbolic_scope") is not None
 
 
 @contextlib.contextmanager
 def _without(name: str) -> Iterator[None]:
-    scope = global_state.get_global_attribute(name)
-    global_state.set_global_attribute(name, None)
+    scope = get_global_attribute(name)
+    set_global_attribute(name, None)
     try:
         yield
     finally:
-        global_state.set_global_attribute(name, scope)
+        set_global_attribute(name, scope)
 
 
 def no_scope() -> contextlib.AbstractContextManager:
@@ -67,7 +80,7 @@ def call_context_restored(**values: Any) -> Iterator[None]:
     Keras keeps an explicit `training=` for the rest of the outermost call, so without this it
     would reach every later layer too.
     """
-    context = global_state.get_global_attribute("current_call_ctx")
+    context = get_global_attribute("current_call_ctx")
     inherited = {} if context is None else vars(context)
     saved = dict(inherited)
     inherited.update(values)
@@ -92,14 +105,14 @@ def no_nodes_left(layer: keras.Layer) -> Iterator[None]:
 def global_state_restored() -> Iterator[None]:
     """Start with no global seed generator, and put it, the dtype policy and layer names back."""
     keys = ("global_seed_generator", "dtype_policy", "object_name_uids")
-    saved = {key: global_state.get_global_attribute(key) for key in keys}
-    global_state.set_global_attribute("global_seed_generator", None)
-    global_state.set_global_attribute("object_name_uids", copy.copy(saved["object_name_uids"]))
+    saved = {key: get_global_attribute(key) for key in keys}
+    set_global_attribute("global_seed_generator", None)
+    set_global_attribute("object_name_uids", copy.copy(saved["object_name_uids"]))
     try:
         yield
     finally:
         for key, value in saved.items():
-            global_state.set_global_attribute(key, value)
+            set_global_attribute(key, value)
 
 
 def stored_value(variable: keras.Variable) -> Any:
@@ -135,7 +148,7 @@ def own_attributes(layer: keras.Layer) -> dict[str, Any]:
 
 def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:
     """Return `layer` and all the layers inside it. Only models list theirs in public."""
-    return layer._flatten_layers()
+    return _flatten_layers(layer)
 
 
 class InferenceRun(NamedTuple):
@@ -173,4 +186,4 @@ def inference_run() -> InferenceRun | None:
 
 def forget_global_seed_generator() -> None:
     """Have the next unseeded draw make a new generator. Keras 3.12's `set_random_seed` does not."""
-    global_state.set_global_attribute("global_seed_generator", None)
+    set_global_attribute("global_seed_generator", None)

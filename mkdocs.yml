@@ -1,0 +1,66 @@
+site_name: kerasutils
+site_description: Branches, loops, routing and shapes for custom Keras 3 layers.
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false
+  palette: { primary: red }
+  features: [content.code.copy, navigation.sections, search.highlight]
+
+nav:
+  - Overview: index.md
+  - Installing: installing.md
+  - Writing layers:
+      - autograph.md
+      - conditionals.md
+      - loops.md
+      - routing.md
+      - shapes.md
+      - layers.md
+      - constants.md
+      - sparse.md
+      - torchlike.md
+  - Using them:
+      - checking.md
+      - exporting.md
+      - tf-data.md
+      - distributed.md
+  - Help:
+      - troubleshooting.md
+      - migrating.md
+      - backends.md
+      - performance.md
+      - architecture.md
+  - API reference:
+      - reference/kerasutils.md
+      - reference/layers.md
+      - reference/testing.md
+      - reference/sparse.md
+      - reference/torchlike.md
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.snippets: { check_paths: true }
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            extensions: [scripts/fence_examples.py]
+            filters: public
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_bases: false
+            show_source: false
