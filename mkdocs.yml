@@ -3,9 +3,7 @@ site_description: Branches, loops, routing and shapes for custom Keras 3 layers.
 use_directory_urls: false
 
 theme:
-  name: material
   font: false
-  palette: { primary: red }
   features: [content.code.copy, navigation.sections, search.highlight]
 
 nav:
@@ -38,11 +36,6 @@ nav:
       - reference/testing.md
       - reference/sparse.md
       - reference/torchlike.md
-
-validation:
-  omitted_files: warn
-  anchors: warn
-  unrecognized_links: warn
 
 markdown_extensions:
   - pymdownx.superfences

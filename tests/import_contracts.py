@@ -10,7 +10,7 @@ class PrivateModules(Contract):
         breaches = []
         for module in sorted(graph.modules):
             package, _, name = module.rpartition(".")
-            if name.startswith("_"):
+            if package and name.startswith("_"):
                 members = {module, *graph.find_descendants(module)}
                 breaches += [
                     f"{importer} -> {member}"

@@ -56,7 +56,7 @@ def _held_back(function: Callable[[], Values], keeps_effects: bool = False) -> V
 
 def _sketch(function: Callable[[Flat], tuple[Values, Values]], examples: Flat) -> list[Any]:
     """`function` gives the values before and after a block. Give the outlines of the latter."""
-    found = []
+    found: list[Any] = []
 
     def look(tensors: Flat) -> None:
         tensors = list(map(keep_mask, tensors, examples))
@@ -114,7 +114,8 @@ def run_if(
     else:
         seen = [_sketch(lambda _, run=run: (before, run()), []) for run in runs]  # type: ignore[misc]
     where = f"the condition at {place}"
-    merged = [merge(*each, where) for each in zip(scope.names[:kept], *seen, strict=False)]
+    by_name = zip(scope.names[:kept], *seen, strict=False)
+    merged = [merge(name, a, b, where) for name, a, b in by_name]
 
     def branch(own: int) -> Branch:
         blanks = _blanks(merged, seen[own], lambda _: runs[1 - own](), [])

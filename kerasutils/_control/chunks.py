@@ -164,7 +164,8 @@ def _replayed(
 
     def backward(inputs: Flat, history: Flat, upstream: Flat) -> Flat:
         spans, _, xs, ys, captures = regrouped(inputs)
-        by_input, by_capture = list(map(ops.zeros_like, floats(xs))), []
+        by_input = list(map(ops.zeros_like, floats(xs)))
+        by_capture: Flat = []
         count = len(by_input)
         for program, span, own in zip(programs, spans, captures, strict=True):
 

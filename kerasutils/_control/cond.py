@@ -11,9 +11,7 @@ from kerasutils._control import coverage, effects
 from kerasutils._control.scope import RecordingScope
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils.backends import backend, backend_for, owner_of
-from kerasutils.backends.keras_internals import (
-    in_shape_inference,
-)
+from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Conditional, Outcome, Tensor
 
 
@@ -31,8 +29,8 @@ class Branch:
 def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -> Any:
     """Run the branch that `pred`, a rank-0 bool backend tensor, picks."""
     if (framework := backend_for(pred)) is not backend:
-        branches = (functools.partial(_without_effects, branch) for branch in (true, false))
-        return framework.control.cond(Conditional(pred, *branches, lambda *_: None, name)).result
+        a, b = (functools.partial(_without_effects, branch) for branch in (true, false))
+        return framework.control.cond(Conditional(pred, a, b, lambda *_: None, name)).result
     # Shape inference always traces both branches, so that the layers of both are built.
     if not in_shape_inference():
         pred = backend.control.fold(pred)

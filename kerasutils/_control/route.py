@@ -180,7 +180,7 @@ def _split_at_run_time(
         for i, branch in enumerate(branches)
     ]
     for key, row in form.items():
-        if None in (row.shape or ()):  # An idle branch takes such a size from one that ran.
+        if row.shape and None in row.shape:  # An idle branch takes such a size from one that ran.
             seen = [backend.sizes.of(r[key])[1:] for r in [*results, passed] if r]
             sizes = [
                 n or ops.max(ops.stack(axis)) for n, *axis in zip(row.shape, *seen, strict=True)

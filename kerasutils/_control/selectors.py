@@ -65,7 +65,8 @@ def _check_size(description: Description, name: str) -> None:
     if any(size not in (1, None) for size in description.shape or ()):
         raise ValueError(
             f"`{name}` must have exactly one element. Received: {description}. Reduce it with "
-            "`keras.ops.any` or `keras.ops.all`, or choose by element with `keras.ops.where`."
+            "`keras.ops.any` or `keras.ops.all`. To choose for each row, use "
+            "`kerasutils.smart_route`, and for each element `keras.ops.where`."
         )
 
 

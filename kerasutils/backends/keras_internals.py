@@ -167,7 +167,8 @@ def _run_again(symbolic_call: Callable, *arguments: Any) -> Any:
 def inference_run() -> InferenceRun | None:
     """Give the outermost run that has an unknown size. Keras keeps it in local variables."""
     frame: Any = sys._getframe(1) if in_shape_inference() else None
-    found, place = None, []
+    found = None
+    place: list[tuple] = []
     while frame is not None:
         if frame.f_code.co_name == "symbolic_call" and "fill_value" in (names := frame.f_locals):
             call = frame.f_back.f_locals["symbolic_call"]

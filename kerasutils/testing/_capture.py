@@ -34,7 +34,8 @@ def calls_in(model: keras.Layer, run: Callable[[], Any]) -> list[Call]:
             leaves = keras.tree.flatten((args, kwargs))
             if in_shape_inference() or any(owner_of(x).is_symbolic(x) for x in leaves):
                 return call(*args, **kwargs)
-            record = Call(layer, *keras.tree.map_structure(_to_host, (args, kwargs)), [])
+            host_args, host_kwargs = keras.tree.map_structure(_to_host, (args, kwargs))
+            record = Call(layer, host_args, host_kwargs, [])
             try:
                 result = call(*args, **kwargs)
                 record.outputs.extend(

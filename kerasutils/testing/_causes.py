@@ -79,6 +79,10 @@ _BY_WORDS = {
         "`__init__` does not take the arguments that every layer's config holds.",
         "give it `**kwargs`, and call `super().__init__(**kwargs)`.",
     ),
+    (r"Unrecognized keyword arguments passed to",): Advice(
+        "`get_config` holds an entry that `__init__` does not take.",
+        "leave out of the config whatever `__init__` works out for itself.",
+    ),
     (r"__init__\(\) missing \d+ required|must override `get_config",): INCOMPLETE_CONFIG,
     (r"was never built|variables, but received 0|has not yet been built",): NOT_BUILT,
 }

@@ -47,10 +47,9 @@ def copier(layer: keras.Layer, with_weights: bool) -> Callable[[], keras.Layer]:
         copy()
     except Exception:
         # The other checks can still run on a layer that only refuses Keras's own arguments.
-        config, parameters = layer.get_config(), inspect.signature(type(layer).__init__).parameters
-        plain = functools.partial(
-            type(layer), **{k: x for k, x in config.items() if k in parameters}
-        )
+        kind: Any = type(layer)
+        config, parameters = layer.get_config(), inspect.signature(kind.__init__).parameters
+        plain = functools.partial(kind, **{k: x for k, x in config.items() if k in parameters})
         with contextlib.suppress(Exception):
             plain()
             return plain
@@ -79,15 +78,11 @@ def dynamic_axes_of(
     leaves = keras.tree.flatten(layout)
     axes: list[Any] = [{0: None} if isinstance(x, np.ndarray) and x.ndim else None for x in leaves]
     for name, old, new, other in trials:
-        others = keras.tree.flatten(other._by_name()) if other else [None] * len(leaves)
+        others: list[Any] = keras.tree.flatten(other._by_name()) if other else leaves
         for x, y, own in zip(leaves, others, axes, strict=False):
             for axis, size in enumerate(x.shape if own is not None else ()):
                 # If the model failed before it reached this layer, only a batch axis is guessed.
-                follows = (
-                    np.shape(y)[axis : axis + 1] == (new,)
-                    if other
-                    else (name, axis) == ("batch", 0)
-                )
+                follows = np.shape(y)[axis : axis + 1] == (new,) if other else name == "batch"
                 if size == old and follows and (name != "batch" or axis == 0):
                     own[axis] = name
     found = keras.tree.pack_sequence_as(layout, axes)

@@ -194,7 +194,7 @@ def examinations_of(cases: Iterable[Sequence[Any]], **options: Any) -> list[Exam
                 "Each case must be `(make_layer, example)` or `(make_layer, example, options)`. "
                 f"Received: {summarize(entry)}."
             )
-        own = dict(*entry[2:])
+        own: dict[str, Any] = dict(*entry[2:])
         own |= {key: [*_known(own.get(key, ())), *options.get(key, ())] for key in ("also", "skip")}
         own |= {"checks": options["checks"]} if options.get("checks") else {}
         try:

@@ -101,10 +101,16 @@ def through_python(self, y, training):
     return y + tf.ensure_shape(tf.numpy_function(np.sign, [ops.stop_gradient(y)], y.dtype), y.shape)
 
 
+def config_with(**entries):
+    return variant(get_config=lambda self: Subject.get_config(self) | entries)
+
+
 # name: (layer, example, the one check that fails, words of its message, backends)
 FAULTS = {
     "typo": (Typo, X, "outputs", f"test_causes.py:{TYPO_LINE}: return x * ops.random.uniform"),
     "no kwargs": (lambda: NoKwargs(3), X, "config", "unexpected keyword argument"),
+    "derived entry": (config_with(width=3), X, "config", "an entry that `__init__` does not take"),
+    "wrong entry": (config_with(factor=7.0), X, "config", "does have an entry"),
     "none masks": (NoneMasks, PAIR, "outputs", "[None, None]"),
     "lazy model": (Lazy, X[:, 0], "saving", "call each sublayer's `build`"),
     "leaky pool": (LeakyPool, X, "masks", "Values under the mask"),

@@ -23,7 +23,7 @@ def comparable(size: Size) -> Size:
     if not jax.export.is_symbolic_dim(size) or hasattr(size, "plain"):
         return size
     twin = copy.copy(size)
-    twin.__class__ = _subclass(type(size))
+    twin.__class__ = _subclass(type(size))  # type: ignore[arg-type]
     return twin
 
 

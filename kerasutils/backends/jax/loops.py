@@ -105,8 +105,9 @@ class Loops(loops.Loops):
             return outputs, (inputs, saved)
 
         def gradient(residuals: tuple, upstream: Flat) -> tuple[list[Tensor | None]]:
-            found = iter(backward(*residuals, list(filter(_is_float, upstream))))
-            return ([next(found) if _is_float(x) else None for x in residuals[0]],)
+            inputs, saved = residuals
+            found = iter(backward(inputs, saved, list(filter(_is_float, upstream))))
+            return ([next(found) if _is_float(x) else None for x in inputs],)
 
         run.defvjp(run_saving, gradient)
         return run(_strongly_typed(list(map(jnp.asarray, inputs))))

@@ -37,7 +37,7 @@ def config(case: Case) -> None:
     ours, twins, theirs, bare = map(settings, (layer, case.new_layer(offset=1), rebuilt, unbuilt))
     for name, value in ours.items():
         if twins.get(name) == value not in (theirs.get(name), bare.get(name)):
-            raise _lost(name, value, theirs.get(name))
+            raise _lost(name, value, theirs.get(name), saved["config"])
     if case.original is not None:
         _check_original(case, case.original, ours)
     if dropped := _arguments_missing_from(saved["config"], layer):
@@ -81,8 +81,10 @@ def _rebuilt(saved: dict[str, Any], layer: keras.Layer) -> keras.Layer:
     return keras.saving.deserialize_keras_object(as_in_a_file, objects, safe_mode=False)
 
 
-def _lost(name: str, value: str, rebuilt: str | None) -> Failure:
+def _lost(name: str, value: str, rebuilt: str | None, config: dict[str, Any]) -> Failure:
     seen = f"`{name}` is {value}, but {rebuilt} once rebuilt from the config."
+    if name.lstrip("_") in config:
+        return Failure(f"{seen} The config does have an entry for it.")
     return Failure(seen, INCOMPLETE_CONFIG)
 
 
@@ -93,7 +95,7 @@ def _check_original(case: Case, original: keras.Layer, fresh: dict[str, str]) ->
     for parameter in inspect.signature(type(original).__init__).parameters:
         for name in (parameter, f"_{parameter}"):
             if name in ours and ours[name] not in (fresh.get(name), theirs.get(name)):
-                raise _lost(name, ours[name], fresh.get(name))
+                raise _lost(name, ours[name], fresh.get(name), original.get_config())
     check_objects(original, copy)
 
 

@@ -114,8 +114,8 @@ def _unsteady(example: Example, layer: keras.Layer, seen: str) -> Failure:
     generators, values = frozen.python_generators(layer), flat_arrays(layer.variables)
     with calls_to(_DRAWS) as draws:
         example.run(layer)
-    has_changed = draws or generators != frozen.python_generators(layer)
-    has_changed = has_changed or difference(flat_arrays(layer.variables), values, 0)
+    has_drawn = draws or generators != frozen.python_generators(layer)
+    has_changed = has_drawn or difference(flat_arrays(layer.variables), values, 0)
     return Failure(seen, _UNSTEADY if has_changed else None, Needs.STEADY)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -25,7 +26,7 @@ def cross_backend_checks(folder: Path) -> dict[str, Check]:
         model, _ = used_model(case)
         folder.mkdir(exist_ok=True)
         model.save(folder / f"{backend}.keras")
-        inner = {
+        inner: dict[str, Any] = {
             f"{i}_{j}": y
             for i, call in enumerate(_calls(case, model))
             for j, y in enumerate(_portable(call.outputs))
