@@ -49,6 +49,7 @@ def operators_for(max_steps: int | None) -> SimpleNamespace:
         Written=conditions.Written,
         truth=conditions.truth,
         compare=conditions.compare,
+        augmented=values.augmented,
         asserted=conditions.asserted,
         iterable=iterables.iterable,
         check=side_effects.check,

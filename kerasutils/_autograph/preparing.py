@@ -4,6 +4,11 @@ import ast
 from typing import Any
 
 _COMPARISONS = {"Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"}
+_OPERATORS = {
+    **{name: name.lower() for name in ("Add", "Sub", "Mod", "Pow", "FloorDiv", "LShift", "RShift")},
+    **{"Mult": "mul", "MatMult": "matmul", "Div": "truediv"},
+    **{"BitAnd": "and", "BitOr": "or", "BitXor": "xor"},
+}
 _UNSUPPORTED = {
     "`yield`": (ast.Yield, ast.YieldFrom),
     "`async`": (ast.AsyncFunctionDef,),
@@ -156,7 +161,14 @@ class _Preparer(ast.NodeTransformer):
         before = [_statement(node, "refuse", f"assigns to the outer name `{x}`") for x in outer]
         return [*before, self.generic_visit(node), _statement(node, "check")]
 
-    visit_AugAssign = visit_Delete = visit_Assign
+    visit_Delete = visit_Assign
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        if not isinstance(node.target, ast.Name):
+            return self.visit_Assign(node)
+        old = _at(node, ast.Name(node.target.id, ast.Load()))
+        new = _call(node, "augmented", _OPERATORS[type(node.op).__name__], old, node.value)
+        return self.visit(_at(node, ast.Assign([node.target], new)))
 
     def visit_Expr(self, node: ast.Expr) -> Any:
         return node if isinstance(node.value, ast.Constant) else self.visit_Assign(node)

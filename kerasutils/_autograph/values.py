@@ -1,6 +1,7 @@
 """What a name holds after two paths through the code have met again."""
 
 import numbers
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from kerasutils._control.coverage import caller_place
 from kerasutils._control.state import kind_of, may_be_equal, read_tensor
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.dtypes import dtype_of
-from kerasutils.backends import owner_of
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
 
@@ -156,3 +157,9 @@ def _common_slot(x: Any, y: Any, zero_has_any_shape: bool) -> Slot | None:
         fits = not len(a.shape) or (zero_has_any_shape and y == 0)
         return a if fits and kind_of(b.dtype) <= kind_of(a.dtype) else None
     return a if a.dtype == b.dtype and may_be_equal(a.shape, b.shape) else None
+
+
+def augmented(name: str, old: Any, operand: Any) -> Any:
+    """Give `old` after `+=` or its like. A tensor is never changed in place, as torch would."""
+    is_tensor = owner_of(old) is backend.values and not backend.values.is_variable(old)
+    return getattr(operator, f"__{name}__" if is_tensor else f"__i{name}__")(old, operand)

@@ -1,10 +1,12 @@
 """Saying why a converter failed."""
 
 import re
+import traceback
 
 _ADVICE = {
     r"TracerBoolConversion|as a Python `bool`|guard on data-dependent": (
-        "A Python `if` or `while` needs the value of a tensor: use `smart_cond` or `smart_while`."
+        "A Python `if` or `while` needs the value of a tensor. Decorate its function with "
+        "`autograph`, or use `smart_cond` or `smart_while`."
     ),
     r"InconclusiveDimension|ncompatible shapes|Cannot concatenate": (
         "If the model takes only some sizes, such as multiples of 32, declare them in `sizes`. To "
@@ -21,7 +23,7 @@ _WRAPPER_LINES = r"Exception encountered when|Arguments received by|The error ab
 def conversion_failure(format: str, error: BaseException) -> ValueError:
     """Give the converter's own words, with advice only if they show what to do."""
     causes = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+    while (cause := _cause_of(causes[-1])) and cause not in causes:
         causes.append(cause)
     # Wrappers add their own boilerplate, so the first error to be raised goes first.
     reasons = dict.fromkeys(map(_reason, (causes[-1], error)))
@@ -30,6 +32,14 @@ def conversion_failure(format: str, error: BaseException) -> ValueError:
     advice = [text for sign, text in _ADVICE.items() if re.search(sign, evidence)]
     start = f"The model could not be converted to {format!r}."
     return ValueError(" ".join([start, *advice, f"The converter said:\n{said}"]))
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    """torch runs whole layers inside an `except` block, whose error is no cause of theirs."""
+    if error.__cause__ or (handled := error.__context__) is None or not handled.__traceback__:
+        return error.__cause__
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return None if handled.__traceback__.tb_frame in frames[:-3] else handled
 
 
 def _reason(error: BaseException) -> str:

@@ -119,7 +119,32 @@ def built_in_a_branch(x):
     return x
 
 
+def augmented(x):
+    y, count = x * 1, ops.array(0, "int32")
+    while count < 4:
+        count += 1
+        y *= 1.5
+        if ops.max(y) > 20:
+            y -= 30
+            break
+    y /= ops.cast(count, "float32")
+    return y
+
+
+def test_an_augmented_assignment_leaves_the_old_tensor_alone():
+    @ku.autograph
+    def doubled(x, seen):
+        x *= 2
+        seen += [1]
+        return x
+
+    x, seen = ops.ones(2), []
+    assert_close([doubled(x, seen), x], [ops.full((2,), 2.0), ops.ones(2)])
+    assert seen == [1]
+
+
 PROGRAMS = [
+    augmented,
     chain,
     early_returns,
     halving,

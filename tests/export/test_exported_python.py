@@ -22,10 +22,15 @@ def by_length(x):
         by_length,
         programs.list_with_exits,
         programs.return_from_a_while,
-        programs.over_a_size,
+        programs.augmented,
         *(
             pytest.param(program, marks=pytest.mark.slow)
-            for program in (programs.chain, programs.halving, programs.over_rows)
+            for program in (
+                programs.chain,
+                programs.halving,
+                programs.over_rows,
+                programs.over_a_size,
+            )
         ),
     ],
     ids=lambda program: program.__name__,

@@ -195,6 +195,15 @@ class Unsorted(keras.Layer):
         return ops.top_k(x, 7, sorted=False)[0]
 
 
+class KeyedByObjects(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.seen = {object(): 1, object(): 2}
+
+    def call(self, x):
+        return x * 2
+
+
 def routed_dropout():
     return ku.layers.MixtureOfExperts([L.Dropout(0.3), L.Dropout(0.3)], 1)
 
@@ -205,6 +214,7 @@ def routed_dropout():
         (Explicit, X, "masks"),
         (SecondIsTheSequence, [randn(2, 5, 5, 3), randn(2, 4, 3)], "masks"),
         (OwnBuildConfig, X, "config"),
+        (KeyedByObjects, X, "config"),
         (Unsorted, randn(4, 40), "compiled"),
         (routed_dropout, X, "compiled"),
     ],

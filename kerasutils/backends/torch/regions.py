@@ -111,6 +111,10 @@ def record_cond(conditional: Conditional, select: Callable[..., Tensor]) -> Outc
 def outline(module: fx.GraphModule) -> None:
     """Turn each recorded conditional and loop of `module` into an op of its own, in place."""
     numbers = {number for node in module.graph.nodes for number, _ in _path_of(node)}
+    for node in list(module.graph.nodes) if numbers else ():
+        # torch adds these checks itself, and marks each with the region of some other op.
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            module.graph.erase_node(node)
     for number in sorted(numbers, reverse=True):  # Inner ones have higher numbers.
         regions: dict[str, list[fx.Node]] = collections.defaultdict(list)
         for node in module.graph.nodes:

@@ -104,7 +104,10 @@ def settings(layer: keras.Layer) -> dict[str, str]:
     found = {}
     for attribute in attributes_of(layer):
         value = attribute.value
-        leaves = keras.tree.flatten(value.__name__ if inspect.isfunction(value) else value)
+        try:
+            leaves = keras.tree.flatten(value.__name__ if inspect.isfunction(value) else value)
+        except (TypeError, ValueError):  # A dict whose keys cannot be sorted.
+            continue
         is_plain = all(isinstance(x, bool | int | float | str | None) for x in leaves)
         if is_plain and leaves and not attribute.is_keras_own and attribute.name != "name":
             found[attribute.label] = repr(leaves if len(leaves) > 1 else leaves[0])
