@@ -1,6 +1,7 @@
 """Each private name that backends/ leans on still means what we take it to mean."""
 
 import ast
+import inspect
 import random
 import re
 from pathlib import Path
@@ -374,6 +375,15 @@ def test_in_place_ops_are_seen(torch):
     x[:1].add_(1)
     assert (before, write_count(x)) == (0, 1)
     assert [writes_in_place(op) for op in (aten.add_.Tensor, aten.add.Tensor, len)] == [1, 0, 0]
+
+
+@pytest.mark.backends("torch")
+def test_the_onnx_translation_of_cond_takes_what_we_pass_on():
+    pytest.importorskip("onnxscript")
+    from kerasutils.backends.torch.internals import onnx_cond
+
+    parameters = inspect.signature(onnx_cond()).parameters
+    assert list(parameters) == ["cond", "true_func", "false_func", "inputs"]
 
 
 def test_xla_updates_one_slice(tf):

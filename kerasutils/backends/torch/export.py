@@ -108,13 +108,25 @@ def write_onnx(job: ExportJob) -> None:
     for module in program.graph_module.modules():
         _respell_for_onnx(module)
     with internals.sizes_may_be_1(), warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", FutureWarning
-        )  # The converter calls deprecated parts of torch.
+        # The converter calls deprecated parts of torch.
+        warnings.simplefilter("ignore", FutureWarning)
         converted = torch.onnx.export(
-            program, input_names=[x.name for x in job.inputs], verbose=False
+            program,
+            input_names=[x.name for x in job.inputs],
+            verbose=False,
+            custom_translation_table={torch.ops.higher_order.cond: _cond_with_versions},
         )
     onnx_graphs.save(converted.model_proto, job)
+
+
+def _cond_with_versions(cond: Any, true_func: Any, false_func: Any, inputs: Any) -> Any:
+    """torch versions a loop's calls but not a branch's, and then refuses a branch inside a loop."""
+    outputs = internals.onnx_cond()(cond, true_func, false_func, inputs)
+    node = outputs[0].producer()
+    for branch in node.attributes.values():
+        for call in branch.value:
+            call.version = node.version
+    return outputs
 
 
 def _respell_for_onnx(module: torch.fx.GraphModule) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -16,6 +18,7 @@ __all__ = [
     "is_batched",
     "is_fake",
     "is_tracing",
+    "onnx_cond",
     "sizes_may_be_1",
     "write_count",
     "writes_in_place",
@@ -59,3 +62,10 @@ def write_count(x: torch.Tensor) -> int:
 def writes_in_place(op: object) -> bool:
     """Whether the target of a graph's node changes one of its arguments."""
     return hasattr(op, "_schema") and op._schema.is_mutable
+
+
+def onnx_cond() -> Callable[..., Any]:
+    """Return the ONNX converter's own translation of `torch.cond`, which has no public name."""
+    from torch.onnx._internal.exporter._torchlib.ops.hop import higher_order_cond
+
+    return higher_order_cond
