@@ -35,6 +35,16 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 _EXAMPLES_THAT_NEED = {"for_tf_data": "tensorflow", "autograph": "malt"}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        for marker in item.iter_markers("slow_on"):
+            is_meant = all(parameters.get(name) in only for name, only in marker.kwargs.items())
+            if is_meant and keras.backend.backend() in marker.args:
+                item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("backends"):
         if keras.backend.backend() not in marker.args:

@@ -5,6 +5,7 @@ the caller's tensor, where the other branch and all later code would find it.
 """
 
 import contextlib
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -49,6 +50,8 @@ def _held_by(x: Any) -> list[Any]:
         return [] if len(x) > _MAX_ITEMS else list(x.values() if isinstance(x, dict) else x)
     if isinstance(x, functools.partial):
         return [x.func, x.args, x.keywords]
+    if dataclasses.is_dataclass(x):
+        return [getattr(x, field.name, None) for field in dataclasses.fields(x)]
     if isinstance(x, types.FunctionType):
         return [x.__closure__, x.__defaults__, x.__kwdefaults__]
     if isinstance(x, types.CellType):
