@@ -1,6 +1,10 @@
 """Set-up shared by the tests and the doctests."""
 
+import gc
 import os
+import re
+import tomllib
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -16,6 +20,9 @@ collect_ignore = ["kerasutils/backends"]
 if keras.backend.backend() == "jax":
     # The tests compile thousands of tiny programs, and tuning their machine code doubles the time.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+# The frameworks keep millions of objects alive, and each full collection walks them all.
+gc.set_threshold(100_000)
 
 # OpenVINO reports each import to its makers, except where this is set.
 os.environ.setdefault("CI", "true")
@@ -37,11 +44,15 @@ _EXAMPLES_THAT_NEED = {"for_tf_data": "tensorflow", "autograph": "malt"}
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    groups = tomllib.loads((Path(__file__).parent / "tests" / "repeats.toml").read_text())["group"]
+    own = [group for group in groups if keras.backend.backend() in group["backends"]]
     for item in items:
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        for marker in item.iter_markers("slow_on"):
-            is_meant = all(parameters.get(name) in only for name, only in marker.kwargs.items())
-            if is_meant and keras.backend.backend() in marker.args:
+        for group in own:
+            named, kept = (
+                any(re.search(pattern, item.nodeid) for pattern in group.get(key, ()))
+                for key in ("tests", "except")
+            )
+            if named and not kept:
                 item.add_marker(pytest.mark.slow)
 
 

@@ -21,7 +21,7 @@ from kerasutils.backends.types import Size, Tensor
 from kerasutils.layers._shared.calling import on_default_device
 from kerasutils.layers._shared.masks import call_with_mask, takes_mask
 from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
-from kerasutils.utils import crop_like, pad_to_multiple, rearrange, shape_list
+from kerasutils.utils import pad_to_multiple, rearrange, shape_list
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")
@@ -112,11 +112,8 @@ class Windowed(Wrapper):
             y = self._by_phase(functools.partial(call_with_mask, self.layer, x, mask), training)
         set_mask(y, None)
         y = rearrange(y, " -> ".join(reversed(sides)), b=batch, **sizes)
-        if any(self._leads):  # By index, since jax2onnx cannot slice off an unknown size.
-            for axis, lead, length in zip(axes, self._leads, lengths, strict=True):
-                y = ops.take(y, backend.sizes.range(length) + lead, axis)
-        elif not fits:
-            y = crop_like(y, axes, inputs)
+        for axis, length, lead in zip(axes, lengths, self._leads, strict=True):
+            y = y if fits else backend.sizes.crop_axis(y, axis, length, lead)
         set_mask(y, incoming)
         return y
 

@@ -150,7 +150,7 @@ class Examination:
     def _run(self, check: Check) -> Fault | str | None:
         try:
             # The outcome must not depend on the caller's warning filters.
-            with self.case.seeded(), backend.harness.quiet(), warnings.catch_warnings():
+            with self.case.seeded(), backend.harness.checking(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 check.run(self.case)
         except Skip as skip:

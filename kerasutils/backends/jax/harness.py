@@ -1,6 +1,7 @@
 """Compiling and differentiating a layer under test, on JAX."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -34,6 +35,20 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
 class Harness(harness.Harness):
     has_gradients = True
     compilers = (Compiler("`jax.jit`", True, _compile),)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        # The checks compile hundreds of tiny programs that run once or twice, so tuning their
+        # machine code is wasted. The level keeps those programs apart from the caller's own.
+        settings = {"jax_disable_most_optimizations": True, "jax_optimization_level": "O0"}
+        before = {name: jax.config.values[name] for name in settings}
+        try:
+            for name, value in settings.items():
+                jax.config.update(name, value)
+            yield
+        finally:
+            for name, value in before.items():
+                jax.config.update(name, value)
 
     def uncompiled(self, function: FlatFunction) -> FlatFunction:
         return jax.disable_jit()(function)  # Otherwise `lax.cond` traces both branches.

@@ -44,12 +44,12 @@ class Sizes(sizes.Sizes):
         widths = [(0, size - old if i == axis else 0, 0) for i in range(x.ndim)]
         return jax.lax.pad(x, value, widths)
 
-    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+    def crop_axis(self, x: Tensor, axis: int, size: Size, start: int = 0) -> Tensor:
         with contextlib.suppress(InconclusiveDimensionOperation):
-            if size <= x.shape[axis]:
-                return jax.lax.slice_in_dim(x, 0, size, axis=axis)
-        fits = jnp.asarray(size) <= jnp.asarray(x.shape[axis])
-        return _first(x, axis, size, fits, "Cannot crop an axis of size {0} to {1}.")
+            if start + size <= x.shape[axis]:
+                return jax.lax.slice_in_dim(x, start, start + size, axis=axis)
+        fits = jnp.asarray(start + size) <= jnp.asarray(x.shape[axis])
+        return _first(x, axis, size, fits, "Cannot crop an axis of size {0} to {1}.", start)
 
     def range(self, size: Size) -> Tensor:
         return jax.lax.iota("int32", size)
@@ -58,9 +58,9 @@ class Sizes(sizes.Sizes):
         return jax.lax.full(sizes, 0, like.dtype)
 
 
-def _first(x: Tensor, axis: int, count: Size, fits: Tensor, message: str) -> Tensor:
-    """Take the first `count` entries of `axis`, and fail at run time unless `fits`."""
-    positions = jax.lax.iota("int32", count)
+def _first(x: Tensor, axis: int, count: Size, fits: Tensor, message: str, start: int = 0) -> Tensor:
+    """Take `count` entries of `axis` from `start` on, and fail at run time unless `fits`."""
+    positions = jax.lax.iota("int32", count) + start
     if current_target().is_onnx:  # ONNX has no assertion, but refuses an index out of range.
         beyond = (1 - fits.astype("int32")) * jnp.asarray(x.shape[axis], dtype="int32")
         return jnp.take(x, positions + beyond, axis=axis)

@@ -47,6 +47,6 @@ class Harness:
         """Make a context that seeds the framework's own generator and turns its gradients on."""
         return contextlib.nullcontext()
 
-    def quiet(self) -> contextlib.AbstractContextManager:
-        """Make a context that hides what the framework logs about the checks' own habits."""
+    def checking(self) -> contextlib.AbstractContextManager:
+        """Make a context that suits the framework to the checks, which compile again and again."""
         return contextlib.nullcontext()

@@ -48,9 +48,9 @@ class Sizes:
         padding[axis] = size - padding[axis]
         return ops.concatenate([x, ops.full(padding, value, x.dtype)], axis)
 
-    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
-        """Shorten `axis` to `size`, and fail at run time if it is shorter already."""
-        return x[(slice(None),) * axis + (slice(size),)]
+    def crop_axis(self, x: Tensor, axis: int, size: Size, start: int = 0) -> Tensor:
+        """Keep `size` entries of `axis` from `start` on, and fail at run time if it has fewer."""
+        return x[(slice(None),) * axis + (slice(start, start + size),)]
 
     def zeros(self, sizes: list[Size], like: Tensor) -> Tensor:
         return ops.zeros(sizes, like.dtype)

@@ -54,7 +54,7 @@ class Harness(harness.Harness):
         return [g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(value, sources)]
 
     @contextlib.contextmanager
-    def quiet(self) -> Iterator[None]:
+    def checking(self) -> Iterator[None]:
         # Each check traces a fresh layer, which TensorFlow takes for a mistake in a loop.
         def is_news(record: logging.LogRecord) -> bool:
             return "triggered tf.function retracing" not in record.getMessage()

@@ -42,15 +42,15 @@ class Sizes(sizes.Sizes):
         value = value if tf.is_tensor(value) else np.array(value).astype(x.dtype.as_numpy_dtype)
         return tf.pad(x, widths, constant_values=tf.cast(value, x.dtype))
 
-    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+    def crop_axis(self, x: Tensor, axis: int, size: Size, start: int = 0) -> Tensor:
         if current_target().is_onnx and not all(map(self.is_fixed, (size, x.shape[axis]))):
             # ONNX's slice stops quietly at the end of the axis, where an index fails. The sum
             # keeps onnxruntime from turning the indices back into a slice.
-            excess = tf.maximum(size - self.of(x)[axis], 0)
-            return tf.gather(x, tf.range(size) + excess, axis=axis)
+            excess = tf.maximum(start + size - self.of(x)[axis], 0)
+            return tf.gather(x, tf.range(size) + (start + excess), axis=axis)
         sizes = [-1 if old is None else old for old in x.shape]
         sizes[axis] = size
-        cropped = tf.slice(x, [0] * len(sizes), sizes)
+        cropped = tf.slice(x, [start if i == axis else 0 for i in range(len(sizes))], sizes)
         cropped.set_shape([s if self.is_fixed(s) and s >= 0 else None for s in sizes])
         return cropped
 

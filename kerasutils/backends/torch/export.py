@@ -1,6 +1,7 @@
 """Exporting from torch. Both formats start from `torch.export`, which freezes nothing silently."""
 
 import contextlib
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -148,7 +149,28 @@ def _respell_for_onnx(module: torch.fx.GraphModule) -> None:
         if node.target in (aten.sort.stable, aten.argsort.stable):  # ONNX's sort is stable anyway.
             node.target = node.target.overloadpacket.default
             node.kwargs = {key: value for key, value in node.kwargs.items() if key != "stable"}
+        if node.target in (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default):
+            _pad_before(node)
     module.recompile()
+
+
+def _pad_before(convolution: torch.fx.Node) -> None:
+    """Move a padding that depends on a size out of a convolution, where ONNX needs a constant.
+
+    Keras pads "same" in that way when the total is even. Here an odd one gets its due too.
+    """
+    padding: Any = convolution.args[4] if len(convolution.args) > 4 else ()
+    if not any(isinstance(before, torch.fx.Node) for before in padding):
+        return
+    graph, widths = convolution.graph, []
+    with graph.inserting_before(convolution):
+        for before in reversed(padding):
+            is_half = getattr(before, "target", None) is operator.floordiv and before.args[1] == 2
+            rest = (before.args[0], before) if is_half else None
+            widths += [before, graph.call_function(operator.sub, rest) if rest else before]
+        pad = torch.ops.aten.constant_pad_nd.default
+        convolution.update_arg(0, graph.call_function(pad, (convolution.args[0], widths)))
+    convolution.update_arg(4, [0] * len(padding))
 
 
 def write_traced_onnx(job: ExportJob) -> None:

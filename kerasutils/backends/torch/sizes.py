@@ -56,13 +56,13 @@ class Sizes(sizes.Sizes):
             return torch.cat([x, filler.expand(_resized(x, axis, widths[-1:]))], axis)
         return torch.nn.functional.pad(x, widths, value=value)
 
-    def crop_axis(self, x: Tensor, axis: int, size: Size) -> Tensor:
+    def crop_axis(self, x: Tensor, axis: int, size: Size, start: int = 0) -> Tensor:
         if self._may_not_fit([size, self.of(x)[axis]]):
             return x.new_ones(_resized(x, axis, [size]))
         if type(size) is int and type(x.shape[axis]) is int:
-            return x.narrow(axis, 0, size)
+            return x.narrow(axis, start, size)
         # An exported slice would quietly stop at the end of the axis, where an index fails.
-        return x.index_select(axis, torch.arange(size, device=x.device))
+        return x.index_select(axis, torch.arange(size, device=x.device) + start)
 
     def range(self, size: Size) -> Tensor:
         return torch.arange(size, dtype=torch.int32, device=default_device())

@@ -55,7 +55,8 @@ def mixed_precision(case: Case) -> None:
         keras.config.set_dtype_policy(f"mixed_{half}")
         try:
             _run_in_half_precision(case, half, finite)
-            _train_in_half_precision(case, half)
+            if half == "float16":  # Its range is the narrower, and a wrong dtype shows in either.
+                _train_in_half_precision(case, half)
         except Failure as failure:
             if not _NO_KERNEL.search(str(failure.__cause__)):
                 raise
