@@ -16,14 +16,14 @@ from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Conditional, Outcome, Tensor
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(init=False)  # So that `masks_restored` finds what `function` closes over.
 class Branch:
-    label: str  # What errors call it.
     function: Callable[[], Any]
-    is_users: bool = True  # One that is not the user's only leads to more conditionals.
 
-    def __post_init__(self) -> None:
-        self._site = coverage.site_here(self.label) if coverage.watchers and self.is_users else None
+    def __init__(self, label: str, function: Callable[[], Any], is_users: bool = True) -> None:
+        """`label` is what errors call it. One that is not the user's leads to more conditionals."""
+        self.label, self.function = label, function
+        self._site = coverage.site_here(label) if coverage.watchers and is_users else None
 
     def run(self, is_traced: bool = False) -> Any:
         coverage.note(self._site, is_traced)

@@ -11,11 +11,8 @@ import keras
 
 try:
     # The active scopes have no public accessor.
-    from keras.src.backend.common.global_state import (
-        GLOBAL_STATE_TRACKER,
-        get_global_attribute,
-        set_global_attribute,
-    )
+    from keras.src.backend.common import global_state
+    from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
     # Nor has the mask of a tensor: JAX arrays take no attributes, so Keras keeps a side table.
     from keras.src.backend.common.masking import get_keras_mask as get_mask
@@ -50,7 +47,8 @@ __all__ = [
 
 def in_shape_inference() -> bool:
     # Keras's own accessor takes ten times as long, and every eager conditional on torch asks.
-    return GLOBAL_STATE_TRACKER.__dict__.get("symbolic_scope") is not None
+    # The tracker is looked up each time, since `clear_session` replaces it.
+    return global_state.GLOBAL_STATE_TRACKER.__dict__.get("symbolic_scope") is not None
 
 
 @contextlib.contextmanager

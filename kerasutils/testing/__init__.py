@@ -1,8 +1,8 @@
 """Finding out whether a custom layer, or a model of them, is right."""
 
-from kerasutils.testing._case import Arguments
 from kerasutils.testing._checker import check_layer, layer_report, parametrize_with_checks
 from kerasutils.testing._compare import allclose, array_equal
+from kerasutils.testing._example import Arguments
 from kerasutils.testing._models import check_model, model_report
 from kerasutils.testing._report import ModelReport, Report, Result
 

@@ -11,8 +11,8 @@ import keras
 import numpy as np
 
 from kerasutils.testing._capture import Call
-from kerasutils.testing._case import Arguments
 from kerasutils.testing._checks.saving import custom_objects
+from kerasutils.testing._example import Arguments
 
 
 def config_without(key: str, value: Any, is_default: Callable[[Any], bool] = lambda _: True) -> Any:

@@ -396,3 +396,9 @@ def test_xla_updates_one_slice(tf):
 def test_the_state_of_a_seed_generator_is_recognised():
     assert keras_internals.is_seed_state(keras.random.SeedGenerator(name="mine").state)
     assert not keras_internals.is_seed_state(keras.Variable([0.0, 0.0]))
+
+
+def test_shape_inference_is_still_seen_after_clear_session():
+    keras.backend.clear_session(free_memory=False)
+    with keras.SymbolicScope():
+        assert keras_internals.in_shape_inference()

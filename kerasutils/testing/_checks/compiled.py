@@ -10,11 +10,12 @@ from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
-from kerasutils.testing._case import Case, Example
+from kerasutils.testing._case import Case
 from kerasutils.testing._checks import frozen
 from kerasutils.testing._checks.base import Failure, Needs, Skip, check, phase, step
 from kerasutils.testing._checks.freedom import Freedom
 from kerasutils.testing._checks.frozen import FROZEN, CallRecord
+from kerasutils.testing._example import Example
 
 _PHASES = (False, True, True, True, True, False)
 _EAGER = Compiler(

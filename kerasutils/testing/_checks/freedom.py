@@ -8,8 +8,9 @@ from keras import ops
 from kerasutils._control.route import route_leading_axes
 from kerasutils._probing.comparing import difference
 from kerasutils.backends.keras_internals import is_seed_state
-from kerasutils.testing._case import Case, Example
+from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import Skip
+from kerasutils.testing._example import Example
 from kerasutils.testing._watch import BLIND, calls_to, is_blind
 
 

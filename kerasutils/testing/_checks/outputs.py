@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.testing._case import Case, Example
+from kerasutils.testing._case import Case
 from kerasutils.testing._causes import MADE_IN_CALL
 from kerasutils.testing._checks import frozen
 from kerasutils.testing._checks.base import (
@@ -22,6 +22,7 @@ from kerasutils.testing._checks.base import (
     step,
 )
 from kerasutils.testing._checks.shapes import weights_made
+from kerasutils.testing._example import Example
 from kerasutils.testing._watch import BLIND, calls_to, is_blind
 
 _UNSTEADY = Advice(

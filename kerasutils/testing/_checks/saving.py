@@ -16,10 +16,11 @@ from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.export import export_model
 from kerasutils.export.formats import available_formats
 from kerasutils.testing._attributes import attributes_of
-from kerasutils.testing._case import Case, perturb, unwrapped
+from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._causes import NOT_BUILT
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, is_stock, step
 from kerasutils.testing._checks.numbers import skip_unless_steady
+from kerasutils.testing._example import unwrapped
 
 _OUTSIDE_WEIGHTS = Advice(
     "the weights came back, so the answer depends on state that lives outside them.",

@@ -6,9 +6,10 @@ from keras import ops
 
 from kerasutils._core.arguments import summarize
 from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.testing._case import Case, Example
+from kerasutils.testing._case import Case
 from kerasutils.testing._causes import MADE_IN_CALL
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, step
+from kerasutils.testing._example import Example
 from kerasutils.testing._watch import BLIND, calls_to, is_blind
 
 _LATE = Advice(

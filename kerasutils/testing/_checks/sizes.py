@@ -9,9 +9,10 @@ import numpy as np
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import difference
 from kerasutils.backends import backend
-from kerasutils.testing._case import Case, Example
+from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, step
 from kerasutils.testing._checks.shapes import compare_specs
+from kerasutils.testing._example import Example
 
 _UNKNOWN = Advice(
     "a size that is read from `x.shape`, or kept from `build`, is not known yet.",

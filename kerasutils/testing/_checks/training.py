@@ -14,7 +14,7 @@ from kerasutils._probing.comparing import flat_arrays
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import current_scope, flatten_layers
 from kerasutils.backends.types import Tensor
-from kerasutils.testing._case import Case, Example, is_float, perturb, unwrapped
+from kerasutils.testing._case import Case, is_float, perturb
 from kerasutils.testing._checks.base import (
     Advice,
     Failure,
@@ -25,6 +25,7 @@ from kerasutils.testing._checks.base import (
     step,
 )
 from kerasutils.testing._checks.sizes import works
+from kerasutils.testing._example import Example, unwrapped
 
 _RETRIES = 6
 _UNUSED = Advice(

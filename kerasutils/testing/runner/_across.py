@@ -8,10 +8,11 @@ import keras
 import numpy as np
 
 from kerasutils.testing._capture import Call, calls_in
-from kerasutils.testing._case import Case, unwrapped
+from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import Check, Failure, Needs, Skip, check, step
 from kerasutils.testing._checks.freedom import Freedom
 from kerasutils.testing._checks.saving import predictions, reload, used_model
+from kerasutils.testing._example import unwrapped
 from kerasutils.testing.runner._worker import CROSS_BACKEND, SAVE
 
 _NEEDS = Needs.CALL | Needs.STEADY | Needs.INFERENCE | Needs.WEIGHTS | Needs.CONFIG

@@ -16,8 +16,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils.testing._case import unwrapped
-from kerasutils.testing._models import examinations_in
+from kerasutils.testing._dissect import examinations_in
+from kerasutils.testing._example import unwrapped
 from kerasutils.testing._plan import Examination, Unmade, examination_of, examinations_of
 
 
