@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from kerasutils._control.scope import RecordingScope
+from kerasutils.backends.keras_internals import current_scope
 from kerasutils.backends.types import Tensor
 
 
@@ -31,6 +32,11 @@ def losses_added_to(layer: keras.Layer) -> Iterator[None]:
         yield
     finally:
         _collector.layer = outer
+
+
+def can_count_a_loss() -> bool:
+    """Whether `add_loss` would work here: outside traced control flow, or in one of our layers."""
+    return _collector.layer is not None or not isinstance(current_scope(), RecordingScope)
 
 
 def total_loss(scope: RecordingScope) -> Tensor:

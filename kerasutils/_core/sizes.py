@@ -55,7 +55,8 @@ def _is_rest(size: Size) -> bool:
 
 
 def read_split_sizes(sizes: Any, only_ints: bool) -> list[Size]:
-    if not isinstance(sizes, list | tuple) and getattr(sizes, "ndim", None) != 1:
+    is_shape = hasattr(sizes, "as_list")  # TensorFlow's `x.shape` is no tuple.
+    if not (is_shape or isinstance(sizes, list | tuple) or getattr(sizes, "ndim", None) == 1):
         raise TypeError(f"`sizes` must be a list or tuple of ints. Received: {summarize(sizes)}.")
     read = [read_size(size, "sizes", minimum=-1) for size in sizes]
     for size in read:

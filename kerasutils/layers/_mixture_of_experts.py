@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._control.losses import can_count_a_loss
 from kerasutils._control.route import route_leading_axes
 from kerasutils._core.arguments import as_int, as_non_negative, as_tensor, summarize
 from kerasutils._core.masks import keep_mask, spread, with_trailing_axes
@@ -129,7 +130,10 @@ class MixtureOfExperts(Wrapper):
             probabilities = ops.where(is_real, probabilities, 0)
         counts = ops.sum(self._one_hot(numbers), (0, 1))
         total = ops.maximum(ops.sum(counts), 1)
-        if self.balance_weight:
+        # A decoding loop has no use for the loss, and could not count it.
+        if self.balance_weight and (
+            can_count_a_loss() or not (training is None or training is False)
+        ):
             mean_probabilities = ops.sum(probabilities, 0) * self.top_k / total
             imbalance = len(self.experts) * ops.sum(counts / total * mean_probabilities)
             self.add_loss(self.balance_weight * imbalance)

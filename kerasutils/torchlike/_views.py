@@ -21,7 +21,6 @@ from kerasutils.utils import split_dim
 
 
 def _read_shape(shape: Any) -> list[Size]:
-    shape = list(shape) if hasattr(shape, "as_list") else shape
     return read_split_sizes(shape, only_ints=False) if len(as_several(shape)) else []
 
 

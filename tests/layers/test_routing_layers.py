@@ -5,8 +5,16 @@ from keras import layers as L
 from keras import ops
 from scipy.special import softmax
 
-from kerasutils import layers
-from tests.helpers import Fn, assert_close, assert_trains_as_eagerly, gradients, randn, to_numpy
+from kerasutils import layers, smart_scan
+from tests.helpers import (
+    MODES,
+    Fn,
+    assert_close,
+    assert_trains_as_eagerly,
+    gradients,
+    randn,
+    to_numpy,
+)
 
 
 def mixture(top_k=2, count=4, **options):
@@ -146,3 +154,20 @@ def test_easy_digits_leave_at_the_first_exit():
 def test_bad_arguments_are_refused(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.filterwarnings("ignore:.*unbuilt state")
+@pytest.mark.backends("tensorflow", "jax", reason="torch traces no loop")
+def test_a_balanced_mixture_runs_in_a_loop_in_inference_and_says_why_not_in_training():
+    layer, x = layers.MixtureOfExperts([L.Dense(3), L.Dense(3)], balance_weight=0.1), randn(2, 3)
+    expected = layer(layer(x))
+
+    def looping(training):
+        def twice(x):
+            return smart_scan(lambda x, _: (layer(x, training=training), None), x, length=2)[0]
+
+        return MODES["xla"](Fn(twice, layer))
+
+    assert_close(looping(False)(x), expected, 1e-4)
+    with pytest.raises(ValueError, match="`add_loss` was called"):
+        looping(True)(x)

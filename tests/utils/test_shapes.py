@@ -184,3 +184,9 @@ def test_a_pad_value_that_an_integer_cannot_hold_is_refused(dtype, value):
 
 def test_a_pad_value_beyond_a_floats_range_is_infinite():
     assert to_numpy(ku.pad_to_multiple(np.ones(1, "float16"), 0, 2, -1e9)).tolist() == [1, -np.inf]
+
+
+def test_a_slice_of_a_tensors_shape_gives_the_sizes_of_a_split():
+    sizes = ops.ones((1, 2, 3)).shape[1:]
+    assert tuple(ku.split_dim(ops.ones((4, 6)), 1, sizes).shape) == (4, 2, 3)
+    assert tuple(ku.torchlike.reshape(ops.ones(6), sizes).shape) == (2, 3)
