@@ -18,6 +18,8 @@ _BOILERPLATE = (
     r"\s*(Exception encountered when|File \"|Detected at node|Graph execution error|\^+$)"
 )
 _MAX_LENGTH = 1500
+# Errors that JAX and TensorFlow make only to carry a stack or a status to the real one.
+_CARRIERS = ("JaxStackTraceBeforeTransformation", "_NotOkStatusException")
 
 
 class Place(NamedTuple):
@@ -47,8 +49,8 @@ def _words(error: BaseException) -> str:
 
 
 def reason_of(error: BaseException) -> str:
-    # JAX adds a false error, which only holds the stack at which an op was traced.
-    *_, inner = (each for each in chain_of(error) if "JaxStackTrace" not in type(each).__name__)
+    shown = (each for each in reversed(chain_of(error)) if type(each).__name__ not in _CARRIERS)
+    inner = next(shown, error)
     words = " ".join(_words(inner).split())
     if len(words) > _MAX_LENGTH:  # Some put a whole graph first, and the reason last.
         words = f"{words[: _MAX_LENGTH // 2]} ... {words[-_MAX_LENGTH // 2 :]}"

@@ -157,7 +157,7 @@ def test_bad_arguments_are_refused(make, error, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*unbuilt state")
-@pytest.mark.backends("tensorflow", "jax", reason="torch traces no loop")
+@pytest.mark.backends("tensorflow", reason="the others collect no loss in a traced plain call")
 def test_a_balanced_mixture_runs_in_a_loop_in_inference_and_says_why_not_in_training():
     layer, x = layers.MixtureOfExperts([L.Dense(3), L.Dense(3)], balance_weight=0.1), randn(2, 3)
     expected = layer(layer(x))
