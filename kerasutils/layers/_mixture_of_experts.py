@@ -131,9 +131,8 @@ class MixtureOfExperts(Wrapper):
         counts = ops.sum(self._one_hot(numbers), (0, 1))
         total = ops.maximum(ops.sum(counts), 1)
         # A decoding loop has no use for the loss, and could not count it.
-        if self.balance_weight and (
-            can_count_a_loss() or not (training is None or training is False)
-        ):
+        is_inference = training is None or training is False
+        if self.balance_weight and (can_count_a_loss() or not is_inference):
             mean_probabilities = ops.sum(probabilities, 0) * self.top_k / total
             imbalance = len(self.experts) * ops.sum(counts / total * mean_probabilities)
             self.add_loss(self.balance_weight * imbalance)

@@ -4,6 +4,7 @@ import linecache
 import re
 import sys
 import traceback
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
@@ -57,15 +58,18 @@ def reason_of(error: BaseException) -> str:
     return f"{type(inner).__name__}: {words}"
 
 
-def _package_of(frame: FrameType) -> str:
-    # The frames that JAX makes up have no module.
-    installed = re.split(r"-packages[/\\]", frame.f_code.co_filename)[-1]
-    return re.split(r"[./\\]", frame.f_globals.get("__name__") or installed)[0]
+def _is_library(frame: FrameType) -> bool:
+    if name := frame.f_globals.get("__name__"):
+        return name.partition(".")[0] in _LIBRARIES
+    # The frames that JAX makes up have no module, only a file.
+    folders = (getattr(sys.modules.get(name), "__path__", ()) for name in _LIBRARIES)
+    file = Path(frame.f_code.co_filename)
+    return any(file.is_relative_to(folder) for each in folders for folder in each)
 
 
 def _own_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     frames = traceback.walk_tb(error.__traceback__)
-    return [(frame, line) for frame, line in frames if _package_of(frame) not in _LIBRARIES]
+    return [(frame, line) for frame, line in frames if not _is_library(frame)]
 
 
 def user_frames(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -204,6 +204,10 @@ class KeyedByObjects(keras.Layer):
         return x * 2
 
 
+def attention(self, y, training):
+    return ops.dot_product_attention(*[y[:, :, None]] * 3)[:, :, 0]
+
+
 def routed_dropout():
     return ku.layers.MixtureOfExperts([L.Dropout(0.3), L.Dropout(0.3)], 1)
 
@@ -215,6 +219,8 @@ def routed_dropout():
         (SecondIsTheSequence, [randn(2, 5, 5, 3), randn(2, 4, 3)], "masks"),
         (OwnBuildConfig, X, "config"),
         (KeyedByObjects, X, "config"),
+        (variant(lambda s, y, t: ops.argmax(y, -1)), X, "gradients"),
+        (variant(attention), X, "mixed_precision"),  # JAX has no float16 kernel for it on a CPU.
         (Unsorted, randn(4, 40), "compiled"),
         (routed_dropout, X, "compiled"),
     ],

@@ -75,6 +75,12 @@ def test_a_fault_is_laid_at_the_innermost_layer_that_has_it(fault, check):
     assert "third_scale" in str(caught.value.report)
 
 
+def test_compiling_a_model_is_no_fault_of_its_config():
+    model = keras.Sequential([keras.Input((5, 3)), L.Dense(2)])
+    model.compile("adam", keras.losses.Huber(2.0), metrics=["mae"])
+    assert check_model(model, X, checks=["config"])[model.name]["config"].status == "passed"
+
+
 def test_a_failure_can_be_expected_by_layer():
     expected = {"third_scale": {"outputs": "known"}}
     report = check_model(model_with("typo"), X, checks=QUICK, expected_failures=expected)

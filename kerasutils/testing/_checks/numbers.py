@@ -23,7 +23,10 @@ from kerasutils.testing._checks.training import train
 from kerasutils.testing._errors import reason_of
 from kerasutils.utils import default_device, is_gpu_available
 
-_NO_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'|No OpKernel|Could not find device")
+_NO_KERNEL = re.compile(
+    r"not implemented for '(Half|BFloat16)'|No OpKernel|Could not find device"
+    r"|precision '\w+' is not supported"
+)
 _FIXED_DTYPE = Advice(
     "a constant, a cast or a sublayer has a fixed dtype, whatever the layer's policy.",
     "cast to `self.compute_dtype`, make tensors with `dtype=x.dtype`, and pass `**kwargs` on to "
@@ -35,7 +38,7 @@ _HALF_LOSS = Advice(
     'write `self.add_loss(ops.cast(loss, "float32"))`.',
 )
 _RANGE = Advice(
-    "the outputs are finite in float32 and bfloat16, so a number is beyond the range of float16.",
+    "the outputs are finite in float32, so a number is beyond the range of float16.",
     'compute that step in "float32", or scale it. float16 holds sizes from 6e-8 to 65,504.',
 )
 
@@ -50,12 +53,13 @@ def skip_unless_steady(case: Case, layer: keras.Layer) -> None:
 @check()
 def mixed_precision(case: Case) -> None:
     finite = first_not_finite(case.example.run(case.new_layer())) is None
-    missing = []
-    for half in ("bfloat16", "float16"):
+    missing: list[str] = []
+    for half in ("float16", "bfloat16"):
         keras.config.set_dtype_policy(f"mixed_{half}")
         try:
             _run_in_half_precision(case, half, finite)
-            if half == "float16":  # Its range is the narrower, and a wrong dtype shows in either.
+            # A wrong dtype shows in either, so training in the narrower one is enough.
+            if half == "float16" or missing:
                 _train_in_half_precision(case, half)
         except Failure as failure:
             if not _NO_KERNEL.search(str(failure.__cause__)):

@@ -1,5 +1,6 @@
 """Whether a layer that was rebuilt from its config holds the same objects."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,8 @@ def _holdings(layer: keras.Layer) -> dict[str, Any]:
     """List what a built layer, its sublayers and its weights hold."""
     found = {}
     for attribute in attributes_of(layer):
+        if isinstance(attribute.owner, keras.Model) and re.match(r"loss$|_compile", attribute.name):
+            continue  # It comes from `compile`, and is no argument of the model.
         found[attribute.label] = value = attribute.value
         if isinstance(value, list | tuple | Mapping):
             items = value.items() if isinstance(value, Mapping) else enumerate(value)

@@ -79,6 +79,8 @@ def gradients(case: Case) -> None:
                 example.run(layer, training=True)
                 inputs = [-x if retry % 2 and is_float(x) else x for x in example.tensors()]
                 differentiate(example, inputs)
+    if idle and not any(is_float(y) for y in case.example.run(layer, training=True)):
+        raise Skip("no output is a float, so no loss on the outputs could train the weights")
     if idle:
         _report_idle(case, layer, idle)
 
