@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 import tempfile
 import warnings
@@ -157,7 +158,9 @@ def _best_draft(
 
 
 def _refuse_state(format: Format, live: LiveModel, prober: Prober) -> None:
-    for probe in prober.probes:
+    # A write may happen to change nothing on the example, so other values are tried too.
+    writes = any(probe.answer.state for probe in prober.probes)
+    for probe in itertools.chain(prober.probes, prober.variations() if writes else ()):
         if found := live.state_that_matters(probe.batch, probe.answer):
             names = ", ".join(f"`{variable.path}`" for variable in found)
             raise ValueError(

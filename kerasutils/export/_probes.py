@@ -1,6 +1,5 @@
 """Choosing the inputs on which an artifact is compared with its model."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -75,18 +74,25 @@ class Prober:
         for probe in (by_size[0], by_size[-1]):  # A quick answer may not tell of every branch.
             if probe.resized and set(wanted) - self.branches:
                 probe.answer.branches.update(self._live.answer(probe.batch).branches)
+        variations = self.variations()
+        while not is_covered(wanted, self.branches) and (varied := next(variations, None)):
+            if varied.answer.branches - self.branches:
+                self.probes.append(varied)
+
+    def variations(self) -> Iterator[Probe]:
+        """Run the example with other values, and give each run that has a real answer."""
         for name, change in _VARIATIONS.items():
-            if is_covered(wanted, self.branches):
-                return
             arrays = [
                 np.asarray(change(x)).astype(x.dtype) if x.dtype.kind in "fiV" else x
                 for x in self.example.arrays
             ]
             batch = self.example._replace(arrays=arrays)
-            with contextlib.suppress(Exception):  # The changed values may not be valid input.
+            try:
                 answer = self._live.answer(batch)
-                if answer.branches - self.branches and self._is_sound(answer):
-                    self.probes.append(Probe(f"on the example {name}", batch, answer, {}))
+            except Exception:  # The changed values may not be valid input.
+                continue
+            if self._is_sound(answer):
+                yield Probe(f"on the example {name}", batch, answer, {})
 
     def run_in_sequence(self) -> None:
         """Answer the probes again, each from the state that the one before it left."""

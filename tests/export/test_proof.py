@@ -186,6 +186,15 @@ def test_state_lives_on_or_is_refused_and_the_live_model_keeps_its_own(export, f
 
 
 @only_onnx
+def test_state_that_the_example_happens_to_leave_alone_is_still_refused(export):
+    minus_one = keras.initializers.Constant(-1)
+    rnn = L.SimpleRNN(1, None, stateful=True, recurrent_initializer=minus_one)
+    model = keras.Sequential([keras.Input(batch_shape=(1, 2, 1)), rnn])
+    with pytest.raises(ValueError, match="that state"):
+        export(model, np.ones((1, 2, 1)), dynamic_axes={0: None})
+
+
+@only_onnx
 @pytest.mark.parametrize("threshold", [None, 1000])
 def test_a_counter_is_state_only_if_it_can_change_an_answer(export, threshold):
     calls = counter()
