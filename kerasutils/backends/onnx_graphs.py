@@ -51,6 +51,27 @@ def drop_unchanged_loop_values(model: Any) -> None:
             del model.graph.initializer[position]
 
 
+def unmark_negative_classes(model: Any) -> None:
+    """Have `OneHot` mark no class for a negative index. ONNX would count it from the end."""
+    node_of, int64 = require("onnx", "onnx").helper.make_node, 7
+
+    def steps_for(node: Any) -> list[Any]:
+        if node.op_type != "OneHot":
+            return []
+        wide, zero, beyond, is_negative, kept = (f"{node.output[0]}_step{i}" for i in range(5))
+        given, node.input[0] = node.input[0], kept
+        return [
+            node_of("Cast", [given], [wide], to=int64),
+            node_of("Constant", [], [zero], value_int=0),
+            node_of("Constant", [], [beyond], value_int=2**31 - 1),
+            node_of("Less", [wide, zero], [is_negative]),
+            node_of("Where", [is_negative, beyond, wide], [kept]),
+            node,
+        ]
+
+    replace_nodes(model, steps_for)
+
+
 def _names_read(outermost: Any) -> set[str]:
     graphs = list(graphs_in(outermost))
     by_nodes = {name for graph in graphs for node in graph.node for name in node.input}

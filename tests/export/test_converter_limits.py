@@ -13,20 +13,11 @@ def sequences(*layers, length=None):
     return keras.Sequential([keras.Input((length, 3)), *layers])
 
 
-def called_twice():
-    import tensorflow as tf
-
-    flip = tf.function(lambda x: tf.cond(tf.reduce_sum(x) > 0, lambda: x, lambda: -x))
-    return sequences(Fn(lambda x: flip(flip(x) - 1)))
-
-
 LIMITS = {
     "masked RNN": (lambda: sequences(L.Masking(), L.GRU(2), length=4), {("torch", "torch")}),
     "RNN length": (lambda: sequences(L.GRU(2)), {("torch", "torch"), ("torch", "onnx")}),
     "MaxPooling1D": (lambda: sequences(L.MaxPooling1D()), {("torch", "torch")}),
-    "log1p": (lambda: sequences(Fn(lambda x: ops.log1p(x * x))), {("tensorflow", "onnx")}),
-    "called twice": (called_twice, {("tensorflow", "onnx")}),
-    "remainder": (lambda: sequences(Fn(lambda x: ops.cast(x * 9, "int32") % 3)), {("jax", "onnx")}),
+    "remainder": (lambda: sequences(Fn(lambda x: x % 3)), {("jax", "onnx")}),
     "guarded maximum": (
         lambda: sequences(L.Conv1D(3, 3), L.GlobalMaxPooling1D()),
         {("jax", "tf_saved_model"), ("jax", "onnx")},
@@ -49,3 +40,28 @@ LIMITS = {
 def test_a_converter_has_overcome_its_limit(export, name):
     model = LIMITS[name][0]()
     assert_close(export(model, randn(2, 4, 3))(randn(3, 4, 3)), model(randn(3, 4, 3)), 1e-4)
+
+
+REMEDIES = {
+    ("torch", "onnx", "masked RNN"): (LIMITS["masked RNN"][0], {}),
+    ("torch", "onnx", "MaxPooling1D"): (LIMITS["MaxPooling1D"][0], {}),
+    ("jax", "onnx", "RNN length"): (LIMITS["RNN length"][0], {}),
+    ("tensorflow", "onnx", "RNN length"): (LIMITS["RNN length"][0], {}),
+    ("jax", "onnx", "remainder"): (lambda: sequences(Fn(lambda x: x - ops.floor(x / 3) * 3)), {}),
+    **{
+        ("jax", format, "guarded maximum"): (
+            LIMITS["guarded maximum"][0],
+            {"dynamic_axes": {1: "length"}, "sizes": {"length": range(3, 99)}},
+        )
+        for format in ("tf_saved_model", "onnx")
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
+@pytest.mark.parametrize(("format", "name"), [key[1:] for key in REMEDIES if key[0] == BACKEND])
+def test_the_way_around_a_limit_works(export, format, name):
+    build, options = REMEDIES[BACKEND, format, name]
+    model, x = build(), randn(3, 4, 3)
+    assert_close(export(model, randn(2, 4, 3), **options)(x), model(x), 1e-4)

@@ -64,6 +64,51 @@ def test_common_ops_that_converters_stumble_on(export):
         assert_close(serve(x), to_numpy(model(x)), 1e-4)
 
 
+def test_negative_integers_are_right_though_the_example_has_none(export):
+    def call(n):
+        parts = [n % 3, n % -3, n // 2, n // -2, ops.one_hot(n, 4)[..., 3]]
+        parts += [ops.take(ops.arange(9), n), ops.take_along_axis(n, n, 1)]
+        return ops.stack([ops.cast(part, "float32") for part in parts])
+
+    n = np.int32([[-1, -4, 0, 3], [2, -3, -2, 1], [0, 0, 0, 0]])
+    expected = [n % 3, n % -3, n // 2, n // -2, n == 3]
+    expected += [np.arange(9)[n], np.take_along_axis(n, n, 1)]
+    serve = export(Fn(call), np.int32([[0, 1, 2, 3], [3, 1, 1, 0]]))
+    assert_close(serve(n), np.stack(expected))
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(("shape", "axis"), [((1, 2, 1), -2), ((2, 1, 1), 0), ((1, 1, 2), None)])
+def test_indices_broadcast_against_dynamic_sizes(export, shape, axis):
+    indices, x = np.int32([0, -1]).reshape(shape), randn(3, 5, 3)
+    model = sequence_model(Fn(lambda x: ops.take_along_axis(x, indices, axis)))
+    assert_close(export(model, randn(2, 4, 3))(x), to_numpy(model(x)))
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("format", ["onnx"])
+@pytest.mark.parametrize("name", ["log1p", "expm1"])
+def test_small_values_keep_their_digits(export, name):
+    x = np.float32([[-0.999, -0.4, -1e-12, 0, 1e-20, 3e-4, 0.6, 80, np.inf]])
+    served = export(Fn(getattr(ops, name)), np.ones_like(x))(x)
+    np.testing.assert_allclose(served, getattr(np, name)(x), rtol=1e-5)
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("format", ["onnx"])
+def test_a_tf_function_may_be_compiled_or_be_called_twice(export):
+    import tensorflow as tf
+
+    # Keras compiles a grouped convolution with XLA.
+    outer, inner = (keras.layers.Conv1D(3, 3, padding="same", groups=3) for _ in range(2))
+    inner.build((None, None, 3))
+    branch = tf.function(lambda x: tf.cond(tf.reduce_sum(x) > 0, lambda: inner(x), lambda: -x))
+    model = sequence_model(lambda x: Fn(lambda x: branch(branch(x) - 1))(outer(x)))
+    serve = export(model, randn(2, 4, 3))
+    for x in (randn(3, 5, 3) + 9, randn(3, 5, 3) - 9):
+        assert_close(serve(x), to_numpy(model(x)), 1e-4)
+
+
 @pytest.mark.backends("tensorflow", "jax", reason="torch's converter takes -0.0 for positive")
 def test_the_sign_bit_is_exact(export):
     x = np.float32([[-0.0, 0.0, -np.inf, np.inf, -1e-30, 3e38]])

@@ -79,6 +79,7 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
     from kerasutils.backends.jax.onnx_spellings import respell  # Imports optional onnx.
 
     respell(converted)
+    onnx_graphs.unmark_negative_classes(converted)
     onnx_graphs.save(converted, job)
 
 

@@ -1,7 +1,8 @@
 """Rewriting the ops that jax2onnx cannot convert at dynamic sizes.
 
 With strides and `padding="same"`, how much is padded depends on the size, and jax2onnx takes only
-fixed widths. So each such convolution or pooling is given an input that is padded already.
+fixed widths. So each such convolution or pooling is given an input that is padded already. Its
+`rem`, of which `%` and `//` are made, takes only fixed sizes too.
 """
 
 import functools
@@ -32,6 +33,8 @@ def _rewritten(equation: Any) -> Any:
     name = equation.primitive.name
     if name == "pad" and _is_dynamic(equation.outvars[0].aval.shape):
         return _calling(functools.partial(_padded, options["padding_config"]), equation)
+    if name == "rem" and jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.integer):
+        return _calling(lambda x, y: x - jax.lax.div(x, y) * y, equation)
     if name == "broadcast_in_dim" and any(map(_is_derived, options["shape"])):
         return _calling(functools.partial(_broadcast, equation), equation)
     widths = options["padding"] if name in _FILLERS else ()

@@ -10,6 +10,11 @@ from kerasutils.backends.extras import require
 from kerasutils.backends.portable import export
 from kerasutils.backends.target import targeting
 from kerasutils.backends.tensorflow.onnx_branches import describe_branch_inputs
+from kerasutils.backends.tensorflow.onnx_functions import (
+    inline_compiled_calls,
+    nodes_in,
+    unshare_branches,
+)
 from kerasutils.backends.tensorflow.onnx_spellings import respell
 from kerasutils.backends.types import ExportJob, Writer
 
@@ -34,6 +39,8 @@ def write_onnx(job: ExportJob) -> None:
     outputs = {t.name: f"output_{i}" for i, t in enumerate(concrete.outputs)}
     with tf.device("cpu:0"):
         frozen = tf2onnx.tf_loader.from_function(concrete, list(inputs), list(outputs))
+        frozen = inline_compiled_calls(frozen, list(inputs), list(outputs))
+        unshare_branches(frozen)
         describe_branch_inputs(frozen)
         _keep_defaults(frozen)
         with tf.Graph().as_default() as graph:
@@ -50,13 +57,14 @@ def write_onnx(job: ExportJob) -> None:
         converted = tf2onnx.optimizer.optimize_graph(converted, optimizers=optimizers)
     model = converted.make_model(job.model.name)
     onnx_graphs.drop_unchanged_loop_values(model)
+    onnx_graphs.unmark_negative_classes(model)
     onnx_graphs.save(model, job)
 
 
 def _keep_defaults(frozen: tf.compat.v1.GraphDef) -> None:
     """tf2onnx would make an input of each placeholder that only hides the size of a blank."""
-    for nodes in (frozen.node, *(function.node_def for function in frozen.library.function)):
-        for node in (node for node in nodes if node.op == "PlaceholderWithDefault"):
+    for node in nodes_in(frozen):
+        if node.op == "PlaceholderWithDefault":
             node.op, node.attr["T"].type = "Identity", node.attr["dtype"].type
             del node.attr["dtype"], node.attr["shape"]
 

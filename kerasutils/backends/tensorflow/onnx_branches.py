@@ -4,23 +4,22 @@ tf2onnx converts each branch alone. It gives an input of unknown shape that of i
 cannot see that a weight is a constant, which convolutions and LSTMs need.
 """
 
-from collections import Counter
 from typing import Any
 
 import tensorflow as tf
 
 from kerasutils.backends.extras import require
-
-_BRANCHES = ("then_branch", "else_branch", "body", "cond")
+from kerasutils.backends.tensorflow.onnx_functions import BRANCH_KEYS
 
 
 def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
-    """Write the shapes and constants that each `If` or `While` passes in, in place."""
+    """Write the shapes and constants that each `If` or `While` passes in, in place.
+
+    No two of them may share a function.
+    """
     as_graph = require("tf2onnx", "onnx").tf_loader.function_def_to_graph
     functions = {function.signature.name: function for function in frozen.library.function}
-    nodes = [*frozen.node, *(node for f in functions.values() for node in f.node_def)]
-    callers = Counter(n.attr[key].func.name for n in nodes for key in _BRANCHES if key in n.attr)
-    if not callers:  # Importing the graph would copy every weight for nothing.
+    if not functions:  # Importing the graph would copy every weight for nothing.
         return
 
     def visit(graph: tf.Graph) -> None:
@@ -28,16 +27,15 @@ def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
             if not op.type.endswith(("If", "While")):
                 continue
             if op.type.endswith("If"):
-                keys, inputs = _BRANCHES[:2], [(x.shape, x) for x in op.inputs[1:]]
+                keys, inputs = BRANCH_KEYS[:2], [(x.shape, x) for x in op.inputs[1:]]
             else:  # A carried value is a constant only if the body passes it on unchanged.
                 kept = _unchanged(functions[op.get_attr("body").name])
-                keys, pairs = _BRANCHES[2:], enumerate(zip(op.inputs, op.outputs, strict=True))
+                keys, pairs = BRANCH_KEYS[2:], enumerate(zip(op.inputs, op.outputs, strict=True))
                 inputs = [(y.shape, x if position in kept else None) for position, (x, y) in pairs]
             for name in (op.get_attr(key).name for key in keys):
-                if callers[name] == 1:  # A second caller could pass it other shapes and constants.
-                    for position, (shape, x) in enumerate(inputs):
-                        _describe(functions[name], position, shape, x)
-                    visit(as_graph(functions[name]))
+                for position, (shape, x) in enumerate(inputs):
+                    _describe(functions[name], position, shape, x)
+                visit(as_graph(functions[name]))
 
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")

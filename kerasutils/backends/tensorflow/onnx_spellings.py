@@ -1,10 +1,10 @@
-"""Other forms, equal up to rounding, of ops that Keras uses and tf2onnx does not convert."""
+"""Other forms, equal up to rounding, of ops that tf2onnx does not convert or gets wrong."""
 
 from typing import Any
 
 import numpy as np
 
-_FLOAT32, _INT32 = 1, 6  # ONNX's numbers for them.
+_FLOAT32, _INT8, _INT16, _INT32, _INT64 = 1, 3, 5, 6, 7  # ONNX's numbers for them.
 
 
 def respell(graph: Any, nodes: list[Any]) -> list[Any]:
@@ -47,4 +47,42 @@ def _erfc(graph: Any, node: Any) -> str:
     return _op(graph, "Sub", _constant(graph, node, 1), _op(graph, "Erf", node.input[0]))
 
 
-_SPELLINGS = {"Bitcast": _sign_bit, "Erfc": _erfc}
+def _expm1(graph: Any, node: Any) -> str:
+    """`tanh(x / 2) * (exp(x) + 1)` keeps the digits that `exp(x) - 1` loses near zero."""
+    x = node.input[0]
+    half = _op(graph, "Tanh", _op(graph, "Div", x, _constant(graph, node, 2)))
+    return _op(
+        graph, "Mul", half, _op(graph, "Add", _op(graph, "Exp", x), _constant(graph, node, 1))
+    )
+
+
+def _log1p(graph: Any, node: Any) -> str:
+    """Near zero, `2 * atanh(x / (x + 2))` keeps the digits that `log(1 + x)` loses."""
+    x, (half, one, two) = node.input[0], (_constant(graph, node, value) for value in (0.5, 1, 2))
+    ratio = _op(graph, "Div", x, _op(graph, "Add", x, two))
+    near = _op(graph, "Mul", two, _op(graph, "Atanh", ratio))
+    far = _op(graph, "Log", _op(graph, "Add", one, x))
+    return _op(graph, "Where", _op(graph, "Less", _op(graph, "Abs", x), half), near, far)
+
+
+def _floor_mod(graph: Any, node: Any) -> str | None:
+    """Python's `%` and `//` round down. For integers, tf2onnx rounds them toward zero."""
+    is_signed_integer = graph.get_dtype(node.input[0]) in (_INT8, _INT16, _INT32, _INT64)
+    return _op(graph, "Mod", *node.input) if is_signed_integer else None
+
+
+def _floor_div(graph: Any, node: Any) -> str | None:
+    if (remainder := _floor_mod(graph, node)) is None:
+        return None
+    x, divisor = node.input
+    return _op(graph, "Div", _op(graph, "Sub", x, remainder), divisor)
+
+
+_SPELLINGS = {
+    "Bitcast": _sign_bit,
+    "Erfc": _erfc,
+    "Expm1": _expm1,
+    "FloorDiv": _floor_div,
+    "FloorMod": _floor_mod,
+    "Log1p": _log1p,
+}

@@ -1,7 +1,6 @@
 """Exporting from torch. Both formats start from `torch.export`, which freezes nothing silently."""
 
 import contextlib
-import operator
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +15,7 @@ from kerasutils.backends.extras import require
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.portable import export
 from kerasutils.backends.target import current_target, targeting
-from kerasutils.backends.torch import internals, regions
+from kerasutils.backends.torch import internals, regions, spellings
 from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.types import ExportJob, Tensor, Writer
 
@@ -50,7 +49,8 @@ def _program(job: ExportJob, flat: bool = False) -> torch.export.ExportedProgram
         for tensor, x in zip(keras.tree.flatten(inputs), job.inputs, strict=True):
             for axis, bounds in x.bounds.items():
                 internals.assume(tensor.shape[axis] % bounds.step == bounds.start % bounds.step)
-        return job.run_flat(*inputs) if flat else job.run(inputs)
+        with spellings.KeepingSizesDynamic():
+            return job.run_flat(*inputs) if flat else job.run(inputs)
 
     inputs = examples if flat else job.pack(examples)
     with (
@@ -107,7 +107,7 @@ def write_onnx(job: ExportJob) -> None:
     require("onnxscript", "onnx")
     program = _program(job, flat=True)
     for module in program.graph_module.modules():
-        _respell_for_onnx(module)
+        spellings.respell_for_onnx(module)
     with internals.sizes_may_be_1(), warnings.catch_warnings():
         # The converter calls deprecated parts of torch.
         warnings.simplefilter("ignore", FutureWarning)
@@ -128,49 +128,6 @@ def _cond_with_versions(cond: Any, true_func: Any, false_func: Any, inputs: Any)
         for call in branch.value:
             call.version = node.version
     return outputs
-
-
-def _respell_for_onnx(module: torch.fx.GraphModule) -> None:
-    """Replace the spellings that Keras uses and the converter gets wrong with equal ones."""
-    aten = torch.ops.aten
-    # The converter promotes the operands' types only for the short names.
-    short = {
-        "greater": "gt",
-        "greater_equal": "ge",
-        "less": "lt",
-        "less_equal": "le",
-        "not_equal": "ne",
-    }
-    aliases = {getattr(aten, a).Tensor: getattr(aten, b).Tensor for a, b in short.items()}
-    for node in module.graph.nodes:
-        node.target = aliases.get(node.target, node.target)
-        if node.target is aten.mean.dim and node.args[1] is None:
-            node.update_arg(1, list(range(node.args[0].meta["val"].ndim)))
-        if node.target in (aten.sort.stable, aten.argsort.stable):  # ONNX's sort is stable anyway.
-            node.target = node.target.overloadpacket.default
-            node.kwargs = {key: value for key, value in node.kwargs.items() if key != "stable"}
-        if node.target in (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default):
-            _pad_before(node)
-    module.recompile()
-
-
-def _pad_before(convolution: torch.fx.Node) -> None:
-    """Move a padding that depends on a size out of a convolution, where ONNX needs a constant.
-
-    Keras pads "same" in that way when the total is even. Here an odd one gets its due too.
-    """
-    padding: Any = convolution.args[4] if len(convolution.args) > 4 else ()
-    if not any(isinstance(before, torch.fx.Node) for before in padding):
-        return
-    graph, widths = convolution.graph, []
-    with graph.inserting_before(convolution):
-        for before in reversed(padding):
-            is_half = getattr(before, "target", None) is operator.floordiv and before.args[1] == 2
-            rest = (before.args[0], before) if is_half else None
-            widths += [before, graph.call_function(operator.sub, rest) if rest else before]
-        pad = torch.ops.aten.constant_pad_nd.default
-        convolution.update_arg(0, graph.call_function(pad, (convolution.args[0], widths)))
-    convolution.update_arg(4, [0] * len(padding))
 
 
 def write_traced_onnx(job: ExportJob) -> None:
