@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import keras
 
 try:
-    # The active scopes have no public accessor.
-    from keras.src.backend.common import global_state
+    # The active scopes have no public accessor, nor has the table of Python types in `dtypes`.
+    from keras.src.backend.common import dtypes, global_state
     from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
     # Nor has the mask of a tensor: JAX arrays take no attributes, so Keras keeps a side table.
@@ -19,6 +19,7 @@ try:
     from keras.src.backend.common.masking import set_keras_mask as set_mask
     from keras.src.backend.common.stateless_scope import get_stateless_scope as current_scope
 
+    _python_dtypes = dtypes.PYTHON_DTYPES_MAP
     _flatten_layers = keras.Layer._flatten_layers
 except (AttributeError, ImportError) as error:
     raise ImportError(
@@ -29,6 +30,7 @@ except (AttributeError, ImportError) as error:
 
 __all__ = [
     "call_context_restored",
+    "counted_as_int",
     "current_scope",
     "flatten_layers",
     "get_mask",
@@ -111,6 +113,16 @@ def global_state_restored() -> Iterator[None]:
     finally:
         for key, value in saved.items():
             set_global_attribute(key, value)
+
+
+@contextlib.contextmanager
+def counted_as_int(kind: type) -> Iterator[None]:
+    """Let an op that works out its dtype from its arguments take a `kind` as it takes an int."""
+    _python_dtypes[kind] = _python_dtypes[int]
+    try:
+        yield
+    finally:
+        _python_dtypes.pop(kind, None)
 
 
 def stored_value(variable: keras.Variable) -> Any:

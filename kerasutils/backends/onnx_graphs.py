@@ -53,7 +53,8 @@ def drop_unchanged_loop_values(model: Any) -> None:
 
 def unmark_negative_classes(model: Any) -> None:
     """Have `OneHot` mark no class for a negative index. ONNX would count it from the end."""
-    node_of, int64 = require("onnx", "onnx").helper.make_node, 7
+    onnx = require("onnx", "onnx")
+    node_of = onnx.helper.make_node
 
     def steps_for(node: Any) -> list[Any]:
         if node.op_type != "OneHot":
@@ -61,11 +62,27 @@ def unmark_negative_classes(model: Any) -> None:
         wide, zero, beyond, is_negative, kept = (f"{node.output[0]}_step{i}" for i in range(5))
         given, node.input[0] = node.input[0], kept
         return [
-            node_of("Cast", [given], [wide], to=int64),
+            node_of("Cast", [given], [wide], to=onnx.TensorProto.INT64),
             node_of("Constant", [], [zero], value_int=0),
             node_of("Constant", [], [beyond], value_int=2**31 - 1),
             node_of("Less", [wide, zero], [is_negative]),
             node_of("Where", [is_negative, beyond, wide], [kept]),
+            node,
+        ]
+
+    replace_nodes(model, steps_for)
+
+
+def widen_scatter_indices(model: Any) -> None:
+    """Give each `ScatterND` the int64 indices that it needs. torch's converter keeps int32 ones."""
+    onnx = require("onnx", "onnx")
+
+    def steps_for(node: Any) -> list[Any]:
+        if node.op_type != "ScatterND":
+            return []
+        given, node.input[1] = node.input[1], f"{node.output[0]}_indices"
+        return [
+            onnx.helper.make_node("Cast", [given], [node.input[1]], to=onnx.TensorProto.INT64),
             node,
         ]
 

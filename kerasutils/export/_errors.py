@@ -39,7 +39,10 @@ def _cause_of(error: BaseException) -> BaseException | None:
     if error.__cause__ or (handled := error.__context__) is None or not handled.__traceback__:
         return error.__cause__
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return None if handled.__traceback__.tb_frame in frames[:-3] else handled
+    handler = handled.__traceback__.tb_frame
+    # Keras rewords an error `from None`, and cuts its own frames out of the traceback.
+    is_reworded = error.__suppress_context__ and handler not in frames
+    return handled if is_reworded or handler in frames[-3:] else None
 
 
 def _reason(error: BaseException) -> str:

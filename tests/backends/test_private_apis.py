@@ -41,6 +41,14 @@ def test_the_current_scope_is_found_and_can_be_left():
     assert variable.numpy() == 2
 
 
+def test_a_type_can_count_as_int_for_a_while():
+    kind = type("Size", (), {})
+    with keras_internals.counted_as_int(kind):
+        assert keras.backend.result_type(kind, "float16") == "float16"
+    with pytest.raises(ValueError, match="Size"):
+        keras.backend.standardize_dtype(kind)
+
+
 def test_shape_inference_is_recognised():
     seen = []
     layer = Fn(lambda x: seen.append(keras_internals.in_shape_inference()) or x)

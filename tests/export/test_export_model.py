@@ -77,6 +77,25 @@ def test_negative_integers_are_right_though_the_example_has_none(export):
     assert_close(serve(n), np.stack(expected))
 
 
+@pytest.mark.backends("tensorflow", "jax", reason="torch's exporter fixes the length")
+@pytest.mark.parametrize("format", ["onnx"])
+def test_a_recurrent_layer_runs_backwards_over_any_length(export):
+    model = sequence_model(keras.layers.Bidirectional(GRU(2, return_sequences=True)))
+    assert_close(export(model, randn(2, 4, 3))(randn(3, 30, 3)), model(randn(3, 30, 3)), 1e-4)
+
+
+def test_a_cache_is_written_at_a_position_that_comes_with_the_data(export):
+    def call(x):
+        positions = ops.cast(ops.arange(ops.shape(x)[1]), "float32")[:, None]
+        at = ops.cast(ops.argmax(x[0, :, 0]), "int32")
+        return ops.slice_update(x + positions, (0, at, 1), x[:, :1, :2])
+
+    serve, x = export(sequence_model(Fn(call)), randn(2, 4, 3)), randn(3, 6, 3)
+    expected = x + np.arange(6)[:, None]
+    expected[:, x[0, :, 0].argmax(), 1:] = x[:, 0, :2]
+    assert_close(serve(x), expected)
+
+
 @pytest.mark.backends("torch")
 @pytest.mark.parametrize(("shape", "axis"), [((1, 2, 1), -2), ((2, 1, 1), 0), ((1, 1, 2), None)])
 def test_indices_broadcast_against_dynamic_sizes(export, shape, axis):

@@ -45,3 +45,12 @@ def test_it_serves_every_path(export, program):
 def test_a_branch_that_no_input_took_is_named_by_its_line(export):
     with pytest.warns(UserWarning, match=r"the `if` branch .*test_exported_python.py:1\d"):
         export(Fn(ku.autograph(by_length)), randn(5, 2))
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("format", ["onnx"])
+def test_one_export_leaves_no_function_in_the_way_of_the_next(export):
+    x = randn(5, 2)
+    for program in (programs.over_rows, programs.over_a_size):
+        model = keras.Sequential([keras.Input((2,)), Fn(ku.autograph(program))])
+        assert_close(export(model, randn(3, 2))(x), model(x), 1e-4)

@@ -1,7 +1,6 @@
 """Patterns, windows on images and sizes read with `dim_size` stay dynamic in every export."""
 
 import keras
-import pytest
 from keras import layers as L
 
 import kerasutils as ku
@@ -15,8 +14,6 @@ def images(*layers):
     return keras.Sequential([keras.Input((None, None, 3)), *layers])
 
 
-# A `.pt2` refuses an image one pixel wide, and the export says so.
-@pytest.mark.filterwarnings("ignore:The exported model raises an error when axis . .* has size 1,")
 @every_format
 def test_shifted_windows_and_a_pattern_on_images(export):
     def patches(x):

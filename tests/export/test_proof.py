@@ -272,3 +272,12 @@ def test_the_reference_runs_at_full_precision_and_the_setting_comes_back(export)
     seen = []
     export(Fn(lambda x: seen.append(is_full()) or x + 1), randn(2, 3))
     assert (any(seen), is_full()) == (True, False)
+
+
+@pytest.mark.backends("torch")
+def test_an_error_in_an_inner_layer_is_not_blamed_on_torchs_own_bookkeeping(export, torch):
+    def call(x):
+        return ops.cast(x, "bogus") if torch.compiler.is_exporting() else x
+
+    with pytest.raises(ValueError, match=r"The converter said:\nValueError: Invalid dtype: bogus"):
+        export(keras.Sequential([keras.Input((3,)), Fn(call)]), randn(2, 3))

@@ -34,7 +34,7 @@ OTHERS = {
     "Attention": (lambda: L.Attention(use_scale=True), PAIR),
     "AdditiveAttention": (L.AdditiveAttention, PAIR),
     "GroupQueryAttention": (lambda: L.GroupQueryAttention(3, 4, 2), Arguments(*PAIR)),
-    "GroupNormalization": (lambda: L.GroupNormalization(2), SEQUENCE),
+    "GroupNormalization": (lambda: L.GroupNormalization(2), FLAT),
     "RMSNormalization": (L.RMSNormalization, SEQUENCE),
     "UnitNormalization": (L.UnitNormalization, SEQUENCE),
     "SpectralNormalization": (lambda: L.SpectralNormalization(L.Dense(3)), FLAT),
@@ -78,6 +78,7 @@ WITHOUT_MASKS = {
     *("MaxPooling2D", "AveragePooling1D", "GlobalMaxPooling2D", "UpSampling2D", "ZeroPadding1D"),
     *("Cropping1D", "Flatten", "Reshape", "Permute", "RepeatVector", "RandomFlip"),
     *("EinsumDense", "SpectralNormalization", "RMSNormalization"),
+    "Dot",  # Its second input's padding makes columns of the answer, which no mask can cover.
 }
 
 
@@ -98,6 +99,7 @@ def test_a_stock_layer_passes(name):
     ("make", "example", "check"),
     [
         (L.Softmax, SEQUENCE, "masks"),
+        (lambda: L.GroupNormalization(2), SEQUENCE, "masks"),
         pytest.param(
             lambda: L.ConvLSTM1D(2, 3), IMAGE[:, :3], "masks", marks=pytest.mark.backends("jax")
         ),

@@ -1,4 +1,4 @@
-"""Rewriting the ops that jax2onnx cannot convert at dynamic sizes.
+"""Rewriting the ops that jax2onnx cannot convert, most of them only at dynamic sizes.
 
 With strides and `padding="same"`, how much is padded depends on the size, and jax2onnx takes only
 fixed widths. So each such convolution or pooling is given an input that is padded already. Its
@@ -33,6 +33,8 @@ def _rewritten(equation: Any) -> Any:
     name = equation.primitive.name
     if name == "pad" and _is_dynamic(equation.outvars[0].aval.shape):
         return _calling(functools.partial(_padded, options["padding_config"]), equation)
+    if name == "scan" and options["reverse"]:
+        return _calling(functools.partial(_scan_flipped, equation, options), equation)
     if name == "rem" and jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.integer):
         return _calling(lambda x, y: x - jax.lax.div(x, y) * y, equation)
     if name == "broadcast_in_dim" and any(map(_is_derived, options["shape"])):
@@ -66,7 +68,19 @@ def _broadcast(equation: Any, x: Tensor) -> Tensor:
     return equation.primitive.bind(x, **equation.params)
 
 
-def _calling(function: Callable[..., Tensor], equation: Any) -> Any:
+def _scan_flipped(equation: Any, options: dict[str, Any], *inputs: Tensor) -> list[Tensor]:
+    """jax2onnx scans only forward. What has an axis more than in the body is scanned or stacked."""
+
+    def flipped(outer: Iterable[Tensor], inner: list[Any]) -> list[Tensor]:
+        pairs = zip(outer, inner, strict=True)
+        return [jax.lax.rev(x, [0]) if x.ndim > one.ndim else x for x, one in pairs]
+
+    body, forward = options["jaxpr"], options | {"reverse": False}
+    outputs = equation.primitive.bind(*flipped(inputs, body.in_avals), **forward)
+    return flipped(outputs, body.out_avals)
+
+
+def _calling(function: Callable[..., Any], equation: Any) -> Any:
     """Give an equation that calls `function` in the place of `equation`."""
     specs = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
     (call,) = jax.make_jaxpr(jax.jit(function))(*specs).eqns

@@ -10,11 +10,7 @@ from kerasutils.backends.extras import require
 from kerasutils.backends.portable import export
 from kerasutils.backends.target import targeting
 from kerasutils.backends.tensorflow.onnx_branches import describe_branch_inputs
-from kerasutils.backends.tensorflow.onnx_functions import (
-    inline_compiled_calls,
-    nodes_in,
-    unshare_branches,
-)
+from kerasutils.backends.tensorflow.onnx_functions import freeze, nodes_in
 from kerasutils.backends.tensorflow.onnx_spellings import respell
 from kerasutils.backends.types import ExportJob, Writer
 
@@ -38,9 +34,7 @@ def write_onnx(job: ExportJob) -> None:
     inputs = {t.name: x.name for t, x in zip(concrete.inputs, job.inputs, strict=False)}
     outputs = {t.name: f"output_{i}" for i, t in enumerate(concrete.outputs)}
     with tf.device("cpu:0"):
-        frozen = tf2onnx.tf_loader.from_function(concrete, list(inputs), list(outputs))
-        frozen = inline_compiled_calls(frozen, list(inputs), list(outputs))
-        unshare_branches(frozen)
+        frozen = freeze(concrete, list(inputs), list(outputs))
         describe_branch_inputs(frozen)
         _keep_defaults(frozen)
         with tf.Graph().as_default() as graph:

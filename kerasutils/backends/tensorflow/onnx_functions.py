@@ -1,4 +1,4 @@
-"""Leaving a frozen graph only the functions that tf2onnx converts: branches and loop bodies."""
+"""Freezing a graph, with only the functions that tf2onnx converts: branches and loop bodies."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,24 +17,25 @@ def nodes_in(frozen: tf.compat.v1.GraphDef) -> Iterator[Any]:
         yield from function.node_def
 
 
-def inline_compiled_calls(
-    frozen: tf.compat.v1.GraphDef, inputs: list[str], outputs: list[str]
-) -> tf.compat.v1.GraphDef:
-    """Replace each call of a function that XLA compiles with the function's own ops.
-
-    Freezing inlines every other call. Keras makes such a call for a grouped or channels-first
-    convolution.
-    """
-    if not any(node.op.endswith("PartitionedCall") for node in nodes_in(frozen)):
-        return frozen
+def freeze(concrete: Any, inputs: list[str], outputs: list[str]) -> tf.compat.v1.GraphDef:
+    """Turn the variables of a concrete function into constants, and inline every call."""
+    loader = require("tf2onnx", "onnx").tf_loader
+    # The usual way registers the frozen functions for the whole process, under names that the next
+    # export may use again. The way for large models only gives the graph.
+    frozen = loader.from_function(concrete, inputs, outputs, large_model=True)
+    frozen = loader.fix_freezing_errors_part2(loader.fix_freezing_errors(frozen))
+    # A function that XLA compiles is never inlined. Keras has one for each grouped convolution.
     for marked in (*nodes_in(frozen), *frozen.library.function):
         for key in ("_XlaMustCompile", "_noinline"):
             marked.attr.pop(key, None)
-    with tf.Graph().as_default():
-        return require("tf2onnx", "onnx").tf_loader.tf_optimize(inputs, outputs, frozen)
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(frozen, name="")
+        frozen = loader.tf_optimize(inputs, outputs, graph.as_graph_def(add_shapes=True))
+    _unshare_branches(frozen)
+    return frozen
 
 
-def unshare_branches(frozen: tf.compat.v1.GraphDef) -> None:
+def _unshare_branches(frozen: tf.compat.v1.GraphDef) -> None:
     """Give each `If` and `While` functions of its own, in place.
 
     Two calls of one `tf.function` share its branches, and tf2onnx converts each for one caller.

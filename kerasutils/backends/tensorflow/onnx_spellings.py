@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-_FLOAT32, _INT8, _INT16, _INT32, _INT64 = 1, 3, 5, 6, 7  # ONNX's numbers for them.
+_FLOAT32, _INT8, _INT16, _INT32, _INT64, _BOOL = 1, 3, 5, 6, 7, 9  # ONNX's numbers for them.
 
 
 def respell(graph: Any, nodes: list[Any]) -> list[Any]:
@@ -78,6 +78,21 @@ def _floor_div(graph: Any, node: Any) -> str | None:
     return _op(graph, "Div", _op(graph, "Sub", x, remainder), divisor)
 
 
+def _update_slice(graph: Any, node: Any) -> str:
+    """`slice_update` is an op of XLA's, which moves a start back until the update fits."""
+    x, update, start = node.input
+    shape = _op(graph, "Shape", update)
+    room = _op(graph, "Sub", _op(graph, "Shape", x), shape)
+    start = _op(graph, "Min", _op(graph, "Cast", start, to=_INT64), room)
+    start = _op(graph, "Max", start, _op(graph, "Sub", room, room))
+    pads = _op(graph, "Concat", start, _op(graph, "Sub", room, start), axis=0)
+    ones = _op(graph, "Expand", graph.make_const(f"{node.name}/one", np.int32(1)).output[0], shape)
+    is_new = _op(graph, "Cast", _op(graph, "Pad", ones, pads), to=_BOOL)
+    updated = _op(graph, "Where", is_new, _op(graph, "Pad", update, pads), x)
+    graph.copy_shape(x, updated)
+    return updated
+
+
 _SPELLINGS = {
     "Bitcast": _sign_bit,
     "Erfc": _erfc,
@@ -85,4 +100,5 @@ _SPELLINGS = {
     "FloorDiv": _floor_div,
     "FloorMod": _floor_mod,
     "Log1p": _log1p,
+    "XlaDynamicUpdateSlice": _update_slice,
 }

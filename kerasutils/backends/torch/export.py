@@ -12,7 +12,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from kerasutils.backends import onnx_graphs
 from kerasutils.backends.extras import require
-from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.backends.keras_internals import counted_as_int, flatten_layers
 from kerasutils.backends.portable import export
 from kerasutils.backends.target import current_target, targeting
 from kerasutils.backends.torch import internals, regions, spellings
@@ -57,6 +57,7 @@ def _program(job: ExportJob, flat: bool = False) -> torch.export.ExportedProgram
         internals.sizes_may_be_1(),
         torch.no_grad(),
         _no_input_specs(job.model),
+        counted_as_int(torch.SymInt),  # Or `ops.arange` refuses a dynamic size.
         preserve_node_meta(),
     ):
         program = torch.export.export(_Module(run), (inputs,), dynamic_shapes=dynamic)
@@ -93,6 +94,7 @@ def write_program_with_fewer_guards(job: ExportJob) -> None:
     program = _program(job)
     # Some ops rule out a size of 1 only to choose their strides.
     internals.drop_guards(program, r" (!= [12]|> 1)$")
+    internals.drop_guards(program, r"^\((\d+)\*max\(1, .* != \1$")
     # Keras's "same" padding tests for a shortcut. The general way is right at every size.
     internals.drop_guards(program, r"^\(max\(0, .* != ")
     if any(node.target is torch.ops.higher_order.cond for node in program.graph.nodes):
@@ -117,7 +119,9 @@ def write_onnx(job: ExportJob) -> None:
             verbose=False,
             custom_translation_table={torch.ops.higher_order.cond: _cond_with_versions},
         )
-    onnx_graphs.save(converted.model_proto, job)
+    model = converted.model_proto
+    onnx_graphs.widen_scatter_indices(model)
+    onnx_graphs.save(model, job)
 
 
 def _cond_with_versions(cond: Any, true_func: Any, false_func: Any, inputs: Any) -> Any:
