@@ -13,7 +13,15 @@ def sequences(*layers, length=None):
     return keras.Sequential([keras.Input((length, 3)), *layers])
 
 
+def loudest(x):
+    return ops.argmax(x[0, :, 0])
+
+
 LIMITS = {
+    "slice": (
+        lambda: sequences(Fn(lambda x: ops.slice(x, (0, loudest(x), 0), (ops.shape(x)[0], 1, 3)))),
+        {("torch", "torch"), ("torch", "onnx")},
+    ),
     "masked RNN": (lambda: sequences(L.Masking(), L.GRU(2), length=4), {("torch", "torch")}),
     "RNN length": (lambda: sequences(L.GRU(2)), {("torch", "torch"), ("torch", "onnx")}),
     "MaxPooling1D": (lambda: sequences(L.MaxPooling1D()), {("torch", "torch")}),
@@ -43,6 +51,7 @@ def test_a_converter_has_overcome_its_limit(export, name):
 
 
 REMEDIES = {
+    ("torch", "onnx", "slice"): (lambda: sequences(Fn(lambda x: ops.take(x, loudest(x), 1))), {}),
     ("torch", "onnx", "masked RNN"): (LIMITS["masked RNN"][0], {}),
     ("torch", "onnx", "MaxPooling1D"): (LIMITS["MaxPooling1D"][0], {}),
     ("jax", "onnx", "RNN length"): (LIMITS["RNN length"][0], {}),
