@@ -4,7 +4,9 @@ import gc
 import os
 import re
 import tomllib
+from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -17,9 +19,14 @@ from kerasutils import testing
 # They hold no examples, and each imports a framework that may not be installed.
 collect_ignore = ["kerasutils/backends"]
 
-if keras.backend.backend() == "jax":
-    # The tests compile thousands of tiny programs, and tuning their machine code doubles the time.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The tests compile thousands of tiny programs, and tuning their machine code doubles the time.
+xla_flags = os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+if keras.backend.backend() == "jax" and version("jaxlib").startswith("0.10."):
+    # Its plainer code generator compiles a third faster. Later builds of XLA, TensorFlow's among
+    # them, abort on this flag, so it is set only while JAX starts.
+    with patch.dict(os.environ, XLA_FLAGS=f"{xla_flags} --xla_cpu_use_fusion_emitters=false"):
+        keras.ops.add(1, 1)
 
 # The frameworks keep millions of objects alive, and each full collection walks them all.
 gc.set_threshold(100_000)
