@@ -1,5 +1,6 @@
 """What a `for` runs over, when that is a tensor or has a length that is known only at run time."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -42,13 +43,13 @@ def steps_of(x: Any) -> Steps | None:
     )
 
 
-def iterable(is_read: bool, function: Any, *arguments: Any) -> Any:
+def iterable(is_read: bool, function: Any, /, *arguments: Any, **options: Any) -> Any:
     """Call `range`, `enumerate`, `zip` or `reversed`, which may be given tensors."""
     if function is range:
-        return _range(is_read, *arguments)
+        return _range(is_read, *arguments, **options)
     parts = list(map(steps_of, arguments))
     if parts and parts[0] is not None and function is enumerate:
-        first, start = parts[0], sum(arguments[1:])
+        first, start = parts[0], sum(arguments[1:], options.get("start", 0))
         return first._replace(item=lambda i, rows: (i + start, first.item(i, rows)))
     if parts and parts[0] is not None and function is reversed:
         first = parts[0]
@@ -56,10 +57,9 @@ def iterable(is_read: bool, function: Any, *arguments: Any) -> Any:
         last = _scalar(first.length) - 1
         return first._replace(xs=flipped, item=lambda i, rows: first.item(last - i, rows))
     if function is zip and any(part and type(part.length) is not int for part in parts):
-        return _zipped(parts)
-    return function(
-        *(part.items() if part else x for part, x in zip(parts, arguments, strict=True))
-    )
+        return _zipped(parts, **options)
+    plain = (part.items() if part else x for part, x in zip(parts, arguments, strict=True))
+    return function(*plain, **options)
 
 
 def _scalar(size: Size) -> int | Tensor:
@@ -82,19 +82,27 @@ def _range(is_read: bool, *arguments: Any) -> Steps:
         )
     start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
     length, first, stride = stop, _scalar(start), _scalar(step)
-    if is_data or len(bounds) > 1:
+    if is_data:
         length = ops.maximum(-((first - _scalar(stop)) // stride), 0)
+    elif len(bounds) > 1:  # In sizes, since JAX and torch cannot crop or scan by a tensor.
+        length = -backend.loops.shorter((start - stop) // step, 0)
     return Steps(length, [], lambda i, _: first + i * stride, is_data)
 
 
-def _zipped(parts: list[Any]) -> Steps:
+def _zipped(parts: list[Any], strict: bool = False) -> Steps:
     if None in parts or any(part.is_data for part in parts):
         raise TypeError(
-            "`zip` can join a tensor of unknown length only with other tensors of that length. "
-            "Loop over a `range`, and index them."
+            "Where a length is known only at run time, `zip` can join only tensors, and ranges of "
+            "sizes. Loop over one `range`, and index the rest."
         )
-    length = parts[0].length
-    xs = [backend.sizes.split_axis(x, 0, [length]) for part in parts for x in part.xs]
+    length = functools.reduce(backend.loops.shorter, (part.length for part in parts))
+    xs = [
+        backend.sizes.split_axis(x, 0, [length])
+        if strict
+        else backend.sizes.crop_axis(x, 0, length)
+        for part in parts
+        for x in part.xs
+    ]
 
     def item(number: Any, rows: Flat) -> tuple:
         remaining = iter(rows)

@@ -118,12 +118,14 @@ class _Preparer(ast.NodeTransformer):
         return node
 
     def _iterable(self, node: ast.expr, is_read: bool) -> ast.expr:
-        if not isinstance(node, ast.Call) or node.keywords:
+        if not isinstance(node, ast.Call):
             return node
         if getattr(node.func, "id", None) not in ("range", "enumerate", "zip", "reversed"):
             return node
         arguments = [self._iterable(x, is_read=True) for x in node.args]
-        return _call(node, "iterable", is_read, node.func, *arguments)
+        call = _call(node, "iterable", is_read, node.func, *arguments)
+        call.keywords = node.keywords
+        return call
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         left, (op, *later_ops), (right, *later) = node.left, node.ops, node.comparators

@@ -83,6 +83,31 @@ def over_a_size(x):
     return h
 
 
+def over_neighbours(x):
+    total = x[0] * 0
+    for number, (row, following) in enumerate(zip(x, x[1:], strict=False), start=1):  # noqa: RUF007
+        total = total / 2 + (following - row) * ops.cast(number, "float32")
+    return total
+
+
+def over_the_shortest(x):
+    total = x[0] * 0
+    for row, _ in zip(x, range(2)):  # noqa: B905
+        total = total / 2 + row
+    for i, row in zip(range(4), x):  # noqa: B905
+        total = total + row * ops.cast(i, "float32")
+    return total
+
+
+def over_parts_of_a_size(x):
+    total, rows = x[0], ops.shape(x)[0]
+    for t in range(2, rows):
+        total = total / 2 + x[t]
+    for t in range(ku.dim_size(x, 0) - 1, 0, -2):
+        total = total / 2 + x[t]
+    return total
+
+
 def over_a_count(x):
     for i in range(1, ops.sum(ops.cast(x > 0, "int32")), 2):
         x = x / 2 + ops.cast(i, "float32")
@@ -170,6 +195,49 @@ def test_values(program, mode):
     run = mode(Fn(as_tensors(ku.autograph(program))))
     for x in INPUTS:
         assert_close(run(x), as_tensors(program)(ops.convert_to_tensor(x)), 1e-4)
+
+
+BY_LENGTH = [over_neighbours, over_the_shortest, over_parts_of_a_size]
+
+
+@pytest.mark.parametrize("program", BY_LENGTH, ids=lambda f: f.__name__)
+def test_a_loop_takes_as_many_steps_as_in_python(program, mode):
+    run = mode(Fn(ku.autograph(program)))
+    for x in (randn(rows, 2) for rows in (3, 1, 6)):
+        assert_close(run(x), program(ops.convert_to_tensor(x)), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow", reason="only its graphs train at unknown lengths")
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("program", BY_LENGTH, ids=lambda f: f.__name__)
+def test_gradients_at_unknown_lengths(program, xla, tf):
+    def gradient(function, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return tf.convert_to_tensor(tape.gradient(y, x))
+
+    converted = ku.autograph(program)
+    run = tf.function(lambda x: gradient(converted, x), [tf.TensorSpec([None, 2])], jit_compile=xla)
+    for x in (tf.constant(randn(rows, 2)) for rows in (3, 1, 6)):
+        assert_close(run(x), gradient(program, x), 1e-4)
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_strict_zip_refuses_other_lengths_at_run_time(tf):
+    @ku.autograph
+    def dot(a, b):
+        total = 0.0
+        for left, right in zip(a, b, strict=True):
+            total = total + left * right
+        return total
+
+    run = tf.function(dot, input_signature=[tf.TensorSpec([None])] * 2)
+    assert run([1.0, 2.0], [3.0, 4.0]).numpy() == 11
+    for a, b in (([1.0], [3.0, 4.0]), ([1.0, 2.0], [3.0])):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            run(a, b)
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch trains eagerly")

@@ -41,6 +41,14 @@ def test_it_serves_every_path(export, program):
         assert_close(serve(x), program(ops.convert_to_tensor(x)), 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("program", programs.BY_LENGTH, ids=lambda program: program.__name__)
+def test_a_loop_takes_as_many_steps_as_in_python(export, program):
+    serve = export(keras.Sequential([keras.Input((2,)), Fn(ku.autograph(program))]), randn(5, 2))
+    for x in (randn(rows, 2) for rows in (1, 2, 3, 4, 9)):
+        assert_close(serve(x), program(ops.convert_to_tensor(x)), 1e-4)
+
+
 @pytest.mark.parametrize("format", ["onnx"])
 def test_a_branch_that_no_input_took_is_named_by_its_line(export):
     with pytest.warns(UserWarning, match=r"the `if` branch .*test_exported_python.py:1\d"):

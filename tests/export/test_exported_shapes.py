@@ -2,6 +2,7 @@
 
 import keras
 from keras import layers as L
+from keras import ops
 
 import kerasutils as ku
 from tests.export.runtimes import every_format
@@ -46,3 +47,13 @@ def test_a_mask_is_padded_and_split(export):
     inputs = keras.Input((None, 3))
     model = keras.Model(inputs, L.GlobalAveragePooling1D()(windows(L.Masking()(inputs))))
     assert_close(export(model, randn(2, 6, 3))(randn(1, 9, 3)), randn(1, 9, 3).mean(1))
+
+
+def test_a_division_of_sizes_rounds_down(export):
+    def first_half(x):
+        return ops.take(x, ops.arange(-(-ku.shape_list(x)[0] // 2)), axis=0)
+
+    serve = export(Fn(first_half), randn(6, 2))
+    for rows, kept in ((1, 1), (4, 2), (7, 4)):
+        x = randn(rows, 2)
+        assert_close(serve(x), x[:kept])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from kerasutils.backends.portable import loops
-from kerasutils.backends.portable.loops import Flat, Step
+from kerasutils.backends.portable.loops import Flat, Step, zero_slice
 from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Description, Size, Tensor
 
@@ -60,6 +60,8 @@ class Loops(loops.Loops):
     def has_loops(self) -> bool:
         return True
 
+    shorter = staticmethod(jax.core.min_dim)
+
     def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         jax.eval_shape(lambda arguments: function(arguments), _specs(examples))
 
@@ -67,6 +69,12 @@ class Loops(loops.Loops):
         return jax.lax.while_loop(lambda values: values[0], step, _strongly_typed(carry))
 
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
+        if not current_target().is_onnx and self.shorter(length, 1) != 1:
+            # JAX will not index an axis that may be empty, so each gets a row that no step uses.
+            xs = [jax.lax.concatenate([x, zero_slice(x)[None]], 0) for x in xs]
+            results = self._scan_by_index(step, carry, xs, length, length + 1)
+            return results[: len(carry)] + [stack[:length] for stack in results[len(carry) :]]
+
         def split_step(carried: Flat, slices: Flat) -> tuple[Flat, Flat]:
             results = step(carried + slices[: len(xs)])
             return results[: len(carry)], results[len(carry) :]

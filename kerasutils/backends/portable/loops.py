@@ -42,6 +42,10 @@ class Loops:
         """Whether `repeat` can be used on traced values."""
         return False
 
+    def shorter(self, a: Size, b: Size) -> Size:
+        """Give the smaller of two lengths, as a size that stays open if either is."""
+        return min(a, b) if type(a) is int and type(b) is int else ops.minimum(a, b)
+
     def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         """Trace `function` on tensors like `examples`, only for what its Python finds out."""
         function(examples)
@@ -52,6 +56,10 @@ class Loops:
 
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
         """Run along axis 0 of `xs`. Give the last carry, then the stacks of each step's `ys`."""
+        return self._scan_by_index(step, carry, xs, length, length)
+
+    def _scan_by_index(self, step: Step, carry: Flat, xs: Flat, length: Size, room: Size) -> Flat:
+        """Take `length` steps, and write their outputs into stacks of `room` rows."""
         count, zero = len(carry), ops.convert_to_tensor(0, "int32")
         end = ops.cast(backend.control.to_scalar(length), "int32")
 
@@ -64,7 +72,7 @@ class Loops:
 
         outputs = self.dry_run(step, [*carry, *map(zero_slice, xs)])[count:]
         return self.repeat(
-            advance, [zero < end, zero, *carry, *(stack_for(y, length) for y in outputs)], length
+            advance, [zero < end, zero, *carry, *(stack_for(y, room) for y in outputs)], length
         )[2:]
 
     def dry_run(self, step: Step, arguments: Flat) -> Flat:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kerasutils.backends.portable import sizes
 from kerasutils.backends.target import current_target
-from kerasutils.backends.tensorflow.internals import EagerTensor
+from kerasutils.backends.tensorflow.internals import EagerTensor, xla_context
 from kerasutils.backends.tensorflow.xla_cond import follows_from_sizes
 from kerasutils.backends.types import Size, Tensor
 
@@ -48,6 +48,9 @@ class Sizes(sizes.Sizes):
             # keeps onnxruntime from turning the indices back into a slice.
             excess = tf.maximum(start + size - self.of(x)[axis], 0)
             return tf.gather(x, tf.range(size) + (start + excess), axis=axis)
+        if xla_context() and self.is_size(size):
+            # XLA can abort on the gradient of a `tf.slice` that turns out to be empty.
+            return self.split_axis(super().crop_axis(x, axis, size, start), axis, [size])
         sizes = [-1 if old is None else old for old in x.shape]
         sizes[axis] = size
         cropped = tf.slice(x, [start if i == axis else 0 for i in range(len(sizes))], sizes)

@@ -1,6 +1,7 @@
 """Exporting from torch. Both formats start from `torch.export`, which freezes nothing silently."""
 
 import contextlib
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -117,11 +118,20 @@ def write_onnx(job: ExportJob) -> None:
             program,
             input_names=[x.name for x in job.inputs],
             verbose=False,
-            custom_translation_table={torch.ops.higher_order.cond: _cond_with_versions},
+            custom_translation_table={
+                torch.ops.higher_order.cond: _cond_with_versions,
+                operator.floordiv: _floor_divide,
+            },
         )
     model = converted.model_proto
     onnx_graphs.widen_scatter_indices(model)
     onnx_graphs.save(model, job)
+
+
+def _floor_divide(size: Any, divisor: Any) -> Any:
+    """The converter rounds a division of sizes toward zero, which breaks `-(-n // 2)`."""
+    op = require("onnxscript", "onnx").opset18
+    return op.Div(op.Sub(size, op.Mod(size, divisor)), divisor)
 
 
 def _cond_with_versions(cond: Any, true_func: Any, false_func: Any, inputs: Any) -> Any:

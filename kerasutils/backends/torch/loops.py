@@ -22,6 +22,8 @@ class Loops(loops.Loops):
         # Only `export_model` turns the recorded regions into loops.
         return is_exporting() and current_target().is_export and current_target().has_control_flow
 
+    shorter = staticmethod(torch.sym_min)
+
     def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         regions.record_unused(function, examples)
 
