@@ -1,15 +1,16 @@
 """`if`, `and`, `or`, `not`, comparisons and `assert`."""
 
+import functools
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from keras import ops
 
 from kerasutils._autograph.blocks import Names, run_if
 from kerasutils._autograph.side_effects import Refusal, refuse
-from kerasutils._autograph.values import is_dynamic, read
+from kerasutils._autograph.values import is_dynamic, is_scalar, read
 from kerasutils._control import coverage
 from kerasutils._control.selectors import read_predicate
 from kerasutils._core.dtypes import dtype_of
@@ -78,7 +79,10 @@ def if_stmt(
     body() if pred else orelse()
 
 
-def _either(pred: Tensor, true_fn: Callable, false_fn: Callable, labels: Sequence[str]) -> Any:
+def either(
+    pred: Tensor, true_fn: Callable, false_fn: Callable, labels: Sequence[str] = ("", "")
+) -> Any:
+    """Choose a value at run time. Coverage leaves out a side that has no label."""
     result: list[Any] = [None]
 
     def put(values: Sequence[Any]) -> None:
@@ -92,7 +96,7 @@ def _either(pred: Tensor, true_fn: Callable, false_fn: Callable, labels: Sequenc
 def if_exp(test: Any, true_fn: Callable, false_fn: Callable, text: str) -> Any:
     labels = ("the value before `if`", "the value after `else`")
     if type(pred := truth(test)) is not bool:
-        return _either(pred, true_fn, false_fn, labels)
+        return either(pred, true_fn, false_fn, labels)
     note_taken(labels[not pred])
     return true_fn() if pred else false_fn()
 
@@ -100,28 +104,47 @@ def if_exp(test: Any, true_fn: Callable, false_fn: Callable, text: str) -> Any:
 def and_(left_fn: Callable, right_fn: Callable) -> Any:
     if type(pred := truth(left := left_fn())) is bool:
         return right_fn() if pred else left
-    return _either(pred, right_fn, lambda: left, ("", ""))
+    return either(pred, right_fn, lambda: left)
 
 
 def or_(left_fn: Callable, right_fn: Callable) -> Any:
     if type(pred := truth(left := left_fn())) is bool:
         return left if pred else right_fn()
-    return _either(pred, lambda: left, right_fn, ("", ""))
+    return either(pred, lambda: left, right_fn)
 
 
 def not_(value: Any) -> bool | Tensor:
     return not pred if type(pred := truth(value)) is bool else ops.logical_not(pred)
 
 
+def any_true(values: Iterable[Any]) -> bool | Tensor:
+    unknown = []
+    for pred in map(truth, values):
+        if pred is True:
+            return True
+        if pred is not False:
+            unknown.append(pred)
+    return functools.reduce(ops.logical_or, unknown) if unknown else False
+
+
 def compare(name: str, a: Any, b: Any) -> Any:
     """Compare as Python does, but sizes that are kept open as tensors, which JAX needs."""
     if type(a) is int and type(b) is int:
         a, b = backend.sizes.marked([a, b])
+    elif name in ("eq", "ne") and _are_shapes_of_one_rank(a, b):
+        pairs = zip(a, b, strict=True)
+        differs = any_true(x is not y and compare("ne", x, y) for x, y in pairs)
+        return differs if name == "ne" else not_(differs)
     if owner_of(a).is_symbolic_size(a) or owner_of(b).is_symbolic_size(b):
         if str(a) == str(b) and not isinstance(a, int):  # The same expression of sizes.
             a = b = 0
         a, b = (_as_scalar(x) if owner_of(x).is_symbolic_size(x) else x for x in (a, b))
     return getattr(operator, name)(a, b)
+
+
+def _are_shapes_of_one_rank(a: Any, b: Any) -> bool:
+    are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
+    return are_alike and len(a) == len(b) and all(map(is_scalar, (*a, *b)))
 
 
 def _as_scalar(size: Any) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from kerasutils._autograph import conditions, iterables, loops, side_effects, values
+from kerasutils._autograph import built_ins, conditions, iterables, loops, side_effects, values
 from kerasutils.backends.marks import plain_python
 
 
@@ -49,6 +49,8 @@ def operators_for(max_steps: int | None) -> SimpleNamespace:
         Written=conditions.Written,
         truth=conditions.truth,
         compare=conditions.compare,
+        contains=built_ins.contains,
+        built_in=built_ins.built_in,
         augmented=values.augmented,
         asserted=conditions.asserted,
         iterable=iterables.iterable,

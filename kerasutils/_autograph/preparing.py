@@ -139,11 +139,16 @@ class _Preparer(ast.NodeTransformer):
             chain.value.args = [left, right]
             return self.visit(chain.value)
         self.generic_visit(node)
+        if isinstance(op, ast.In | ast.NotIn):
+            found = _call(node, "contains", node.left, *node.comparators)
+            return found if isinstance(op, ast.In) else _at(node, ast.UnaryOp(ast.Not(), found))
         name = _COMPARISONS.get(type(op).__name__)
         return _call(node, "compare", name, node.left, *node.comparators) if name else node
 
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
+        if getattr(node.func, "id", None) in ("len", "min", "max") and not node.keywords:
+            return _call(node, "built_in", node.func, *node.args)
         parameters = self._functions[-1].args.posonlyargs + self._functions[-1].args.args
         if getattr(node.func, "id", None) == "super" and not node.args and parameters:
             # A branch becomes a function of its own, where `super()` would not find `self`.

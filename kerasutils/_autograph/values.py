@@ -51,6 +51,10 @@ def is_dynamic(x: Any) -> bool:
     return owner.is_tensor(x) or owner.is_symbolic_size(x)
 
 
+def is_scalar(x: Any) -> bool:
+    return isinstance(x, numbers.Real) or (is_dynamic(x) and not len(getattr(x, "shape", ())))
+
+
 def leaves_of(value: Any) -> dict[tuple, Any]:
     return {tuple(path): leaf for path, leaf in keras.tree.flatten_with_path(value)}
 

@@ -90,6 +90,13 @@ def over_neighbours(x):
     return total
 
 
+def over_threes(x):
+    total = x[0]
+    for a, b, c in zip(x, x[1:], x[2:], strict=False):
+        total = total / 2 + a - b * c
+    return total
+
+
 def over_the_shortest(x):
     total = x[0] * 0
     for row, _ in zip(x, range(2)):  # noqa: B905
@@ -106,6 +113,37 @@ def over_parts_of_a_size(x):
     for t in range(ku.dim_size(x, 0) - 1, 0, -2):
         total = total / 2 + x[t]
     return total
+
+
+def over_a_length(x):
+    total = x[0]
+    for t in range(len(x)):
+        total = total / 2 + x[t]
+    for t in range(min(len(x), 3)):
+        total = total / 2 - x[t]
+    for t in range(max(len(x) - 2, 1)):
+        total = total / 2 + x[t]
+    return total
+
+
+def among_lengths(x):
+    rows = ops.shape(x)[0]
+    if rows in (2, 6, None):
+        x = x + 1
+    if rows not in {1, 3} and rows in range(5, 10):
+        x = x * 2
+    if ops.shape(x) == (6, 2) or list(ops.shape(x)) == [9]:
+        x = x * 3
+    if ops.shape(x) != ops.shape(x[:1]) and ops.shape(x) == ops.shape(x * 2):
+        x = x - 5
+    return -x if 1 in ops.shape(x) else x
+
+
+def extremes(x):
+    scale = max(ops.sum(x), 1.0) + min(ops.max(x), 2, ops.sum(x))
+    if ops.sum(ops.cast(x > 0, "int32")) in [0, 6]:
+        scale = scale - max(ops.sum(row) for row in (x[0], x[1]))
+    return x * scale
 
 
 def over_a_count(x):
@@ -178,6 +216,7 @@ PROGRAMS = [
     over_rows,
     over_a_size,
     over_a_count,
+    extremes,
     fixed_range,
     closure_and_names,
     built_in_a_branch,
@@ -197,7 +236,7 @@ def test_values(program, mode):
         assert_close(run(x), as_tensors(program)(ops.convert_to_tensor(x)), 1e-4)
 
 
-BY_LENGTH = [over_neighbours, over_the_shortest, over_parts_of_a_size]
+BY_LENGTH = [over_neighbours, over_threes, over_the_shortest, over_parts_of_a_size, over_a_length]
 
 
 @pytest.mark.parametrize("program", BY_LENGTH, ids=lambda f: f.__name__)
@@ -205,6 +244,29 @@ def test_a_loop_takes_as_many_steps_as_in_python(program, mode):
     run = mode(Fn(ku.autograph(program)))
     for x in (randn(rows, 2) for rows in (3, 1, 6)):
         assert_close(run(x), program(ops.convert_to_tensor(x)), 1e-4)
+
+
+def test_a_size_is_among_the_numbers_that_it_is_in_python(mode):
+    run = mode(Fn(ku.autograph(among_lengths)))
+    for x in (randn(rows, 2) for rows in (3, 1, 6)):
+        assert_close(run(x), among_lengths(ops.convert_to_tensor(x)))
+
+
+def test_built_in_functions_and_in_are_python_s_own_on_other_values():
+    def plain(x, len=lambda _: "mine"):
+        numbers, words = [3, 1, 2], ["bb", "a"]
+        return [
+            len(x),
+            (min(numbers), max(*numbers), min(iter(numbers)), max(n * 2 for n in numbers)),
+            (max(words, key=str.__len__), min([], default=7), max("ab"), min((1, 2), (1, 0))),
+            ("a" in "cat", 2 in numbers, 5 not in {5: 0}, 7 in range(10**12), None in (1, None)),
+            (x in [x], 1 < 2 in numbers, (x,) == (x,), (1, 2) == [1, 2], [1, 2.0] != [1, 2]),
+        ]
+
+    x = ops.ones((2, 2))
+    assert ku.autograph(plain)(x) == plain(x)
+    with pytest.raises(ValueError, match="empty"):
+        ku.autograph(lambda: max([]))()
 
 
 @pytest.mark.slow

@@ -23,10 +23,12 @@ def by_length(x):
         programs.list_with_exits,
         programs.return_from_a_while,
         programs.augmented,
+        programs.among_lengths,
         *(
             pytest.param(program, marks=pytest.mark.slow)
             for program in (
                 programs.chain,
+                programs.extremes,
                 programs.halving,
                 programs.over_rows,
                 programs.over_a_size,
@@ -37,7 +39,7 @@ def by_length(x):
 )
 def test_it_serves_every_path(export, program):
     serve = export(keras.Sequential([keras.Input((2,)), Fn(ku.autograph(program))]), randn(3, 2))
-    for x in [*programs.INPUTS, randn(5, 2), randn(101, 2)]:
+    for x in [*programs.INPUTS, randn(5, 2), randn(6, 2), randn(101, 2)]:
         assert_close(serve(x), program(ops.convert_to_tensor(x)), 1e-4)
 
 
