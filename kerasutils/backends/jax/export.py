@@ -49,6 +49,13 @@ def _jax2tf_options(job: ExportJob, shapes: list[Any]) -> dict[str, Any]:
     }
 
 
+class _SharedScope(jax.export.SymbolicScope):
+    """jax2onnx deep-copies sizes, and JAX fails to copy a scope once it has cached some bounds."""
+
+    def __deepcopy__(self, memo: dict) -> "_SharedScope":
+        return self
+
+
 def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = False) -> None:
     """Convert with jax2onnx, which gets some models right only in one of these ways.
 
@@ -57,7 +64,7 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
         control_flow: If false, evaluate both branches and select: some ops fail inside an `If`.
         primitives: Whether to trace first, past the converter's stand-ins for `jnp` functions.
     """
-    scope = jax.export.SymbolicScope(_constraints(job))
+    scope = _SharedScope(_constraints(job))
     shapes = [jax.export.symbolic_shape(_shape_text(x), scope=scope) for x in job.inputs]
     specs = list(
         map(

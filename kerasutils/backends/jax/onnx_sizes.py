@@ -39,6 +39,8 @@ def _rewritten(equation: Any) -> Any:
         return _calling(lambda x, y: x - jax.lax.div(x, y) * y, equation)
     if name == "broadcast_in_dim" and any(map(_is_derived, options["shape"])):
         return _calling(functools.partial(_broadcast, equation), equation)
+    if name == "gather" and _is_dynamic_window(equation):
+        return _calling(functools.partial(_window, options), equation)
     widths = options["padding"] if name in _FILLERS else ()
     if not any(map(_is_dynamic, widths)):
         return equation.replace(params=options)
@@ -66,6 +68,29 @@ def _broadcast(equation: Any, x: Tensor) -> Tensor:
     for size in filter(_is_derived, equation.params["shape"]):
         jax.lax.iota("int32", size)
     return equation.primitive.bind(x, **equation.params)
+
+
+def _is_dynamic_window(equation: Any) -> bool:
+    """Whether a `gather` is what JAX makes of a slice of a dynamic axis, such as `x[:, -3:]`."""
+    options = equation.params
+    return (
+        equation.invars[1].aval.ndim == 1
+        and options["mode"] is jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+        and _is_dynamic(options["slice_sizes"])
+    )
+
+
+def _window(options: dict[str, Any], x: Tensor, starts: Tensor) -> Tensor:
+    layout = options["dimension_numbers"]
+    start_of = {
+        axis: jax.lax.index_in_dim(starts, number, keepdims=False)
+        for number, axis in enumerate(layout.start_index_map)
+    }
+    for axis, size in enumerate(options["slice_sizes"]):
+        if size != x.shape[axis]:
+            positions = jax.lax.iota(starts.dtype, size) + start_of.get(axis, 0)
+            x = jnp.take(x, positions, axis=axis)
+    return jax.lax.squeeze(x, layout.collapsed_slice_dims)
 
 
 def _scan_flipped(equation: Any, options: dict[str, Any], *inputs: Tensor) -> list[Tensor]:

@@ -21,8 +21,23 @@ def respell(model: Any) -> None:
     bools = {x.name for x in values if x.type.tensor_type.elem_type == onnx.TensorProto.BOOL}
     replace_nodes(
         model,
-        lambda node: _spatial_pooling(node) or _choice_of_bools(node, bools) or _floored(node),
+        lambda node: (
+            _spatial_pooling(node)
+            or _choice_of_bools(node, bools)
+            or _floored(node)
+            or _empty_axes_kept(node)
+        ),
     )
+
+
+def _empty_axes_kept(node: Any) -> list[Any]:
+    """Give a `Reshape` that adds axes to a tensor which may be empty, or nothing.
+
+    By default ONNX reads a size of 0 as "whatever the input has at this position".
+    """
+    if node.op_type != "Reshape" or "bcast_reshape_out" not in node.output[0]:
+        return []
+    return [helper.make_node("Reshape", node.input, node.output, allowzero=1)]
 
 
 def _floored(node: Any) -> list[Any]:
