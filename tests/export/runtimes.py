@@ -1,4 +1,7 @@
-"""Serving an export with its own runtime alone. Flat formats give their first output."""
+"""Serving an export with its own runtime alone.
+
+Flat formats give their first output. An ONNX server also takes an index or a slice of its outputs.
+"""
 
 import keras
 import numpy as np
@@ -54,4 +57,4 @@ def open_artifact(path, format, names):
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path)
-    return lambda x: session.run(None, by_name(x))[0]
+    return lambda x, outputs=0: session.run(None, by_name(x))[outputs]

@@ -59,10 +59,11 @@ def test_a_division_of_sizes_rounds_down(export):
         assert_close(serve(x), x[:kept])
 
 
-def test_slices_of_a_dynamic_axis_keep_what_numpy_keeps(export):
+def test_slices_of_a_dynamic_axis_keep_what_numpy_keeps(export, format):
     def slices(x):
         return [x[:, 2:], x[:, -3:], x[:, :-2], x[:, 2:, 0], x[1:, 2:5], x[:, None, 2:, 1:]]
 
     serve = export(Fn(slices), randn(2, 6, 3), dynamic_axes={0: "rows", 1: "length"})
     for x in (randn(3, length, 3) for length in (1, 2, 3, 4, 9)):
-        assert_close(keras.tree.flatten(serve(x)), slices(x))
+        served = serve(x, outputs=slice(None)) if format == "onnx" else serve(x)
+        assert_close(keras.tree.flatten(served), slices(x))
