@@ -2,10 +2,7 @@
 
 import gc
 import os
-import re
-import tomllib
 from importlib.metadata import version
-from pathlib import Path
 from unittest.mock import patch
 
 import keras
@@ -51,16 +48,9 @@ _EXAMPLES_THAT_NEED = {"for_tf_data": "tensorflow", "autograph": "malt"}
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    groups = tomllib.loads((Path(__file__).parent / "tests" / "repeats.toml").read_text())["group"]
-    own = [group for group in groups if keras.backend.backend() in group["backends"]]
     for item in items:
-        for group in own:
-            named, kept = (
-                any(re.search(pattern, item.nodeid) for pattern in group.get(key, ()))
-                for key in ("tests", "except")
-            )
-            if named and not kept:
-                item.add_marker(pytest.mark.slow)
+        if any(keras.backend.backend() in mark.args for mark in item.iter_markers("slow_on")):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

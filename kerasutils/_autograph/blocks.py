@@ -12,13 +12,14 @@ from keras import ops
 
 from kerasutils._autograph.side_effects import under_condition
 from kerasutils._autograph.values import Merged, Undefined, leaves_of, merge, outlined, read
-from kerasutils._control import effects
 from kerasutils._control.cond import Branch, run_time_cond
-from kerasutils._control.coverage import caller_place
-from kerasutils._control.loop import only_shapes_matter, sketching
 from kerasutils._control.state import read_tensor
 from kerasutils._core.masks import keep_mask
+from kerasutils._trace import recording
+from kerasutils._trace.effect import only_shapes_matter, sketching
+from kerasutils._trace.listening import UNHEARD, visit
 from kerasutils.backends import backend
+from kerasutils.backends.frames import caller_place
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Tensor
 
@@ -48,9 +49,9 @@ class Names(NamedTuple):
 
 def _held_back(function: Callable[[], Values], keeps_effects: bool = False) -> Values:
     found: list[Values] = []
-    outcome = effects.record(lambda: found.append(function()), carried={})
+    outcome = recording.record(lambda: found.append(function()), carried={})
     if keeps_effects:
-        effects.apply(outcome)
+        recording.apply(outcome)
     return found[0]
 
 
@@ -65,7 +66,7 @@ def _sketch(function: Callable[[Flat], tuple[Values, Values]], examples: Flat) -
 
     with sketching():
         backend.loops.sketch(look, examples)
-    effects.initialize_variables()
+    recording.initialize_variables()
     return found
 
 
@@ -117,9 +118,11 @@ def run_if(
     by_name = zip(scope.names[:kept], *seen, strict=False)
     merged = [merge(name, a, b, where) for name, a, b in by_name]
 
+    seen_by = visit("cond") if any(labels) else UNHEARD
+
     def branch(own: int) -> Branch:
         blanks = _blanks(merged, seen[own], lambda _: runs[1 - own](), [])
-        return Branch(labels[own], lambda: _flat(merged, runs[own](), blanks), bool(labels[own]))
+        return Branch(labels[own], lambda: _flat(merged, runs[own](), blanks), seen_by, not own)
 
     scope.set([*_filled(merged, run_time_cond(pred, branch(0), branch(1), None)), *before[kept:]])
 

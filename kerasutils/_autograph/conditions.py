@@ -11,10 +11,11 @@ from keras import ops
 from kerasutils._autograph.blocks import Names, run_if
 from kerasutils._autograph.side_effects import Refusal, refuse
 from kerasutils._autograph.values import is_dynamic, is_scalar, read
-from kerasutils._control import coverage
 from kerasutils._control.selectors import read_predicate
 from kerasutils._core.dtypes import dtype_of
+from kerasutils._trace.listening import visit
 from kerasutils.backends import backend, owner_of
+from kerasutils.backends.frames import caller_place
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Tensor
 
@@ -58,9 +59,9 @@ def truth(value: Any) -> bool | Tensor:
     return known
 
 
-def note_taken(label: str) -> None:
-    if coverage.watchers:
-        coverage.note(coverage.site_here(label), is_traced=False)
+def taking(label: str, choice: bool) -> Any:
+    (heard := visit("cond")).chose(choice)
+    return heard.part(label)
 
 
 def if_stmt(
@@ -75,8 +76,10 @@ def if_stmt(
         run_if(pred, (body, orelse), labels, Names(names, get, set, [body, orelse]), kept)
         return
     if is_written:
-        note_taken(_IF_LABELS[not pred])
-    body() if pred else orelse()
+        with taking(_IF_LABELS[not pred], pred):
+            body() if pred else orelse()
+    else:
+        body() if pred else orelse()
 
 
 def either(
@@ -97,8 +100,8 @@ def if_exp(test: Any, true_fn: Callable, false_fn: Callable, text: str) -> Any:
     labels = ("the value before `if`", "the value after `else`")
     if type(pred := truth(test)) is not bool:
         return either(pred, true_fn, false_fn, labels)
-    note_taken(labels[not pred])
-    return true_fn() if pred else false_fn()
+    with taking(labels[not pred], pred):
+        return true_fn() if pred else false_fn()
 
 
 def and_(left_fn: Callable, right_fn: Callable) -> Any:
@@ -155,7 +158,7 @@ def _as_scalar(size: Any) -> Tensor:
 def asserted(test: Any) -> bool:
     if type(pred := truth(test)) is not bool:
         raise Refusal(
-            f"The `assert` at {coverage.caller_place()} tests a value that is known only at run "
+            f"The `assert` at {caller_place()} tests a value that is known only at run "
             "time, and compiled code cannot raise. Check the data before it reaches the model."
         )
     if not pred:

@@ -7,11 +7,12 @@ from typing import Any
 from keras import ops
 
 from kerasutils._autograph.blocks import LoopBody, Names, run_if
-from kerasutils._autograph.conditions import decisions, note_taken, truth
+from kerasutils._autograph.conditions import decisions, taking, truth
 from kerasutils._autograph.iterables import Steps, steps_of
-from kerasutils._control import coverage
 from kerasutils._control.loop import run_scan, run_while
+from kerasutils._trace.listening import visit
 from kerasutils.backends import backend
+from kerasutils.backends.frames import caller_place
 from kerasutils.backends.portable.loops import Flat, zero_slice
 from kerasutils.backends.types import Tensor
 
@@ -49,8 +50,9 @@ def while_stmt(
 
 
 def _note_steps(steps: int) -> None:
-    if coverage.watchers:
-        coverage.note_steps(coverage.site_here(_LABEL), steps)
+    (heard := visit("loop")).chose(steps)
+    with heard.part(_LABEL if steps else ""):
+        pass
 
 
 def _while(
@@ -107,9 +109,8 @@ class _For:
             blocks = (lambda: self._body(item), lambda: None)
             run_if(go, blocks, (label, ""), self._scope, len(self._scope.names))
         elif go:
-            if label:
-                note_taken(label)
-            self._body(item)
+            with taking(label, True):
+                self._body(item)
 
     def unrolled(self, items: Iterable[Any], has_end: bool = True, start: int = 0) -> None:
         go, taken, traced = truth(self._goes_on()), start, 0
@@ -117,10 +118,10 @@ class _For:
             taken, traced = taken + 1, traced + (go is not True)
             if traced > _MAX_UNROLLED and not has_end:
                 raise ValueError(
-                    f"The `for` at {coverage.caller_place()} may have no end, since only a tensor "
+                    f"The `for` at {caller_place()} may have no end, since only a tensor "
                     "can break it. Write a `while`, or loop over a `range` or a list."
                 )
-            self._step(go, item, f"step {taken} of the loop" if coverage.watchers else "")
+            self._step(go, item, f"step {taken} of the loop")
             if (go := truth(self._goes_on())) is False:
                 break
         _note_steps(taken)

@@ -12,12 +12,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils._control.coverage import caller_place
-from kerasutils.backends import FRAMEWORKS
+from kerasutils.backends.frames import caller_place, is_library
 from kerasutils.backends.keras_internals import own_attributes
 
 _MAX_ELEMENTS = 100_000  # A larger array holds data, and copying it at each line would be slow.
-_LIBRARIES = {"keras", "kerasutils", "numpy", *FRAMEWORKS, *sys.stdlib_module_names} - {"types"}
 _ESCAPED = "_left_a_run_time_branch"
 
 
@@ -90,14 +88,14 @@ def _contents(x: Any) -> Any:
     if isinstance(x, keras.Layer):
         return own_attributes(x)
     kind = x if isinstance(x, type) else type(x)
-    if not hasattr(x, "__dict__") or kind.__module__.partition(".")[0] in _LIBRARIES:
+    if not hasattr(x, "__dict__") or (is_library(kind.__module__) and kind.__module__ != "types"):
         return None
     return {key: value for key, value in vars(x).items() if not key.startswith("__")}
 
 
 def _reachable(name: str, x: Any, contents: dict | None) -> list[tuple[str, Any]]:
     if isinstance(x, types.FunctionType):
-        is_users = (x.__module__ or "").partition(".")[0] not in _LIBRARIES
+        is_users = not is_library(x.__module__)
         return list(_cells(x)) if is_users else []
     if isinstance(x, types.MethodType | types.BuiltinMethodType):
         return [(name, x.__self__)]

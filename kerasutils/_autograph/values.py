@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from kerasutils._control.coverage import caller_place
 from kerasutils._control.state import kind_of, may_be_equal, read_tensor
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.dtypes import dtype_of
 from kerasutils.backends import backend, owner_of
+from kerasutils.backends.frames import caller_place
 from kerasutils.backends.types import Tensor
 
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from kerasutils._control import effects
 from kerasutils._control.replay import floats
 from kerasutils._control.rows import Rows, count_of, zero_rows
+from kerasutils._trace import recording
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Program, Step, stack_for
 from kerasutils.backends.target import current_target
@@ -88,8 +88,9 @@ def run_in_chunks(
         def step(values: Flat) -> Flat:
             before = dict(zip(seeds, values, strict=False))
             chunk = dict(zip(rows, values[len(seeds) :], strict=True))
-            outcome = effects.record(lambda: list(work(chunk).values()), before)
-            return [*((before | outcome.effects)[seed] for seed in seeds), *outcome.result]
+            outcome = recording.record(lambda: list(work(chunk).values()), before)
+            start = Outcome([], before)
+            return [*(effect.after_step(outcome, start) for effect in before), *outcome.result]
 
         return step
 
@@ -110,11 +111,12 @@ def run_in_chunks(
         states, ys, _ = _forward(steps, plan.spans, states, xs, ys, keeps_seeds=False)
     else:
         states, ys = _replayed(programs, plan.spans, states, xs, ys)
-    effects.apply(Outcome([], dict(zip(seeds, states, strict=True))))
-    return {
-        key: backend.routing.take(sizes.reshape(y, [total * size, *sizes.of(y)[2:]]), plan.places)
-        for key, y in zip(like, ys, strict=True)
-    }
+    ys = [
+        backend.routing.take(sizes.reshape(y, [total * size, *sizes.of(y)[2:]]), plan.places)
+        for y in ys
+    ]
+    ys = recording.apply(Outcome(ys, dict(zip(seeds, states, strict=True))))
+    return dict(zip(like, ys, strict=True))
 
 
 def _over(span: tuple[Tensor, Tensor], step: Callable[[Tensor, Flat], Flat], carry: Flat) -> Flat:

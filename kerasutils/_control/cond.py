@@ -8,32 +8,35 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._control import coverage, effects
-from kerasutils._control.scope import RecordingScope
 from kerasutils._core.arguments import path_text, summarize
+from kerasutils._core.structures import Layout
+from kerasutils._trace import recording
+from kerasutils._trace.checks import Failure
+from kerasutils._trace.effect import Region
+from kerasutils._trace.listening import UNHEARD, Visit
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Conditional, Outcome, Tensor
 
 
-@dataclasses.dataclass(init=False)  # So that `masks_restored` finds what `function` closes over.
+@dataclasses.dataclass
 class Branch:
+    label: str  # What errors and listeners call it.
     function: Callable[[], Any]
-
-    def __init__(self, label: str, function: Callable[[], Any], is_users: bool = True) -> None:
-        """`label` is what errors call it. One that is not the user's leads to more conditionals."""
-        self.label, self.function = label, function
-        self._site = coverage.site_here(label) if coverage.watchers and is_users else None
+    visit: Visit = UNHEARD  # Left out for a branch that is ours, and not the user's.
+    choice: Any = None  # What listeners hear was chosen, when it runs on real values.
 
     def run(self, is_traced: bool = False) -> Any:
-        coverage.note(self._site, is_traced)
-        return self.function()
+        if not is_traced:
+            self.visit.chose(self.choice)
+        with self.visit.part(self.label, is_traced):
+            return self.function()
 
 
 def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -> Any:
     """Run the branch that `pred`, a rank-0 bool backend tensor, picks."""
     if (framework := backend_for(pred)) is not backend:
-        a, b = (functools.partial(_without_effects, branch) for branch in (true, false))
+        a, b = (functools.partial(_in_tf_data, branch) for branch in (true, false))
         return framework.control.cond(Conditional(pred, a, b, lambda *_: None, name)).result
     # Shape inference always traces both branches, so that the layers of both are built.
     if not in_shape_inference():
@@ -41,35 +44,37 @@ def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -
         if not backend.control.is_traced(pred):
             return with_variables_read(true.run() if pred else false.run())
 
-    layouts: list[Any] = []
+    layouts: list[Layout] = []
 
     def in_common_order(branch: Branch) -> Any:
         result = branch.run(is_traced=True)
-        if not keras.tree.is_nested(result):
-            return result
+        layouts.append(Layout(result))
         # The two branches' outputs and masks are paired by position.
-        layouts.append(keras.tree.map_structure(lambda _: 0, result))
-        return _in_order_of(layouts[0], result)
+        is_in_order = layouts[-1].paths == layouts[0].paths
+        return result if is_in_order else layouts[0].rearranged(result)
 
     def traced(branch: Branch) -> Callable[[], Outcome]:
-        return lambda: effects.record(lambda: in_common_order(branch))
+        return lambda: recording.record(lambda: in_common_order(branch))
 
     def check(true_result: Any, false_result: Any) -> None:
         results = {true.label or "one path": true_result, false.label or "the other": false_result}
         check_same_outputs(results, _are_alike)
 
     conditional = Conditional(pred, traced(true), traced(false), check, name)
-    return effects.apply(backend.control.cond(conditional))
+    result = recording.apply(backend.control.cond(conditional))
+    return layouts[0].rearranged(result)
 
 
-def _without_effects(branch: Branch) -> Outcome:
+def _in_tf_data(branch: Branch) -> Outcome:
     """Trace a branch in `tf.data`, which cannot reach the variables of another backend."""
-    with RecordingScope(holds_writes=True) as scope:
+    with recording.RecordingScope(region := Region(), holds_writes=True):
         result = branch.run(is_traced=True)
-    for variable in scope.written.values():
+    for effect in region.held:
+        if isinstance(effect, Failure):  # Its predicate was known, or it would have been asserted.
+            raise ValueError(effect.subject)
         raise ValueError(
-            f"{branch.label} writes to `{variable.path}`, which `tf.data` cannot do on this "
-            "backend. Put the conditional in a layer, and map `kerasutils.for_tf_data(layer)`."
+            f"{branch.label} {effect}, which `tf.data` cannot do on this backend. Put the "
+            "conditional in a layer, and map `kerasutils.for_tf_data(layer)`."
         )
     return Outcome(result, {})
 
@@ -89,18 +94,6 @@ def with_variables_read(result: Any) -> Any:
     elif any(owner_of(x).is_variable(x) for x in keras.tree.flatten(result)):
         return keras.tree.map_structure(with_variables_read, result)
     return result
-
-
-def _in_order_of(layout: Any, result: Any) -> Any:
-    """Lay `result` out as `layout`, if they differ only in the key order of an `OrderedDict`."""
-    order, leaves = list(_by_path(layout)), _by_path(result)
-    if order == list(leaves) or set(order) != set(leaves):
-        return result
-    return keras.tree.pack_sequence_as(layout, [leaves[path] for path in order])
-
-
-def _by_path(structure: Any) -> dict[tuple, Any]:
-    return {tuple(path): leaf for path, leaf in keras.tree.flatten_with_path(structure)}
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:
@@ -123,7 +116,7 @@ def check_same_outputs(results: dict[str, Any], are_alike: Callable[[Any, Any], 
             f"{b_text}. {fix}"
         ) from error
     pairs = zip(
-        keras.tree.flatten_with_path(a), keras.tree.flatten(_in_order_of(a, b)), strict=True
+        keras.tree.flatten_with_path(a), keras.tree.flatten(Layout(a).rearranged(b)), strict=True
     )
     differences = [
         f"output{path_text(path)} is {_shape_and_dtype(x)} from {a_name} and "

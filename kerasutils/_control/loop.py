@@ -4,46 +4,30 @@ With values at hand, each is a plain Python loop. While tracing, the body is tra
 what it writes, and again as the framework's loop, with those effects among what it carries.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from keras import ops
 
-from kerasutils._control import coverage, effects, replay
-from kerasutils._control.closures import masks_restored
+from kerasutils._control import replay
 from kerasutils._control.cond import Branch, run_time_cond
 from kerasutils._control.selectors import read_predicate
 from kerasutils._control.state import Form
 from kerasutils._core.arguments import summarize
+from kerasutils._trace import recording
+from kerasutils._trace.effect import Effect, only_shapes_matter, sketching
+from kerasutils._trace.listening import visit
+from kerasutils._trace.masks import Mask, masks_of, masks_restored
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import get_mask, in_shape_inference
 from kerasutils.backends.portable.loops import Flat, stack_for, zero_slice
-from kerasutils.backends.types import Effect, Outcome, Size, Tensor
+from kerasutils.backends.types import Outcome, Size, Tensor
 
 _STATE_RULE = (
     "A loop's state must keep its structure, shapes and dtypes from `init` on. Give `init` its "
     "final form, such as a buffer of zeros to write into, or cast in `body_fn`."
 )
 _OUTPUT_RULE = "Every step must give outputs of one structure, shape and dtype."
-
-# While this is set, only shapes and effects matter, so an inner loop runs its body just once.
-_is_sketching: ContextVar[bool] = ContextVar("is_sketching", default=False)
-
-
-@contextlib.contextmanager
-def sketching() -> Iterator[None]:
-    token = _is_sketching.set(True)
-    try:
-        yield
-    finally:
-        _is_sketching.reset(token)
-
-
-def only_shapes_matter() -> bool:
-    return in_shape_inference() or (backend.loops.is_tracing() and _is_sketching.get())
 
 
 class _Carrier:
@@ -55,18 +39,13 @@ class _Carrier:
         """`body(state, slices)` gives the next state, and then any further outputs."""
         self._form, self._state, self._body, self._user = form, state, body, user
         self.outputs: list[Any] = []  # The description of each further output, once planned.
-        masks = enumerate(map(get_mask, state))
-        self._first: dict[Effect, Tensor] = {
-            effects.Mask(position): ops.cast(mask, "bool")
-            for position, mask in masks
-            if mask is not None
-        }
+        self._first: dict[Effect, Tensor] = masks_of(state)
 
     def plan(self, slices: Flat) -> Flat:
         """Find the effects to carry, and give the first carry."""
         while True:
             found = self._sketch(slices)
-            effects.initialize_variables()
+            recording.initialize_variables()
             if self._form.adopt_dtypes():
                 self._state = self._form.tensors
                 continue
@@ -74,7 +53,7 @@ class _Carrier:
             start = Outcome(self._state, self._first)
             self._first |= dict(zip(new, start.carried(new, found), strict=True))
             # A mask that is new in the state may change what the body does.
-            if not any(isinstance(effect, effects.Mask) for effect in new):
+            if not any(isinstance(effect, Mask) for effect in new):
                 return [*self._state, *self._first.values()]
 
     def _sketch(self, slices: Flat) -> Outcome:
@@ -97,11 +76,11 @@ class _Carrier:
         count, end = len(self._state), len(self._state) + len(self._first)
         state, before = values[:count], dict(zip(self._first, values[count:end], strict=True))
         with masks_restored(self._user):
-            outcome = effects.record(lambda: self._body(state, values[end:]), before, state)
+            outcome = recording.record(lambda: self._body(state, values[end:]), before, state)
         carried = {
             effect: value
             for effect, value in outcome.effects.items()
-            if not isinstance(effect, effects.Mask) or effect.position < count
+            if not isinstance(effect, Mask) or effect.subject < count
         }
         return Outcome(outcome.result[:count], carried), outcome.result[count:], before
 
@@ -109,16 +88,22 @@ class _Carrier:
         outcome, outputs, before = self._run(values)
         if late := [effect for effect in outcome.effects if effect not in before]:
             raise ValueError(
-                f"The body of a loop did something new when it was traced again: {late[0]}. Its "
+                f"The body of a loop did something new when it was traced again: it {late[0]}. Its "
                 "Python runs only a few times, so it must do the same each time."
             )
         carried = [effect.after_step(outcome, Outcome(values, before)) for effect in before]
         return [*outcome.result, *carried, *outputs]
 
-    def finish(self, carry: Flat) -> Flat:
-        count = len(self._state)
-        values = dict(zip(self._first, carry[count:], strict=True))
-        return effects.apply(Outcome(carry[:count], values))
+    def endings(self, carry: Flat) -> Flat:
+        """Give a bool for each carried effect that may end the loop."""
+        pairs = zip(self._first, carry[len(self._state) :], strict=True)
+        return [x for effect, value in pairs if (x := effect.ends_loop(value)) is not None]
+
+    def finish(self, results: Flat) -> Flat:
+        """Apply the effects in the last carry. Give its state, then any stacks that follow it."""
+        count, end = len(self._state), len(self._state) + len(self._first)
+        values = dict(zip(self._first, results[count:end], strict=True))
+        return recording.apply(Outcome(results[:count] + results[end:], values))
 
 
 def run_while(
@@ -129,13 +114,15 @@ def run_while(
     label: str = "`body_fn`",
 ) -> Any:
     form = Form(init, "state", _STATE_RULE)
-    site = coverage.site_here(label) if coverage.watchers else None
+    heard, is_traced = visit("loop"), False
 
     def goes_on(state: Flat) -> bool | Tensor:
-        return read_predicate(cond_fn(form.layout.pack(state)), "cond_fn(state)")
+        with heard.part(""):
+            return read_predicate(cond_fn(form.layout.pack(state)), "cond_fn(state)")
 
     def advance(state: Flat) -> Flat:
-        return form.matched(body_fn(form.layout.pack(state)), adapt=True)
+        with heard.part(label, is_traced):
+            return form.matched(body_fn(form.layout.pack(state)), adapt=True)
 
     state, steps = form.tensors, 0
     if only_shapes_matter():
@@ -145,20 +132,19 @@ def run_while(
     while not (type(most) is int and steps >= most):
         go = goes_on(state)
         if is_tracing or (not isinstance(go, bool) and backend.control.is_traced(go)):
-            coverage.note(site, is_traced=True)
-            left = None if most is None else most - steps
+            is_traced, left = True, None if most is None else most - steps
             return form.layout.pack(_traced_while(form, state, go, goes_on, advance, left, body_fn))
         if not go:
             break
         state, steps = advance(state), steps + 1
         form.adopt_dtypes()
-    coverage.note_steps(site, steps)
+    heard.chose(steps)
     return form.layout.pack(state)
 
 
 def _once(function: Callable[[], Flat], form: Form) -> Flat:
     """Run a body once, as if in a loop, where only shapes and effects matter."""
-    results = effects.apply(effects.record(function))
+    results = recording.apply(recording.record(function))
     form.adopt_dtypes()
     return results
 
@@ -186,16 +172,18 @@ def _traced_while(
             return ops.convert_to_tensor(goes_on(state), "bool")
 
         if cond_writes and limit is not None:  # A plain loop does not test after its last step.
-            stop = Branch("`max_steps`", lambda: is_allowed, is_users=False)
-            go = run_time_cond(is_allowed, Branch("`cond_fn`", test, is_users=False), stop, None)
+            stop = Branch("`max_steps`", lambda: is_allowed)
+            go = run_time_cond(is_allowed, Branch("`cond_fn`", test), stop, None)
         else:
-            outcome = effects.record(test, carried={})
-            cond_writes, go = bool(outcome.effects), effects.apply(outcome)
+            outcome = recording.record(test, carried={})
+            cond_writes, go = bool(outcome.effects), recording.apply(outcome)
         return [*state, go if limit is None else ops.logical_and(go, is_allowed)]
 
     def step(values: Flat) -> Flat:
         _, steps, *carry = values
         *carry, go = carrier.step([*carry, steps])
+        for has_ended in carrier.endings(carry):
+            go = ops.logical_and(go, ops.logical_not(has_ended))
         return [go, steps + 1, *carry]
 
     carrier, zero = _Carrier(form, state, body, body_fn), ops.zeros((), "int32")
@@ -232,8 +220,8 @@ def _unrolled_while(
             state = advance(values[1:])
             return [ops.convert_to_tensor(bool(left) and goes_on(state), "bool"), *state]
 
-        stay = Branch("`init`", lambda values=values: values, is_users=False)  # type: ignore[misc]
-        values = run_time_cond(values[0], Branch("`body_fn`", step, is_users=False), stay, None)
+        stay = Branch("`init`", lambda values=values: values)  # type: ignore[misc]
+        values = run_time_cond(values[0], Branch("`body_fn`", step), stay, None)
     return values[1:]
 
 
@@ -242,10 +230,11 @@ def run_scan(
 ) -> tuple[Any, Form, Flat]:
     """Scan along axis 0 of `xs`. Give the last state, the form of one output, and the stacks."""
     form, outputs = Form(init, "state", _STATE_RULE), list[Form]()
-    count = len(form.tensors)
+    count, heard, label = len(form.tensors), visit("loop"), ""
 
     def body(state: Flat, slices: Flat) -> Flat:
-        result = body_fn(form.layout.pack(state), slices)
+        with heard.part(label, is_traced=not is_plain):
+            result = body_fn(form.layout.pack(state), slices)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"`body_fn` must return a pair, `(state, y)`. Received: {summarize(result)}. Write "
@@ -260,10 +249,12 @@ def run_scan(
     is_fixed = type(length) is int
     is_plain = is_fixed and not (backend.loops.is_tracing() and backend.loops.has_loops())
     if only_shapes_matter() or (is_fixed and not length):
-        outcome = effects.record(lambda: body(form.tensors, list(map(zero_slice, xs))), carried={})
+        outcome = recording.record(
+            lambda: body(form.tensors, list(map(zero_slice, xs))), carried={}
+        )
         # With no step to take, the body ran only to show the shapes of its outputs.
-        state = effects.apply(outcome)[:count] if only_shapes_matter() else form.tensors
-        effects.initialize_variables()
+        state = recording.apply(outcome)[:count] if only_shapes_matter() else form.tensors
+        recording.initialize_variables()
         stacks = [stack_for(y, length) for y in outcome.result[count:]]
     elif is_plain:
         state, rows = form.tensors, []
@@ -274,11 +265,14 @@ def run_scan(
             rows.append(results[count:])
         stacks = [backend.loops.stack(list(column)) for column in zip(*rows, strict=True)]
     else:
-        state, stacks = _traced_scan(_Carrier(form, form.tensors, body, body_fn), xs, length)
+        results = _traced_scan(_Carrier(form, form.tensors, body, body_fn), xs, length)
+        state, stacks = results[:count], results[count:]
+    if is_plain:
+        heard.chose(length)
     return form.layout.pack(state), outputs[0], stacks
 
 
-def _traced_scan(carrier: _Carrier, xs: Flat, length: Size) -> tuple[Flat, Flat]:
+def _traced_scan(carrier: _Carrier, xs: Flat, length: Size) -> Flat:
     if not backend.loops.has_loops():
         raise ValueError(
             "Here `smart_scan` must be unrolled, so its length must be fixed. "
@@ -292,4 +286,4 @@ def _traced_scan(carrier: _Carrier, xs: Flat, length: Size) -> tuple[Flat, Flat]
         results = backend.loops.scan(step, carry, xs, length, carrier.outputs)
     else:
         results = replay.replayed_scan(program, carry, xs, length)
-    return carrier.finish(results[: len(carry)]), results[len(carry) :]
+    return carrier.finish(results)

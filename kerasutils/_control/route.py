@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerasutils._control import chunks, effects
+from kerasutils._control import chunks
 from kerasutils._control.cond import Branch, run_time_cond
-from kerasutils._control.loop import only_shapes_matter
 from kerasutils._control.rows import (
     Key,
     RowBranch,
@@ -20,11 +19,14 @@ from kerasutils._control.rows import (
     unpack,
     zero_rows,
 )
-from kerasutils._control.state import Layout
 from kerasutils._control.unused import with_gradients
 from kerasutils._core.arguments import path_text, summarize, to_numpy
 from kerasutils._core.masks import all_true, spread, with_trailing_axes
 from kerasutils._core.sizes import product
+from kerasutils._core.structures import Layout
+from kerasutils._trace import recording
+from kerasutils._trace.effect import only_shapes_matter
+from kerasutils._trace.listening import UNHEARD, visit
 from kerasutils.backends import backend
 from kerasutils.backends.types import Description, Size, Tensor
 
@@ -55,8 +57,16 @@ def route_leading_axes(
                 f"`inputs{path_text(key.path)}`. Close over a tensor that all rows share."
             )
         rows[key] = sizes.reshape(x, [count, *own[len(leading) :]])
-    branches = [RowBranch(label, function, layout) for label, function in functions.items()]
-    layout, rows = _route(sizes.reshape(index, [count]), branches, rows)
+    heard = visit("route")
+    branches = [RowBranch(label, function, layout, heard) for label, function in functions.items()]
+    index = sizes.reshape(index, [count])
+    if heard is not UNHEARD and not (
+        backend.loops.is_tracing() or backend.control.is_traced(index)
+    ):
+        heard.chose(
+            tuple(np.bincount(to_numpy(index), minlength=len(branches)).tolist())[: len(branches)]
+        )
+    layout, rows = _route(index, branches, rows)
     return pack(
         layout, {key: sizes.reshape(y, [*leading, *sizes.of(y)[1:]]) for key, y in rows.items()}
     )
@@ -152,8 +162,8 @@ def _unless_idle(count: Tensor, work: Any, idle: Rows) -> Rows:
     def flat(rows: Rows) -> list[Tensor]:
         return [rows[key] for key in idle]
 
-    true = Branch("the branch", lambda: flat(work()), is_users=False)
-    false = Branch("no rows", lambda: flat(idle), is_users=False)
+    true = Branch("the branch", lambda: flat(work()))
+    false = Branch("no rows", lambda: flat(idle))
     return dict(zip(idle, run_time_cond(count > 0, true, false, None), strict=True))
 
 
@@ -202,7 +212,7 @@ def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> R
                 _with_masks(branches[0](dict(zip(rows, values, strict=True))), form).values()
             )
 
-        return effects.record(run, carried={}).result
+        return recording.record(run, carried={}).result
 
     like = dict(
         zip(form, backend.loops.dry_run(first_outputs, list(example.values())), strict=True)

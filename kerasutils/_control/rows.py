@@ -1,24 +1,20 @@
 """A branch that is given some rows of a batch, and the rules that it must keep."""
 
-import inspect
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
-from kerasutils._control import coverage, effects
-from kerasutils._control.loop import sketching
-from kerasutils._control.scope import RecordingScope
-from kerasutils._control.state import Layout, by_path, may_be_equal, read_tensor
+from kerasutils._control.state import may_be_equal, read_tensor
 from kerasutils._core.arguments import path_text, summarize
+from kerasutils._core.structures import Layout, by_path
+from kerasutils._trace import recording
+from kerasutils._trace.effect import Region, sketching
+from kerasutils._trace.listening import Visit
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import (
-    get_mask,
-    in_shape_inference,
-    is_seed_state,
-    set_mask,
-)
+from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Description, Effect, Size, Tensor
 
@@ -57,65 +53,35 @@ def zero_rows(rows: Rows, count: Size) -> Rows:
     return {key: sizes.zeros([count, *sizes.of(x)[1:]], x) for key, x in rows.items()}
 
 
-class _RowScope(RecordingScope):
-    """Refuses each effect whose result would depend on which rows share a batch.
-
-    A compiled branch is given its rows in pieces of one size, with some of them repeated. So that
-    every backend does the same, an eager call is refused too.
-    """
-
-    def __init__(self, label: str, may_not_run: bool) -> None:
-        super().__init__()
-        self.collect_losses, self._label = True, label
-        self.may_not_run = may_not_run or getattr(self._outer, "may_not_run", False)
-        self.read: dict[int, keras.Variable] = {}
-
-    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
-        if not (is_seed_state(update[0]) or in_shape_inference()):
-            raise self._refusal(f"writes to the variable `{update[0].path}`")
-        super().add_update(update)
-
-    def add_loss(self, loss: Tensor) -> None:
-        if in_shape_inference():  # Keras throws its effects away, and hides errors in a warning.
-            return
-        frame: Any = inspect.currentframe()
-        layer = frame.f_back.f_locals["self"]
-        raise self._refusal(f"adds a loss, with `add_loss` of the layer `{layer.name}`")
-
-    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
-        if variable.overwrite_with_gradient:
-            raise self._refusal(f"uses `{variable.path}`, a float8 scale that training overwrites")
-        self.read[id(variable)] = variable
-        return super().get_current_value(variable)
-
-    def _refusal(self, deed: str) -> ValueError:
-        return ValueError(
-            f"{self._label} {deed}. A routed branch must treat its rows independently, so it may "
-            "draw random numbers but have no other effect. Move that step before or after the "
-            "routing, and use `LayerNormalization` in place of `BatchNormalization`."
-        )
-
-
 class RowBranch:
     """A user's function, from rows to rows. Each run notes the form of its result."""
 
-    def __init__(self, label: str, function: Callable[[Any], Any] | None, inputs: Layout) -> None:
+    def __init__(
+        self, label: str, function: Callable[[Any], Any] | None, inputs: Layout, visit: Visit
+    ) -> None:
         self.label, self.function, self._inputs = label, function, inputs
         self.layout = inputs
         self.form: dict[Key, Description] = {}  # Of one row.
         self.weights: list[keras.Variable] = []  # The trainable ones that it has read.
-        self._site = coverage.site_here(label) if coverage.watchers and function else None
+        self._visit = visit
 
     def __call__(self, rows: Rows, is_real: bool = False) -> Rows:
         """`is_real` says that these are values that chose this branch, and no stand-ins."""
         if (function := self.function) is not None:
-            if is_real or backend.loops.is_tracing():
-                coverage.note(self._site, is_traced=not is_real)
-            scope, count = _RowScope(self.label, not is_real), count_of(rows)
-            inputs = pack(self._inputs, rows)
-            result = effects.apply(effects.record(lambda: function(inputs), scope=scope))
-            self.weights = [v for v in scope.read.values() if v.trainable and "float" in v.dtype]
-            self.layout, rows = Layout(result), unpack(result, "the result")
+            region, count = Region(not is_real, routed_as=self.label), count_of(rows)
+            inputs, is_traced = pack(self._inputs, rows), backend.loops.is_tracing()
+
+            def run() -> Any:
+                with self._visit.part(self.label, is_traced=not is_real):
+                    result = function(inputs)
+                self.layout = Layout(result)
+                return result
+
+            with contextlib.nullcontext() if is_real or is_traced else sketching():
+                outcome = recording.record(run, region=region)
+            result = recording.apply(outcome)
+            self.weights = [v for v in region.read.values() if v.trainable and "float" in v.dtype]
+            rows = unpack(result, "the result")
             self._check(rows, count)
         self.form = {key: _one_row(x) for key, x in rows.items()}
         return rows
@@ -128,11 +94,11 @@ class RowBranch:
             def run() -> None:
                 self(dict(zip(rows, values, strict=True)))
 
-            found.extend(effects.record(run, carried={}).effects)
+            found.extend(recording.record(run, carried={}).effects)
 
         with sketching():
             backend.loops.sketch(look, list(rows.values()))
-        effects.initialize_variables()
+        recording.initialize_variables()
         return found
 
     def _check(self, results: Rows, count: Size) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from kerasutils._control.state import read_tensor
 from kerasutils._core.arguments import summarize
 from kerasutils._core.dtypes import dtype_of
+from kerasutils._trace.checks import has_failed
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Description, Tensor, Unknown
@@ -79,24 +80,29 @@ def check_row_index(index: Any) -> None:
         )
 
 
-def read_row_index(index: Any, branches: int) -> Tensor:
-    """Give an index for each row as int32, in range."""
+def read_row_index(index: Any, branches: int) -> tuple[Tensor, Tensor | None]:
+    """Give an index for each row as int32, in range, and whether it has failed to be so."""
     if isinstance(index, list | tuple | int):
         index = np.array(index, "int32" if index in ([], ()) else None)
     check_row_index(index)
     known = owner_of(index).value_of(index)
     if not isinstance(known, Unknown) and not in_shape_inference():
         for value in known[(known < 0) | (known >= branches)][:1]:
-            raise out_of_range(f"`index` holds {int(value)}", branches)
+            raise ValueError(out_of_range(f"`index` holds {int(value)}, which is", branches))
     index = read_tensor(index, "index")
+    is_sure = not isinstance(known, Unknown) or (dtype_of(index) == "bool" and branches > 1)
     if not dtype_of(index).endswith(("32", "64")):
         index = keras.ops.cast(index, "int32")
-    # Clamped before the cast, which would wrap a large int64 around.
-    return keras.ops.cast(keras.ops.minimum(keras.ops.maximum(index, 0), branches - 1), "int32")
+    if is_sure:
+        return keras.ops.cast(index, "int32"), None
+    is_wrong = (index < 0) | (index >= branches)
+    failed = has_failed(is_wrong, out_of_range("`index` holds a number that is", branches))
+    # Replaced before the cast, which would wrap a large int64 around.
+    return keras.ops.cast(backend.control.select(is_wrong, 0 * index, index), "int32"), failed
 
 
-def out_of_range(subject: str, branches: int) -> ValueError:
-    return ValueError(
-        f"{subject}, which is out of range for {branches} branches. It must be from 0 to "
-        f"{branches - 1}."
+def out_of_range(subject: str, branches: int) -> str:
+    return (
+        f"{subject} out of range for {branches} branches. It must be from 0 to {branches - 1}. To "
+        "take the nearest branch instead, pass it through `keras.ops.clip`."
     )

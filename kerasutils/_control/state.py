@@ -1,6 +1,5 @@
 """The nested state of a loop: reading it, and holding each step to its form."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,6 +8,7 @@ from keras import ops
 
 from kerasutils._core.arguments import as_tensor, path_text, summarize
 from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.structures import Layout, by_path
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
@@ -31,23 +31,6 @@ def read_tensor(leaf: Any, name: str) -> Tensor:
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype == np.float64:
         leaf = leaf.astype(keras.config.floatx())  # As a layer reads NumPy's default floats.
     return as_tensor(leaf, name)
-
-
-class Layout:
-    """Where the tensors of a nested structure are. None stays None."""
-
-    def __init__(self, structure: Any) -> None:
-        self._skeleton = keras.tree.map_structure(lambda x: None if x is None else 0, structure)
-        self.paths = list(by_path(structure))
-
-    def pack(self, tensors: Sequence[Tensor]) -> Any:
-        remaining = iter(tensors)
-        leaves = [x if x is None else next(remaining) for x in keras.tree.flatten(self._skeleton)]
-        return keras.tree.pack_sequence_as(self._skeleton, leaves)
-
-
-def by_path(structure: Any) -> dict[tuple, Any]:
-    return {tuple(p): x for p, x in keras.tree.flatten_with_path(structure) if x is not None}
 
 
 class Form:

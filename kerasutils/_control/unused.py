@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._control.scope import exact_value
 from kerasutils._core.masks import keep_mask
+from kerasutils._trace.writes import exact_value
 from kerasutils.backends import owner_of
 from kerasutils.backends.types import Tensor
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 if TYPE_CHECKING:
+    from kerasutils.backends.portable.checks import Checks
     from kerasutils.backends.portable.control import Control
     from kerasutils.backends.portable.export import Export
     from kerasutils.backends.portable.harness import Harness
@@ -49,6 +50,7 @@ class Backend:
     runtime: "Runtime" = _part()
     sizes: "Sizes" = _part()
     control: "Control" = _part()
+    checks: "Checks" = _part()
     loops: "Loops" = _part()
     routing: "Routing" = _part()
     export: "Export" = _part()

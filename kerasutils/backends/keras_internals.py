@@ -33,14 +33,17 @@ __all__ = [
     "counted_as_int",
     "current_scope",
     "flatten_layers",
+    "forget_loss",
     "get_mask",
     "global_state_restored",
     "in_shape_inference",
     "inference_run",
     "is_seed_state",
+    "knows_loss",
     "no_autocast",
     "no_nodes_left",
     "no_scope",
+    "outermost_call",
     "own_attributes",
     "set_mask",
     "stored_value",
@@ -89,6 +92,20 @@ def call_context_restored(**values: Any) -> Iterator[None]:
     finally:
         inherited.clear()
         inherited.update(saved)
+
+
+def outermost_call() -> object:
+    """Give an object that stands for the outermost call of a layer that is running, or None."""
+    return get_global_attribute("current_call_ctx")
+
+
+def knows_loss(layer: keras.Layer, loss: Any) -> bool:
+    """Whether `layer` would count `loss` among its own in a `StatelessScope`."""
+    return id(loss) in layer._loss_ids
+
+
+def forget_loss(layer: keras.Layer, loss: Any) -> None:
+    layer._loss_ids.discard(id(loss))
 
 
 @contextlib.contextmanager

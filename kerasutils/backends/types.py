@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
 
 Tensor: TypeAlias = Any
 Size: TypeAlias = Any  # An int, a scalar tensor, or an export's symbol.
+Effect: TypeAlias = Any  # A `_trace.effect.Effect`. A backend only passes it on.
 Shape: TypeAlias = tuple[int | None, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,19 +34,6 @@ class Unknown(NamedTuple):
     @classmethod
     def variable(cls, name: str | None) -> "Unknown":
         return cls(f"it reads the variable `{name}`" if name else "it reads a variable")
-
-
-class Effect(Protocol):
-    """Something that traced code does besides returning, carried out of it as one tensor."""
-
-    def neutral(self, outcome: "Outcome", other: "Outcome") -> Tensor:
-        """Give the tensor that says "this did not happen" for `outcome`, when `other` has it."""
-
-    def after_step(self, outcome: "Outcome", before: "Outcome") -> Tensor:
-        """Give the tensor that a loop carries on, from a step's outcome and its start."""
-
-    def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
-        """Make the effect happen, outside the traced code that gave the flat `outputs`."""
 
 
 class Outcome(NamedTuple):

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import keras
 
-from kerasutils._control import coverage
 from kerasutils._core.arguments import as_non_negative, summarize
 from kerasutils._core.recurrent import without_cudnn
+from kerasutils._probing import coverage
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import tolerance_for
 from kerasutils._probing.declared import declared_inputs, output_names
 from kerasutils.backends import backend
 from kerasutils.backends.extras import require
 from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import ExportJob, Writer
 from kerasutils.export._errors import conversion_failure
 from kerasutils.export._files import check_replaceable, put_in_place
@@ -34,7 +35,7 @@ class _Draft(NamedTuple):
     job: ExportJob
     writer: Writer
     verdict: Verdict
-    branches: list[coverage.Site]
+    branches: list[coverage.Way]
 
 
 def export_model(
@@ -134,7 +135,7 @@ def _best_draft(
             path = Path(tempfile.mkdtemp(dir=folder), f"model{format.suffix}")
             job = ExportJob(live.model, path, batch.inputs, batch.pack, names)
             try:
-                with coverage.watching() as seen, targeting(is_export=True):
+                with coverage.watching(Purpose.EXPORT) as seen, targeting(is_export=True):
                     writer.write(job)
                 prober.add_variations(seen.traced)
                 if format.keeps_state:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._control import coverage
 from kerasutils._core.arguments import to_numpy
+from kerasutils._probing import coverage
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends import backend
@@ -19,7 +19,7 @@ State = dict[int, tuple[keras.Variable, Tensor]]  # The written variables by id,
 
 class Answer(NamedTuple):
     outputs: list[np.ndarray]
-    branches: set[coverage.Site]
+    branches: set[coverage.Way]
     state: State
 
 
@@ -40,10 +40,10 @@ class LiveModel:
         try:
             with keras.StatelessScope():
                 outputs = self._call(example)
-        except ValueError as error:
-            if "stateless scope" not in str(error):
+        except ValueError:
+            if model.built:
                 raise
-            outputs = self._call(example)  # `build` makes a variable from a value.
+            outputs = self._call(example)  # `build` may make a variable from a value.
         self.output_paths = [p for p, y in keras.tree.flatten_with_path(outputs) if y is not None]
         self._at_new_sizes: Callable[[Any], Any] = backend.export.for_many_sizes(model)
 

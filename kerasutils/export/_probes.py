@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerasutils._control.coverage import Site, is_covered
 from kerasutils._probing.batches import Axis, Batch
+from kerasutils._probing.coverage import Way, is_covered
 from kerasutils.export._live import Answer, LiveModel, State
 
 
@@ -68,7 +68,7 @@ class Prober:
             for size in self._far_sizes(axis):
                 self._add({axis: size})
 
-    def add_variations(self, wanted: Iterable[Site]) -> None:
+    def add_variations(self, wanted: Iterable[Way]) -> None:
         """Change the example's values, and keep each change that takes a new path."""
         by_size = sorted(self.probes, key=lambda probe: sum(x.size for x in probe.batch.arrays))
         for probe in (by_size[0], by_size[-1]):  # A quick answer may not tell of every branch.
@@ -104,7 +104,7 @@ class Prober:
                 self.probes[position], state = probe._replace(answer=answer), answer.state
 
     @property
-    def branches(self) -> set[Site]:
+    def branches(self) -> set[Way]:
         return set().union(*(probe.answer.branches for probe in self.probes))
 
     def at(self, sizes: dict[Axis, int]) -> Probe | None:

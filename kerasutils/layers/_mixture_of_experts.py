@@ -5,11 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._control.losses import can_count_a_loss
 from kerasutils._control.route import route_leading_axes
 from kerasutils._core.arguments import as_int, as_non_negative, as_tensor, summarize
 from kerasutils._core.masks import keep_mask, spread, with_trailing_axes
 from kerasutils._core.sizes import product
+from kerasutils._trace.losses import can_count_a_loss
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.types import Tensor
@@ -130,7 +130,7 @@ class MixtureOfExperts(Wrapper):
             probabilities = ops.where(is_real, probabilities, 0)
         counts = ops.sum(self._one_hot(numbers), (0, 1))
         total = ops.maximum(ops.sum(counts), 1)
-        # A decoding loop has no use for the loss, and could not count it.
+        # Inside another routed branch a loss is refused, and inference has no use for one.
         is_inference = training is None or training is False
         if self.balance_weight and (can_count_a_loss() or not is_inference):
             mean_probabilities = ops.sum(probabilities, 0) * self.top_k / total

@@ -3,7 +3,6 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._control import coverage
 from kerasutils._core.arguments import as_int
 from kerasutils.layers._shared.calling import call_in_phase, on_default_device
 from kerasutils.layers._shared.inference import common_spec, infer
@@ -37,11 +36,11 @@ class WarmupGate(Wrapper):
     """
 
     _layer_arguments = ("layer",)
+    _decides_by_state = True  # So an export does not ask for inputs that take the other branch.
 
     def __init__(self, layer: keras.Layer, steps: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.layer = check_layer_argument(layer, "layer")
-        coverage.places[self] = None  # No input can take an export down the other branch.
         self.steps = as_int(steps, "steps", minimum=0)
         if self.steps > _MAX_STEP:
             raise ValueError(f"`steps` must be at most {_MAX_STEP:,}. Received: {steps}.")

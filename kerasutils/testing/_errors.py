@@ -2,19 +2,13 @@
 
 import linecache
 import re
-import sys
 import traceback
-from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from kerasutils.backends.frames import is_library, module_of
 from kerasutils.testing._report import plain
 
-_LIBRARIES = {
-    *("absl", "h5py", "jax", "jax2onnx", "jaxlib", "keras", "kerasutils", "ml_dtypes", "numpy"),
-    *("onnx", "onnxruntime", "optree", "tensorflow", "tf2onnx", "torch"),
-    *sys.stdlib_module_names,
-}
 _BOILERPLATE = (
     r"\s*(Exception encountered when|File \"|Detected at node|Graph execution error|\^+$)"
 )
@@ -58,18 +52,9 @@ def reason_of(error: BaseException) -> str:
     return f"{type(inner).__name__}: {words}"
 
 
-def _is_library(frame: FrameType) -> bool:
-    if name := frame.f_globals.get("__name__"):
-        return name.partition(".")[0] in _LIBRARIES
-    # The frames that JAX makes up have no module, only a file.
-    folders = (getattr(sys.modules.get(name), "__path__", ()) for name in _LIBRARIES)
-    file = Path(frame.f_code.co_filename)
-    return any(file.is_relative_to(folder) for each in folders for folder in each)
-
-
 def _own_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     frames = traceback.walk_tb(error.__traceback__)
-    return [(frame, line) for frame, line in frames if not _is_library(frame)]
+    return [(frame, line) for frame, line in frames if not is_library(module_of(frame))]
 
 
 def user_frames(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -1,7 +1,6 @@
 """Making tensors."""
 
 import contextlib
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from keras import ops
 from kerasutils._core.arguments import as_int, as_tensor, summarize
 from kerasutils._core.sizes import read_size
 from kerasutils.backends import backend, owner_of
+from kerasutils.backends.frames import layer_methods
 from kerasutils.backends.keras_internals import (
     current_scope,
     forget_global_seed_generator,
@@ -299,16 +299,7 @@ def _variable(make: Callable, sizes: tuple, dtype: str, device: str | None) -> k
 
 def _is_building() -> bool:
     """Whether the innermost layer is in `build`. Keras runs that and `call` in the same scopes."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        code = frame.f_code
-        name = code.co_name.removeprefix("tf__")  # AutoGraph renames what it rewrites.
-        if name in ("build", "call", "__call__") and code.co_argcount:
-            owner = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(owner, keras.Layer):
-                return name == "build"
-        frame = frame.f_back
-    return False
+    return next((method for _, method in layer_methods()), None) == "build"
 
 
 def _read_sizes(sizes: tuple, keyword: Any) -> tuple:

@@ -1,5 +1,6 @@
 """Conditionals, loops, routing, constants, symbolic checks, specs, shapes and devices."""
 
+from kerasutils.utils.checks import error_if
 from kerasutils.utils.conditionals import in_train_phase, smart_case, smart_cond, smart_switch
 from kerasutils.utils.constants import constant_value, explain_constant
 from kerasutils.utils.control_flow import autograph
@@ -27,6 +28,7 @@ __all__ = [
     "default_device",
     "device_of",
     "dim_size",
+    "error_if",
     "explain_constant",
     "for_tf_data",
     "get_tensor_spec",

@@ -7,11 +7,14 @@ import keras
 from keras import ops
 
 from kerasutils._control.cond import Branch, plain_types, run_time_cond, with_variables_read
-from kerasutils._control.coverage import watchers
 from kerasutils._control.selectors import out_of_range, read_predicate, read_selector
 from kerasutils._core.arguments import as_list, summarize
+from kerasutils._core.structures import map_flat
+from kerasutils._trace.checks import has_failed, spoiled
+from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend, backend_for
 from kerasutils.backends.marks import plain_python
+from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Tensor
 
 __all__ = ["in_train_phase", "smart_case", "smart_cond", "smart_switch"]
@@ -37,12 +40,11 @@ def smart_cond(
     'inference'
 
     A predicate that is known now calls one branch and returns its result. Any other becomes the
-    framework's own conditional. Either way, `assign`, random draws and masks inside a branch
-    behave as under a plain `if`. With a tensor predicate, a variable that a branch returns is read
-    as the branch ends.
+    framework's own conditional. Either way, `assign`, `add_loss`, random draws, masks and
+    `error_if` inside a branch behave as under a plain `if`. With a tensor predicate, a variable
+    that a branch returns is read as the branch ends.
 
-    Branches that are chosen at run time must agree in structure, shape and dtype, and must not
-    call `add_loss`; `layers.Cond` counts such losses.
+    Branches that are chosen at run time must agree in structure, shape and dtype.
 
     Args:
         pred: A bool, an int (true unless zero), None (false), or a one-element bool or integer
@@ -54,7 +56,7 @@ def smart_cond(
     Returns:
         What the chosen branch returns.
     """
-    if callable(true_fn) and callable(false_fn) and not watchers:
+    if callable(true_fn) and callable(false_fn) and not current_trace().listeners:
         if pred is True:
             return true_fn()
         if pred is False or pred is None:
@@ -63,7 +65,9 @@ def smart_cond(
         if truth is not None:
             result = true_fn() if truth else false_fn()
             return result if type(result) in plain_types else with_variables_read(result)
-    return _cond(pred, "pred", _branch("true_fn", true_fn), _branch("false_fn", false_fn), name)
+    heard = visit("cond")
+    true = _branch("true_fn", true_fn, heard, True)
+    return _cond(pred, "pred", true, _branch("false_fn", false_fn, heard, False), name)
 
 
 @plain_python
@@ -86,16 +90,17 @@ def smart_case(
     Returns:
         What the chosen function returns.
     """
-    cases, pairs = [], as_list(pred_fn_pairs, "pred_fn_pairs")
+    cases, pairs, heard = [], as_list(pred_fn_pairs, "pred_fn_pairs"), visit("cond")
     for position, pair in enumerate(pairs):
         label = f"pred_fn_pairs[{position}]"
         if not isinstance(pair, Sequence) or len(pair) != 2:
             raise TypeError(
                 f"`{label}` must be a pair, `(predicate, function)`. Received: {summarize(pair)}."
             )
-        cases.append((read_predicate(pair[0], f"{label}[0]"), _branch(f"{label}[1]", pair[1])))
+        pred = read_predicate(pair[0], f"{label}[0]")
+        cases.append((pred, _branch(f"{label}[1]", pair[1], heard, position)))
 
-    last = _branch("default", default)
+    last = _branch("default", default, heard, len(pairs))
     undecided = []
     for pred, branch in cases:
         if pred is True:
@@ -115,8 +120,7 @@ def smart_switch(
     >>> ku.smart_switch(1, [lambda: "low", lambda: "high"])
     'high'
 
-    An index out of range raises if it is known now, as an eager tensor's is. One that is known
-    only at run time is clamped. Clip it yourself to get one behaviour everywhere.
+    An index out of range fails as `error_if` does.
 
     Args:
         index: An int, or a one-element integer array, tensor or variable.
@@ -127,16 +131,21 @@ def smart_switch(
         What the chosen function returns.
     """
     functions = as_list(branches, "branches", may_be_empty=False)
-    options = [_branch(f"branches[{i}]", function) for i, function in enumerate(functions)]
+    heard = visit("cond")
+    options = [_branch(f"branches[{i}]", each, heard, i) for i, each in enumerate(functions)]
     selector, index = index, read_selector(index, "index")
     if isinstance(index, int):
         if not 0 <= index < len(options):
-            raise out_of_range(f"`index` is {index}", len(options))
+            raise ValueError(out_of_range(f"`index` is {index}, which is", len(options)))
         return _run_chosen(options[index], [selector])
     if not keras.backend.standardize_dtype(index.dtype).endswith(("32", "64")):
         index = backend_for(index).control.cast(index, "int32")
+    failed = has_failed(
+        (index < 0) | (index >= len(options)), out_of_range("`index` is", len(options))
+    )
+    (index,) = spoiled([index], failed)  # So that no branch runs before the check has.
     cases = [(index <= position, branch) for position, branch in enumerate(options[:-1])]
-    return _bisect(cases, options[-1], name).run()
+    return map_flat(lambda leaves: spoiled(leaves, failed), _bisect(cases, options[-1], name).run())
 
 
 @plain_python
@@ -154,8 +163,9 @@ def in_train_phase(x: Any, alt: Any, training: Any = None) -> Any:
     Returns:
         The chosen value.
     """
-    true = Branch("`x`", x if callable(x) else lambda: x)
-    false = Branch("`alt`", alt if callable(alt) else lambda: alt)
+    heard = visit("cond")
+    true = Branch("`x`", x if callable(x) else lambda: x, heard, True)
+    false = Branch("`alt`", alt if callable(alt) else lambda: alt, heard, False)
     return _cond(training, "training", true, false, None)
 
 
@@ -190,13 +200,13 @@ def _bisect(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | None) 
     middle = len(cases) // 2
     pred, branch = cases[middle]
     low, high = _bisect(cases[:middle], branch, name), _bisect(cases[middle + 1 :], last, name)
-    return Branch(low.label, lambda: run_time_cond(pred, low, high, name), is_users=False)
+    return Branch(low.label, lambda: run_time_cond(pred, low, high, name))
 
 
-def _branch(name: str, function: Any) -> Branch:
+def _branch(name: str, function: Any, heard: Visit, choice: int) -> Branch:
     if not callable(function):
         raise TypeError(
             f"`{name}` must be a function of no arguments. Received: {summarize(function)}. Write "
             "`lambda: value`, so that only the chosen branch is computed."
         )
-    return Branch(f"`{name}`", function)
+    return Branch(f"`{name}`", function, heard, choice)

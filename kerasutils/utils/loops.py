@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kerasutils._control.loop import run_scan, run_while
-from kerasutils._control.state import Layout, by_path, read_tensor
+from kerasutils._control.state import read_tensor
 from kerasutils._core.arguments import as_axis, as_int, path_text, summarize
 from kerasutils._core.sizes import read_size, sizes_of
+from kerasutils._core.structures import Layout, by_path
 from kerasutils.backends import backend
 from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor

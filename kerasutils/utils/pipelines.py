@@ -5,9 +5,10 @@ from typing import Any
 
 import keras
 
-from kerasutils._control import effects
-from kerasutils._control.scope import RecordingScope
 from kerasutils._core.arguments import summarize
+from kerasutils._trace import recording
+from kerasutils._trace.losses import Loss
+from kerasutils._trace.writes import Draw
 from kerasutils.backends.marks import plain_python
 
 __all__ = ["for_tf_data"]
@@ -38,14 +39,14 @@ def for_tf_data(layer: keras.Layer, /, **call_arguments: Any) -> Callable[..., A
         if not seeds:
             return layer(inputs, **call_arguments)
         # Each batch has seed states of its own, and what its draws make of them is dropped.
-        own: dict[Any, Any] = {
-            effects.Write(v): keras.ops.convert_to_tensor(x, v.dtype) for v, x in seeds
+        own: dict[Any, Any] = {Draw(v): keras.ops.convert_to_tensor(x, v.dtype) for v, x in seeds}
+        outcome = recording.record(lambda: layer(inputs, **call_arguments), own)
+        kept = {
+            effect: x
+            for effect, x in outcome.effects.items()
+            if effect not in own and not isinstance(effect, Loss)
         }
-        scope = RecordingScope(holds_writes=True)
-        scope.collect_losses = False
-        outcome = effects.record(lambda: layer(inputs, **call_arguments), own, scope=scope)
-        kept = {effect: x for effect, x in outcome.effects.items() if effect not in own}
-        return effects.apply(outcome._replace(effects=kept))
+        return recording.apply(outcome._replace(effects=kept))
 
     run = pipeline.runner(layer, call)
     return plain_python(lambda *element: run(element[0] if len(element) == 1 else element))

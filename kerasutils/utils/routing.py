@@ -6,6 +6,8 @@ from typing import Any
 from kerasutils._control.route import route_leading_axes
 from kerasutils._control.selectors import read_row_index
 from kerasutils._core.arguments import as_list, summarize
+from kerasutils._core.structures import map_flat
+from kerasutils._trace.checks import spoiled
 from kerasutils.backends import backend
 from kerasutils.backends.marks import plain_python
 
@@ -34,8 +36,8 @@ def smart_route(
 
     Args:
         index: An integer or bool tensor whose shape is the leading axes of every input: `(batch,)`
-            to route examples, `(batch, length)` to route tokens. An index out of range raises if
-            it is known now, and is clamped if it is known only at run time.
+            to route examples, `(batch, length)` to route tokens. An index out of range fails as
+            `error_if` does.
         branches: Functions or layers from rows to rows, which agree in structure, shapes and
             dtypes. None is the identity.
         inputs: Tensors in any nesting. Their masks go with their rows.
@@ -53,4 +55,6 @@ def smart_route(
                 f"{summarize(function)}."
             )
     with backend.runtime.name_scope(name):
-        return route_leading_axes(read_row_index(index, len(functions)), functions, inputs)
+        index, failed = read_row_index(index, len(functions))
+        outputs = route_leading_axes(index, functions, inputs)
+        return outputs if failed is None else map_flat(lambda ys: spoiled(ys, failed), outputs)

@@ -8,15 +8,13 @@ need JAX's own answer in order to work out shapes.
 import copy
 import functools
 import operator
-import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from kerasutils.backends.frames import frames, is_library, module_of
 from kerasutils.backends.types import Size
-
-_LIBRARIES = ("jax", "jaxlib", "jax2onnx", "keras", "kerasutils", "numpy", "tensorflow")
 
 
 def comparable(size: Size) -> Size:
@@ -28,8 +26,7 @@ def comparable(size: Size) -> Size:
 
 
 def _is_for_library() -> bool:
-    package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
-    return package in _LIBRARIES or package in sys.stdlib_module_names
+    return is_library(module_of(next(frames(skip=2))))
 
 
 @functools.cache

@@ -74,7 +74,7 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
         )
     )
     with (
-        targeting(is_onnx=True, has_control_flow=control_flow),
+        targeting(is_onnx=True, has_assertions=False, has_control_flow=control_flow),
         warnings.catch_warnings(),
     ):
         # jax2onnx asks JAX for float64 in its own stand-ins, and JAX warns.

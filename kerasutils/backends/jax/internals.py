@@ -8,11 +8,20 @@ import jax
 # The only check on symbolic sizes that waits for the real ones. It has no public name.
 from jax._src.export.shape_poly import shape_assertion
 from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import get_opaque_trace_state as trace_state
 
-__all__ = ["Origin", "origin_of", "shape_assertion"]
+from kerasutils.backends.frames import frames, module_of
+
+__all__ = ["Origin", "is_being_exported", "origin_of", "shape_assertion", "trace_state"]
 
 # Ops with no inputs that stand for something known only when the program runs.
 _RUN_TIME_SOURCES = ("dim_as_value", "axis_index", "platform_index")
+
+
+def is_being_exported() -> bool:
+    """Whether `jax.export` or jax2onnx is tracing, as in Keras's `model.export`."""
+    exporters = ("jax._src.export._export", "jax2onnx.")
+    return any(module_of(frame).startswith(exporters) for frame in frames())
 
 
 class Origin(NamedTuple):

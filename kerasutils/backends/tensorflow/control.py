@@ -9,7 +9,12 @@ import tensorflow as tf
 from kerasutils.backends.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
 from kerasutils.backends.tensorflow import programs, replicas, xla_cond
-from kerasutils.backends.tensorflow.internals import EagerTensor, add_branch_outputs, xla_context
+from kerasutils.backends.tensorflow.internals import (
+    EagerTensor,
+    add_branch_outputs,
+    is_branch_or_step,
+    xla_context,
+)
 from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
 
 
@@ -44,7 +49,11 @@ class Control(control.Control):
 
     def writes_inside_branch(self, variable: keras.Variable) -> bool:
         # Replicas can agree on a write only once their branches have met again.
-        return not (replicas.in_replica() or programs.in_program())
+        if replicas.in_replica():
+            return False
+        # A write in one of TensorFlow's own loops cannot leave a program as an output. Made in
+        # place, it shows that the program cannot be run twice.
+        return not programs.in_program() or is_branch_or_step(tf.compat.v1.get_default_graph())
 
     def read_before_trace(self, variable: keras.Variable) -> Tensor | None:
         return programs.read_outside(stored_value(variable))

@@ -29,7 +29,7 @@ def write_onnx(job: ExportJob) -> None:
     tf2onnx = require("tf2onnx", "onnx")
 
     function = tf.function(lambda *inputs: job.run_flat(*inputs), autograph=False)
-    with targeting(is_onnx=True):
+    with targeting(is_onnx=True, has_assertions=False):
         concrete = function.get_concrete_function(*saved_model.signature(job.inputs))
     inputs = {t.name: x.name for t, x in zip(concrete.inputs, job.inputs, strict=False)}
     outputs = {t.name: f"output_{i}" for i, t in enumerate(concrete.outputs)}

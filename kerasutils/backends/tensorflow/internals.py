@@ -14,6 +14,11 @@ eager_mode = tf.__internal__.eager_context.eager_mode
 xla_context = tf.__internal__.get_enclosing_xla_context
 
 
+def is_branch_or_step(graph: Any) -> bool:
+    """Whether `graph` is a branch of one of TensorFlow's conditionals, or the body of a loop."""
+    return getattr(graph, "is_control_flow_graph", False)
+
+
 def called_graph(op: tf.Operation, attr: str) -> Any:
     """Return the graph of the function that `op` names in `attr`, or None if it is not at hand.
 

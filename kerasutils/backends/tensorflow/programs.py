@@ -8,13 +8,13 @@ leave it as outputs.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from kerasutils.backends.tensorflow import internals
+from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
 
 
@@ -25,7 +25,7 @@ class _Outside(NamedTuple):
     reads: dict[int, Tensor]
 
 
-_outside: ContextVar[_Outside | None] = ContextVar("outside", default=None)
+_outside = Slot[_Outside | None](None)
 
 
 def in_program() -> bool:
@@ -42,14 +42,9 @@ def read_outside(variable: tf.Variable) -> Tensor | None:
     return outside.reads[id(variable)]
 
 
-@contextlib.contextmanager
-def sharing_reads() -> Iterator[None]:
+def sharing_reads() -> contextlib.AbstractContextManager:
     """Let the programs traced in this context share one read of each variable."""
-    token = _outside.set(_outside.get() or _Outside(tf.compat.v1.get_default_graph(), {}))
-    try:
-        yield
-    finally:
-        _outside.reset(token)
+    return _outside.holding(_outside.get() or _Outside(tf.compat.v1.get_default_graph(), {}))
 
 
 class Program:

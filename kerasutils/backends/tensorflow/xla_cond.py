@@ -9,7 +9,6 @@ With sizes that are unknown in the graph, or a loop in a branch, `tf.cond` fails
 """
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,18 +23,12 @@ _READS_NO_DATA = ("Const", "Shape", "ShapeN", "Size", "Rank")
 
 def cond(conditional: Conditional) -> Outcome | None:
     """Make the conditional, or give None if a branch cannot safely be run a second time."""
-    try:
-        with programs.sharing_reads():
-            true, false = _Branch(conditional.true_fn), _Branch(conditional.false_fn)
-            results = true.traced.result, false.traced.result
-            tf.nest.assert_same_structure(*results, check_types=False, expand_composites=True)
-            effects = list(true.traced.effects | false.traced.effects)
-            branches = [false.completed(effects, true), true.completed(effects, false)]
-    except Exception as error:
-        # A write inside one of TensorFlow's own loops cannot leave the branch as an output.
-        if re.search("cannot be accessed from here|is out of scope", str(error)):
-            return None
-        raise
+    with programs.sharing_reads():
+        true, false = _Branch(conditional.true_fn), _Branch(conditional.false_fn)
+        results = true.traced.result, false.traced.result
+        tf.nest.assert_same_structure(*results, check_types=False, expand_composites=True)
+        effects = list(true.traced.effects | false.traced.effects)
+        branches = [false.completed(effects, true), true.completed(effects, false)]
     if not (branches[0].outputs and all(branch.is_repeatable for branch in branches)):
         return None
     if all(branch.has_native_gradient for branch in branches):

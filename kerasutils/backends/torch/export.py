@@ -108,7 +108,8 @@ def write_program_with_fewer_guards(job: ExportJob) -> None:
 
 def write_onnx(job: ExportJob) -> None:
     require("onnxscript", "onnx")
-    program = _program(job, flat=True)
+    with targeting(has_assertions=False):
+        program = _program(job, flat=True)
     for module in program.graph_module.modules():
         spellings.respell_for_onnx(module)
     with internals.sizes_may_be_1(), warnings.catch_warnings():
@@ -149,7 +150,7 @@ def write_traced_onnx(job: ExportJob) -> None:
     # A size that `torch.export` fixes is no obstacle: the older converter may keep it dynamic.
     with contextlib.suppress(internals.fixed_size_error()):
         _program(job, flat=True)
-    with warnings.catch_warnings(), torch.no_grad():
+    with warnings.catch_warnings(), torch.no_grad(), targeting(has_assertions=False):
         # This converter warns that it is deprecated, and at each of Keras's checks on a size.
         warnings.simplefilter("ignore")
         torch.onnx.export(

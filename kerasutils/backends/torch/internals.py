@@ -11,6 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 __all__ = [
+    "assert_true",
     "assume",
     "drop_guards",
     "fixed_size_error",
@@ -20,6 +21,7 @@ __all__ = [
     "is_tracing",
     "onnx_cond",
     "sizes_may_be_1",
+    "unbatched",
     "write_count",
     "writes_in_place",
 ]
@@ -33,6 +35,16 @@ in_transform = torch._C._are_functorch_transforms_active
 
 # Tells `torch.export` a fact about sizes, which the program then checks. It has no public name.
 assume = torch._check
+
+# The only assertion on a tensor that an exported program keeps, with its message.
+assert_true = torch._assert_async
+
+
+def unbatched(x: torch.Tensor) -> torch.Tensor:
+    """Give the tensor that holds every row of `x`, which may come from `vmap`."""
+    while is_batched(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
 
 
 def sizes_may_be_1() -> contextlib.AbstractContextManager:

@@ -11,7 +11,6 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -21,22 +20,19 @@ from torch.fx.traceback import annotate
 
 from kerasutils.backends.torch import internals
 from kerasutils.backends.torch.boundary import Boundary
+from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Conditional, Outcome
 
 _KEY = "kerasutils"
 _numbers = itertools.count()
 # The regions around the op being recorded, outermost first, each as (number, role).
-_path: ContextVar[tuple[tuple[int, str], ...]] = ContextVar("path", default=())
+_path = Slot[tuple[tuple[int, str], ...]](())
 
 
 @contextlib.contextmanager
 def _region(number: int, role: str) -> Iterator[None]:
-    token = _path.set((*_path.get(), (number, role)))
-    try:
-        with annotate({_KEY: _path.get()}):
-            yield
-    finally:
-        _path.reset(token)
+    with _path.holding((*_path.get(), (number, role))), annotate({_KEY: _path.get()}):
+        yield
 
 
 def _fresh(x: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from kerasutils._control import coverage
-from kerasutils._control.losses import losses_added_to
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.masks import keep_mask
+from kerasutils._trace.listening import made_at
 from kerasutils.backends import owner_of
+from kerasutils.backends.frames import caller_place
 from kerasutils.backends.keras_internals import call_context_restored, get_mask, set_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.inference import fresh_specs
@@ -30,7 +30,7 @@ class Wrapper(keras.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.supports_masking = True
-        coverage.places[self] = coverage.caller_place()
+        made_at[self] = caller_place()
         self._input_dtypes: tuple[str, ...] = ()
         self._mask_ranks: tuple[int | None, ...] = ()
 
@@ -79,10 +79,10 @@ class Wrapper(keras.Layer):
         return keras.tree.map_shape_structure(symbolic, input_shape)
 
     def _by_phase(self, run: Callable[[bool | None], Any], training: Any) -> Any:
-        """Call `run` with a Python `training`, which stock layers need, and count its losses."""
-        with losses_added_to(self), call_context_restored():
-            if training is None:
-                return run(None)
+        """Call `run` with a Python `training`, which stock layers need."""
+        with call_context_restored():
+            if training is None or isinstance(training, bool):
+                return run(training)
             return in_train_phase(lambda: run(True), lambda: run(False), training)
 
     def _to_compute_dtype(self, outputs: Any) -> Any:

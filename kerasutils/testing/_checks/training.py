@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._control.scope import RecordingScope
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
+from kerasutils._trace.recording import RecordingScope
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import current_scope, flatten_layers
 from kerasutils.backends.types import Tensor

@@ -1,8 +1,4 @@
-"""Undoing what traced code does to the masks of the tensors that it closes over.
-
-Keras keeps a mask on the tensor itself. A layer that returns its input therefore puts its mask on
-the caller's tensor, where the other branch and all later code would find it.
-"""
+"""Finding the objects that a function can reach."""
 
 import contextlib
 import dataclasses
@@ -14,24 +10,12 @@ from typing import Any
 import keras
 
 from kerasutils.backends import owner_of
-from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Tensor
 
 _MAX_ITEMS = 1000  # A longer container holds data, not a layer's inputs.
 
 
-@contextlib.contextmanager
-def masks_restored(function: Callable[..., Any]) -> Iterator[None]:
-    masks = [(x, get_mask(x)) for x in _reachable_tensors(function)]
-    try:
-        yield
-    finally:
-        for x, mask in masks:
-            if get_mask(x) is not mask:
-                set_mask(x, mask)
-
-
-def _reachable_tensors(function: Callable[..., Any]) -> Iterator[Tensor]:
+def reachable_tensors(function: Callable[..., Any]) -> Iterator[Tensor]:
     pending: list[Any] = [function]
     seen: dict[int, Any] = {}
     while pending:

@@ -1,0 +1,107 @@
+"""Checks at run time. Every one of them, from `error_if` to an index out of range, is made here.
+
+A failed check raises where the runtime can. Everywhere, it also spoils the tensors that it guards,
+so that a runtime which cannot raise gives no plausible number.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from kerasutils._core.masks import keep_mask
+from kerasutils._core.structures import map_flat
+from kerasutils._trace.effect import Effect, Region, only_shapes_matter
+from kerasutils.backends import backend, backend_for, owner_of
+from kerasutils.backends.keras_internals import in_shape_inference
+from kerasutils.backends.trace import current_trace, tracing
+from kerasutils.backends.types import Outcome, Tensor, Unknown
+
+
+class Failure(Effect):
+    """Whether the check with one message has failed."""
+
+    suits_rows = True
+
+    def __str__(self) -> str:
+        return f"makes the check {self.subject!r}"
+
+    def neutral(self, outcome: Outcome, other: Outcome) -> Tensor:
+        return keras.ops.convert_to_tensor(False)
+
+    def combine(self, earlier: Tensor, later: Tensor) -> Tensor:
+        return earlier | later
+
+    def ends_loop(self, value: Tensor) -> Tensor:
+        return value  # A spoiled state may never meet the loop's own condition.
+
+    def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
+        outputs[:] = check(outputs, value, self.subject)
+
+
+def check(tensors: Sequence[Any], pred: Any, message: str) -> list[Any]:
+    """Give `tensors`, and fail with `message` if any element of `pred` is true.
+
+    `pred` is a bool, or a bool array or tensor. Whatever among `tensors` is no dense tensor of a
+    framework passes through as it is.
+    """
+    return spoiled(tensors, has_failed(pred, message))
+
+
+def has_failed(pred: Any, message: str) -> Tensor | None:
+    """Make a check. Give a scalar for `spoiled`, or None if nothing needs spoiling."""
+    if in_shape_inference():  # Sizes and values are stand-ins there.
+        return None
+    known = pred if isinstance(pred, bool) else owner_of(pred).value_of(pred)
+    is_known = not isinstance(known, Unknown)
+    if is_known and not (known if isinstance(known, bool) else known.any()):
+        return None
+    region, framework = current_trace().region, backend_for(pred)
+    # A value cannot leave a loop or a branch that is not one of ours.
+    if region is not None and region.program != framework.checks.current_program():
+        region = None
+    may_not_run = region is not None and region.may_not_run
+    if is_known and not may_not_run:
+        raise ValueError(message)
+    if region is not None and only_shapes_matter():
+        region.hold(Failure(message), keras.ops.convert_to_tensor(False))
+        return None
+    failed = framework.checks.any(True if is_known else pred)
+    if not may_not_run or framework.checks.skips_untaken_code():
+        failed = framework.checks.raise_if(failed, message)
+    if region is not None and failed is not None:
+        region.hold(Failure(message), failed)
+    return failed
+
+
+def spoiled(tensors: Sequence[Any], failed: Tensor | None) -> list[Any]:
+    """Give `tensors`, or if `failed`, values that cannot be mistaken for them."""
+    if failed is None:
+        return list(tensors)
+    framework = backend_for(failed)
+
+    def spoil(x: Any) -> Any:
+        description = owner_of(x).describe(x)
+        if description is None or description.sparse or description.ragged:
+            return x
+        return keep_mask(framework.checks.spoil(x, failed), x)
+
+    return list(map(spoil, tensors))
+
+
+def guarded(function: Callable[[], Any]) -> Any:
+    """Call `function`, and have every check that it makes guard its whole result.
+
+    A compiler drops a check that no output depends on, such as that of an `assert`.
+    """
+    if not backend.loops.is_tracing():
+        return function()
+    outer, region = current_trace().region, Region(may_not_run=False)
+    with tracing(region=region):
+        result = function()
+    for effect, failed in region.held.items():
+        result = map_flat(functools.partial(spoiled, failed=failed), result)
+        if outer is not None and outer.program == region.program:
+            outer.hold(effect, failed)
+    return result

@@ -1,0 +1,144 @@
+"""Running code with its effects held back, and making them happen afterwards."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasutils._trace.effect import Effect, Region
+from kerasutils._trace.losses import hold_loss
+from kerasutils._trace.masks import masks_of, masks_restored
+from kerasutils._trace.writes import initialize_deferred_variables, write_to
+from kerasutils.backends import backend
+from kerasutils.backends.keras_internals import (
+    call_context_restored,
+    current_scope,
+    forget_loss,
+    in_shape_inference,
+    knows_loss,
+    no_autocast,
+    no_scope,
+    stored_value,
+)
+from kerasutils.backends.trace import tracing
+from kerasutils.backends.types import Outcome, Tensor
+
+
+class RecordingScope(keras.StatelessScope):
+    """Hands Keras's writes and losses to a region, while reads see the enclosing scope's values.
+
+    Args:
+        region: Where the effects go. By default a new one, of code that may not run.
+        holds_writes: Whether to hold back even a write that the framework could make conditional.
+    """
+
+    def __init__(self, region: Region | None = None, holds_writes: bool = False) -> None:
+        outer = current_scope()
+        self.region = region or Region()
+        is_counted = outer is None or outer.collect_losses or bool(self.region.routed_as)
+        super().__init__(collect_losses=is_counted, initialize_variables=False)
+        self.state_mapping, self._outer = self.region.values, outer
+        is_nested = isinstance(outer, RecordingScope)
+        # Whether a scope of Keras's or the user's own lies around all the enclosing regions.
+        self._is_stateless: bool = outer._is_stateless if is_nested else outer is not None
+        self._holds_writes: bool = holds_writes or (
+            outer._holds_writes if is_nested else outer is not None
+        )
+        self._new_losses: list[tuple[keras.Layer, Tensor]] = []
+        self._tracing = tracing(region=self.region)
+
+    def __enter__(self) -> "RecordingScope":
+        self._tracing.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        self._tracing.__exit__(None, None, None)
+        # A layer knows its losses by `id`, which a later tensor may take once these are freed.
+        for layer, loss in self._new_losses:
+            forget_loss(layer, loss)
+        if isinstance(error, ValueError) and "while in a stateless scope" in str(error):
+            error.add_note(
+                "A variable was made from a value in a branch that is chosen at run time. Build "
+                "the layer or the optimizer before the conditional, or give `add_weight` an "
+                "initializer."
+            )
+
+    def add_loss(self, loss: Tensor) -> None:
+        if not knows_loss(layer := hold_loss(self.region, loss), loss):
+            self._new_losses.append((layer, loss))
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        variable, value = update
+        self.region.admit(write := write_to(variable))
+        if not self._holds_writes and backend.control.writes_inside_branch(variable):
+            self._initialize(variable)
+            with no_scope():
+                variable.assign(value)
+            return
+        if keras.backend.is_float_dtype(variable.dtype):
+            with no_autocast():
+                value = ops.cast(value, variable.dtype)
+        self.state_mapping[id(variable)] = value
+        if not in_shape_inference():  # Keras throws away the writes made while it infers shapes.
+            self.region.hold(write, value)
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        if variable.overwrite_with_gradient:
+            deed = f"uses `{variable.path}`, a float8 scale that training overwrites"
+            self.region.refuse_if_routed(deed)
+        self.region.read[id(variable)] = variable
+        value = super().get_current_value(variable)
+        if value is None and self._outer is not None:
+            value = self._outer.get_current_value(variable)
+        if value is None and not self._is_stateless:
+            self._initialize(variable)
+        if value is None and stored_value(variable) is not None:
+            value = backend.control.read_before_trace(variable)
+        return value
+
+    def _initialize(self, variable: keras.Variable) -> None:
+        # Keras defers the weights of a layer that is built inside a scope. Until they exist, each
+        # read gives a fresh initial value, which the trace would keep in place of the weight.
+        if stored_value(variable) is None:
+            initialize_deferred_variables()
+
+
+def record(
+    function: Callable[[], Any],
+    carried: Mapping[Effect, Tensor] | None = None,
+    inputs: Sequence[Tensor] = (),
+    region: Region | None = None,
+) -> Outcome:
+    """Run `function`, which is being traced, and hold back its effects.
+
+    A loop passes what earlier steps have `carried` here, with the step's flat `inputs`. With that
+    given, no write is made in place.
+    """
+    scope = RecordingScope(region, holds_writes=carried is not None)
+    for effect, value in (carried or {}).items():
+        effect.resume(value, scope.region, list(inputs))
+    with scope, masks_restored(function), call_context_restored():
+        result = function()
+        leaves = keras.tree.flatten(result)
+        masks = masks_of(leaves)
+        outputs = [None if x is None else backend.control.branch_output(x) for x in leaves]
+    return Outcome(keras.tree.pack_sequence_as(result, outputs), masks | scope.region.held)
+
+
+def apply(outcome: Outcome) -> Any:
+    """Make the effects of `outcome` happen, and give its result."""
+    initialize_variables()
+    if not outcome.effects:
+        return outcome.result
+    outputs = keras.tree.flatten(outcome.result)
+    for effect, value in outcome.effects.items():
+        effect.apply(value, outputs)
+    return keras.tree.pack_sequence_as(outcome.result, outputs)
+
+
+def initialize_variables() -> None:
+    """Give values to the weights of the layers that recorded code has built."""
+    if current_scope() is None or not in_shape_inference():
+        initialize_deferred_variables()

@@ -1,0 +1,60 @@
+"""Reading the Python stack: whose code a frame runs, and which layers are running."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+import keras
+
+_LIBRARIES = {
+    *("absl", "h5py", "jax", "jax2onnx", "jaxlib", "keras", "kerasutils", "ml_dtypes", "numpy"),
+    *("onnx", "onnxruntime", "optree", "tensorflow", "tf2onnx", "torch"),
+    *sys.stdlib_module_names,
+}
+_LAYER_METHODS = {"__call__", "add_loss", "build", "call", "stateless_call"}
+
+
+def is_library(module: str | None) -> bool:
+    """Whether a module belongs to Python, a framework or kerasutils, and so is not the user's."""
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def module_of(frame: FrameType) -> str:
+    if name := frame.f_globals.get("__name__"):
+        return name
+    # The frames that JAX makes up for a traceback have no module, only a file.
+    for name in _LIBRARIES:
+        folders = tuple(getattr(sys.modules.get(name), "__path__", ()))
+        if frame.f_code.co_filename.startswith(folders):
+            return name
+    return ""
+
+
+def frames(skip: int = 0) -> Iterator[FrameType]:
+    """Give the frames from the caller outwards, without the first `skip`."""
+    frame: FrameType | None = sys._getframe(skip + 1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def caller_place() -> str:
+    """Give the file and line of the nearest caller outside kerasutils."""
+    frame = next(f for f in frames() if module_of(f).partition(".")[0] != "kerasutils")
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def layer_methods() -> Iterator[tuple[keras.Layer, str]]:
+    """Give each running layer with the method that it is in, innermost first."""
+    for frame in frames():
+        code = frame.f_code
+        name = code.co_name.removeprefix("tf__")  # TensorFlow's AutoGraph renames what it rewrites.
+        if name in _LAYER_METHODS and code.co_argcount:
+            owner = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(owner, keras.Layer):
+                yield owner, name
+
+
+def running_layers() -> tuple[keras.Layer, ...]:
+    """Give the layers whose calls have begun and not ended, outermost first."""
+    return tuple(reversed({id(layer): layer for layer, _ in layer_methods()}.values()))

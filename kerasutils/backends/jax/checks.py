@@ -1,0 +1,39 @@
+"""Failing at run time on JAX, by a call to the host that is made only on failure."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kerasutils.backends.jax import internals
+from kerasutils.backends.portable import checks
+from kerasutils.backends.target import current_target
+from kerasutils.backends.types import Tensor
+
+
+class Checks(checks.Checks):
+    def current_program(self) -> Any:
+        return internals.trace_state()
+
+    def raise_if(self, failed: Tensor, message: str) -> Tensor | None:
+        # A file cannot hold a call to the host.
+        if current_target().is_export or internals.is_being_exported():
+            return super().raise_if(failed, message)
+
+        def on_host(failed: np.ndarray) -> np.ndarray:
+            if np.any(failed):  # Under `vmap`, JAX takes both branches and this gets every row.
+                raise ValueError(message)
+            return failed
+
+        def call_host(failed: Tensor) -> Tensor:
+            spec = jax.ShapeDtypeStruct((), bool)
+            return jax.pure_callback(on_host, spec, failed, vmap_method="broadcast_all")
+
+        return jax.lax.cond(failed, call_host, lambda failed: failed, failed)
+
+    def spoil(self, x: Tensor, failed: Tensor) -> Tensor:
+        if jnp.issubdtype(x.dtype, jnp.integer):  # Keras's ops would narrow 64-bit integers.
+            extreme = np.array(checks.extreme_of(x.dtype.name), x.dtype)
+            return jax.lax.select(failed, jax.lax.full_like(x, extreme), x)
+        return super().spoil(x, failed)

@@ -1,0 +1,62 @@
+"""Failing at run time."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.target import current_target
+from kerasutils.backends.types import Tensor
+
+# Starts each table that `raise_if` reads in an export, so that a writer can find its message.
+TRAP_MARK = b"\x01kerasutils check: "
+
+
+class Checks:
+    def current_program(self) -> Any:
+        """Give something that differs between the functions, branches and loops being traced."""
+        return None
+
+    def skips_untaken_code(self) -> bool:
+        """Whether `raise_if` in a traced branch or step is sure to act only if that really runs."""
+        return False
+
+    def any(self, pred: Any) -> Tensor:
+        """Reduce a bool, a comparison of symbolic sizes or a bool tensor to a scalar tensor."""
+        if not len(getattr(pred, "shape", ())):
+            return ops.cast(backend.control.to_scalar(pred), "bool")
+        if current_target().is_export:  # Some runtimes find a true element in an empty tensor.
+            return ops.sum(ops.cast(pred, "int32"), tuple(range(len(pred.shape)))) > 0
+        return ops.any(pred)
+
+    def raise_if(self, failed: Tensor, message: str) -> Tensor | None:
+        """Raise `message` when the scalar `failed` is true, if the runtime can.
+
+        Give `failed` again, as a tensor that needs the check to have run, or None if it has passed.
+        """
+        if current_target().has_assertions:
+            return failed
+        # Such a format has no assertion, but its runtime refuses an index out of range.
+        table = np.frombuffer(TRAP_MARK + message.encode(), "uint8").astype("int32")
+        index = ops.reshape(ops.cast(failed, "int32") * len(table), (1,))
+        found = backend.routing.take(ops.convert_to_tensor(table), index)
+        return failed | ops.not_equal(ops.reshape(found, ()), int(table[0]))
+
+    def spoil(self, x: Tensor, failed: Tensor) -> Tensor:
+        """Give `x`, or if `failed`, NaN, the integer furthest from zero, or False."""
+        x = ops.convert_to_tensor(x)
+        dtype = keras.backend.standardize_dtype(x.dtype)
+        if dtype == "bool":
+            return x & ~failed
+        if "int" in dtype:
+            return backend.control.select(failed, ops.full((), extreme_of(dtype), dtype), x)
+        # A product, so that the gradient is the identity's, and is spoiled too.
+        return x * ops.cast(ops.where(failed, math.nan, 1.0), dtype)
+
+
+def extreme_of(dtype: str) -> int:
+    limits = np.iinfo(dtype)
+    return limits.min or limits.max
