@@ -16,20 +16,11 @@ from kerasutils import testing
 # They hold no examples, and each imports a framework that may not be installed.
 collect_ignore = ["kerasutils/backends"]
 
-# The tests compile thousands of tiny programs, and tuning their machine code doubles the time.
-xla_flags = os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-
-if keras.backend.backend() == "jax" and version("jaxlib").startswith("0.10."):
-    # Its plainer code generator compiles a third faster. Later builds of XLA, TensorFlow's among
-    # them, abort on this flag, so it is set only while JAX starts.
-    with patch.dict(os.environ, XLA_FLAGS=f"{xla_flags} --xla_cpu_use_fusion_emitters=false"):
-        keras.ops.add(1, 1)
+# onnxruntime and OpenVINO report their use to their makers unless these are set at import.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
 # The frameworks keep millions of objects alive, and each full collection walks them all.
 gc.set_threshold(100_000)
-
-# OpenVINO reports each import to its makers, except where this is set.
-os.environ.setdefault("CI", "true")
 
 settings.register_profile(
     "quick",
@@ -44,6 +35,21 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 _EXAMPLES_THAT_NEED = {"for_tf_data": "tensorflow", "autograph": "malt"}
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "not slow":
+        _compile_quickly()
+
+
+def _compile_quickly():
+    """The quick set compiles thousands of tiny programs, and tuning them doubles its time."""
+    flags = os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    if keras.backend.backend() == "jax" and version("jaxlib").startswith("0.10."):
+        # Its plainer code generator compiles a third faster. Later builds of XLA, TensorFlow's
+        # among them, abort on this flag, so it is set only while JAX starts.
+        with patch.dict(os.environ, XLA_FLAGS=f"{flags} --xla_cpu_use_fusion_emitters=false"):
+            keras.ops.add(1, 1)
 
 
 @pytest.hookimpl(tryfirst=True)

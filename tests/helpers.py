@@ -46,12 +46,53 @@ def randn(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    keras.tree.assert_same_structure(actual, expected)
-    for a, b in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
-        a, b = (x if isinstance(x, np.ndarray) else ops.convert_to_numpy(x) for x in (a, b))
-        assert a.shape == b.shape
-        np.testing.assert_allclose(a.astype(float), b.astype(float), tolerance, tolerance)
+def assert_close(actual, expected, tolerance=1e-5, *, dtype=None, equal_nan=False):
+    """Assert the same nesting, shapes, dtypes and values. Integers and booleans must be equal.
+
+    Args:
+        expected: Arrays or tensors. A Python number, or a list of them in place of one array, has
+            no width: a bool stands for bool, a float for any float, and an int for any number.
+        dtype: What every array of `actual` must be, where `expected` is an oracle in another dtype.
+        equal_nan: Whether a NaN matches a NaN.
+    """
+    if keras.tree.is_nested(actual):
+        keras.tree.assert_same_structure(actual, expected)
+        pairs = zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True)
+    else:
+        pairs = [(actual, expected)]
+    for found, wanted in pairs:
+        if found is None or wanted is None:
+            assert found is wanted
+            continue
+        a, b = _array(found), _array(wanted)
+        assert a.shape == b.shape, f"the shape is {a.shape}, not {b.shape}"
+        if dtype is None and (_is_literal(found) or _is_literal(wanted)):
+            literal, other = (b, a) if _is_literal(wanted) else (a, b)
+            fits = _kind(other) in {"b": "b", "i": "if", "f": "f"}[_kind(literal)]
+        else:
+            fits = a.dtype.name == (dtype or b.dtype.name)
+        assert fits, f"the dtype is {a.dtype}, not {dtype or b.dtype}"
+        if "f" in (_kind(a), _kind(b)):
+            a, b = (x.astype(complex if x.dtype.kind == "c" else float) for x in (a, b))
+            np.testing.assert_allclose(a, b, tolerance, tolerance, equal_nan=equal_nan)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def _is_literal(x):
+    return all(type(leaf) in (bool, int, float) for leaf in keras.tree.flatten(x))
+
+
+def _array(x):
+    if _is_literal(x) or isinstance(x, np.ndarray | np.generic):
+        return np.asarray(x)
+    assert not keras.tree.is_nested(x), "one array was found, and several were expected"
+    return np.asarray(ops.convert_to_numpy(x))
+
+
+def _kind(array):
+    """Boolean, integer or float. NumPy gives bfloat16 no kind of its own."""
+    return {"b": "b", "i": "i", "u": "i"}.get(array.dtype.kind, "f")
 
 
 def counter():
