@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils._probing.comparing import compare, flat_arrays, floor_of
 from kerasutils.export._probes import Probe, Prober
 
 Artifact = Callable[[Any], Any]
@@ -30,7 +28,7 @@ class Verdict(NamedTuple):
 
 def verify(artifact: Artifact, prober: Prober, rtol: float) -> Verdict:
     """Raise a `Mismatch` unless the artifact answers every probe as the model does."""
-    usual = [_scale(y) for y in prober.probes[0].answer.outputs]
+    usual = [floor_of(y) for y in prober.probes[0].answer.outputs]
     passed, refused, largest = [], [], 0.0
     for probe in prober.probes:
         try:
@@ -60,27 +58,15 @@ def _compare(artifact: Artifact, probe: Probe, usual: list[float], rtol: float) 
     """Give the largest error of an output, as a share of that output's largest value."""
     try:
         actual = flat_arrays(artifact(probe.batch.data))
-    except Exception as error:
-        raise Refusal(f"The exported model fails {probe.where}: {error}") from error
+    except Exception as failure:
+        raise Refusal(f"The exported model fails {probe.where}: {failure}") from failure
     expected = probe.answer.outputs
-    scales = [max(_scale(y), _SMALLEST_SCALE * s) for y, s in zip(expected, usual, strict=False)]
-    if found := difference(actual, expected, rtol, scales=scales):
+    floors = [_SMALLEST_SCALE * floor for floor in usual]
+    found, error = compare(actual, expected, rtol, least_floors=floors)
+    if found:
         raise Mismatch(
             f"The exported model differs from the live one {probe.where}: {found}. The usual "
             "causes are a size that a layer reads as a Python number, where `dim_size` and "
             "`shape_list` would keep it dynamic, and an op that the converter gets wrong."
         )
-    with np.errstate(invalid="ignore"):  # Where both hold infinity.
-        errors = [
-            _scale(a.astype("complex128") - b.astype("complex128")) / scale
-            for a, b, scale in zip(actual, expected, scales, strict=True)
-            if scale
-        ]
-    return max(errors, default=0.0)
-
-
-def _scale(y: np.ndarray) -> float:
-    if y.dtype.kind in "OSU":
-        return 0.0
-    sizes = np.abs(y.astype("complex128"))
-    return float(sizes[np.isfinite(sizes)].max(initial=0))
+    return error

@@ -1,0 +1,100 @@
+"""An exception's own reason, and the place in the user's code that it came from."""
+
+import linecache
+import re
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+import keras
+
+from kerasutils.backends.frames import is_library, module_of
+
+_BOILERPLATE = (
+    r"\s*(Exception encountered when|File \"|Detected at node|Graph execution error|\^+$"
+    r"|The error above occurred)"
+)
+_MAX_LENGTH = 1500
+# Errors that JAX and TensorFlow make only to carry a stack or a status to the real one.
+_CARRIERS = ("JaxStackTraceBeforeTransformation", "_NotOkStatusException")
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {linecache.getline(self.file, self.line).strip()}"
+
+
+def plain(text: str) -> str:
+    """Drop the escape codes that Keras puts in its errors, and any other control character."""
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x09\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """Give `error`, and then each error that a library only reworded or failed to reword."""
+    chain = [error]
+    while (inner := _cause_of(chain[-1])) and inner not in chain:
+        chain.append(inner)
+    return chain
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    if (inner := error.__cause__ or error.__context__) is None:
+        return None
+    first_line = next(iter(_words(inner).splitlines()), "")
+    if first_line and first_line[-60:] in plain(str(error)):
+        return inner
+    if _own_frames(error) and not _is_raised_by_a_library(error):
+        return None  # The user's own words.
+    if error.__cause__ or not inner.__traceback__:
+        return error.__cause__
+    # torch runs whole layers inside an `except` block, whose error is no cause of theirs.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_from_the_handler = inner.__traceback__.tb_frame in frames[-3:]
+    return inner if is_from_the_handler or (_own_frames(inner) and not _own_frames(error)) else None
+
+
+def _is_raised_by_a_library(error: BaseException) -> bool:
+    """Whether a framework raised it. Ours, like the user's, say what their cause means."""
+    module = module_of(list(traceback.walk_tb(error.__traceback__))[-1][0])
+    return is_library(module) and module.partition(".")[0] not in ("keras", "kerasutils")
+
+
+def _words(error: BaseException) -> str:
+    text = plain(str(error)).split("Arguments received by")[0]
+    lines = (line for line in text.splitlines() if not re.match(_BOILERPLATE, line))
+    return "\n".join(line.strip() for line in lines if line.strip())
+
+
+def reason_of(error: BaseException) -> str:
+    """Give the type and the words of the first error to be raised, on one line."""
+    shown = (each for each in reversed(chain_of(error)) if type(each).__name__ not in _CARRIERS)
+    inner = next(shown, error)
+    words = " ".join(_words(inner).split())
+    if len(words) > _MAX_LENGTH:  # Some put a whole graph first, and the reason last.
+        words = f"{words[: _MAX_LENGTH // 2]} ... {words[-_MAX_LENGTH // 2 :]}"
+    return f"{type(inner).__name__}: {words}"
+
+
+def _own_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in frames if not is_library(module_of(frame))]
+
+
+def user_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Give the frames of the user's code that `error` passed, with their lines, deepest last."""
+    return [entry for each in chain_of(error) for entry in _own_frames(each)]
+
+
+def place_of(error: BaseException) -> Place | None:
+    frames = user_frames(error)
+    return Place(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
+
+
+def layer_of(error: BaseException) -> keras.Layer | None:
+    """Give the innermost layer whose code `error` passed."""
+    frames = (frame for e in chain_of(error) for frame, _ in traceback.walk_tb(e.__traceback__))
+    owners = [frame.f_locals.get("self") for frame in frames]
+    return next((owner for owner in reversed(owners) if isinstance(owner, keras.Layer)), None)
