@@ -1,12 +1,13 @@
 """Writing OpenVINO's format, which every backend reaches through ONNX."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from kerasutils.backends.extras import require
 from kerasutils.backends.onnx_graphs import graphs_in, replace_nodes
 from kerasutils.backends.target import targeting
-from kerasutils.backends.types import ExportJob, Writer
+from kerasutils.backends.types import ExportJob, SizeTest, Writer
 
 
 def through_onnx(writers: tuple[Writer, ...]) -> tuple[Writer, ...]:
@@ -16,14 +17,15 @@ def through_onnx(writers: tuple[Writer, ...]) -> tuple[Writer, ...]:
     )
 
 
-def _write(onnx_writer: Writer, job: ExportJob) -> None:
+def _write(onnx_writer: Writer, job: ExportJob) -> Sequence[SizeTest] | None:
     openvino, source = require("openvino", "openvino"), job.path.with_suffix(".onnx")
     with targeting(has_run_time_sizes=False):  # OpenVINO loses their rank in a conditional.
-        onnx_writer.write(job._replace(path=source))
+        tests = onnx_writer.write(job._replace(path=source))
     model = require("onnx", "onnx").load(source)
     _check_indices(model)
     converted = openvino.Core().read_model(model.SerializeToString())
     openvino.save_model(converted, job.path, compress_to_fp16=False)
+    return tests
 
 
 def _check_indices(model: Any) -> None:

@@ -18,11 +18,8 @@ def signature(inputs: list[ExportInput]) -> list[Any]:
 
 
 def write(job: ExportJob, **options: Any) -> None:
-    def serve(*args: Any) -> Any:
-        # Without `training`, augmentation layers would go by their default of True.
-        return job.model(*args, training=False)
-
     archive = keras.export.ExportArchive()
     archive.track(job.model)
-    archive.add_endpoint("serve", serve, [job.pack(signature(job.inputs))], **options)
+    specs = list(job.arguments(signature(job.inputs)))
+    archive.add_endpoint("serve", lambda *args: job.run(*args), specs, **options)
     archive.write_out(str(job.path), verbose=False)

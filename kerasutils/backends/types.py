@@ -1,5 +1,6 @@
 """The small records that cross the backend interface."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -73,26 +74,53 @@ class ExportInput(NamedTuple):
 
 
 class ExportJob(NamedTuple):
+    """What a writer needs. It calls the model only through `run` or `run_flat`.
+
+    Each variable in `state` has one of the last `inputs`, and one of the last `output_names`.
+    """
+
     model: Any
     path: Path
     inputs: list[ExportInput]
-    # Puts one value for each of `inputs` into the structure that the model takes.
+    # Puts one value for each of the model's own inputs into the structure that it takes.
     pack: Callable[[Sequence[Any]], Any]
     output_names: list[str]
+    # Runs the model in inference. It takes the inputs and the state, and gives the same of outputs.
+    call: Callable[[Any, Sequence[Tensor]], tuple[Any, list[Tensor]]]
+    state: Sequence[keras.Variable] = ()
+    # What to read in place of some variables, for a writer that keeps weights out of its graph.
+    values: Sequence[tuple[keras.Variable, Tensor]] = ()
 
-    def run(self, inputs: Any) -> Any:
-        """Run the model in inference, and drop its writes, which would change the live model."""
-        with keras.StatelessScope():
-            return self.model(inputs, training=False)
+    def arguments(self, leaves: Sequence[Any]) -> tuple:
+        """Arrange one value for each of `inputs` as `run` takes them."""
+        own = len(leaves) - len(self.state)
+        return (self.pack(leaves[:own]), *leaves[own:])
+
+    def run(self, inputs: Any, *state: Tensor) -> Any:
+        """Give the model's outputs, or if it has state, a tuple of those and the new state."""
+        with keras.StatelessScope(self.values) if self.values else contextlib.nullcontext():
+            outputs, new_state = self.call(inputs, state)
+        return (outputs, *new_state) if self.state else outputs
 
     def run_flat(self, *inputs: Tensor) -> list[Tensor]:
         """Like `run`, from flat inputs to flat outputs, both in the model's own order."""
-        return [y for y in keras.tree.flatten(self.run(self.pack(inputs))) if y is not None]
+        return [y for y in keras.tree.flatten(self.run(*self.arguments(inputs))) if y is not None]
+
+
+class SizeTest(NamedTuple):
+    """A comparison of sizes that held while the model was traced, and so is frozen in the file."""
+
+    text: str
+    holds: Callable[[Sequence[tuple[int, ...]]], bool]  # Takes one shape for each input.
+    axes: tuple[tuple[int, int], ...]  # Those that it reads, each as (input, axis).
+    limits: tuple[int, ...]  # The numbers in it.
+    line: str | None = None  # The file and line, if the user's own code made the comparison.
 
 
 class Writer(NamedTuple):
     name: str
-    write: Callable[[ExportJob], None]
+    # Gives the comparisons of sizes that the exporter recorded, if it records any.
+    write: Callable[[ExportJob], Sequence[SizeTest] | None]
     keeps_branches: bool = True  # If not, the artifact evaluates both and selects.
     keeps_state: bool = False  # Whether a variable that a served call writes stays written.
     follows_one_size: bool = False  # Whether Python that tests a size sees the example's.

@@ -20,6 +20,7 @@ from kerasutils.backends.extras import require
 from kerasutils.backends.target import targeting
 from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import ExportJob, Writer
+from kerasutils.export._calling import ServedCall
 from kerasutils.export._errors import conversion_failure
 from kerasutils.export._files import check_replaceable, put_in_place
 from kerasutils.export._live import LiveModel
@@ -133,7 +134,9 @@ def _best_draft(
             continue  # Skipping work matters more than serving the shortest inputs.
         for batch in batches if writer.follows_one_size else batches[:1]:
             path = Path(tempfile.mkdtemp(dir=folder), f"model{format.suffix}")
-            job = ExportJob(live.model, path, batch.inputs, batch.pack, names)
+            job = ExportJob(
+                live.model, path, batch.inputs, batch.pack, names, ServedCall(live.model, writer)
+            )
             try:
                 with coverage.watching(Purpose.EXPORT) as seen, targeting(is_export=True):
                     writer.write(job)

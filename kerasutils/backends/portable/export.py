@@ -30,3 +30,7 @@ class Export:
                 return model(inputs, training=False)
 
         return run
+
+    def for_one_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Give the form of a pure function that is fastest when each call has new sizes."""
+        return function
