@@ -15,10 +15,17 @@ class Routing(routing.Routing):
     def has_run_time_sizes(self) -> bool:
         return xla_context() is None and current_target().has_run_time_sizes
 
+    def counts(self, index: Tensor, bound: int) -> Tensor:
+        if current_target().is_export:
+            return super().counts(index, bound)
+        return tf.math.unsorted_segment_sum(tf.ones_like(index), index, bound + 1)[:bound]
+
     def sorting(self, index: Tensor, bound: int) -> tuple[Tensor, Tensor]:
         # `tf.argsort` first looks for the smallest element, which an empty vector lacks.
         order = tf.math.top_k(-index, tf.size(index)).indices
-        return order, tf.math.top_k(-order, tf.size(index)).indices
+        if current_target().is_export:
+            return order, tf.math.top_k(-order, tf.size(index)).indices
+        return order, tf.math.invert_permutation(order)
 
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         return tf.gather(x, positions)

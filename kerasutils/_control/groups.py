@@ -1,0 +1,123 @@
+"""Products with stacked weights: for rows that come in groups, and for tokens that chose theirs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils._core.dtypes import as_dtype, dtype_of
+from kerasutils._core.products import FeedForward, Product, activated, working_dtype
+from kerasutils._core.sizes import are_fixed
+from kerasutils._trace.checks import has_failed, spoiled
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import Flat
+from kerasutils.backends.target import current_target
+from kerasutils.backends.tasks import Axis, Groups
+from kerasutils.backends.types import Size, Tensor
+
+_BAD_SIZES = "`group_sizes` must not be negative, nor add up to more than the rows of `x`."
+
+
+def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tensor:
+    """Do the work of `ragged_dot`. `sizes` is a tensor of any integers, or an int32 array."""
+    x, weights = map(backend.runtime.to_default_device, (x, weights))
+    rows, task = backend.sizes.of(x)[0], Product(working_dtype(dtype, x), dtype)
+    ends, failed = _checked_ends(sizes, rows, x)
+
+    def multiply(x: Tensor, ends: Tensor, weights: Tensor) -> Flat:
+        ends = ends[0]
+        starts = ops.concatenate([ends[:1] * 0, ends[:-1]])
+        return backend.grouped.run(task, Groups(ends - starts, ends), [x, weights])
+
+    if _is_empty(x) or _is_empty(weights):
+        return spoiled([_zeros_with_gradients(x, [weights], dtype)], failed)[0]
+    ends = ends[None]
+    if (devices := backend.routing.devices_for(rows)) > 1:
+        share = rows // devices
+        ends = ops.clip(ends - share * backend.sizes.range(devices)[:, None], 0, share)
+    return spoiled(backend.routing.on_devices(devices, multiply, [x, ends], [weights]), failed)[0]
+
+
+def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Give the end of each group, which is in range even if the check of `sizes` has failed."""
+    if isinstance(sizes, np.ndarray) and are_fixed(rows):
+        ends = np.cumsum(sizes.clip(0), dtype="int64")
+        failed = has_failed(bool((sizes < 0).any() or (ends > rows).any()), _BAD_SIZES)
+        return ops.convert_to_tensor(ends.clip(0, rows).astype("int32")), failed
+    sizes, most = ops.convert_to_tensor(sizes), ops.cast(backend.control.to_scalar(rows), "int32")
+    narrow = as_dtype(sizes, "int32")
+    is_wrong = (narrow < 0) | (narrow > most)
+    if narrow is not sizes:  # The cast may have wrapped around.
+        is_wrong = is_wrong | (ops.abs(ops.cast(sizes, "float32")) >= 2.0**31)
+    ends = ops.cumsum(ops.where(is_wrong, 0, narrow))
+    is_over = (ends > most) | (ends < 0)
+    if backend.grouped.is_on_cpu(x) or current_target().is_export:
+        failed = has_failed(is_wrong | is_over, _BAD_SIZES)
+    else:
+        failed = ops.any(is_wrong | is_over)
+    return ops.where(ops.cumsum(ops.cast(is_over, "int32")) > 0, most, ends), failed
+
+
+def mix_experts(
+    tokens: Tensor,
+    weights: Tensor,
+    numbers: Tensor,
+    counts: Tensor,
+    kernels: Flat,
+    activation: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Give each token the weighted sum of its experts' answers.
+
+    Args:
+        tokens: `(tokens, features)`.
+        weights: `(tokens, choices)`.
+        numbers: The experts, in the same shape. The one after the last stands for none.
+        counts: How often each expert occurs among each device's `numbers`: `(devices, experts)`.
+        kernels: The stacked gate, if there is one, and the stacked up and down projections.
+        activation: Applied to the product with the first kernel.
+    """
+    if _is_empty(tokens):
+        return _zeros_with_gradients(tokens, kernels[-1:], dtype_of(tokens))
+    work = functools.partial(_mix_here, activation)
+    own = [tokens, weights, numbers, counts]
+    return backend.routing.on_devices(counts.shape[0], work, own, kernels)[0]
+
+
+def _mix_here(
+    activation: Callable[[Tensor], Tensor],
+    tokens: Tensor,
+    weights: Tensor,
+    numbers: Tensor,
+    counts: Tensor,
+    *kernels: Tensor,
+) -> Flat:
+    sizes, run, dtype = backend.sizes, backend.grouped.run, dtype_of(tokens)
+    (count, choices), working = sizes.of(numbers), working_dtype(dtype, tokens)
+    flat = sizes.reshape(numbers, [count * choices])
+    order, back = backend.routing.sorting(flat, counts.shape[1])
+    rows = sizes.reshape(back, [count, choices])
+    groups = Groups(counts[0], ops.cumsum(counts[0]), order // choices, rows)
+    scales = backend.routing.take(sizes.reshape(weights, [count * choices, 1]), order)
+    if getattr(keras.activations, getattr(activation, "__name__", ""), None) is activation:
+        task = FeedForward(working, activation, is_gated=len(kernels) == 3)
+        return run(task, groups, [tokens, scales, *kernels])
+    # Any other function may read weights or draw random numbers, which a task must not do.
+    first, last = Product(working, dtype, Axis.TOKENS), Product(working, dtype, target=Axis.TOKENS)
+    parts = [run(first, groups, [tokens, kernel])[0] for kernel in kernels[:-1]]
+    hidden = activated(activation, [backend.grouped.cast(scales, dtype), *parts])
+    return run(last, groups, [hidden, kernels[-1]])
+
+
+def _is_empty(x: Tensor) -> bool:
+    return any(type(size) is int and size == 0 for size in x.shape)
+
+
+def _zeros_with_gradients(x: Tensor, kernels: Flat, dtype: str) -> Tensor:
+    """Give a product over an inner axis of length 0, which ties zeros to the operands."""
+    grouped = backend.grouped
+    nothing = sum(grouped.sum(kernel[:, :0], 0) for kernel in kernels)
+    working = "float64" if dtype == "float64" else "float32"
+    return grouped.cast(grouped.cast(x[:, :0], working) @ grouped.cast(nothing, working), dtype)

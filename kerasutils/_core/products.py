@@ -1,0 +1,108 @@
+"""The tasks that multiply each group of rows by its own weights."""
+
+import dataclasses
+from collections.abc import Callable
+
+from kerasutils._core.dtypes import dtype_of
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import Flat
+from kerasutils.backends.target import current_target
+from kerasutils.backends.tasks import Axis, Groups, Output, Task, row_count
+from kerasutils.backends.types import Tensor
+
+
+def working_dtype(dtype: str, x: Tensor) -> str:
+    """Give the dtype of a product's operands. Only a GPU adds half-precision ones up in float32."""
+    is_widened = current_target().is_export or backend.grouped.is_on_cpu(x)
+    return "float32" if is_widened and dtype != "float64" else dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Product(Task):
+    """`x @ weights[group]`. Rows may be read from their tokens, or be summed into them."""
+
+    result_dtype: str
+    source: Axis = Axis.ROWS
+    target: Axis = Axis.ROWS
+
+    @property
+    def reads(self) -> tuple[Axis, ...]:
+        return self.source, Axis.GROUPS
+
+    @property
+    def writes(self) -> tuple[Axis, ...]:
+        return (self.target,)
+
+    def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
+        of = backend.sizes.of
+        count = row_count(self, groups, inputs) if self.target is Axis.ROWS else of(groups.rows)[0]
+        return [Output(self.target, [count, of(inputs[1])[2]], self.result_dtype)]
+
+    def compute(self, pieces: Flat) -> Flat:
+        return [backend.grouped.product(*pieces)]
+
+    def slopes(self, pieces: Flat, kept: Flat, upstream: Flat, wanted: tuple[int, ...]) -> Flat:
+        (x, weights), (by_y,), product = pieces, upstream, backend.grouped.product
+        return [
+            product(x, by_y, flip_a=True) if i else product(by_y, weights, flip_b=True)
+            for i in wanted
+        ]
+
+
+def activated(activation: Callable[[Tensor], Tensor], parts: Flat) -> Tensor:
+    """Give the hidden units of an expert, from `[scales, gate, up]` or `[scales, up]`."""
+    scales, first, *up = parts
+    return activation(first) * up[0] * scales if up else activation(first) * scales
+
+
+@dataclasses.dataclass(frozen=True)
+class FeedForward(Task):
+    """A whole expert, from `[tokens, scales, *first kernels, last kernel]` to a sum for each token.
+
+    It gives what a `Product` for each kernel would. But a piece goes through all of them while it
+    is in the cache, and no tensor with a row for each choice is made, except for the gradient.
+    """
+
+    activation: Callable[[Tensor], Tensor]  # With no weights and no state.
+    is_gated: bool
+
+    @property
+    def reads(self) -> tuple[Axis, ...]:
+        return Axis.TOKENS, Axis.ROWS, *[Axis.GROUPS] * (self.keeps + 1)
+
+    @property
+    def writes(self) -> tuple[Axis, ...]:
+        return (Axis.TOKENS,)
+
+    @property
+    def keeps(self) -> int:
+        return 1 + self.is_gated  # The products with the first kernels.
+
+    def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
+        tokens, scales, first = map(backend.sizes.of, inputs[:3])
+        kept = Output(Axis.ROWS, [scales[0], first[2]], self.dtype)
+        return [Output(Axis.TOKENS, tokens, dtype_of(inputs[0])), *[kept] * self.keeps]
+
+    def compute(self, pieces: Flat) -> Flat:
+        (x, scales, *firsts, last), product = pieces, backend.grouped.product
+        kept = [product(x, kernel) for kernel in firsts]
+        return [product(activated(self.activation, [scales, *kept]), last), *kept]
+
+    def slopes(self, pieces: Flat, kept: Flat, upstream: Flat, wanted: tuple[int, ...]) -> Flat:
+        (x, scales, *firsts, last), (by_y,), product = pieces, upstream, backend.grouped.product
+        (hidden,), (by_scales, *by_kept) = backend.grouped.pull_back(
+            lambda parts: [activated(self.activation, parts)],
+            [scales, *kept],
+            [product(by_y, last, flip_b=True)],
+        )
+
+        def slope(i: int) -> Tensor:
+            if i == 0:
+                terms = [product(y, w, flip_b=True) for y, w in zip(by_kept, firsts, strict=True)]
+                return sum(terms[1:], terms[0])
+            if i == 1:
+                return by_scales
+            before, after = (x, by_kept[i - 2]) if i < len(pieces) - 1 else (hidden, by_y)
+            return product(before, after, flip_a=True)
+
+        return list(map(slope, wanted))
