@@ -1,6 +1,5 @@
 """Sparse products on torch, on its compressed-row kernels. Each one's gradient is the other."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -8,13 +7,13 @@ import torch
 from kerasutils.backends import backend
 from kerasutils.backends.pattern import Pattern, RowForm
 from kerasutils.backends.portable import sparse as portable
+from kerasutils.backends.quiet import ignoring_warnings
 from kerasutils.backends.torch.internals import in_transform
 from kerasutils.backends.types import Size, Tensor
 
 
 def _csr(pattern: Pattern, form: RowForm, values: Tensor) -> Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+    with ignoring_warnings("Sparse CSR tensor support is in beta"):
         return torch.sparse_csr_tensor(
             form.offsets, form.columns, values, pattern.shape, check_invariants=False
         )
