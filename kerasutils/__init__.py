@@ -7,6 +7,7 @@ from kerasutils import layers, sparse, torchlike
 from kerasutils.export import export_model
 from kerasutils.utils import (
     are_all_symbolic_tensors,
+    assert_shapes,
     autograph,
     constant_value,
     crop_like,
@@ -38,6 +39,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "are_all_symbolic_tensors",
+    "assert_shapes",
     "autograph",
     "constant_value",
     "crop_like",

@@ -77,17 +77,17 @@ def run_in_chunks(
     works: Sequence[Callable[[Rows], Rows]],
     rows: Rows,
     like: Rows,
-    seeds: list[Effect],
+    effects: list[Effect],
     size: Size,
 ) -> Rows | None:
     """Give the results, each like a row of `like`, or None if a branch cannot be run twice."""
     sizes, count, start = backend.sizes, count_of(rows), Outcome([], {})
-    states = start.carried(seeds, start)
+    states = start.carried(effects, start)
 
     def pure(work: Callable[[Rows], Rows]) -> Step:
         def step(values: Flat) -> Flat:
-            before = dict(zip(seeds, values, strict=False))
-            chunk = dict(zip(rows, values[len(seeds) :], strict=True))
+            before = dict(zip(effects, values, strict=False))
+            chunk = dict(zip(rows, values[len(effects) :], strict=True))
             outcome = recording.record(lambda: list(work(chunk).values()), before)
             start = Outcome([], before)
             return [*(effect.after_step(outcome, start) for effect in before), *outcome.result]
@@ -108,14 +108,14 @@ def run_in_chunks(
     ]
     ys = [stack_for(y, total) for y in like.values()]
     if None in programs:
-        states, ys, _ = _forward(steps, plan.spans, states, xs, ys, keeps_seeds=False)
+        states, ys, _ = _forward(steps, plan.spans, states, xs, ys, keeps_states=False)
     else:
         states, ys = _replayed(programs, plan.spans, states, xs, ys)
     ys = [
         backend.routing.take(sizes.reshape(y, [total * size, *sizes.of(y)[2:]]), plan.places)
         for y in ys
     ]
-    ys = recording.apply(Outcome(ys, dict(zip(seeds, states, strict=True))))
+    ys = recording.apply(Outcome(ys, dict(zip(effects, states, strict=True))))
     return dict(zip(like, ys, strict=True))
 
 
@@ -129,11 +129,11 @@ def _over(span: tuple[Tensor, Tensor], step: Callable[[Tensor, Flat], Flat], car
 
 
 def _forward(
-    steps: Sequence[Step], spans: list, states: Flat, xs: Flat, ys: Flat, keeps_seeds: bool
+    steps: Sequence[Step], spans: list, states: Flat, xs: Flat, ys: Flat, keeps_states: bool
 ) -> tuple[Flat, Flat, Flat]:
-    """Give the last seed states, the outputs, and the states with which each chunk began."""
+    """Give the effects' last states, the outputs, and the states with which each chunk began."""
     loops, count = backend.loops, len(states)
-    history = [stack_for(state, xs[0].shape[0]) for state in states if keeps_seeds]
+    history = [stack_for(state, xs[0].shape[0]) for state in states if keeps_states]
     carry = [*states, *ys, *history]
     for step, span in zip(steps, spans, strict=True):
 
@@ -161,7 +161,7 @@ def _replayed(
     def forward(inputs: Flat) -> tuple[Flat, Flat]:
         spans, states, xs, ys, captures = regrouped(inputs)
         steps = [lambda x, p=p, c=c: p(x, c) for p, c in zip(programs, captures, strict=True)]
-        states, ys, history = _forward(steps, spans, states, xs, ys, keeps_seeds=True)
+        states, ys, history = _forward(steps, spans, states, xs, ys, keeps_states=True)
         return states + ys, history
 
     def backward(inputs: Flat, history: Flat, upstream: Flat) -> Flat:

@@ -4,106 +4,31 @@ With values at hand, each is a plain Python loop. While tracing, the body is tra
 what it writes, and again as the framework's loop, with those effects among what it carries.
 """
 
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras import ops
 
 from kerasutils._control import replay
+from kerasutils._control.carrier import Carrier
 from kerasutils._control.cond import Branch, run_time_cond
 from kerasutils._control.selectors import read_predicate
 from kerasutils._control.state import Form
 from kerasutils._core.arguments import summarize
+from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Effect, only_shapes_matter, sketching
+from kerasutils._trace.effect import only_shapes_matter
 from kerasutils._trace.listening import visit
-from kerasutils._trace.masks import Mask, masks_of, masks_restored
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import backend
+from kerasutils.backends.keras_internals import get_mask, in_shape_inference, set_mask
 from kerasutils.backends.portable.loops import Flat, stack_for, zero_slice
-from kerasutils.backends.types import Outcome, Size, Tensor
+from kerasutils.backends.types import Size, Tensor
 
 _STATE_RULE = (
     "A loop's state must keep its structure, shapes and dtypes from `init` on. Give `init` its "
     "final form, such as a buffer of zeros to write into, or cast in `body_fn`."
 )
 _OUTPUT_RULE = "Every step must give outputs of one structure, shape and dtype."
-
-
-class _Carrier:
-    """Turns a body with effects into a pure step over flat tensors: the state, then the effects."""
-
-    def __init__(
-        self, form: Form, state: Flat, body: Callable[[Flat, Flat], Flat], user: Any
-    ) -> None:
-        """`body(state, slices)` gives the next state, and then any further outputs."""
-        self._form, self._state, self._body, self._user = form, state, body, user
-        self.outputs: list[Any] = []  # The description of each further output, once planned.
-        self._first: dict[Effect, Tensor] = masks_of(state)
-
-    def plan(self, slices: Flat) -> Flat:
-        """Find the effects to carry, and give the first carry."""
-        while True:
-            found = self._sketch(slices)
-            recording.initialize_variables()
-            if self._form.adopt_dtypes():
-                self._state = self._form.tensors
-                continue
-            new = [effect for effect in found.effects if effect not in self._first]
-            start = Outcome(self._state, self._first)
-            self._first |= dict(zip(new, start.carried(new, found), strict=True))
-            # A mask that is new in the state may change what the body does.
-            if not any(isinstance(effect, Mask) for effect in new):
-                return [*self._state, *self._first.values()]
-
-    def _sketch(self, slices: Flat) -> Outcome:
-        found = []
-
-        def look(values: Flat) -> None:
-            (state, carried), outputs, _ = self._run(values)
-            self.outputs = [owner_of(y).describe(y) for y in outputs]
-            # Only the shapes are kept: a traced value must not outlive its trace.
-            shapes = [SimpleNamespace(shape=x.shape) for x in state]
-            found.append(
-                Outcome(shapes, {e: SimpleNamespace(shape=x.shape) for e, x in carried.items()})
-            )
-
-        with sketching():
-            backend.loops.sketch(look, [*self._state, *self._first.values(), *slices])
-        return found[0]
-
-    def _run(self, values: Flat) -> tuple[Outcome, Flat, dict[Effect, Tensor]]:
-        count, end = len(self._state), len(self._state) + len(self._first)
-        state, before = values[:count], dict(zip(self._first, values[count:end], strict=True))
-        with masks_restored(self._user):
-            outcome = recording.record(lambda: self._body(state, values[end:]), before, state)
-        carried = {
-            effect: value
-            for effect, value in outcome.effects.items()
-            if not isinstance(effect, Mask) or effect.subject < count
-        }
-        return Outcome(outcome.result[:count], carried), outcome.result[count:], before
-
-    def step(self, values: Flat) -> Flat:
-        outcome, outputs, before = self._run(values)
-        if late := [effect for effect in outcome.effects if effect not in before]:
-            raise ValueError(
-                f"The body of a loop did something new when it was traced again: it {late[0]}. Its "
-                "Python runs only a few times, so it must do the same each time."
-            )
-        carried = [effect.after_step(outcome, Outcome(values, before)) for effect in before]
-        return [*outcome.result, *carried, *outputs]
-
-    def endings(self, carry: Flat) -> Flat:
-        """Give a bool for each carried effect that may end the loop."""
-        pairs = zip(self._first, carry[len(self._state) :], strict=True)
-        return [x for effect, value in pairs if (x := effect.ends_loop(value)) is not None]
-
-    def finish(self, results: Flat) -> Flat:
-        """Apply the effects in the last carry. Give its state, then any stacks that follow it."""
-        count, end = len(self._state), len(self._state) + len(self._first)
-        values = dict(zip(self._first, results[count:end], strict=True))
-        return recording.apply(Outcome(results[:count] + results[end:], values))
 
 
 def run_while(
@@ -118,16 +43,17 @@ def run_while(
 
     def goes_on(state: Flat) -> bool | Tensor:
         with heard.part(""):
-            return read_predicate(cond_fn(form.layout.pack(state)), "cond_fn(state)")
+            return read_predicate(form.call(cond_fn, state), "cond_fn(state)")
 
     def advance(state: Flat) -> Flat:
         with heard.part(label, is_traced):
-            return form.matched(body_fn(form.layout.pack(state)), adapt=True)
+            return form.matched(form.call(body_fn, state), adapt=True)
 
     state, steps = form.tensors, 0
     if only_shapes_matter():
         goes_on(state)
-        return form.layout.pack(_once(lambda: advance(state), form))
+        return form.layout.pack(_once(goes_on, lambda: advance(_own_copies(state)), form))
+    state = _own_copies(state)
     is_tracing = backend.loops.is_tracing() or not isinstance(most, int | None)
     while not (type(most) is int and steps >= most):
         go = goes_on(state)
@@ -138,15 +64,25 @@ def run_while(
             break
         state, steps = advance(state), steps + 1
         form.adopt_dtypes()
+        form.is_at_start = False
     heard.chose(steps)
     return form.layout.pack(state)
 
 
-def _once(function: Callable[[], Flat], form: Form) -> Flat:
-    """Run a body once, as if in a loop, where only shapes and effects matter."""
-    results = recording.apply(recording.record(function))
+def _own_copies(tensors: Flat) -> Flat:
+    """On torch, `total += x` in a body would change the caller's tensor, or an earlier output."""
+    copies = list(map(backend.loops.own_copy, tensors))
+    return [x if x is old else keep_mask(x, old) for x, old in zip(copies, tensors, strict=True)]
+
+
+def _once(goes_on: Callable[[Flat], bool | Tensor], step: Callable[[], Flat], form: Form) -> Flat:
+    """Run a body once, as if in a loop, where only shapes, effects and dependence matter."""
+    results = recording.apply(recording.record(step))
     form.adopt_dtypes()
-    return results
+    form.is_at_start = False
+    if in_shape_inference() or isinstance(go := goes_on(results), bool):
+        return results
+    return [keep_mask(backend.control.select(go, y, y), y) for y in results]
 
 
 def _traced_while(
@@ -186,7 +122,7 @@ def _traced_while(
             go = ops.logical_and(go, ops.logical_not(has_ended))
         return [go, steps + 1, *carry]
 
-    carrier, zero = _Carrier(form, state, body, body_fn), ops.zeros((), "int32")
+    carrier, zero = Carrier(form, state, body, body_fn), ops.zeros((), "int32")
     go = ops.convert_to_tensor(go, "bool")
     carry = [
         go if limit is None else ops.logical_and(go, zero < limit),
@@ -228,13 +164,18 @@ def _unrolled_while(
 def run_scan(
     body_fn: Callable[[Any, Flat], Any], init: Any, xs: Flat, length: Size
 ) -> tuple[Any, Form, Flat]:
-    """Scan along axis 0 of `xs`. Give the last state, the form of one output, and the stacks."""
+    """Scan along axis 0 of `xs`. Give the last state, the form of one output, and the stacks.
+
+    An output with a mask gives a stack with the stack of those masks.
+    """
     form, outputs = Form(init, "state", _STATE_RULE), list[Form]()
-    count, heard, label = len(form.tensors), visit("loop"), ""
+    count, heard, is_fixed = len(form.tensors), visit("loop"), type(length) is int
+    is_plain = is_fixed and not (backend.loops.is_tracing() and backend.loops.has_loops())
+    has_mask: list[bool] = []
 
     def body(state: Flat, slices: Flat) -> Flat:
-        with heard.part(label, is_traced=not is_plain):
-            result = body_fn(form.layout.pack(state), slices)
+        with heard.part("", is_traced=not is_plain):
+            result = form.call(lambda state: body_fn(state, slices), state)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"`body_fn` must return a pair, `(state, y)`. Received: {summarize(result)}. Write "
@@ -246,33 +187,65 @@ def run_scan(
         outputs[:] = [Form(result[1], "y", _OUTPUT_RULE)]
         return state + outputs[0].tensors
 
-    is_fixed = type(length) is int
-    is_plain = is_fixed and not (backend.loops.is_tracing() and backend.loops.has_loops())
+    def traced_body(state: Flat, slices: Flat) -> Flat:
+        results = body(state, slices)
+        masks = list(map(get_mask, results[count:]))
+        has_mask[:] = [mask is not None for mask in masks]
+        return results + [ops.cast(mask, "bool") for mask in masks if mask is not None]
+
     if only_shapes_matter() or (is_fixed and not length):
-        outcome = recording.record(
-            lambda: body(form.tensors, list(map(zero_slice, xs))), carried={}
-        )
-        # With no step to take, the body ran only to show the shapes of its outputs.
-        state = recording.apply(outcome)[:count] if only_shapes_matter() else form.tensors
+        slices = [x[0] if is_fixed and length else zero_slice(x) for x in xs]
+        first = _own_copies(form.tensors)
+        outcome = recording.record(lambda: traced_body(first, slices), carried={})
         recording.initialize_variables()
-        stacks = [stack_for(y, length) for y in outcome.result[count:]]
+        form.adopt_dtypes()
+        # With no step to take, the body ran only to show the shapes of its outputs.
+        results = recording.apply(outcome) if only_shapes_matter() else outcome.result
+        state = results[:count] if only_shapes_matter() else form.tensors
+        stacks = _with_masks([_repeated(y, length) for y in results[count:]], has_mask)
     elif is_plain:
-        state, rows = form.tensors, []
-        for slices in zip(*map(backend.loops.unstack, xs), strict=True) if xs else [()] * length:
-            results = body(state, list(slices))
+        state, rows = _own_copies(form.tensors), []
+        columns = [backend.loops.unstack(backend.loops.own_copy(x)) for x in xs]
+        for row in zip(*columns, strict=True) if xs else [()] * length:
+            results = body(state, list(row))
             state = results[:count]
             form.adopt_dtypes()
-            rows.append(results[count:])
-        stacks = [backend.loops.stack(list(column)) for column in zip(*rows, strict=True)]
+            form.is_at_start = False
+            rows.append(_own_copies(results[count:]))
+        stacks = list(map(_stacked, zip(*rows, strict=True)))
     else:
-        results = _traced_scan(_Carrier(form, form.tensors, body, body_fn), xs, length)
-        state, stacks = results[:count], results[count:]
+        results = _traced_scan(Carrier(form, form.tensors, traced_body, body_fn), xs, length)
+        state, stacks = results[:count], _with_masks(results[count:], has_mask)
     if is_plain:
         heard.chose(length)
     return form.layout.pack(state), outputs[0], stacks
 
 
-def _traced_scan(carrier: _Carrier, xs: Flat, length: Size) -> Flat:
+def _repeated(y: Tensor, length: Size) -> Tensor:
+    """Stand in for a stack of steps like `y`, with its shape and its dependence on `y`."""
+    stack = stack_for(y, length)
+    if in_shape_inference() or not only_shapes_matter():
+        return stack
+    return backend.control.select(ops.convert_to_tensor(True), y[None], stack)
+
+
+def _with_masks(stacks: Flat, has_mask: list[bool]) -> Flat:
+    """Attach the stacks of masks, which come last, to the outputs that have one."""
+    masks = iter(stacks[len(has_mask) :])
+    for stack, is_masked in zip(stacks, has_mask, strict=False):
+        set_mask(stack, next(masks) if is_masked else None)
+    return stacks[: len(has_mask)]
+
+
+def _stacked(steps: Sequence[Tensor]) -> Tensor:
+    stack, masks = backend.loops.stack(list(steps)), list(map(get_mask, steps))
+    if known := [mask for mask in masks if mask is not None]:
+        whole = all_true(backend.sizes.of(known[0]))
+        set_mask(stack, ops.stack([whole if m is None else ops.cast(m, "bool") for m in masks]))
+    return stack
+
+
+def _traced_scan(carrier: Carrier, xs: Flat, length: Size) -> Flat:
     if not backend.loops.has_loops():
         raise ValueError(
             "Here `smart_scan` must be unrolled, so its length must be fixed. "

@@ -9,6 +9,7 @@ from keras import ops
 
 from kerasutils._control import chunks
 from kerasutils._control.cond import Branch, run_time_cond
+from kerasutils._control.replay import floats
 from kerasutils._control.rows import (
     Key,
     RowBranch,
@@ -28,6 +29,7 @@ from kerasutils._trace import recording
 from kerasutils._trace.effect import only_shapes_matter
 from kerasutils._trace.listening import UNHEARD, visit
 from kerasutils.backends import backend
+from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Description, Size, Tensor
 
 
@@ -60,12 +62,8 @@ def route_leading_axes(
     heard = visit("route")
     branches = [RowBranch(label, function, layout, heard) for label, function in functions.items()]
     index = sizes.reshape(index, [count])
-    if heard is not UNHEARD and not (
-        backend.loops.is_tracing() or backend.control.is_traced(index)
-    ):
-        heard.chose(
-            tuple(np.bincount(to_numpy(index), minlength=len(branches)).tolist())[: len(branches)]
-        )
+    if heard is not UNHEARD and not _is_traced(index):
+        heard.chose(tuple(_counts(index, len(branches))[: len(branches)]))
     layout, rows = _route(index, branches, rows)
     return pack(
         layout, {key: sizes.reshape(y, [*leading, *sizes.of(y)[1:]]) for key, y in rows.items()}
@@ -87,18 +85,26 @@ def _route(index: Tensor, branches: list[RowBranch], rows: Rows) -> tuple[Layout
 
     if only_shapes_matter():
         results = _for_shapes(working, rows)
-    elif not (backend.loops.is_tracing() or backend.control.is_traced(index)):
-        results = _split_now(index, working, rows)
+    elif not _is_traced(index):
+        results = _split_now(index, _counts(index, len(working) + 1), working, rows)
     elif type(count := count_of(rows)) is int and not count:
-        results = _for_shapes(working, rows)
+        results = _for_no_rows(working, rows)
     elif backend.routing.has_run_time_sizes():
         results = _split_at_run_time(index, working, rows, passing)
     else:
-        results = _with_fixed_sizes(index, working, rows)
+        results = _with_a_spare_row(index, working, rows)
     form = common_form([*working, *passing])
     if is_passed is not None:
         results = _selected(is_passed, _with_masks(rows, form), _with_masks(results, form))
     return working[0].layout, results
+
+
+def _counts(index: Tensor, length: int) -> list[int]:
+    return np.bincount(to_numpy(index), minlength=length).tolist()
+
+
+def _is_traced(index: Tensor) -> bool:
+    return backend.loops.is_tracing() or backend.control.is_traced(index)
 
 
 def _with_masks(rows: Rows, form: dict[Key, Any]) -> Rows:
@@ -138,24 +144,32 @@ def _joined(results: Sequence[Rows], left_out: Size, back: Tensor) -> Rows:
     return _taken(joined, back)
 
 
-def _split_now(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
-    counts = np.bincount(to_numpy(index), minlength=len(branches) + 1).tolist()
-    (order, back), results, unused = backend.routing.sorting(index, len(branches)), [], []
-    for branch, piece in zip(branches, _pieces(rows, order, counts), strict=False):
-        if count_of(piece):
-            results.append(branch(piece, is_real=True))
-            continue
-        try:  # An empty batch builds an idle branch, and gives its weights a zero gradient.
-            results.append(branch(piece))
-        except Exception:  # Some ops take none, such as a reshape with -1. Only shapes are kept.
-            results.append(zero_rows(branch(zero_rows(piece, 1)), 0))
-            unused += branch.weights
+def _split_now(index: Tensor, counts: list[int], branches: list[RowBranch], rows: Rows) -> Rows:
+    order, back = backend.routing.sorting(index, len(branches))
+    results = [
+        branch(piece, is_real=True) if count else branch.idle(piece)
+        for branch, count, piece in zip(
+            branches, counts, _pieces(rows, order, counts), strict=False
+        )
+    ]
     form = common_form(branches)
     joined = _joined([_with_masks(result, form) for result in results], counts[-1], back)
-    needs_zeros = backend.control.omits_unused_gradients()
-    return dict(
-        zip(joined, with_gradients(list(joined.values()), unused, needs_zeros), strict=True)
-    )
+    idle = [branch for branch, count in zip(branches, counts, strict=False) if not count]
+    return _with_zero_gradients(joined, idle)
+
+
+def _for_no_rows(branches: list[RowBranch], rows: Rows) -> Rows:
+    results = [branch.idle(rows) for branch in branches]
+    results[0] = _with_masks(results[0], common_form(branches))
+    return _with_zero_gradients(results[0], branches, floats(rows.values()))
+
+
+def _with_zero_gradients(results: Rows, idle: list[RowBranch], more: Sequence[Tensor] = ()) -> Rows:
+    if not (idle and backend.control.omits_unused_gradients()):
+        return results
+    sources = [x for branch in idle for group in branch.sources() for x in group]
+    tied = with_gradients(list(results.values()), [*sources, *more], needs_zeros=True)
+    return dict(zip(results, tied, strict=True))
 
 
 def _unless_idle(count: Tensor, work: Any, idle: Rows) -> Rows:
@@ -200,10 +214,22 @@ def _split_at_run_time(
     return _joined(results, counts[-1], back)
 
 
+def _with_a_spare_row(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
+    """XLA refuses to index an empty tensor, so a batch that may be empty gets a row for nobody."""
+    if type(count := count_of(rows)) is int or current_target().is_export:
+        return _with_fixed_sizes(index, branches, rows)
+    room, pad = ops.maximum(count, 1), backend.sizes.pad_axis
+    padded = {key: pad(x, 0, room, 0) for key, x in rows.items()}
+    results = _with_fixed_sizes(pad(index, 0, room, len(branches)), branches, padded)
+    return {key: y[:count] for key, y in results.items()}
+
+
 def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
-    size = chunks.chunk_size(rows, len(branches)) if backend.loops.has_loops() else count_of(rows)
+    needs_all = [branch.needs_all_its_rows(rows) for branch in branches]
+    in_chunks = backend.loops.has_loops() and not any(needs_all)
+    size = chunks.chunk_size(rows, len(branches)) if in_chunks else count_of(rows)
     example = zero_rows(rows, size)
-    seeds = list(dict.fromkeys(write for branch in branches for write in branch.sketch(example)))
+    effects = list(dict.fromkeys(effect for branch in branches for effect in branch.effects))
     form = common_form(branches)
 
     def first_outputs(values: list[Tensor]) -> list[Tensor]:
@@ -218,8 +244,8 @@ def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> R
         zip(form, backend.loops.dry_run(first_outputs, list(example.values())), strict=True)
     )
     works = [lambda rows, b=branch: _with_masks(b(rows), form) for branch in branches]
-    if backend.loops.has_loops():
-        results = chunks.run_in_chunks(index, works, rows, like, seeds, size)
+    if in_chunks:
+        results = chunks.run_in_chunks(index, works, rows, like, effects, size)
         if results is not None:
             is_routed = index < len(branches)
             return _selected(is_routed, results, zero_rows(results, count_of(rows)))
@@ -227,7 +253,7 @@ def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> R
 
 
 def _on_whole_batch(index: Tensor, works: list, rows: Rows, results: Rows) -> Rows:
-    """With no loop to use, each branch that has rows runs on a whole batch of copies of them."""
+    """Run each branch that has rows on a whole batch of copies of them."""
 
     def run(work: Callable[[Rows], Rows], is_own: Tensor, results: Rows) -> Rows:
         first = _taken(rows, ops.reshape(ops.argmax(ops.cast(is_own, "int32")), (1,)))

@@ -1,22 +1,26 @@
 """A branch that is given some rows of a batch, and the rules that it must keep."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
+from kerasutils._control.mixing import ROW_COUNTS, mixing_ops
+from kerasutils._control.replay import floats
 from kerasutils._control.state import may_be_equal, read_tensor
 from kerasutils._core.arguments import path_text, summarize
+from kerasutils._core.heap import reachable_tensors
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Region, sketching
 from kerasutils._trace.listening import Visit
+from kerasutils._trace.masks import Mask
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.keras_internals import get_mask, set_mask
+from kerasutils.backends.portable.dataflow import Flow, Role
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.types import Description, Effect, Size, Tensor
+from kerasutils.backends.types import Description, Effect, Outcome, Size, Tensor
 
 
 class Key(NamedTuple):
@@ -59,47 +63,91 @@ class RowBranch:
     def __init__(
         self, label: str, function: Callable[[Any], Any] | None, inputs: Layout, visit: Visit
     ) -> None:
-        self.label, self.function, self._inputs = label, function, inputs
+        self.label, self.function, self._inputs, self._visit = label, function, inputs, visit
         self.layout = inputs
         self.form: dict[Key, Description] = {}  # Of one row.
-        self.weights: list[keras.Variable] = []  # The trainable ones that it has read.
-        self._visit = visit
+        self.effects: list[Effect] = []  # Those that its last sketch had.
+        self._read: list[keras.Variable] = []
 
     def __call__(self, rows: Rows, is_real: bool = False) -> Rows:
         """`is_real` says that these are values that chose this branch, and no stand-ins."""
-        if (function := self.function) is not None:
-            region, count = Region(not is_real, routed_as=self.label), count_of(rows)
-            inputs, is_traced = pack(self._inputs, rows), backend.loops.is_tracing()
+        if self.function is None:
+            return self._noted(rows)
+        return self._noted(unpack(recording.apply(self._record(rows, is_real)), "the result"), rows)
 
-            def run() -> Any:
-                with self._visit.part(self.label, is_traced=not is_real):
-                    result = function(inputs)
-                self.layout = Layout(result)
-                return result
+    def _record(self, rows: Rows, is_real: bool = False) -> Outcome:
+        function: Any = self.function
+        region, inputs = Region(not is_real, routed_as=self.label), pack(self._inputs, rows)
 
-            with contextlib.nullcontext() if is_real or is_traced else sketching():
-                outcome = recording.record(run, region=region)
-            result = recording.apply(outcome)
-            self.weights = [v for v in region.read.values() if v.trainable and "float" in v.dtype]
-            rows = unpack(result, "the result")
-            self._check(rows, count)
-        self.form = {key: _one_row(x) for key, x in rows.items()}
-        return rows
+        def run() -> Any:
+            with self._visit.part(self.label, is_traced=not is_real):
+                result = function(inputs)
+            self.layout = Layout(result)
+            return result
 
-    def sketch(self, rows: Rows) -> list[Effect]:
-        """Trace the branch only to note its form, and give the seed generators' writes."""
-        found: list[Effect] = []
+        outcome = recording.record(run, region=region)
+        self._read = list(region.read.values())
+        return outcome
 
-        def look(values: Flat) -> None:
-            def run() -> None:
-                self(dict(zip(rows, values, strict=True)))
+    def _noted(self, results: Rows, rows: Rows | None = None) -> Rows:
+        if rows is not None:
+            self._check(results, count_of(rows))
+        self.form = {key: _one_row(x) for key, x in results.items()}
+        return results
 
-            found.extend(recording.record(run, carried={}).effects)
+    def idle(self, rows: Rows) -> Rows:
+        """Give the results for no rows. The branch runs only to be built and to show its form."""
+        with sketching():
+            try:
+                outcome = self._record(rows := zero_rows(rows, 0))
+            except Exception:  # Some ops take no empty batch, such as a reshape with -1.
+                outcome = self._record(rows := zero_rows(rows, 1))
+        masks = {effect: x for effect, x in outcome.effects.items() if isinstance(effect, Mask)}
+        result = recording.apply(outcome._replace(effects=masks))
+        # New zeros, since even an empty gradient turns NaN on its way back through the branch.
+        return zero_rows(self._noted(unpack(result, "the result"), rows), 0)
+
+    def sources(self) -> tuple[list[keras.Variable], list[Tensor]]:
+        """Give the trainable weights that it has read, and the floats that it closes over."""
+        weights = [v for v in self._read if v.trainable and "float" in v.dtype]
+        function: Any = self.function
+        return weights, floats(x for x in reachable_tensors(function) if ops.is_tensor(x))
+
+    def sketch(self, rows: Rows) -> Flow:
+        """Trace the branch only to note its form and its effects, and give its ops."""
+
+        def look(values: Flat) -> Flat:
+            def run() -> Flat:
+                return list(self(dict(zip(rows, values, strict=True))).values())
+
+            outcome = recording.record(run, carried={})
+            self.effects = [effect for effect in outcome.effects if not isinstance(effect, Mask)]
+            return outcome.result
 
         with sketching():
-            backend.loops.sketch(look, list(rows.values()))
+            flow = backend.dataflow.of(look, list(rows.values()))
         recording.initialize_variables()
-        return found
+        return flow
+
+    def needs_all_its_rows(self, rows: Rows) -> bool:
+        """Sketch the branch, and say if it takes a maximum or the like over its rows.
+
+        Copies of its rows do not change that. Any other way of mixing them is refused.
+        """
+        sizes = [n for x in rows.values() for n in x.shape[1:] if type(n) is int and n]
+        # A second count clears a branch with some size that is a multiple of the first.
+        for count in [c for c in ROW_COUNTS if all(n % c for n in sizes)][:2]:
+            if not (found := list(mixing_ops(self.sketch(zero_rows(rows, count)), count))):
+                return False
+        for op in found:
+            if op.role is not Role.EXTREME:
+                raise ValueError(
+                    f"{self.label} makes the result for one row depend on the others, or on how "
+                    f"many there are, in the op `{op.name}`. Compiled, a routed branch gets its "
+                    "rows in pieces of a fixed size, so it must treat them independently. Move "
+                    "that step before or after the routing, with a mask that picks the rows."
+                )
+        return True
 
     def _check(self, results: Rows, count: Size) -> None:
         if not results:

@@ -1,5 +1,7 @@
 """The nested state of a loop: reading it, and holding each step to its form."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,6 +11,8 @@ from keras import ops
 from kerasutils._core.arguments import as_tensor, path_text, summarize
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.structures import Layout, by_path
+from kerasutils._trace import recording
+from kerasutils._trace.effect import Region
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
@@ -41,13 +45,35 @@ class Form:
         leaves = by_path(first)
         self.tensors = [read_tensor(x, f"{name}{path_text(p)}") for p, x in leaves.items()]
         # A Python number has no dtype of its own, so it may take the one that the first step gives.
-        self._is_number = [type(x) in _NUMBERS for x in leaves.values()]
+        self._numbers = {i: x for i, x in enumerate(leaves.values()) if type(x) in _NUMBERS}
+        self.is_at_start = True  # Whether the state that `call` is given is still the first.
         self._adopted: dict[int, str] = {}
+
+    def call(self, function: Callable[[Any], Any], state: list[Tensor]) -> Any:
+        """Call the user's `function` on the structure that holds `state`."""
+        if backend.control.promotes_dtypes or not (self.is_at_start and self._numbers):
+            return function(self.layout.pack(state))
+        # Here the int32 that stands for a Python 0 cannot be added to a float, but the 0 itself
+        # can. The first try holds its effects back, so that they do not happen twice.
+        found: list[Any] = []
+        try:
+            outcome = recording.record(
+                lambda: found.append(function(self.layout.pack(state))),
+                carried={},
+                region=Region(may_not_run=False),
+            )
+        except Exception:
+            plain = {i: x for i, x in self._numbers.items() if type(x) is not bool}
+            with contextlib.suppress(Exception):
+                return function(self.layout.pack([plain.get(i, x) for i, x in enumerate(state)]))
+            raise
+        recording.apply(outcome)
+        return found[0]
 
     def matched(self, value: Any, adapt: bool = False) -> list[Tensor]:
         """Give the flat tensors of `value`, or raise. With `adapt`, numbers take its dtypes."""
         leaves = by_path(value)
-        if set(leaves) != set(self.layout.paths):
+        if list(leaves) != self.layout.paths and set(leaves) != set(self.layout.paths):
             before, after = (
                 keras.tree.map_structure(summarize, x)
                 for x in (self.layout.pack(self.tensors), value)
@@ -60,14 +86,20 @@ class Form:
         return [self._leaf(i, leaves[path], adapt) for i, path in enumerate(self.layout.paths)]
 
     def _leaf(self, position: int, leaf: Any, adapt: bool) -> Tensor:
-        first, name = self.tensors[position], self._name + path_text(self.layout.paths[position])
-        dtype = dtype_of(first)
+        first = self.tensors[position]
+        if (
+            type(leaf) is type(first)
+            and leaf.dtype == first.dtype
+            and may_be_equal(first.shape, leaf.shape)
+        ):
+            return leaf
+        name, dtype = self._name + path_text(self.layout.paths[position]), dtype_of(first)
         if type(leaf) in _NUMBERS and kind_of(type(leaf).__name__) <= kind_of(dtype):
             leaf = ops.convert_to_tensor(leaf, dtype)
         x = read_tensor(leaf, name)
         if (
             adapt
-            and self._is_number[position]
+            and position in self._numbers
             and dtype != dtype_of(x)
             and kind_of(dtype) <= kind_of(dtype_of(x))
         ):
@@ -81,7 +113,7 @@ class Form:
         adopted, self._adopted = self._adopted, {}
         for position, dtype in adopted.items():
             self.tensors[position] = ops.cast(self.tensors[position], dtype)
-            self._is_number[position] = False
+            del self._numbers[position]
         return bool(adopted)
 
 

@@ -1,6 +1,6 @@
 """Giving a gradient to weights that were not used. Optimizers treat None and zero differently."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -16,16 +16,17 @@ def _zero_with_own_value_as_gradient(value: Tensor) -> tuple[Tensor, Callable]:
     return ops.zeros(1, "float32"), lambda *args, upstream=None: value
 
 
-def with_gradients(outputs: Any, weights: list[keras.Variable], needs_zeros: bool) -> Any:
-    """Tie weights that were not used to `outputs`, with gradients that leave them as they are."""
+def with_gradients(outputs: Any, unused: Sequence[Any], needs_zeros: bool) -> Any:
+    """Tie weights or tensors to `outputs`, with gradients that leave them as they are."""
     # A float8 layer's scales are replaced by their gradients, so zero would wipe them.
     nothing = [
-        ops.custom_gradient(_zero_with_own_value_as_gradient)(exact_value(w))
-        for w in weights
-        if w.overwrite_with_gradient
+        ops.custom_gradient(_zero_with_own_value_as_gradient)(exact_value(x))
+        for x in unused
+        if getattr(x, "overwrite_with_gradient", False)
     ]
     if needs_zeros:  # The sum of no elements is zero even when the weights hold NaN.
-        nothing += [ops.cast(ops.reshape(exact_value(w), (-1,))[:0], "float32") for w in weights]
+        values = (exact_value(x) if isinstance(x, keras.Variable) else x for x in unused)
+        nothing += [ops.cast(ops.reshape(x, (-1,))[:0], "float32") for x in values]
     if not nothing:
         return outputs
     zero = ops.sum(ops.concatenate(nothing))

@@ -53,6 +53,10 @@ def has_failed(pred: Any, message: str) -> Tensor | None:
     """Make a check. Give a scalar for `spoiled`, or None if nothing needs spoiling."""
     if in_shape_inference():  # Sizes and values are stand-ins there.
         return None
+    if owner_of(pred).is_symbolic(pred):
+        pred = backend_for(pred).control.fold(pred)
+    if owner_of(pred).is_symbolic_size(pred):
+        pred = backend.checks.any(pred)
     known = pred if isinstance(pred, bool) else owner_of(pred).value_of(pred)
     is_known = not isinstance(known, Unknown)
     if is_known and not (known if isinstance(known, bool) else known.any()):

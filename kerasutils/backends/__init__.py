@@ -13,6 +13,7 @@ import keras
 if TYPE_CHECKING:
     from kerasutils.backends.portable.checks import Checks
     from kerasutils.backends.portable.control import Control
+    from kerasutils.backends.portable.dataflow import Dataflow
     from kerasutils.backends.portable.export import Export
     from kerasutils.backends.portable.harness import Harness
     from kerasutils.backends.portable.loops import Loops
@@ -53,6 +54,7 @@ class Backend:
     checks: "Checks" = _part()
     loops: "Loops" = _part()
     routing: "Routing" = _part()
+    dataflow: "Dataflow" = _part()
     export: "Export" = _part()
     sparse: "Sparse" = _part()
     harness: "Harness" = _part()

@@ -42,6 +42,7 @@ __all__ = [
     "knows_loss",
     "no_autocast",
     "no_nodes_left",
+    "no_remat_inside",
     "no_scope",
     "outermost_call",
     "own_attributes",
@@ -116,6 +117,19 @@ def no_nodes_left(layer: keras.Layer) -> Iterator[None]:
         yield
     finally:
         del layer._inbound_nodes[count:]
+
+
+@contextlib.contextmanager
+def no_remat_inside(layer: keras.Layer) -> Iterator[None]:
+    """Have the layers inside `layer` forget the `RematScope` that they were made in."""
+    modes = [(x, x._remat_mode) for x in flatten_layers(layer)[1:] if x._remat_mode]
+    for inner, _ in modes:
+        inner._remat_mode = None
+    try:
+        yield
+    finally:
+        for inner, mode in modes:
+            inner._remat_mode = mode
 
 
 @contextlib.contextmanager

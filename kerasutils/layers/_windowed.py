@@ -1,6 +1,8 @@
 import contextlib
 import functools
 import numbers
+import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +10,10 @@ import keras
 from keras import ops
 
 from kerasutils._core.arguments import as_int, as_several, summarize
+from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.masks import all_true, spread, with_trailing_axes
 from kerasutils._core.recurrent import without_cudnn
+from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import (
     call_context_restored,
@@ -22,6 +26,9 @@ from kerasutils.layers._shared.calling import on_default_device
 from kerasutils.layers._shared.masks import call_with_mask, takes_mask
 from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
 from kerasutils.utils import pad_to_multiple, rearrange, shape_list
+
+# For each `Windowed`, the values of `training` with which its layer has been tried on padding.
+_tried: weakref.WeakKeyDictionary[keras.Layer, set] = weakref.WeakKeyDictionary()
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")
@@ -36,7 +43,8 @@ class Windowed(Wrapper):
 
     The axes after the batch are padded with zeros, cut into windows that do not overlap, and put
     together again. `layer` gets a mask that hides the padding and whatever the incoming mask hides.
-    If it takes no mask, it sees zeros there, and Keras warns.
+    If it takes no mask, it sees zeros there, and Keras warns. If it takes one and still lets the
+    padding change real positions, this layer finds that out on a trial window, and warns.
 
     Args:
         layer: A layer or model that takes and gives shapes `(windows, *window_size, ...)`.
@@ -109,13 +117,39 @@ class Windowed(Wrapper):
         # kernels refuse both.
         is_plain = incoming is None and not any(self._leads)
         with contextlib.nullcontext() if is_plain else without_cudnn(self.layer):
-            y = self._by_phase(functools.partial(call_with_mask, self.layer, x, mask), training)
+            y = self._by_phase(functools.partial(self._on_windows, x, mask, not fits), training)
         set_mask(y, None)
         y = rearrange(y, " -> ".join(reversed(sides)), b=batch, **sizes)
         for axis, length, lead in zip(axes, lengths, self._leads, strict=True):
             y = y if fits else backend.sizes.crop_axis(y, axis, length, lead)
         set_mask(y, incoming)
         return y
+
+    def _on_windows(self, x: Tensor, mask: Any, is_padded: bool, training: bool | None) -> Tensor:
+        y = call_with_mask(self.layer, x, mask, training)
+        if (
+            is_padded
+            and training not in _tried.setdefault(self, set())
+            and not only_shapes_matter()
+        ):
+            _tried[self].add(training)
+            self._announce_padding(x, training)
+        return y
+
+    def _announce_padding(self, x: Tensor, training: bool | None) -> None:
+        from kerasutils.layers._shared.padding import sees_padding  # Keeps the import light.
+
+        shape = (1, *(n if type(n) is int else 2 for n in shape_list(x)[1:]))
+        # Keras itself warns of a layer that takes no mask.
+        if takes_mask(self.layer) and sees_padding(
+            self.layer, shape, len(self._sizes) + 1, dtype_of(x), training
+        ):
+            warnings.warn(
+                f"The layer `{self.layer.name}` accepts the mask that `Windowed` gives it, but the "
+                "padding under that mask can still change its outputs at real positions. Have it "
+                f"use the mask, or give it sizes that are multiples of {self.window_size}.",
+                stacklevel=1,
+            )
 
     def _padded(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         if any(self._leads):

@@ -1,6 +1,6 @@
 """Conditionals, loops, routing, constants, symbolic checks, specs, shapes and devices."""
 
-from kerasutils.utils.checks import error_if
+from kerasutils.utils.checks import assert_shapes, error_if
 from kerasutils.utils.conditionals import in_train_phase, smart_case, smart_cond, smart_switch
 from kerasutils.utils.constants import constant_value, explain_constant
 from kerasutils.utils.control_flow import autograph
@@ -22,6 +22,7 @@ from kerasutils.utils.symbolic import are_all_symbolic_tensors, is_symbolic_tens
 
 __all__ = [
     "are_all_symbolic_tensors",
+    "assert_shapes",
     "autograph",
     "constant_value",
     "crop_like",

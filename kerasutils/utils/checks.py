@@ -1,19 +1,26 @@
 """Checks on values and sizes that hold eagerly, compiled, saved and exported."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras import ops
 
-from kerasutils._core.arguments import as_tensor, summarize
+from kerasutils._core.arguments import as_list, as_tensor, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
+from kerasutils._core.shape_patterns import matched
+from kerasutils._core.sizes import are_fixed, read_size, sizes_of
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.checks import has_failed, spoiled
-from kerasutils.backends import owner_of
+from kerasutils.backends import backend, backend_for, owner_of
+from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.marks import plain_python
+from kerasutils.backends.types import Size
+from kerasutils.utils.shapes import dim_size
 
-__all__ = ["error_if"]
+__all__ = ["assert_shapes", "error_if"]
 
 
 @plain_python
@@ -48,6 +55,76 @@ def error_if(x: Any, pred: Any, message: str) -> Any:
     if (failed := has_failed(pred, message)) is None:
         return x
     return map_flat(lambda leaves: spoiled([as_tensor(leaf, "x") for leaf in leaves], failed), x)
+
+
+@plain_python
+def assert_shapes(shapes: Iterable[tuple[Any, str]], /, **sizes: Any) -> dict[str, Size]:
+    """Check that tensors have the shapes that their patterns give, and return the sizes by name.
+
+    >>> q, k = np.ones((2, 5, 64)), np.ones((2, 7, 64))
+    >>> ku.assert_shapes([(q, "batch n d"), (k, "batch m d")], d=64)
+    {'d': 64, 'batch': 2, 'n': 5, 'm': 7}
+
+    Sizes that are known now raise a ValueError at once. Others fail at run time, as `error_if`
+    does, and stay open in an export. The unknown sizes of `KerasTensor`s can be checked only by a
+    model that goes on to use the size that this returns for them.
+
+    Args:
+        shapes: Pairs of a tensor and a pattern, with one word for each axis: a name, which stands
+            for the same size wherever it occurs, an int, or `_` for any size. `...` stands for any
+            number of axes.
+        **sizes: The size that a name must have: an int, or a size from `dim_size`.
+
+    Returns:
+        Each name's size, as `dim_size` gives it.
+    """
+    claims = {
+        name: [_Claim(read_size(n, name), f"the argument `{name}`")] for name, n in sizes.items()
+    }
+    for position, pair in enumerate(as_list(shapes, "shapes")):
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], str)):
+            raise TypeError(
+                f'`shapes[{position}]` must be a pair such as `(x, "batch n d")`. Received: '
+                f"{summarize(pair)}."
+            )
+        x, pattern = as_tensor(pair[0], f"shapes[{position}][0]"), pair[1]
+        label, own = f"tensor {position}, {summarize(x)},", sizes_of(x)
+        for word, axis in matched(pattern, own, label.capitalize()):
+            size = dim_size(x, axis) if own[axis] is None else own[axis]
+            start = [_Claim(word, f"the pattern {pattern!r}")] if isinstance(word, int) else []
+            claims.setdefault(word, start).append(
+                _Claim(size, f"axis {axis} of {label} as {pattern!r}")
+            )
+    if unused := [name for name, own in claims.items() if name in sizes and len(own) == 1]:
+        raise ValueError(f"`{unused[0]}` is given a size, but it is in none of the patterns.")
+    agreed = {word: _agreed(word, own) for word, own in claims.items()}
+    return {word: size for word, size in agreed.items() if isinstance(word, str)}
+
+
+class _Claim(NamedTuple):
+    size: Size
+    source: str
+
+
+def _agreed(word: str | int, claims: list[_Claim]) -> Size:
+    first, *others = sorted(claims, key=lambda claim: not are_fixed(claim.size))
+    size, subject = first.size, f"`{word}`" if isinstance(word, str) else "A size"
+    for other in others:
+        if are_fixed(first.size, other.size):
+            if first.size != other.size:
+                raise ValueError(
+                    f"{subject} is {first.size} in {first.source}, but {other.size} in "
+                    f"{other.source}."
+                )
+            continue
+        message = f"{subject} in {first.source} differs from that in {other.source}."
+        if is_keras_tensor(first.size, other.size):
+            if is_keras_tensor(size):
+                size = error_if(size, ops.not_equal(size, other.size), message)
+        elif not in_shape_inference():
+            a, b = (backend_for(n).control.to_scalar(n) for n in (first.size, other.size))
+            has_failed(a != b, message)
+    return backend.control.comparable(size) if owner_of(size).is_symbolic_size(size) else size
 
 
 def _read_pred(pred: Any) -> Any:

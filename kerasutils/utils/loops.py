@@ -3,12 +3,17 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from keras import ops
+
 from kerasutils._control.loop import run_scan, run_while
+from kerasutils._control.masked_steps import held, read_step_mask, repeating_at_masked_steps
 from kerasutils._control.state import read_tensor
 from kerasutils._core.arguments import as_axis, as_int, path_text, summarize
+from kerasutils._core.masks import spread
 from kerasutils._core.sizes import read_size, sizes_of
 from kerasutils._core.structures import Layout, by_path
 from kerasutils.backends import backend
+from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor
 
@@ -33,9 +38,9 @@ def smart_while(
     >>> float(x), int(steps)
     (0.625, 6)
 
-    `assign`, random draws and masks behave as in a plain `while`. A compiled loop has a gradient
-    only with `max_steps`, and its training then stores that many copies of the state. As in a
-    branch, a traced body must not call `add_loss`; `layers.Repeat` counts such losses.
+    `assign`, `add_loss`, random draws, masks and `error_if` behave as in a plain `while`. A
+    compiled loop has a gradient only with `max_steps`, and its training then stores that many
+    copies of the state.
 
     Args:
         cond_fn: A function from the state to a predicate, as for `smart_cond`.
@@ -65,6 +70,7 @@ def smart_scan(
     axis: int = 0,
     reverse: bool = False,
     name: str | None = None,
+    mask: Any = None,
 ) -> tuple[State, Any]:
     """Carry a state along one axis of `xs`, and stack what each step gives.
 
@@ -72,7 +78,8 @@ def smart_scan(
     >>> float(total), ku.constant_value(sums).tolist()
     (6.0, [1.0, 3.0, 6.0])
 
-    The length may be unknown until run time, or zero. Effects are as for `smart_while`.
+    The length may be unknown until run time, or zero. Effects are as for `smart_while`. Each
+    slice has its part of the Keras mask of `xs`, and the outputs' masks are stacked with them.
 
     Args:
         body_fn: A function `(state, x) -> (state, y)`. `x` is laid out like `xs`, without `axis`.
@@ -83,34 +90,60 @@ def smart_scan(
         axis: The axis of `xs` to run along, and the one on which the outputs are stacked.
         reverse: Whether to start at the end. Each output still lands at the place of its input.
         name: A name for the loop in the graph.
+        mask: Bools of shape `(batch, length)`, whatever `axis` is. As in an RNN, a row keeps its
+            state at a step where this is false, and repeats its last output, or gives zeros if it
+            has had none. States and outputs have the batch as their first axis, or are scalars,
+            which no mask holds back.
 
     Returns:
         The last state, and the stacked outputs, laid out like `y`.
     """
     _check_function(body_fn, "body_fn", "the state and one slice of `xs`")
     axis, layout, leaves = as_int(axis, "axis"), Layout(xs), by_path(xs)
-    inputs = {}
-    for path, leaf in leaves.items():
-        x = read_tensor(leaf, label := f"xs{path_text(path)}")
-        inputs[label] = _moved(x, as_axis(axis, len(sizes_of(x)), "axis"), 0)
+    inputs: dict[str, Tensor] = {}
+    shared_masks: dict[str, Tensor] = {}  # Those that end before `axis`, and hold for every step.
+    labels = [f"xs{path_text(path)}" for path in leaves]
+    for label, leaf in zip(labels, leaves.values(), strict=True):
+        x = read_tensor(leaf, label)
+        source = as_axis(axis, len(sizes_of(x)), "axis")
+        inputs[label] = _moved(x, source, 0)
+        if (own := get_mask(leaf)) is not None and len(own.shape) > source:
+            inputs[f"the mask of {label}"] = _moved(own, source, 0)
+        elif own is not None:
+            shared_masks[f"the mask of {label}"] = own
+    if mask is not None:
+        inputs["mask"] = _moved(read_step_mask(mask), 1, 0)
     is_length_given, length = length is not None, _common_length(inputs, length)
+
+    def step(state: Any, slices: list[Tensor]) -> Any:
+        named = shared_masks | dict(zip(inputs, slices, strict=True))
+        for label in labels if len(named) > len(labels) else ():
+            set_mask(named[label], named.get(f"the mask of {label}"))
+        x = layout.pack([named[label] for label in labels])
+        if mask is None:
+            return body_fn(state, x)
+        before = {
+            path: backend.loops.own_copy(y)
+            for path, y in by_path(state).items()
+            if ops.is_tensor(y)
+        }
+        return held(body_fn(state, x), before, named["mask"])
+
     with backend.runtime.name_scope(name):
         flat = list(inputs.values())
-        if len(flat) + is_length_given > 1:  # Lengths that differ at run time must fail then.
-            flat = [
-                x
-                if backend.sizes.is_fixed(length) and x.shape[0] == length
-                else backend.sizes.split_axis(x, 0, [length])
-                for x in flat
-            ]
-        state, output, stacks = run_scan(
-            lambda state, slices: body_fn(state, layout.pack(slices)),
-            init,
-            [backend.sizes.flip(x) if reverse else x for x in flat],
-            length,
-        )
-        stacks = [backend.sizes.flip(y) if reverse else y for y in stacks]
-        return state, output.layout.pack([_on_axis(y, axis) for y in stacks])
+        if len(labels) + is_length_given + (mask is not None) > 1:
+            flat = [_of_length(x, length) for x in flat]
+        flat = [backend.sizes.flip(x) if reverse else x for x in flat]
+        state, output, stacks = run_scan(step, init, flat, length)
+        if mask is not None:
+            stacks = repeating_at_masked_steps(stacks, flat[-1], length)
+        return state, output.layout.pack([_in_place(y, axis, reverse) for y in stacks])
+
+
+def _of_length(x: Tensor, length: Size) -> Tensor:
+    """Lengths that differ at run time must fail then."""
+    is_sure = backend.sizes.is_fixed(length) and x.shape[0] == length
+    return x if is_sure else backend.sizes.split_axis(x, 0, [length])
 
 
 def _check_function(function: Any, name: str, arguments: str) -> None:
@@ -139,11 +172,19 @@ def _moved(x: Tensor, source: int, target: int) -> Tensor:
     return x if source == target else backend.sizes.transpose(x, order)
 
 
-def _on_axis(stack: Tensor, axis: int) -> Tensor:
+def _in_place(stack: Tensor, axis: int, reverse: bool) -> Tensor:
+    """Put the steps of a stack, and of its mask, on `axis` and in the order of the inputs."""
     rank = len(stack.shape)
     if not -rank <= axis < rank:
         raise ValueError(
             f"The outputs are stacked on axis {axis}, but one of them has only {rank - 1} axes. "
             "Give it more with `keras.ops.expand_dims`, or scan with `axis=0`."
         )
-    return _moved(stack, 0, axis % rank)
+
+    def placed(x: Tensor) -> Tensor:
+        return _moved(backend.sizes.flip(x) if reverse else x, 0, axis % rank)
+
+    y = placed(stack)
+    if (mask := get_mask(stack)) is not None:
+        set_mask(y, placed(spread(mask, sizes_of(stack)[: axis % rank + 1])))
+    return y

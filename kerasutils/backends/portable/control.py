@@ -10,6 +10,8 @@ from kerasutils.backends.types import Conditional, Outcome, Size, Tensor
 
 
 class Control:
+    promotes_dtypes = True  # Whether Python's operators take tensors of two different dtypes.
+
     def eager_truth(self, pred: Any) -> bool | None:
         """Decide an eager bool tensor, the commonest predicate, quickly; otherwise give None."""
         return None

@@ -83,6 +83,10 @@ class Loops:
         """Make zeros that can stand for the results of `step`, in a branch or before a loop."""
         return [backend.sizes.zeros(list(y.shape), y) for y in self.dry_run(step, arguments)]
 
+    def own_copy(self, x: Tensor) -> Tensor:
+        """Give `x` as a tensor that a body may change in place, with no effect on `x`."""
+        return x
+
     def unstack(self, x: Tensor) -> Sequence[Tensor]:
         return ops.unstack(x)
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from kerasutils.backends.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
+from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow import programs, replicas, xla_cond
 from kerasutils.backends.tensorflow.internals import (
     EagerTensor,
@@ -19,6 +20,8 @@ from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
 
 
 class Control(control.Control):
+    promotes_dtypes = False
+
     def eager_truth(self, pred: Any) -> bool | None:
         if type(pred) is EagerTensor:
             value = pred.numpy()
@@ -88,4 +91,15 @@ def _graph_cond(conditional: Conditional) -> Outcome:
         return false.result, false.carried(effects, true)
 
     result, values = tf.cond(conditional.pred, true_fn, false_fn, name=conditional.name)
+    if is_branch_or_step(tf.compat.v1.get_default_graph()) and not current_target().is_export:
+        result, values = tf.nest.map_structure(_with_dense_gradient, (result, values))
     return Outcome(result, dict(zip(effects, values, strict=True)))
+
+
+def _with_dense_gradient(x: Any) -> Any:
+    """Inside a loop, `tf.cond` dies with an AssertionError on the sparse gradient of a gather."""
+    if not (isinstance(x, tf.Tensor) and programs.is_differentiable(x)):
+        return x
+    same = tf.reshape(x, tf.shape(x))
+    same.set_shape(x.shape)
+    return same

@@ -36,6 +36,8 @@ class Loops(loops.Loops):
     # Keras's forms of these two would narrow 64-bit types.
     unstack, stack = staticmethod(torch.unbind), staticmethod(torch.stack)
 
+    own_copy = staticmethod(torch.clone)
+
     def take(self, stack: Tensor, index: Tensor) -> Tensor:
         return stack.index_select(0, index.reshape(1)).squeeze(0)
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import inspect
-import re
-import warnings
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,8 @@ from keras import ops
 from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import call_in_phase
+
+_switching = threading.RLock()
 
 
 def with_masks(inputs: Any, mask: Any) -> Any:
@@ -56,13 +57,15 @@ def call_with_mask(layer: keras.Layer, x: Tensor, mask: Tensor | None, training:
 
 @contextlib.contextmanager
 def _no_warning_of_lost_mask(layer: keras.Layer) -> Iterator[None]:
-    if layer.supports_masking or not _has_mask_argument(layer):
-        yield
-        return
-    with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", f"Layer '{re.escape(layer.name)}' .* with a mask attached"
-        )
+    """Keras warns of a layer that uses a mask but does not pass it on, which is no loss here."""
+    with _switching:
+        if is_switched := _has_mask_argument(layer) and not layer.supports_masking:
+            layer.supports_masking = True
+            try:
+                yield
+            finally:
+                layer.supports_masking = False
+    if not is_switched:
         yield
 
 

@@ -1,5 +1,6 @@
 """What the layers that own other layers have in common."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -45,6 +46,15 @@ class Wrapper(keras.Layer):
             self._input_dtypes = tuple(x.dtype for x, _ in found if x is not None)
             self._mask_ranks = tuple(getattr(m, "ndim", None) for x, m in found if x is not None)
         return super().__call__(*args, **kwargs)
+
+    def rematerialized_call(self, layer_call: Callable, *args: Any, **kwargs: Any) -> Callable:
+        # Keras gives the call back as it is unless the `RematScope` covers this layer.
+        kwargs.pop("training", None)
+        if super().rematerialized_call(layer_call, *args, **kwargs) is layer_call:
+            return layer_call
+        from kerasutils._trace.rematerializing import rematerialized  # Keeps the import light.
+
+        return functools.partial(rematerialized, self, layer_call)
 
     def build(self, input_shape: Any) -> None:
         self._output_spec(self._symbolic_inputs(input_shape))
