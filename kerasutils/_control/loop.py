@@ -18,7 +18,7 @@ from kerasutils._core.arguments import summarize
 from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
 from kerasutils._trace.effect import only_shapes_matter
-from kerasutils._trace.listening import visit
+from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import get_mask, in_shape_inference, set_mask
 from kerasutils.backends.portable.loops import Flat, stack_for, zero_slice
@@ -37,9 +37,12 @@ def run_while(
     init: Any,
     most: Size | None,
     label: str = "`body_fn`",
+    heard: Visit | None = None,
+    room: int | None = None,
 ) -> Any:
+    """Loop for at `most` that many steps. With no such limit, a gradient may store `room` steps."""
     form = Form(init, "state", _STATE_RULE)
-    heard, is_traced = visit("loop"), False
+    heard, is_traced = heard or visit("loop"), False
 
     def goes_on(state: Flat) -> bool | Tensor:
         with heard.part(""):
@@ -59,7 +62,9 @@ def run_while(
         go = goes_on(state)
         if is_tracing or (not isinstance(go, bool) and backend.control.is_traced(go)):
             is_traced, left = True, None if most is None else most - steps
-            return form.layout.pack(_traced_while(form, state, go, goes_on, advance, left, body_fn))
+            return form.layout.pack(
+                _traced_while(form, state, go, goes_on, advance, left, room, body_fn)
+            )
         if not go:
             break
         state, steps = advance(state), steps + 1
@@ -92,6 +97,7 @@ def _traced_while(
     goes_on: Callable[[Flat], bool | Tensor],
     advance: Callable[[Flat], Flat],
     most: Size | None,
+    room: int | None,
     body_fn: Any,
 ) -> Flat:
     if not backend.loops.has_loops():
@@ -131,9 +137,9 @@ def _traced_while(
     ]
     if (program := backend.loops.stage(step, carry)) is None:
         return carrier.finish(backend.loops.repeat(step, carry, most)[2:])
-    return carrier.finish(
-        replay.replayed_while(program, carry, most if type(most) is int else None)[2:]
-    )
+    is_cut = type(most) is int
+    results = replay.replayed_while(program, carry, most if is_cut else room, is_cut)
+    return carrier.finish(results[2:])
 
 
 def _unrolled_while(
@@ -162,14 +168,18 @@ def _unrolled_while(
 
 
 def run_scan(
-    body_fn: Callable[[Any, Flat], Any], init: Any, xs: Flat, length: Size
+    body_fn: Callable[[Any, Flat], Any],
+    init: Any,
+    xs: Flat,
+    length: Size,
+    heard: Visit | None = None,
 ) -> tuple[Any, Form, Flat]:
     """Scan along axis 0 of `xs`. Give the last state, the form of one output, and the stacks.
 
     An output with a mask gives a stack with the stack of those masks.
     """
     form, outputs = Form(init, "state", _STATE_RULE), list[Form]()
-    count, heard, is_fixed = len(form.tensors), visit("loop"), type(length) is int
+    count, heard, is_fixed = len(form.tensors), heard or visit("loop"), type(length) is int
     is_plain = is_fixed and not (backend.loops.is_tracing() and backend.loops.has_loops())
     has_mask: list[bool] = []
 

@@ -10,10 +10,10 @@ from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.dtypes import as_dtype
 from kerasutils._core.masks import keep_mask, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
+from kerasutils._trace.listening import UNHEARD
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.portable.loops import zero_slice
-from kerasutils.backends.trace import tracing
 from kerasutils.backends.types import Size, Tensor
 
 
@@ -57,8 +57,7 @@ def repeating_at_masked_steps(stacks: list[Tensor], is_real: Tensor, length: Siz
 
     if not stacks:
         return stacks
-    with tracing(listeners=()):  # This loop is ours, and not the user's.
-        filled = run_scan(step, list(map(zero_slice, stacks)), [is_real, *stacks], length)[2]
+    filled = run_scan(step, list(map(zero_slice, stacks)), [is_real, *stacks], length, UNHEARD)[2]
     for new, old in zip(filled, stacks, strict=True):
         if (own := get_mask(old)) is not None and len(own.shape) > 1:
             set_mask(new, own & with_trailing_axes(is_real, len(own.shape)))

@@ -10,19 +10,25 @@ from collections.abc import Callable, Iterable
 from keras import ops
 
 from kerasutils._core.dtypes import dtype_of
+from kerasutils._trace.checks import check
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Program, stack_for, zero_slice
 from kerasutils.backends.types import Size, Tensor
+
+_TOO_MANY_STEPS = (
+    "A loop took more than `max_steps` steps, so it has no gradient: only that many states were "
+    "stored. Raise `max_steps`."
+)
 
 
 def floats(tensors: Iterable[Tensor]) -> Flat:
     return [x for x in tensors if "float" in dtype_of(x) or "complex" in dtype_of(x)]
 
 
-def replayed_while(program: Program, carry: Flat, most: Size | None) -> Flat:
-    """Run `program` for as long as `carry[0]` is true."""
-    if most is not None:
-        return _replayed(program, carry, [], most, lambda index, carried: carried[0])
+def replayed_while(program: Program, carry: Flat, room: int | None, is_cut: bool) -> Flat:
+    """Run `program` while `carry[0]` is true. `is_cut` says that it is false after `room` steps."""
+    if room is not None:
+        return _replayed(program, carry, [], room, lambda index, carried: carried[0], is_cut)
 
     def forward(inputs: Flat) -> tuple[Flat, None]:
         captures = inputs[len(carry) :]
@@ -48,7 +54,12 @@ def replayed_scan(program: Program, carry: Flat, xs: Flat, length: Size) -> Flat
 
 
 def _replayed(
-    program: Program, carry: Flat, xs: Flat, most: Size, goes_on: Callable[[Tensor, Flat], Tensor]
+    program: Program,
+    carry: Flat,
+    xs: Flat,
+    most: Size,
+    goes_on: Callable[[Tensor, Flat], Tensor],
+    is_cut: bool = True,
 ) -> Flat:
     loops, count, taken = backend.loops, len(carry), len(carry) + len(xs)
 
@@ -92,6 +103,7 @@ def _replayed(
             ]
 
         zeros = list(map(ops.zeros_like, floats(inputs[count:])))
-        return loops.repeat(go_back, [steps > 0, steps, *upstream[:a], *zeros])[2:]
+        gradients = loops.repeat(go_back, [steps > 0, steps, *upstream[:a], *zeros])[2:]
+        return gradients if is_cut else check(gradients, steps > most, _TOO_MANY_STEPS)
 
     return loops.with_gradient(forward, backward, [*carry, *xs, *program.captures])

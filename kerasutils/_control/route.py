@@ -155,20 +155,22 @@ def _split_now(index: Tensor, counts: list[int], branches: list[RowBranch], rows
     form = common_form(branches)
     joined = _joined([_with_masks(result, form) for result in results], counts[-1], back)
     idle = [branch for branch, count in zip(branches, counts, strict=False) if not count]
-    return _with_zero_gradients(joined, idle)
+    return _with_zero_gradients(joined, idle, rows)
 
 
 def _for_no_rows(branches: list[RowBranch], rows: Rows) -> Rows:
     results = [branch.idle(rows) for branch in branches]
     results[0] = _with_masks(results[0], common_form(branches))
-    return _with_zero_gradients(results[0], branches, floats(rows.values()))
+    return _with_zero_gradients(results[0], branches, rows)
 
 
-def _with_zero_gradients(results: Rows, idle: list[RowBranch], more: Sequence[Tensor] = ()) -> Rows:
+def _with_zero_gradients(results: Rows, idle: list[RowBranch], rows: Rows) -> Rows:
     if not (idle and backend.control.omits_unused_gradients()):
         return results
     sources = [x for branch in idle for group in branch.sources() for x in group]
-    tied = with_gradients(list(results.values()), [*sources, *more], needs_zeros=True)
+    tied = with_gradients(
+        list(results.values()), [*sources, *floats(rows.values())], needs_zeros=True
+    )
     return dict(zip(results, tied, strict=True))
 
 

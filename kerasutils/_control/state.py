@@ -14,7 +14,7 @@ from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Region
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.types import Tensor
+from kerasutils.backends.types import Outcome, Tensor
 
 _NUMBERS = (bool, int, float)
 _KINDS = ("bool", "int", "float")
@@ -55,20 +55,16 @@ class Form:
             return function(self.layout.pack(state))
         # Here the int32 that stands for a Python 0 cannot be added to a float, but the 0 itself
         # can. The first try holds its effects back, so that they do not happen twice.
-        found: list[Any] = []
         try:
-            outcome = recording.record(
-                lambda: found.append(function(self.layout.pack(state))),
-                carried={},
-                region=Region(may_not_run=False),
-            )
+            with recording.RecordingScope(region := Region(may_not_run=False), holds_writes=True):
+                result = function(self.layout.pack(state))
         except Exception:
             plain = {i: x for i, x in self._numbers.items() if type(x) is not bool}
             with contextlib.suppress(Exception):
                 return function(self.layout.pack([plain.get(i, x) for i, x in enumerate(state)]))
             raise
-        recording.apply(outcome)
-        return found[0]
+        recording.apply(Outcome([], region.held))
+        return result
 
     def matched(self, value: Any, adapt: bool = False) -> list[Tensor]:
         """Give the flat tensors of `value`, or raise. With `adapt`, numbers take its dtypes."""

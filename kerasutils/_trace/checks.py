@@ -37,7 +37,10 @@ class Failure(Effect):
         return value  # A spoiled state may never meet the loop's own condition.
 
     def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
-        outputs[:] = check(outputs, value, self.subject)
+        if only_shapes_matter() and (region := current_trace().region) is not None:
+            region.hold(self, value)  # In a sketch it is a constant, which `check` would drop.
+        else:
+            outputs[:] = check(outputs, value, self.subject)
 
 
 def check(tensors: Sequence[Any], pred: Any, message: str) -> list[Any]:

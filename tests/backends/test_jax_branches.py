@@ -37,7 +37,7 @@ def test_no_tracer_outlives_its_branch(jax):
     ]
     with jax.checking_leaks():
         _, (mean, _) = jax.jit(layer.stateless_call)(*state, np.ones((2, 3), "float32"))
-    assert_close(mean, np.full(3, 0.01))
+    assert_close(mean, np.full(3, 0.01, "float32"))
 
 
 def test_a_predicate_that_follows_from_constants_traces_one_branch(jax):
@@ -47,7 +47,7 @@ def test_a_predicate_that_follows_from_constants_traces_one_branch(jax):
             x[0] > 0, lambda: ku.smart_cond(ops.mod(size, 2) == 1, lambda: x * 2, never), lambda: x
         )
 
-    assert_close(jax.jit(jax.grad(lambda x: function(x).sum()))(ops.ones(3)), np.full(3, 2))
+    assert_close(jax.jit(jax.grad(lambda x: function(x).sum()))(ops.ones(3)), np.full(3, 2, "float32"))
 
 
 def test_a_symbolic_size_or_an_axis_index_is_never_taken_for_a_constant(jax):

@@ -150,7 +150,7 @@ def test_skipped_weights_get_a_zero_gradient(wrap, run_eagerly):
     model = keras.Sequential([keras.Input((3,)), wrap(dense, False)])
     model.compile(keras.optimizers.AdamW(0.5, weight_decay=1.0), "mse", run_eagerly=run_eagerly)
     model.train_on_batch(X, X * 2)
-    assert_close(dense.kernel.numpy(), np.full((3, 3), 0.5))
+    assert_close(dense.kernel.numpy(), np.full((3, 3), 0.5, "float32"))
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_masks_reach_the_inner_layer_and_the_output(apply, mean):
 def test_a_mask_argument_is_used_and_not_left_on_the_input():
     x = ops.convert_to_tensor(PADDED)
     outputs = layers.Cond(MaskedMean())(x, pred=True, mask=np.array([[True, False, False]]))
-    assert_close(outputs, np.full((1, 3, 1), 2))
+    assert_close(outputs, np.full((1, 3, 1), 2, "float32"))
     assert_close(keras.layers.GlobalAveragePooling1D()(x), np.float32([[2]]))
 
 
@@ -330,7 +330,7 @@ def test_a_wrapper_leaves_its_layers_default_for_training_alone(name):
         def call(self, x, training=True):
             return x * 0 + (10 if training else 0)
 
-    assert_close(WRAP[name](TrainsByDefault())(ops.zeros((1, 2, 3))), np.full((1, 2, 3), 10))
+    assert_close(WRAP[name](TrainsByDefault())(ops.zeros((1, 2, 3))), np.full((1, 2, 3), 10, "float32"))
 
 
 def test_a_mask_that_a_layer_puts_on_its_input_stays_in_its_branch():

@@ -112,3 +112,27 @@ def test_a_shifted_sequence_starts_with_a_short_window():
 def test_a_shift_that_does_not_fit_is_refused(shift):
     with pytest.raises(ValueError, match="`shift` must be below"):
         layers.Windowed(Dense(1), (4, 4), shift=shift)
+
+
+class Centred(keras.Layer):
+    """Says that it supports masking, and then averages over the padding too."""
+
+    def __init__(self):
+        super().__init__(name="centred")
+        self.supports_masking = True
+
+    def build(self, shape):
+        self.gain = self.add_weight(shape=(), initializer="zeros")
+
+    def call(self, x):
+        return x - self.gain * keras.ops.mean(x, 1, keepdims=True)
+
+
+def test_a_layer_that_ignores_its_mask_is_announced(mode):
+    with pytest.warns(UserWarning, match="`centred` accepts the mask .* change its outputs"):
+        mode(layers.Windowed(Centred(), 4))(randn(2, 6, 3))
+
+
+def test_without_padding_there_is_nothing_to_announce():
+    x = randn(2, 8, 3)
+    assert_close(layers.Windowed(Centred(), 4)(x), x)

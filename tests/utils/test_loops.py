@@ -94,7 +94,7 @@ def test_a_scan_may_run_a_number_of_times_that_is_a_size(mode):
     def call(x):
         return ku.smart_scan(lambda n, _: (n + 2, n), 0, length=ku.shape_list(x)[0])
 
-    assert_close(mode(Fn(call))(X), (np.array(8), np.arange(0, 8, 2)))
+    assert_close(mode(Fn(call))(X), (np.int32(8), np.arange(0, 8, 2, "int32")))
 
 
 class Stateful(keras.Layer):
@@ -180,7 +180,7 @@ def test_steps_that_are_not_taken_leave_no_nan(compiled):
         return ku.smart_while(lambda x: x > 0, lambda x: ops.sqrt(x) - w, x, max_steps=9)
 
     found = gradients(function, np.float32(16), np.float32(3), compiled=compiled)
-    assert_close(found, [np.array(1 / 16), np.array(-1.5)])
+    assert_close(found, [np.float32(1 / 16), np.float32(-1.5)])
 
 
 @traced_only
@@ -288,18 +288,6 @@ def test_each_example_takes_its_own_steps_in_a_vectorized_map():
 
 
 @traced_only
-def test_a_loss_in_a_traced_body_is_refused():
-    def body(x):
-        layer.add_loss(ops.sum(x))
-        return x / 2
-
-    layer = Fn(lambda x: ku.smart_while(lambda x: ops.max(x) > 1, body, x, 3))
-    model = keras.Sequential([keras.Input((3,)), layer, keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    with pytest.raises(ValueError, match=r"(?s)add_loss.*Repeat"):
-        model.train_on_batch(X, X[:, :1])
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

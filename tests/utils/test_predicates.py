@@ -112,9 +112,10 @@ def test_a_known_index_out_of_range_raises(index):
         ku.smart_switch(index, [never, never])
 
 
-def test_a_variable_index_is_clamped_eagerly_as_it_is_compiled():
+def test_a_variable_index_out_of_range_fails():
     index = keras.Variable(7, dtype="int32", trainable=False)
-    assert ku.smart_switch(index, [never, lambda: 1]) == 1
+    with pytest.raises(Exception, match="out of range for 2 branches"):
+        ku.smart_switch(index, [never, never])
 
 
 def test_switch_needs_an_index_and_a_branch():

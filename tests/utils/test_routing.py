@@ -10,7 +10,6 @@ from keras import ops
 
 import kerasutils as ku
 from tests.helpers import (
-    BACKEND,
     Fn,
     HideZeros,
     assert_close,
@@ -19,6 +18,7 @@ from tests.helpers import (
     randn,
     to_numpy,
 )
+from tests.trace.failing import assert_fails
 
 BRANCHES = [ops.tanh, None, lambda x: x * x, lambda x: ops.reshape(x, (ops.shape(x)[0], -1)) + 1]
 ROUTINGS = {
@@ -154,7 +154,7 @@ def test_the_gradient_sees_the_draws_of_the_forward_pass(jit):
     model = keras.Sequential([keras.Input((5,)), Fn(call, scale, drop)])
     model.compile(keras.optimizers.SGD(1.0), lambda _, y: ops.sum(y), jit_compile=jit)
     loss = model.train_on_batch(randn(200, 5), randn(200, 5))
-    assert_close(np.asarray((1 - scale.numpy()).sum()), np.asarray(loss), 1e-3)
+    assert_close(np.asarray((1 - scale.numpy()).sum()), np.float32(loss), 1e-3)
 
 
 def test_masks_go_with_their_rows_and_come_back(mode):
@@ -188,13 +188,31 @@ def test_a_write_or_a_loss_is_refused_by_name(mode, make, message, index):
         run([np.int32(index), randn(2, 3)])
 
 
-def test_an_index_out_of_range_raises_now_and_is_clamped_at_run_time(mode, request):
-    run, inputs = mode(router(BRANCHES[:3])), [np.int32([-1, 7]), randn(2, 3)]
-    if BACKEND == "torch" or request.node.callspec.params["mode"] == "eager":
-        with pytest.raises(ValueError, match="holds -1, which is out of range for 3 branches"):
-            run(inputs)
-    else:
-        assert_close(run(inputs), select(np.int32([0, 2]), inputs[1]))
+@pytest.mark.parametrize("index", [-1, 3])
+def test_an_index_out_of_range_fails(mode, request, index):
+    run, inputs = mode(router(BRANCHES[:3])), [np.int32([0, index]), randn(2, 3)]
+    assert_fails(request, lambda: run(inputs), "out of range for 3 branches")
+
+
+def test_an_idle_branch_leaves_no_nan_in_an_eager_gradient():
+    def routed(x, used, unused):
+        return ku.smart_route(
+            [0, 0], [lambda x: x * used, lambda x: x * ops.sqrt(used + unused)], x
+        )
+
+    found = gradients(routed, np.float32([1, 2]), np.float32(-1), np.float32(-1))
+    assert_close(found, [np.float32([-1, -1]), np.float32(3), np.float32(0)])
+
+
+def test_an_empty_batch_trains(jit):
+    experts = [L.Dense(3), L.Dense(3)]
+    layer = Fn(lambda x: ku.smart_route(x[:, 0] > 0, experts, x), *experts)
+    model = keras.Sequential([keras.Input((3,)), L.Dense(3), layer])
+    model.compile("sgd", lambda _, y: ops.sum(y), jit_compile=jit)
+    for size in (0, 4, 2, 0):  # On TensorFlow, the last runs in a graph for any size.
+        before = model.get_weights()
+        model.train_on_batch(randn(size, 3), randn(size, 3))
+        assert all(map(np.array_equal, before, model.get_weights())) == (size == 0)
 
 
 @pytest.mark.parametrize(

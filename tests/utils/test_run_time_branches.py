@@ -43,14 +43,6 @@ def test_a_run_time_index_picks_its_branch(mode):
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="on torch an index is always known now")
-def test_a_run_time_index_is_clamped(compiled_mode):
-    def call(x):
-        return ku.smart_switch(ops.cast(ops.max(x), "int32"), [lambda: x * 0, lambda: x * 0 + 1])
-
-    run = compiled_mode(Fn(call))
-    assert [run(np.float32([[i]])).item() for i in (-5, 9)] == [0, 1]
-
-
 def test_the_first_true_case_wins(mode):
     def call(x):
         top = ops.max(x)
@@ -244,14 +236,6 @@ def penalised(x, layer):
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch trains with a plain `if`")
-def test_a_loss_that_would_always_count_is_refused():
-    layer = Fn(lambda x: penalised(x, layer))
-    model = keras.Sequential([keras.Input((3,)), layer, keras.layers.Dense(1)])
-    model.compile("sgd", "mse", jit_compile=True)
-    with pytest.raises(ValueError, match=r"(?s)add_loss.*layers\.Cond"):
-        model.train_on_batch(X, X[:, :1])
-
-
 def test_eagerly_a_loss_counts_only_when_taken():
     layer = Fn(lambda x: penalised(x, layer))
     layer(-X)
@@ -356,4 +340,4 @@ def test_the_untaken_branch_gives_no_gradient_in_a_vectorized_map():
         return ops.vectorized_map(one, x)
 
     found = gradients(function, np.float32([4, -1, 7]), np.float32(1))
-    assert_close(found, [np.float32([0.25, 3, 0.5]), np.array(1)])
+    assert_close(found, [np.float32([0.25, 3, 0.5]), np.float32(1)])

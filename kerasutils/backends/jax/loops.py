@@ -6,10 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from kerasutils.backends.jax.internals import trace_state
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step, zero_slice
 from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Description, Size, Tensor
+
+with jax.core.eval_context():
+    _UNTRACED = trace_state()
 
 
 def _is_float(x: Tensor) -> bool:
@@ -55,7 +59,7 @@ class _Program:
 class Loops(loops.Loops):
     def is_tracing(self) -> bool:
         # While JAX traces, even an op on a constant gives a tracer.
-        return isinstance(jax.lax.neg(1.0), jax.core.Tracer)
+        return trace_state() != _UNTRACED and isinstance(jax.lax.neg(1.0), jax.core.Tracer)
 
     def has_loops(self) -> bool:
         return True

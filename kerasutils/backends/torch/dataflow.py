@@ -19,6 +19,7 @@ _ROLES = {
     "arange": Role.COUNTING,
 }
 _ALONG_AN_AXIS = ("cumsum", "cumprod", "sort", "argsort", "flip", "roll", "softmax", "log_softmax")
+_ARITHMETIC = ("add", "div", "mul", "rmul", "sub", "truediv")
 
 
 class Dataflow(dataflow.Dataflow):
@@ -48,6 +49,8 @@ class _Notes(TorchFunctionMode):
                 axes = keras.tree.flatten([-1, *args[1:], *named][-1])
                 along = [outputs[0].shape[axis] for axis in axes if type(axis) is int]
             inputs = self.values([args, kwargs])
+            if name.strip("_") in _ARITHMETIC:
+                inputs += [Value(None, (), True, x) for x in args if type(x) in (int, float)]
             self.ops.append(Op(name, inputs, outputs, _ROLES.get(name, Role.OTHER), along))
         return result
 
