@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from kerasutils.backends.portable.control import Control
     from kerasutils.backends.portable.dataflow import Dataflow
     from kerasutils.backends.portable.export import Export
+    from kerasutils.backends.portable.grouped import Grouped
     from kerasutils.backends.portable.harness import Harness
     from kerasutils.backends.portable.loops import Loops
     from kerasutils.backends.portable.routing import Routing
@@ -55,6 +56,7 @@ class Backend:
     loops: "Loops" = _part()
     routing: "Routing" = _part()
     dataflow: "Dataflow" = _part()
+    grouped: "Grouped" = _part()
     export: "Export" = _part()
     sparse: "Sparse" = _part()
     harness: "Harness" = _part()

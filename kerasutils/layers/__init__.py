@@ -6,6 +6,7 @@ from kerasutils.layers._graph_conv import GraphConv
 from kerasutils.layers._mixture_of_experts import MixtureOfExperts
 from kerasutils.layers._repeat import Repeat
 from kerasutils.layers._route import Route
+from kerasutils.layers._stacked_experts import StackedExperts
 from kerasutils.layers._stochastic_depth import StochasticDepth
 from kerasutils.layers._warmup_gate import WarmupGate
 from kerasutils.layers._windowed import Windowed
@@ -17,6 +18,7 @@ __all__ = [
     "MixtureOfExperts",
     "Repeat",
     "Route",
+    "StackedExperts",
     "StochasticDepth",
     "WarmupGate",
     "Windowed",

@@ -8,6 +8,7 @@ from kerasutils.utils.devices import default_device, device_of, is_gpu_available
 from kerasutils.utils.loops import smart_scan, smart_while
 from kerasutils.utils.patterns import rearrange
 from kerasutils.utils.pipelines import for_tf_data
+from kerasutils.utils.ragged import ragged_dot
 from kerasutils.utils.routing import smart_route
 from kerasutils.utils.shapes import (
     crop_like,
@@ -39,6 +40,7 @@ __all__ = [
     "is_symbolic_tensor",
     "merge_dims",
     "pad_to_multiple",
+    "ragged_dot",
     "rearrange",
     "shape_list",
     "smart_case",

@@ -54,7 +54,7 @@ def test_a_while_carries_a_nested_state_with_numbers(mode, max_steps):
     run = mode(Fn(call))
     for top, needed in ((0.5, 0), (6, 3), (100, 7)):
         steps = needed if max_steps is None else min(needed, max_steps)
-        expected = (np.float32([[top]]) / 2**steps, np.array(steps), np.array(steps > 0))
+        expected = (np.float32([[top]]) / 2**steps, np.int32(steps), np.array(steps > 0))
         assert_close(run(np.float32([[top]])), expected)
 
 
