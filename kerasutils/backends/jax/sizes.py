@@ -6,10 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.core import max_dim, min_dim
 from jax.errors import InconclusiveDimensionOperation
 
+from kerasutils.backends import backend
+from kerasutils.backends.jax import folding
 from kerasutils.backends.jax.internals import shape_assertion
 from kerasutils.backends.portable import sizes
+from kerasutils.backends.portable.sizes import DOES_NOT_SPLIT, TOO_SHORT
 from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Size, Tensor
 
@@ -18,22 +23,30 @@ class Sizes(sizes.Sizes):
     def of(self, x: Tensor) -> list[Size]:
         return list(x.shape)
 
+    def fixed_shape(self, x: Any) -> tuple[int, ...] | None:
+        is_fixed = isinstance(x, jax.Array) and all(type(size) is int for size in x.shape)
+        return x.shape if is_fixed else None
+
+    def settled(self, x: Tensor) -> Size:
+        # Under `jit`, arithmetic on a known size gives a tracer, which JAX refuses as a size.
+        value = folding.fold(x)
+        return x if value is None else np.asarray(value)[()]
+
+    def smaller(self, size: Size, other: Size) -> Size:
+        return min_dim(size, other)
+
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
         if (count := math.prod(sizes)) != x.size and jax.export.is_symbolic_dim(count - x.size):
-            x = self.split_axis(x.reshape(x.size), 0, [count])
-        x = x.reshape(sizes)  # jax2onnx cannot convert `jnp.reshape` to a derived size.
-        if current_target().is_onnx and any(map(jax.export.is_symbolic_dim, sizes)):
-            # jax2onnx fuses two reshapes in a row, and then reads derived sizes off the wrong
-            # tensor. A gather that changes nothing keeps them apart.
-            return jnp.take(x, jax.lax.iota("int32", x.shape[0]), axis=0)
-        return x
+            x = self.split_axis(_reshaped(x, [x.size]), 0, [count])
+        return _reshaped(x, sizes)
 
     def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
-        old, new = x.shape[axis], math.prod(sizes)
+        old, new = x.shape[axis], not_negative(math.prod(sizes))
         if old != new:  # For symbolic sizes, this means only that they are not provably equal.
-            fits = jnp.asarray(old) == jnp.asarray(new)
-            x = _first(x, axis, new, fits, "Cannot split an axis of size {0} into {1} elements.")
-        return super().split_axis(x, axis, sizes)
+            x = _taken(x, axis, 0, new, jnp.asarray(old) != jnp.asarray(new), DOES_NOT_SPLIT)
+        return (
+            x if len(sizes) == 1 else _reshaped(x, [*x.shape[:axis], *sizes, *x.shape[axis + 1 :]])
+        )
 
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
         old, value = x.shape[axis], jnp.asarray(value, dtype=x.dtype)
@@ -44,25 +57,46 @@ class Sizes(sizes.Sizes):
         widths = [(0, size - old if i == axis else 0, 0) for i in range(x.ndim)]
         return jax.lax.pad(x, value, widths)
 
-    def crop_axis(self, x: Tensor, axis: int, size: Size, start: int = 0) -> Tensor:
+    def crop_axis(self, x: Tensor, axis: int, size: Size, start: Size = 0) -> Tensor:
+        size = not_negative(size)
         with contextlib.suppress(InconclusiveDimensionOperation):
             if start + size <= x.shape[axis]:
                 return jax.lax.slice_in_dim(x, start, start + size, axis=axis)
-        fits = jnp.asarray(start + size) <= jnp.asarray(x.shape[axis])
-        return _first(x, axis, size, fits, "Cannot crop an axis of size {0} to {1}.", start)
+        failed = jnp.asarray(start + size) > jnp.asarray(x.shape[axis])
+        return _taken(x, axis, start, size, failed, TOO_SHORT)
 
     def range(self, size: Size) -> Tensor:
-        return jax.lax.iota("int32", size)
+        return jax.lax.iota("int32", not_negative(size))
 
     def zeros(self, sizes: list[Size], like: Tensor) -> Tensor:
-        return jax.lax.full(sizes, 0, like.dtype)
+        return jax.lax.full(list(map(not_negative, sizes)), 0, like.dtype)
 
 
-def _first(x: Tensor, axis: int, count: Size, fits: Tensor, message: str, start: int = 0) -> Tensor:
-    """Take `count` entries of `axis` from `start` on, and fail at run time unless `fits`."""
+def not_negative(size: Size) -> Size:
+    """Write a size so that JAX sees that it is one.
+
+    It multiplies a product such as `(h // 2 - 1) * (w // 2 - 1)` out, and loses track of its sign.
+    """
+    return max_dim(size, 0) if jax.export.is_symbolic_dim(size) else size
+
+
+def _reshaped(x: Tensor, sizes: list[Size]) -> Tensor:
+    # jax2onnx cannot convert `jnp.reshape` to a derived size.
+    x = x.reshape(list(map(not_negative, sizes)))
+    if current_target().is_onnx and any(map(jax.export.is_symbolic_dim, sizes)):
+        # jax2onnx fuses two reshapes in a row, and then reads derived sizes off the wrong tensor.
+        # A gather that changes nothing keeps them apart.
+        return jnp.take(x, jax.lax.iota("int32", x.shape[0]), axis=0)
+    return x
+
+
+def _taken(x: Tensor, axis: int, start: Size, count: Size, failed: Tensor, message: str) -> Tensor:
+    """Take `count` entries of `axis` from `start` on, and fail at run time if `failed`."""
     positions = jax.lax.iota("int32", count) + start
-    if current_target().is_onnx:  # ONNX has no assertion, but refuses an index out of range.
-        beyond = (1 - fits.astype("int32")) * jnp.asarray(x.shape[axis], dtype="int32")
-        return jnp.take(x, positions + beyond, axis=axis)
-    shape_assertion(fits, jnp.asarray(x.shape[axis]), jnp.asarray(count), error_message=message)
-    return jnp.take(x, positions, axis=axis, mode="clip")
+    if current_target().has_assertions:
+        # A check on sizes alone can raise in a SavedModel, where `raise_if` could only spoil.
+        shape_assertion(~failed, error_message=message)
+        return jnp.take(x, positions, axis=axis, mode="clip")
+    # The sum keeps the check in use.
+    positions += jnp.asarray(backend.checks.raise_if(failed, message), "int32")
+    return jnp.take(x, positions, axis=axis)

@@ -7,10 +7,20 @@ from keras import ops
 from kerasutils.backends import owner_of
 from kerasutils.backends.types import Size, Tensor
 
+TOO_SHORT = "An axis is shorter than the size that it is cropped to."
+DOES_NOT_SPLIT = "The size of an axis is not the product of the sizes that it is split into."
+
 
 class Sizes:
     def of(self, x: Tensor) -> list[Size]:
         return list(ops.shape(x))
+
+    def fixed_shape(self, x: Any) -> tuple[int, ...] | None:
+        """Give the shape of a dense backend tensor whose sizes are all fixed, and else None.
+
+        This is the quick test that lets an eager call reuse a plan.
+        """
+        return None
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         """Declare the rank of `x`, if that is unknown."""
@@ -27,6 +37,13 @@ class Sizes:
     def marked(self, numbers: list[int]) -> list[Size]:
         """Mark those of some ints that only stand in for an unknown size."""
         return numbers
+
+    def settled(self, x: Tensor) -> Size:
+        """Give a scalar integer tensor in the form that is likeliest to serve as a size."""
+        return x
+
+    def smaller(self, size: Size, other: Size) -> Size:
+        return ops.minimum(size, other)
 
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
         return ops.reshape(x, sizes)
@@ -48,7 +65,7 @@ class Sizes:
         padding[axis] = size - padding[axis]
         return ops.concatenate([x, ops.full(padding, value, x.dtype)], axis)
 
-    def crop_axis(self, x: Tensor, axis: int, size: Size, start: int = 0) -> Tensor:
+    def crop_axis(self, x: Tensor, axis: int, size: Size, start: Size = 0) -> Tensor:
         """Keep `size` entries of `axis` from `start` on, and fail at run time if it has fewer."""
         return x[(slice(None),) * axis + (slice(start, start + size),)]
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerasutils.backends import backend
 from kerasutils.backends.portable import sizes
 from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow.internals import EagerTensor, xla_context
@@ -20,11 +21,21 @@ class Sizes(sizes.Sizes):
         known_later = tf.shape(x)
         return [known_later[axis] if n is None else n for axis, n in enumerate(sizes)]
 
+    def fixed_shape(self, x: Any) -> tuple[int, ...] | None:
+        is_fixed = isinstance(x, tf.Tensor) and x.shape.is_fully_defined()
+        return tuple(x.shape) if is_fixed else None
+
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         return tf.ensure_shape(x, [None] * rank) if x.shape.rank is None else x
 
     def is_size(self, x: Any) -> bool:
         return tf.is_symbolic_tensor(x) and follows_from_sizes(x)
+
+    def settled(self, x: Tensor) -> Size:
+        return tf.cast(x, tf.int32)  # TensorFlow does not mix widths in one shape.
+
+    def smaller(self, size: Size, other: Size) -> Size:
+        return tf.minimum(size, other)
 
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
         return tf.reshape(x, sizes)
@@ -42,25 +53,27 @@ class Sizes(sizes.Sizes):
         value = value if tf.is_tensor(value) else np.array(value).astype(x.dtype.as_numpy_dtype)
         return tf.pad(x, widths, constant_values=tf.cast(value, x.dtype))
 
-    def crop_axis(self, x: Tensor, axis: int, size: Size, start: int = 0) -> Tensor:
-        if current_target().is_onnx and not all(map(self.is_fixed, (size, x.shape[axis]))):
-            # ONNX's slice stops quietly at the end of the axis, where an index fails. The sum
-            # keeps onnxruntime from turning the indices back into a slice.
-            excess = tf.maximum(start + size - self.of(x)[axis], 0)
-            return tf.gather(x, tf.range(size) + (start + excess), axis=axis)
+    def crop_axis(self, x: Tensor, axis: int, size: Size, start: Size = 0) -> Tensor:
+        if current_target().is_onnx and not all(map(self.is_fixed, (start, size, x.shape[axis]))):
+            # ONNX's slice stops quietly at the end of an axis. The sum keeps the check in use.
+            failed = backend.checks.raise_if(start + size > self.of(x)[axis], sizes.TOO_SHORT)
+            return tf.gather(x, tf.range(size) + (start + tf.cast(failed, tf.int32)), axis=axis)
         if xla_context() and self.is_size(size):
             # XLA can abort on the gradient of a `tf.slice` that turns out to be empty.
             return self.split_axis(super().crop_axis(x, axis, size, start), axis, [size])
-        sizes = [-1 if old is None else old for old in x.shape]
-        sizes[axis] = size
-        cropped = tf.slice(x, [start if i == axis else 0 for i in range(len(sizes))], sizes)
-        cropped.set_shape([s if self.is_fixed(s) and s >= 0 else None for s in sizes])
+        kept = [-1 if old is None else old for old in x.shape]
+        kept[axis] = size
+        cropped = tf.slice(x, [start if i == axis else 0 for i in range(len(kept))], kept)
+        cropped.set_shape([n if self.is_fixed(n) and n >= 0 else None for n in kept])
         return cropped
 
     def zeros(self, sizes: list[Size], like: Tensor) -> Tensor:
         zeros = tf.zeros(sizes, like.dtype)
         zeros.set_shape([size if self.is_fixed(size) else None for size in sizes])
         return zeros
+
+    def range(self, size: Size) -> Tensor:
+        return tf.range(size, dtype=tf.int32)
 
     def transpose(self, x: Tensor, order: list[int]) -> Tensor:
         return tf.transpose(x, order)

@@ -23,6 +23,15 @@ class Sizes(sizes.Sizes):
     def of(self, x: Tensor) -> list[Size]:
         return stand_ins.marked(list(x.shape)) if in_shape_inference() else list(x.shape)
 
+    def fixed_shape(self, x: Any) -> tuple[int, ...] | None:
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or in_shape_inference():
+            return None
+        shape = x.shape
+        for size in shape:
+            if type(size) is not int:
+                return None
+        return shape
+
     def marked(self, numbers: list[int]) -> list[Size]:
         return stand_ins.marked(numbers) if in_shape_inference() else numbers
 
@@ -35,8 +44,14 @@ class Sizes(sizes.Sizes):
         """Whether a stand-in is among `sizes`, which need not fit where the real size will."""
         return in_shape_inference() and (StandIn in map(type, sizes) or stand_ins.in_trial())
 
+    def smaller(self, size: Size, other: Size) -> Size:
+        if isinstance(size, torch.Tensor) or isinstance(other, torch.Tensor):
+            return super().smaller(size, other)
+        return torch.sym_min(size, other)
+
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
-        if self._may_not_fit([*sizes, *self.of(x)]) and math.prod(sizes) != x.numel():
+        may_not_fit = in_shape_inference() and self._may_not_fit([*sizes, *self.of(x)])
+        if may_not_fit and math.prod(sizes) != x.numel():
             return x.new_ones(sizes)
         return x.reshape(sizes)
 
@@ -56,10 +71,10 @@ class Sizes(sizes.Sizes):
             return torch.cat([x, filler.expand(_resized(x, axis, widths[-1:]))], axis)
         return torch.nn.functional.pad(x, widths, value=value)
 
-    def crop_axis(self, x: Tensor, axis: int, size: Size, start: int = 0) -> Tensor:
-        if self._may_not_fit([size, self.of(x)[axis]]):
+    def crop_axis(self, x: Tensor, axis: int, size: Size, start: Size = 0) -> Tensor:
+        if in_shape_inference() and self._may_not_fit([start, size, self.of(x)[axis]]):
             return x.new_ones(_resized(x, axis, [size]))
-        if type(size) is int and type(x.shape[axis]) is int:
+        if type(start) is type(size) is type(x.shape[axis]) is int:
             return x.narrow(axis, start, size)
         # An exported slice would quietly stop at the end of the axis, where an index fails.
         return x.index_select(axis, torch.arange(size, device=x.device) + start)

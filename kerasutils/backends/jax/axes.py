@@ -1,0 +1,36 @@
+"""Reducing, repeating and joining on JAX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kerasutils.backends import backend
+from kerasutils.backends.jax.sizes import not_negative
+from kerasutils.backends.portable import axes
+from kerasutils.backends.types import Size, Tensor
+
+
+class Axes(axes.Axes):
+    def alias(self, x: Tensor) -> Tensor:
+        return jnp.copy(x)
+
+    def where(self, keep: Tensor, x: Tensor, filler: Any) -> Tensor:
+        return jnp.where(keep, x, jax.lax.full((), np.array(filler, x.dtype), x.dtype))
+
+    def reduce(self, x: Tensor, axes: tuple[int, ...], reduction: str) -> Tensor:
+        return getattr(jnp, reduction)(x, axes).astype(x.dtype)
+
+    def repeat(self, x: Tensor, new: dict[int, Size]) -> Tensor:
+        sizes = list(x.shape)
+        for axis, size in new.items():
+            sizes.insert(axis, not_negative(size))
+        return jax.lax.broadcast_in_dim(x, sizes, [i for i in range(len(sizes)) if i not in new])
+
+    def concatenate(self, tensors: list[Tensor], axis: int) -> Tensor:
+        # In an export, each input may have a symbol of its own for one size.
+        for other, size in enumerate(tensors[0].shape):
+            if other != axis:
+                tensors = [backend.sizes.split_axis(x, other, [size]) for x in tensors]
+        return jax.lax.concatenate(tensors, axis)

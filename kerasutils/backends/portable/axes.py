@@ -1,0 +1,42 @@
+"""Reducing, repeating and joining along axes.
+
+Each framework has its own form, since Keras's ops narrow 64-bit types and cannot run in `tf.data`
+on another backend.
+"""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.types import Size, Tensor
+
+
+class Axes:
+    def constant(self, array: np.ndarray) -> Tensor:
+        return ops.convert_to_tensor(array)
+
+    def alias(self, x: Tensor) -> Tensor:
+        """Give the same values as another object, which can have a Keras mask of its own."""
+        return ops.copy(x)
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return ops.cast(x, dtype)
+
+    def where(self, keep: Tensor, x: Tensor, filler: Any) -> Tensor:
+        """Give `x`, with the number `filler` wherever `keep`, which broadcasts, is false."""
+        return ops.where(keep, x, ops.full((), filler, x.dtype))
+
+    def reduce(self, x: Tensor, axes: tuple[int, ...], reduction: str) -> Tensor:
+        """Take the "sum", "mean", "prod", "max" or "min" of numbers, and keep their dtype."""
+        return ops.cast(getattr(ops, reduction)(x, axes), x.dtype)
+
+    def repeat(self, x: Tensor, new: dict[int, Size]) -> Tensor:
+        """Add axes of these sizes, at these rising positions of the result."""
+        for axis in new:
+            x = ops.expand_dims(x, axis)
+        return ops.broadcast_to(x, [new.get(i, n) for i, n in enumerate(backend.sizes.of(x))])
+
+    def concatenate(self, tensors: list[Tensor], axis: int) -> Tensor:
+        return ops.concatenate(tensors, axis)

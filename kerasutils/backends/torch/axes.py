@@ -1,0 +1,41 @@
+"""Reducing, repeating and joining on torch."""
+
+from typing import Any
+
+import torch
+
+from kerasutils.backends.portable import axes
+from kerasutils.backends.types import Size, Tensor
+
+
+class Axes(axes.Axes):
+    def alias(self, x: Tensor) -> Tensor:
+        return x[...]
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.to(getattr(torch, dtype))
+
+    def where(self, keep: Tensor, x: Tensor, filler: Any) -> Tensor:
+        return torch.where(keep.to(x.device), x, x.new_full((), filler))
+
+    def reduce(self, x: Tensor, axes: tuple[int, ...], reduction: str) -> Tensor:
+        if reduction == "mean":
+            return x.mean(axes)
+        if reduction == "max":
+            return x.amax(axes)
+        if reduction == "min":
+            return x.amin(axes)
+        if reduction == "sum":
+            return x.sum(axes, dtype=x.dtype)
+        for axis in reversed(axes):
+            x = x.prod(axis, dtype=x.dtype)
+        return x
+
+    def repeat(self, x: Tensor, new: dict[int, Size]) -> Tensor:
+        sizes = [-1] * (x.ndim + len(new))
+        for axis, size in new.items():
+            x, sizes[axis] = x.unsqueeze(axis), size
+        return x.expand(sizes)
+
+    def concatenate(self, tensors: list[Tensor], axis: int) -> Tensor:
+        return torch.cat(tensors, axis)
