@@ -17,7 +17,7 @@ from kerasutils._control.state import Form
 from kerasutils._core.arguments import summarize
 from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
-from kerasutils._trace.effect import only_shapes_matter
+from kerasutils._trace.effect import only_shapes_matter, sketching
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import get_mask, in_shape_inference, set_mask
@@ -206,7 +206,8 @@ def run_scan(
     if only_shapes_matter() or (is_fixed and not length):
         slices = [x[0] if is_fixed and length else zero_slice(x) for x in xs]
         first = _own_copies(form.tensors)
-        outcome = recording.record(lambda: traced_body(first, slices), carried={})
+        with sketching():
+            outcome = recording.record(lambda: traced_body(first, slices), carried={})
         recording.initialize_variables()
         form.adopt_dtypes()
         # With no step to take, the body ran only to show the shapes of its outputs.

@@ -33,6 +33,10 @@ class Failure(Effect):
     def combine(self, earlier: Tensor, later: Tensor) -> Tensor:
         return earlier | later
 
+    def after_step(self, outcome: Outcome, before: Outcome) -> Tensor:
+        # Always a new tensor. TensorFlow's XLA fails on a constant that passes through two loops.
+        return self.combine(before.effects[self], outcome.carried([self], before)[0])
+
     def ends_loop(self, value: Tensor) -> Tensor:
         return value  # A spoiled state may never meet the loop's own condition.
 

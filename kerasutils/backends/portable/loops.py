@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from keras import ops
 
 from kerasutils.backends import backend
+from kerasutils.backends.trace import Purpose, tracing
 from kerasutils.backends.types import Description, Size, Tensor
 
 Flat = list[Tensor]
@@ -77,7 +78,8 @@ class Loops:
 
     def dry_run(self, step: Step, arguments: Flat) -> Flat:
         """Run `step` only for the shapes and dtypes of its results."""
-        return step(arguments)
+        with tracing(purpose=Purpose.SHAPES):
+            return step(arguments)
 
     def blanks(self, step: Step, arguments: Flat) -> Flat:
         """Make zeros that can stand for the results of `step`, in a branch or before a loop."""

@@ -71,7 +71,8 @@ class Loops(loops.Loops):
             return [array.stack() for array in arrays]
 
         def empty() -> Flat:
-            return [stack_for(y, 0) for y in step([*carry, *map(zero_slice, xs)])[count:]]
+            outputs = self.dry_run(step, [*carry, *map(zero_slice, xs)])[count:]
+            return [stack_for(y, 0) for y in outputs]
 
         # An empty `TensorArray` cannot be stacked unless all the sizes of its elements are known.
         is_plain = type(length) is int or all(y.shape.is_fully_defined() for y in specs)
