@@ -8,6 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._control.unused import with_every_gradient
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.structures import Layout
 from kerasutils._trace import recording
@@ -42,7 +43,7 @@ def run_time_cond(pred: Tensor, true: Branch, false: Branch, name: str | None) -
     if not in_shape_inference():
         pred = backend.control.fold(pred)
         if not backend.control.is_traced(pred):
-            return with_variables_read(true.run() if pred else false.run())
+            return with_every_gradient(with_variables_read(true.run() if pred else false.run()))
 
     layouts: list[Layout] = []
 

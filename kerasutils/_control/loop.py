@@ -14,6 +14,7 @@ from kerasutils._control.carrier import Carrier
 from kerasutils._control.cond import Branch, run_time_cond
 from kerasutils._control.selectors import read_predicate
 from kerasutils._control.state import Form
+from kerasutils._control.unused import with_every_gradient
 from kerasutils._core.arguments import summarize
 from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
@@ -71,12 +72,12 @@ def run_while(
         form.adopt_dtypes()
         form.is_at_start = False
     heard.chose(steps)
-    return form.layout.pack(state)
+    return with_every_gradient(form.layout.pack(state))
 
 
 def _own_copies(tensors: Flat) -> Flat:
     """On torch, `total += x` in a body would change the caller's tensor, or an earlier output."""
-    copies = list(map(backend.loops.own_copy, tensors))
+    copies = list(map(backend.runtime.own_copy, tensors))
     return [x if x is old else keep_mask(x, old) for x, old in zip(copies, tensors, strict=True)]
 
 
@@ -216,7 +217,7 @@ def run_scan(
         stacks = _with_masks([_repeated(y, length) for y in results[count:]], has_mask)
     elif is_plain:
         state, rows = _own_copies(form.tensors), []
-        columns = [backend.loops.unstack(backend.loops.own_copy(x)) for x in xs]
+        columns = [backend.loops.unstack(backend.runtime.own_copy(x)) for x in xs]
         for row in zip(*columns, strict=True) if xs else [()] * length:
             results = body(state, list(row))
             state = results[:count]

@@ -140,7 +140,7 @@ def _pieces(rows: Rows, order: Tensor, counts: Any) -> list[Rows]:
 def _joined(results: Sequence[Rows], left_out: Size, back: Tensor) -> Rows:
     """Undo `_pieces`, with zeros for the rows that were left out."""
     results = [*results, zero_rows(results[0], left_out)]
-    joined = {key: ops.concatenate([piece[key] for piece in results]) for key in results[0]}
+    joined = {key: backend.loops.concatenate([part[key] for part in results]) for key in results[0]}
     return _taken(joined, back)
 
 

@@ -91,7 +91,7 @@ class Form:
             return leaf
         name, dtype = self._name + path_text(self.layout.paths[position]), dtype_of(first)
         if type(leaf) in _NUMBERS and kind_of(type(leaf).__name__) <= kind_of(dtype):
-            leaf = ops.convert_to_tensor(leaf, dtype)
+            leaf = backend.runtime.to_tensor(leaf, dtype)
         x = read_tensor(leaf, name)
         if (
             adapt

@@ -8,7 +8,8 @@ from keras import ops
 
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace.writes import exact_value
-from kerasutils.backends import owner_of
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.frames import layer_methods
 from kerasutils.backends.types import Tensor
 
 
@@ -38,3 +39,14 @@ def with_gradients(outputs: Any, unused: Sequence[Any], needs_zeros: bool) -> An
         return keep_mask(x + ops.cast(zero, description.dtype), x)
 
     return keras.tree.map_structure(tie, outputs)
+
+
+def with_every_gradient(outputs: Any) -> Any:
+    """Tie the running layer's weights to `outputs`, where other processes wait for each gradient.
+
+    Which of them the code that did not run would have read is not known.
+    """
+    if backend.control.waits_for_every_gradient():
+        for layer, _ in layer_methods():
+            return with_gradients(outputs, layer.trainable_weights, needs_zeros=True)
+    return outputs

@@ -90,7 +90,7 @@ def as_tensor(x: Any, name: str) -> Any:
         return x
     if not (owner_of(x).is_tensor(x) or isinstance(x, list | tuple | bool | int | float)):
         raise TypeError(f"`{name}` must be a tensor or an array. Received: {summarize(x)}.")
-    return ops.convert_to_tensor(x.value if isinstance(x, keras.Variable) else x)
+    return backend.runtime.to_tensor(x.value if isinstance(x, keras.Variable) else x)
 
 
 def to_numpy(x: Any) -> np.ndarray:

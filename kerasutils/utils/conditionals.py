@@ -8,6 +8,7 @@ from keras import ops
 
 from kerasutils._control.cond import Branch, plain_types, run_time_cond, with_variables_read
 from kerasutils._control.selectors import out_of_range, read_predicate, read_selector
+from kerasutils._control.unused import with_every_gradient
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.checks import has_failed, spoiled
@@ -179,7 +180,9 @@ def _cond(pred: Any, pred_name: str, true: Branch, false: Branch, name: str | No
 def _run_chosen(branch: Branch, selectors: list[Any]) -> Any:
     """Run a branch. If a tensor chose it, give what the same call gives when that is traced."""
     result = branch.run()
-    return with_variables_read(result) if any(map(ops.is_tensor, selectors)) else result
+    if not any(map(ops.is_tensor, selectors)):
+        return result
+    return with_every_gradient(with_variables_read(result))
 
 
 def _first_true(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | None) -> Branch:

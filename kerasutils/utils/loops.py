@@ -123,7 +123,7 @@ def smart_scan(
         if mask is None:
             return body_fn(state, x)
         before = {
-            path: backend.loops.own_copy(y)
+            path: backend.runtime.own_copy(y)
             for path, y in by_path(state).items()
             if ops.is_tensor(y)
         }

@@ -47,7 +47,9 @@ def test_a_predicate_that_follows_from_constants_traces_one_branch(jax):
             x[0] > 0, lambda: ku.smart_cond(ops.mod(size, 2) == 1, lambda: x * 2, never), lambda: x
         )
 
-    assert_close(jax.jit(jax.grad(lambda x: function(x).sum()))(ops.ones(3)), np.full(3, 2, "float32"))
+    assert_close(
+        jax.jit(jax.grad(lambda x: function(x).sum()))(ops.ones(3)), np.full(3, 2, "float32")
+    )
 
 
 def test_a_symbolic_size_or_an_axis_index_is_never_taken_for_a_constant(jax):

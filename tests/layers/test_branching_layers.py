@@ -330,7 +330,9 @@ def test_a_wrapper_leaves_its_layers_default_for_training_alone(name):
         def call(self, x, training=True):
             return x * 0 + (10 if training else 0)
 
-    assert_close(WRAP[name](TrainsByDefault())(ops.zeros((1, 2, 3))), np.full((1, 2, 3), 10, "float32"))
+    assert_close(
+        WRAP[name](TrainsByDefault())(ops.zeros((1, 2, 3))), np.full((1, 2, 3), 10, "float32")
+    )
 
 
 def test_a_mask_that_a_layer_puts_on_its_input_stays_in_its_branch():

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kerasutils.backends import backend
 from kerasutils.backends.jax import internals
 from kerasutils.backends.portable import checks
 from kerasutils.backends.target import current_target
@@ -34,6 +35,6 @@ class Checks(checks.Checks):
 
     def spoil(self, x: Tensor, failed: Tensor) -> Tensor:
         if jnp.issubdtype(x.dtype, jnp.integer):  # Keras's ops would narrow 64-bit integers.
-            extreme = np.array(checks.extreme_of(x.dtype.name), x.dtype)
+            extreme = backend.runtime.to_tensor(checks.extreme_of(x.dtype.name), x.dtype.name)
             return jax.lax.select(failed, jax.lax.full_like(x, extreme), x)
         return super().spoil(x, failed)

@@ -56,9 +56,10 @@ class Control(control.Control):
 
     def branch_output(self, leaf: Any) -> Any:
         x = super().branch_output(leaf)
+        if not current_target().is_onnx or x.dtype != np.float64:
+            return x
         # jax2onnx's stand-ins for some `jnp` functions claim a float64 that JAX does not have.
-        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
-        return x if x.dtype == dtype else jax.lax.convert_element_type(x, dtype)
+        return jax.lax.convert_element_type(x, backend.runtime.nearest_dtype("float64"))
 
 
 class _TracedBranch:

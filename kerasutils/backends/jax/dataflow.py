@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
+from kerasutils.backends.jax.loops import specs_of
 from kerasutils.backends.portable import dataflow
 from kerasutils.backends.portable.dataflow import Flow, Op, Role, Value
 from kerasutils.backends.portable.loops import Flat
@@ -21,8 +22,9 @@ _ROLES = {
 
 class Dataflow(dataflow.Dataflow):
     def of(self, function: Callable[[Flat], Flat], examples: Flat) -> Flow:
-        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in examples]
-        return _flow(jax.make_jaxpr(lambda arguments: function(arguments))(specs).jaxpr)
+        return _flow(
+            jax.make_jaxpr(lambda arguments: function(arguments))(specs_of(examples)).jaxpr
+        )
 
 
 def _flow(jaxpr: Any) -> Flow:

@@ -20,8 +20,9 @@ def _is_float(x: Tensor) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _specs(tensors: Flat) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors]
+def specs_of(tensors: Flat) -> list[jax.core.ShapedArray]:
+    # Not `ShapeDtypeStruct`, whose 64-bit dtypes JAX narrows under Keras's "explicit_x64".
+    return [jax.typeof(x).update(weak_type=False) for x in tensors]
 
 
 def _strongly_typed(tensors: Flat) -> Flat:
@@ -36,7 +37,7 @@ class _Program:
 
     def __init__(self, step: Step, examples: Flat) -> None:
         traced = jax.make_jaxpr(lambda arguments: _strongly_typed(step(arguments)))(
-            _specs(examples)
+            specs_of(examples)
         )
         self._jaxpr, self.captures = traced.jaxpr, list(traced.consts)
 
@@ -67,7 +68,7 @@ class Loops(loops.Loops):
     shorter = staticmethod(jax.core.min_dim)
 
     def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
-        jax.eval_shape(lambda arguments: function(arguments), _specs(examples))
+        jax.eval_shape(lambda arguments: function(arguments), specs_of(examples))
 
     def repeat(self, step: Step, carry: Flat, most: Size | None = None) -> Flat:
         return jax.lax.while_loop(lambda values: values[0], step, _strongly_typed(carry))
@@ -90,7 +91,7 @@ class Loops(loops.Loops):
         return last + stacks
 
     def dry_run(self, step: Step, arguments: Flat) -> Flat:
-        specs = jax.eval_shape(lambda values: step(values), _specs(arguments))
+        specs = jax.eval_shape(lambda values: step(values), specs_of(arguments))
         return [jax.lax.full(spec.shape, 0, spec.dtype) for spec in specs]
 
     def take(self, stack: Tensor, index: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils.backends import backend
 from kerasutils.backends.types import Conditional, Outcome, Size, Tensor
 
 
@@ -60,7 +61,7 @@ class Control:
 
     def branch_output(self, leaf: Any) -> Any:
         """Turn a leaf of a run-time branch's result into what `cond` can carry."""
-        return ops.convert_to_tensor(leaf)
+        return backend.runtime.to_tensor(leaf)
 
     def writes_inside_branch(self, variable: keras.Variable) -> bool:
         """Whether `cond` itself makes a write to `variable` conditional."""
@@ -76,4 +77,8 @@ class Control:
 
     def omits_unused_gradients(self) -> bool:
         """Whether a weight that no op reads now would get None, not zero, as its gradient."""
+        return False
+
+    def waits_for_every_gradient(self) -> bool:
+        """Whether other processes would wait for the gradient of a weight that no op reads now."""
         return False

@@ -85,15 +85,14 @@ class Loops:
         """Make zeros that can stand for the results of `step`, in a branch or before a loop."""
         return [backend.sizes.zeros(list(y.shape), y) for y in self.dry_run(step, arguments)]
 
-    def own_copy(self, x: Tensor) -> Tensor:
-        """Give `x` as a tensor that a body may change in place, with no effect on `x`."""
-        return x
-
     def unstack(self, x: Tensor) -> Sequence[Tensor]:
         return ops.unstack(x)
 
     def stack(self, tensors: Flat) -> Tensor:
         return ops.stack(tensors)
+
+    def concatenate(self, tensors: Flat) -> Tensor:
+        return ops.concatenate(tensors)
 
     def take(self, stack: Tensor, index: Tensor) -> Tensor:
         """Give `stack[index]`, for a scalar index that is in range."""

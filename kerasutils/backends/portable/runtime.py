@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasutils.backends.portable.tensor_spec import TensorSpec
 from kerasutils.backends.types import Description, Tensor
@@ -35,6 +36,22 @@ class Runtime:
     def nearest_dtype(self, dtype: str) -> str:
         """Give `dtype`, or its 32-bit form if this backend has no 64-bit types."""
         return dtype
+
+    def to_tensor(self, x: Any, dtype: str | None = None) -> Tensor:
+        """Convert an array or a number, with all 64 bits wherever Keras's mode has them."""
+        tensor = keras.ops.convert_to_tensor(x, dtype)
+        if isinstance(x, np.ndarray | np.generic) and x.dtype.name in ("int64", "uint64"):
+            found = keras.backend.standardize_dtype(tensor.dtype)
+            if found.endswith("int32") and (lost := x[x.astype(found) != x]).size:
+                raise ValueError(
+                    f"The integer {lost[0]} needs 64 bits, and Keras would cut it to 32. Call "
+                    '`keras.config.set_x64_mode("explicit_x64")` first.'
+                )
+        return tensor
+
+    def own_copy(self, x: Tensor) -> Tensor:
+        """Give `x` as a tensor that a loop's body may change in place, with no effect on `x`."""
+        return x
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         """Make a context in which ops run now, even while a function is being traced."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import keras
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
@@ -17,6 +18,9 @@ from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.torch.values import is_recording, is_traced
 from kerasutils.backends.types import Conditional, Outcome
 
+# Some builds of torch have no `distributed`.
+is_distributed = getattr(torch.distributed, "is_initialized", bool)
+
 
 class Control(control.Control):
     @staticmethod
@@ -24,6 +28,8 @@ class Control(control.Control):
         if type(pred) is not Tensor or is_tracing() or is_exporting() or in_shape_inference():
             return None
         if is_dynamo_compiling():  # `torch.compile` warns of every call of `item`.
+            return None
+        if is_distributed():  # See `waits_for_every_gradient`.
             return None
         try:
             value = pred.item()
@@ -63,6 +69,11 @@ class Control(control.Control):
 
     def omits_unused_gradients(self) -> bool:
         return torch.is_grad_enabled() and not is_recording()
+
+    def waits_for_every_gradient(self) -> bool:
+        if not (is_distributed() and self.omits_unused_gradients()):
+            return False
+        return not isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
 
 
 def _within(context: AbstractContextManager, function: Callable[[], Any]) -> Callable[[], Any]:

@@ -33,10 +33,9 @@ class Loops(loops.Loops):
     def repeat(self, step: Step, carry: Flat, most: Size | None = None) -> Flat:
         return regions.record_loop(step, carry)
 
-    # Keras's forms of these two would narrow 64-bit types.
+    # Keras's forms of these would narrow 64-bit types.
     unstack, stack = staticmethod(torch.unbind), staticmethod(torch.stack)
-
-    own_copy = staticmethod(torch.clone)
+    concatenate = staticmethod(torch.cat)
 
     def take(self, stack: Tensor, index: Tensor) -> Tensor:
         return stack.index_select(0, index.reshape(1)).squeeze(0)

@@ -25,6 +25,12 @@ class Runtime(runtime.Runtime):
             return x
         return x.to(default_device())
 
+    def to_tensor(self, x: Any, dtype: str | None = None) -> torch.Tensor:
+        # Unless its dtype is named, Keras narrows even a tensor that has 64 bits already.
+        return super().to_tensor(x, dtype or (x.dtype if isinstance(x, torch.Tensor) else None))
+
+    own_copy = staticmethod(torch.clone)
+
     def outside_trace(self) -> contextlib.AbstractContextManager:
         # Callers cache what they make here, and autograd refuses a tensor from inference mode.
         if not is_compiling() and torch.is_inference_mode_enabled():

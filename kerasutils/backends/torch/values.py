@@ -59,6 +59,8 @@ class Values(values.Values):
         return self.to_numpy(x)
 
     def to_numpy(self, x: Tensor) -> np.ndarray:
+        if hasattr(x, "full_tensor"):  # Under `ModelParallel`, each process holds only a part.
+            x = x.detach().full_tensor()
         if x.dtype == torch.bfloat16:
             return x.float().numpy(force=True).astype("bfloat16")
         return x.numpy(force=True)

@@ -1,19 +1,16 @@
 """Passing masks to and from wrapped layers."""
 
-import contextlib
 import inspect
-import threading
-from collections.abc import Iterator
+import re
 from typing import Any
 
 import keras
 from keras import ops
 
 from kerasutils.backends.keras_internals import get_mask, set_mask
+from kerasutils.backends.quiet import ignoring_warnings
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import call_in_phase
-
-_switching = threading.RLock()
 
 
 def with_masks(inputs: Any, mask: Any) -> Any:
@@ -51,22 +48,11 @@ def call_with_mask(layer: keras.Layer, x: Tensor, mask: Tensor | None, training:
     if mask is None:
         return call_in_phase(layer, x, training)
     set_mask(x, mask)
-    with _no_warning_of_lost_mask(layer):
+    if layer.supports_masking or not _has_mask_argument(layer):
         return call_in_phase(layer, x, training)
-
-
-@contextlib.contextmanager
-def _no_warning_of_lost_mask(layer: keras.Layer) -> Iterator[None]:
-    """Keras warns of a layer that uses a mask but does not pass it on, which is no loss here."""
-    with _switching:
-        if is_switched := _has_mask_argument(layer) and not layer.supports_masking:
-            layer.supports_masking = True
-            try:
-                yield
-            finally:
-                layer.supports_masking = False
-    if not is_switched:
-        yield
+    # Keras warns of a layer that uses a mask but does not pass it on, which is no loss here.
+    with ignoring_warnings(f"Layer '{re.escape(layer.name)}' .* with a mask attached"):
+        return call_in_phase(layer, x, training)
 
 
 def passes_mask_on(layer: keras.Layer | None, inputs: Any, mask: Any) -> bool:
