@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 if TYPE_CHECKING:
+    from kerasutils.backends.portable.axes import Axes
     from kerasutils.backends.portable.checks import Checks
     from kerasutils.backends.portable.control import Control
     from kerasutils.backends.portable.dataflow import Dataflow
@@ -51,6 +52,7 @@ class Backend:
     values: "Values" = _part()
     runtime: "Runtime" = _part()
     sizes: "Sizes" = _part()
+    axes: "Axes" = _part()
     control: "Control" = _part()
     checks: "Checks" = _part()
     loops: "Loops" = _part()
