@@ -1,7 +1,7 @@
 """What hearing of layer calls needs from Keras's private API.
 
 Keras has no hook around a layer's call. So a few methods are wrapped for as long as anyone listens,
-and put back when the last listener leaves. tests/backends/test_call_internals.py tests each name.
+and put back when the last listener leaves. tests/backends/test_inspection_internals.py tests it.
 """
 
 import collections

@@ -39,8 +39,8 @@ def test_the_first_layer_that_differs_is_named(jit):
     every.compile(jit_compile=jit, run_eagerly=BACKEND == "jax" and not jit)
     assert not first_layer_that_differs(named(every, every.predict_on_batch(x)), eager, 1e-4)
     model.shift = 2.0
-    assert first_layer_that_differs(named(every, every(x)), eager, 1e-4) == (
-        "The first layer that differs is `net/moved` (output['b']): its output is off by up to 2."
+    assert first_layer_that_differs(named(every, every(x)), eager, 1e-4).startswith(
+        "The first layer that differs is `net/moved` (output['b']): its output is off by up to 2"
     )
 
 

@@ -1,0 +1,173 @@
+"""The listener that writes down one run."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import keras
+
+from kerasutils._core.structures import map_flat
+from kerasutils._trace.calls import CallListener, really_runs
+from kerasutils._trace.listening import Site
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.keras_internals import call_context_restored, no_scope
+from kerasutils.backends.run_internals import own_weights
+from kerasutils.backends.types import Tensor
+from kerasutils.inspection import _keeping
+from kerasutils.inspection._backward import Crossing
+from kerasutils.inspection._origins import Origin
+from kerasutils.inspection._records import Call, Choice, Summary
+from kerasutils.inspection._sightings import Code, Sightings
+
+
+@dataclasses.dataclass
+class Seen:
+    """A nested structure, as the model is to go on with it, and what was found in it."""
+
+    value: Any
+    summaries: list[Summary]
+    origins: list[Origin]
+
+
+class Recorder(CallListener):
+    """Hears of each call, loss, weight and choice of one run.
+
+    Args:
+        keep: The patterns of the calls whose outputs are to be held.
+        taps_gradients: Whether the run is being differentiated.
+        softened: The sightings at which minus infinity is to be replaced.
+    """
+
+    def __init__(
+        self,
+        keep: Collection[str] = (),
+        taps_gradients: bool = False,
+        softened: Collection[int] = (),
+    ) -> None:
+        self.layers: dict[Call, keras.Layer | None] = {}  # Every call, in the order that it began.
+        self.kept: dict[Call, Any] = {}
+        self.sightings = Sightings(softened)
+        self.crossings = [Crossing(None)]
+        # What calls the model, and computes the loss.
+        self.outside = Code(None, self.crossings[0], stage="inputs")
+        self.result_origins: list[Origin] = []  # Of the model's outputs and of its losses.
+        self.loss: float | None = None
+        self._raised: list[tuple[BaseException, Call]] = []
+        self._keep, self._taps_gradients = keep, taps_gradients
+        self._running = [self.outside]
+        self._used: set[int] = set()
+        self._choices: list[Choice | None] = []
+        self._undecided: dict[Site, tuple[int, str]] = {}
+
+    def around(self, layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
+        if not really_runs():
+            return run(*args, **kwargs)
+        outer = self._running[-1]
+        call = self._begin(layer.name, layer)
+        code = Code(call, entry := self._crossing(call))
+        given = self.see((args, kwargs), f"what it passes to `{call.name}`", entry)
+        call.inputs, code.at_hand = given.summaries, dict.fromkeys(given.origins)
+        if outer.stage == "inputs":
+            outer.stage = "layer"
+        self._running.append(code)
+        try:
+            with backend.inspection.stepwise(layer):
+                result = run(*given.value[0], **given.value[1])
+            if not code.read:  # A torch module reads its weights behind Keras's back.
+                for weight in own_weights(layer):
+                    self.read(weight)
+            made = self.see(result, "its output", self._crossing(outer.call, is_output=True))
+        except Exception as error:
+            self._raised.append((error, call))
+            raise
+        finally:
+            self._running.pop()
+            call.parameters = sum(math.prod(weight.shape) for weight in own_weights(layer))
+        outer.at_hand |= dict.fromkeys(made.origins)
+        for origin in () if made.origins else given.origins:
+            origin.was_absorbed = True
+        return self._end(call, made)
+
+    def watched(self, x: Any, name: str) -> Any:
+        if not really_runs():
+            return x
+        crossing = self._crossing(self._running[-1].call)
+        return self._end(self._begin(name, None), self.see(x, f"the value `{name}`", crossing))
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        with no_scope(), call_context_restored():  # What `build` assigns must last.
+            yield
+
+    def read(self, variable: keras.Variable) -> None:
+        code = self._running[-1]
+        code.read[id(variable)] = variable
+        if id(variable) not in self._used:
+            self._used.add(id(variable))
+            code.entry.weights.append(variable)
+
+    def added_loss(self, loss: Tensor) -> None:
+        self.result_origins += self.see(loss, "a loss that it adds").origins
+
+    def began(self, site: Site) -> None:
+        call = self._running[-1].call
+        self._undecided[site] = len(self._choices), call.path if call else ""
+        self._choices.append(None)
+
+    def chose(self, site: Site, value: Any) -> None:
+        position, path = self._undecided[site]
+        self._choices[position] = Choice(site.kind, path, value, site.line)
+
+    def choices(self) -> list[Choice]:
+        return [choice for choice in self._choices if choice is not None]
+
+    def call_that_raised(self, error: BaseException | None) -> Call | None:
+        # Keras raises a new error at each layer on the way out, with the last as its context.
+        chain = []
+        while error is not None:
+            chain.append(id(error))
+            error = error.__context__
+        return next((call for raised, call in self._raised if id(raised) in chain), None)
+
+    def see(self, value: Any, what: str, crossing: Crossing | None = None) -> Seen:
+        """Look at the tensors in `value`, which the running code has made or was given."""
+        seen, code = Seen(value, [], []), self._running[-1]
+        replaced: dict[int, Tensor] = {}
+        model_call = next(iter(self.layers), None)
+        for x in keras.tree.flatten(value):
+            if (form := owner_of(x).describe(x)) is None:
+                continue
+            y, summary, origin = self.sightings.look(x, form, code, model_call, what)
+            seen.summaries.append(summary)
+            if origin is not None:
+                seen.origins.append(origin)
+            if crossing and self._taps_gradients and "float" in form.dtype and not form.sparse:
+                y = replaced[id(x)] if id(x) in replaced else crossing.tapped(y)
+                self.sightings.remember(y, summary, origin)
+            if y is not x:
+                replaced[id(x)] = y
+        if replaced:
+            seen.value = map_flat(lambda leaves: [replaced.get(id(x), x) for x in leaves], value)
+        return seen
+
+    def _crossing(self, call: Call | None, is_output: bool = False) -> Crossing:
+        crossing = Crossing(call, is_output)
+        if self._taps_gradients:
+            self.crossings.append(crossing)
+        return crossing
+
+    def _begin(self, name: str, layer: keras.Layer | None) -> Call:
+        outer = self._running[-1].call
+        path = f"{outer.path}/{name}" if outer else name
+        kind = "watch" if layer is None else type(layer).__name__
+        call = Call(name, path, kind, len(self._running) - 1)
+        self.layers[call] = layer
+        return call
+
+    def _end(self, call: Call, made: Seen) -> Any:
+        call.outputs = made.summaries
+        if any(_keeping.matches(pattern, call.path) for pattern in self._keep):
+            self.kept[call] = _keeping.as_arrays(made.value)
+        return made.value
