@@ -42,6 +42,7 @@ class ExplainNaN(keras.callbacks.Callback):
         super().__init__()
         self.verbose = verbose
         self._steps: Steps | None = None
+        self._copier = backend.fitting.copier()  # It compiles, so it is kept for the next `fit`.
         self._forget()
 
     def _forget(self) -> None:
@@ -55,7 +56,7 @@ class ExplainNaN(keras.callbacks.Callback):
         self._forget()
         # On JAX, each read of `self.model` would copy the state back into the variables.
         self._trained = self.model
-        self._steps = Steps(self._trained)
+        self._steps = Steps(self._trained, self._copier)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._steps is not None:

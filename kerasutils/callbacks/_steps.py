@@ -51,11 +51,11 @@ class Steps:
         spoiling: The first step that left a weight not finite. Its own loss may have been finite.
     """
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, copier: Callable) -> None:
         self.failed: Step | None = None
         self.spoiling: Step | None = None
         self.epoch, self.number = 0, 0
-        self._model, self._copy = model, backend.fitting.copier()
+        self._model, self._copy = model, copier
         self._last: Step | None = None
         self._variables: list[keras.Variable] = []
 
