@@ -23,6 +23,7 @@ from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import get_mask, in_shape_inference, set_mask
 from kerasutils.backends.portable.loops import Flat, stack_for, zero_slice
+from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Size, Tensor
 
 _STATE_RULE = (
@@ -82,13 +83,19 @@ def _own_copies(tensors: Flat) -> Flat:
 
 
 def _once(goes_on: Callable[[Flat], bool | Tensor], step: Callable[[], Flat], form: Form) -> Flat:
-    """Run a body once, as if in a loop, where only shapes, effects and dependence matter."""
+    """Run a body once, as if in a loop, where only shapes and effects matter."""
     results = recording.apply(recording.record(step))
     form.adopt_dtypes()
     form.is_at_start = False
-    if in_shape_inference() or isinstance(go := goes_on(results), bool):
-        return results
-    return [keep_mask(backend.control.select(go, y, y), y) for y in results]
+    return _entangled([*results, ops.convert_to_tensor(goes_on(results))])[:-1]
+
+
+def _entangled(tensors: Flat) -> Flat:
+    """Show a route that reads the ops of one step that, after many, any result may reach any."""
+    region = current_trace().region
+    if region is None or not region.routed_as or in_shape_inference() or not tensors:
+        return tensors
+    return list(map(keep_mask, backend.dataflow.together(tensors), tensors))
 
 
 def _traced_while(
@@ -214,7 +221,9 @@ def run_scan(
         # With no step to take, the body ran only to show the shapes of its outputs.
         results = recording.apply(outcome) if only_shapes_matter() else outcome.result
         state = results[:count] if only_shapes_matter() else form.tensors
-        stacks = _with_masks([_repeated(y, length) for y in results[count:]], has_mask)
+        stacks = [stack_for(y, length) for y in results[count:]]
+        tied = _entangled([*state, *stacks, *results[count:]])
+        state, stacks = tied[:count], _with_masks(tied[count : count + len(stacks)], has_mask)
     elif is_plain:
         state, rows = _own_copies(form.tensors), []
         columns = [backend.loops.unstack(backend.runtime.own_copy(x)) for x in xs]
@@ -231,14 +240,6 @@ def run_scan(
     if is_plain:
         heard.chose(length)
     return form.layout.pack(state), outputs[0], stacks
-
-
-def _repeated(y: Tensor, length: Size) -> Tensor:
-    """Stand in for a stack of steps like `y`, with its shape and its dependence on `y`."""
-    stack = stack_for(y, length)
-    if in_shape_inference() or not only_shapes_matter():
-        return stack
-    return backend.control.select(ops.convert_to_tensor(True), y[None], stack)
 
 
 def _with_masks(stacks: Flat, has_mask: list[bool]) -> Flat:

@@ -55,6 +55,9 @@ def test_masked_rows_stand_still_as_in_an_rnn(mode, reverse):
         (last, steps), ys = ku.smart_scan(body, (first, 0), x, axis=1, reverse=reverse, mask=mask)
         return [last, steps, ys, get_mask(ys)]
 
+    # Before a row's first real step, Keras gives zeros on some backends and the state on others.
+    has_begun = MASK[:, :: -1 if reverse else 1].cumsum(1) > 0
+    outputs = outputs * has_begun[..., None]
     expected = [state, 4, outputs[:, ::-1] if reverse else outputs, MASK]
     assert_close(mode(Fn(call, cell))([X, first, MASK]), expected)
 

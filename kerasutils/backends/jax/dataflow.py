@@ -17,6 +17,7 @@ _ROLES = {
     "iota": Role.COUNTING,
     "convert_element_type": Role.CASTING,
     "reshape": Role.SHAPING,
+    "optimization_barrier": Role.SHAPING,
 }
 
 
@@ -25,6 +26,8 @@ class Dataflow(dataflow.Dataflow):
         return _flow(
             jax.make_jaxpr(lambda arguments: function(arguments))(specs_of(examples)).jaxpr
         )
+
+    together = staticmethod(jax.lax.optimization_barrier)
 
 
 def _flow(jaxpr: Any) -> Flow:

@@ -43,3 +43,7 @@ class Dataflow:
         """Trace `function` on tensors like `examples`, without adding to the current program."""
         function(examples)
         return Flow([], [])
+
+    def together(self, tensors: Flat) -> Flat:
+        """Give `tensors` through one op, so that each seems to follow from all of them."""
+        return tensors

@@ -14,7 +14,7 @@ from kerasutils.backends.tensorflow.programs import Program
 
 _ROLES = {
     **dict.fromkeys(["Max", "Min", "Any", "All"], Role.EXTREME),
-    **dict.fromkeys(["Reshape", "Shape", "ShapeN", "Size", "Rank"], Role.SHAPING),
+    **dict.fromkeys(["IdentityN", "Reshape", "Shape", "ShapeN", "Size", "Rank"], Role.SHAPING),
     # A recurrent layer keeps its steps in lists, which have no shape.
     **dict.fromkeys(["TensorListFromTensor", "TensorListSetItem"], Role.SHAPING),
     "Range": Role.COUNTING,
@@ -30,6 +30,8 @@ class Dataflow(dataflow.Dataflow):
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in examples]
         with replicas.explaining_cross_replica_ops():
             return _flow(Program(lambda *arguments: function(list(arguments)), specs).graph)
+
+    together = staticmethod(tf.identity_n)
 
 
 def _flow(graph: Any) -> Flow:

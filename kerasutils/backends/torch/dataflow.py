@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 from kerasutils.backends.portable import dataflow
 from kerasutils.backends.portable.dataflow import Flow, Op, Role, Value
@@ -14,7 +14,9 @@ from kerasutils.backends.torch import regions
 
 _ROLES = {
     **dict.fromkeys(["amax", "amin", "max", "min", "any", "all"], Role.EXTREME),
-    **dict.fromkeys(["reshape", "view", "new_zeros", "new_ones", "new_full"], Role.SHAPING),
+    **dict.fromkeys(
+        ["together", "reshape", "view", "new_zeros", "new_ones", "new_full"], Role.SHAPING
+    ),
     **dict.fromkeys(["to", "float"], Role.CASTING),
     "arange": Role.COUNTING,
 }
@@ -30,6 +32,11 @@ class Dataflow(dataflow.Dataflow):
             return Flow(notes.ops, notes.values(outputs))
 
         return regions.record_unused(noted, examples)
+
+    @staticmethod
+    @wrap_torch_function(lambda tensors: tensors)
+    def together(tensors: Flat) -> Flat:
+        return tensors
 
 
 class _Notes(TorchFunctionMode):
