@@ -15,6 +15,7 @@ nav:
       - loops.md
       - routing.md
       - shapes.md
+      - run-time-checks.md
       - layers.md
       - constants.md
       - sparse.md

@@ -11,6 +11,7 @@ TOPICS = (
     "overhead",
     "tracing",
     "training",
+    "checks",
     "loops",
     "routing",
     "autograph",

@@ -36,7 +36,7 @@ def import_seconds():
 def measure():
     work = "smart_cond, Python bool"
     ours, plain, stock = race(*(call(f, True) for f in (ku.smart_cond, bare, keras.ops.cond)))
-    yield Row(work, "a bare function", ours, plain, 2)
+    yield Row(work, "a bare function", ours, plain, 1.5)
     yield Row(work, "keras.ops.cond", ours, stock, 0.01)
 
     tensor = keras.ops.convert_to_tensor(True)
@@ -55,4 +55,4 @@ def measure():
         times = race(call(ku.smart_cond, tensor), call(bare, tensor))
         yield Row("smart_cond, eager tensor", "bool(tensor) and the call", *times, 2)
     seconds = min(import_seconds() for _ in range(3))
-    yield Row("import kerasutils, after keras", "30 ms", seconds, 0.03, 1)
+    yield Row("import kerasutils, after keras", "15 ms", seconds, 0.015, 1)

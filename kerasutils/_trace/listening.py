@@ -22,6 +22,10 @@ Kind = Literal["cond", "loop", "route"]
 made_at: weakref.WeakKeyDictionary[keras.Layer, str] = weakref.WeakKeyDictionary()
 
 
+# The listeners of all threads. `smart_cond` looks here first, which is quicker than the trace.
+open_listeners: list["Listener"] = []
+
+
 class Site(NamedTuple):
     """One construct in one place. It is the same in an eager run and in a trace of the model."""
 
@@ -64,8 +68,13 @@ class Place:
 
 @contextlib.contextmanager
 def listening(listener: Listener, purpose: Purpose = Purpose.CHECK) -> Iterator[None]:
-    with tracing(purpose=purpose, listeners=(*current_trace().listeners, listener), place=Place()):
-        yield
+    listeners = (*current_trace().listeners, listener)
+    open_listeners.append(listener)
+    try:
+        with tracing(purpose=purpose, listeners=listeners, place=Place()):
+            yield
+    finally:
+        open_listeners.remove(listener)
 
 
 class Visit:

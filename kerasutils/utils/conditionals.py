@@ -12,10 +12,9 @@ from kerasutils._control.unused import with_every_gradient
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.checks import has_failed, spoiled
-from kerasutils._trace.listening import Visit, visit
+from kerasutils._trace.listening import Visit, open_listeners, visit
 from kerasutils.backends import backend, backend_for
 from kerasutils.backends.marks import plain_python
-from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Tensor
 
 __all__ = ["in_train_phase", "smart_case", "smart_cond", "smart_switch"]
@@ -57,15 +56,20 @@ def smart_cond(
     Returns:
         What the chosen branch returns.
     """
-    if callable(true_fn) and callable(false_fn) and not current_trace().listeners:
-        if pred is True:
+    try:  # Every nanosecond shows here, so only the call tests that the chosen branch is callable.
+        if pred is True and not open_listeners and callable(false_fn):
             return true_fn()
-        if pred is False or pred is None:
+        if pred is False and not open_listeners and callable(true_fn):
             return false_fn()
-        truth = _eager_truth(pred)
+    except TypeError:
+        if callable(true_fn) and callable(false_fn):
+            raise
+    if not open_listeners and callable(true_fn) and callable(false_fn):
+        truth = False if pred is None else _eager_truth(pred)
         if truth is not None:
             result = true_fn() if truth else false_fn()
-            return result if type(result) in plain_types else with_variables_read(result)
+            is_plain = pred is None or type(result) in plain_types
+            return result if is_plain else with_variables_read(result)
     heard = visit("cond")
     true = _branch("true_fn", true_fn, heard, True)
     return _cond(pred, "pred", true, _branch("false_fn", false_fn, heard, False), name)
