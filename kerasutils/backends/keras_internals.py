@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import keras
 
-try:
+from kerasutils.backends.upstream import private_names_of
+
+with private_names_of("keras", ">=3.12,<3.17"):
     # The active scopes have no public accessor, nor has the table of Python types in `dtypes`.
     from keras.src.backend.common import dtypes, global_state
     from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
@@ -21,12 +23,6 @@ try:
 
     _python_dtypes = dtypes.PYTHON_DTYPES_MAP
     _flatten_layers = keras.Layer._flatten_layers
-except (AttributeError, ImportError) as error:
-    raise ImportError(
-        f"kerasutils needs a private name that Keras {keras.__version__} does not have ({error}). "
-        "It works with Keras 3.12 to 3.16. Upgrade kerasutils, or run "
-        '`pip install "keras>=3.12,<3.17"`.'
-    ) from error
 
 __all__ = [
     "call_context_restored",

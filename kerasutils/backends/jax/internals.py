@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-
-# The only check on symbolic sizes that waits for the real ones. It has no public name.
-from jax._src.export.shape_poly import shape_assertion
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.extend.core import get_opaque_trace_state as trace_state
 
 from kerasutils.backends.frames import frames, module_of
+from kerasutils.backends.upstream import private_names_of
+
+with private_names_of("jax", ">=0.10,<0.13"):
+    # The only check on symbolic sizes that waits for the real ones. It has no public name.
+    from jax._src.export.shape_poly import shape_assertion
 
 __all__ = ["Origin", "is_being_exported", "origin_of", "shape_assertion", "trace_state"]
 

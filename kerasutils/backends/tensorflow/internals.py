@@ -4,14 +4,19 @@ from typing import Any
 
 import tensorflow as tf
 
-# The public way to this class, `type(tf.constant(0))`, would start the runtime at import.
-EagerTensor = tf.__internal__.EagerTensor
+from kerasutils.backends.upstream import private_names_of
 
-# `tf.init_scope` stays in graph mode inside a `tf.Graph`, where it would add ops.
-eager_mode = tf.__internal__.eager_context.eager_mode
+_TRIED = ">=2.20,<2.23"
 
-# Gives None unless the function being traced is for XLA, which nothing public tells.
-xla_context = tf.__internal__.get_enclosing_xla_context
+with private_names_of("tensorflow", _TRIED):
+    # The public way to this class, `type(tf.constant(0))`, would start the runtime at import.
+    EagerTensor = tf.__internal__.EagerTensor
+
+    # `tf.init_scope` stays in graph mode inside a `tf.Graph`, where it would add ops.
+    eager_mode = tf.__internal__.eager_context.eager_mode
+
+    # Gives None unless the function being traced is for XLA, which nothing public tells.
+    xla_context = tf.__internal__.get_enclosing_xla_context
 
 
 def is_branch_or_step(graph: Any) -> bool:
@@ -57,20 +62,23 @@ def share_functions(source: Any, target: Any) -> None:
         target._add_function_recursive(function)
 
 
-def opaque(x: tf.Tensor) -> tf.Tensor:
-    """Give `x` through an op that XLA does not look past. `tf.raw_ops` leaves out XLA's own ops."""
-    from tensorflow.compiler.tf2xla.python import xla
+def _xla() -> Any:
+    """Give XLA's own ops, which `tf.raw_ops` leaves out."""
+    with private_names_of("tensorflow", _TRIED):
+        from tensorflow.compiler.tf2xla.python import xla
+    return xla
 
-    (y,) = xla.optimization_barrier(x)
+
+def opaque(x: tf.Tensor) -> tf.Tensor:
+    """Give `x` through an op that XLA does not look past."""
+    (y,) = _xla().optimization_barrier(x)
     y.set_shape(x.shape)
     return y
 
 
 def update_slice(stack: tf.Tensor, index: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     """Give `stack` with `value` at `index`, with the one op that XLA is sure to do in place."""
-    from tensorflow.compiler.tf2xla.python import xla
-
     start = tf.stack([index, *[0] * value.shape.rank])
-    updated = xla.dynamic_update_slice(stack, value[None], start)
+    updated = _xla().dynamic_update_slice(stack, value[None], start)
     updated.set_shape(stack.shape)
     return updated

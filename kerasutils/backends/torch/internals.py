@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-# There is no public test for the stand-in tensors of `torch.export`.
-from torch._subclasses.fake_tensor import is_fake
+from kerasutils.backends.upstream import private_names_of
 
 __all__ = [
     "assert_true",
@@ -19,6 +18,7 @@ __all__ = [
     "is_batched",
     "is_fake",
     "is_tracing",
+    "metadata_check",
     "onnx_cond",
     "sizes_may_be_1",
     "unbatched",
@@ -26,38 +26,48 @@ __all__ = [
     "writes_in_place",
 ]
 
-# What `torch.jit.is_tracing` calls, at a quarter of its cost. Every eager conditional pays it.
-is_tracing = torch._C._is_tracing
+_TRIED = ">=2.11,<2.17"
 
-# Nothing public tells of `vmap`'s tensors, or that one of `torch.func`'s transforms is running.
-is_batched = torch._C._functorch.is_batchedtensor
-in_transform = torch._C._are_functorch_transforms_active
+with private_names_of("torch", _TRIED):
+    # There is no public test for the stand-in tensors of `torch.export`.
+    from torch._subclasses.fake_tensor import is_fake
 
-# Tells `torch.export` a fact about sizes, which the program then checks. It has no public name.
-assume = torch._check
+    # What `torch.jit.is_tracing` calls, at a quarter of its cost. Every eager conditional pays it.
+    is_tracing = torch._C._is_tracing
 
-# The only assertion on a tensor that an exported program keeps, with its message.
-assert_true = torch._assert_async
+    # Nothing public tells of `vmap`'s tensors, or that one of `torch.func`'s transforms is running.
+    is_batched = torch._C._functorch.is_batchedtensor
+    _unwrapped = torch._C._functorch.get_unwrapped
+    in_transform = torch._C._are_functorch_transforms_active
+
+    # Tells `torch.export` a fact about sizes, which the program then checks. It has no public name.
+    assume = torch._check
+
+    # The only assertion on a tensor that an exported program keeps, with its message.
+    assert_true = torch._assert_async
+
+    # The op with which `torch.export` checks the dtype and device of what a cast is given.
+    metadata_check = torch.ops.aten._assert_tensor_metadata.default
 
 
 def unbatched(x: torch.Tensor) -> torch.Tensor:
     """Give the tensor that holds every row of `x`, which may come from `vmap`."""
     while is_batched(x):
-        x = torch._C._functorch.get_unwrapped(x)
+        x = _unwrapped(x)
     return x
 
 
 def sizes_may_be_1() -> contextlib.AbstractContextManager:
     """Stop `torch.export` from assuming that no size, given or derived, is ever 1."""
-    from torch.fx.experimental import _config
-
+    with private_names_of("torch", _TRIED):
+        from torch.fx.experimental import _config
     return _config.patch(backed_size_oblivious=True)
 
 
 def fixed_size_error() -> type[Exception]:
     """Return what `torch.export` raises when an op fixes a size that was to stay dynamic."""
-    from torch._dynamo.exc import UserError
-
+    with private_names_of("torch", _TRIED):
+        from torch._dynamo.exc import UserError
     return UserError
 
 
@@ -78,6 +88,6 @@ def writes_in_place(op: object) -> bool:
 
 def onnx_cond() -> Callable[..., Any]:
     """Return the ONNX converter's own translation of `torch.cond`, which has no public name."""
-    from torch.onnx._internal.exporter._torchlib.ops.hop import higher_order_cond
-
+    with private_names_of("torch", _TRIED):
+        from torch.onnx._internal.exporter._torchlib.ops.hop import higher_order_cond
     return higher_order_cond

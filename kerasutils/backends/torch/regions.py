@@ -109,7 +109,7 @@ def outline(module: fx.GraphModule) -> None:
     numbers = {number for node in module.graph.nodes for number, _ in _path_of(node)}
     for node in list(module.graph.nodes) if numbers else ():
         # torch adds these checks itself, and marks each with the region of some other op.
-        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+        if node.target is internals.metadata_check:
             module.graph.erase_node(node)
     for number in sorted(numbers, reverse=True):  # Inner ones have higher numbers.
         regions: dict[str, list[fx.Node]] = collections.defaultdict(list)
