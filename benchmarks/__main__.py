@@ -19,6 +19,7 @@ TOPICS = (
     "pipelines",
     "exports",
     "checker",
+    "inspection",
     "sparse",
     "torchlike",
 )

@@ -1,10 +1,12 @@
 """Shape and conditional logic for custom Keras 3 layers, the same on TensorFlow, JAX and torch.
 
-Importing the package registers all that a saved model may name.
+Importing the package registers all that a saved model may name. The rest loads on first use.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from kerasutils import layers, sparse, torchlike
-from kerasutils.export import export_model
 from kerasutils.utils import (
     are_all_symbolic_tensors,
     assert_shapes,
@@ -36,12 +38,18 @@ from kerasutils.utils import (
     split_dim,
 )
 
+if TYPE_CHECKING:
+    from kerasutils import callbacks
+    from kerasutils.export import export_model
+    from kerasutils.inspection import inspect_run, watch
+
 __version__ = "0.1.0"
 
 __all__ = [
     "are_all_symbolic_tensors",
     "assert_shapes",
     "autograph",
+    "callbacks",
     "constant_value",
     "crop_like",
     "default_device",
@@ -54,6 +62,7 @@ __all__ = [
     "get_tensor_spec",
     "in_train_phase",
     "inputs_like",
+    "inspect_run",
     "is_gpu_available",
     "is_symbolic_tensor",
     "layers",
@@ -71,4 +80,19 @@ __all__ = [
     "sparse",
     "split_dim",
     "torchlike",
+    "watch",
 ]
+
+_LATER = {"callbacks": (), "export": ("export_model",), "inspection": ("inspect_run", "watch")}
+
+
+def __getattr__(name: str) -> Any:
+    for package, names in _LATER.items():
+        if name == package or name in names:
+            module = importlib.import_module(f"{__name__}.{package}")
+            return globals().setdefault(name, module if name == package else getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

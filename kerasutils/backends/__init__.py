@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from kerasutils.backends.portable.control import Control
     from kerasutils.backends.portable.dataflow import Dataflow
     from kerasutils.backends.portable.export import Export
+    from kerasutils.backends.portable.fitting import Fitting
     from kerasutils.backends.portable.grouped import Grouped
     from kerasutils.backends.portable.harness import Harness
+    from kerasutils.backends.portable.inspection import Inspection
     from kerasutils.backends.portable.loops import Loops
     from kerasutils.backends.portable.routing import Routing
     from kerasutils.backends.portable.runtime import Runtime
@@ -62,6 +64,8 @@ class Backend:
     export: "Export" = _part()
     sparse: "Sparse" = _part()
     harness: "Harness" = _part()
+    inspection: "Inspection" = _part()
+    fitting: "Fitting" = _part()
     torchlike: "Torchlike" = _part()
 
     def __init__(self, folder: str) -> None:
