@@ -6,7 +6,9 @@ from collections.abc import Callable
 from keras import ops
 
 from kerasutils._core.arguments import summarize
-from kerasutils.backends import backend
+from kerasutils._core.operations import is_keras_tensor
+from kerasutils._core.sizes import sizes_of
+from kerasutils.backends import backend, backend_for
 from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Size, Tensor
 
@@ -47,8 +49,9 @@ def carry_mask(y: Tensor, x: Tensor, change: Callable[[Tensor], Tensor | None]) 
         )
     elif len(new.shape) == 1 < len(mask.shape) and len(y.shape) > 2:
         # Keras's layers for sequences fail on a mask that covers only the batch.
-        new = ops.logical_and(
-            new[:, None], ops.any(ops.ones_like(y, "bool"), tuple(range(2, len(y.shape))))
-        )
+        if is_keras_tensor(y):
+            new = new[:, None] & ops.any(ops.ones_like(y, "bool"), tuple(range(2, len(y.shape))))
+        else:
+            new = backend_for(y).axes.repeat(new, {1: sizes_of(y)[1]})
     set_mask(y, new)
     return y

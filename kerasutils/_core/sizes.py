@@ -1,6 +1,8 @@
 """Arithmetic and checks on sizes: ints, run-time sizes, or a `KerasTensor`'s None."""
 
 import math
+import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,11 @@ def product(sizes: list[Size]) -> Size:
     return math.prod(others[1:] + [fixed] * (fixed != 1), start=others[0])
 
 
+def known_sizes(sizes: Iterable[Size]) -> list[Size]:
+    """Write None for each size that is a `KerasTensor`, as its shape would."""
+    return [None if is_keras_tensor(size) else size for size in sizes]
+
+
 def read_size(size: Any, name: str, minimum: int = 0) -> Size:
     """Give an int for a size that has a value now, and a run-time size as it is."""
     owner = owner_of(size)
@@ -50,22 +57,33 @@ def read_size(size: Any, name: str, minimum: int = 0) -> Size:
     return as_int(size, name, minimum)
 
 
-def _is_rest(size: Size) -> bool:
+def as_size(size: Any, name: str, minimum: int = 0) -> Size:
+    """Like `read_size`, but refuse a tensor that is no integer scalar, and fold one that is."""
+    owner = owner_of(size)
+    if type(size) is not int and owner.is_symbolic(size):
+        if size.shape != () or "int" not in dtype_of(size):
+            raise TypeError(f"`{name}` must be one integer. Received: {summarize(size)}.")
+        size = size if is_keras_tensor(size) else backend_for(size).sizes.settled(size)
+    return read_size(size, name, minimum)
+
+
+def is_rest(size: Size) -> bool:
     return type(size) is int and size == -1
 
 
-def read_split_sizes(sizes: Any, only_ints: bool) -> list[Size]:
-    is_shape = hasattr(sizes, "as_list")  # TensorFlow's `x.shape` is no tuple.
-    if not (is_shape or isinstance(sizes, list | tuple) or getattr(sizes, "ndim", None) == 1):
-        raise TypeError(f"`sizes` must be a list or tuple of ints. Received: {summarize(sizes)}.")
-    read = [read_size(size, "sizes", minimum=-1) for size in sizes]
-    for size in read:
-        if type(size) is not int and (only_ints or is_keras_tensor(size)):
-            raise TypeError(
-                f"In a functional model, `sizes` must hold ints. Received: {summarize(size)}. "
-                "Write -1 for the size that is not known."
-            )
-    if not read or sum(map(_is_rest, read)) > 1:
+def read_sizes(sizes: Any, name: str) -> list[Size]:
+    """Read a sequence of sizes, among which -1 may stand."""
+    if not (
+        isinstance(sizes, list | tuple) or is_shape(sizes) or getattr(sizes, "ndim", None) == 1
+    ):
+        raise TypeError(f"`{name}` must be a list or tuple of ints. Received: {summarize(sizes)}.")
+    count = sizes.shape[0] if hasattr(sizes, "shape") else len(sizes)
+    return [as_size(sizes[i], name, minimum=-1) for i in range(count)]
+
+
+def read_split_sizes(sizes: Any) -> list[Size]:
+    read = read_sizes(sizes, "sizes")
+    if not read or sum(map(is_rest, read)) > 1:
         raise ValueError(
             f"`sizes` must hold at least one size, and at most one -1. Received: {read}."
         )
@@ -74,8 +92,8 @@ def read_split_sizes(sizes: Any, only_ints: bool) -> list[Size]:
 
 def complete_split(total: Size, axis: int, sizes: list[Size]) -> list[Size]:
     """Work out the size given as -1, and check that all fit if that can be told now."""
-    given = product([size for size in sizes if not _is_rest(size)])
-    has_rest = any(map(_is_rest, sizes))
+    given = product([size for size in sizes if not is_rest(size)])
+    has_rest = any(map(is_rest, sizes))
     if has_rest and type(given) is int and given == 0:
         raise ValueError(f"The -1 in `sizes` could be anything, since another is 0: {sizes}.")
     if are_fixed(total, given):
@@ -84,9 +102,9 @@ def complete_split(total: Size, axis: int, sizes: list[Size]) -> list[Size]:
                 f"Cannot split axis {axis}, of size {total}, into {tuple(sizes)}. Choose sizes "
                 f"whose product is {total}, or call `pad_to_multiple` first."
             )
-    elif total is None:
-        return [None if _is_rest(size) else size for size in sizes]
-    return [backend.sizes.divide(total, given) if _is_rest(size) else size for size in sizes]
+    elif total is None or given is None:
+        return [None if is_rest(size) else size for size in sizes]
+    return [backend.sizes.divide(total, given) if is_rest(size) else size for size in sizes]
 
 
 def read_pad_value(value: Any, x: Tensor) -> Any:
@@ -110,10 +128,29 @@ def _fitted(value: float, dtype: str) -> float:
     return value
 
 
-def crop_size(x: Tensor, axis: int, reference: Tensor) -> tuple[int, Size]:
-    sizes, reference_sizes = sizes_of(x), sizes_of(reference)
+def is_shape(value: Any) -> bool:
+    """Whether `value` is what `x.shape` or `shape_list(x)` gives, and so no tensor."""
+
+    def is_size(size: Any) -> bool:
+        if size is None or isinstance(size, numbers.Integral):
+            return not isinstance(size, bool)
+        if (description := owner_of(size).describe(size)) is None:
+            return owner_of(size).is_symbolic_size(size)
+        return description.shape == () and "int" in description.dtype
+
+    if isinstance(value, list | tuple):
+        return all(map(is_size, value))
+    return hasattr(value, "as_list")  # TensorFlow's `x.shape` is no tuple.
+
+
+def crop_size(x: Tensor, axis: int, reference: Any) -> tuple[int, Size]:
+    """Give the axis of `x` from the front, and its size in `reference`, a tensor or a shape."""
+    sizes = sizes_of(x)
     own_axis = as_axis(axis, len(sizes))
-    size = reference_sizes[as_axis(axis, len(reference_sizes))]
+    wanted = list(reference) if is_shape(reference) else sizes_of(reference)
+    size = wanted[as_axis(axis, len(wanted))]
+    if size is not None:
+        size = as_size(size, "reference")
     if are_fixed(size, sizes[own_axis]) and size > sizes[own_axis]:
         raise ValueError(
             f"Cannot crop axis {axis} from size {sizes[own_axis]} to the reference's size {size}, "

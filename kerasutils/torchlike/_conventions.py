@@ -116,7 +116,7 @@ def is_half_by_scalar(a: Any, b: Any) -> bool:
 def refuse_untracked(*values: Any) -> None:
     """Refuse a variable beside a `KerasTensor`: a functional model has only its layers' weights."""
     for x in values:
-        if type(x) is keras.KerasTensor and any(isinstance(v, keras.Variable) for v in values):
+        if isinstance(x, keras.KerasTensor) and any(isinstance(v, keras.Variable) for v in values):
             raise TypeError(
                 "A `keras.Variable` cannot be combined with a `KerasTensor`: the functional model "
                 "would neither track nor train it. Make the variable in a layer's `build`, and "

@@ -57,7 +57,7 @@ def _read_tensors(tensors: Any) -> list[Tensor]:
         raise ValueError("`tensors` is empty. Pass at least one tensor.")
     parts = []
     for x in tensors:
-        if type(x) is keras.KerasTensor:
+        if isinstance(x, keras.KerasTensor):
             refuse_untracked(*tensors)
         parts.append(as_tensor(x, "tensors"))
     return parts

@@ -21,7 +21,7 @@ from kerasutils.utils import split_dim
 
 
 def _read_shape(shape: Any) -> list[Size]:
-    return read_split_sizes(shape, only_ints=False) if len(as_several(shape)) else []
+    return read_split_sizes(shape) if len(as_several(shape)) else []
 
 
 @recordable

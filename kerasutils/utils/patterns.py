@@ -1,20 +1,22 @@
-"""Reshaping and transposing by an einops pattern, at sizes that may not be known yet."""
+"""Reshaping, reducing and repeating by an einops pattern, at sizes that may not be known yet."""
 
+import functools
 from typing import Any
 
-import keras
-from keras import ops
-
 from kerasutils._core.arguments import as_tensor, summarize
-from kerasutils._core.masks import carry_mask
-from kerasutils._core.operations import Operation, is_keras_tensor, register
-from kerasutils._core.patterns import Groups, Plan, plan_for
-from kerasutils._core.sizes import are_fixed, complete_split, product, read_size, sizes_of
-from kerasutils.backends import backend_for, owner_of
+from kerasutils._core.arranging import Steps, follow, solve
+from kerasutils._core.patterns import plan_for
+from kerasutils._core.pipelines import as_tensor_beside
+from kerasutils._core.reductions import REDUCTIONS, check_reduction
+from kerasutils._core.sizes import as_size, sizes_of
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor
+from kerasutils.utils.packing import pack
+from kerasutils.utils.sequences import with_mask
 
-__all__ = ["rearrange"]
+__all__ = ["rearrange", "reduce", "repeat"]
 
 
 @plain_python
@@ -32,87 +34,84 @@ def rearrange(x: Tensor, pattern: str, /, **sizes: Size) -> Tensor:
         x: An array, tensor, variable or `KerasTensor`. A list of tensors is stacked first.
         pattern: The axes before and after an arrow. Parentheses join axes, `1` is an axis of size
             1, and `...` stands for any number of axes.
-        **sizes: Sizes by name: all but one in each group on the left. Inside a layer, they may
-            come from `shape_list`.
+        **sizes: Sizes by name: all but one in each group on the left. They may come from
+            `dim_size` or `shape_list`.
     """
+    return _arranged("rearrange", x, pattern, sizes)
+
+
+@plain_python
+def reduce(
+    x: Tensor, pattern: str, /, reduction: str, *, mask: Tensor | None = None, **sizes: Size
+) -> Tensor:
+    """Reduce the axes that the right of `pattern` leaves out, as `einops.reduce` does.
+
+    >>> x = np.float32([[1, 3, 100], [7, 7, 7]])
+    >>> mean = ku.reduce(x, "batch time -> batch", "mean", mask=ku.sequence_mask([2, 0], 3))
+    >>> keras.ops.convert_to_numpy(mean)
+    array([2., 0.], dtype=float32)
+
+    Masked positions are left out, whatever they hold. Where none is left the result is 0, and so
+    is its gradient. The result has a mask only if a masked axis other than the batch remains.
+
+    Args:
+        x: An array, tensor, variable or `KerasTensor`. A list of tensors is stacked first.
+        pattern: As for `rearrange`. On the left, a number is an axis of that size.
+        reduction: "mean", "sum", "max", "min", "prod", "any" or "all". The mean of integers is a
+            float, and the sum or product of those narrower than int32 is an int32.
+        mask: Which positions count, with the leading sizes of `x`. By default, its Keras mask.
+        **sizes: Sizes by name, as for `rearrange`.
+    """
+    if type(reduction) is not str or reduction not in REDUCTIONS:
+        check_reduction(reduction)
+    if mask is not None:
+        x = with_mask(_stacked(x), mask)
+    return _arranged("reduce", x, pattern, sizes, reduction)
+
+
+@plain_python
+def repeat(x: Tensor, pattern: str, /, **sizes: Size) -> Tensor:
+    """Repeat `x` along the axes that the right of `pattern` adds, as `einops.repeat` does.
+
+    >>> summary, tokens = keras.Input((8,)), keras.Input((None, 8))
+    >>> ku.repeat(summary, "b d -> b n (2 d)", n=ku.dim_size(tokens, 1)).shape
+    (None, None, 16)
+
+    A mask is repeated with the axes that it covers.
+
+    Args:
+        x: An array, tensor, variable or `KerasTensor`. A list of tensors is stacked first.
+        pattern: As for `rearrange`. On the right, a number is an axis of that size.
+        **sizes: Sizes by name: that of each new axis, and those that `rearrange` would need.
+    """
+    return _arranged("repeat", x, pattern, sizes)
+
+
+def _arranged(
+    verb: str, x: Any, pattern: str, sizes: dict[str, Size], reduction: str | None = None
+) -> Tensor:
     if not isinstance(pattern, str):
         raise TypeError(f"`pattern` must be a string. Received: {summarize(pattern)}.")
-    if isinstance(x, list | tuple) and x and owner_of(x[0]).is_tensor(x[0]):
-        x = ops.stack([as_tensor(each, "x") for each in x])
-    x = as_tensor(x, "x")
-    sizes = {name: read_size(size, name) for name, size in sizes.items()}
-    for name, size in sizes.items():
-        if is_keras_tensor(size) or (is_keras_tensor(x) and type(size) is not int):
-            raise TypeError(
-                f"In a functional model, `{name}` must be an int. Received: {summarize(size)}. "
-                "Rearrange inside a layer's `call`, where sizes can come from `shape_list`."
-            )
-    return _follow(x, plan_for(pattern, len(sizes_of(x)), frozenset(sizes)), sizes)
+    # The commonest eager call, with fixed sizes and no mask, reuses its steps.
+    shape = backend.sizes.fixed_shape(x)
+    if shape is not None and {*map(type, sizes.values())} <= {int} and get_mask(x) is None:
+        return _fixed_steps(verb, pattern, shape, *sizes.items()).run(backend, x, reduction)
+    x = as_tensor_beside(_stacked(x), "x", sizes.values())
+    sizes = {name: as_size(size, name) for name, size in sizes.items()}
+    plan = plan_for(verb, pattern, len(sizes_of(x)), frozenset(sizes))
+    return follow(x, plan, sizes | plan.numbers, reduction)
 
 
-def _all_sizes(x: Tensor, groups: Groups, given: dict[str, Size]) -> dict[str, Size]:
-    found: dict[str, Size] = {}
-    for axis, (total, group) in enumerate(zip(sizes_of(x), groups, strict=True)):
-        if len(group) == 1 and group[0] not in given:
-            found[group[0]] = total
-            continue
-        try:
-            parts = complete_split(total, axis, [given.get(name, -1) for name in group])
-        except ValueError:
-            known = ", ".join(f"{name}={given[name]}" for name in group if name in given)
-            raise ValueError(
-                f"Axis {axis} of {summarize(x)} does not fit `({' '.join(group) or 1})`"
-                f"{known and ' with '}{known}. Pass other sizes, or call `pad_to_multiple` first."
-            ) from None
-        found |= dict(zip(group, parts, strict=True))
-    return found
+@functools.lru_cache(maxsize=1024)
+def _fixed_steps(verb: str, pattern: str, shape: tuple[int, ...], *sizes: tuple[str, int]) -> Steps:
+    given = {name: as_size(size, name) for name, size in sizes}
+    plan = plan_for(verb, pattern, len(shape), frozenset(given))
+    return Steps.of(plan, solve(list(shape), plan.inputs, given | plan.numbers))
 
 
-def _follow(x: Tensor, plan: Plan, given: dict[str, Size]) -> Tensor:
-    sizes = _all_sizes(x, plan.inputs, given)
-    if is_keras_tensor(x):
-        own = {name: size for name, size in given.items() if name in sizes}
-        y = Rearrange(inputs=plan.inputs, outputs=plan.outputs, sizes=own)(x)
-    else:
-        y = _rearranged(x, plan, sizes, given)
-
-    def moved(mask: Tensor) -> Tensor | None:
-        own = plan.for_leading_axes(len(mask.shape))
-        return (
-            None
-            if own is None
-            else mask
-            if own.inputs == own.outputs
-            else _follow(mask, own, given)
-        )
-
-    return carry_mask(y, x, moved)
-
-
-def _rearranged(x: Tensor, plan: Plan, sizes: dict[str, Size], given: dict[str, Size]) -> Tensor:
-    kernels, before = backend_for(x).sizes, sizes_of(x)
-    for axis, group in reversed(list(enumerate(plan.inputs))):
-        parts = [sizes[name] for name in group]
-        # Each axis is split by itself, so that one which does not fit fails at run time.
-        if len(group) != 1 or (group[0] in given and not are_fixed(before[axis], *parts)):
-            x = kernels.split_axis(x, axis, parts)
-    if (order := plan.order) != sorted(order):
-        x = kernels.transpose(x, order)
-    if any(len(group) != 1 for group in plan.outputs):
-        x = kernels.reshape(x, [product([sizes[name] for name in group]) for group in plan.outputs])
-    return x
-
-
-@register
-class Rearrange(Operation):
-    @property
-    def plan(self) -> Plan:
-        return Plan(*(tuple(map(tuple, self.options[side])) for side in ("inputs", "outputs")))
-
-    def call(self, x: Tensor) -> Tensor:
-        return _follow(as_tensor(x, "x"), self.plan, self.options["sizes"])
-
-    def compute_output_spec(self, x: Any) -> keras.KerasTensor:
-        sizes = _all_sizes(x, self.plan.inputs, self.options["sizes"])
-        shape = [product([sizes[name] for name in group]) for group in self.plan.outputs]
-        return keras.KerasTensor(shape, x.dtype)
+def _stacked(x: Any) -> Tensor:
+    if not (isinstance(x, list | tuple) and x and owner_of(x[0]).is_tensor(x[0])):
+        return x
+    if len(ranks := {len(sizes_of(as_tensor(each, "x"))) for each in x}) > 1:
+        raise ValueError(f"The tensors in `x` must have one rank. Received: {sorted(ranks)}.")
+    return pack(x, " ".join(["*", *(f"axis{i}" for i in range(*ranks))]))[0]

@@ -12,17 +12,22 @@ from keras import ops
 
 from kerasutils._core.arguments import as_axis, as_int, as_several, as_tensor, summarize
 from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.expressions import DimSize
 from kerasutils._core.masks import carry_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
+from kerasutils._core.pipelines import as_tensor_beside
+from kerasutils._core.sized_operations import SizedOperation
 from kerasutils._core.sizes import (
     complete_split,
     crop_size,
+    is_shape,
+    known_sizes,
     product,
     read_pad_value,
     read_split_sizes,
     sizes_of,
 )
-from kerasutils.backends import backend, backend_for
+from kerasutils.backends import backend_for
 from kerasutils.backends.marks import plain_python
 from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Size, Tensor
@@ -76,7 +81,8 @@ def dim_size(x: Tensor, axis: int) -> Any:
 
     Returns:
         An int if the size is fixed, and otherwise a run-time size. It can be passed to `reshape`,
-        `tile` or `arange`. Comparing it gives a tensor, so both branches survive an export.
+        `tile` or `arange`; between the layers of a functional model, call those through `apply_op`.
+        Comparing it gives a tensor, so both branches survive an export.
     """
     x = as_tensor(x, "x")
     sizes = sizes_of(x)
@@ -101,14 +107,14 @@ def split_dim(x: Tensor, axis: int, sizes: Sequence[Size]) -> Tensor:
         x: An array, tensor, variable or `KerasTensor`.
         axis: The axis; negative ones count from the end.
         sizes: The new sizes, whose product is the old one. One may be -1, for whatever is left.
-            Inside a layer, they may come from `shape_list`.
+            They may come from `dim_size` or `shape_list`.
     """
     x = as_tensor(x, "x")
     old = sizes_of(x)
     axis = as_axis(axis, len(old))
-    sizes = read_split_sizes(sizes, only_ints=is_keras_tensor(x))
-    if is_keras_tensor(x):
-        y = SplitDim(axis=axis, sizes=sizes)(x)
+    sizes = read_split_sizes(sizes)
+    if is_keras_tensor(x, *sizes):
+        y = SplitDim.record(x=x, axis=axis, sizes=sizes)
     else:
         y = backend_for(x).sizes.split_axis(x, axis, complete_split(old[axis], axis, sizes))
     return carry_mask(
@@ -221,9 +227,13 @@ def crop_like(x: Tensor, axis: int | Sequence[int], reference: Tensor) -> Tensor
     Args:
         x: An array, tensor, variable or `KerasTensor`.
         axis: An axis or several. A negative one counts from the end of each tensor.
-        reference: A tensor that is no longer than `x` on those axes. Only its sizes are read.
+        reference: A tensor that is no longer than `x` on those axes, or its shape. Only its sizes
+            are read.
     """
-    x, reference = as_tensor(x, "x"), as_tensor(reference, "reference")
+    if not is_shape(reference):
+        reference = as_tensor(reference, "reference")
+        reference = reference if is_keras_tensor(reference) else sizes_of(reference)
+    x = as_tensor_beside(x, "x", reference if is_shape(reference) else ())
     for each in _read_axes(axis, x):
         x = _crop_axis(x, each, reference)
     return x
@@ -231,8 +241,13 @@ def crop_like(x: Tensor, axis: int | Sequence[int], reference: Tensor) -> Tensor
 
 def _crop_axis(x: Tensor, axis: int, reference: Tensor) -> Tensor:
     own_axis, size = crop_size(x, axis, reference)
-    if is_keras_tensor(x, reference):
-        y = CropLike(axis=axis)(x, reference)
+    if size is None and not is_keras_tensor(reference):
+        raise ValueError(
+            f"The shape {tuple(reference)} does not say how long axis {axis} is. Pass the tensor "
+            "itself, or sizes from `dim_size` or `shape_list`."
+        )
+    if is_keras_tensor(x, reference, size):
+        y = CropLike.record(x=x, axis=axis, reference=reference)
     else:
         y = backend_for(x).sizes.crop_axis(x, own_axis, size)
 
@@ -247,22 +262,13 @@ def _with_sizes(x: keras.KerasTensor, start: int, end: int, sizes: list[Size]) -
 
 
 @register
-class DimSize(Operation):
-    def call(self, x: Tensor) -> Tensor:
-        return ops.cast(backend.control.to_scalar(dim_size(x, **self.options)), "int32")
+class SplitDim(SizedOperation):
+    def run(self, **options: Any) -> Tensor:
+        return split_dim(**options)
 
-    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.KerasTensor((), "int32")
-
-
-@register
-class SplitDim(Operation):
-    def call(self, x: Tensor) -> Tensor:
-        return split_dim(x, **self.options)
-
-    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
-        axis = self.options["axis"]
-        sizes = complete_split(x.shape[axis], axis, list(self.options["sizes"]))
+    def infer(self, **options: Any) -> keras.KerasTensor:
+        x, axis = options["x"], options["axis"]
+        sizes = complete_split(x.shape[axis], axis, known_sizes(options["sizes"]))
         return _with_sizes(x, axis, axis, sizes)
 
 
@@ -288,10 +294,12 @@ class PadToMultiple(Operation):
 
 
 @register
-class CropLike(Operation):
-    def call(self, x: Tensor, reference: Tensor) -> Tensor:
-        return crop_like(x, reference=reference, **self.options)
+class CropLike(SizedOperation):
+    input_options = ("x", "reference")
 
-    def compute_output_spec(self, x: Tensor, reference: Tensor) -> keras.KerasTensor:
-        axis, size = crop_size(x, self.options["axis"], reference)
-        return _with_sizes(x, axis, axis, [size])
+    def run(self, **options: Any) -> Tensor:
+        return crop_like(**options)
+
+    def infer(self, **options: Any) -> keras.KerasTensor:
+        axis, size = crop_size(**options)
+        return _with_sizes(options["x"], axis, axis, known_sizes([size]))

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from kerasutils.backends import backend
 from kerasutils.backends.jax.sizes import not_negative
@@ -17,7 +16,7 @@ class Axes(axes.Axes):
         return jnp.copy(x)
 
     def where(self, keep: Tensor, x: Tensor, filler: Any) -> Tensor:
-        return jnp.where(keep, x, jax.lax.full((), np.array(filler, x.dtype), x.dtype))
+        return jnp.where(keep, x, backend.runtime.to_tensor(filler, x.dtype.name))
 
     def reduce(self, x: Tensor, axes: tuple[int, ...], reduction: str) -> Tensor:
         return getattr(jnp, reduction)(x, axes).astype(x.dtype)

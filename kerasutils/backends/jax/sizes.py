@@ -49,7 +49,7 @@ class Sizes(sizes.Sizes):
         )
 
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
-        old, value = x.shape[axis], jnp.asarray(value, dtype=x.dtype)
+        old, value = x.shape[axis], backend.runtime.to_tensor(value, x.dtype.name)
         if current_target().is_onnx:  # jax2onnx pads only by fixed widths.
             filler = jax.lax.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), value, x.dtype)
             positions = jax.lax.min(jax.lax.iota("int32", size), jnp.asarray(old, dtype="int32"))

@@ -15,7 +15,7 @@ from kerasutils.backends.types import Size, Tensor
 
 class Axes:
     def constant(self, array: np.ndarray) -> Tensor:
-        return ops.convert_to_tensor(array)
+        return backend.runtime.to_tensor(array)
 
     def alias(self, x: Tensor) -> Tensor:
         """Give the same values as another object, which can have a Keras mask of its own."""
