@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from kerasutils import layers, sparse, torchlike
 from kerasutils.utils import (
+    apply_op,
     are_all_symbolic_tensors,
     assert_shapes,
     autograph,
+    bucket_by_length,
     constant_value,
     crop_like,
     default_device,
@@ -25,9 +27,13 @@ from kerasutils.utils import (
     is_gpu_available,
     is_symbolic_tensor,
     merge_dims,
+    pack,
     pad_to_multiple,
     ragged_dot,
     rearrange,
+    reduce,
+    repeat,
+    sequence_mask,
     shape_list,
     smart_case,
     smart_cond,
@@ -36,6 +42,8 @@ from kerasutils.utils import (
     smart_switch,
     smart_while,
     split_dim,
+    unpack,
+    with_mask,
 )
 
 if TYPE_CHECKING:
@@ -46,9 +54,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "apply_op",
     "are_all_symbolic_tensors",
     "assert_shapes",
     "autograph",
+    "bucket_by_length",
     "callbacks",
     "constant_value",
     "crop_like",
@@ -67,9 +77,13 @@ __all__ = [
     "is_symbolic_tensor",
     "layers",
     "merge_dims",
+    "pack",
     "pad_to_multiple",
     "ragged_dot",
     "rearrange",
+    "reduce",
+    "repeat",
+    "sequence_mask",
     "shape_list",
     "smart_case",
     "smart_cond",
@@ -80,7 +94,9 @@ __all__ = [
     "sparse",
     "split_dim",
     "torchlike",
+    "unpack",
     "watch",
+    "with_mask",
 ]
 
 _LATER = {"callbacks": (), "export": ("export_model",), "inspection": ("inspect_run", "watch")}

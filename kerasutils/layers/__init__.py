@@ -1,5 +1,6 @@
 """Layers that branch and reshape, and work the same eagerly, compiled, saved and exported."""
 
+from kerasutils.layers._add_loss import AddLoss
 from kerasutils.layers._cond import Cond
 from kerasutils.layers._graph_attention import GraphAttention
 from kerasutils.layers._graph_conv import GraphConv
@@ -12,6 +13,7 @@ from kerasutils.layers._warmup_gate import WarmupGate
 from kerasutils.layers._windowed import Windowed
 
 __all__ = [
+    "AddLoss",
     "Cond",
     "GraphAttention",
     "GraphConv",
