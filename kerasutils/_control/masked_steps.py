@@ -32,7 +32,7 @@ def held(result: Any, before: dict[tuple, Tensor], is_real: Tensor) -> Any:
         return result
     after = by_path(result[0])
     for path, old in before.items():
-        new = after.get(path)
+        new: Any = after.get(path)
         if ops.is_tensor(new) and new.dtype == old.dtype and may_be_equal(old.shape, new.shape):
             after[path] = _where_real(is_real, new, old, f"state{path_text(path)}")
     return Layout(result[0]).pack(list(after.values())), result[1]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import map_flat
@@ -66,7 +67,7 @@ def has_failed(pred: Any, message: str) -> Tensor | None:
         pred = backend.checks.any(pred)
     known = pred if isinstance(pred, bool) else owner_of(pred).value_of(pred)
     is_known = not isinstance(known, Unknown)
-    if is_known and not (known if isinstance(known, bool) else known.any()):
+    if not (isinstance(known, Unknown) or np.any(known)):
         return None
     region, framework = current_trace().region, backend_for(pred)
     # A value cannot leave a loop or a branch that is not one of ours.

@@ -75,7 +75,7 @@ class Region:
     def __init__(self, may_not_run: bool = True, routed_as: str | None = None) -> None:
         outer: Region | None = current_trace().region
         self.may_not_run: bool = may_not_run or (outer is not None and outer.may_not_run)
-        self.routed_as: str | None = routed_as or (outer and outer.routed_as)
+        self.routed_as: str | None = routed_as or (outer.routed_as if outer else None)
         self.held: dict[Effect, Tensor] = {}
         self.values: dict[int, Tensor] = {}  # What each variable holds here, by its id.
         self.read: dict[int, Any] = {}  # The variables that the code has read, by their ids.

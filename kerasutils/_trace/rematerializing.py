@@ -1,6 +1,9 @@
 """Running a call again in the backward pass, with the draws and writes of the forward one."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -12,8 +15,27 @@ from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Effect, Region
 from kerasutils._trace.writes import Write, exact_value, write_to
-from kerasutils.backends.keras_internals import no_remat_inside
+from kerasutils.backends import backend
+from kerasutils.backends.keras_internals import no_remat_inside, outermost_call
+from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Outcome, Tensor
+
+_MAX_RUNS = 1024  # Of one layer, whose backward passes are still to come.
+
+
+@dataclasses.dataclass
+class _Start:
+    """What the variables that one run wrote had held before it, and the `training` it inherited."""
+
+    values: dict[Effect, Tensor]
+    training: Any = None
+    is_used: bool = False
+
+
+_starts: weakref.WeakKeyDictionary[keras.Layer, dict[int, _Start]] = weakref.WeakKeyDictionary()
+_is_repeatable = Slot(
+    False
+)  # Whether an enclosing call already sees to the effects of a second run.
 
 
 def rematerialized(
@@ -34,7 +56,7 @@ def rematerialized(
             (args, kwargs), [given.get(i, x) for i, x in enumerate(arguments)]
         )
         values = start | dict(zip(trained, tensors[len(floats) :], strict=True))
-        with no_remat_inside(layer):  # This covers the layers inside it already.
+        with no_remat_inside(layer), _is_repeatable.holding(True):
             outcome = recording.record(
                 lambda: call(*own_args, **own_kwargs), values, region=Region(may_not_run=False)
             )
@@ -44,6 +66,37 @@ def rematerialized(
     inputs = [*(arguments[i] for i in floats), *(exact_value(x.subject) for x in trained)]
     results, (layout, effects) = keras.remat(pure)(*inputs), found[0]
     # torch writes a variable in place, and the second run must start from what the first saw.
-    start |= {x: ops.copy(exact_value(x.subject)) for x in effects if isinstance(x, Write)}
+    start |= _values_before(effects)
     values = dict(zip(effects, results[len(layout.paths) :], strict=True))
     return layout.rearranged(recording.apply(Outcome(layout.pack(results), values)))
+
+
+def repeatably(layer: keras.Layer, call: functools.partial) -> Any:
+    """Make a call that an enclosing checkpoint may repeat. A repeat starts as the first run did."""
+    if _is_repeatable.get() or (run := backend.runtime.checkpointed_run()) is None:
+        return call()
+    (number, is_repeat), starts = run, _starts.setdefault(layer, {})
+    if is_repeat and number not in starts:
+        raise ValueError(
+            f"The layer `{layer.name}` is being run again for its gradient, but cannot find the "
+            "state that it first ran with. Leave `preserve_rng_state` on in torch's `checkpoint`."
+        )
+    start = starts[number] if is_repeat else _Start({})
+    start.is_used = is_repeat
+    if start.training is not None and call.keywords.get("training") is None:
+        call = functools.partial(call, training=start.training)  # Keras has forgotten it by now.
+    training = getattr(outermost_call(), "training", None)
+    # The enclosing checkpoint saves the memory, so no layer in here needs one of its own.
+    with no_remat_inside(layer), _is_repeatable.holding(True):
+        outcome = recording.record(call, start.values, region=Region(may_not_run=False))
+    if is_repeat:
+        kept = {effect: x for effect, x in outcome.effects.items() if not isinstance(effect, Write)}
+        return recording.apply(outcome._replace(effects=kept))
+    for old in [n for i, n in enumerate(reversed(starts)) if starts[n].is_used or i >= _MAX_RUNS]:
+        del starts[old]
+    starts[number] = _Start(_values_before(outcome.effects), training)
+    return recording.apply(outcome)
+
+
+def _values_before(effects: Iterable[Effect]) -> dict[Effect, Tensor]:
+    return {x: ops.copy(exact_value(x.subject)) for x in effects if isinstance(x, Write)}

@@ -9,30 +9,30 @@ from keras import ops
 import kerasutils as ku
 from tests.helpers import Fn, assert_close, randn
 
-ONES = np.ones((4, 2), "float32")
+ONES = np.ones((1, 2), "float32")
 
 
 def in_branches(step, x):
-    x = ku.smart_cond(ops.sum(x) > 0, lambda: step(step(x)), lambda: x)  # 8 + 16
+    x = ku.smart_cond(ops.sum(x) > 0, lambda: step(step(x)), lambda: x)  # 2 + 4
     x = ku.smart_cond(ops.sum(x) < 0, lambda: step(x), lambda: x)
-    return ku.smart_switch(ops.cast(ops.max(x), "int32") - 2, [lambda: x, lambda: step(x)])  # 24
+    return ku.smart_switch(ops.cast(ops.max(x), "int32") - 2, [lambda: x, lambda: step(x)])  # 6
 
 
 def in_loops(step, x):
-    x = ku.smart_while(lambda h: ops.max(h) < 3, step, x, max_steps=9)  # 8 + 16
+    x = ku.smart_while(lambda h: ops.max(h) < 3, step, x, max_steps=9)  # 2 + 4
 
     def sometimes(h, _):
         return ku.smart_cond(ops.max(h) < 5, lambda: step(h), lambda: h), h
 
-    return ku.smart_scan(sometimes, x, length=3)[0]  # 24 + 32
+    return ku.smart_scan(sometimes, x, length=3)[0]  # 6 + 8
 
 
-CASES = [(in_branches, 48.0, 24.0), (in_loops, 80.0, 32.0)]
+CASES = [(in_branches, 12.0, 6.0), (in_loops, 20.0, 8.0)]
 
 
 def penalised(run, by):
     """Each step adds the sum of its input as a loss, and 1 to the input."""
-    tax = L.Identity(activity_regularizer=lambda x: 4 * ops.sum(x))  # Keras divides by the batch.
+    tax = L.Identity(activity_regularizer=ops.sum)
 
     def step(h):
         if by == "add_loss":
@@ -73,7 +73,7 @@ def test_a_mixture_in_a_loop_trains_and_evaluates_as_eagerly(jit):
         model = keras.Sequential([keras.Input((2,)), ku.layers.Repeat(mixture, 2)])
         model.compile("sgd", "mse", **options)
         x = randn(4, 2)
-        losses = [model.train_on_batch(x, ONES), model.test_on_batch(x, ONES)]
+        losses = [model.train_on_batch(x, -x), model.test_on_batch(x, -x)]
         return np.float32(losses), model.get_weights()
 
     assert_close(run(jit_compile=jit), run(jit_compile=False, run_eagerly=True), 1e-4)

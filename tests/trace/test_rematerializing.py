@@ -46,3 +46,21 @@ def test_the_layer_is_really_run_again(mode, runs):
     calls.clear()
     layer(keras.ops.ones((2, 3)).requires_grad_(), training=True).sum().backward()
     assert len(calls) == runs
+
+
+@pytest.mark.backends("torch", reason="elsewhere Keras's own remat of a model refuses any effect")
+@pytest.mark.parametrize("inner", ["full", None])
+def test_inside_a_whole_model_that_is_run_again(inner):
+    def train(outer, inner):
+        keras.utils.set_random_seed(0)
+        with keras.RematScope(inner):
+            skip = ku.layers.StochasticDepth(block(), 0.4, seed=1)
+            gate = ku.layers.WarmupGate(block(), 2)
+        with keras.RematScope(outer):
+            inputs = keras.Input((3,))
+            model = keras.Model(inputs, L.Dense(3)(skip(gate(skip(L.Dense(3)(inputs))))))
+        model.compile("sgd", "mse")
+        losses = [model.train_on_batch(randn(4, 3, seed=i), randn(4, 3)) for i in range(5)]
+        return np.float32(losses), [v.numpy() for v in model.variables if "seed" not in v.path]
+
+    assert_close(train("full", inner), train(None, None), 1e-4)

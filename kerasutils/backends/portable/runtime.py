@@ -42,7 +42,7 @@ class Runtime:
         tensor = keras.ops.convert_to_tensor(x, dtype)
         if isinstance(x, np.ndarray | np.generic) and x.dtype.name in ("int64", "uint64"):
             found = keras.backend.standardize_dtype(tensor.dtype)
-            if found.endswith("int32") and (lost := x[x.astype(found) != x]).size:
+            if found.endswith("int32") and (lost := np.extract(x.astype(found) != x, x)).size:
                 raise ValueError(
                     f"The integer {lost[0]} needs 64 bits, and Keras would cut it to 32. Call "
                     '`keras.config.set_x64_mode("explicit_x64")` first.'
@@ -52,6 +52,13 @@ class Runtime:
     def own_copy(self, x: Tensor) -> Tensor:
         """Give `x` as a tensor that a loop's body may change in place, with no effect on `x`."""
         return x
+
+    def checkpointed_run(self) -> tuple[int, bool] | None:
+        """Say if the backward pass may run this Python again, as it does in torch's checkpoints.
+
+        If so, give a number that is the same in both runs, and whether this is the later one.
+        """
+        return None
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         """Make a context in which ops run now, even while a function is being traced."""

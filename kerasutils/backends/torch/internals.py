@@ -14,6 +14,8 @@ __all__ = [
     "assume",
     "drop_guards",
     "fixed_size_error",
+    "has_saved_tensor_hooks",
+    "in_backward",
     "in_transform",
     "is_batched",
     "is_fake",
@@ -48,6 +50,19 @@ with private_names_of("torch", _TRIED):
 
     # The op with which `torch.export` checks the dtype and device of what a cast is given.
     metadata_check = torch.ops.aten._assert_tensor_metadata.default
+
+    # Nothing public tells that a checkpoint is open, or that a backward pass is running.
+    _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+    _backward_pass = torch._C._current_graph_task_id
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something, such as a checkpoint, handles the tensors that autograd saves now."""
+    return _saved_tensor_hooks(False) is not None
+
+
+def in_backward() -> bool:
+    return _backward_pass() != -1
 
 
 def unbatched(x: torch.Tensor) -> torch.Tensor:

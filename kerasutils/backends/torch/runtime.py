@@ -8,6 +8,7 @@ from keras import ops
 from torch.compiler import is_compiling
 
 from kerasutils.backends.portable import runtime
+from kerasutils.backends.torch import internals
 
 ACCELERATORS = {"cuda": torch.cuda, "mps": torch.backends.mps, "xpu": torch.xpu}
 
@@ -30,6 +31,12 @@ class Runtime(runtime.Runtime):
         return super().to_tensor(x, dtype or (x.dtype if isinstance(x, torch.Tensor) else None))
 
     own_copy = staticmethod(torch.clone)
+
+    def checkpointed_run(self) -> tuple[int, bool] | None:
+        if is_compiling() or not internals.has_saved_tensor_hooks():
+            return None
+        # A checkpoint puts torch's own generator back before it runs again.
+        return int(torch.randint(2**62, (), device="cpu")), internals.in_backward()
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         # Callers cache what they make here, and autograd refuses a tensor from inference mode.

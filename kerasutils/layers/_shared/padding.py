@@ -38,7 +38,7 @@ def _differs(
             inputs = ops.convert_to_tensor(padded.astype(dtype))
             y = call_with_mask(layer, inputs, ops.convert_to_tensor(is_real), training)
         outputs.append(to_numpy(y)[is_real].astype(float))
-    return not np.allclose(*outputs, rtol=1e-4, atol=1e-6)
+    return not np.allclose(outputs[0], outputs[1], rtol=1e-4, atol=1e-6)
 
 
 def _stand_in(variable: keras.Variable, rng: np.random.Generator) -> np.ndarray:

@@ -9,6 +9,7 @@ from keras import ops
 
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.masks import keep_mask
+from kerasutils._trace import rematerializing
 from kerasutils._trace.listening import made_at
 from kerasutils.backends import owner_of
 from kerasutils.backends.frames import caller_place
@@ -45,16 +46,16 @@ class Wrapper(keras.Layer):
             found = [(owner_of(x).describe(x), m) for x, m in zip(leaves, masks, strict=True)]
             self._input_dtypes = tuple(x.dtype for x, _ in found if x is not None)
             self._mask_ranks = tuple(getattr(m, "ndim", None) for x, m in found if x is not None)
-        return super().__call__(*args, **kwargs)
+        return rematerializing.repeatably(
+            self, functools.partial(super().__call__, *args, **kwargs)
+        )
 
     def rematerialized_call(self, layer_call: Callable, *args: Any, **kwargs: Any) -> Callable:
         # Keras gives the call back as it is unless the `RematScope` covers this layer.
         kwargs.pop("training", None)
         if super().rematerialized_call(layer_call, *args, **kwargs) is layer_call:
             return layer_call
-        from kerasutils._trace.rematerializing import rematerialized  # Keeps the import light.
-
-        return functools.partial(rematerialized, self, layer_call)
+        return functools.partial(rematerializing.rematerialized, self, layer_call)
 
     def build(self, input_shape: Any) -> None:
         self._output_spec(self._symbolic_inputs(input_shape))
