@@ -2,8 +2,7 @@
 
 import contextlib
 import inspect
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -12,9 +11,9 @@ import numpy as np
 from kerasutils._core.arguments import as_int, as_non_negative, summarize
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays, tolerance_for
-from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import global_state_restored
+from kerasutils.backends import owner_of
 from kerasutils.testing._example import Example
+from kerasutils.testing._isolation import seeded
 
 
 class Case:
@@ -47,6 +46,10 @@ class Case:
             raise TypeError(f"`make_layer` must return a Keras layer. It gave: {summarize(first)}.")
         if first is second:
             raise ValueError("`make_layer` gave the same layer twice. It must make a new one.")
+        # The stock loop that the layer runs in. Keras knows a cell by this attribute.
+        self.loop = "an RNN cell" if hasattr(first, "state_size") else None
+        self.gaps: list[str] = []  # What the running check could not try. It then cannot pass.
+        self.notes: list[str] = []  # What the layer itself ruled out, for a pass to mention.
         self.name, self.kind = type(first).__name__, type(first)
         parameters = list(inspect.signature(first.call).parameters)
         self.examples = [Example(x, dynamic_axes, parameters) for x in (example, *more_examples)]
@@ -72,19 +75,8 @@ class Case:
         """Give the relative error that two correct runs may have."""
         return max(tolerance_for(layer), at_least) if self._tolerance is None else self._tolerance
 
-    @contextlib.contextmanager
-    def seeded(self, offset: int = 0) -> Iterator[None]:
-        """Seed every global generator, and put all global state back afterwards."""
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        seed = (self.seed + offset) % 2**32
-        try:
-            with global_state_restored(), backend.harness.seeded(seed):
-                random.seed(seed)
-                np.random.seed(seed)
-                yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    def seeded(self, offset: int = 0) -> contextlib.AbstractContextManager:
+        return seeded(self.seed + offset)
 
     def new_layer(self, offset: int = 0) -> keras.Layer:
         with self.seeded(offset):
@@ -98,6 +90,24 @@ class Case:
             layer = self._make_layer()
             (example or self.example).run(layer, batch=batch)
         return layer
+
+    def used_layer(self, example: Example | None = None) -> keras.Layer:
+        """Like `built_layer`, with other weights than the first: a zero would hide its branch."""
+        layer = self.built_layer()
+        if example is not None and example is not self.example:
+            with self.seeded():
+                example.run(layer)
+        perturb(layer, np.random.default_rng(self.seed))
+        return layer
+
+    def families(self) -> list[list[Example]]:
+        """Group the examples, so that one functional model takes all those of a group."""
+        groups: list[list[Example]] = []
+        for example in self.examples:
+            if (group := next((g for g in groups if g[0].takes(example)), None)) is None:
+                groups.append(group := [])
+            group.append(example)
+        return groups
 
 
 def is_float(x: Any) -> bool:

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from kerasutils.testing._errors import reason_of, user_frames
+from kerasutils._probing.errors import reason_of, user_frames
 from kerasutils.utils import is_symbolic_tensor
 
 
@@ -32,7 +32,8 @@ _LEAK = r"UnexpectedTracer|is out of scope|cannot be accessed from here"
 _BY_WORDS = {
     (_NEEDS_BOOL,): Advice(
         "a Python `if` or `while` needs the value of a tensor, which a trace does not have.",
-        "decorate `call` with `kerasutils.autograph`, or branch with `kerasutils.smart_cond`.",
+        "decorate `call` with `kerasutils.autograph`, or branch with `kerasutils.smart_cond`. To "
+        "fail on bad values, use `kerasutils.error_if`.",
     ),
     (
         r"Reverse-mode differentiation does not work for lax.while|requires a fixed tensor list",
@@ -41,8 +42,8 @@ _BY_WORDS = {
         "loop with `kerasutils.smart_while` and `max_steps`, or with `kerasutils.smart_scan`.",
     ),
     (_LEAK, r"traced for (while|scan|fori)|FuncGraph\(name=\w*while"): Advice(
-        "the body of a stock loop writes a variable or draws a random number, and that leaks.",
-        "loop with `kerasutils.smart_while` or `kerasutils.smart_scan`, which carry such writes.",
+        "the body of a stock loop writes a variable, draws or adds a loss, and that leaks.",
+        "loop with `kerasutils.smart_while` or `kerasutils.smart_scan`, which carry all three.",
     ),
     (_LEAK, r"traced for (cond|switch)|FuncGraph\(name=\w*(cond|case)"): Advice(
         "a branch of a stock conditional writes a variable, draws or adds a loss, and that leaks.",

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kerasutils.testing._plan import Examination, examination_of, examinations_of
+from kerasutils.testing._examination import Examination, examination_of, examinations_of
 from kerasutils.testing._report import Report
 
 
@@ -48,8 +48,9 @@ def check_layer(
             For some backends only, give a dict, as in `{"masks": {"jax": "the reason"}}`.
         seed: The seed of the weights and of every random draw.
         skip: The names of checks not to run. The report lists them as skipped.
-        tolerance: How far two results that should agree may differ, as a share of their largest
-            value. By default from 1e-4 to 5e-2, by the precision and the device.
+        tolerance: How far each element of two results that should agree may differ, as a share of
+            its own size plus that of an ordinary element. By default from 1e-4 to 5e-2, by the
+            precision and the device.
         masked_input: Which input a mask belongs to: a parameter of `call`, a key of the example or
             a position among its arrays. By default each that could have one is tried.
 

@@ -2,24 +2,26 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasutils._core.arguments import summarize
-from kerasutils._probing.batches import Batch
+from kerasutils._core.arguments import as_int, summarize
+from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.declared import declared_inputs
-from kerasutils.backends.keras_internals import flatten_layers, global_state_restored
-from kerasutils.testing._capture import Call, calls_in
+from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.testing._capture import Call, Run, calls_in
 from kerasutils.testing._case import Case
-from kerasutils.testing._checks.base import is_stock
+from kerasutils.testing._checks.base import first_not_finite, is_stock
 from kerasutils.testing._checks.config import settings
+from kerasutils.testing._checks.sizes import other_lengths
 from kerasutils.testing._copies import config_without, copier, dynamic_axes_of, example_of
+from kerasutils.testing._examination import Examination, Unmade
 from kerasutils.testing._example import Arguments, Example
-from kerasutils.testing._plan import Examination, Plan, Unmade, plan_checks
+from kerasutils.testing._isolation import isolated
+from kerasutils.testing._plan import Plan, plan_checks
 
 # A model's outputs rightly end a mask, and stay float32 under mixed precision.
 _ONLY_FOR_LAYERS = ("masks", "mixed_precision")
@@ -42,8 +44,7 @@ def examinations_in(
         own = {k: why for layer in layers for k, why in expected.get(layer.name, {}).items()}
         return plan._replace(expected_failures=plan_checks(plan.names, (), own).expected_failures)
 
-    with global_state_restored(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with isolated(as_int(options.get("seed", 0), "seed", minimum=0)):
         runs = _Runs(model, example, dynamic_axes)
         if unknown := set(expected) - {layer.name for layer in flatten_layers(model)}:
             raise ValueError(
@@ -94,15 +95,23 @@ class _Runs:
             self.data, self.axes, list(inspect.signature(model.call).parameters)
         )
         batch = self._example.batch
-        self.calls = self._calls(batch, False) + self._calls(batch, True)
+        self.calls = self._run(batch, False).calls + self._run(batch, True).calls
         self.trials = []
         for number, axis in enumerate(batch.axes):
             size = batch.size(axis)
-            new = size + 1 if axis.name == "batch" else 2 * size
-            calls = self._calls(batch.resized(axis, new), False)
-            self.trials.append((axis.name or f"axis {number}", size, new, calls))
+            self.trials.append((axis.name or f"axis {number}", size, *self._trial(batch, axis)))
 
-    def _calls(self, batch: Batch, training: bool) -> list[Call]:
+    def _trial(self, batch: Batch, axis: Axis) -> tuple[int, list[Call]]:
+        """Run the model at another size: one that it takes, or else the one that gets furthest."""
+        size, runs = batch.size(axis), []
+        for new in [size + 1] if axis.name == "batch" else other_lengths(batch, axis):
+            calls, has_ended = self._run(batch.resized(axis, new), False)
+            if has_ended:
+                return new, calls
+            runs.append((new, calls))
+        return max(runs, key=lambda run: len(run[1]))
+
+    def _run(self, batch: Batch, training: bool) -> Run:
         return calls_in(
             self._model, functools.partial(self._example.run, self._model, training, batch)
         )
@@ -126,7 +135,12 @@ def _fingerprint(call: Call) -> str:
     arguments = keras.tree.map_structure(summarize, (call.args, call.kwargs))
     # The settings too, since a config may leave out just what tells two layers apart.
     layer = call.layer
-    return repr((id(type(layer)), config, settings(layer), layer.dtype_policy.name, arguments))
+    use = arguments, call.loop, first_not_finite(_arrays_of(call)) is None
+    return repr((id(type(layer)), config, settings(layer), layer.dtype_policy.name, use))
+
+
+def _arrays_of(call: Call) -> list[np.ndarray]:
+    return [x for x in keras.tree.flatten((call.args, call.kwargs)) if isinstance(x, np.ndarray)]
 
 
 def _examine_layer(calls: list[Call], runs: _Runs, plan: Plan, options: dict) -> Examination:
@@ -139,9 +153,12 @@ def _examine_layer(calls: list[Call], runs: _Runs, plan: Plan, options: dict) ->
         trials = [(axis, old, new, own_example(others)) for axis, old, new, others in runs.trials]
         example = example_of(call, with_masks)
         axes = dynamic_axes_of(example, trials)
-        return _examine(call.layer, name, False, example, axes, plan, options)
+        found = _examine(call.layer, name, False, example, axes, plan, options)
+        if not isinstance(found, Unmade):
+            found.case.loop = call.loop
+        return found
 
-    if not any(isinstance(x, np.ndarray) for x in keras.tree.flatten((call.args, call.kwargs))):
+    if not _arrays_of(call):
         return Unmade(name, "outputs", "it is called with no tensor", None)
     examination = examine(with_masks=False)
     has_masks = len(keras.tree.flatten(example_of(call, True)._by_name())) > len(

@@ -1,7 +1,7 @@
 """One way to call the layer under test."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ from keras import ops
 
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
-from kerasutils.backends import owner_of
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
 
@@ -82,6 +82,15 @@ class Example:
         key = keras.tree.flatten_with_path(self.batch.structure)[position][0][0]
         return {f"arg{i}": name for i, name in enumerate(self._parameters)}.get(key, key)
 
+    def takes(self, other: "Example") -> bool:
+        """Whether a model that was made from this example takes the other one too."""
+        try:
+            self.batch.read_another(other.batch.data, "more_examples")
+        except ValueError:
+            return False
+        dtypes = ([x.dtype for x in each.batch.arrays] for each in (self, other))
+        return repr(self._options) == repr(other._options) and next(dtypes) == next(dtypes)
+
     def tensors(self, batch: Batch | None = None) -> list[Tensor]:
         # Copied, since a torch tensor shares memory with its array and a layer may write to it.
         return [ops.convert_to_tensor(x.copy()) for x in (batch or self.batch).arrays]
@@ -111,13 +120,55 @@ class Example:
     def run(
         self, layer: keras.Layer, training: bool = False, batch: Batch | None = None
     ) -> list[np.ndarray]:
-        """Call `layer` eagerly."""
+        """Call `layer` eagerly, on this example or on a `batch` that was made from it."""
+        if batch is not None and batch is not self.batch:
+            return self.run_afresh(layer, self.tensors(batch), training)
         return flat_arrays(self.call(layer, self.tensors(batch), training=training))
+
+    def run_afresh(
+        self, layer: keras.Layer, inputs: list[Tensor], training: bool = False
+    ) -> list[np.ndarray]:
+        """Like `run`, for inputs of new shapes or dtypes, for which JAX must compile again."""
+        if not backend.harness.is_hurrying():
+            return flat_arrays(self.call(layer, inputs, training=training))
+        if not layer.built:
+            self.call(layer, [keras.KerasTensor(x.shape, x.dtype) for x in inputs])
+        variables = variables_of(layer)
+
+        def call(inputs: list[Tensor]) -> list[Tensor]:
+            outputs = self.flat_call(layer, inputs, training=training)
+            if len(variables_of(layer)) != len(variables):
+                raise RuntimeError("Weights that are made in a call need an eager one.")
+            return outputs
+
+        return flat_arrays(backend.harness.at_once(call, variables)(inputs))
 
     def model(self, layer: keras.Layer, dynamic: bool = True) -> keras.Model:
         """Put `layer` in a functional model with flat inputs and outputs."""
         inputs = self.symbolic(dynamic)
         return keras.Model(unwrapped(inputs), unwrapped(self.flat_call(layer, inputs)))
+
+
+def variables_of(layer: keras.Layer) -> list[keras.Variable]:
+    return [*layer.variables, *layer.metrics_variables]
+
+
+def sketch(
+    function: Callable[[list[Tensor]], Any], specs: list[keras.KerasTensor]
+) -> Exception | None:
+    """Call `function` on tensors that have shapes but no data. Give its error, if it raises."""
+    errors = []
+
+    class Sketch(keras.Operation):
+        def call(self, inputs: list[Tensor]) -> list[Tensor]:
+            try:  # On torch, Keras would answer an error by trying again with real data.
+                function(inputs)
+            except Exception as error:
+                errors.append(error)
+            return inputs
+
+    Sketch()(specs)
+    return next(iter(errors), None)
 
 
 def unwrapped(values: list[Any]) -> Any:

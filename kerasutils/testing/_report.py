@@ -3,7 +3,6 @@
 import dataclasses
 import html
 import io
-import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -11,15 +10,12 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from kerasutils._probing.errors import plain
+
 Status = Literal["passed", "failed", "skipped", "xfailed"]
 
 COLORS = {"passed": "green", "failed": "red", "skipped": "grey50", "xfailed": "dark_orange"}
 _HTML_COLORS = {"passed": "#1a7f37", "failed": "#cf222e", "skipped": "#777", "xfailed": "#bc4c00"}
-
-
-def plain(text: str) -> str:
-    """Drop the escape codes that Keras puts in its errors, and any other control character."""
-    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x09\x0b-\x1f\x7f-\x9f]", "", text)
 
 
 def _as_text(table: object) -> str:
@@ -39,7 +35,8 @@ class Result:
     Attributes:
         name: The check's name.
         status: "passed", "failed", "skipped", or "xfailed" for an expected failure.
-        message: What was seen, with its cause and fix if they are known; or why it was skipped.
+        message: What was seen, with its cause and fix if they are known; why it was skipped; or
+            for a pass, any size that the layer itself refused.
         error: The exception that the layer raised, if it raised one.
         layer: The layer that was checked, as its report names it.
     """

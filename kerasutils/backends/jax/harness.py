@@ -1,23 +1,66 @@
-"""Compiling and differentiating a layer under test, on JAX."""
+"""Compiling and differentiating a layer under test, on JAX.
+
+Eagerly, JAX compiles each op for each shape and dtype. That takes ten times as long as compiling a
+whole call, so a check first hurries through with whole calls.
+"""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from typing import Any
 
 import jax
 import keras
 
 from kerasutils.backends.portable import harness
-from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
-from kerasutils.backends.types import Tensor
+from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction, Haste
+from kerasutils.backends.trace import Slot
+from kerasutils.backends.types import ExportInput, Tensor
+
+# While a check hurries: how that went, and the programs that it has compiled, by their text.
+_hurry: Slot[tuple[Haste, dict[str, Any]] | None] = Slot(None)
+
+
+@functools.cache
+def _quick_options() -> dict[str, Any]:
+    """Give the options under which XLA compiles soonest. Later builds of it have dropped one."""
+    if jax.default_backend() != "cpu" or not version("jaxlib").startswith("0.10."):
+        return {}
+    return {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+
+
+def _at_once(function: Callable, **jit_options: Any) -> Callable:
+    if (hurry := _hurry.get()) is None:
+        return function
+    haste, programs = hurry
+
+    def run(*arguments: Any) -> Any:
+        haste.was_used = True
+        try:  # A new function each time, or JAX would not run its Python again.
+            traced = jax.jit(lambda *args: function(*args), **jit_options).trace(*arguments)
+        except Exception:
+            haste.has_failed = True
+            raise
+        lowered = traced.lower()
+        if (text := lowered.as_text()) not in programs:
+            # Half precision must round after each op, as it does eagerly.
+            options = _quick_options() | {"xla_allow_excess_precision": False}
+            programs[text] = lowered.compile(options)
+        leaves = jax.tree.leaves(programs[text](*arguments))
+        return jax.tree.unflatten(jax.tree.structure(lowered.out_info), leaves)
+
+    return run
 
 
 def _scope(variables: list[keras.Variable], values: list[Tensor]) -> keras.StatelessScope:
     return keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
 
 
-def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compiled:
-    @jax.jit
+def _stateful(
+    function: FlatFunction, variables: list[keras.Variable], jit: Callable
+) -> FlatFunction:
+    @jit
     def step(values: list[Tensor], inputs: list[Tensor]) -> Any:
         with _scope(variables, values) as scope:
             outputs = function(inputs)
@@ -29,12 +72,18 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
             variable.assign(value)
         return outputs
 
-    return Compiled(run)
+    return run
+
+
+def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compiled:
+    jit = functools.partial(jax.jit, compiler_options=_quick_options())
+    return Compiled(_stateful(function, variables, jit))
 
 
 class Harness(harness.Harness):
     has_gradients = True
     compilers = (Compiler("`jax.jit`", True, _compile),)
+    always_traced = (jax.lax.cond, jax.lax.switch, jax.lax.scan, jax.lax.while_loop)
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -50,8 +99,47 @@ class Harness(harness.Harness):
             for name, value in before.items():
                 jax.config.update(name, value)
 
+    @contextlib.contextmanager
+    def hurrying(self) -> Iterator[Haste]:
+        # With NNX, Keras goes straight to the `train_step` of a model's class.
+        haste = Haste()
+        with _hurry.holding(None if keras.config.is_nnx_enabled() else (haste, {})):
+            yield haste
+
+    def is_hurrying(self) -> bool:
+        return _hurry.get() is not None
+
+    def at_once(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
+        return _stateful(function, variables, _at_once) if self.is_hurrying() else function
+
+    def train_at_once(self, model: keras.Model) -> None:
+        # Like Keras, it gives up the old state's memory, which fails if two weights share theirs.
+        model.train_step = _at_once(model.train_step, donate_argnums=0)
+
     def uncompiled(self, function: FlatFunction) -> FlatFunction:
         return jax.disable_jit()(function)  # Otherwise `lax.cond` traces both branches.
+
+    def as_exported(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
+        scope = jax.export.SymbolicScope()
+        specs = [
+            jax.ShapeDtypeStruct(
+                jax.export.symbolic_shape(", ".join(map(str, x.shape)), scope=scope),
+                keras.ops.convert_to_tensor(x.example).dtype,
+            )
+            for x in inputs
+        ]
+        return jax.export.export(jax.jit(function))(specs).call
+
+    def lacks_kernel(self, function: FlatFunction, inputs: list[Tensor]) -> bool:
+        # JAX checks shapes and dtypes as it traces, and looks for kernels only afterwards.
+        traced = None
+        try:
+            with _hurry.holding(None), keras.StatelessScope():
+                traced = jax.jit(function).trace(inputs)
+            traced.lower().compile(_quick_options())
+        except Exception:
+            return traced is not None
+        return False
 
     def gradients(
         self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
@@ -61,5 +149,5 @@ class Harness(harness.Harness):
                 return loss(inputs)
 
         values = [weight.value for weight in weights]
-        by_weight, by_input = jax.grad(stateless_loss, (0, 1))(values, inputs)
+        by_weight, by_input = _at_once(jax.grad(stateless_loss, (0, 1)))(values, inputs)
         return by_weight + by_input

@@ -1,6 +1,7 @@
 """What the layer checker needs from a framework: compilers, gradients and its random state."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,11 +24,22 @@ class Compiler(NamedTuple):
     compile: Callable[[FlatFunction, list[keras.Variable]], Compiled]
 
 
+@dataclasses.dataclass
+class Haste:
+    """What came of running whole calls as programs, in place of one eager op after another."""
+
+    was_used: bool = False
+    has_failed: bool = False  # Some call could not be traced, and eagerly it may well work.
+
+
 class Harness:
     has_gradients = False
+    no_kernel_errors: tuple[type[Exception], ...] = (NotImplementedError,)
     # What `fit` and `predict` use unless told not to, and what they use only when told to.
     compilers: tuple[Compiler, ...] = ()
     optional_compilers: tuple[Compiler, ...] = ()
+    # The framework's functions that trace what they are given, even in an eager call.
+    always_traced: tuple[Callable, ...] = ()
 
     def uncompiled(self, function: FlatFunction) -> FlatFunction:
         """Run `function` with the framework's control flow as plain Python."""
@@ -36,6 +48,18 @@ class Harness:
     def with_open_sizes(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
         """Run `function` as `fit` does when it has seen several sizes on each dynamic axis."""
         return function
+
+    def as_exported(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
+        """Trace `function` once for all sizes, as an export does. Its Python never runs again."""
+        return self.with_open_sizes(function, inputs)
+
+    def lacks_kernel(self, function: FlatFunction, inputs: list[Tensor]) -> bool:
+        """Whether `function` fails only because this device has no kernel for one of its ops."""
+        try:
+            function(inputs)
+        except Exception as error:
+            return isinstance(error, self.no_kernel_errors)
+        return False
 
     def gradients(
         self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
@@ -50,3 +74,17 @@ class Harness:
     def checking(self) -> contextlib.AbstractContextManager:
         """Make a context that suits the framework to the checks, which compile again and again."""
         return contextlib.nullcontext()
+
+    def hurrying(self) -> contextlib.AbstractContextManager[Haste]:
+        """Make a context in which `at_once` and `gradients` may compile what would run eagerly."""
+        return contextlib.nullcontext(Haste())
+
+    def is_hurrying(self) -> bool:
+        return False
+
+    def at_once(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
+        """While hurrying, run `function` as one program. Its Python still runs at each call."""
+        return function
+
+    def train_at_once(self, model: keras.Model) -> None:
+        """While hurrying, compile the step of an uncompiled model as `fit` would, only sooner."""

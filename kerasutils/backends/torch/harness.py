@@ -1,23 +1,40 @@
 """Compiling and differentiating a layer under test, on torch."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import torch
 
 from kerasutils.backends.portable import harness
 from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
-from kerasutils.backends.types import Tensor
+from kerasutils.backends.target import targeting
+from kerasutils.backends.types import ExportInput, Tensor
 
 
 def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compiled:
-    return Compiled(torch.compile(function), draws_differently=lambda: True)
+    # Past eight compilations of one function, torch quietly runs it eagerly. Keras's functions are
+    # shared by all layers, so a check must neither count toward that limit nor run into it.
+    has_isolation = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    isolation: dict[str, Any] = {"isolate_recompiles": True} if has_isolation else {}
+    # With this option it draws the very numbers that an eager call draws.
+    return Compiled(torch.compile(function, options={"fallback_random": True}, **isolation))
 
 
 class Harness(harness.Harness):
     has_gradients = True
     optional_compilers = (Compiler("`torch.compile`", True, _compile),)
+
+    def as_exported(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
+        # `torch.export` would refuse every size on the other side of an `if`, even a harmless one.
+        examples = [keras.ops.convert_to_tensor(x.example.copy()) for x in inputs]
+        with torch.no_grad(), targeting(has_control_flow=False, has_assertions=False):
+            traced = torch.jit.trace(
+                lambda *tensors: tuple(function(list(tensors))), examples, check_trace=False
+            )
+        return lambda tensors: list(traced(*tensors))
 
     def gradients(
         self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list

@@ -3,6 +3,8 @@
 from kerasutils.testing._checks import (
     compiled,
     config,
+    export,
+    gradients,
     masks,
     numbers,
     outputs,
@@ -19,7 +21,7 @@ DEFAULT: dict[str, Check] = {
     "dynamic_sizes": sizes.dynamic_sizes,
     "compiled": compiled.compiled,
     "build": shapes.build,
-    "gradients": training.gradients,
+    "gradients": gradients.gradients,
     "training": training.training,
     "config": config.config,
     "saving": saving.saving,
@@ -29,7 +31,7 @@ DEFAULT: dict[str, Check] = {
 ON_REQUEST: dict[str, Check] = {
     "tensor_training": compiled.tensor_training,
     "torch_compile": compiled.torch_compile,
-    "export": saving.export,
+    "export": export.export,
     "gpu": numbers.gpu,
 }
 # A check may lean on those before it here, so that a fault fails the simplest that can show it.

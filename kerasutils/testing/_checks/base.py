@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kerasutils._probing.errors import reason_of
 from kerasutils.testing._case import Case
 from kerasutils.testing._causes import Advice
-from kerasutils.testing._errors import reason_of
 
 
 class Needs(enum.Flag):
@@ -26,6 +26,8 @@ class Needs(enum.Flag):
     WEIGHTS = enum.auto()  # Building makes all the weights.
     CONFIG = enum.auto()
     COMPILING = enum.auto()
+    LOSSES = enum.auto()  # What it passes to `add_loss` can be collected.
+    OPEN_SIZES = enum.auto()  # One trace serves every size.
     GRADIENTS = enum.auto()
 
 
@@ -33,6 +35,7 @@ class Check(NamedTuple):
     run: Callable[[Case], None]
     needs: Needs
     tests: Needs  # What a failure shows to be false, unless it says otherwise.
+    may_break: Needs  # What a failure may show to be false besides.
 
 
 class Failure(Exception):
@@ -50,13 +53,15 @@ class Skip(Exception):
 
 
 def check(
-    needs: Needs = Needs.CALL, tests: Needs = Needs.NOTHING
+    needs: Needs = Needs.CALL, tests: Needs = Needs.NOTHING, may_break: Needs = Needs.NOTHING
 ) -> Callable[[Callable[[Case], None]], Check]:
-    return lambda run: Check(run, needs, tests)
+    return lambda run: Check(run, needs, tests, may_break)
 
 
 @contextlib.contextmanager
-def step(where: str, advice: Advice | None = None, sign: str = "") -> Iterator[None]:
+def step(
+    where: str, advice: Advice | None = None, sign: str = "", breaks: Needs | None = None
+) -> Iterator[None]:
     """Say where an exception came from. `advice` is given if its words match `sign`."""
     try:
         yield
@@ -64,7 +69,17 @@ def step(where: str, advice: Advice | None = None, sign: str = "") -> Iterator[N
         raise
     except Exception as error:
         fits = re.search(sign, reason_of(error))
-        raise Failure(f"The layer raised an error {where}.", advice if fits else None) from error
+        seen = f"The layer raised an error {where}."
+        raise Failure(seen, advice if fits else None, breaks) from error
+
+
+@contextlib.contextmanager
+def going_on(case: Case) -> Iterator[None]:
+    """Note a part of a check that cannot tell, and go on: another part may still find a fault."""
+    try:
+        yield
+    except Skip as skip:
+        case.gaps.append(str(skip))
 
 
 def is_stock(layer: object) -> bool:
@@ -83,3 +98,10 @@ def first_not_finite(arrays: list[np.ndarray]) -> int | None:
         if "float" in array.dtype.name and not np.isfinite(array.astype("float64")).all():
             return position
     return None
+
+
+def not_finite(given: list[np.ndarray], failure: Failure) -> Failure | Skip:
+    """Give what to raise for NaN or infinity. A layer that was `given` some is not to blame."""
+    if (position := first_not_finite(given)) is None:
+        return failure
+    return Skip(f"input {position} already holds NaN or infinity, which reaches the result")

@@ -1,49 +1,85 @@
 """Whether a compiled layer does what the eager one does, call after call."""
 
-import functools
-from typing import Any
+import contextlib
 
+import keras
 import numpy as np
-from keras import ops
 
-from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils._probing.comparing import difference
+from kerasutils._probing.layer_outputs import first_layer_that_differs
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
+from kerasutils.backends.portable.harness import Compiled, Compiler
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks import frozen
-from kerasutils.testing._checks.base import Failure, Needs, Skip, check, phase, step
-from kerasutils.testing._checks.freedom import Freedom
-from kerasutils.testing._checks.frozen import FROZEN, CallRecord
+from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, going_on, phase
+from kerasutils.testing._checks.freedom import Freedom, difference_on_average
+from kerasutils.testing._checks.frozen import FROZEN
+from kerasutils.testing._checks.records import CallRecord, record_calls
 from kerasutils.testing._example import Example
+from kerasutils.testing._watch import BLIND, calls_to, is_blind, stock_loop
 
-_PHASES = (False, True, True, True, True, False)
-_EAGER = Compiler(
-    "eager execution", False, lambda function, _: Compiled(backend.harness.uncompiled(function))
+_NEEDS = Needs.CALL | Needs.STEADY | Needs.WEIGHTS
+_LOSS_IN_LOOP = Advice(
+    "a stock loop is traced on TensorFlow and JAX, and no loss can leave it. `fit` then fails or "
+    "leaves the loss out.",
+    "call `add_loss` after the loop, on its outputs or on a state that sums the loss. Or loop with "
+    "`kerasutils.smart_scan`, which counts the loss of each step.",
 )
 
 
-@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS, tests=Needs.COMPILING)
+@check(_NEEDS, tests=Needs.COMPILING, may_break=Needs.LOSSES)
 def compiled(case: Case) -> None:
+    for example in case.examples:
+        _check_losses_in_loops(case, example)
     if not backend.harness.compilers:
         for example in case.examples:
-            frozen.check_eager_draws(_record(case, example, _EAGER, tensor_training=False), 1e-3)
+            frozen.check_eager_draws(record_calls(case, example, _eager(case, example)), 1e-3)
         raise Skip(
             'this backend runs layers eagerly; on torch, ask for "torch_compile" and "export"'
         )
     _compare_with_eager(case, backend.harness.compilers)
 
 
-@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.COMPILING)
+@check(_NEEDS | Needs.COMPILING)
 def torch_compile(case: Case) -> None:
     if not backend.harness.optional_compilers:
         raise Skip("it concerns only the torch backend")
     _compare_with_eager(case, backend.harness.optional_compilers)
 
 
-@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.COMPILING)
+@check(_NEEDS | Needs.COMPILING)
 def tensor_training(case: Case) -> None:
-    _compare_with_eager(case, backend.harness.compilers[:1] or (_EAGER,), tensor_training=True)
+    compilers = backend.harness.compilers[:1] or (_eager(case, case.example),)
+    _compare_with_eager(case, compilers, tensor_training=True)
+
+
+def _check_losses_in_loops(case: Case, example: Example) -> None:
+    layer = case.built_layer(example)
+    for training in (False, True):
+        with calls_to([keras.Layer.add_loss], lambda a: (a["self"], stock_loop())) as calls:
+            example.run(layer, training)
+        for _, (owner, loop) in calls:
+            if loop := loop or case.loop:
+                deed = "calls `add_loss`"
+                if owner.activity_regularizer is not None:
+                    deed += ", as an `activity_regularizer` does,"
+                seen = f"`{type(owner).__name__}` {deed} inside {loop}, {phase(training)}."
+                raise Failure(seen, _LOSS_IN_LOOP, Needs.COMPILING | Needs.LOSSES)
+    if is_blind():
+        case.gaps.append(BLIND.format("a loss that is added inside a stock loop"))
+
+
+def _eager(case: Case, example: Example) -> Compiler:
+    """Give the reference. Keeping JAX from tracing is slow, so that is done only if it would."""
+    traces = []
+    if backend.harness.always_traced:
+        layer = case.built_layer(example)
+        with calls_to(backend.harness.always_traced) as traces:
+            for training in (False, True):
+                example.run(layer, training)
+    wrap = backend.harness.uncompiled if traces or is_blind() else lambda function: function
+    return Compiler("eager execution", False, lambda function, _: Compiled(wrap(function)))
 
 
 def _compare_with_eager(
@@ -52,67 +88,18 @@ def _compare_with_eager(
     layer = case.built_layer()
     # Compilers reorder sums and approximate functions.
     tolerance = case.tolerance(layer, at_least=1e-3)
-    supports_jit = all(inner.supports_jit for inner in flatten_layers(layer))
-    compilers = tuple(compiler for compiler in compilers if supports_jit or not compiler.is_jit)
-    if not compilers:
-        raise Skip("the layer sets `supports_jit = False`")
+    if not all(inner.supports_jit for inner in flatten_layers(layer)):
+        compilers = tuple(compiler for compiler in compilers if not compiler.is_jit)
+        if not compilers:
+            raise Skip("the layer sets `supports_jit = False`")
+        case.notes.append("the layer sets `supports_jit = False`, so XLA was left out")
     for example in case.examples:
-        expected = _record(case, example, _EAGER, tensor_training=False)
+        expected = record_calls(case, example, _eager(case, example))
         freedom = Freedom.of(case, example)
         for compiler in compilers:
-            actual = _record(case, example, compiler, tensor_training)
-            _compare(actual, expected, f"Under {compiler.name}", tolerance, freedom)
-
-
-def _record(
-    case: Case, example: Example, compiler: Compiler, tensor_training: bool
-) -> list[CallRecord]:
-    """Make a layer, and note all that a fixed sequence of calls gives and changes."""
-    layer = case.built_layer()
-    if example is not case.example:
-        with case.seeded():
-            example.run(layer)
-    variables = [*layer.variables, *layer.metrics_variables]
-
-    def function(training: bool | None) -> FlatFunction:
-        def call(inputs: list[Any]) -> list[Any]:
-            flag, inputs = (inputs[-1], inputs[:-1]) if training is None else (training, inputs)
-            outputs = example.flat_call(layer, inputs, training=flag)
-            losses = [ops.sum(ops.cast(loss, "float32")) for loss in layer.losses]
-            return [*outputs, sum(losses, ops.zeros((), "float32"))]
-
-        return call
-
-    keys = [None] if tensor_training else [False, True]
-    steps = {key: compiler.compile(function(key), variables) for key in keys}
-
-    def run(training: bool) -> list[np.ndarray]:
-        flag = [ops.convert_to_tensor(training)] * tensor_training
-        with step(f"under {compiler.name}, {phase(training)}"):
-            compiled = steps[None if tensor_training else training]
-            return flat_arrays(compiled.run(example.tensors() + flag))
-
-    def rewind() -> None:
-        for variable, value in zip(variables, calls[-1].variables, strict=True):
-            variable.assign(value)
-
-    calls: list[CallRecord] = []
-    with case.seeded():
-        for training in _PHASES:
-            generators = frozen.python_generators(layer)
-            outputs = run(training)
-            call = CallRecord(
-                training,
-                outputs,
-                flat_arrays(variables),
-                frozen.attributes(layer),
-                drew_globally=frozen.python_generators(layer) != generators,
-                draws_differently=steps[None if tensor_training else training].draws_differently,
-                repeat=functools.partial(run, training),
-                rewind=rewind,
-            )
-            calls.append(call)
-    return calls
+            actual = record_calls(case, example, compiler, tensor_training)
+            with going_on(case):
+                _compare(actual, expected, f"Under {compiler.name}", tolerance, freedom)
 
 
 def _compare(
@@ -122,15 +109,26 @@ def _compare(
     tolerance: float,
     freedom: Freedom,
 ) -> None:
+    def differs(outputs: list[np.ndarray], variables: list[np.ndarray], b: CallRecord) -> str:
+        found = freedom.difference(outputs[:-1], b.outputs[:-1], tolerance)
+        if not found and difference(outputs[-1:], b.outputs[-1:], tolerance):
+            found = f"the layer's losses sum to {outputs[-1]:.4g}, not {b.outputs[-1]:.4g}"
+        return found or difference(variables, b.after, tolerance, noun="variable")
+
+    has_parted = False  # Whether other random numbers have left the two layers in other states.
     for number, (a, b) in enumerate(zip(actual, expected, strict=True), start=1):
-        found = freedom.difference(a.outputs[:-1], b.outputs[:-1], tolerance)
-        if not found and difference(a.outputs[-1:], b.outputs[-1:], tolerance):
-            found = f"the layer's losses sum to {a.outputs[-1]:.4g}, not {b.outputs[-1]:.4g}"
-        found = found or difference(a.variables, b.variables, tolerance, noun="variable")
+        if has_parted and a.training:
+            continue
+        if has_parted:
+            a.assign(b.before)
+            found = differs(a.repeat(), a.values(), b)
+        else:
+            found = differs(a.outputs, a.after, b)
         if found and a.training and (a.draws_differently() or freedom.routes):
-            # From here on only the randomness itself can be compared.
             frozen.check_variety(actual, expected, under)
-            break
+            found, has_parted = difference_on_average(a, b, tolerance), True
+        elif found:
+            found += _first_layer(a, b, tolerance)
         if found:
             raise Failure(
                 f"{under}, call {number} ({phase(a.training)}) differs from eager: {found}.",
@@ -138,3 +136,11 @@ def _compare(
             )
     frozen.check_attributes(actual, expected, under, tolerance)
     frozen.check_global_draws(actual, expected, under, tolerance)
+
+
+def _first_layer(actual: CallRecord, expected: CallRecord, tolerance: float) -> str:
+    with contextlib.suppress(Exception):  # The check has failed already. This only says more.
+        inside = [call.layer_outputs(expected.before) for call in (actual, expected)]
+        if sentence := first_layer_that_differs(inside[0], inside[1], tolerance):
+            return f". {sentence.removesuffix('.')}"
+    return ""

@@ -2,21 +2,25 @@
 
 import contextlib
 import inspect
+import itertools
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasutils._probing.comparing import difference
+from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils.backends.frames import is_library
+from kerasutils.backends.keras_internals import flatten_layers, is_seed_state
 from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._causes import INCOMPLETE_CONFIG
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, step
-from kerasutils.testing._checks.numbers import skip_unless_steady
 from kerasutils.testing._checks.objects import check_objects
 from kerasutils.testing._checks.saving import custom_objects
+from kerasutils.testing._checks.steadiness import skip_unless_steady
 
 _NO_SUPER = Advice(
     "`get_config` does not call `super().get_config()`, or `__init__` does not pass `**kwargs` on.",
@@ -28,7 +32,7 @@ _NO_SUPER = Advice(
 def config(case: Case) -> None:
     layer = case.new_layer()
     with step("when it was rebuilt from its config"), case.seeded():
-        saved = keras.saving.serialize_keras_object(layer)
+        saved = keras.saving.serialize_keras_object(_as_saved(case, layer))
         rebuilt = _rebuilt(saved, layer)
         # The build config may set attributes that `layer` lacks so far.
         unbuilt = _rebuilt({key: x for key, x in saved.items() if key != "build_config"}, layer)
@@ -57,22 +61,39 @@ def config(case: Case) -> None:
         raise Skip(
             'the layer cannot be called, so only its attributes were compared; see "outputs"'
         ) from None
-    skip_unless_steady(case, layer)
+    skip_unless_steady(case.example, layer)
     with step("once rebuilt from its config"):
         with case.seeded():
             case.example.run(rebuilt)
         perturb(layer, np.random.default_rng(case.seed))
         rebuilt.set_weights(layer.get_weights())
     check_objects(layer, rebuilt)
-    for training in (False, True):
+    # A config need not carry the state of a seed generator, so both layers get the same.
+    seeds = [list(filter(is_seed_state, each.variables)) for each in (layer, rebuilt)]
+    if len(seeds[0]) != len(seeds[1]):
+        raise Failure(
+            f"The layer has {len(seeds[0])} seed generators, but {len(seeds[1])} once rebuilt."
+        )
+    for seed, twin in zip(*seeds, strict=True):
+        twin.assign(flat_arrays(seed)[0])
+    for example, training in itertools.product(case.examples, (False, True)):
         with case.seeded():
-            expected = case.example.run(layer, training)
+            expected = example.run(layer, training)
         with case.seeded():
-            actual = case.example.run(rebuilt, training)
-        if training and len(layer.variables) > len(layer.weights):
-            break  # It has seed generators, whose state a config need not carry.
+            actual = example.run(rebuilt, training)
         if found := difference(actual, expected, case.tolerance(layer)):
             raise Failure(f"Rebuilt from its config, the layer differs {phase(training)}: {found}.")
+
+
+def _as_saved(case: Case, layer: keras.Layer) -> keras.Layer:
+    """Give a built twin if `layer` has a build config of its own, which reads what `build` sets."""
+    methods = (type(inner).get_build_config for inner in flatten_layers(layer))
+    if all(is_library(method.__module__) for method in methods):
+        return layer
+    try:
+        return case.built_layer()
+    except Exception:
+        raise Skip('the layer cannot be built, and its config needs that; see "outputs"') from None
 
 
 def _rebuilt(saved: dict[str, Any], layer: keras.Layer) -> keras.Layer:
@@ -104,14 +125,22 @@ def settings(layer: keras.Layer) -> dict[str, str]:
     found = {}
     for attribute in attributes_of(layer):
         value = attribute.value
-        try:
-            leaves = keras.tree.flatten(value.__name__ if inspect.isfunction(value) else value)
-        except (TypeError, ValueError):  # A dict whose keys cannot be sorted.
-            continue
+        leaves = _leaves(value.__name__ if inspect.isfunction(value) else value)
         is_plain = all(isinstance(x, bool | int | float | str | None) for x in leaves)
         if is_plain and leaves and not attribute.is_keras_own and attribute.name != "name":
             found[attribute.label] = repr(leaves if len(leaves) > 1 else leaves[0])
     return found
+
+
+def _leaves(value: Any, depth: int = 8) -> list[Any]:
+    """Flatten containers. Keras's own function fails on a dict whose keys cannot be sorted."""
+    if isinstance(value, Mapping):
+        value = [
+            value[key] for key in sorted(value, key=lambda k: str(k) * isinstance(k, str | int))
+        ]
+    if not depth or not isinstance(value, list | tuple):
+        return [value]
+    return [leaf for item in value for leaf in _leaves(item, depth - 1)]
 
 
 def _arguments_missing_from(config: dict[str, Any], layer: keras.Layer) -> list[str]:
@@ -149,7 +178,7 @@ def _check_base_arguments(layer: keras.Layer, rebuilt: keras.Layer) -> None:
     # A layer that overrides or refuses that argument loses nothing.
     is_lost = False
     if not {"dtype", "trainable"} & set(layer.get_config()):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(TypeError, ValueError):
             other = kind.from_config({**layer.get_config(), "trainable": not layer.trainable})
             is_lost = kind.from_config(other.get_config()).trainable != other.trainable
     if is_lost:

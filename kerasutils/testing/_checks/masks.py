@@ -1,18 +1,17 @@
 """Whether a layer that says it handles masks does."""
 
-import contextlib
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
-from kerasutils._probing.batches import Batch
-from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils.backends.keras_internals import get_mask, set_mask
+from kerasutils.backends.keras_internals import get_mask
 from kerasutils.testing._case import Case, is_float
-from kerasutils.testing._checks.base import Advice, Failure, Skip, check, phase, step
+from kerasutils.testing._checks.base import Advice, Failure, Skip, check, going_on, phase, step
+from kerasutils.testing._checks.early_settings import check_early_settings
+from kerasutils.testing._checks.padding import Padded, Placement, discards_mask, leak
+from kerasutils.testing._example import Example
 
 _ALL_TRUE = Advice("`compute_mask` makes a new mask of ones.", "return the mask that it was given.")
 _LOST = Advice(
@@ -35,22 +34,16 @@ _IGNORED = Advice(
 )
 
 
-class _Placement(NamedTuple):
-    """A mask, and the flat inputs that carry it. The first is the one whose padding is changed."""
-
-    inputs: tuple[int, ...]
-    shape: tuple[int, ...]
-
-    @property
-    def mask(self) -> np.ndarray:
-        mask = np.ones(self.shape, bool)
-        mask[..., max(self.shape[-1] - 1, 1) :] = False
-        return mask
-
-
 @check()
 def masks(case: Case) -> None:
-    layer = case.built_layer()
+    check_early_settings(case, ["supports_masking"])
+    for example in case.examples:
+        with going_on(case):
+            _check_example(case, example)
+
+
+def _check_example(case: Case, example: Example) -> None:
+    layer = case.used_layer(example)
     parameters = inspect.signature(layer.call).parameters
     # Keras fills in `mask`, and `query_mask` beside `query`. A `padding_mask` is the caller's.
     filled = {"mask", *(f"{name}_mask" for name in parameters)} & set(parameters)
@@ -58,43 +51,57 @@ def masks(case: Case) -> None:
         raise Skip(
             "the layer declares no mask: it has no `supports_masking` and no `mask` argument"
         )
-    given = set(map(case.example.parameter_of, range(len(case.example.batch.arrays))))
-    if given & filled:
+    if filled & set(map(example.parameter_of, range(len(example.batch.arrays)))):
         raise Skip("the example passes a mask itself; leave it out to have masks checked")
-    if not (placements := _placements(case)):
+    if not (placements := _placements(case, example)):
         raise Skip("no input has an axis to mask")
-    # Keras has no one rule for which inputs and axes a mask covers, so any usual one will do.
-    failures, leaks = [], {}
+    # Keras has no one rule for which axes a mask covers, so any usual one will do.
+    failures: dict[Placement, Failure] = {}
+    working: dict[int, Placement] = {}
+    leaks: dict[int, str] = {}
     for placement in placements:
-        if placement.inputs[0] not in leaks:
+        if (position := placement.inputs[0]) not in working:
+            padded = Padded(case, example, layer, placement)
             try:
-                _check_mask(case, layer, placement)
-                leaks[placement.inputs[0]] = _leak(case, layer, placement)
+                _check_mask(padded)
             except Failure as failure:
-                failures.append(failure)
-    if not leaks:
-        raise failures[0]
-    # Where the inputs differ in length, or only a later one leaks, it may never have a mask.
+                failures[placement] = failure
+                continue
+            working[position] = placement
+            with going_on(case):
+                leaks[position] = leak(padded)
+    if not working:
+        raise next(iter(failures.values()))
+    # Where the inputs differ in length, or only a later one is at fault, it may never have a mask.
     has_one_length = len({placement.shape[:2] for placement in placements}) == 1
-    if (found := next(iter(leaks.values()))) and has_one_length:
+    if (found := leaks.get(next(iter(working)))) and has_one_length:
         seen = f"Values under the mask change the answer at real positions {found}."
         raise Failure(seen, _IGNORED)
-    for position in filter(leaks.get, leaks):
+    doubts = [f"values under a mask on input {i} reach the answer" for i in leaks if leaks[i]]
+    doubts += [
+        f"the layer fails with a mask on input {' and '.join(map(str, sorted(placement.inputs)))}"
+        for placement in failures
+        if not any(set(placement.inputs) <= set(other.inputs) for other in working.values())
+    ]
+    if doubts:
         raise Skip(
-            f"values under a mask on input {position} reach the answer, but that input may never "
-            "have one; name the one that does in `masked_input`"
+            f"{doubts[0]}, but that input may never have one; name the one that does in "
+            "`masked_input`"
         )
 
 
-def _placements(case: Case) -> list[_Placement]:
-    arrays, found = case.example.batch.arrays, []
-    positions = range(len(arrays)) if case.masked_input is None else [case.masked_input]
+def _placements(case: Case, example: Example) -> list[Placement]:
+    arrays, found = example.batch.arrays, []
+    positions = list(range(len(arrays)))
+    if case.masked_input is not None:
+        name = case.example.batch.names[case.masked_input]
+        positions = [i for i in positions if len(arrays) == 1 or example.batch.names[i] == name]
     for i in sorted(positions, key=lambda i: -len(_mask_shapes(arrays[i])[0])):
         for shape in _mask_shapes(arrays[i]) if arrays[i].ndim > 1 else ():
             alike = [
                 j for j in positions if j != i and _mask_shapes(arrays[j])[0][: len(shape)] == shape
             ]
-            found += [_Placement((i, *alike), shape), _Placement((i,), shape)]
+            found += [Placement((i, *alike), shape), Placement((i,), shape)]
     is_sequence = any(len(_mask_shapes(arrays[i])[0]) > 1 for i in positions)
     return [
         p for p in dict.fromkeys(found) if len(_mask_shapes(arrays[p.inputs[0]])[0]) > is_sequence
@@ -105,87 +112,20 @@ def _mask_shapes(x: np.ndarray) -> list[tuple[int, ...]]:
     return [x.shape[:-1] if is_float(x) else x.shape, x.shape[:2]]
 
 
-def _check_mask(case: Case, layer: keras.Layer, placement: _Placement) -> None:
+def _check_mask(padded: Padded) -> None:
+    case, example, layer, placement = padded
     for training in (False, True):
         where = f"on a mask of shape {placement.shape}, {phase(training)}"
         with step(where, _WRONG_FORM, r"[Ss]hape|broadcast|size of tensor|[Bb]ool"):
-            inputs = _masked(case.example.tensors(), placement, placement.mask)
-            outputs = case.example.flat_call(layer, inputs, training=training)
+            outputs = example.flat_call(layer, padded.inputs(placement.mask), training=training)
         _check_output_masks(layer, outputs, placement.shape)
-    if _discards_mask(case, layer, placement):
-        raise Failure(
-            "The output's mask is all True whatever the input's is, so later layers see padding.",
-            _ALL_TRUE,
-        )
-
-
-def _masked(inputs: list[Any], placement: _Placement, mask: np.ndarray | None) -> list[Any]:
-    for position in placement.inputs if mask is not None else ():
-        set_mask(inputs[position], ops.convert_to_tensor(mask))
-    return inputs
-
-
-def _leak(case: Case, layer: keras.Layer, placement: _Placement) -> str:
-    """Say how the answer at real positions changes with the values under the mask."""
-    batch, mask, position = case.example.batch, placement.mask, placement.inputs[0]
-    x = batch.arrays[position].copy()
-    # Integers may be indices, so they are replaced only by others from the example.
-    x[~mask] = x[~mask] * -3 + 5 if is_float(x) else np.where(x[~mask] == x.max(), x.min(), x.max())
-    changed = batch._replace(arrays=[*batch.arrays[:position], x, *batch.arrays[position + 1 :]])
-
-    def real_part(y: Any) -> np.ndarray:
-        values = flat_arrays(y)[0]
-        masks = flat_arrays(get_mask(y))
-        if values.shape[: mask.ndim] == mask.shape:
-            masks.append(mask)
-        elif not masks and not _is_summary(values, x, mask):
-            return values.ravel()[:0]  # It may hold the padding in some other layout.
-        for each in masks:
-            values = np.where(
-                each.reshape(each.shape + (1,) * (values.ndim - each.ndim)), values, 0
+    with going_on(case):
+        if discards_mask(padded):
+            raise Failure(
+                "The output's mask is all True whatever the input's is, so later layers see "
+                "padding.",
+                _ALL_TRUE,
             )
-        return values
-
-    def run(inputs: Batch, training: bool) -> list[np.ndarray]:
-        with case.seeded(), keras.StatelessScope():  # Each call draws the same numbers.
-            tensors = _masked(case.example.tensors(inputs), placement, mask)
-            return list(map(real_part, case.example.flat_call(layer, tensors, training=training)))
-
-    for training in (False, True):
-        with contextlib.suppress(Exception):  # The changed values may not be valid input.
-            usual = run(batch, training)
-            found = difference(run(changed, training), usual, case.tolerance(layer, at_least=1e-3))
-            if found and not difference(run(batch, training), usual, 1e-5):
-                return f"{phase(training)}: {found}"
-    return ""
-
-
-def _is_summary(y: np.ndarray, x: np.ndarray, mask: np.ndarray) -> bool:
-    """Whether an output has lost the masked axis, and has not only moved or merged it."""
-    return mask.ndim > 1 and (y.size % mask.size != 0 or (y.ndim < x.ndim and y.size < x.size))
-
-
-def _discards_mask(case: Case, layer: keras.Layer, placement: _Placement) -> bool:
-    """Whether the mask becomes ones, in a layer that does not widen it or fill the gaps."""
-
-    def run(given: np.ndarray | None) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        inputs = _masked(case.example.tensors(), placement, given)
-        outputs = case.example.flat_call(layer, inputs, training=False)
-        found = [get_mask(y) for y in outputs]
-        # Keras leaves the mask on an input that is returned, but wrappers ask `compute_mask`.
-        if len(inputs) == len(outputs) == 1 and outputs[0] is inputs[0]:
-            found = [layer.compute_mask(inputs[0], found[0])]
-        return flat_arrays(outputs), flat_arrays(found)
-
-    try:
-        # A widened mask is still all False where the input's is.
-        masked, found = run(np.zeros(placement.shape, bool))
-        if not found or not all(m.shape == placement.shape and m.all() for m in found):
-            return False
-        unmasked, from_the_data = run(None)
-    except Exception:  # The layer may refuse an all-false mask, or a call with no mask.
-        return False
-    return not from_the_data and not difference(masked, unmasked, 1e-5)
 
 
 def _check_output_masks(layer: keras.Layer, outputs: list[Any], shape: tuple[int, ...]) -> None:

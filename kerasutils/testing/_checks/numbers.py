@@ -1,12 +1,16 @@
 """Whether the numbers are sound in half precision and on a GPU."""
 
+import contextlib
 import functools
 import re
+from collections.abc import Iterator
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils._probing.errors import reason_of
 from kerasutils.backends import backend
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._causes import Advice
@@ -16,17 +20,16 @@ from kerasutils.testing._checks.base import (
     Skip,
     check,
     first_not_finite,
+    going_on,
+    not_finite,
     phase,
     step,
 )
+from kerasutils.testing._checks.gradients import gradients_of, skip_without_gradients
 from kerasutils.testing._checks.training import train
-from kerasutils.testing._errors import reason_of
+from kerasutils.testing._example import Example
 from kerasutils.utils import default_device, is_gpu_available
 
-_NO_KERNEL = re.compile(
-    r"not implemented for '(Half|BFloat16)'|No OpKernel|Could not find device"
-    r"|precision '\w+' is not supported"
-)
 _FIXED_DTYPE = Advice(
     "a constant, a cast or a sublayer has a fixed dtype, whatever the layer's policy.",
     "cast to `self.compute_dtype`, make tensors with `dtype=x.dtype`, and pass `**kwargs` on to "
@@ -43,68 +46,85 @@ _RANGE = Advice(
 )
 
 
-def skip_unless_steady(case: Case, layer: keras.Layer) -> None:
-    if difference(case.example.run(layer), case.example.run(layer), 1e-5):
-        raise Skip(
-            'inference changes from call to call, so there is nothing to compare; see "outputs"'
-        )
-
-
 @check()
 def mixed_precision(case: Case) -> None:
-    finite = first_not_finite(case.example.run(case.new_layer())) is None
-    missing: list[str] = []
+    has_trained = False
     for half in ("float16", "bfloat16"):
-        keras.config.set_dtype_policy(f"mixed_{half}")
-        try:
-            _run_in_half_precision(case, half, finite)
+        with going_on(case):
+            for example in case.examples:
+                _run_in_half_precision(case, example, half)
             # A wrong dtype shows in either, so training in the narrower one is enough.
-            if half == "float16" or missing:
+            if not has_trained:
                 _train_in_half_precision(case, half)
-        except Failure as failure:
-            if not _NO_KERNEL.search(str(failure.__cause__)):
-                raise
-            missing.append(half)
-    if len(missing) == 2:
-        raise Skip("the framework has no half-precision kernel on this device for one of the ops")
+                has_trained = True
 
 
-def _run_in_half_precision(case: Case, half: str, finite: bool) -> None:
-    layer = case.new_layer()
-    for example in case.examples:
-        for training in (False, True):
-            where = f"under mixed_{half}, {phase(training)}"
-            inputs = example.tensors()
-            if layer.compute_dtype == half:  # As they would come from the layer before.
-                inputs = [ops.cast(x, half) if is_float(x) else x for x in inputs]
-            with step(where, _FIXED_DTYPE, _DTYPE_SIGN):
-                arrays = flat_arrays(example.call(layer, inputs, training=training))
-            for position, y in enumerate(arrays):
-                if layer.compute_dtype == half and is_float(y) and y.dtype.name != half:
-                    raise Failure(f"Output {position} is {y.dtype.name} {where}.", _FIXED_DTYPE)
-            if finite and (bad := first_not_finite(arrays)) is not None:
-                raise Failure(
-                    f"Output {bad} holds NaN or infinity {where}.",
-                    _RANGE if half == "float16" else None,
-                )
+def _layer_and_inputs(case: Case, example: Example, half: str) -> tuple[keras.Layer, list]:
+    keras.config.set_dtype_policy(f"mixed_{half}")
+    layer, inputs = case.new_layer(), example.tensors()
+    if layer.compute_dtype == half:  # As they would come from the layer before.
+        inputs = [ops.cast(x, half) if is_float(x) else x for x in inputs]
+    return layer, inputs
+
+
+@contextlib.contextmanager
+def _given_kernels(case: Case, example: Example, half: str, differentiates: bool) -> Iterator[None]:
+    """Turn an error into a skip, if the device only lacks a kernel."""
+    try:
+        yield
+    except Failure as failure:
+        if failure.__cause__ is None:
+            raise
+        layer, inputs = _layer_and_inputs(case, example, half)
+
+        def call(inputs: list) -> list:
+            if differentiates:
+                return gradients_of(example, layer, [], inputs, np.random.default_rng(0))
+            return [example.flat_call(layer, inputs, training=flag) for flag in (False, True)]
+
+        if backend.harness.lacks_kernel(call, inputs):
+            reason = reason_of(failure.__cause__)
+            raise Skip(f"this device has no {half} kernel for one of the ops ({reason})") from None
+        raise
+
+
+def _run_in_half_precision(case: Case, example: Example, half: str) -> None:
+    layer, inputs = _layer_and_inputs(case, example, half)
+    for training in (False, True):
+        where = f"under mixed_{half}, {phase(training)}"
+        with _given_kernels(case, example, half, False), step(where, _FIXED_DTYPE, _DTYPE_SIGN):
+            arrays = example.run_afresh(layer, list(map(ops.copy, inputs)), training)
+        for position, y in enumerate(arrays):
+            if layer.compute_dtype == half and is_float(y) and y.dtype.name != half:
+                raise Failure(f"Output {position} is {y.dtype.name} {where}.", _FIXED_DTYPE)
+        if (bad := first_not_finite(arrays)) is not None:
+            keras.config.set_dtype_policy("float32")
+            if first_not_finite(example.run(case.new_layer(), training)) is not None:
+                raise Skip('the outputs are not finite in float32 either; see "outputs"')
+            seen = f"Output {bad} holds NaN or infinity {where}."
+            advice = _RANGE if half == "float16" else None
+            raise not_finite(flat_arrays(inputs), Failure(seen, advice))
 
 
 def _train_in_half_precision(case: Case, half: str) -> None:
-    if not backend.harness.has_gradients:
-        return
+    skip_without_gradients()
     # As `fit` would run it on a CPU.
     jit = bool(backend.harness.compilers) and backend.harness.compilers[0].is_jit
-    steps = functools.partial(train, case, [case.example.batch] * 2, jit)
+    example = case.example
+    steps = functools.partial(train, case, example, [example.batch] * 2, jit)
     try:
-        steps(f"in a training step under mixed_{half}")
+        with _given_kernels(case, example, half, differentiates=True):
+            steps(f"in a training step under mixed_{half}")
     except Failure as failure:
+        given = flat_arrays(_layer_and_inputs(case, example, half)[1])
         keras.config.set_dtype_policy("float32")
         try:
             steps("")
-        except Failure:  # Precision is not the trouble, and "training" says what is.
-            return
-        error = failure.__cause__
-        if error is not None and re.search(_DTYPE_SIGN, reason_of(error)):
+        except Failure:
+            raise Skip('a training step fails in float32 too; see "training"') from None
+        if (error := failure.__cause__) is None:
+            raise not_finite(given, failure) from None
+        if re.search(_DTYPE_SIGN, reason_of(error)):
             failure.advice = _HALF_LOSS if _has_half_loss(case, half) else _FIXED_DTYPE
         raise
 
@@ -121,7 +141,7 @@ def gpu(case: Case) -> None:
         raise Skip("there is no GPU")
     device = default_device()
     with step(f"on {device}"):
-        on_gpu = case.built_layer()
+        on_gpu = case.used_layer()
         actual = [example.run(on_gpu) for example in case.examples]
     with keras.device("cpu:0"), step("on the CPU"):
         on_cpu = case.built_layer()

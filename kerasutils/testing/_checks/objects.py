@@ -60,7 +60,7 @@ def _scalars(value: Any) -> dict[str, Any]:
     """Give the scalars in an object's config, but for the two that may be made up afresh."""
     try:
         entries = dict(value.get_config())
-    except Exception:  # The base classes have a `get_config` that only raises.
+    except NotImplementedError:  # The base classes have a `get_config` that only raises.
         return {}
     return {
         name: x

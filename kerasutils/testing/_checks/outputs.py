@@ -1,16 +1,18 @@
-"""Whether eager calls give sound numbers: steady in inference, and fresh draws in training."""
+"""Whether eager calls give sound numbers, leave their inputs alone, and train only when told to."""
 
-import contextlib
 import inspect
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
 
 from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils._trace.calls import CallListener, hearing_calls
+from kerasutils.backends import owner_of
 from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case
-from kerasutils.testing._causes import MADE_IN_CALL
-from kerasutils.testing._checks import frozen
 from kerasutils.testing._checks.base import (
     Advice,
     Failure,
@@ -18,17 +20,16 @@ from kerasutils.testing._checks.base import (
     Skip,
     check,
     first_not_finite,
+    going_on,
+    is_stock,
+    not_finite,
     phase,
     step,
 )
-from kerasutils.testing._checks.shapes import weights_made
+from kerasutils.testing._checks.steadiness import check_seeds, check_steady
 from kerasutils.testing._example import Example
 from kerasutils.testing._watch import BLIND, calls_to, is_blind
 
-_UNSTEADY = Advice(
-    "a random draw or a state update that does not depend on `training`.",
-    "give `call` a `training` argument, and draw or update only when it is true.",
-)
 _IN_PLACE = Advice(
     "`x *= ...` or `x[...] = ...` on an input. On torch, that writes to the caller's tensor.",
     "write `x = x * ...`, or use `ops.slice_update`.",
@@ -37,116 +38,93 @@ _NONE_TRAINS = Advice(
     "a test such as `training is False`. Keras leaves `training` as None in a plain call.",
     "write `if training:`.",
 )
-_FIXED_SEED = Advice(
-    "an int seed gives the same numbers every time.",
-    "make a `keras.random.SeedGenerator(seed)` in `__init__`, and pass that as `seed`.",
-)
-_DRIFT_CALLS = 200
-_DRAWS = list(filter(inspect.isfunction, vars(keras.random).values()))
+_TRAINS_BY_DEFAULT = Advice("`training` defaults to True.", "let it default to False.")
 
 
 @check(Needs.NOTHING, tests=Needs.CALL)
 def outputs(case: Case) -> None:
-    layer = case.new_layer()
-    is_random = False
     for example in case.examples:
         with step("when called eagerly"):
-            inferred = _checked_call(example, layer, training=False)
-            trained = _checked_call(example, case.built_layer(example), training=True)
-            _check_steady(example, layer, inferred)
-            _check_plain_call(example, layer, inferred)
-            example.run(layer, training=True)
-            if difference(trained, inferred, 1e-5):
-                is_random = True
-                _check_seeds(example, layer)
-    if is_random and is_blind():
-        raise Skip(BLIND.format("a fixed `seed`"))
+            layer = case.new_layer() if example is case.example else case.built_layer()
+            inferred = _checked_call(case, example, layer, training=False)
+            _checked_call(case, example, case.built_layer(example), training=True)
+            check_steady(example, layer, inferred)
+            used = case.used_layer(example)
+            check_steady(example, used, inferred := example.run(used))
+        _check_plain_call(case, example, used, inferred)
+        with step("when called eagerly"):
+            is_random = difference(example.run(used, training=True), inferred, 1e-5)
+            check_seeds(example, used)
+        if is_random and is_blind():
+            case.gaps.append(BLIND.format("a fixed `seed`"))
 
 
-def _augments(layer: keras.Layer) -> bool:
-    """Whether a part of `layer` defaults to training, as augmentation layers do on purpose."""
-    signatures = [inspect.signature(inner.call).parameters for inner in flatten_layers(layer)]
-    return any(s["training"].default is True for s in signatures if "training" in s)
+def skip_if_given_nan(case: Case) -> None:
+    """NaN equals NaN in a comparison, so a layer that only passes some on would pass unseen."""
+    given = [e for e in case.examples if first_not_finite(e.batch.arrays) is not None]
+    for example in given:
+        if any((y != y).any() for y in example.run(case.built_layer(example))):
+            raise Skip("its input already holds NaN or infinity, and so its output holds NaN")
 
 
-def _checked_call(example: Example, layer: keras.Layer, training: bool) -> list[np.ndarray]:
+def _trains_by_default(layer: keras.Layer) -> bool:
+    training = inspect.signature(layer.call).parameters.get("training")
+    return training is not None and training.default is True
+
+
+def _checked_call(
+    case: Case, example: Example, layer: keras.Layer, training: bool
+) -> list[np.ndarray]:
     inputs = example.tensors()
     before = flat_arrays(inputs)
     arrays = flat_arrays(example.call(layer, inputs, training=training))
-    if (position := first_not_finite(arrays)) is not None:
-        raise Failure(
-            f"Output {position} holds NaN or infinity {phase(training)}.", breaks=Needs.FINITE
-        )
-    found = difference(flat_arrays(inputs), before, 0, noun="input")
-    # Some of Keras 3.12's own layers, such as `RandomBrightness`, do this. No author can mend that.
-    if found and not (type(layer).call.__module__.startswith("keras.") or _augments(layer)):
-        raise Failure(
-            f"A call {phase(training)} overwrites its input: {found}.",
-            _IN_PLACE,
-            Needs.GRADIENTS | Needs.STEADY,
-        )
+    with going_on(case):
+        if (position := first_not_finite(arrays)) is not None:
+            seen = f"Output {position} holds NaN or infinity {phase(training)}."
+            if (weight := first_not_finite(flat_arrays(layer.weights))) is not None:
+                seen += f" So does the weight `{layer.weights[weight].path}`."
+            raise not_finite(before, Failure(seen, breaks=Needs.FINITE))
+    if found := difference(flat_arrays(inputs), before, 0, noun="input"):
+        with hearing_calls(_CopyingForAugmentation(), layer, Purpose.CHECK):
+            example.call(layer, inputs := example.tensors(), training=training)
+        if difference(flat_arrays(inputs), before, 0):
+            seen = f"A call {phase(training)} overwrites its input: {found}."
+            raise Failure(seen, _IN_PLACE, Needs.GRADIENTS | Needs.STEADY)
+        case.notes.append("one of Keras's own augmentation layers overwrites its input")
     return arrays
 
 
-def _check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray]) -> None:
-    weights = flat_arrays(layer.weights)
-    for _ in range(3):
-        if found := difference(example.run(layer), first, 1e-5):
-            raise _unsteady(example, layer, f"Two calls in inference on one input differ: {found}.")
-    moved = [
-        f"`{weight.path}`"
-        for weight, before in zip(layer.weights, weights, strict=False)
-        if difference(flat_arrays(weight), [before], 0)
-    ]
-    # A layer may keep statistics in inference. That is a fault only once it reaches the output.
-    for count in range(5, _DRIFT_CALLS + 1) if moved else ():
-        if found := difference(example.run(layer), first, 1e-3):
-            raise Failure(
-                f"Inference updates {', '.join(moved)}, and by call {count} {found}.",
-                _UNSTEADY,
-                Needs.STEADY,
+class _CopyingForAugmentation(CallListener):
+    """In Keras 3.12, `RandomBrightness` and its like write to their inputs on torch."""
+
+    def around(self, layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
+        if is_stock(layer) and _trains_by_default(layer):
+            args = keras.tree.map_structure(
+                lambda x: keras.ops.copy(x) if owner_of(x).is_tensor(x) else x, args
             )
+        return run(*args, **kwargs)
 
 
-def _unsteady(example: Example, layer: keras.Layer, seen: str) -> Failure:
-    """Look for what changes from one call to the next."""
-    if weights_made(example, layer, training=False):
-        return Failure(seen, MADE_IN_CALL, Needs.STEADY | Needs.WEIGHTS)
-    generators, values = frozen.python_generators(layer), flat_arrays(layer.variables)
-    with calls_to(_DRAWS) as draws:
-        example.run(layer)
-    has_drawn = draws or generators != frozen.python_generators(layer)
-    has_changed = has_drawn or difference(flat_arrays(layer.variables), values, 0)
-    return Failure(seen, _UNSTEADY if has_changed else None, Needs.STEADY)
-
-
-def _check_plain_call(example: Example, layer: keras.Layer, inferred: list[np.ndarray]) -> None:
-    if _augments(layer):
+def _check_plain_call(
+    case: Case, example: Example, layer: keras.Layer, inferred: list[np.ndarray]
+) -> None:
+    training = inspect.signature(layer.call).parameters.get("training")
+    if training is not None and training.default is inspect.Parameter.empty:
+        case.notes.append("`call` requires `training`, so it was always given one")
         return
+    augments = any(map(_trains_by_default, flatten_layers(layer)))
     for how, options in (("no `training`", {}), ("`training=None`", {"training": None})):
-        found = ""
-        with contextlib.suppress(Exception):  # A layer may require `training`.
+        weights = flat_arrays(layer.weights)
+        with (
+            step(f"in a call with {how}", breaks=Needs.NOTHING if options else None),
+            calls_to([keras.random.dropout, keras.layers.Dropout.call]) as calls,
+        ):
             arrays = flat_arrays(example.call(layer, example.tensors(), **options))
-            found = difference(arrays, inferred, 1e-5)
-        if found:
-            raise Failure(
-                f"A call with {how} differs from inference: {found}.", _NONE_TRAINS, Needs.NOTHING
-            )
-
-
-def _check_seeds(example: Example, layer: keras.Layer) -> None:
-    def fixed_draws(training: bool) -> set[tuple[str, int]]:
-        with calls_to(_DRAWS) as calls:
-            example.run(layer, training)
-        seeds = [(name, arguments.get("seed")) for name, arguments in calls]
-        return {(name, int(seed)) for name, seed in seeds if isinstance(seed, int | np.integer)}
-
-    draws = fixed_draws(True)
-    # A draw that inference makes too is a constant, such as a random projection.
-    if draws and (repeated := (draws & fixed_draws(True)) - fixed_draws(False)):
-        name, seed = min(repeated)
-        raise Failure(
-            f"Every training step draws the same numbers: `keras.random.{name}` has `seed={seed}`.",
-            _FIXED_SEED,
-            Needs.NOTHING,
-        )
+        if not (found := difference(arrays, inferred, 1e-5)):
+            continue
+        # Augmentation layers, Keras's own too, train by default, but neither drop nor learn.
+        drops = any(arguments.get("training", True) for _, arguments in calls)
+        if not augments or drops or difference(flat_arrays(layer.weights), weights, 0):
+            advice = _TRAINS_BY_DEFAULT if augments else _NONE_TRAINS
+            seen = f"A call with {how} differs from inference: {found}."
+            raise Failure(seen, advice, Needs.NOTHING)

@@ -1,4 +1,4 @@
-"""Whether the layer survives being written down: as a `.keras` file or an export."""
+"""Whether the layer survives being saved as a `.keras` file."""
 
 import functools
 import inspect
@@ -10,17 +10,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.export import export_model
-from kerasutils.export.formats import available_formats
 from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._causes import NOT_BUILT
-from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, is_stock, step
-from kerasutils.testing._checks.numbers import skip_unless_steady
-from kerasutils.testing._example import unwrapped
+from kerasutils.testing._checks.base import Advice, Failure, Needs, check, is_stock, step
+from kerasutils.testing._checks.steadiness import skip_unless_steady
+from kerasutils.testing._example import Example, unwrapped
 
 _OUTSIDE_WEIGHTS = Advice(
     "the weights came back, so the answer depends on state that lives outside them.",
@@ -39,18 +36,21 @@ def custom_objects(layer: keras.Layer) -> dict[str, Any]:
     return found
 
 
-def used_model(case: Case) -> tuple[keras.Model, keras.Layer]:
-    """Make a model whose weights and state have left their initial values."""
+def used_model(case: Case, family: list[Example]) -> tuple[keras.Model, keras.Layer]:
+    """Make a model for some examples, whose weights and state have left their initial values."""
     layer = case.new_layer()
     try:
-        model = case.example.model(layer)
-    except Exception:  # The "dynamic_sizes" check reports this. Go on with fixed sizes.
+        model = family[0].model(layer)
+    except Exception:  # The "dynamic_sizes" check reports this.
         layer = case.new_layer()
-        model = case.example.model(layer, dynamic=False)
-    for example in case.examples:
+        model = family[0].model(layer, dynamic=False)
+        case.notes.append(
+            "the model has the example's sizes, since the layer takes no unknown ones"
+        )
+    for example in family:
         example.run(layer, training=True)
     perturb(layer, np.random.default_rng(case.seed))
-    skip_unless_steady(case, layer)
+    skip_unless_steady(family[0], layer)
     return model, layer
 
 
@@ -60,20 +60,26 @@ def reload(case: Case, path: Path, layer: keras.Layer) -> keras.Model:
         return keras.saving.load_model(path, custom_objects(layer), safe_mode=False)
 
 
-def predictions(case: Case, model: keras.Model) -> list[np.ndarray]:
-    shapes = [x.shape for x in case.example.batch.arrays]
-    alike = [e for e in case.examples if [x.shape for x in e.batch.arrays] == shapes]
-    return flat_arrays([model(unwrapped(e.tensors()), training=False) for e in alike])
+def predictions(family: list[Example], model: keras.Model) -> list[np.ndarray]:
+    def fits(example: Example) -> bool:
+        shapes = zip(model.inputs, example.batch.arrays, strict=True)
+        return all(n in (None, m) for x, y in shapes for n, m in zip(x.shape, y.shape, strict=True))
+
+    # A model of fixed sizes refuses the other examples, which its layer may well take.
+    layer = model.layers[-1]
+    return flat_arrays(
+        [model(unwrapped(e.tensors()), training=False) if fits(e) else e.run(layer) for e in family]
+    )
 
 
 @check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.INFERENCE | Needs.CONFIG)
 def saving(case: Case) -> None:
-    model, layer = used_model(case)
-    _check_reload(case, model, layer, functools.partial(predictions, case))
+    for family in case.families():
+        model, layer = used_model(case, family)
+        _check_reload(case, model, layer, functools.partial(predictions, family))
     # A model is also saved by itself, and then no functional model builds it on loading.
     if isinstance(layer, keras.Model) and not is_stock(layer):
-        alone = case.built_layer()
-        perturb(alone, np.random.default_rng(case.seed))
+        alone = case.used_layer()
         _check_reload(case, alone, alone, case.example.run)
 
 
@@ -91,49 +97,3 @@ def _check_reload(
         if not difference(flat_arrays(loaded.weights), flat_arrays(model.weights), 0):
             advice = _OUTSIDE_WEIGHTS
         raise Failure(f"The reloaded model answers differently: {found}.", advice)
-
-
-@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.INFERENCE | Needs.COMPILING)
-def export(case: Case) -> None:
-    model, _ = used_model(case)
-    inputs = case.example.batch.inputs
-    axes = unwrapped(
-        [({0: None} if x.example.ndim else {}) | _open_axes(case, i) for i, x in enumerate(inputs)]
-    )
-    batch = case.example.batch
-    others = [unwrapped(e.batch.arrays) for e in case.examples[1:] if _fits(batch, e.batch)]
-    untried: list[str] = []
-    for format in (format.name for format in available_formats() if format.is_checked):
-        with tempfile.TemporaryDirectory() as folder, step(f"when it was exported as {format!r}"):
-            try:
-                untried += export_model(
-                    model,
-                    Path(folder, "model"),
-                    unwrapped(batch.arrays),
-                    format=format,
-                    dynamic_axes=axes,
-                    more_examples=others,
-                ).warnings
-            except ImportError as error:
-                untried.append(f"{format!r} was not tried: {error}")
-    if untried:
-        raise Skip(" ".join(dict.fromkeys(untried)))
-
-
-def _fits(batch: Batch, other: Batch) -> bool:
-    """Whether an artifact made from `batch` takes `other` too."""
-    try:
-        batch.read_another(other.data, "more_examples")
-    except ValueError:
-        return False
-    return True
-
-
-def _open_axes(case: Case, position: int) -> dict[int, str]:
-    """Name the dynamic axes that the caller named; the model's inputs declare the others."""
-    return {
-        axis: f"{group.name}{number}"
-        for number, group in enumerate(case.example.batch.axes)
-        for i, axis in group.members
-        if i == position and group.name
-    }

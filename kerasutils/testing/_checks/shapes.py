@@ -9,6 +9,7 @@ from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.testing._case import Case
 from kerasutils.testing._causes import MADE_IN_CALL
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, step
+from kerasutils.testing._checks.early_settings import DEFAULTS, check_early_settings
 from kerasutils.testing._example import Example
 from kerasutils.testing._watch import BLIND, calls_to, is_blind
 
@@ -67,6 +68,7 @@ def build(case: Case) -> None:
             f"the layer `{inner.name}` ({id(inner):x})" for inner in flatten_layers(layer)
         }
 
+    check_early_settings(case, [name for name in DEFAULTS if name != "supports_masking"])
     layer = case.new_layer()
     try:
         case.example.call(layer, case.example.symbolic(dynamic=False))

@@ -7,11 +7,12 @@ import keras
 import numpy as np
 
 from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.comparing import difference
+from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.backends import backend
-from kerasutils.testing._case import Case
+from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, step
 from kerasutils.testing._checks.shapes import compare_specs
+from kerasutils.testing._checks.size_tests import check_size_tests
 from kerasutils.testing._example import Example
 
 _UNKNOWN = Advice(
@@ -27,19 +28,21 @@ _BAKED_IN = Advice(
 _MISFIT_SIGN = r"[Ss]hape|broadcast|size of tensor"
 
 
-@check(Needs.CALL | Needs.SHAPES | Needs.WEIGHTS)
+@check(Needs.CALL | Needs.SHAPES | Needs.WEIGHTS, may_break=Needs.OPEN_SIZES)
 def dynamic_sizes(case: Case) -> None:
     if not case.example.batch.axes:
         raise Skip("no axis is dynamic")
     for example in case.examples:
+        check_size_tests(case, example)
         layer = case.new_layer()
         with step("in a functional model with unknown sizes", _UNKNOWN, _UNKNOWN_SIGN):
             inferred = example.flat_call(layer, example.symbolic())
-        batch = example.batch.tied(functools.partial(works, example, layer))
+        perturb(layer, np.random.default_rng(case.seed))
+        batch = example.batch
         for axis in batch.axes:
             check_axis = _check_batch_size if axis.name == "batch" else _check_length
             check_axis(case, example, layer, inferred, batch, axis)
-        _check_trace(example, layer, batch)
+        _check_trace(case, example, layer)
 
 
 def works(example: Example, layer: keras.Layer, batch: Batch) -> bool:
@@ -60,6 +63,8 @@ def _check_batch_size(
 ) -> None:
     size = batch.size(axis)
     others = [2 * size + 1] + [1] * (size > 1 and batch.can_shrink(axis))
+    if size > 1 and not batch.can_shrink(axis):
+        case.notes.append(f"{batch.describe(axis)} was not cut, since other inputs may index it")
     shapes = {size: [y.shape for y in example.run(layer)]}
     built_on_example = case.built_layer()
     for other in others:
@@ -88,18 +93,19 @@ def _check_batch_size(
 def _check_length(
     case: Case, example: Example, layer: keras.Layer, inferred: list, batch: Batch, axis: Axis
 ) -> None:
-    probe, outputs = _other_length(example, layer, batch, axis)
+    probe, outputs = _other_length(case, example, layer, axis)
     where = f"when {batch.describe(axis)} has size {probe.size(axis)}"
     compare_specs(layer, inferred, outputs, where)
     # An unknown size fits any output, so a wrong rule shows only when the size is known.
     with step(f"in shape inference, {where}"):
         declared = example.flat_call(layer, example.symbolic(dynamic=False, batch=probe))
     compare_specs(layer, declared, outputs, where)
-    try:
+    with step(f"{where}, having been built for that size"):
         built_on_probe = case.built_layer(example, probe)
-        built_on_probe.set_weights(layer.get_weights())
-    except Exception:  # A layer may size its weights by the length, when that is known.
+    if [w.shape for w in built_on_probe.weights] != [w.shape for w in layer.weights]:
+        case.notes.append(f"the layer sizes its weights by {batch.describe(axis)}, if it is known")
         return
+    built_on_probe.set_weights(layer.get_weights())
     again = example.run(built_on_probe, batch=probe)
     if found := _steady_difference(case, example, layer, probe, outputs, again):
         raise Failure(
@@ -107,27 +113,36 @@ def _check_length(
         )
 
 
-def _other_length(
-    example: Example, layer: keras.Layer, batch: Batch, axis: Axis
-) -> tuple[Batch, list[np.ndarray]]:
-    """Find another length that the layer takes. It may rightly have a limit or need a divisor."""
+def other_lengths(batch: Batch, axis: Axis) -> list[int]:
+    """Give the lengths to try, in order. A layer may rightly have a limit or need a divisor."""
     size = batch.size(axis)
-    on_example = example.run(layer)
-    probe = batch.resized(axis, 2 * size + 1)
-    try:
-        where = f"when {batch.describe(axis)} has size {probe.size(axis)}"
-        return probe, _probe(example, layer, probe, where)
-    except Failure as failure:
-        # A length of 1 is never tried, since it would broadcast against a baked-in length.
-        shorter = [size - d for d in range(1, size - 1) if size % d == 0 and batch.can_shrink(axis)]
-        for other in dict.fromkeys([2 * size, size + 1, *shorter]):
-            probe = batch.resized(axis, other)
-            with contextlib.suppress(Failure):
-                outputs = _probe(example, layer, probe, where)
-                if not _is_folded(on_example, outputs, axis.members[0][1], size):
-                    return probe, outputs
-        failure.seen += " No other length that was tried works either."
-        raise
+    # A length of 1 is never tried, since it would broadcast against a baked-in length.
+    shorter = [size - d for d in range(1, size - 1) if size % d == 0 and batch.can_shrink(axis)]
+    return list(dict.fromkeys([2 * size + 1, 2 * size, size + 1, *shorter]))
+
+
+def _other_length(
+    case: Case, example: Example, layer: keras.Layer, axis: Axis
+) -> tuple[Batch, list[np.ndarray]]:
+    """Find another length that the layer takes."""
+    batch, on_example = example.batch, example.run(layer)
+    name, refused = batch.describe(axis), {}
+    for other in other_lengths(batch, axis):
+        probe = batch.resized(axis, other)
+        try:
+            outputs = _probe(example, layer, probe, f"when {name} has size {other}")
+        except Failure as failure:
+            refused[other] = failure
+            continue
+        if not refused:
+            return probe, outputs
+        if not _is_folded(on_example, outputs, axis.members[0][1], batch.size(axis)):
+            sizes = ", ".join(map(str, refused))
+            case.notes.append(f"on {name}, the layer refuses size {sizes} and takes {other}")
+            return probe, outputs
+    first = next(iter(refused.values()))
+    first.seen += " No other length that was tried works either."
+    raise first
 
 
 def _is_folded(before: list[np.ndarray], after: list[np.ndarray], axis: int, size: int) -> bool:
@@ -143,20 +158,33 @@ def _steady_difference(
 ) -> str:
     """Say how `others` differ from the layer's `outputs`, unless it cannot repeat them itself."""
     found = difference(others, outputs, case.tolerance(layer))
-    return found if found and not difference(example.run(layer, batch=probe), outputs, 1e-5) else ""
+    if found and difference(example.run(layer, batch=probe), outputs, 1e-5):
+        case.gaps.append('inference changes from call to call; see "outputs"')
+        return ""
+    return found
 
 
-def _check_trace(example: Example, layer: keras.Layer, batch: Batch) -> None:
+def _check_trace(case: Case, example: Example, layer: keras.Layer) -> None:
     """`compute_output_shape` spares `call` from unknown sizes only until it is compiled."""
 
-    def trace(inputs: list) -> None:
-        for training in (False, True):
+    def traced(inputs: list) -> list[np.ndarray]:
+        for training in (True, False):
             call = functools.partial(example.flat_call, layer, training=training)
-            backend.harness.with_open_sizes(call, inputs)(example.tensors())
+            outputs = backend.harness.with_open_sizes(call, inputs)(example.tensors())
+        return flat_arrays(outputs)
 
     try:
-        trace([x._replace(symbols={}) for x in batch.inputs])
-    except Exception:  # It fails with fixed sizes too, which the "compiled" check reports.
-        return
-    with step("when traced with unknown sizes", _UNKNOWN, _UNKNOWN_SIGN):
-        trace(batch.inputs)
+        with step("when traced with unknown sizes", _UNKNOWN, _UNKNOWN_SIGN):
+            actual = traced(example.batch.inputs)
+        expected = example.run(layer)
+        tolerance = case.tolerance(layer, at_least=1e-3)
+        if found := difference(actual, expected, tolerance):
+            raise Failure(f"Traced with unknown sizes, the layer differs: {found}.", _UNKNOWN)
+    except Failure as failure:
+        with contextlib.suppress(Exception):
+            fixed = traced([x._replace(symbols={}) for x in example.batch.inputs])
+            is_by_size = not difference(fixed, example.run(layer), case.tolerance(layer, 1e-3))
+            failure.breaks = Needs.OPEN_SIZES if is_by_size else None
+        if failure.breaks is None:
+            raise Skip('a trace goes wrong with known sizes too; see "compiled"') from None
+        raise

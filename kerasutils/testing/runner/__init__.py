@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from kerasutils._probing.errors import plain
 from kerasutils.backends import FRAMEWORKS
 from kerasutils.testing._checks import CHECKS, ON_REQUEST
-from kerasutils.testing._report import COLORS, Result, plain
+from kerasutils.testing._report import COLORS, Result
 from kerasutils.testing.runner._worker import CROSS_BACKEND, SAVE, Worker
 
 __all__ = [

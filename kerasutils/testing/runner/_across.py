@@ -24,7 +24,7 @@ def cross_backend_checks(folder: Path) -> dict[str, Check]:
 
     @check(_NEEDS)
     def save(case: Case) -> None:
-        model, _ = used_model(case)
+        model, _ = used_model(case, family := case.families()[0])
         folder.mkdir(exist_ok=True)
         model.save(folder / f"{backend}.keras")
         inner: dict[str, Any] = {
@@ -32,13 +32,15 @@ def cross_backend_checks(folder: Path) -> dict[str, Check]:
             for i, call in enumerate(_calls(case, model))
             for j, y in enumerate(_portable(call.outputs))
         }
-        np.savez(folder / f"{backend}.npz", *_portable(predictions(case, model)), **inner)
+        np.savez(folder / f"{backend}.npz", *_portable(predictions(family, model)), **inner)
 
     @check(_NEEDS)
     def cross_backend(case: Case) -> None:
         others = [path for path in sorted(folder.glob("*.npz")) if path.stem != backend]
         if not others:
             raise Skip("no other backend saved a model")
+        if len(case.families()) > 1:
+            case.notes.append("only the examples that are laid out like the first were compared")
         layer = case.built_layer()
         tolerance = case.tolerance(layer, at_least=1e-3)
         difference = functools.partial(
@@ -47,7 +49,7 @@ def cross_backend_checks(folder: Path) -> dict[str, Check]:
         for path in others:
             with step(f"when the model saved on {path.stem} was loaded"):
                 model = reload(case, path.with_suffix(".keras"), layer)
-                actual = _portable(predictions(case, model))
+                actual = _portable(predictions(case.families()[0], model))
             with np.load(path) as file:
                 saved = dict(file)
             if found := difference(actual, _starting(saved, "arr_")):
@@ -63,7 +65,7 @@ def cross_backend_checks(folder: Path) -> dict[str, Check]:
 
 
 def _calls(case: Case, model: keras.Model) -> list[Call]:
-    return calls_in(model, lambda: model(unwrapped(case.example.tensors()), training=False))
+    return calls_in(model, lambda: model(unwrapped(case.example.tensors()), training=False)).calls
 
 
 def _starting(arrays: dict[str, np.ndarray], start: str) -> list[np.ndarray]:

@@ -11,8 +11,8 @@ import threading
 from pathlib import Path
 from typing import IO, Any
 
-from kerasutils.testing._errors import reason_of
-from kerasutils.testing._plan import Examination, Unmade
+from kerasutils._probing.errors import reason_of
+from kerasutils.testing._examination import Examination, Unmade
 from kerasutils.testing.runner._across import cross_backend_checks
 from kerasutils.testing.runner._targets import read_target
 from kerasutils.testing.runner._worker import CROSS_BACKEND

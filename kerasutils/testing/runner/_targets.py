@@ -17,8 +17,8 @@ import keras
 import numpy as np
 
 from kerasutils.testing._dissect import examinations_in
+from kerasutils.testing._examination import Examination, Unmade, examination_of, examinations_of
 from kerasutils.testing._example import unwrapped
-from kerasutils.testing._plan import Examination, Unmade, examination_of, examinations_of
 
 
 def read_target(job: dict[str, Any]) -> tuple[list[Examination], list[str]]:

@@ -1,0 +1,139 @@
+"""Whether a finite gradient reaches every trainable weight."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils._probing.comparing import flat_arrays
+from kerasutils._trace.effect import Region
+from kerasutils.backends import backend
+from kerasutils.backends.trace import current_trace
+from kerasutils.backends.types import Tensor
+from kerasutils.testing._case import Case, is_float, perturb
+from kerasutils.testing._checks.base import (
+    Advice,
+    Failure,
+    Needs,
+    Skip,
+    check,
+    first_not_finite,
+    not_finite,
+    step,
+)
+from kerasutils.testing._example import Example, sketch
+
+_RETRIES = 6
+_UNUSED = Advice(
+    "the weight is unused, or reaches the output only through `stop_gradient`, rounding, a "
+    "comparison or NumPy.",
+    "use it in differentiable ops or make it `trainable=False`. If only some inputs reach it, pass "
+    "one of them in `more_examples`.",
+)
+_STEEP = Advice(
+    "the outputs are finite, so an op is infinitely steep here, as a root or a norm is at zero. "
+    "That counts even on the side of a `where` that is not chosen.",
+    "keep the op's input away from that point, as in `ops.sqrt(x + epsilon)`.",
+)
+
+
+def skip_without_gradients() -> None:
+    if not backend.harness.has_gradients:
+        raise Skip(f"the {keras.backend.backend()} backend has no gradients")
+
+
+@check(Needs.CALL | Needs.FINITE | Needs.LOSSES, tests=Needs.GRADIENTS)
+def gradients(case: Case) -> None:
+    skip_without_gradients()
+    layer, rng = case.built_layer(), np.random.default_rng(case.seed)
+    for example in case.examples:  # Makes any late weights, which the "build" check reports.
+        example.run(layer, training=True)
+    weights = list(filter(is_float, layer.trainable_weights))
+    if not weights and not any(map(is_float, case.example.batch.arrays)):
+        raise Skip("there is no trainable weight and no float input")
+
+    idle = {id(weight): weight for weight in weights}
+
+    def differentiate(example: Example, inputs: list[Tensor]) -> list[np.ndarray]:
+        found = gradients_of(example, layer, weights, inputs, rng)
+        found = [np.zeros(()) if each is None else flat_arrays(each)[0] for each in found]
+        for weight, gradient in zip(weights, found, strict=False):
+            if gradient.any():
+                idle.pop(id(weight), None)
+        return found
+
+    for example in case.examples:
+        with step("when it was differentiated"):
+            position = first_not_finite(differentiate(example, example.tensors()))
+        if position is not None:
+            of = f"`{weights[position].path}`" if position < len(weights) else "an input"
+            failure = Failure(f"The gradient of {of} holds NaN or infinity.", _STEEP)
+            raise not_finite(example.batch.arrays, failure)
+    # One gradient may be zero by chance: behind a zero weight, a dead unit or a random skip.
+    for retry in range(_RETRIES):
+        for example in case.examples if idle else ():
+            perturb(layer, rng)
+            # The changed inputs or weights may be invalid. A weight then stays without a gradient.
+            with contextlib.suppress(Exception):
+                example.run(layer, training=True)
+                inputs = [-x if retry % 2 and is_float(x) else x for x in example.tensors()]
+                differentiate(example, inputs)
+    if idle and not any(is_float(y) for y in case.example.run(layer, training=True)):
+        raise Skip("no output is a float, so no loss on the outputs could train the weights")
+    if idle:
+        _report_idle(case, layer, idle)
+
+
+def gradients_of(
+    example: Example, layer: keras.Layer, weights: list, inputs: list, rng: np.random.Generator
+) -> list[Tensor | None]:
+    """Differentiate a loss on the outputs by `weights`, and then by each float input."""
+
+    def loss(floats: list[Tensor]) -> Tensor:
+        remaining = iter(floats)
+        arguments = [next(remaining) if is_float(x) else x for x in inputs]
+        outputs = filter(is_float, example.flat_call(layer, arguments, training=True))
+        # Weighted at random, since the plain sum of a softmax or a norm has no gradient.
+        terms = [
+            ops.multiply(ops.cast(y, "float32"), rng.standard_normal(tuple(y.shape), "float32"))
+            for y in outputs
+        ]
+        terms += [ops.cast(term, "float32") for term in layer.losses]
+        return sum(map(ops.sum, terms), ops.zeros((), "float32"))
+
+    return backend.harness.gradients(loss, weights, list(filter(is_float, inputs)))
+
+
+def _report_idle(case: Case, layer: keras.Layer, idle: dict[int, keras.Variable]) -> None:
+    trainable = {id(weight) for weight in layer.trainable_weights}
+    branches = [reads & trainable for reads in _reads_by_branch(case.example, layer)]
+    unreached = set().union(*(reads for reads in branches if reads <= set(idle)))
+
+    def names(keys: Any) -> str:
+        return ", ".join(f"`{weight.path}`" for key, weight in idle.items() if key in keys)
+
+    if unused := set(idle) - unreached:
+        raise Failure(f"No gradient reaches {names(unused)}.", _UNUSED, Needs.NOTHING)
+    raise Skip(
+        f"no example took the branch that holds {names(unreached)}; pass one in `more_examples`"
+    )
+
+
+def _reads_by_branch(example: Example, layer: keras.Layer) -> list[set[int]]:
+    """Find the variables that each run-time branch reads. Shape inference traces them all."""
+    regions: dict[Region, None] = {}
+
+    class Watcher(keras.StatelessScope):
+        def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+            if (region := current_trace().region) is not None and region.may_not_run:
+                regions[region] = None
+            return super().get_current_value(variable)
+
+    def call(inputs: list[Tensor]) -> None:
+        with Watcher():
+            example.call(layer, inputs, training=True)
+
+    sketch(call, example.symbolic(dynamic=False))  # If this fails, no weight has an excuse.
+    return [set(region.read) for region in regions]

@@ -1,0 +1,188 @@
+"""Running the checks of one layer, so that one fault gives one failure."""
+
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasutils._core.arguments import summarize
+from kerasutils._probing.errors import chain_of, place_of, reason_of
+from kerasutils.backends import backend
+from kerasutils.testing._case import Case
+from kerasutils.testing._causes import Advice, cause_of
+from kerasutils.testing._checks import CHECKS
+from kerasutils.testing._checks.base import Check, Failure, Needs, Skip
+from kerasutils.testing._checks.outputs import skip_if_given_nan
+from kerasutils.testing._isolation import isolated
+from kerasutils.testing._plan import Plan, check_names, plan_checks
+from kerasutils.testing._report import Report, Result
+
+
+class Fault(NamedTuple):
+    seen: str
+    advice: Advice | None
+    error: BaseException | None
+    breaks: Needs
+
+    @property
+    def signature(self) -> Any:
+        """What two faults share if they are one: a line and a kind of error, or else None."""
+        if self.error is None:
+            return None
+        first, kind = chain_of(self.error)[-1], reason_of(self.error).partition(":")[0]
+        stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(first.__traceback__)]
+        return place_of(self.error) or stack[-1:], kind
+
+    def __str__(self) -> str:
+        lines = [self.seen]
+        if self.error is not None:
+            lines += [reason_of(self.error), *(f"At {p}" for p in [place_of(self.error)] if p)]
+        if self.advice is not None:
+            lines += [f"Likely cause: {self.advice.cause}", f"Fix: {self.advice.fix}"]
+        return "\n".join(lines)
+
+
+class Examination:
+    """The checks of one layer. Each runs at most once, when its result is first needed."""
+
+    def __init__(self, case: Case, plan: Plan, name: str | None = None) -> None:
+        self.case, self.plan, self.name = case, plan, name or case.name
+        self.checks: Mapping[str, Check] = CHECKS
+        self.inner: Sequence[Examination] = ()  # In a model, those of the layers inside this one.
+        self._outcomes: dict[str, Fault | str | None] = {}  # A string is the reason for a skip.
+        self._notes: dict[Check, str] = {}
+
+    def report(self) -> Report:
+        return Report(self.name, keras.backend.backend(), tuple(map(self.result, self.plan.names)))
+
+    def result(self, name: str) -> Result:
+        outcome, expected = self.outcome(name), self.plan.expected_failures.get(name)
+        if isinstance(outcome, str):
+            return Result(name, "skipped", outcome, layer=self.name)
+        if outcome is not None:
+            status: Any = "failed" if expected is None else "xfailed"
+            return Result(name, status, expected or str(outcome), outcome.error, self.name)
+        if expected is None:
+            return Result(name, "passed", self._notes.get(self.checks[name], ""), layer=self.name)
+        message = f"It passed, but was expected to fail ({expected}). Remove the entry."
+        return Result(name, "failed", message, layer=self.name)
+
+    def outcome(self, name: str) -> Fault | str | None:
+        if name not in self._outcomes:
+            self._outcomes[name] = self._find_outcome(name)
+        return self._outcomes[name]
+
+    def note_crash(self, name: str) -> None:
+        """Note a check that ended the process, so that it is not run again."""
+        self._outcomes[name] = "it ended the process"
+
+    def _faults(self, names: Iterable[str]) -> list[tuple[str, Fault]]:
+        outcomes = ((name, self.outcome(name)) for name in names if name in self.plan.names)
+        return [(name, fault) for name, fault in outcomes if isinstance(fault, Fault)]
+
+    def _find_outcome(self, name: str) -> Fault | str | None:
+        if name in self.plan.skipped:
+            return "it is named in `skip`"
+        check, order = self.checks[name], list(self.checks)
+        earlier = order[: order.index(name)]
+        # The check of the outputs can break any need.
+        wanted = check.needs | Needs.CALL
+        leans_on = [
+            n for n in earlier if (self.checks[n].tests | self.checks[n].may_break) & wanted
+        ]
+        for other, fault in self._faults(leans_on):
+            if fault.breaks & check.needs:
+                return f'it needs "{other}" to pass first'
+        if not isinstance(outcome := self._run(check), Fault):
+            return outcome
+        for other, fault in self._faults(earlier):
+            if outcome.signature is not None and outcome.signature == fault.signature:
+                return f'it meets the same error as "{other}"'
+        return self._laid_inside(name, check, outcome) or outcome
+
+    def _laid_inside(self, name: str, check: Check, own: Fault) -> str | None:
+        for inner in self.inner:
+            for other, fault in inner._faults(inner.checks):
+                is_same = own.signature is not None and own.signature == fault.signature
+                is_apart = own.error is not None and place_of(own.error) is not None and not is_same
+                if (
+                    is_same
+                    or fault.breaks & (check.needs | check.tests)
+                    or (other == name and not is_apart)
+                ):
+                    return f'the layer `{inner.name}` inside it fails "{other}"'
+        return None
+
+    def _run(self, check: Check) -> Fault | str | None:
+        with backend.harness.hurrying() as haste:
+            outcome = self._attempt(check)
+        # Only a plain run can tell a fault of this check from one that compiling brought on.
+        is_doubtful = haste.has_failed or (haste.was_used and isinstance(outcome, Fault))
+        return self._attempt(check) if is_doubtful else outcome
+
+    def _attempt(self, check: Check) -> Fault | str | None:
+        case = self.case
+        case.gaps, case.notes = [], []
+        try:
+            with isolated(case.seed):
+                if check.needs & (Needs.FINITE | Needs.STEADY):
+                    skip_if_given_nan(case)
+                check.run(case)
+        except Skip as skip:
+            return _listed([*case.gaps, str(skip)])
+        except Failure as failure:
+            seen, advice, error = failure.seen, failure.advice, failure.__cause__
+            breaks = check.tests if failure.breaks is None else failure.breaks
+        except Exception as crash:
+            seen, advice, error, breaks = "The layer raised an error.", None, crash, check.tests
+        else:
+            self._notes[check] = _listed(case.notes)
+            return _listed(case.gaps) or None
+        return Fault(seen, (error and cause_of(error)) or advice, error, breaks)
+
+
+def _listed(remarks: list[str]) -> str:
+    return "; ".join(dict.fromkeys(remarks))
+
+
+def examination_of(make_layer: Any, example: Any, **options: Any) -> Examination:
+    """`options` are the keyword arguments of `check_layer`."""
+    keys = [key for key in ("checks", "also", "expected_failures", "skip") if key in options]
+    plan = plan_checks(**{key: options.pop(key) for key in keys})
+    return Examination(Case(make_layer, example, **options), plan)
+
+
+class Unmade(Examination):
+    """Stands for a layer that could not be made. One check fails, and says why."""
+
+    def __init__(self, name: str, check: str, seen: str, error: BaseException | None) -> None:
+        self.name, self.plan, self.checks, self.inner = name, Plan([check], set(), {}), CHECKS, ()
+        self._outcomes, self._seen, self._error = {}, seen, error
+
+    def _run(self, check: Check) -> Fault | str:
+        if self._error is None:
+            return self._seen
+        return Fault(self._seen, cause_of(self._error), self._error, Needs.CONFIG)
+
+
+def examinations_of(cases: Iterable[Sequence[Any]], **options: Any) -> list[Examination]:
+    """Read a list of cases. A case that cannot be made fails by itself."""
+    found = []
+    for position, entry in enumerate(cases):
+        if not isinstance(entry, tuple | list) or len(entry) not in (2, 3):
+            raise TypeError(
+                "Each case must be `(make_layer, example)` or `(make_layer, example, options)`. "
+                f"Received: {summarize(entry)}."
+            )
+        own: dict[str, Any] = dict(*entry[2:])
+        own |= {
+            key: [*check_names(own.get(key, ())), *options.get(key, ())] for key in ("also", "skip")
+        }
+        own |= {"checks": options["checks"]} if options.get("checks") else {}
+        try:
+            found.append(examination_of(entry[0], entry[1], **own))
+        except Exception as error:
+            name = entry[0].__name__ if isinstance(entry[0], type) else f"case{position}"
+            found.append(Unmade(name, "outputs", "The layer could not be made.", error))
+    return found
