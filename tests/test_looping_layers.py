@@ -91,12 +91,13 @@ class GreedyDecoder(keras.Layer):
 @pytest.mark.parametrize(
     ("make", "example", "axes"),
     [
-        (AdaptiveComputation, randn(8, 4), None),
-        (ScannedGRU, randn(2, 5, 3), [1]),
+        pytest.param(AdaptiveComputation, randn(8, 4), None, marks=pytest.mark.slow),
+        pytest.param(ScannedGRU, randn(2, 5, 3), [1], marks=pytest.mark.slow),
         (GreedyDecoder, randn(2, 4), None),
     ],
     ids=["adaptive computation", "GRU", "decoder"],
 )
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_it_trains_saves_and_exports(make, example, axes):
     report = check_layer(make, example, dynamic_axes=axes, also=["export"])
     skipped = {"masks", *["compiled"] * (BACKEND == "torch")}
@@ -105,6 +106,7 @@ def test_it_trains_saves_and_exports(make, example, axes):
     assert {result.name for result in report if result.status != "passed"} == skipped
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_the_scanned_gru_trains_to_the_weights_of_kerass(jit):
     x, models = randn(6, 5, 3), []
     for layer in (L.GRU(4, return_sequences=True, use_cudnn=False), ScannedGRU()):

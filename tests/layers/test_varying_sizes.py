@@ -51,15 +51,19 @@ WRAPPERS = {
     "Repeat": lambda make, x: layers.Repeat(make(), 3, tolerance=0.5)(x),
     "Windowed": lambda make, x: layers.Windowed(make(), 4)(x),
 }
-USUAL = [("Cond", "attention"), ("Cond on data", "dense"), ("StochasticDepth", "nested")]
-USUAL += [("WarmupGate", "convolution"), ("StochasticDepth", "norms"), ("Repeat", "dense")]
+QUICK = {
+    ("WarmupGate", "convolution"): (),
+    ("Repeat", "dense"): (),
+    ("Cond on data", "dense"): pytest.mark.slow_on("tensorflow", "jax"),
+    ("StochasticDepth", "nested"): pytest.mark.slow_on("tensorflow", "jax"),
+}
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
 @pytest.mark.parametrize(
     ("wrapper", "block"),
     [
-        pytest.param(wrapper, block, marks=() if (wrapper, block) in USUAL else pytest.mark.slow)
+        pytest.param(wrapper, block, marks=QUICK.get((wrapper, block), pytest.mark.slow))
         for wrapper in WRAPPERS
         for block in BLOCKS
     ],
@@ -146,7 +150,14 @@ def guarded_inside_another_branch(x):
 
 
 @pytest.mark.parametrize(
-    "guarded", [guarded_by_a_layer, guarded_by_cases, guarded_inside_another_branch]
+    "guarded",
+    [
+        guarded_by_a_layer,
+        *(
+            pytest.param(each, marks=pytest.mark.slow_on("tensorflow", "jax"))
+            for each in (guarded_by_cases, guarded_inside_another_branch)
+        ),
+    ],
 )
 def test_a_size_guard_protects_its_branch(guarded):
     assert_trains_as_eagerly(guarded, sizes=[(2, 9), (3, 8), (2, 5), (1, 3)])

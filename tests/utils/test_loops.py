@@ -333,6 +333,7 @@ def test_a_wrong_call_is_refused(call, error, message):
 
 
 @traced_only
+@pytest.mark.slow_on("jax")
 def test_nested_loops_and_branches_train_under_xla_as_they_do_eagerly():
     def apply(x):
         cell, norm = keras.layers.Dense(3, "tanh"), keras.layers.BatchNormalization(momentum=0.5)

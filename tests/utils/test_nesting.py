@@ -28,7 +28,9 @@ PLAIN = {
     "route": lambda f, x: np.where(x > 1, x / 2, f(x)),
 }
 PAIRS = [
-    pytest.param(a, b, marks=() if "route" in (a, b) else pytest.mark.slow_on("jax", "tensorflow"))
+    pytest.param(
+        a, b, marks=() if {a, b} == {"route", "while"} else pytest.mark.slow_on("jax", "tensorflow")
+    )
     for a, b in itertools.product(OURS, OURS)
 ]
 
