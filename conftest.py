@@ -38,18 +38,32 @@ _EXAMPLES_THAT_NEED = {"for_tf_data": "tensorflow", "autograph": "malt"}
 
 
 def pytest_configure(config):
-    if config.option.markexpr == "not slow":
-        _compile_quickly()
+    flags = os.environ.get("XLA_FLAGS", "")
+    if config.option.markexpr == "not slow" and not flags:
+        # The quick set compiles thousands of tiny programs, and tuning them doubles its time.
+        os.environ["XLA_FLAGS"] = flags = "--xla_backend_optimization_level=0"
+        if keras.backend.backend() == "jax" and version("jaxlib").startswith("0.10."):
+            # Its plainer code generator compiles a third faster. Later builds of XLA, TensorFlow's
+            # among them, abort on this flag, so it is set only while JAX starts.
+            flags += " --xla_cpu_use_fusion_emitters=false"
+    with patch.dict(os.environ, XLA_FLAGS=flags):
+        _start_with_four_cpu_devices()
 
 
-def _compile_quickly():
-    """The quick set compiles thousands of tiny programs, and tuning them doubles its time."""
-    flags = os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-    if keras.backend.backend() == "jax" and version("jaxlib").startswith("0.10."):
-        # Its plainer code generator compiles a third faster. Later builds of XLA, TensorFlow's
-        # among them, abort on this flag, so it is set only while JAX starts.
-        with patch.dict(os.environ, XLA_FLAGS=f"{flags} --xla_cpu_use_fusion_emitters=false"):
-            keras.ops.add(1, 1)
+def _start_with_four_cpu_devices():
+    """Tests of several devices then need no process of their own. All others use the first."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 4)
+        jax.devices()
+    elif keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 4
+        )
 
 
 @pytest.hookimpl(tryfirst=True)

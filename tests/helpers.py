@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 BACKEND = keras.backend.backend()
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 ROOT = Path(__file__).parent.parent
 
 if BACKEND == "tensorflow":
@@ -190,9 +191,24 @@ MODES = {name: _runner(wrap) for name, wrap in _WRAPS.items()}
 MODES["functional"] = _runner(_best, functional=True)
 
 
+def staged(function):
+    """Give a function of tensors as its backend compiles it with XLA. On torch it stays eager."""
+    if BACKEND == "tensorflow":
+        return _tf_function(jit_compile=True)(function)
+    return jax.jit(function) if BACKEND == "jax" else function
+
+
+def fails_loudly(run, message):
+    """Whether `run` raises `message`, or gives only NaN, as a runtime that cannot raise does."""
+    try:
+        return bool(np.isnan(to_numpy(run())).all())
+    except Exception as error:
+        return message in str(error)
+
+
 def gradients(function, *arrays, compiled=False):
     """The gradient of `sum(function(*arrays))` for each array, with zeros in place of None."""
-    tensors = [ops.convert_to_tensor(x) for x in arrays]
+    tensors = [x if ops.is_tensor(x) else ops.convert_to_tensor(x) for x in arrays]
     if BACKEND == "jax":
         grad = jax.grad(lambda xs: ops.sum(function(*xs)))
         grads = (jax.jit(grad) if compiled else grad)(tensors)
