@@ -102,6 +102,39 @@ def test_draws_are_fresh_while_fit_runs_a_model_that_shares_the_layer():
     assert len(set(seen)) == len(seen) >= 20
 
 
+IDS = 2**40 + np.arange(5)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [keras.layers.Identity, lambda: Fn(lambda e: (e[0] * np.float32(1), e[1] + e[1] - e[1]))],
+    ids=["passed on", "computed with"],
+)
+def test_64_bit_ids_come_back_whole(layer):
+    assert_close(joined(batches((X, IDS)).map(ku.for_tf_data(layer()))), (X, IDS))
+
+
+@pytest.mark.backends("jax", reason="only there is a setting changed for them")
+def test_64_bit_labels_change_no_other_dtype_and_no_draw():
+    def call(element):
+        return layer(element[0], training=True) * ops.convert_to_tensor(np.ones(3))
+
+    found = []
+    for labels in (np.int32(IDS % 2), IDS % 2):
+        layer = noisy()
+        found.append(joined(batches((X, labels)).map(ku.for_tf_data(Fn(call, layer)))))
+    assert_close(*found)
+
+
+@pytest.mark.backends("jax", "torch", reason="TensorFlow's ops have 64 bits")
+@pytest.mark.parametrize("kept", [0, 1], ids=["alone", "beside the id"])
+def test_an_id_that_keras_would_cut_to_32_bits_is_refused(kept):
+    bucket = ku.for_tf_data(Fn(lambda ids: (ops.cast(ops.mod(ids, 1000), "int32"), *[ids] * kept)))
+    assert_close(joined(batches(IDS - 2**40).map(bucket))[0], np.int32(range(5)))
+    with pytest.raises(tf.errors.OpError, match=f"{2**40} needs 64 bits"):
+        joined(batches(IDS).map(bucket))
+
+
 @pytest.mark.backends("jax", "torch")
 def test_strings_are_refused():
     with pytest.raises(TypeError, match="dense tensors of numbers"):

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from kerasutils.backends.keras_internals import is_seed_state, no_nodes_left, st
 Call = Callable[[Any, list[tuple[keras.Variable, Any]]], Any]  # From inputs and seed states.
 
 _SEEDS = 2**31 - 2  # Every backend takes a seed below this.
+_WIDE_INTEGERS = ("int64", "uint64")
 
 
 def runner(layer: keras.Layer, call: Call) -> Callable[[Any], Any]:
@@ -46,8 +47,12 @@ def _through_python(layer: keras.Layer, call: Call) -> Callable[[Any], Any]:
     lock = threading.Lock()
 
     def run(inputs: Any) -> Any:
-        outputs = _output_specs(layer, call, inputs)
-        specs = [y for y in keras.tree.flatten(outputs) if y is not None]
+        given = {x.dtype.name for x in map(_checked, keras.tree.flatten(inputs))}
+        with _room_for(given):
+            outputs = _output_specs(layer, call, inputs)
+        # A 64-bit dtype that no input has is only a side effect of making room.
+        found = [y.dtype for y in keras.tree.flatten(outputs) if y is not None]
+        dtypes = [name if name in given else backend.runtime.nearest_dtype(name) for name in found]
         layout = keras.tree.map_structure(lambda _: 0, inputs)
         states = [(v, _fork(v)) for v in layer.variables if is_seed_state(v)]
         has_other_state = len(layer.non_trainable_variables) > len(states)
@@ -59,19 +64,54 @@ def _through_python(layer: keras.Layer, call: Call) -> Callable[[Any], Any]:
                 (v, np.random.default_rng([*key, batch]).integers(_SEEDS, size=2) // 2)
                 for v, key in states
             ]
-            tensors = [ops.convert_to_tensor(np.array(x)) for x in arrays]
-            with lock if has_other_state else contextlib.nullcontext():
+            with lock if has_other_state else contextlib.nullcontext(), _room_for(given):
+                tensors = [ops.convert_to_tensor(np.array(x), x.dtype.name) for x in arrays]
                 results = call(keras.tree.pack_sequence_as(layout, tensors), seeds)
-            found = [owner_of(y).to_numpy(y) for y in keras.tree.flatten(results) if y is not None]
-            return [y.astype(spec.dtype, copy=False) for y, spec in zip(found, specs, strict=True)]
+            ys = [owner_of(y).to_numpy(y) for y in keras.tree.flatten(results) if y is not None]
+            _refuse_if_cut(arrays, ys)
+            return [y.astype(dtype, copy=False) for y, dtype in zip(ys, dtypes, strict=True)]
 
-        flat = tf.numpy_function(on_host, keras.tree.flatten(inputs), [y.dtype for y in specs])
-        results = iter(tf.nest.flatten(flat))
+        results = iter(
+            tf.nest.flatten(tf.numpy_function(on_host, keras.tree.flatten(inputs), dtypes))
+        )
         return keras.tree.map_structure(
             lambda y: None if y is None else tf.ensure_shape(next(results), y.shape), outputs
         )
 
     return run
+
+
+def _checked(x: Any) -> tf.Tensor:
+    if not isinstance(x, tf.Tensor) or x.dtype == tf.string or x.shape.rank is None:
+        raise TypeError(
+            "On this backend, `for_tf_data` takes dense tensors of numbers, of known rank. "
+            f"Received: {x!r}. Pass only those parts of the element to it."
+        )
+    return x
+
+
+def _room_for(dtypes: set[str]) -> contextlib.AbstractContextManager:
+    """Let this thread hold 64-bit values, if there are any. Only JAX needs telling."""
+    if backend.folder != "jax" or dtypes.isdisjoint([*_WIDE_INTEGERS, "float64", "complex128"]):
+        return contextlib.nullcontext()
+    import jax
+
+    return jax.enable_x64()
+
+
+def _refuse_if_cut(inputs: Sequence[np.ndarray], outputs: list[np.ndarray]) -> None:
+    """Refuse an integer that needs 64 bits, where Keras's ops have 32 and seem to have read it."""
+    for x in (x for x in inputs if x.dtype.name in _WIDE_INTEGERS):
+        narrow = keras.backend.result_type(x.dtype.name, x.dtype.name)
+        if not (lost := x[x.astype(narrow) != x]).size:
+            continue
+        is_kept = any(y.dtype == x.dtype for y in outputs)
+        narrowed = (y for y in outputs if y.dtype == narrow)
+        if not is_kept or any(all(not np.array_equal(y, z) for z in inputs) for y in narrowed):
+            raise ValueError(
+                f"The integer {lost[0]} needs 64 bits, and the layer's ops cut it to 32. Call "
+                '`keras.config.set_x64_mode("explicit_x64")` first, or keep it out of the layer.'
+            )
 
 
 def _fork(state: keras.Variable) -> list[int]:
@@ -84,15 +124,9 @@ def _fork(state: keras.Variable) -> list[int]:
 
 def _output_specs(layer: keras.Layer, call: Call, inputs: Any) -> Any:
     """Build the layer, and give its outputs as `KerasTensor`s."""
-
-    def spec(x: Any) -> keras.KerasTensor:
-        if not isinstance(x, tf.Tensor) or x.dtype == tf.string or x.shape.rank is None:
-            raise TypeError(
-                "On this backend, `for_tf_data` takes dense tensors of numbers, of known rank. "
-                f"Received: {x!r}. Pass only those parts of the element to it."
-            )
-        return keras.KerasTensor(x.shape.as_list(), backend.runtime.nearest_dtype(x.dtype.name))
-
+    specs = keras.tree.map_structure(
+        lambda x: keras.KerasTensor(_checked(x).shape.as_list(), x.dtype.name), inputs
+    )
     # Outside the graph, where Keras's own preprocessing layers would switch to TensorFlow's ops.
     with tf.init_scope(), no_nodes_left(layer):
-        return call(keras.tree.map_structure(spec, inputs), [])
+        return call(specs, [])
