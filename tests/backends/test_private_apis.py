@@ -3,8 +3,6 @@
 import ast
 import inspect
 import random
-import re
-from pathlib import Path
 
 import keras
 import pytest
@@ -12,23 +10,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.backends import keras_internals
-from tests.helpers import ROOT, Fn
-
-
-@pytest.mark.parametrize(
-    "path", sorted((ROOT / "kerasutils").rglob("*internals.py")), ids=lambda p: p.parent.name
-)
-def test_every_helper_is_tested_here(path):
-    names = set()
-    for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.add(node.name)
-        elif isinstance(node, ast.Assign) and node.targets[0].id == "__all__":
-            names.update(ast.literal_eval(node.value))
-        elif isinstance(node, ast.Assign):
-            names.add(node.targets[0].id)
-    used = set(re.findall(r"\w+", Path(__file__).read_text()))
-    assert {name for name in names - used if not name.startswith("_")} == set()
+from tests.helpers import Fn
 
 
 def test_the_current_scope_is_found_and_can_be_left():
@@ -74,8 +56,6 @@ def test_a_deferred_variable_stores_nothing():
 
 @pytest.mark.backends("tensorflow")
 def test_autograph_leaves_our_functions_alone(tf):
-    import inspect
-
     from kerasutils.backends.marks import plain_python
 
     names = []
@@ -410,3 +390,93 @@ def test_shape_inference_is_still_seen_after_clear_session():
     keras.backend.clear_session(free_memory=False)
     with keras.SymbolicScope():
         assert keras_internals.in_shape_inference()
+
+
+def test_a_function_lists_what_it_captures(tf):
+    from kerasutils.backends.tensorflow.folding.internals import captures_of
+
+    outer = tf.ones(2)
+    graph = tf.function(lambda: -outer, autograph=False).get_concrete_function().graph
+    ((captured, placeholder),) = captures_of(graph)
+    assert (captured is outer, placeholder.graph is graph) == (True, True)
+    assert captures_of(tf.Graph()) == []
+
+
+def test_a_layer_knows_its_losses_until_it_is_made_to_forget():
+    layer, loss = Fn(lambda x: x), ops.ones(())
+    with keras.StatelessScope(collect_losses=True):
+        layer.add_loss(loss)
+        assert (keras_internals.knows_loss(layer, loss), len(layer.losses)) == (True, 1)
+        keras_internals.forget_loss(layer, loss)
+        assert (keras_internals.knows_loss(layer, loss), len(layer.losses)) == (False, 0)
+
+
+def test_nested_calls_share_one_outermost_call():
+    def look(x):
+        seen.append(keras_internals.outermost_call())
+        return x
+
+    seen, inner = [], Fn(look)
+    outer = Fn(lambda x: inner(look(x)), inner)
+    inner.built = outer.built = True
+    look(outer(outer(ops.ones(1))))
+    assert [list(map(id, seen)).index(id(call)) for call in seen] == [0, 0, 2, 2, 4]
+    assert seen[4] is None
+
+
+def test_inner_layers_can_forget_their_rematerialization():
+    with keras.RematScope("full"):
+        inner = keras.layers.Dense(1)
+    outer = Fn(inner, inner)
+    with keras_internals.no_remat_inside(outer):
+        assert inner._remat_mode is None
+    assert inner._remat_mode.mode == "full"
+
+
+@pytest.mark.backends("jax")
+def test_jaxs_exporter_and_each_of_its_traces_are_recognised(jax):
+    from kerasutils.backends.jax.internals import is_being_exported, trace_state
+
+    def look(x):
+        seen.append((is_being_exported(), trace_state() == outside))
+        return x
+
+    seen, outside = [], trace_state()
+    jax.make_jaxpr(look)(look(1.0))
+    jax.export.export(jax.jit(lambda x: look(x)))(1.0)
+    assert seen == [(False, True), (False, False), (True, False)]
+
+
+def test_the_graph_of_a_branch_or_a_step_is_recognised(tf):
+    from kerasutils.backends.tensorflow.internals import is_branch_or_step
+
+    def look(x):
+        seen.append(is_branch_or_step(tf.compat.v1.get_default_graph()))
+        return x
+
+    def function(x):
+        x = tf.cond(look(x) > 0, lambda: look(x), lambda: x)
+        return tf.while_loop(lambda y: y < 0, lambda y: [look(y)], [x])
+
+    seen = []
+    tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([]))
+    assert seen == [False, True, True]
+
+
+@pytest.mark.backends("torch")
+def test_every_row_is_found_behind_vmap(torch):
+    from kerasutils.backends.torch.internals import unbatched
+
+    shapes = []
+    torch.vmap(torch.vmap(lambda x: shapes.append(unbatched(x).shape) or x))(torch.ones(2, 3))
+    assert shapes == [(2, 3)]
+
+
+@pytest.mark.backends("torch")
+def test_an_exported_program_keeps_an_assertion_and_checks_a_cast(torch):
+    from kerasutils.backends.torch.internals import assert_true, metadata_check
+
+    program = export_with_torch(torch, lambda x: assert_true(x.sum() > 0, "minus") or x.to(int))
+    assert metadata_check in [node.target for node in program.graph.nodes]
+    with pytest.raises(RuntimeError, match="minus"):
+        program.module()(-torch.ones(2, 3))

@@ -16,6 +16,7 @@ from kerasutils.backends.tensorflow.folding.facts import (
     as_unknown,
     static_size,
 )
+from kerasutils.backends.tensorflow.folding.internals import captures_of
 from kerasutils.backends.tensorflow.folding.kernels import NotFoldable
 from kerasutils.backends.tensorflow.internals import eager_mode, variable_name
 from kerasutils.backends.types import Unknown
@@ -34,7 +35,7 @@ class _Frame:
 
     def captured(self, placeholder: tf.Tensor) -> Any:
         """Give the enclosing graph's tensor, or the eager one, that `placeholder` stands for."""
-        captures = getattr(placeholder.graph, "captures", ())
+        captures = captures_of(placeholder.graph)
         position = self._captures.get(placeholder.name)
         if (
             position is None
