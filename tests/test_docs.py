@@ -8,16 +8,19 @@ import pytest
 from tests.helpers import BACKEND, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Each notebook runs on any backend. The usual run gives each one backend, to save time.
-NOTEBOOKS = dict(
-    zip(
-        sorted((ROOT / "notebooks").glob("*.ipynb")),
-        ["tensorflow", "torch", "tensorflow", "torch", "torch"],
-        strict=True,
-    )
-)
-
-
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# Every page and notebook runs on any backend. The quick set runs each on one: torch, which is the
+# fastest, unless it is named here.
+QUICK_ON = {
+    "README": "tensorflow",
+    "constants": "tensorflow",
+    "exporting": "tensorflow",
+    "tf-data": "jax",
+    "conditionals": "jax",
+    "loops": "jax",
+    "autograph": "jax",
+    "3_checking_a_layer": "tensorflow",
+}
 NEEDS = {
     "onnx": "onnxruntime",
     "openvino": "openvino",
@@ -31,15 +34,22 @@ def is_for_this_backend(block):
     return not block.startswith("# On ") or BACKEND in block.partition("\n")[0].lower()
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
-)
+def each_of(paths):
+    def marks(path):
+        return [] if QUICK_ON.get(path.stem, "torch") == BACKEND else [pytest.mark.slow]
+
+    return [pytest.param(path, marks=marks(path), id=path.name) for path in paths]
+
+
+@pytest.mark.parametrize("page", each_of(p for p in PAGES if "```python" in p.read_text()))
 def test_the_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     code = "\n".join(filter(is_for_this_backend, blocks))
     for word, module in NEEDS.items():
         if word in code:
             pytest.importorskip(module)
+    if BACKEND == "jax" and ("onnx" in code or '"export"' in code):
+        pytest.importorskip("jax2onnx")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code)  # `autograph` reads the source.
     runpy.run_path(str(tmp_path / "page.py"), run_name=__name__ + "_page")
@@ -57,14 +67,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert set(PAGES[1:]) <= targets[PAGES[0]]
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(p, marks=[] if backend == BACKEND else pytest.mark.slow)
-        for p, backend in NOTEBOOKS.items()
-    ],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.parametrize("path", each_of(NOTEBOOKS))
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("KERAS_BACKEND", BACKEND)
