@@ -20,7 +20,7 @@ from keras import ops
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import sizes_of
 from kerasutils.backends import backend
-from kerasutils.backends.history_internals import step_of
+from kerasutils.backends.tensor_internals import step_of
 from kerasutils.backends.types import Size, Tensor
 
 Expression = Any

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerasutils._core.patterns import is_axis_name
-from kerasutils._core.sizes import are_fixed, complete_split, is_rest, product
+from kerasutils._core.sizes import are_fixed, complete_split, is_rest, product, read_sizes
 from kerasutils.backends.types import Size
 
 Shape = Sequence[Size]
@@ -22,6 +22,11 @@ class Star(NamedTuple):
 
     def around(self, shape: Shape, inside: Shape) -> list[Size]:
         return [*shape[: self.before], *inside, *shape[len(shape) - self.after :]]
+
+    def flattened(self, shape: Shape) -> list[Size] | None:
+        """Give `shape` with one axis for the `*`, or None if it has just one there already."""
+        inside = list(self.inside(shape))
+        return None if len(inside) == 1 else self.around(shape, [product(inside)])
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,3 +90,20 @@ def pieces_of(star: Star, shape: Shape, shapes: Sequence[Shape]) -> list[Piece]:
         lengths[i] = None if whole is None or taken is None else whole - taken
         sizes[i] = complete_split(lengths[i], star.before, sizes[i])
     return [Piece(total_of(lengths[:i]), lengths[i], sizes[i]) for i in range(len(shapes))]
+
+
+@functools.lru_cache(maxsize=1024)
+def fixed_packing(star: Star, shapes: tuple[Shape, ...]) -> tuple[list, list]:
+    """Give what each tensor is reshaped to, if anything, and what the `*` stands for in it."""
+    packed_shape(star, shapes)
+    return list(map(star.flattened, shapes)), list(map(star.inside, shapes))
+
+
+@functools.lru_cache(maxsize=1024)
+def fixed_unpacking(star: Star, shape: Shape, shapes: tuple[Shape, ...]) -> tuple[list, list]:
+    """Give the length of each piece, and what it is reshaped to, if anything."""
+    pieces = pieces_of(star, shape, [read_sizes(sizes, "shapes") for sizes in shapes])
+    shaped = [
+        None if len(piece.sizes) == 1 else star.around(shape, piece.sizes) for piece in pieces
+    ]
+    return [piece.length for piece in pieces], shaped

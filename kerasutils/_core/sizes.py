@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+import keras
 import numpy as np
 
 from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize
@@ -24,7 +25,8 @@ def sizes_of(x: Tensor) -> list[Size]:
             "The rank of the tensor is unknown. Declare it in the function's input signature, or "
             "with `tf.ensure_shape`."
         )
-    return list(x.shape) if is_keras_tensor(x) else backend_for(x).sizes.of(x)
+    is_plain = isinstance(x, keras.KerasTensor | np.ndarray)
+    return list(x.shape) if is_plain else backend_for(x).sizes.of(x)
 
 
 def are_fixed(*sizes: Size) -> bool:

@@ -12,12 +12,20 @@ from kerasutils._core.arranging import follow
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.expressions import usable_sizes
 from kerasutils._core.operations import is_keras_tensor, register
-from kerasutils._core.packing import Star, packed_shape, pieces_of, star_of, total_of
+from kerasutils._core.packing import (
+    Star,
+    fixed_packing,
+    fixed_unpacking,
+    packed_shape,
+    pieces_of,
+    star_of,
+    total_of,
+)
 from kerasutils._core.patterns import Plan
 from kerasutils._core.pipelines import as_tensor_beside
 from kerasutils._core.sized_operations import SizedOperation
-from kerasutils._core.sizes import are_fixed, is_rest, known_sizes, product, read_sizes, sizes_of
-from kerasutils.backends import backend_for
+from kerasutils._core.sizes import are_fixed, is_rest, known_sizes, read_sizes, sizes_of
+from kerasutils.backends import backend, backend_for
 from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor
@@ -44,7 +52,15 @@ def pack(tensors: Sequence[Tensor], pattern: str) -> tuple[Tensor, list[tuple[Si
         The packed tensor, and for each tensor the sizes that `*` stood for, which `unpack` takes.
     """
     star = _read_pattern(pattern)
-    tensors = as_list(tensors, "tensors", may_be_empty=False)
+    if type(tensors) is not list or not tensors:
+        tensors = as_list(tensors, "tensors", may_be_empty=False)
+    # The commonest eager call, with fixed sizes, one dtype and no mask, reuses its steps.
+    shapes = tuple(map(backend.sizes.plain_shape, tensors))
+    if None not in shapes and len({x.dtype for x in tensors}) == 1:
+        flat_shapes, insides = fixed_packing(star, shapes)
+        reshape, pairs = backend.sizes.reshape, zip(tensors, flat_shapes, strict=True)
+        flat = [x if sizes is None else reshape(x, sizes) for x, sizes in pairs]
+        return backend.axes.concatenate(flat, star.before), list(insides)
     tensors = [as_tensor_beside(x, "tensors", tensors) for x in tensors]
     return _packed(tensors, star), [star.inside(usable_sizes(x)) for x in tensors]
 
@@ -64,6 +80,11 @@ def unpack(x: Tensor, shapes: Sequence[Sequence[Size]], pattern: str) -> list[Te
         pattern: The names of the axes of `x`, with `*` for the one that is cut.
     """
     star = _read_pattern(pattern)
+    shape = backend.sizes.plain_shape(x)
+    if shape is not None and (key := _plain_shapes(shapes)):
+        lengths, part_shapes = fixed_unpacking(star, shape, key)
+        parts = zip(backend.axes.cut(x, lengths, star.before), part_shapes, strict=True)
+        return [y if sizes is None else backend.sizes.reshape(y, sizes) for y, sizes in parts]
     shapes = [read_sizes(sizes, "shapes") for sizes in as_list(shapes, "shapes", False)]
     return _unpacked(as_tensor_beside(x, "x", (n for each in shapes for n in each)), shapes, star)
 
@@ -72,6 +93,14 @@ def _read_pattern(pattern: Any) -> Star:
     if not isinstance(pattern, str):
         raise TypeError(f"`pattern` must be a string. Received: {summarize(pattern)}.")
     return star_of(pattern)
+
+
+def _plain_shapes(shapes: Any) -> tuple[tuple[int, ...], ...] | None:
+    """Give shapes that hold only ints in a form that can be a key, and else None."""
+    if type(shapes) is not list or not all(isinstance(each, (tuple, list)) for each in shapes):
+        return None
+    key = tuple(map(tuple, shapes))
+    return key if {*map(type, sum(key, ()))} <= {int} else None
 
 
 def _common_dtype(tensors: list[Tensor]) -> str:
@@ -87,8 +116,8 @@ def _packed(tensors: list[Tensor], star: Star) -> Tensor:
         packed_shape(star, shapes)
         framework, flat = backend_for(tensors[0]), []
         for x, shape in zip(tensors, shapes, strict=True):
-            if len(inside := star.inside(shape)) != 1:
-                x = framework.sizes.reshape(x, star.around(shape, [product(list(inside))]))
+            if (sizes := star.flattened(shape)) is not None:
+                x = framework.sizes.reshape(x, sizes)
             flat.append(x if dtype_of(x) == dtype else framework.axes.cast(x, dtype))
         packed = framework.axes.concatenate(flat, star.before)
     if masked := [x for x in tensors if get_mask(x) is not None]:

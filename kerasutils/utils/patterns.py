@@ -10,7 +10,6 @@ from kerasutils._core.pipelines import as_tensor_beside
 from kerasutils._core.reductions import REDUCTIONS, check_reduction
 from kerasutils._core.sizes import as_size, sizes_of
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.utils.packing import pack
@@ -92,11 +91,13 @@ def _arranged(
 ) -> Tensor:
     if not isinstance(pattern, str):
         raise TypeError(f"`pattern` must be a string. Received: {summarize(pattern)}.")
+    if isinstance(x, (list, tuple)):
+        x = _stacked(x)
     # The commonest eager call, with fixed sizes and no mask, reuses its steps.
-    shape = backend.sizes.fixed_shape(x)
-    if shape is not None and {*map(type, sizes.values())} <= {int} and get_mask(x) is None:
+    shape = backend.sizes.plain_shape(x)
+    if shape is not None and (not sizes or {*map(type, sizes.values())} == {int}):
         return _fixed_steps(verb, pattern, shape, *sizes.items()).run(backend, x, reduction)
-    x = as_tensor_beside(_stacked(x), "x", sizes.values())
+    x = as_tensor_beside(x, "x", sizes.values())
     sizes = {name: as_size(size, name) for name, size in sizes.items()}
     plan = plan_for(verb, pattern, len(sizes_of(x)), frozenset(sizes))
     return follow(x, plan, sizes | plan.numbers, reduction)
@@ -112,6 +113,9 @@ def _fixed_steps(verb: str, pattern: str, shape: tuple[int, ...], *sizes: tuple[
 def _stacked(x: Any) -> Tensor:
     if not (isinstance(x, list | tuple) and x and owner_of(x[0]).is_tensor(x[0])):
         return x
+    shape, *others = {*map(backend.sizes.plain_shape, x)}
+    if shape and not others and len({each.dtype for each in x}) == 1:
+        return backend.sizes.reshape(backend.axes.concatenate(list(x), 0), [len(x), *shape])
     if len(ranks := {len(sizes_of(as_tensor(each, "x"))) for each in x}) > 1:
         raise ValueError(f"The tensors in `x` must have one rank. Received: {sorted(ranks)}.")
     return pack(x, " ".join(["*", *(f"axis{i}" for i in range(*ranks))]))[0]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerasutils._core.arguments import as_axis, as_int, as_several, as_tensor, summarize
@@ -55,16 +56,21 @@ def shape_list(x: Tensor, expected_rank: int | Sequence[int] | None = None) -> l
             "`x` is a `KerasTensor`, whose unknown sizes no list can hold. Use `x.shape`, "
             "`dim_size`, `split_dim` or `merge_dims`, or call `shape_list` in a layer's `call`."
         )
-    x = as_tensor(x, "x")
+    x = _measurable(x, "x")
     if expected_rank is not None:
         many = expected_rank if isinstance(expected_rank, Sequence) else [expected_rank]
         ranks = [as_int(rank, "expected_rank", minimum=0) for rank in many]
-        if len(ranks) == 1:
+        if len(ranks) == 1 and not isinstance(x, np.ndarray):
             x = backend_for(x).sizes.with_rank(x, ranks[0])
         if len(sizes_of(x)) not in ranks:
             wanted = " or ".join(map(str, ranks))
             raise ValueError(f"`x` must have rank {wanted}. Received: {summarize(x)}.")
     return sizes_of(x)
+
+
+def _measurable(x: Any, name: str) -> Tensor:
+    """Leave an array on the host, since only its sizes are read."""
+    return x if isinstance(x, np.ndarray) else as_tensor(x, name)
 
 
 @plain_python
@@ -84,7 +90,7 @@ def dim_size(x: Tensor, axis: int) -> Any:
         `tile` or `arange`; between the layers of a functional model, call those through `apply_op`.
         Comparing it gives a tensor, so both branches survive an export.
     """
-    x = as_tensor(x, "x")
+    x = _measurable(x, "x")
     sizes = sizes_of(x)
     axis = as_axis(axis, len(sizes))
     if type(sizes[axis]) is int:
@@ -231,7 +237,7 @@ def crop_like(x: Tensor, axis: int | Sequence[int], reference: Tensor) -> Tensor
             are read.
     """
     if not is_shape(reference):
-        reference = as_tensor(reference, "reference")
+        reference = _measurable(reference, "reference")
         reference = reference if is_keras_tensor(reference) else sizes_of(reference)
     x = as_tensor_beside(x, "x", reference if is_shape(reference) else ())
     for each in _read_axes(axis, x):

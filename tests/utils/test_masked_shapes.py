@@ -103,7 +103,8 @@ def with_dim_size(x):
 
 def test_dim_size_is_a_size_too(mode):
     assert Fn(with_dim_size)(keras.Input((None, 4)))[0].shape == (None, 4)
-    assert_close(mode(Fn(with_dim_size))(X), [X.reshape(12, 4) / 3, np.arange(6) + X[0, 0, 0]])
+    expected = [X.reshape(12, 4) / 3, np.arange(6) + X[0, 0, 0]]
+    assert_close(mode(Fn(with_dim_size))(X), expected, dtype="float32")
 
 
 @pytest.mark.backends("tensorflow")

@@ -146,7 +146,33 @@ def test_what_cannot_fit_is_refused(make, call, error, message):
         call(make((2, 6)))
 
 
+@pytest.mark.parametrize(
+    "shape_of", [lambda x: x.shape, ku.shape_list, ops.shape, lambda x: (None, np.int64(4), 2)]
+)
+def test_a_shape_may_stand_for_the_reference(shape_of):
+    x, shape = randn(2, 6, 3), shape_of(ops.ones((2, 4, 2)))
+    assert_close(ku.crop_like(x, (1, -1), shape), x[:, :4, :2])
+    assert ku.crop_like(keras.Input((None, 3)), (1, -1), shape).shape == (None, 4, 2)
+    assert_close(ku.crop_like(x[0, :, 0], 0, (5,)), x[0, :5, 0])
+
+
+def test_a_shape_that_does_not_know_the_size_is_refused():
+    with pytest.raises(ValueError, match="does not say how long axis 1 is"):
+        ku.crop_like(keras.Input((6,)), 1, keras.Input((None,)).shape)
+
+
+def test_sizes_from_dim_size_split_and_crop_between_layers(tmp_path):
+    inputs = keras.Input((None, None))
+    rows = ku.split_dim(ku.merge_dims(inputs, 1, 2), 1, (ku.dim_size(inputs, 2), -1))
+    outputs = ku.crop_like(rows, 1, (None, ku.dim_size(inputs, 2) - 1, None))
+    keras.Model(inputs, outputs).save(tmp_path / "m.keras")
+    x = randn(2, 3, 4)
+    y = keras.saving.load_model(tmp_path / "m.keras").predict_on_batch(x)
+    assert_close(y, x.reshape(2, 4, 3)[:, :3])
+
+
 def test_shape_list_checks_rank_and_refuses_a_keras_tensor():
+    assert ku.shape_list(np.int64([2**40]), 1) == [ku.dim_size(np.int64([2**40]), 0)] == [1]
     assert ku.shape_list([[1, 2]], expected_rank=(2, 3)) == [1, 2]
     with pytest.raises(ValueError, match=r"must have rank 3. Received: float32\[2, 6\]"):
         ku.shape_list(randn(2, 6), 3)

@@ -13,6 +13,7 @@ from jax.errors import InconclusiveDimensionOperation
 from kerasutils.backends import backend
 from kerasutils.backends.jax import folding
 from kerasutils.backends.jax.internals import shape_assertion
+from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.portable import sizes
 from kerasutils.backends.portable.sizes import DOES_NOT_SPLIT, TOO_SHORT
 from kerasutils.backends.target import current_target
@@ -23,9 +24,9 @@ class Sizes(sizes.Sizes):
     def of(self, x: Tensor) -> list[Size]:
         return list(x.shape)
 
-    def fixed_shape(self, x: Any) -> tuple[int, ...] | None:
+    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
         is_fixed = isinstance(x, jax.Array) and all(type(size) is int for size in x.shape)
-        return x.shape if is_fixed else None
+        return x.shape if is_fixed and get_mask(x) is None else None
 
     def settled(self, x: Tensor) -> Size:
         # Under `jit`, arithmetic on a known size gives a tracer, which JAX refuses as a size.

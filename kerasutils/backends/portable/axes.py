@@ -4,6 +4,8 @@ Each framework has its own form, since Keras's ops narrow 64-bit types and canno
 on another backend.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,3 +42,9 @@ class Axes:
 
     def concatenate(self, tensors: list[Tensor], axis: int) -> Tensor:
         return ops.concatenate(tensors, axis)
+
+    def cut(self, x: Tensor, lengths: list[int], axis: int) -> Sequence[Tensor]:
+        """Cut `axis` into pieces of these lengths, which fill it."""
+        starts = itertools.accumulate(lengths, initial=0)
+        pairs = zip(lengths, starts, strict=False)
+        return [backend.sizes.crop_axis(x, axis, length, start) for length, start in pairs]

@@ -15,8 +15,8 @@ class Sizes:
     def of(self, x: Tensor) -> list[Size]:
         return list(ops.shape(x))
 
-    def fixed_shape(self, x: Any) -> tuple[int, ...] | None:
-        """Give the shape of a dense backend tensor whose sizes are all fixed, and else None.
+    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
+        """Give the shape of a dense backend tensor with fixed sizes and no mask, or else None.
 
         This is the quick test that lets an eager call reuse a plan.
         """

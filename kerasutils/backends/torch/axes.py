@@ -1,5 +1,6 @@
 """Reducing, repeating and joining on torch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,7 +36,15 @@ class Axes(axes.Axes):
         sizes = [-1] * (x.ndim + len(new))
         for axis, size in new.items():
             x, sizes[axis] = x.unsqueeze(axis), size
-        return x.expand(sizes)
+        return x.expand(*sizes)
 
     def concatenate(self, tensors: list[Tensor], axis: int) -> Tensor:
         return torch.cat(tensors, axis)
+
+    def cut(self, x: Tensor, lengths: list[int], axis: int) -> Sequence[Tensor]:
+        # Autograd would let nobody change a piece of `split` in place.
+        pieces, start = [], 0
+        for length in lengths:
+            pieces.append(x.narrow(axis, start, length))
+            start += length
+        return pieces

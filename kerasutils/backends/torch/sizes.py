@@ -10,6 +10,7 @@ import torch
 
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import sizes
+from kerasutils.backends.tensor_internals import has_own_mask
 from kerasutils.backends.torch import stand_ins
 from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.types import Size, StandIn, Tensor
@@ -23,14 +24,14 @@ class Sizes(sizes.Sizes):
     def of(self, x: Tensor) -> list[Size]:
         return stand_ins.marked(list(x.shape)) if in_shape_inference() else list(x.shape)
 
-    def fixed_shape(self, x: Any) -> tuple[int, ...] | None:
+    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
         if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or in_shape_inference():
             return None
         shape = x.shape
         for size in shape:
             if type(size) is not int:
                 return None
-        return shape
+        return None if has_own_mask(x) else shape
 
     def marked(self, numbers: list[int]) -> list[Size]:
         return stand_ins.marked(numbers) if in_shape_inference() else numbers
@@ -53,7 +54,7 @@ class Sizes(sizes.Sizes):
         may_not_fit = in_shape_inference() and self._may_not_fit([*sizes, *self.of(x)])
         if may_not_fit and math.prod(sizes) != x.numel():
             return x.new_ones(sizes)
-        return x.reshape(sizes)
+        return torch.reshape(x, sizes)  # The method takes half as long again to read a list.
 
     def round_up(self, size: Size, multiple: int) -> Size:
         # Rounded up, the sizes of Keras's two runs could come to one number, and look fixed.
@@ -88,7 +89,7 @@ class Sizes(sizes.Sizes):
         return like.new_zeros(sizes)
 
     def transpose(self, x: Tensor, order: list[int]) -> Tensor:
-        return x.permute(order)
+        return torch.permute(x, order)
 
     def flip(self, x: Tensor) -> Tensor:
         return x.flip(0)

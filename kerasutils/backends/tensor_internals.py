@@ -1,4 +1,4 @@
-"""Reading how a `KerasTensor` was made. tests/backends/test_history.py fails if a name moves."""
+"""What Keras notes on a tensor. tests/backends/test_tensor_notes.py fails if a name moves."""
 
 import functools
 from typing import Any, NamedTuple
@@ -36,3 +36,8 @@ def step_of(x: keras.KerasTensor) -> Step | None:
         operation = history.operation
         arguments = operation._inbound_nodes[history.node_index].arguments
         return Step(operation, _kinds().get(type(operation)), arguments.args)
+
+
+def has_own_mask(x: Any) -> bool:
+    """Whether a tensor that takes attributes has a mask. `get_mask` costs as much as a small op."""
+    return getattr(x, "_keras_mask", None) is not None
