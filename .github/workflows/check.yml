@@ -8,6 +8,10 @@ on:
 permissions:
   contents: read
 
+env:
+  # The default torch wheel brings gigabytes of CUDA libraries.
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
 jobs:
   check:
     runs-on: ubuntu-latest
@@ -15,15 +19,19 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.13"]
-        keras: ["3.12.0", ""] # Empty is the newest.
+        include:
+          - { versions: usual, python: "3.11" }
+          - { versions: oldest, python: "3.11" }
+          - { versions: newest, python: "3.14" }
+          - { versions: newest-jax, python: "3.14", backends: jax }
     env:
-      KERAS: ${{ matrix.keras }}
-      # The default torch wheel brings gigabytes of CUDA libraries.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      VERSIONS: ${{ matrix.versions }}
+      BACKENDS: ${{ matrix.backends }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
       - run: scripts/check

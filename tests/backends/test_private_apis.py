@@ -262,8 +262,11 @@ def test_torchs_two_recorders_are_recognised(torch):
 
     seen = []
     export_with_torch(torch, look)
-    torch.jit.trace(look, look(torch.ones(1)), check_trace=False)
-    assert seen == [(True, False), (False, False), (False, True)]
+    look(torch.ones(1))
+    assert seen == [(True, False), (False, False)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+        torch.jit.trace(look, torch.ones(1), check_trace=False)
+        assert seen[2:] == [(False, True)]
 
 
 @pytest.mark.backends("torch")

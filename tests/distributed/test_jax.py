@@ -2,7 +2,6 @@
 
 import functools
 
-import keras
 import pytest
 
 from tests.distributed.stateful import STEPS, fit, make_model, state
@@ -30,6 +29,6 @@ def test_state_and_draws_equal_one_device_on_every_replica():
     expected = state(fit(make_model()))
     with data_parallel().scope():
         model = fit(make_model())
-    for device in range(keras.distribution.get_device_count("cpu")):
+    for device in range(4):
         assert_close(state(model, lambda v, i=device: v.value.addressable_data(i)), expected)
-    assert (expected["count"], expected["step"], device) == (STEPS, STEPS, 3)
+    assert (expected["count"], expected["step"]) == (STEPS, STEPS)
