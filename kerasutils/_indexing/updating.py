@@ -1,0 +1,151 @@
+"""Making the tensor that an indexed update gives."""
+
+import functools
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerasutils._control.state import kind_of
+from kerasutils._core.arguments import as_tensor, summarize
+from kerasutils._core.dtypes import as_dtype, dtype_of
+from kerasutils._core.masks import keep_mask, with_trailing_axes
+from kerasutils._indexing.axes import OUT_OF_RANGE, failure
+from kerasutils._indexing.entries import is_array, is_mask, read_entries
+from kerasutils._indexing.selection import Selection, as_positions, check_fits, check_mask
+from kerasutils._trace.checks import Failure, has_failed, spoiled
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.keras_internals import in_shape_inference
+from kerasutils.backends.trace import current_trace
+from kerasutils.backends.types import Tensor
+
+Combine = Callable[[Tensor, Tensor], Tensor]  # From the old values and the given ones, the new.
+
+_COMBINATIONS: dict[str, Combine] = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "min": lambda old, new: backend.indexing.minimum(old, new),
+    "max": lambda old, new: backend.indexing.maximum(old, new),
+}
+
+
+def updated(x: Any, index: Any, values: Any, mode: str | Combine, is_plain: bool = False) -> Tensor:
+    """Give `x` with `values` written at `index`.
+
+    `mode` names a method of `at`. A function combines once with each element however often the
+    index names it, as `x[index] += values` does. For `is_plain`, see `axes.by_slice`.
+    """
+    x = as_tensor(x, "x")
+    sizes, dtype = backend.sizes.of(x), dtype_of(x)
+    entries, values = read_entries(index, len(sizes)), _read_values(values, dtype, mode)
+    if in_shape_inference():  # Sizes are stand-ins there, which an index need not fit.
+        return keep_mask(ops.copy(x), x)
+    if dtype == "bool":  # Few kernels take bools.
+        return keep_mask(_update(as_dtype(x, "int32"), entries, values, mode, is_plain) > 0, x)
+    return keep_mask(_update(x, entries, values, mode, is_plain), x)
+
+
+def _read_values(values: Any, dtype: str, mode: str | Combine) -> Tensor:
+    if owner_of(values).is_symbolic_size(values):
+        values = backend.control.to_scalar(values)
+    if isinstance(values, numbers.Number | list | tuple) and _is_on_host(values):
+        values = np.asarray(values)
+    if not isinstance(values, np.ndarray):
+        values = as_tensor(values, "values")
+    if mode != "set" and kind_of(dtype_of(values)) > kind_of(dtype):
+        raise TypeError(
+            f"The tensor is of {dtype}, which cannot hold the result of an update with "
+            f"{summarize(values)}. Cast one of them first."
+        )
+    if isinstance(values, np.ndarray):
+        values = ops.convert_to_tensor(values.astype(dtype), dtype)
+    return as_dtype(as_dtype(values, dtype), "int32" if dtype == "bool" else dtype)
+
+
+def _is_on_host(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return all(map(_is_on_host, x))
+    return isinstance(x, numbers.Number | np.ndarray | np.generic)
+
+
+def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool) -> Tensor:
+    combine = mode if callable(mode) else _COMBINATIONS.get(mode)
+    sizes, mask = backend.sizes.of(x), entries[0] if len(entries) == 1 else None
+    if is_mask(mask) and len(mask.shape) + len(values.shape) <= len(sizes):  # type: ignore[union-attr]
+        check_mask(mask, sizes)
+        check_fits(backend.sizes.of(values), sizes, values)
+        counts = with_trailing_axes(ops.convert_to_tensor(mask), len(sizes))
+        return _where([counts], backend.indexing.broadcast(values, sizes), x, combine)
+
+    selection = Selection(x, entries, values, is_plain)
+    shape = selection.sizes + selection.rest
+    failed = None
+    if selection.faults:
+        is_wrong = functools.reduce(operator.or_, map(backend.checks.any, selection.faults))
+        failed = has_failed(is_wrong, OUT_OF_RANGE)
+    if any(type(size) is int and not size for size in [*shape, *sizes]):
+        if selection.faults and not any(type(size) is int and not size for size in shape):
+            failure(OUT_OF_RANGE)
+        return spoiled([ops.copy(x)], failed)[0]
+    (values,) = spoiled([backend.indexing.broadcast(selection.values, shape)], failed)
+    if not selection.positions:
+        return combine(x, values) if combine else ops.copy(values)
+    is_block = not any(is_array(entry) and len(entry.shape) for entry in entries) and all(
+        entry.step == 1 for entry in entries if isinstance(entry, slice)
+    )
+    result = _scattered(x, selection, values, mode, combine, is_block and not selection.counts)
+    return result if failed is None or _is_seen_to_fail() else spoiled([result], failed)[0]
+
+
+def _is_seen_to_fail() -> bool:
+    """Whether a failure shows without spoiling the whole tensor, which would copy it."""
+    region = current_trace().region
+    is_held = region is not None and region.program == backend.checks.current_program()
+    return (is_held and Failure(OUT_OF_RANGE) in region.held) or backend.indexing.can_raise()
+
+
+def _where(counts: list[Tensor], values: Tensor, old: Tensor, combine: Combine | None) -> Tensor:
+    if not counts:
+        return as_dtype(combine(old, values), dtype_of(old)) if combine else values
+    is_selected = functools.reduce(operator.and_, counts)
+    if combine:  # An element that is not selected must put no NaN into the gradient.
+        harmless = backend.control.select(is_selected, old, ops.stop_gradient(old))
+        values = backend.control.select(is_selected, values, ops.stop_gradient(values))
+        values = as_dtype(combine(harmless, values), dtype_of(old))
+    return backend.control.select(is_selected, values, old)
+
+
+def _scattered(
+    x: Tensor, selection: Selection, values: Tensor, mode: Any, combine: Any, is_block: bool
+) -> Tensor:
+    indexing, counts = backend.indexing, selection.counts
+    positions = [indexing.broadcast(as_positions(p), selection.sizes) for p in selection.positions]
+    if selection.may_repeat and mode in _COMBINATIONS:
+        if counts:
+            idle = {"add": 0, "multiply": 1}.get(mode)
+            old = indexing.gather(x, positions) if idle is None else ops.full((), idle, x.dtype)
+            values = _where(counts, values, old, None)
+        return indexing.scatter(x, positions, values, mode)
+    if counts or combine:
+        values = _where(counts, values, indexing.gather(x, positions), combine)
+    if selection.may_repeat:
+        return _last_one_wins(x, positions, values)
+    if is_block and (written := indexing.write_block(x, selection.positions, values)) is not None:
+        return written
+    return indexing.scatter(x, positions, values, "set")
+
+
+def _last_one_wins(x: Tensor, positions: list[Tensor], values: Tensor) -> Tensor:
+    """Set as NumPy does. The frameworks keep any one of the repeats, or give each a gradient."""
+    indexing, sizes = backend.indexing, backend.sizes.of(positions[0])
+    turns = backend.sizes.reshape(backend.sizes.range(math.prod(sizes)), sizes)
+    table = backend.sizes.zeros(backend.sizes.of(x)[: len(positions)], turns)
+    last = indexing.gather(indexing.scatter(table, positions, turns, "max"), positions)
+    is_last = with_trailing_axes(ops.equal(last, turns), len(values.shape))
+    zeros = backend.sizes.zeros(backend.sizes.of(values), values)
+    cleared = indexing.scatter(x, positions, zeros, "clear")
+    return indexing.scatter(cleared, positions, _where([is_last], values, zeros, None), "add")
