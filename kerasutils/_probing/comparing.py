@@ -20,11 +20,12 @@ Reruns = Callable[[], Iterable[Sequence[np.ndarray]]]
 _HUGE = 100  # A larger value may be a mask's stand-in for infinity, and says nothing of the rest.
 _SAMPLE = 2**16  # About this many elements are enough to find a floor.
 _SPREADS = 10  # An element may be off by this many times what jitter does to it.
+_TIES = 0.002  # The largest share of the elements that near ties can explain.
 
 
 class Comparison(NamedTuple):
     difference: str  # Empty if the two agree.
-    error: float  # The largest, as a share of its element's size plus the floor.
+    error: float  # The largest that the tolerance covers, and in its terms.
 
 
 def flat_arrays(outputs: Any) -> list[np.ndarray]:
@@ -85,14 +86,13 @@ def compare(
         places = np.flatnonzero(_differ(a, b))
         if places.size and not is_exact(b):
             floor = max(floor_of(b), least_floors[position] if least_floors else 1e-2)
-            errors = _distances(a, b, places)
-            shares = _shares(errors, np.abs(_wide(b.ravel()[places])) + floor)
-            largest = max(largest, float(shares.max()))
-            places, errors = places[shares > tolerance], errors[shares > tolerance]
-            if places.size and reruns is not None:
-                others = list(reruns()) if others is None else others
-                noise = _noise(b, [other[position] for other in others], places)
-                places = places[errors > np.minimum(noise, tolerance * _finite_sizes(b).max())]
+            shares = _shares(_distances(a, b, places), np.abs(_wide(b.ravel()[places])) + floor)
+            largest = max(largest, float(shares.max(where=shares <= tolerance, initial=0)))
+            places = places[shares > tolerance]
+        if places.size and reruns is not None:
+            others = list(reruns()) if others is None else others
+            noise = _noise(b, [other[position] for other in others], places, tolerance)
+            places = places[np.maximum(_distances(a, b, places), is_exact(b)) > noise]
         if places.size:
             return Comparison(f"{noun} {position} {_worst(a, b, places)}", np.inf)
     return Comparison("", largest)
@@ -155,10 +155,17 @@ def _shares(errors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(shares), np.inf, shares)
 
 
-def _noise(b: np.ndarray, others: list[np.ndarray], places: np.ndarray) -> np.ndarray:
+def _noise(
+    b: np.ndarray, others: list[np.ndarray], places: np.ndarray, tolerance: float
+) -> np.ndarray:
+    """Give how far rounding alone may move each of these elements."""
     moves = [_distances(other, b, places) for other in others if other.shape == b.shape]
     moves = [np.where(np.isfinite(move), move, 0) for move in moves]
-    return _SPREADS * np.max([np.zeros(len(places)), *moves], axis=0)
+    noise = _SPREADS * np.max([np.zeros(len(places)), *moves], axis=0)
+    # Rounding may break a near tie, as in `argmax`, either way. That is rare among many elements.
+    if b.size >= 100 and len(places) <= 1 + b.size * _TIES:
+        return noise
+    return np.minimum(noise, 0 if is_exact(b) else tolerance * _finite_sizes(b).max())
 
 
 def _worst(a: np.ndarray, b: np.ndarray, places: np.ndarray) -> str:

@@ -97,14 +97,18 @@ class ExportJob(NamedTuple):
         return (self.pack(leaves[:own]), *leaves[own:])
 
     def run(self, inputs: Any, *state: Tensor) -> Any:
-        """Give the model's outputs, or if it has state, a tuple of those and the new state."""
+        """Give the model's outputs, or if it has state, a flat tuple of those and the state."""
         with keras.StatelessScope(self.values) if self.values else contextlib.nullcontext():
             outputs, new_state = self.call(inputs, state)
-        return (outputs, *new_state) if self.state else outputs
+        return (*_flat(outputs), *new_state) if self.state else outputs
 
     def run_flat(self, *inputs: Tensor) -> list[Tensor]:
         """Like `run`, from flat inputs to flat outputs, both in the model's own order."""
-        return [y for y in keras.tree.flatten(self.run(*self.arguments(inputs))) if y is not None]
+        return _flat(self.run(*self.arguments(inputs)))
+
+
+def _flat(outputs: Any) -> list[Tensor]:
+    return [y for y in keras.tree.flatten(outputs) if y is not None]
 
 
 class SizeTest(NamedTuple):

@@ -1,8 +1,17 @@
-"""Saying why a converter failed."""
+"""Saying why an export failed."""
 
+import contextlib
+import enum
 import re
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from kerasutils._probing.errors import chain_of, reason_of
+from kerasutils._probing.batches import Batch
+from kerasutils._probing.errors import chain_of, layer_of, place_of, plain, reason_of, user_frames
+from kerasutils.backends.frames import is_library, module_of
+from kerasutils.backends.types import Writer
+from kerasutils.export._matching import Mismatch
 
 _ADVICE = {
     r"TracerBoolConversion|as a Python `bool`|guard on data-dependent": (
@@ -18,11 +27,66 @@ _ADVICE = {
         "or fix that axis by naming it None in `dynamic_axes`."
     ),
 }
+_USUAL_CAUSES = (
+    "The usual causes are a size that a layer reads as a Python number, where `dim_size` and "
+    "`shape_list` would keep it dynamic, and an op that the converter gets wrong. If the model "
+    "never meets that size, declare those that it does in `sizes`."
+)
 
 
-def conversion_failure(format: str, error: BaseException) -> ValueError:
-    """Give the converter's own words, with advice only if they show what to do."""
-    evidence = " ".join(f"{type(cause).__name__} {cause}" for cause in chain_of(error))
-    advice = [text for sign, text in _ADVICE.items() if re.search(sign, evidence)]
-    start = f"The model could not be converted to {format!r}."
-    return ValueError(" ".join([start, *advice, f"The converter said:\n{reason_of(error)}"]))
+class Stage(enum.IntEnum):
+    TRACING = enum.auto()
+    CONVERTING = enum.auto()
+    LOADING = enum.auto()
+    RUNNING = enum.auto()
+    COMPARING = enum.auto()
+
+
+class Setback(NamedTuple):
+    """One attempt that failed."""
+
+    error: Exception
+    reach: tuple  # Larger for an attempt that got further.
+    reason: str
+    origin: str  # The layer and the user's line, as far as they are known.
+    writer: Writer
+    batch: Batch
+
+    @classmethod
+    def of(
+        cls, error: Exception, stage: Stage, steps: int, writer: Writer, batch: Batch
+    ) -> "Setback":
+        """`steps` counts what went well in that stage."""
+        lines = [line for _, line in user_frames(error)]
+        reason, origin = str(error), ""
+        if not isinstance(error, Mismatch):
+            notes = (note for each in chain_of(error) for note in getattr(each, "__notes__", ()))
+            reason = "\n".join([reason_of(error), *map(plain, dict.fromkeys(notes))])
+            layer, place = layer_of(error), place_of(error)
+            origin = f"\nIn the layer `{layer.name}` ({type(layer).__name__})." if layer else ""
+            origin += f"\nAt {place}" if place else ""
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            # A converter's frames may hold copies of the weights, while the next one makes its own.
+            with contextlib.suppress(RuntimeError):  # One that is still running cannot be cleared.
+                if is_library(module_of(frame)):
+                    frame.clear()
+        return cls(error, (stage, steps, lines), reason, origin, writer, batch)
+
+    @staticmethod
+    def furthest(setbacks: Sequence["Setback"]) -> "Setback":
+        """An earlier attempt may have tripped over something that a later one can convert."""
+        return max(setbacks, key=lambda setback: setback.reach)
+
+    @property
+    def cause(self) -> BaseException | None:
+        return self.error.__cause__ if isinstance(self.error, Mismatch) else self.error
+
+    def as_error(self, format: str, blame: str) -> ValueError:
+        """Give the converter's own words, with advice only if they show what to do."""
+        if isinstance(self.error, Mismatch):
+            causes = _USUAL_CAUSES if self.error.probe and self.error.probe.resized else ""
+            return ValueError(" ".join(filter(None, [self.reason, blame, causes])))
+        evidence = " ".join(f"{type(cause).__name__} {cause}" for cause in chain_of(self.error))
+        advice = [text for sign, text in _ADVICE.items() if re.search(sign, evidence)]
+        start = " ".join([f"The model could not be converted to {format!r}.", *advice])
+        return ValueError(f"{start} The converter said:\n{self.reason}{self.origin}")

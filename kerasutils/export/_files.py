@@ -15,7 +15,7 @@ def check_replaceable(path: Path, format: Format) -> None:
             f"The format {format.name!r} writes a second file with the suffix {path.suffix!r}. "
             f"End `filepath` in {format.suffix!r}."
         )
-    for target in (path, *map(path.with_suffix, format.companions)):
+    for target in (path, *map(path.with_suffix, format.companions), *_overflow(path, format)):
         if target.is_dir() and not (format.is_folder and _is_empty_or_an_export(target)):
             raise ValueError(
                 f"{str(target)!r} is a folder that holds no earlier export in this format, and "
@@ -27,6 +27,15 @@ def _is_empty_or_an_export(folder: Path) -> bool:
     return not any(folder.iterdir()) or (folder / "saved_model.pb").exists()
 
 
+def _overflow(path: Path, format: Format) -> list[Path]:
+    return [path.with_name(path.name + format.overflow)] if format.overflow else []
+
+
+def draft_name(path: Path, format: Format) -> str:
+    """A file that names its overflow needs its final name. The other writers mind the suffix."""
+    return path.name if format.overflow else f"model{format.suffix}"
+
+
 def put_in_place(draft: Path, path: Path, format: Format) -> None:
     """Move each file of `draft` to its place. If one fails, all the old ones come back."""
     moves: dict[Path, Path | None] = {}  # From each target to its new file, or None to remove it.
@@ -35,15 +44,22 @@ def put_in_place(draft: Path, path: Path, format: Format) -> None:
         moves |= {path / new.relative_to(draft): new for new in draft.rglob("*") if new.is_file()}
     else:
         moves |= {path.with_suffix(end): draft.with_suffix(end) for end in format.companions}
+        for target, new in zip(_overflow(path, format), _overflow(draft, format), strict=True):
+            if new.exists():
+                moves[target] = new
+            elif (
+                target.exists() and path.exists() and os.fsencode(target.name) in path.read_bytes()
+            ):
+                moves[target] = None  # It holds the weights of the file that is being replaced.
         moves[path] = draft
     backups: dict[Path, Path | None] = {}
     try:
         for number, (target, new) in enumerate(moves.items()):
-            backups[target] = _swap(target, new, backup=draft.with_name(f"old{number}"))
+            backups[target] = _swap(target, new, backup=draft.with_name(f"{draft.name}.{number}"))
     except BaseException:
         for target, backup in backups.items():
             if backup is None:
-                target.unlink()
+                target.unlink(missing_ok=True)
             else:
                 backup.replace(target)
         raise

@@ -1,6 +1,10 @@
 """The model being exported, run as the reference for its artifact without being changed."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import itertools
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -8,110 +12,184 @@ import numpy as np
 from keras import ops
 
 from kerasutils._core.arguments import to_numpy
+from kerasutils._core.structures import by_path
 from kerasutils._probing import coverage
 from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils._probing.comparing import flat_arrays, jittered
+from kerasutils._probing.errors import chain_of, reason_of
+from kerasutils._trace.calls import CallListener, hearing_calls
+from kerasutils._trace.checks import has_failed
 from kerasutils.backends import backend
+from kerasutils.backends.keras_internals import no_scope, stored_value
+from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import Tensor
+from kerasutils.export._calling import State, StateScope, call_in_inference
+from kerasutils.export._manifest import layout_of
 
-State = dict[int, tuple[keras.Variable, Tensor]]  # The written variables by id, with their values.
+_RERUNS = 3
 
 
 class Answer(NamedTuple):
     outputs: list[np.ndarray]
     branches: set[coverage.Way]
-    state: State
+    state: State | None  # All that has been written so far, or None if it was too large to keep.
 
 
-class _Recorder(keras.StatelessScope):
-    def __init__(self, state: State) -> None:
-        super().__init__(list(state.values()))
-        self.state = dict(state)
+class Refusal(NamedTuple):
+    """The model raised an error, and so does not take that input."""
 
-    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
-        super().add_update(update)
-        self.state[id(update[0])] = update
+    reason: str
+    is_by_check: bool  # Whether a run-time check failed, which the artifact has to make too.
+
+
+class _Builder(CallListener):
+    def building(self) -> contextlib.AbstractContextManager:
+        return no_scope()  # `build` may make a variable from a value, which no scope allows.
+
+
+class _Windows(CallListener):
+    """Notes each of Keras's convolutions and poolings that leaves nothing of its input."""
+
+    def __init__(self) -> None:
+        self.without_room: list[keras.Layer] = []
+
+    def around(self, layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
+        result = run(*args, **kwargs)
+        has_window = hasattr(layer, "kernel_size") or hasattr(layer, "pool_size")
+        if has_window and type(layer).__module__.startswith("keras."):
+            self.without_room += [layer for y in by_path(result).values() if 0 in y.shape][:1]
+        return result
 
 
 class LiveModel:
     def __init__(self, model: keras.Layer, example: Batch) -> None:
         self.model = model
         # This first call builds the model. A bad example fails here, with the model's own error.
-        try:
-            with keras.StatelessScope():
-                outputs = self._call(example)
-        except ValueError:
-            if model.built:
-                raise
-            outputs = self._call(example)  # `build` may make a variable from a value.
-        self.output_paths = [p for p, y in keras.tree.flatten_with_path(outputs) if y is not None]
-        self._at_new_sizes: Callable[[Any], Any] = backend.export.for_many_sizes(model)
+        with StateScope() as scope, hearing_calls(_Builder(), model, Purpose.CHECK):
+            outputs = model(tensors_of(example), training=False)
+        self._written = {key: variable for key, (variable, _) in scope.written.items()}
+        self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
+        self._variables = model.variables
+        self._at_new_sizes = backend.export.for_one_call(self._pure_call)
+        if for_many_sizes := getattr(backend.export, "for_many_sizes", None):
 
-    def _call(self, batch: Batch) -> Any:
-        return self.model(_tensors(batch), training=False)
+            def pure(arguments: tuple, training: bool) -> Any:
+                return self._pure_call(*arguments)
+
+            vars(pure)["variables"] = ()
+            compiled = for_many_sizes(pure)
+            self._at_new_sizes = lambda *arguments: compiled(arguments)
+
+    @property
+    def state(self) -> list[keras.Variable]:
+        """The variables that some call has written, in the model's own order."""
+        order = {id(variable): position for position, variable in enumerate(self._variables)}
+        return sorted(self._written.values(), key=lambda v: order.get(id(v), len(order)))
+
+    def note_written(self, variables: list[keras.Variable]) -> None:
+        self._written |= {id(variable): variable for variable in variables}
 
     def answer(self, batch: Batch, state: State | None = None) -> Answer:
         """Run eagerly, with the variables in `state` in place of the model's own."""
-        with (
-            backend.export.full_precision(),
-            coverage.watching() as seen,
-            _Recorder(state or {}) as scope,
-        ):
-            outputs = flat_arrays(self._call(batch))
-        return Answer(outputs, seen.taken, scope.state)
+        return self._answer(batch, state or {}, StateScope((state or {}).values()))
 
-    def quick_answer(self, batch: Batch) -> Answer:
+    def _answer(self, batch: Batch, state: State, scope: StateScope) -> Answer:
+        with backend.export.full_precision(), coverage.watching() as seen, scope:
+            outputs = flat_arrays(_as_tensors(call_in_inference(self.model, tensors_of(batch))))
+        self.note_written([variable for variable, _ in scope.written.values()])
+        return Answer(outputs, seen.taken, state | scope.written)
+
+    def _pure_call(self, values: list[Tensor], inputs: Any) -> tuple[list, dict[int, Tensor]]:
+        with StateScope(zip(self._variables, values, strict=True)) as scope:
+            outputs = _as_tensors(call_in_inference(self.model, inputs))
+        self.note_written([variable for variable, _ in scope.written.values()])
+        return outputs, {key: value for key, (_, value) in scope.written.items()}
+
+    def try_answer(self, batch: Batch, state: State | None = None) -> Answer | Refusal:
+        return _or_refusal(lambda: self.answer(batch, state))
+
+    def try_new_sizes(self, batch: Batch) -> Answer | Refusal:
         """Run in the way that is fastest at a new size. It may not tell of every branch taken."""
-        with backend.export.full_precision(), coverage.watching() as seen:
-            return Answer(flat_arrays(self._at_new_sizes(_tensors(batch))), seen.taken, {})
+        values = list(map(stored_value, self._variables))
+        try:
+            with backend.export.full_precision(), coverage.watching() as seen:
+                outputs, written = self._at_new_sizes(values, tensors_of(batch))
+                state = {key: (self._written[key], y) for key, y in written.items()}
+                return Answer(flat_arrays(outputs), seen.taken, state)
+        except Exception:  # It may be only the compiling that fails. The eager call decides.
+            return self.try_answer(batch)
+
+    def try_made_up(self, batch: Batch) -> Answer | Refusal:
+        """Run on values that may be invalid, and so on the CPU."""
+        if not backend.runtime.is_gpu_available():
+            return self.try_answer(batch)
+        # An index out of range would leave torch's GPU unusable for the rest of the process.
+        with keras.device("cpu:0"):
+            return _or_refusal(lambda: self._answer(batch, {}, _CopiedWeights({}, np.asarray)))
+
+    def layer_without_room(self, batch: Batch) -> keras.Layer | None:
+        """Find a layer whose window is longer than its input.
+
+        Such a size is invalid. torch raises an error, and the other backends go on with nothing.
+        """
+        with hearing_calls(windows := _Windows(), self.model, Purpose.CHECK):
+            self.try_answer(batch)
+        return next(iter(windows.without_room), None)
 
     def works(self, batch: Batch) -> bool:
-        try:
-            self.answer(batch)
-        except Exception:  # Any error means that the model does not take this size.
-            return False
-        return True
+        return isinstance(self.try_answer(batch), Answer)
 
-    def larger(self, batch: Batch, axis: Axis) -> Batch:
-        """Grow one axis to a size that the model takes, or raise."""
+    def larger(self, batch: Batch, axis: Axis) -> Batch | Refusal:
+        """Grow one axis to a size that the model takes, if there is one."""
         size = batch.size(axis)
         for other in (2 * size + 1, 2 * size):
-            try:
-                self.quick_answer(grown := batch.resized(axis, other))
-            except Exception as error:
-                failure = error
-            else:
+            answer = self.try_new_sizes(grown := batch.resized(axis, other))
+            if isinstance(answer, Answer):
                 return grown
-        if self.works(grown):  # Only compiling fails, which the converter will report.
-            return grown
-        raise ValueError(
-            f"The model itself fails when {batch.describe(axis)} is {2 * size} and not {size}, "
-            "so that axis cannot be dynamic. Make the model take any size there; declare the "
-            "sizes that it takes in `sizes`; or, in `dynamic_axes`, give the axis the name of "
-            f"those that it must match, or None to fix it. The error was: {failure}"
-        ) from failure
+        return answer
 
-    def state_that_matters(self, batch: Batch, answer: Answer) -> list[keras.Variable]:
-        """Find the variables that a call writes and that can change a later answer."""
+    def reruns(self, batch: Batch, state: State, tolerance: float) -> Iterator[Answer]:
+        """Answer again with the inputs and the weights off by a few roundings."""
 
-        def changes_the_answer(variable: keras.Variable, value: Any) -> bool:
-            try:
-                later = self.answer(batch, {id(variable): (variable, value)})
-            except Exception:
-                return True
-            return bool(difference(later.outputs, answer.outputs, 0))
+        def rerun(seed: int, sign: int) -> Answer:
+            rng = np.random.default_rng(seed)
+            jitter = functools.partial(jittered, tolerance=sign * tolerance, rng=rng)
+            moved = batch._replace(arrays=list(map(jitter, batch.arrays)))
+            return self._answer(moved, state, _CopiedWeights(state, jitter))
 
-        found = []
-        for variable, written in answer.state.values():
-            old, new = to_numpy(variable), to_numpy(written)
-            values = [new]
-            if old.dtype != bool:  # A counter may reach the answer only after many calls.
-                values += [(old + (new - old) * np.int32(n)).astype(old.dtype) for n in (7, 10**6)]
-            if any(changes_the_answer(variable, value) for value in values):
-                found.append(variable)
-        return found
+        # Both ways, so that one of each pair falls on the other side of a near tie.
+        ways = itertools.product(range(_RERUNS), (1, -1))
+        answers = (_or_refusal(functools.partial(rerun, *way)) for way in ways)
+        return (answer for answer in answers if isinstance(answer, Answer))
 
 
-def _tensors(batch: Batch) -> Any:
+class _CopiedWeights(StateScope):
+    """Copies and changes each weight as it is read, so that no second set is ever held."""
+
+    def __init__(self, state: State, change: Callable[[np.ndarray], np.ndarray]) -> None:
+        super().__init__(state.values())
+        self._change = change
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        value = super().get_current_value(variable)
+        if value is None:
+            return backend.runtime.to_tensor(self._change(to_numpy(stored_value(variable))))
+        return value
+
+
+def _or_refusal(run: Callable[[], Answer]) -> Answer | Refusal:
+    try:
+        return run()
+    except Exception as error:  # A model may refuse an input with any kind of error.
+        frames = (f for each in chain_of(error) for f, _ in traceback.walk_tb(each.__traceback__))
+        return Refusal(reason_of(error), any(f.f_code is has_failed.__code__ for f in frames))
+
+
+def tensors_of(batch: Batch) -> Any:
     # Copied, since a torch tensor shares memory with its array and a layer may write to it.
-    return batch.pack([ops.convert_to_tensor(x.copy()) for x in batch.arrays])
+    return batch.pack([backend.runtime.to_tensor(x.copy()) for x in batch.arrays])
+
+
+def _as_tensors(outputs: Any) -> list[Tensor]:
+    """Give the flat outputs. A size is a Python int here, and a tensor in the artifact."""
+    return [y if ops.is_tensor(y) else ops.convert_to_tensor(y) for y in by_path(outputs).values()]

@@ -1,60 +1,62 @@
-"""Choosing the inputs on which an artifact is compared with its model."""
+"""The inputs on which an artifact is compared with its model, and the model's answers to them."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
-
-import numpy as np
+import itertools
+import math
+from collections.abc import Collection, Iterable, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from kerasutils._probing.batches import Axis, Batch
+from kerasutils._probing.comparing import is_exact
 from kerasutils._probing.coverage import Way, is_covered
-from kerasutils.export._live import Answer, LiveModel, State
+from kerasutils.backends.types import SizeTest
+from kerasutils.export._calling import State
+from kerasutils.export._live import Answer, LiveModel, Refusal
+from kerasutils.export._report import as_runs
+from kerasutils.export._sizes import Sizes
+from kerasutils.export._values import ALWAYS, FOR_BRANCHES, Values, in_many_rows
 
-
-def _shuffled(x: np.ndarray, seed: int) -> np.ndarray:
-    """Move the values of floats around and flip their signs. Integers may be indices."""
-    rng = np.random.default_rng(seed)
-    if x.dtype.kind == "i":
-        return x
-    return rng.permutation(x.ravel()).reshape(x.shape) * rng.choice([-1, 1], x.shape)
-
-
-# This many sizes in a row meet every remainder of a stride or a window of up to that size.
-_RUN, _BATCH_RUN = 16, 8
-_MAX_ELEMENTS = 2**22  # No probe is grown past this, unless the example nearly is.
-_VARIATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "negated": lambda x: -x,
-    "made positive": np.abs,
-    "made negative": lambda x: -np.abs(x),
-    "times 100": lambda x: x * 100,
-    "times 0.01": lambda x: x * 0.01,
-    "set to zero": lambda x: x * 0,
-    **{f"shuffled (seed {seed})": functools.partial(_shuffled, seed=seed) for seed in range(8)},
-}
+_CALLS, _MAX_CALLS = 6, 40  # How many calls in a row a model with state gets.
+_DRAWS = 16  # How many large batches a model with integer outputs gets.
+_MAX_STATE = 2**20  # A probe of sizes keeps no more elements of state than this.
 
 
 class Probe(NamedTuple):
     where: str  # Completes "The exported model fails ...".
     batch: Batch
     answer: Answer
-    resized: dict[Axis, int]  # How its sizes differ from the example's.
+    resized: Any = MappingProxyType({})  # From each axis that differs from the example's, its size.
+    is_made_up: bool = False  # Whether the model may never get such input.
+    start: State | None = None  # What the probe before it left, if it follows on from that one.
+
+
+class Refused(NamedTuple):
+    where: str
+    batch: Batch
+    refusal: Refusal
+    resized: Any = MappingProxyType({})
 
 
 class Prober:
     """Runs the live model on each probe once, however many writers are then tried."""
 
-    def __init__(self, live: LiveModel, example: Batch, more_examples: Sequence[Batch]) -> None:
-        self._live, self.example = live, example
-        self.probes = [Probe("on the example", example, live.answer(example), {})]
+    def __init__(
+        self, live: LiveModel, example: Batch, more_examples: Sequence[Batch], values: Any
+    ) -> None:
+        self.live, self.example, self.values = live, example, Values(example, values)
+        self.probes = [Probe("on the example", example, live.answer(example))]
         for position, batch in enumerate(more_examples):
-            where = f"on `more_examples[{position}]`"
-            self.probes.append(Probe(where, batch, live.answer(batch), {}))
-        self._by_sizes: dict[tuple, Probe | None] = {}
+            self.probes.append(Probe(f"on `more_examples[{position}]`", batch, live.answer(batch)))
+        self.refused: list[Refused] = []
+        self.sequence: list[Probe] = []
+        self._sizes = Sizes(example, sum(y.size for y in self.probes[0].answer.outputs))
+        self._by_sizes: dict[frozenset, Probe | None] = {}
+        self._for_branches = self.values.varied(example, FOR_BRANCHES)
 
     def add_sizes(self) -> None:
         """Probe every dynamic axis. Raises if the model fails at a size that must work."""
         axes = self.example.axes
-        runs = [self._run_of_sizes(axis) for axis in axes]
+        runs = list(map(self._sizes.near, axes))
         # All axes move at once, each from another point of its run, to keep the probes few.
         for step in range(max(map(len, runs), default=0)):
             sizes = {
@@ -65,55 +67,84 @@ class Prober:
                 for axis, size in sizes.items():
                     self._add({axis: size})
         for axis in axes:
-            for size in self._far_sizes(axis):
+            for size in self._sizes.far(axis):
                 self._add({axis: size})
 
-    def add_variations(self, wanted: Iterable[Way]) -> None:
+    def add_values(self) -> None:
+        for where, batch in self.values.varied(self.example, ALWAYS):
+            if probe := self._made_up(where, batch, self.live.try_made_up(batch)):
+                self.probes.append(probe)
+        # A small fault changes a route or an `argmax` in only a few rows of very many.
+        large = self._sizes.many_rows(sum(math.prod(w.shape) for w in self.live.model.weights))
+        draws = _DRAWS if any(map(is_exact, self.probes[0].answer.outputs)) else 1
+        for where, batch in self.values.varied(large, in_many_rows(draws)) if large else ():
+            if probe := self._made_up(where, batch, self.live.try_new_sizes(batch)):
+                self.probes.append(probe)
+
+    def add_sizes_past(self, tests: Iterable[SizeTest], traced: Batch) -> None:
+        for test in tests:
+            for sizes in self._sizes.past(test, traced):
+                self._add(sizes)
+
+    def add_branches(self, wanted: Collection[Way]) -> None:
         """Change the example's values, and keep each change that takes a new path."""
         by_size = sorted(self.probes, key=lambda probe: sum(x.size for x in probe.batch.arrays))
         for probe in (by_size[0], by_size[-1]):  # A quick answer may not tell of every branch.
             if probe.resized and set(wanted) - self.branches:
-                probe.answer.branches.update(self._live.answer(probe.batch).branches)
-        variations = self.variations()
-        while not is_covered(wanted, self.branches) and (varied := next(variations, None)):
-            if varied.answer.branches - self.branches:
-                self.probes.append(varied)
+                probe.answer.branches.update(self.live.answer(probe.batch).branches)
+        while not is_covered(wanted, self.branches) and (varied := next(self._for_branches, None)):
+            probe = self._made_up(*varied, self.live.try_made_up(varied[1]))
+            if probe and probe.answer.branches - self.branches:
+                self.probes.append(probe)
 
-    def variations(self) -> Iterator[Probe]:
-        """Run the example with other values, and give each run that has a real answer."""
-        for name, change in _VARIATIONS.items():
-            arrays = [
-                np.asarray(change(x)).astype(x.dtype) if x.dtype.kind in "fiV" else x
-                for x in self.example.arrays
-            ]
-            batch = self.example._replace(arrays=arrays)
-            try:
-                answer = self._live.answer(batch)
-            except Exception:  # The changed values may not be valid input.
-                continue
-            if self._is_sound(answer):
-                yield Probe(f"on the example {name}", batch, answer, {})
-
-    def run_in_sequence(self) -> None:
-        """Answer the probes again, each from the state that the one before it left."""
-        if any(probe.answer.state for probe in self.probes):
-            state: State = {}
-            self.probes += self.probes[:1]  # So that even one example shows whether state lasts.
-            for position, probe in enumerate(self.probes):
-                answer = self._live.answer(probe.batch, state)
-                self.probes[position], state = probe._replace(answer=answer), answer.state
+    def add_sequence(self, wanted: Collection[Way]) -> None:
+        """Call a model with state several times in a row, and longer if a branch is left."""
+        if self.sequence or not self.live.state:
+            return
+        steps = [p for p in self.probes if not (p.resized or is_void(p.answer, self.probes[0]))]
+        steps += [probe for probe in self.probes if probe.resized][:1]
+        state: State = {}
+        for number, step in enumerate(itertools.islice(itertools.cycle(steps), _MAX_CALLS), 1):
+            if number > max(_CALLS, len(steps) + 1) and set(wanted) <= self.branches:
+                break
+            where = f"in call {number} of a sequence, {step.where}"
+            answer = self.live.try_answer(step.batch, state)
+            if isinstance(answer, Refusal):  # A cache may be full.
+                self.refused.append(Refused(where, step.batch, answer._replace(is_by_check=False)))
+                break
+            is_made_up = step.is_made_up or number > 1
+            self.sequence.append(Probe(where, step.batch, answer, {}, is_made_up, state or None))
+            state = answer.state or {}
 
     @property
     def branches(self) -> set[Way]:
-        return set().union(*(probe.answer.branches for probe in self.probes))
+        return set().union(*(probe.answer.branches for probe in (*self.probes, *self.sequence)))
 
     def at(self, sizes: dict[Axis, int]) -> Probe | None:
-        """Give the probe of these sizes, or None if the model has no answer there."""
+        """Give the probe of these sizes, or None if the model refuses them."""
         sizes = {axis: n for axis, n in sizes.items() if n != self.example.size(axis)}
-        key = tuple(sizes.items())
-        if sizes and key not in self._by_sizes:
+        if not sizes:
+            return self.probes[0]
+        if (key := frozenset(sizes.items())) not in self._by_sizes:
             self._by_sizes[key] = self._make(sizes)
-        return self._by_sizes.get(key)
+        return self._by_sizes[key]
+
+    def left_out(self) -> list[str]:
+        """Name all that the model refuses, with the sizes of each axis in one line."""
+        lines = []
+        for axis in self.example.axes:
+            if found := [each for each in self.refused if list(each.resized) == [axis]]:
+                sizes = as_runs({each.resized[axis] for each in found})
+                where = f"when {self.example.describe(axis)} has size {sizes}"
+                lines.append(refusal_text(where, found[0].refusal))
+        # Sizes that were refused together have been tried again one by one.
+        return lines + [refusal_text(x.where, x.refusal) for x in self.refused if not x.resized]
+
+    def _made_up(self, where: str, batch: Batch, answer: Answer | Refusal) -> Probe | None:
+        if isinstance(answer, Answer):
+            return Probe(where, batch, answer, is_made_up=True)
+        self.refused.append(Refused(where, batch, answer))
+        return None
 
     def _add(self, sizes: dict[Axis, int]) -> bool:
         probe = self.at(sizes)
@@ -125,72 +156,27 @@ class Prober:
         batch = self.example
         for axis, size in sizes.items():
             batch = batch.resized(axis, size)
-        where = "when " + ", and ".join(
-            f"{batch.describe(a)} has size {n}" for a, n in sizes.items()
-        )
-        try:
-            answer = self._live.quick_answer(batch)
-        except Exception as error:
-            if all(axis.sizes for axis in sizes) and not self._live.works(batch):
-                raise ValueError(
-                    f"The model itself fails {where}, which `sizes` says must work: {error}"
-                ) from error
-            return None
-        return Probe(where, batch, answer, sizes) if self._is_sound(answer) else None
-
-    def _is_sound(self, answer: Answer) -> bool:
-        """Whether it is a real answer. On invalid input, Keras may give NaN or nothing at all."""
-
-        def is_void(y: np.ndarray) -> bool:
-            return not y.size or bool((y != y).any())
-
-        pairs = zip(answer.outputs, self.probes[0].answer.outputs, strict=False)
-        return not any(is_void(y) and not is_void(usual) for y, usual in pairs)
-
-    def _run_of_sizes(self, axis: Axis) -> Sequence[int]:
-        size = self.example.size(axis)
-        length = _BATCH_RUN if axis.name == "batch" else _RUN
-        if axis.sizes:
-            return self._allowed(axis, axis.sizes[:length]) or [size]
-        start = 2 if axis.name == "batch" and self.example.can_shrink(axis) else size + 1
-        return range(start, start + length)
-
-    def _far_sizes(self, axis: Axis) -> list[int]:
-        """Give sizes well below and well above the example's."""
-        size = self.example.size(axis)
-        if axis.sizes:
-            declared = axis.sizes
-            places = (0, len(declared) // 64, len(declared) // 8, len(declared) // 2, -1)
-            return self._allowed(axis, [declared[place] for place in places])
-        if axis.name == "batch":
-            return self._allowed(axis, [1, 2 * size + 1, 33])
-        multiple = size + 64 - size % 64
-        above = [2 * size, 2 * size + 1, multiple, max(4 * size, 256) + 1]
-        return self._allowed(axis, [1, max(size // 2, 1), *above])
-
-    def _allowed(self, axis: Axis, sizes: Sequence[int]) -> list[int]:
-        size, elements = self.example.size(axis), sum(x.size for x in self.example.arrays)
-        smallest = 1 if self.example.can_shrink(axis) else size
-        largest = max(size * _MAX_ELEMENTS // max(elements, 1), 2 * size + 1)
-        return [n for n in sizes if smallest <= n <= largest]
+        parts = (f"{batch.describe(axis)} has size {size}" for axis, size in sizes.items())
+        where = f"when {', and '.join(parts)}"
+        answer = self.live.try_new_sizes(batch)
+        if isinstance(answer, Answer):
+            if sum(math.prod(v.shape) for v, _ in (answer.state or {}).values()) > _MAX_STATE:
+                answer = answer._replace(state=None)
+            return Probe(where, batch, answer, sizes)
+        if all(axis.sizes for axis in sizes):
+            raise ValueError(
+                f"The model itself fails {where}, which `sizes` says must work: {answer.reason}"
+            )
+        self.refused.append(Refused(where, batch, answer, sizes))
+        return None
 
 
-def tracing_batches(live: LiveModel, example: Batch) -> Iterator[Batch]:
-    """Give the inputs to trace with: the example, and then one at round sizes."""
-    batch = example
-    for axis in example.axes:
-        if axis.sizes:
-            sizes = (n for n in (batch.size(axis), *axis.sizes[:2]) if n > 1)
-            batch = batch.resized(axis, next(sizes, 1))
-        else:
-            grown = live.larger(batch, axis)
-            batch = grown if batch.size(axis) == 1 else batch  # Exporters take 1 for a fixed size.
-    yield batch
-    # torch follows the Python of one size. At an odd one, Keras's strided "same" padding takes a
-    # shortcut that is wrong at even ones, and a short input may not fit a guarded branch.
-    lengths = [axis for axis in batch.axes if axis.name != "batch" and not axis.sizes]
-    if lengths := [axis for axis in lengths if batch.size(axis) % 64]:
-        for axis in lengths:
-            batch = batch.resized(axis, batch.size(axis) + -batch.size(axis) % 64)
-        if sum(x.size for x in batch.arrays) <= _MAX_ELEMENTS and live.works(batch):
-            yield batch
+def is_void(answer: Answer, usual: Probe) -> bool:
+    """Whether an output is empty or holds NaN, unlike on the example."""
+    voids = ([not y.size or (y != y).any() for y in a.outputs] for a in (answer, usual.answer))
+    return any(is_now and not is_usually for is_now, is_usually in zip(*voids, strict=False))
+
+
+def refusal_text(where: str, refusal: Refusal) -> str:
+    reason = refusal.reason if len(refusal.reason) < 200 else f"{refusal.reason[:200]} ..."
+    return f"The model itself fails {where} ({reason})."

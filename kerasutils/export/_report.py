@@ -1,7 +1,29 @@
 """What an export tried and found."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+
+class StatePart(NamedTuple):
+    """One variable that a call writes, as an export takes it and hands it back.
+
+    >>> part = ku.export.StatePart("count", "new_count", np.array(0))
+    >>> {part.input: part.initial}
+    {'count': array(0)}
+
+    Attributes:
+        input: The name of its input.
+        output: The name of its output, which is the input of the next call.
+        initial: The input of the first call: what the variable held when the model was exported.
+    """
+
+    input: str
+    output: str
+    initial: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -19,12 +41,15 @@ class ExportReport:
         path: Where the artifact is.
         format: The name of its format.
         writer: The converter that wrote it.
-        inputs: The names of the flat inputs, in order.
-        outputs: The names of the flat outputs, in order.
+        inputs: The names of the flat inputs, in order: the model's own, and then its state's.
+        outputs: The names of the flat outputs, in the same order.
+        state: A `StatePart` for each variable that a call writes, unless the file keeps it inside.
         probes: How many inputs the artifact answered as the model does.
         sizes: The sizes among those inputs, for each dynamic axis.
-        largest_error: The largest difference seen, as a share of that output's largest value.
+        largest_error: The largest difference seen, in the terms of `rtol`.
         evaluates_both_branches: Whether the artifact computes the untaken branch too.
+        left_out: The sizes and values that were not compared, such as those that the model itself
+            refuses, each with the reason.
         warnings: What could not be verified. Each is also raised as a `UserWarning`.
     """
 
@@ -33,26 +58,30 @@ class ExportReport:
     writer: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    state: tuple[StatePart, ...]
     probes: int
     sizes: dict[str, tuple[int, ...]]
     largest_error: float
     evaluates_both_branches: bool
+    left_out: tuple[str, ...]
     warnings: tuple[str, ...]
 
     def __repr__(self) -> str:
         lines = [
             f"Exported {str(self.path)!r} as {self.format}, with {self.writer}.",
             f"Inputs: {', '.join(self.inputs)}. Outputs: {', '.join(self.outputs)}.",
+            *(f"State: {part.output} is the next call's {part.input}." for part in self.state),
             f"Verified on {self.probes} inputs. The largest error is {self.largest_error:.1e}.",
-            *(f"Sizes of {axis}: {_as_runs(sizes)}." for axis, sizes in self.sizes.items()),
+            *(f"Sizes of {axis}: {as_runs(sizes)}." for axis, sizes in self.sizes.items()),
         ]
         if self.evaluates_both_branches:
             lines.append("It evaluates both branches of each conditional, and selects one.")
+        lines += (f"Left out: {reason}" for reason in self.left_out)
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
-def _as_runs(sizes: tuple[int, ...]) -> str:
-    starts = [n for n in sizes if n - 1 not in sizes]
-    ends = [n for n in sizes if n + 1 not in sizes]
+def as_runs(sizes: Collection[int]) -> str:
+    starts = [n for n in sorted(sizes) if n - 1 not in sizes]
+    ends = [n for n in sorted(sizes) if n + 1 not in sizes]
     runs = zip(starts, ends, strict=True)
     return ", ".join(str(start) if start == end else f"{start} to {end}" for start, end in runs)

@@ -1,72 +1,164 @@
-"""Comparing an exported artifact with the model that it came from."""
+"""Taking an artifact through every probe, and deciding what each failure means."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+import time
+from collections.abc import Iterable
 
-from kerasutils._probing.comparing import compare, flat_arrays, floor_of
-from kerasutils.export._probes import Probe, Prober
+import keras
 
-Artifact = Callable[[Any], Any]
+from kerasutils._probing.coverage import Way
+from kerasutils.backends.loaders import Artifact
+from kerasutils.export._live import Refusal
+from kerasutils.export._matching import Failure, Matcher, Mismatch
+from kerasutils.export._probes import Probe, Prober, Refused, is_void, refusal_text
+from kerasutils.export._serving import ServedModel
+from kerasutils.export._values import Rung
 
-# An output that cancels to almost nothing is compared at this share of its usual size.
-_SMALLEST_SCALE = 0.01
-
-
-class Mismatch(ValueError):
-    """The artifact was written, but does not do what the model does."""
-
-
-class Refusal(Mismatch):
-    """The artifact raised an error, where the model gives an answer."""
+_EXACT_IN_FLOAT32 = 2**24
+_GROWTH = 30  # How much further one rung of a ladder may be off than the rung before it.
 
 
-class Verdict(NamedTuple):
-    passed: list[Probe]
-    largest_error: float
-    refused: list[Probe]  # Smaller than the example, and refused loudly.
+@dataclasses.dataclass
+class Verdict:
+    passed: list[Probe] = dataclasses.field(default_factory=list)
+    largest_error: float = 0.0
+    too_short: list[Probe] = dataclasses.field(default_factory=list)  # These fail, but loudly.
+    left_out: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def branches(self) -> set[Way]:
+        return set().union(*(probe.answer.branches for probe in self.passed))
 
 
-def verify(artifact: Artifact, prober: Prober, rtol: float) -> Verdict:
-    """Raise a `Mismatch` unless the artifact answers every probe as the model does."""
-    usual = [floor_of(y) for y in prober.probes[0].answer.outputs]
-    passed, refused, largest = [], [], 0.0
-    for probe in prober.probes:
+class Verifier:
+    """Checks one artifact, which takes the variables in `state` and hands them back."""
+
+    def __init__(self, prober: Prober, state: list[keras.Variable], rtol: float) -> None:
+        self._prober, self._state, self._rtol = prober, state, rtol
+        self._usual = prober.probes[0]
+        self._excused: list[tuple[Probe, Mismatch]] = []
+        self.verdict = Verdict()
+
+    def verify(self, artifact: Artifact) -> None:
+        """Fill in the verdict, or raise a `Mismatch`."""
+        self._matcher = Matcher(ServedModel(artifact), self._prober, self._state)
+        for probe in self._prober.probes:
+            self._check(probe)
+        all(map(self._check, self._prober.sequence))  # It cannot go on after a failure.
+        for refused in self._prober.refused:
+            self._matcher.refuses(refused)
+        for ladder in self._prober.values.ladders():
+            self._climb(ladder)
+        for probe, mismatch in self._excused:
+            # Then the branch is more likely at fault than the input.
+            if any(way.label for way in probe.answer.branches - self.verdict.branches):
+                raise mismatch
+        if artifact.with_defaults is not None:
+            self._check_defaults(artifact.with_defaults())
+
+    def _check(self, probe: Probe) -> bool:
+        """Give whether the probe passed. Raise unless it did, or the artifact may fail it."""
         try:
-            largest = max(largest, _compare(artifact, probe, usual, rtol))
+            self._pass(probe)
         except Mismatch as mismatch:
-            if isinstance(mismatch, Refusal) and _is_short(probe, prober):
-                refused.append(probe)
-                continue
-            # The error is clearer if it names only the axis that matters.
-            for axis, size in probe.resized.items() if len(probe.resized) > 1 else ():
-                if (narrower := prober.at({axis: size})) is not None:
-                    _compare(artifact, narrower, usual, rtol)
-            raise
-        passed.append(probe)
-    return Verdict(passed, largest, refused)
+            is_loud, is_nan = isinstance(mismatch, Failure), is_void(probe.answer, self._usual)
+            is_short = self._is_short(probe)
+            if is_short and (layer := self._prober.live.layer_without_room(probe.batch)):
+                self.verdict.left_out.append(
+                    f"The window of the layer `{layer.name}` does not fit {probe.where}."
+                )
+            elif is_loud and is_short and not is_nan:
+                self.verdict.too_short.append(probe)
+            elif is_loud and (is_short or probe.is_made_up):
+                self._excuse_failure(probe, mismatch)
+            elif is_nan and probe.is_made_up:  # Runtimes differ in what they make of a NaN.
+                self.verdict.warnings.append(f"{mismatch} The model has no real answer there.")
+                self._excused.append((probe, mismatch))
+            else:
+                # The error is clearer if it names only the axis that matters.
+                for axis, size in probe.resized.items() if len(probe.resized) > 1 else ():
+                    if (narrower := self._prober.at({axis: size})) is not None:
+                        self._matcher.error_on(narrower, self._rtol)
+                raise
+            return False
+        return True
 
+    def _pass(self, probe: Probe) -> None:
+        error = self._matcher.error_on(probe, self._rtol)
+        self.verdict.largest_error = max(self.verdict.largest_error, error)
+        self.verdict.passed.append(probe)
 
-def _is_short(probe: Probe, prober: Prober) -> bool:
-    """Whether it only shortens an axis, not the batch, at which the caller promised nothing."""
-    return bool(probe.resized) and all(
-        axis.name != "batch" and not axis.sizes and size < prober.example.size(axis)
-        for axis, size in probe.resized.items()
-    )
+    def _excuse_failure(self, probe: Probe, failure: Mismatch) -> None:
+        """Runtimes refuse some invalid input that JAX answers, such as an index past the end."""
+        self.verdict.left_out.append(str(failure)[:300])
+        if not is_void(probe.answer, self._usual):
+            self._excused.append((probe, failure))
 
-
-def _compare(artifact: Artifact, probe: Probe, usual: list[float], rtol: float) -> float:
-    """Give the largest error of an output, as a share of that output's largest value."""
-    try:
-        actual = flat_arrays(artifact(probe.batch.data))
-    except Exception as failure:
-        raise Refusal(f"The exported model fails {probe.where}: {failure}") from failure
-    expected = probe.answer.outputs
-    floors = [_SMALLEST_SCALE * floor for floor in usual]
-    found, error = compare(actual, expected, rtol, least_floors=floors)
-    if found:
-        raise Mismatch(
-            f"The exported model differs from the live one {probe.where}: {found}. The usual "
-            "causes are a size that a layer reads as a Python number, where `dim_size` and "
-            "`shape_list` would keep it dynamic, and an op that the converter gets wrong."
+    def _is_short(self, probe: Probe) -> bool:
+        """Whether it only shortens an axis, not the batch, at which the caller promised nothing."""
+        return bool(probe.resized) and all(
+            axis.name != "batch" and not axis.sizes and size < self._prober.example.size(axis)
+            for axis, size in probe.resized.items()
         )
-    return error
+
+    def _climb(self, ladder: Iterable[Rung]) -> None:
+        """Try ever more extreme integers in one input, for as long as that tells anything."""
+        quickest = float("inf")
+        for rung in ladder:
+            if (seconds := self._try_rung(rung)) is None:
+                return
+            # A first call may have had to compile, so a slow one is timed again.
+            if seconds > 0.05 + 4 * quickest and (self._try_rung(rung) or 0) > 0.05 + 4 * quickest:
+                self.verdict.left_out.append(
+                    f"Values beyond {rung.value} in `{rung.name}`, since they make more work."
+                )
+                return
+            quickest = min(quickest, seconds)
+
+    def _try_rung(self, rung: Rung) -> float | None:
+        """Give the processor time that it took, or None if the ladder ends here."""
+        where, start = f"when `{rung.name}` holds {rung.value}", time.process_time()
+        answer = self._prober.live.try_made_up(rung.batch)
+        if isinstance(answer, Refusal):
+            self._matcher.refuses(Refused(where, rung.batch, answer))
+            self.verdict.left_out.append(refusal_text(where, answer))
+            return None
+        probe = Probe(where, rung.batch, answer, is_made_up=True)
+        try:
+            self._pass(probe)
+        except Failure as failure:
+            self._excuse_failure(probe, failure)
+            return None
+        except Mismatch as mismatch:
+            if not self._is_only_rounding(probe, rung):
+                raise Mismatch(
+                    f"{mismatch} If that input never holds such a value, declare its range in "
+                    "`values`.",
+                    probe,
+                ) from None
+            self.verdict.left_out.append(
+                f"Values from {rung.value} on in `{rung.name}`, since rounding grows with them."
+            )
+            return None
+        return time.process_time() - start
+
+    def _is_only_rounding(self, probe: Probe, rung: Rung) -> bool:
+        """The sine of a large position, say, is off by more and more in any two correct runs."""
+        if not 100 < abs(rung.value) < _EXACT_IN_FLOAT32:
+            return False
+        try:
+            self._matcher.error_on(probe, _GROWTH * self._rtol)
+        except Mismatch:
+            return False
+        return True
+
+    def _check_defaults(self, artifact: Artifact) -> None:
+        matcher = Matcher(ServedModel(artifact), self._prober, self._state)
+        try:
+            matcher.error_on(self._usual, self._rtol)
+        except Mismatch as mismatch:
+            self.verdict.warnings.append(
+                f"{mismatch} That is only at the precision that the runtime chooses on this "
+                "processor. Ask it for float32, as `load_export` does."
+            )

@@ -1,12 +1,12 @@
 """The export formats, each named here and nowhere else. Internal: this is not public API."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
-from kerasutils.backends import backend, loaders, openvino
+from kerasutils.backends import backend, loaders, notes, openvino
 from kerasutils.backends.types import Writer
 
 
@@ -17,15 +17,13 @@ class Format(NamedTuple):
     backends: str  # Which backends write it, in words.
     # The active backend's ways to write it, best first. The first that verifies is kept.
     writers: Callable[[], tuple[Writer, ...]]
-    # Opens an artifact on the CPU, given its input and output names, as a function of arrays.
-    load: Callable[[Path, Sequence[str], Sequence[str]], Callable[[Any], Any]]
+    attach: Callable[[Path, str], None]  # Puts a note into a finished artifact, for `load`.
+    load: Callable[[Path], loaders.Artifact]
+    signature: tuple[int, bytes] | None = None  # Where its files differ from the others, and how.
     needs: tuple[str, str] | None = None  # The runtime's module, and the extra that brings it.
     companions: tuple[str, ...] = ()  # The suffixes of further files beside the first.
+    overflow: str | None = None  # Added to the name, for the file that holds very large weights.
     is_checked: bool = True  # Whether the checker's "export" tries it. Some lack many common ops.
-
-    @property
-    def keeps_state(self) -> bool:
-        return all(writer.keeps_state for writer in self.writers())
 
 
 FORMATS = (
@@ -35,6 +33,7 @@ FORMATS = (
         is_folder=True,
         backends="TensorFlow and JAX",
         writers=lambda: backend.export.saved_model,
+        attach=notes.attach_to_saved_model,
         load=loaders.load_saved_model,
     ),
     Format(
@@ -43,7 +42,9 @@ FORMATS = (
         is_folder=False,
         backends="torch",
         writers=lambda: backend.export.torch_program,
+        attach=notes.attach_to_zip,
         load=loaders.load_torch_program,
+        signature=(0, b"PK\x03\x04"),
     ),
     Format(
         "onnx",
@@ -51,7 +52,9 @@ FORMATS = (
         is_folder=False,
         backends="all three",
         writers=lambda: backend.export.onnx,
+        attach=notes.attach_to_onnx,
         load=loaders.load_onnx,
+        overflow=".data",
         needs=("onnxruntime", "onnx"),
     ),
     Format(
@@ -60,7 +63,9 @@ FORMATS = (
         is_folder=False,
         backends="TensorFlow and JAX",
         writers=lambda: backend.export.litert,
+        attach=notes.attach_to_zip,
         load=loaders.load_litert,
+        signature=(4, b"TFL3"),
         needs=("ai_edge_litert.interpreter", "litert"),
         is_checked=False,
     ),
@@ -70,7 +75,9 @@ FORMATS = (
         is_folder=False,
         backends="all three",
         writers=lambda: openvino.through_onnx(backend.export.onnx),
+        attach=notes.attach_to_openvino,
         load=loaders.load_openvino,
+        signature=(0, b"<?xml"),
         needs=("openvino", "openvino"),
         companions=(".bin",),
         is_checked=False,
@@ -92,3 +99,16 @@ def find_format(name: str) -> Format:
         f"The format {name!r} cannot be exported on the {keras.backend.backend()} backend. "
         f"These work: {pairs}. A `.keras` file carries a model to another backend."
     )
+
+
+def format_of(path: Path) -> Format:
+    """Tell the format of an export from its contents, since it may have any name."""
+    by_name = {format.name: format for format in FORMATS}
+    if path.is_dir():
+        if not (path / "saved_model.pb").exists():
+            raise ValueError(f"The folder {str(path)!r} holds no SavedModel.")
+        return by_name["tf_saved_model"]
+    with path.open("rb") as file:
+        start = file.read(16)
+    known = (f for f in FORMATS if f.signature and start.startswith(f.signature[1], f.signature[0]))
+    return next(known, by_name["onnx"])  # An ONNX file begins with no mark of its own.

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import keras
-
 from kerasutils.backends.types import Writer
 
 
@@ -17,19 +15,12 @@ class Export:
     litert: tuple[Writer, ...] = ()
     # Whether a trace made on a GPU would hold cuDNN's recurrent ops, which no CPU can run.
     keeps_cudnn_ops = True
+    # What Keras's recurrent layers give at a masked step: their last "output", or their "state".
+    masked_step_repeats = "output"
 
     def full_precision(self) -> contextlib.AbstractContextManager:
         """Make a context in which a GPU does not round float32 products to TF32."""
         return contextlib.nullcontext()
-
-    def for_many_sizes(self, model: keras.Layer) -> Callable[[Any], Any]:
-        """Make a function that runs `model` in inference, once at each of many sizes."""
-
-        def run(inputs: Any) -> Any:
-            with keras.StatelessScope():
-                return model(inputs, training=False)
-
-        return run
 
     def for_one_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Give the form of a pure function that is fastest when each call has new sizes."""

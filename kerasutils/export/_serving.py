@@ -1,0 +1,120 @@
+"""Serving any export as a function of NumPy arrays."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasutils._core.arguments import summarize, to_numpy
+from kerasutils.backends import owner_of
+from kerasutils.backends.loaders import Artifact
+from kerasutils.export._manifest import Manifest, laid_out
+from kerasutils.export.formats import format_of
+
+
+def load_export(filepath: str | os.PathLike) -> "ServedModel":
+    """Open what `export_model` wrote, in any format, as a function of NumPy arrays.
+
+    >>> import tempfile
+    >>> total = keras.layers.SimpleRNN(1, None, stateful=True, use_bias=False)
+    >>> model = keras.Sequential([keras.Input(batch_shape=(1, 1, 1)), total])
+    >>> model.set_weights([np.ones((1, 1))] * 2)
+    >>> x = np.ones((1, 1, 1))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     report = ku.export_model(model, f"{folder}/m.onnx", x, format="onnx")
+    ...     served = ku.load_export(report.path)
+    >>> served(x).item(), served(x).item()
+    (1.0, 2.0)
+    >>> served.reset()
+    >>> served(x).item()
+    1.0
+
+    It runs on the CPU, on any Keras backend, and imports only that format's runtime. Like the
+    runtimes' own loaders, it is for files that you trust.
+
+    Args:
+        filepath: The file, or a SavedModel's folder.
+
+    Returns:
+        A `ServedModel`, which carries the model's state from one call to the next.
+    """
+    if not isinstance(filepath, str | os.PathLike):
+        raise TypeError(f"`filepath` must be a path. Received: {summarize(filepath)}.")
+    path = Path(filepath)
+    return ServedModel(format_of(path).load(path))
+
+
+class ServedModel:
+    """An export that `load_export` has opened.
+
+    >>> import tempfile
+    >>> x, y = keras.Input((1,), name="x"), keras.Input((1,), name="y")
+    >>> model, one = keras.Model([x, y], {"sum": x + y}), np.ones((1, 1))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     report = ku.export_model(model, f"{folder}/m.onnx", [one, one], format="onnx")
+    ...     served = ku.load_export(report.path)
+    >>> served(one, y=one)
+    {'sum': array([[2.]], dtype=float32)}
+
+    Call it with the model's own inputs: in order, by name, or in the model's list or dict. It
+    answers in the model's structure.
+
+    Attributes:
+        inputs: The names of the inputs that it takes.
+        state: The arrays that the next call will start from, by the names of their inputs. Keep
+            this dict and assign it later to go back, or to serve several streams. It is empty for
+            a SavedModel from TensorFlow, which keeps its state inside.
+    """
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._artifact = artifact
+        self._manifest = Manifest(dict.fromkeys(artifact.inputs), artifact.outputs)
+        if artifact.note is not None:
+            self._manifest = Manifest.from_text(artifact.note)
+        self.inputs = tuple(self._manifest.inputs)
+        self.reset()
+
+    def reset(self) -> None:
+        """Go back to the state that the model had when it was exported."""
+        self._artifact.reset()
+        self.state = {part.input: part.initial.copy() for part in self._manifest.state}
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        manifest = self._manifest
+        given = self._by_name(arrays, named)
+        inputs = {name: _read(given[name], name, dtype) for name, dtype in manifest.inputs.items()}
+        state = {part.input: self.state[part.input] for part in manifest.state}
+        results = self._artifact.run(inputs | state, manifest.all_outputs)
+        own = len(results) - len(state)
+        # Copied, since an output may be the very same array, which its caller may then change.
+        self.state = {name: np.array(y) for name, y in zip(state, results[own:], strict=True)}
+        return laid_out(manifest.layout, results[:own])
+
+    def _by_name(self, arrays: tuple, named: dict[str, Any]) -> dict[str, Any]:
+        if len(arrays) == 1 and isinstance(arrays[0], dict) and set(arrays[0]) <= set(self.inputs):
+            arrays, named = (), arrays[0] | named
+        leaves = keras.tree.flatten(arrays)
+        if all(type(x) in (bool, int, float, str) for x in leaves):
+            leaves = list(arrays)  # Lists of numbers stand for arrays.
+        if len(leaves) > len(self.inputs) or set(named) != set(self.inputs[len(leaves) :]):
+            raise TypeError(
+                f"The export takes the inputs {list(self.inputs)}. Received: {len(leaves)} by "
+                f"position, and {list(named)} by name."
+            )
+        return dict(zip(self.inputs, leaves, strict=False)) | named
+
+
+def _read(x: Any, name: str, dtype: str | None) -> np.ndarray:
+    """Give `x` in the dtype that the file takes, unless that would change an integer's value."""
+    array = to_numpy(x) if owner_of(x).is_tensor(x) else np.asarray(x)
+    if dtype is not None and array.dtype != dtype:
+        wrong = f"The input `{name}` must be {dtype}"
+        if array.dtype.kind in "OSU":
+            raise TypeError(f"{wrong}. Received: {summarize(x)}.")
+        with np.errstate(invalid="ignore"):
+            given, array = array, array.astype(dtype)
+        if array.dtype.kind in "biu" and not np.array_equal(given, array):
+            raise ValueError(f"{wrong}, which cannot hold {given[given != array].flat[0]}.")
+    return np.require(array, requirements="CW")  # OpenVINO refuses a read-only array.
