@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import pytest
 
-from tests.helpers import BACKEND
+from kerasutils.backends.target import current_target
+from tests.helpers import BACKEND, Fn
 
 NATIVE = "torch" if BACKEND == "torch" else "tf_saved_model"
 SUFFIXES = {
@@ -18,7 +19,26 @@ SUFFIXES = {
     "openvino": ".xml",
 }
 ALL_FORMATS = [NATIVE, "onnx", "openvino", *["litert"] * (BACKEND == "tensorflow")]
-every_format = pytest.mark.parametrize("format", ALL_FORMATS)
+
+
+def quick_on(*backends):
+    """Mark a test as slow on the other backends, where it would only repeat itself at more cost."""
+    return pytest.mark.slow_on(*{"tensorflow", "jax", "torch"}.difference(backends))
+
+
+def formats(*names):
+    """OpenVINO's file is made from ONNX alike on every backend, so TensorFlow's run covers it."""
+    marks = {"openvino": quick_on("tensorflow")}
+    cases = [pytest.param(x, marks=marks.get(x, ())) for x in names if x in ALL_FORMATS]
+    return pytest.mark.parametrize("format", cases)
+
+
+every_format, only_onnx = formats(*ALL_FORMATS), formats("onnx")
+
+
+def traced_as(traced, eager, **kwargs):
+    """A layer whose export computes `traced`, as if a converter had got it wrong."""
+    return Fn(lambda x: (traced if current_target().is_export else eager)(x), **kwargs)
 
 
 def skip_without_runtime(format):
@@ -52,7 +72,7 @@ def open_artifact(path, format, names):
     if format == "openvino":
         import openvino
 
-        compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        compiled = openvino.compile_model(path, "CPU")
         return lambda x: compiled(by_name(x))[0]
     import onnxruntime
 

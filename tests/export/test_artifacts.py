@@ -1,5 +1,7 @@
 """What is inside an artifact: its branches, its names, and no trace of a device."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils import layers
-from tests.export.runtimes import every_format, skip_without_runtime
+from tests.export.runtimes import every_format, quick_on, skip_without_runtime
 from tests.helpers import BACKEND, Fn, assert_close, randn
 
 X = np.abs(randn(2, 3)) + 1
@@ -30,6 +32,7 @@ def test_a_branchs_work_lies_inside_an_if(export):
     assert not report.evaluates_both_branches
 
 
+@quick_on("tensorflow")
 @every_format
 def test_the_untaken_branch_cannot_fail(export):
     table = L.Embedding(4, 1)
@@ -44,7 +47,8 @@ def test_the_untaken_branch_cannot_fail(export):
     assert_close(serve(ids + 100), (ids + 100).astype("float32"))
 
 
-@pytest.mark.parametrize("example", [5, 9])
+@quick_on("tensorflow", "torch")
+@pytest.mark.parametrize("example", [5, pytest.param(9, marks=quick_on("tensorflow"))])
 @every_format
 def test_a_size_guard_protects_its_branch(export, example, format, request):
     if format == "litert":
@@ -58,6 +62,7 @@ def test_a_size_guard_protects_its_branch(export, example, format, request):
         assert_close(serve(randn(3, length, 3)), model(randn(3, length, 3)), 1e-4)
 
 
+@quick_on("tensorflow", "torch")
 @pytest.mark.parametrize("through_a_view", [False, True])
 def test_an_in_place_op_stays_in_its_branch(export, through_a_view):
     def call(x):
@@ -76,18 +81,26 @@ def test_an_in_place_op_stays_in_its_branch(export, through_a_view):
 
 
 @pytest.mark.backends("jax", "torch", reason="tf2onnx has no writer that selects")
-def test_the_report_says_when_both_branches_are_evaluated(tmp_path, monkeypatch):
+def test_a_file_that_has_lost_its_branches_says_which_and_why(tmp_path, monkeypatch):
     from kerasutils.backends import backend
 
     skip_without_runtime("onnx")
-    monkeypatch.setattr(
-        backend.export, "onnx", [w for w in backend.export.onnx if not w.keeps_branches]
-    )
-    report = ku.export_model(by_sign(ops.sin, ops.cos), tmp_path / "m.onnx", X, format="onnx")
+
+    def refuse(job):
+        raise NotImplementedError("no `If` today")
+
+    writers = [w._replace(write=refuse) if w.keeps_branches else w for w in backend.export.onnx]
+    monkeypatch.setattr(backend.export, "onnx", writers)
+    model, options = by_sign(ops.sin, ops.cos), {"format": "onnx", "dynamic_axes": {0: None}}
+    with pytest.warns(
+        UserWarning, match=r"`true_fn` of the layer .*artifacts.py:\d+.*no `If` today"
+    ):
+        report = ku.export_model(model, tmp_path / "m.onnx", X, **options)
     assert report.evaluates_both_branches
     assert "evaluates both branches" in str(report)
 
 
+@quick_on("tensorflow")
 @pytest.mark.parametrize("format", ["onnx"])
 @pytest.mark.parametrize(
     ("arrange", "names"),
@@ -107,12 +120,14 @@ def test_onnx_outputs_carry_the_models_names(export, arrange, names):
     assert_close(session.run(names, {"x": X}), keras.tree.flatten(model(X)))
 
 
+@quick_on("tensorflow")
 @every_format
 def test_numpys_default_integers_export(export):
     model, ids = keras.Sequential([L.Embedding(5, 2)]), np.array([[1, 2], [3, 4]])
     assert_close(export(model, ids)(ids[::-1].copy()), model(ids[::-1].copy()))
 
 
+@quick_on("tensorflow")
 @every_format
 def test_cropping_to_a_longer_reference_fails_when_served(export):
     x, reference = keras.Input((None, 3)), keras.Input((None,))
@@ -163,9 +178,31 @@ def test_an_artifact_made_on_a_gpu_serves_on_the_cpu(export):
     assert_close(export(model, x)(x), model(x), 1e-2)
 
 
+@quick_on("torch")
 @pytest.mark.parametrize("format", ["onnx"])
 def test_strides_and_padding_follow_each_other_over_a_dynamic_size(export):
     strided = [L.Conv1D(3, 3, 2, "same"), L.ZeroPadding1D((1, 2)), L.Conv1D(3, 3, 2, "same")]
     model = keras.Sequential([keras.Input((None, 3)), *strided])
     serve = export(model, randn(1, 9, 3))
     assert_close(serve(randn(2, 42, 3)), model(randn(2, 42, 3)), 1e-4)
+
+
+@quick_on("tensorflow")
+@pytest.mark.parametrize("format", ["openvino"])
+def test_openvino_is_told_to_lower_the_precision_of_no_op(export, tmp_path):
+    import openvino
+
+    def half_precision_weights(path):
+        openvino.save_model(openvino.Core().read_model(path), tmp_path / "half.xml", True)
+        return (tmp_path / "half.xml").read_text().count('element_type="f16"')
+
+    dense = L.Dense(3, kernel_initializer="ones")
+    path = export(
+        keras.Sequential([L.Dense(3), by_sign(dense, ops.negative, dense)]), X
+    ).report.path
+    ops_of = openvino.Core().read_model(path).get_ops()
+    assert all(any("recis" in key for key in op.get_rt_info()) for op in ops_of)
+    # The same mark keeps OpenVINO from compressing a weight, which shows on any processor.
+    assert half_precision_weights(path) == 0
+    path.write_text(re.sub(r'<attribute name="precise"[^>]*>', "", path.read_text()))
+    assert half_precision_weights(path) > 0

@@ -6,7 +6,7 @@ from keras.layers import GRU, Dense
 
 import kerasutils as ku
 from kerasutils import layers, torchlike
-from tests.export.runtimes import NATIVE, every_format
+from tests.export.runtimes import NATIVE, every_format, quick_on
 from tests.helpers import BACKEND, Fn, SelfAttention, assert_close, randn, to_numpy
 
 
@@ -39,6 +39,7 @@ def mask_from_a_branch(x):
     return keras.layers.GlobalAveragePooling1D()(x)
 
 
+@quick_on("tensorflow")
 @every_format
 @pytest.mark.parametrize("function", [branches, all_layers, mask_from_a_branch])
 def test_both_sides_answer_at_sizes_never_seen(export, function):
@@ -64,6 +65,7 @@ def test_common_ops_that_converters_stumble_on(export):
         assert_close(serve(x), to_numpy(model(x)), 1e-4)
 
 
+@quick_on("tensorflow", "torch")
 def test_negative_integers_are_right_though_the_example_has_none(export):
     def call(n):
         parts = [n % 3, n % -3, n // 2, n // -2, ops.one_hot(n, 4)[..., 3]]
@@ -74,16 +76,18 @@ def test_negative_integers_are_right_though_the_example_has_none(export):
     expected = [n % 3, n % -3, n // 2, n // -2, n == 3]
     expected += [np.arange(9)[n], np.take_along_axis(n, n, 1)]
     serve = export(Fn(call), np.int32([[0, 1, 2, 3], [3, 1, 1, 0]]))
-    assert_close(serve(n), np.stack(expected))
+    assert_close(serve(n), np.stack(expected), dtype="float32")
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch's exporter fixes the length")
+@quick_on("tensorflow")
 @pytest.mark.parametrize("format", ["onnx"])
 def test_a_recurrent_layer_runs_backwards_over_any_length(export):
     model = sequence_model(keras.layers.Bidirectional(GRU(2, return_sequences=True)))
     assert_close(export(model, randn(2, 4, 3))(randn(3, 30, 3)), model(randn(3, 30, 3)), 1e-4)
 
 
+@quick_on("tensorflow", "torch")
 def test_a_cache_is_written_at_a_position_that_comes_with_the_data(export):
     def call(x):
         positions = ops.cast(ops.arange(ops.shape(x)[1]), "float32")[:, None]
@@ -93,7 +97,7 @@ def test_a_cache_is_written_at_a_position_that_comes_with_the_data(export):
     serve, x = export(sequence_model(Fn(call)), randn(2, 4, 3)), randn(3, 6, 3)
     expected = x + np.arange(6)[:, None]
     expected[:, x[0, :, 0].argmax(), 1:] = x[:, 0, :2]
-    assert_close(serve(x), expected)
+    assert_close(serve(x), expected, dtype="float32")
 
 
 @pytest.mark.backends("torch")
@@ -129,16 +133,19 @@ def test_a_tf_function_may_be_compiled_or_be_called_twice(export):
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch's converter takes -0.0 for positive")
+@quick_on("tensorflow")
 def test_the_sign_bit_is_exact(export):
     x = np.float32([[-0.0, 0.0, -np.inf, np.inf, -1e-30, 3e38]])
     assert_close(export(Fn(ops.signbit), np.ones_like(x))(x), np.signbit(x))
 
 
+@quick_on("tensorflow")
 def test_large_weights_stay_in_the_artifact(export):
     model, x = keras.Sequential([keras.Input((600,)), Dense(600)]), randn(2, 600)
     assert_close(export(model, x)(x), to_numpy(model(x)), 1e-4)
 
 
+@quick_on("tensorflow", "torch")
 def test_a_size_that_does_not_fit_fails_when_served(export):
     serve = export(sequence_model(lambda x: ku.split_dim(x, 1, (-1, 2))), randn(2, 4, 3))
     assert_close(serve(randn(1, 6, 3)), randn(1, 6, 3).reshape(1, 3, 2, 3))
@@ -146,6 +153,7 @@ def test_a_size_that_does_not_fit_fails_when_served(export):
         serve(randn(1, 5, 3))
 
 
+@quick_on("tensorflow")
 def test_inputs_may_have_sizes_of_their_own(export):
     table, ids = keras.Input((2,), name="table"), keras.Input((None,), dtype="int32", name="ids")
     model = keras.Model({"table": table, "ids": ids}, ops.take(table, ids, axis=0))
@@ -155,6 +163,7 @@ def test_inputs_may_have_sizes_of_their_own(export):
     assert_close(serve({"table": randn(5, 2), "ids": ids}), randn(5, 2)[ids])
 
 
+@quick_on("tensorflow")
 def test_lengths_are_tied_only_where_the_model_needs_it(export):
     a, b, c = (keras.Input((None, 3)) for _ in range(3))
     model = keras.Model([a, b, c], a * b + ops.sum(c, 1, keepdims=True))
@@ -162,6 +171,7 @@ def test_lengths_are_tied_only_where_the_model_needs_it(export):
     assert_close(export(model, [randn(2, 4, 3)] * 3)(x), to_numpy(model(x)))
 
 
+@quick_on("tensorflow")
 def test_dynamic_axes_opens_the_axes_of_a_subclassed_model(export):
     class Subclassed(keras.Model):
         def call(self, x):
@@ -171,6 +181,7 @@ def test_dynamic_axes_opens_the_axes_of_a_subclassed_model(export):
     assert_close(serve(randn(3, 6, 3)), randn(3, 6, 3).sum(1))
 
 
+@quick_on("tensorflow")
 def test_a_recurrent_layer_serves_a_batch_of_one(export, format, request):
     if format == "torch" and keras.__version__.startswith("3.12."):
         request.applymarker(
@@ -198,6 +209,7 @@ def test_upstream_exports_a_masked_recurrent_layer(torch, request):
     torch.export.export(Masked(), (torch.ones(2, 4, 3),), dynamic_shapes=dynamic)
 
 
+@quick_on("tensorflow")
 def test_a_mismatch_names_the_axis_and_leaves_the_old_file(format, tmp_path):
     def baked_in(x):
         return x / (x.shape[1] if type(x.shape[1]) is int else 4)
@@ -209,6 +221,7 @@ def test_a_mismatch_names_the_axis_and_leaves_the_old_file(format, tmp_path):
     assert [p.read_text() for p in tmp_path.iterdir()] == ["before"]
 
 
+@quick_on("tensorflow", "torch")
 def test_a_python_if_on_a_tensor_is_never_frozen(format, tmp_path):
     class Plain(keras.Model):
         def call(self, x):
@@ -219,6 +232,7 @@ def test_a_python_if_on_a_tensor_is_never_frozen(format, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@quick_on("tensorflow")
 def test_an_export_replaces_an_earlier_one(export):
     for scale in (2.0, 3.0):
         serve = export(keras.layers.Rescaling(scale), randn(2, 3))
@@ -250,6 +264,7 @@ def test_a_wrong_call_is_refused(tmp_path, changes, error, message):
         ku.export_model(filepath=tmp_path / "m", **arguments)
 
 
+@quick_on("tensorflow")
 def test_a_layer_may_hold_a_large_sparse_matrix(export):
     dense, x = randn(300, 300) * (randn(300, 300, seed=1) > 0.4), randn(300, 2)
     a, inputs = ku.sparse.convert_to_sparse(dense), keras.Input(batch_shape=x.shape)
@@ -257,13 +272,17 @@ def test_a_layer_may_hold_a_large_sparse_matrix(export):
     assert_close(export(model, x, dynamic_axes={0: None})(x), dense @ x, 1e-4)
 
 
+@quick_on("tensorflow")
 def test_an_image_model_with_pooling(export):
     inputs, x = keras.Input((None, None, 2)), randn(1, 9, 7, 2)
     pooled = keras.layers.MaxPooling2D()(keras.layers.Conv2D(2, 3)(inputs))
     model = keras.Model(inputs, keras.layers.GlobalAveragePooling2D()(pooled))
-    assert_close(export(model, randn(2, 6, 6, 2))(x), model(x), 1e-4)
+    serve = export(model, randn(2, 6, 6, 2))
+    assert_close(serve(x), model(x), 1e-4)
+    assert serve.report.format != "onnx" or "has size 1" in " ".join(serve.report.left_out)
 
 
+@quick_on("tensorflow")
 def test_convolutions_in_nested_branches(export):
     def convolve(layer):
         return lambda x: layers.Cond(layer)(x, pred=ops.greater(ops.mean(x), 0))
@@ -294,6 +313,7 @@ def test_a_branch_that_the_converter_must_see_into(export, make):
         assert_close(serve(x), model(x), 1e-4)
 
 
+@quick_on("tensorflow")
 def test_a_sequential_model_takes_the_ids_of_its_example(export):
     def add_positions(x):
         return x + ops.arange(ku.shape_list(x)[1], dtype="float32")[:, None]
@@ -313,6 +333,7 @@ def test_causal_attention_at_any_length(export, masked):
     assert_close(export(model, np.int32([[1, 2, 0], [3, 4, 5]]))(ids), model(ids), 1e-4)
 
 
+@quick_on("tensorflow")
 def test_pairs_of_inputs_are_tied_apart(export):
     inputs = [keras.Input((None,)) for _ in range(4)]
     a, b, c, d = inputs

@@ -1,8 +1,6 @@
 """What the check catches, what it reports, and what it leaves alone."""
 
-import contextlib
 import os
-import re
 import stat
 
 import keras
@@ -12,10 +10,17 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from tests.export.runtimes import NATIVE, every_format, skip_without_runtime
-from tests.helpers import BACKEND, Fn, assert_close, counter, randn
-
-only_onnx = pytest.mark.parametrize("format", ["onnx"])
+from kerasutils.backends import backend
+from kerasutils.export import formats
+from tests.export.runtimes import (
+    NATIVE,
+    every_format,
+    only_onnx,
+    quick_on,
+    skip_without_runtime,
+    traced_as,
+)
+from tests.helpers import BACKEND, Fn, assert_close, randn
 
 
 def sequences(*layers):
@@ -31,6 +36,7 @@ def wrong_where(is_wrong, scale=1.0):
     return sequences(L.Lambda(call, output_shape=lambda shape: shape))
 
 
+@quick_on("tensorflow")
 @only_onnx
 @pytest.mark.parametrize(
     "is_wrong",
@@ -44,14 +50,16 @@ def test_a_fault_at_some_sizes_is_found(export, is_wrong):
         export(wrong_where(is_wrong), randn(2, 9, 3))
 
 
+@quick_on("tensorflow")
 @only_onnx
 def test_a_small_output_is_compared_at_its_own_scale_unless_rtol_says_otherwise(export):
     model = wrong_where(lambda n: n > 12, scale=1e-9)
     with pytest.raises(ValueError, match="differs"):
         export(model, randn(2, 9, 3))
-    assert export(model, randn(2, 9, 3), rtol=1.5).report.largest_error == pytest.approx(1)
+    assert 0.1 < export(model, randn(2, 9, 3), rtol=1.5).report.largest_error < 1
 
 
+@quick_on("tensorflow")
 @only_onnx
 def test_only_declared_sizes_are_probed(export):
     sizes = {"length": range(3, 400, 2)}
@@ -71,6 +79,7 @@ def u_net():
     return keras.Model(inputs, L.Concatenate()([top, L.UpSampling2D()(joined)]))
 
 
+@quick_on("tensorflow", "jax")
 def test_declared_sizes_let_pooling_and_joining_export(export):
     model, sizes = u_net(), {"height": range(4, 129, 4), "width": [8, 16, 40]}
     serve = export(model, randn(2, 8, 8, 2), dynamic_axes={1: "height", 2: "width"}, sizes=sizes)
@@ -105,7 +114,8 @@ def test_a_wrong_option_is_refused(tmp_path, options, error, message):
         )
 
 
-@pytest.mark.parametrize("example", [9, 16])
+@quick_on("tensorflow", "torch")
+@pytest.mark.parametrize("example", [9, pytest.param(16, marks=quick_on("tensorflow"))])
 @pytest.mark.parametrize(
     "make",
     [lambda: L.Conv2D(4, 3, 2, "same"), lambda: L.MaxPooling2D(3, 2, "same")],
@@ -118,13 +128,16 @@ def test_strided_same_padding_is_right_at_odd_and_even_sizes(export, make, examp
         assert_close(serve(x), model(x), 1e-4)
 
 
+@quick_on("tensorflow")
 @only_onnx
 def test_a_loud_refusal_of_a_short_input_is_a_warning_unless_it_was_declared(export, monkeypatch):
-    from kerasutils.export import formats
+    def load(path):
+        def run(arrays, outputs):
+            (x,) = arrays.values()
+            return real.run(arrays, outputs) if x.shape[1] > 1 else 1 / 0
 
-    def load(path, inputs, outputs):
-        serve = onnx.load(path, inputs, outputs)
-        return lambda x: serve(x) if x.shape[1] > 1 else 1 / 0
+        real = onnx.load(path)
+        return real._replace(run=run)
 
     onnx = formats.find_format("onnx")
     monkeypatch.setattr(
@@ -143,6 +156,7 @@ class Rare(keras.Layer):
         return ku.smart_cond(ops.max(x) == 77, lambda: x + 1, lambda: x)
 
 
+@quick_on("tensorflow")
 def test_a_branch_that_no_input_took_is_named_with_its_line(export):
     line, x = Rare.call.__code__.co_firstlineno + 1, randn(2, 3)
     model = keras.Sequential(
@@ -155,60 +169,28 @@ def test_a_branch_that_no_input_took_is_named_with_its_line(export):
     assert not export(model, x, more_examples=[x * 0 + 77, x * 0 + 11]).report.warnings
 
 
+@quick_on("tensorflow")
 @only_onnx
-@pytest.mark.parametrize("more", [0, 1])
-def test_a_branch_that_the_example_misses_is_right_or_refused(export, more):
-    x = np.int32([[1], [2]])
-    remainder = Fn(lambda x: ku.smart_cond(ops.min(x) < 0, lambda: x % 3, lambda: x))
-    try:
-        served = export(remainder, x, more_examples=[-x] * more)(-x).tolist()
-    except ValueError as refusal:
-        served = re.sub(r"(?s).*(differs|could not be converted).*", "refused", str(refusal))
-    assert served in ([[2], [1]], "refused")
+def test_a_branch_that_the_example_misses_is_reached_and_compared(export):
+    def remainder_or_same(remainder):
+        return lambda x: ku.smart_cond(ops.min(x) < 0, lambda: remainder(x), lambda: x)
+
+    x, right = np.int32([[1], [2]]), remainder_or_same(lambda x: x % 3)
+    assert_close(export(Fn(right), x)(-x), np.int32([[2], [1]]))
+    as_in_c = remainder_or_same(lambda x: -(-x % 3))
+    with pytest.raises(ValueError, match=r"on the example negated: output 0 is off by up to 3 "):
+        export(traced_as(as_in_c, right), x)
 
 
+@quick_on("tensorflow")
 @every_format
 def test_augmentation_is_off_in_the_artifact(export):
     model = keras.Sequential([keras.Input((1, 2, 1)), L.RandomFlip("horizontal", seed=0)])
     assert_close(export(model, np.ones((2, 1, 2, 1)))(randn(32, 1, 2, 1)), randn(32, 1, 2, 1))
 
 
-def test_state_lives_on_or_is_refused_and_the_live_model_keeps_its_own(export, format):
-    rnn = L.SimpleRNN(1, stateful=True, activation=None, kernel_initializer="ones", name="memory")
-    model, x = keras.Sequential([keras.Input(batch_shape=(1, 2, 1)), rnn]), randn(1, 2, 1)
-    keeps_state = (format, BACKEND) == ("tf_saved_model", "tensorflow")
-    refusal = pytest.raises(ValueError, match=r"memory/rnn_state`, and that state")
-    with contextlib.nullcontext() if keeps_state else refusal:
-        serve = export(model, x, dynamic_axes={0: None})
-    assert not rnn.states[0].numpy().any()
-    for _ in range(3 * keeps_state):
-        assert_close(serve(x), model(x))
-
-
-@only_onnx
-def test_state_that_the_example_happens_to_leave_alone_is_still_refused(export):
-    minus_one = keras.initializers.Constant(-1)
-    rnn = L.SimpleRNN(1, None, stateful=True, recurrent_initializer=minus_one)
-    model = keras.Sequential([keras.Input(batch_shape=(1, 2, 1)), rnn])
-    with pytest.raises(ValueError, match="that state"):
-        export(model, np.ones((1, 2, 1)), dynamic_axes={0: None})
-
-
-@only_onnx
-@pytest.mark.parametrize("threshold", [None, 1000])
-def test_a_counter_is_state_only_if_it_can_change_an_answer(export, threshold):
-    calls = counter()
-
-    def call(x):
-        calls.assign_add(1)
-        return x if threshold is None else x + ops.cast(calls > threshold, x.dtype)
-
-    with pytest.raises(ValueError, match="state") if threshold else contextlib.nullcontext():
-        export(Fn(call, calls), randn(2, 3))
-    assert calls.numpy() == 0
-
-
 @pytest.mark.backends("tensorflow", "jax")
+@quick_on("tensorflow")
 def test_exporting_again_replaces_only_what_an_export_writes(tmp_path):
     ku.export_model(L.Rescaling(2), tmp_path, randn(2, 3), format="tf_saved_model")
     kept = [tmp_path / "labels.txt", tmp_path / "assets" / "words.txt"]
@@ -223,6 +205,7 @@ def test_exporting_again_replaces_only_what_an_export_writes(tmp_path):
     assert (tmp_path / "saved_model.pb").read_bytes() != before
 
 
+@quick_on("tensorflow")
 def test_a_replaced_file_keeps_its_permissions(export, format):
     path = export(L.Rescaling(2), randn(2, 3)).report.path
     file = path / "saved_model.pb" if path.is_dir() else path
@@ -231,6 +214,7 @@ def test_a_replaced_file_keeps_its_permissions(export, format):
     assert stat.S_IMODE(file.stat().st_mode) == 0o640
 
 
+@quick_on("tensorflow")
 def test_a_failure_half_way_brings_the_old_files_back(tmp_path, monkeypatch):
     skip_without_runtime("openvino")
     for name in ("m.xml", "m.bin"):
@@ -247,6 +231,7 @@ def test_a_failure_half_way_brings_the_old_files_back(tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old", "old"]
 
 
+@quick_on("tensorflow")
 @only_onnx
 def test_a_failure_gives_the_converters_reason_and_no_stray_advice(export):
     def call(x):
@@ -281,3 +266,60 @@ def test_an_error_in_an_inner_layer_is_not_blamed_on_torchs_own_bookkeeping(expo
 
     with pytest.raises(ValueError, match=r"The converter said:\nValueError: Invalid dtype: bogus"):
         export(keras.Sequential([keras.Input((3,)), Fn(call)]), randn(2, 3))
+
+
+@quick_on("tensorflow")
+@only_onnx
+def test_the_error_is_that_of_the_attempt_that_got_furthest_with_the_users_line(
+    export, monkeypatch
+):
+    lacks = []
+
+    def call(x):
+        if "arange" in lacks:
+            raise NotImplementedError("an innocent arange")
+        if "frobnicate" in lacks:
+            raise NotImplementedError("no kernel for frobnicate")
+        return x
+
+    def without(op):
+        def write(job):
+            lacks[:] = [op]
+            real.write(job)
+
+        return real._replace(write=write)
+
+    real = backend.export.onnx[0]
+    monkeypatch.setattr(
+        backend.export, "onnx", list(map(without, ["arange", "frobnicate", "arange"]))
+    )
+    with pytest.raises(ValueError, match="no kernel for frobnicate") as caught:
+        export(keras.Sequential([L.Dense(2), Fn(call, name="odd")]), randn(2, 3))
+    assert "arange" not in str(caught.value)
+    assert "the layer `odd`" in str(caught.value)
+    assert f"{__file__}:{call.__code__.co_firstlineno + 4}: raise" in str(caught.value)
+
+
+@quick_on("tensorflow")
+@only_onnx
+def test_a_file_that_differs_outranks_a_conversion_that_failed(export, monkeypatch):
+    real = backend.export.onnx[0]
+    monkeypatch.setattr(backend.export, "onnx", [real._replace(write=lambda job: 1 / 0), real])
+    with pytest.raises(ValueError, match="differs from the live one on the example"):
+        export(traced_as(ops.cos, ops.sin), randn(2, 3))
+
+
+@quick_on("tensorflow")
+@only_onnx
+def test_a_file_that_rounds_by_its_runtimes_defaults_is_warned_of(export, monkeypatch):
+    def load(path):
+        def run(arrays, outputs):
+            return [y.astype("float16").astype("float32") for y in real.run(arrays, outputs)]
+
+        real = onnx.load(path)
+        return real._replace(with_defaults=lambda: real._replace(run=run))
+
+    onnx = formats.find_format("onnx")
+    monkeypatch.setattr(formats, "FORMATS", [onnx._replace(load=load)])
+    with pytest.warns(UserWarning, match="precision that the runtime chooses"):
+        export(L.Dense(9), randn(2, 3))

@@ -82,3 +82,14 @@ def test_what_no_tolerance_forgives(actual, expected):
 def test_the_message_names_the_worst_element():
     found = difference([np.float32([[1, 2.5], [3.1, 4]])], [np.float32([[1, 2], [3, 4]])], 1e-4)
     assert found == "output 0 is off by up to 0.5 (element [0, 1] is 2.5, not 2)"
+
+
+@pytest.mark.parametrize(("ties", "is_excused"), [(1, True), (50, False)])
+def test_rounding_may_break_a_few_near_ties_either_way(ties, is_excused):
+    x = np.append(np.ones(ties, "float32"), np.full(500, 0.5, "float32"))
+
+    def reruns():
+        return ([np.int32(x * (1 + move))] for move in (1e-6, -1e-6))
+
+    assert is_excused == (not differs(np.int32(x * 0.99), np.int32(x), reruns=reruns))
+    assert differs(np.append(np.int32(x[:-1]), 1), np.int32(x), reruns=reruns)
