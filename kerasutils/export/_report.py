@@ -58,13 +58,13 @@ class ExportReport:
     writer: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    state: tuple[StatePart, ...]
     probes: int
     sizes: dict[str, tuple[int, ...]]
     largest_error: float
     evaluates_both_branches: bool
-    left_out: tuple[str, ...]
     warnings: tuple[str, ...]
+    state: tuple[StatePart, ...] = ()
+    left_out: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         lines = [
