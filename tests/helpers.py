@@ -7,6 +7,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 from keras import ops
 
 BACKEND = keras.backend.backend()
@@ -189,6 +190,14 @@ else:
 
 MODES = {name: _runner(wrap) for name, wrap in _WRAPS.items()}
 MODES["functional"] = _runner(_best, functional=True)
+
+
+def slow_modes(*names, fixture="mode"):
+    """Mark a test as slow in the named modes, each written as "backend:mode"."""
+    modes = [name for name in MODES if fixture == "mode" or name != "eager"]
+    marks = {name: [pytest.mark.slow] * (f"{BACKEND}:{name}" in names) for name in modes}
+    cases = [pytest.param(name, marks=marks[name]) for name in modes]
+    return pytest.mark.parametrize(fixture, cases, indirect=True)
 
 
 def staged(function):

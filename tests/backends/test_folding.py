@@ -180,16 +180,18 @@ def kernel_runs(monkeypatch):
     return runs
 
 
-def test_a_long_chain_of_shared_ops_is_evaluated_once_for_all_predicates(kernel_runs):
+# Both are longer than Python's limit on recursion.
+@pytest.mark.parametrize("length", [1_500, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_a_long_chain_of_shared_ops_is_evaluated_once_for_all_predicates(kernel_runs, length):
     def build(x, flag):
         value = tf.constant(1)
-        for _ in range(10_000):
+        for _ in range(length):
             value = tf.raw_ops.Maximum(x=value, y=value)
         assert ku.constant_value(value > 0) is True
         return value < 0
 
     assert folded(build) is False
-    assert len(kernel_runs) == 10_002
+    assert len(kernel_runs) == length + 2
 
 
 def test_calls_that_double_at_each_level_stay_bounded(kernel_runs):

@@ -4,7 +4,10 @@ import pytest
 import scipy.special
 
 from kerasutils import layers
-from tests.helpers import assert_close, randn
+from tests.helpers import assert_close, randn, slow_modes
+
+# JAX compiles each eager op, and the other modes of TensorFlow include these two.
+repeats = slow_modes("jax:eager", "tensorflow:xla", "tensorflow:stateless")
 
 
 def graph(nodes, density=0.4):
@@ -16,6 +19,7 @@ def graph(nodes, density=0.4):
     return randn(nodes, 3), indices, dense[tuple(indices.T)], dense
 
 
+@repeats
 @pytest.mark.parametrize("units", [2, 5])
 def test_graph_conv_is_a_x_w_on_graphs_of_any_size(mode, units):
     layer = layers.GraphConv(units, "tanh", bias_initializer="ones")
@@ -25,6 +29,7 @@ def test_graph_conv_is_a_x_w_on_graphs_of_any_size(mode, units):
         assert_close(run(inputs), np.tanh(dense @ inputs[0] @ layer.kernel.numpy() + 1), 1e-4)
 
 
+@repeats
 @pytest.mark.parametrize("concat", [True, False])
 def test_graph_attention_is_the_papers_formula(mode, concat):
     layer = layers.GraphAttention(2, 3, concat_heads=concat, use_bias=False)
@@ -43,8 +48,8 @@ def test_graph_attention_is_the_papers_formula(mode, concat):
 
 def test_a_graph_may_have_no_edge():
     x, indices, values, _ = graph(4, density=0)
-    assert_close(layers.GraphConv(2)([x, indices, values]), np.zeros((4, 2)))
-    assert_close(layers.GraphAttention(2)([x, indices]), np.zeros((4, 2)))
+    assert_close(layers.GraphConv(2)([x, indices, values]), np.zeros((4, 2), "float32"))
+    assert_close(layers.GraphAttention(2)([x, indices]), np.zeros((4, 2), "float32"))
 
 
 @pytest.mark.parametrize("pick", [lambda g: g[0], lambda g: g[:2], lambda g: [g[0], g[1].T, g[2]]])

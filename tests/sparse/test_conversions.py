@@ -38,6 +38,7 @@ def test_every_other_scipy_format(format):
     assert_close(sparse.to_dense(a), DENSE)
 
 
+@pytest.mark.slow_on("tensorflow", "jax")  # Each reads its own type in the tests below.
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 def test_every_frameworks_type_becomes_canonical(tf, jax, torch):
     from jax.experimental.sparse import BCOO, BCSR
@@ -53,11 +54,12 @@ def test_every_frameworks_type_becomes_canonical(tf, jax, torch):
         assert_close(sparse.to_dense(sparse.convert_to_sparse(x)), DENSE)
 
 
+@pytest.mark.slow_on("jax")
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=4), st.sampled_from([np.array, ops.array]))
 def test_dense_round_trip_at_any_rank(shape, convert):
     dense = np.maximum(randn(*shape), 0)
     a = sparse.convert_to_sparse(convert(dense))
-    assert_close(a.indices, np.argwhere(dense))
+    assert_close(a.indices, np.argwhere(dense), dtype="int32")
     assert_close(sparse.to_dense(a), dense)
 
 

@@ -10,9 +10,11 @@ from keras import ops
 
 from kerasutils import smart_cond, sparse
 from kerasutils.sparse import SparseTensor
-from tests.helpers import BACKEND, Fn, assert_close, gradients, randn, to_numpy
+from tests.helpers import BACKEND, Fn, assert_close, gradients, randn, slow_modes, to_numpy
 
 few = settings(max_examples=max(settings().max_examples // 3, 1))
+# JAX compiles each eager op, and the other modes of TensorFlow include these two.
+repeats = slow_modes("jax:eager", "tensorflow:xla", "tensorflow:stateless")
 
 
 @st.composite
@@ -64,6 +66,7 @@ def check_products(indices, values, dense, compiled):
     assert_close(got, [(x @ y.T)[at] * weights, scaled @ y, scaled.T @ x])
 
 
+@pytest.mark.slow_on("tensorflow", "jax")  # The next test runs their kernels.
 @native
 @few
 @given(matrices(), st.booleans())
@@ -77,6 +80,16 @@ DENSE = np.float32([[4, 0, 0, 2], [0, 0, 0, 0], [3, 6, 0, 0], [0, 0, 0, 0]])
 
 
 @native
+@pytest.mark.parametrize("compiled", [pytest.param(False, marks=pytest.mark.slow_on("jax")), True])
+def test_products_of_entries_in_no_order(compiled):
+    indices = np.int32([[2, 1], [0, 3], [2, 0], [0, 0], [3, 2]])
+    dense = np.zeros((4, 5), "float32")
+    dense[tuple(indices.T)] = VALUES
+    check_products(indices, VALUES, dense, compiled)
+
+
+@native
+@repeats
 @pytest.mark.parametrize(
     "order", [slice(None), [3, 1, 2, 0, 4], slice(0)], ids=["any", "sorted", "none"]
 )
@@ -95,9 +108,10 @@ def test_indices_may_be_inputs_of_a_compiled_layer(mode, order):
 def normalized(dense):
     looped = dense + np.eye(len(dense))
     scale = looped.sum(1) ** -0.5
-    return scale[:, None] * looped * scale
+    return (scale[:, None] * looped * scale).astype(dense.dtype)
 
 
+@pytest.mark.slow_on("jax")
 @few
 @given(matrices(square=True))
 def test_softmax_transpose_and_normalization(matrix):
@@ -105,7 +119,7 @@ def test_softmax_transpose_and_normalization(matrix):
     a = SparseTensor(indices, values * 100, dense.shape)
     expected = scipy.special.softmax(np.where(dense != 0, dense * 100, -1e30), 1) * (dense != 0)
     assert_close(sparse.to_dense(sparse.softmax(a)), expected, 1e-4)
-    assert_close(sparse.transpose(a).indices, np.argwhere(dense.T))
+    assert_close(sparse.transpose(a).indices, np.argwhere(dense.T), dtype="int32")
     assert_close(sparse.transpose(a).values, dense.T[dense.T != 0] * 100)
     got = sparse.normalize_adjacency(SparseTensor(indices, values, dense.shape))
     assert_close(got.values, normalized(dense)[normalized(dense) != 0])
@@ -138,8 +152,10 @@ def test_functions_of_the_stored_entries(name):
     ours, oracle = ON_VALUES[name]
     a, columns = SparseTensor(INDICES, VALUES, (4, 4)), INDICES[:, 1]
     assert ours(a, 2).indices is a.indices
-    assert_close(ours(a, np.float64(2.5)).values, oracle(VALUES, 2.5))
-    assert_close(ours(a, COLUMNS.tolist()).values, oracle(VALUES, COLUMNS[columns]))
+    assert_close(ours(a, np.float64(2.5)).values, oracle(VALUES, 2.5), dtype="float32")
+    assert_close(
+        ours(a, COLUMNS.tolist()).values, oracle(VALUES, COLUMNS[columns]), dtype="float32"
+    )
 
     def weighted(v, b):
         return ops.multiply(ours(SparseTensor(INDICES, v, (4, 4)), b).values, VALUES)
@@ -148,7 +164,9 @@ def test_functions_of_the_stored_entries(name):
         numeric_gradient(lambda v: oracle(v, COLUMNS[columns]) * VALUES, VALUES),
         numeric_gradient(lambda b: oracle(VALUES.astype(float), b[columns]) * VALUES, COLUMNS),
     ]
-    assert_close(gradients(weighted, VALUES, COLUMNS, compiled=True), expected, 1e-3)
+    assert_close(
+        gradients(weighted, VALUES, COLUMNS, compiled=True), expected, 1e-3, dtype="float32"
+    )
 
 
 def test_normalization_is_differentiable():
@@ -161,7 +179,7 @@ def test_normalization_is_differentiable():
         return sparse.normalize_adjacency(SparseTensor(INDICES, v, (4, 4))).values
 
     expected = numeric_gradient(lambda v: normalized(dense_of(v)), VALUES)
-    assert_close(gradients(ours, VALUES, compiled=True), [expected], 1e-4)
+    assert_close(gradients(ours, VALUES, compiled=True), [expected], 1e-4, dtype="float32")
 
 
 @native
@@ -172,6 +190,7 @@ def test_one_tensor_serves_several_traces():
 
 
 @native
+@repeats
 def test_a_tensor_kept_by_a_layer_survives_shape_inference(mode):
     a, x = SparseTensor(INDICES, VALUES, (4, 4)), randn(4, 2)
 
@@ -185,7 +204,9 @@ def test_a_tensor_kept_by_a_layer_survives_shape_inference(mode):
     assert_close(mode(layer)(x), [DENSE @ x, DENSE.T @ x, normalized(DENSE) @ x, DENSE @ x], 1e-4)
 
 
-@pytest.mark.parametrize("is_sorted", [True, False])
+@pytest.mark.parametrize(
+    "is_sorted", [pytest.param(True, marks=pytest.mark.slow_on("tensorflow", "jax")), False]
+)
 def test_a_large_matrix_trains_inside_a_branch(jit, is_sorted):
     dense = randn(300, 300) * (randn(300, 300, seed=1) > 0.4) / 10
     indices = np.argwhere(dense).astype("int32")
@@ -271,6 +292,7 @@ def test_sums_do_not_saturate_in_bfloat16_and_integers_stay_exact():
     assert to_numpy(sparse.spmm(big, np.int32([1]))).item() == 2**24 + 1
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_nothing_builds_the_dense_matrix():
     a = sparse.normalize_adjacency(sparse.random((10**6, 10**6), 1e-10, seed=0))
     x = ops.ones((10**6, 1))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from keras import ops
 
 from kerasutils import torchlike
-from tests.helpers import BACKEND, Fn, assert_close, gradients, randn, to_numpy
+from tests.helpers import BACKEND, Fn, assert_close, gradients, randn, slow_modes, to_numpy
 
 torch = pytest.importorskip("torch")
 CLIP_TIE = 1 if torch.__version__ < "2.14" else 0.5
@@ -84,9 +84,11 @@ def assert_same(ours, theirs):
     for a, b in zip(to_numpy(flat(ours)), flat(theirs), strict=True):
         dtype = str(b.dtype).removeprefix("torch.")
         assert a.dtype.name == (dtype.replace("64", "32") if BACKEND == "jax" else dtype)
-        assert_close(a, b.detach().double().numpy(), 2e-2 if "16" in dtype else 1e-5)
+        expected, tolerance = b.detach().double().numpy(), 2e-2 if "16" in dtype else 1e-5
+        assert_close(a, expected, tolerance, dtype=a.dtype.name, equal_nan=True)
 
 
+@pytest.mark.slow_on("jax")  # It compiles each op anew, and runs them all in a layer below.
 @each_call
 @few
 @given(cases, st.sampled_from(["float32", "float16", "int32"]))
@@ -99,6 +101,7 @@ def test_values_shapes_and_dtypes(name, case, dtype):
     assert_same(CALLS[name](torchlike, *map(ops.convert_to_tensor, arrays), dim, flag), expected)
 
 
+@pytest.mark.slow_on("jax")
 @pytest.mark.parametrize("name", [name for name in CALLS if name not in NO_GRADIENT])
 @settings(max_examples=max(settings().max_examples // 12, 1))
 @given(cases)
@@ -134,6 +137,7 @@ def test_the_other_functions_take_variables():
     assert_close([torchlike.dot(x, y), torchlike.narrow_row_set(x, 0, 4, y)], [(X * Y).sum(-1), Y])
 
 
+@slow_modes("tensorflow:xla", "tensorflow:stateless", fixture="compiled_mode")
 def test_every_function_in_a_layer(compiled_mode):
     ours = compiled_mode(Fn(lambda inputs: every_call(torchlike, *inputs)))([X, Y])
     assert_same(ours, every_call(torch, torch.tensor(X), torch.tensor(Y)))

@@ -132,7 +132,7 @@ def test_narrow_row_set_is_differentiable_in_both(mode):
     expected[1:3] = new
     assert_close(mode(Fn(lambda inputs: replace(*inputs)))([X, new]), expected)
     by_x, by_new = gradients(lambda *a: ops.multiply(replace(*a), X), X, new, compiled=True)
-    assert_close([by_x, by_new], [X * [[1], [0], [0], [1]], X[1:3]])
+    assert_close([by_x, by_new], [X * [[1], [0], [0], [1]], X[1:3]], dtype="float32")
 
 
 def test_rows_out_of_range_are_refused_at_run_time(jit):
@@ -223,6 +223,7 @@ class PortedAttention(keras.Layer):
         )
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_ported_attention_block_gives_torchs_numbers_and_passes_the_checks(torch):
     class Attention(torch.nn.Module):
         def __init__(self, width, heads):

@@ -6,7 +6,7 @@ import pytest
 
 import kerasutils as ku
 from kerasutils import torchlike
-from tests.helpers import Fn, assert_close, gradients, randn
+from tests.helpers import Fn, assert_close, gradients, randn, slow_modes
 
 torch = pytest.importorskip("torch")
 F = torchlike.nn.functional
@@ -63,6 +63,7 @@ def everything(x):
     return [y for call in CALLS.values() for y in call(torchlike, F, x, w)]
 
 
+@slow_modes("jax:eager", "tensorflow:xla", "tensorflow:stateless")
 def test_values(mode):
     assert_close(mode(Fn(everything))(X), [y for name in CALLS for y in expected(name, X)], 1e-4)
 

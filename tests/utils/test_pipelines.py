@@ -79,6 +79,7 @@ def noisy():
     return keras.Sequential([keras.layers.GaussianNoise(1.0, seed=0)])
 
 
+@pytest.mark.slow_on("jax")  # torch goes through Python in the same way.
 def test_draws_are_fresh_with_parallel_calls_in_each_epoch_and_each_pipeline():
     layer, zeros = noisy(), batches(np.zeros((400, 3), "float32"))
     first, second = (zeros.map(ku.for_tf_data(layer, training=True), 8) for _ in range(2))

@@ -68,6 +68,7 @@ def test_graph_tensors_of_every_layout_are_symbolic(tf):
     assert not any(map(ku.is_symbolic_tensor, values))
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_meta_and_fake_tensors_are_symbolic(torch):
     assert ku.is_symbolic_tensor(torch.ones(2, device="meta"))
     assert ku.is_symbolic_tensor(torch._subclasses.FakeTensorMode().from_tensor(torch.ones(2)))
