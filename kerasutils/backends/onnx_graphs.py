@@ -1,19 +1,35 @@
-"""Editing an ONNX file, whichever converter wrote it."""
+"""Walking and editing an ONNX graph, whichever converter wrote it."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from kerasutils.backends.extras import require
-from kerasutils.backends.types import ExportJob
 
 
 def graphs_in(graph: Any) -> Iterator[Any]:
     """Give `graph`, and the branches and loop bodies inside it at any depth."""
     yield graph
     for node in graph.node:
-        for field in node.attribute:
-            if field.HasField("g"):
-                yield from graphs_in(field.g)
+        for inner in graphs_of(node):
+            yield from graphs_in(inner)
+
+
+def graphs_of(node: Any) -> list[Any]:
+    """Give the branches of an `If`, or the body of a `Loop`."""
+    return [field.g for field in node.attribute if field.HasField("g")]
+
+
+def nodes_in(graph: Any) -> Iterator[Any]:
+    return (node for each in graphs_in(graph) for node in each.node)
+
+
+def options_of(node: Any) -> dict[str, Any]:
+    read = require("onnx", "onnx").helper.get_attribute_value
+    values = {field.name: read(field) for field in node.attribute}
+    return {name: x.decode() if isinstance(x, bytes) else x for name, x in values.items()}
 
 
 def replace_nodes(model: Any, steps_for: Callable[[Any], list[Any]]) -> None:
@@ -27,101 +43,74 @@ def replace_nodes(model: Any, steps_for: Callable[[Any], list[Any]]) -> None:
                     graph.node.insert(position, step)
 
 
-def drop_unchanged_loop_values(model: Any) -> None:
-    """Have each loop read from outside what it would carry unchanged. OpenVINO refuses those."""
-    node_of = require("onnx", "onnx").helper.make_node
-
-    def steps_for(node: Any) -> list[Any]:
-        if node.op_type != "Loop":
-            return []
-        body, copies = node.attribute[0].g, []
-        # A loop's first inputs are its count and its condition; the body returns only the latter.
-        for i in reversed(range(len(node.input) - 2)):
-            if body.input[i + 2].name == body.output[i + 1].name:
-                _rename(body, {body.input[i + 2].name: node.input[i + 2]})
-                copies.append(node_of("Identity", [node.input[i + 2]], [node.output[i]]))
-                del body.input[i + 2], body.output[i + 1], node.input[i + 2], node.output[i]
-        return [node, *(copy for copy in copies if copy.output[0] in read)] if copies else []
-
-    read = _names_read(model.graph)
-    replace_nodes(model, steps_for)
-    read = _names_read(model.graph)
-    for position, weight in reversed(list(enumerate(model.graph.initializer))):
-        if weight.name not in read:
-            del model.graph.initializer[position]
-
-
-def unmark_negative_classes(model: Any) -> None:
-    """Have `OneHot` mark no class for a negative index. ONNX would count it from the end."""
-    onnx = require("onnx", "onnx")
-    node_of = onnx.helper.make_node
-
-    def steps_for(node: Any) -> list[Any]:
-        if node.op_type != "OneHot":
-            return []
-        wide, zero, beyond, is_negative, kept = (f"{node.output[0]}_step{i}" for i in range(5))
-        given, node.input[0] = node.input[0], kept
-        return [
-            node_of("Cast", [given], [wide], to=onnx.TensorProto.INT64),
-            node_of("Constant", [], [zero], value_int=0),
-            node_of("Constant", [], [beyond], value_int=2**31 - 1),
-            node_of("Less", [wide, zero], [is_negative]),
-            node_of("Where", [is_negative, beyond, wide], [kept]),
-            node,
-        ]
-
-    replace_nodes(model, steps_for)
-
-
-def widen_scatter_indices(model: Any) -> None:
-    """Give each `ScatterND` the int64 indices that it needs. torch's converter keeps int32 ones."""
-    onnx = require("onnx", "onnx")
-
-    def steps_for(node: Any) -> list[Any]:
-        if node.op_type != "ScatterND":
-            return []
-        given, node.input[1] = node.input[1], f"{node.output[0]}_indices"
-        return [
-            onnx.helper.make_node("Cast", [given], [node.input[1]], to=onnx.TensorProto.INT64),
-            node,
-        ]
-
-    replace_nodes(model, steps_for)
-
-
-def _names_read(outermost: Any) -> set[str]:
-    graphs = list(graphs_in(outermost))
-    by_nodes = {name for graph in graphs for node in graph.node for name in node.input}
-    return by_nodes | {output.name for graph in graphs for output in graph.output}
-
-
-def save(model: Any, job: ExportJob) -> None:
-    """Write one file, with the job's names and input dtypes, so that every backend's is alike."""
-    helper, graph = require("onnx", "onnx").helper, model.graph
-    names = [*(x.name for x in job.inputs), *job.output_names]
-    _rename(graph, {name: f"{name}/inner" for name in names})
-    for port, x in zip(graph.input, job.inputs, strict=True):
-        # JAX narrows 64-bit inputs, so the file converts what its caller gives.
-        tensor_type = port.type.tensor_type
-        given = helper.np_dtype_to_tensor_dtype(x.example.dtype)
-        if given == tensor_type.elem_type:
-            _rename(graph, {port.name: x.name})
-        else:
-            graph.node.insert(
-                0, helper.make_node("Cast", [x.name], [port.name], to=tensor_type.elem_type)
-            )
-            port.name, tensor_type.elem_type = x.name, given
-    for port, name in zip(graph.output, job.output_names, strict=True):
-        graph.node.append(helper.make_node("Identity", [port.name], [name]))
-        port.name = name
-    # The converters' own writers would put large weights in a second file.
-    job.path.write_bytes(model.SerializeToString())
-
-
-def _rename(outermost: Any, names: dict[str, str]) -> None:
+def rename(outermost: Any, names: dict[str, str]) -> None:
     for graph in graphs_in(outermost):
         for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
             value.name = names.get(value.name, value.name)
         for node in graph.node:
             for tensors in (node.input, node.output):
-                tensors[:] = [names.get(name, name) for name in tensors]
+                if any(name in names for name in tensors):
+                    tensors[:] = [names.get(name, name) for name in tensors]
+
+
+def drop_unread(graph: Any) -> set[str]:
+    """Remove the nodes and constants that no output needs. Give the names that are needed."""
+    needed = {output.name for output in graph.output}
+    for position, node in reversed(list(enumerate(graph.node))):
+        if needed.isdisjoint(node.output):
+            del graph.node[position]
+        else:
+            needed.update(filter(None, node.input), *map(drop_unread, graphs_of(node)))
+    for values in (graph.initializer, graph.value_info):
+        for position, value in reversed(list(enumerate(values))):
+            if value.name not in needed:
+                del values[position]
+    return needed
+
+
+class Steps:
+    """Writes the nodes that stand for one node. `op.Add(x, 1.0)` adds one and names its result.
+
+    An input may be a tensor's name, an array, a float (which gets `dtype`), or an int or a list of
+    them (which get int64, as sizes and axes must).
+    """
+
+    def __init__(self, replaced: Any, dtype: str = "float32") -> None:
+        self.dtype = dtype
+        self.nodes: list[Any] = []
+        self._outputs = list(replaced.output)
+        self._onnx = require("onnx", "onnx")
+
+    def __getattr__(self, kind: str) -> Callable[..., str]:
+        return functools.partial(self._one, kind)
+
+    def _one(self, kind: str, *inputs: Any, **options: Any) -> str:
+        return self.several(1, kind, *inputs, **options)[0]
+
+    def several(self, count: int, kind: str, *inputs: Any, **options: Any) -> list[str]:
+        """Add a node that has `count` outputs."""
+        names = list(map(self._named, inputs))
+        outputs = [f"{self._outputs[0]}/{kind}_{len(self.nodes)}_{i}" for i in range(count)]
+        self.nodes.append(self._onnx.helper.make_node(kind, names, outputs, **options))
+        return outputs
+
+    def _named(self, x: Any) -> str:
+        if isinstance(x, str):
+            return x
+        dtype = getattr(x, "dtype", self.dtype if isinstance(x, float) else "int64")
+        return self.Constant(value=self._onnx.numpy_helper.from_array(np.asarray(x, dtype)))
+
+    def cast(self, x: str, dtype: str) -> str:
+        return self.Cast(x, to=self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def size(self, x: str, axis: int) -> str:
+        return self.Gather(self.Shape(x), axis)
+
+    def vector(self, scalars: Any) -> str:
+        """Join integer scalars into an int64 vector."""
+        return self.Concat(*(self.Reshape(self.cast(x, "int64"), [1]) for x in scalars), axis=0)
+
+    def giving(self, *results: str) -> list[Any]:
+        """Give the nodes, with `results` as the outputs of the node that they replace."""
+        make, pairs = self._onnx.helper.make_node, zip(results, self._outputs, strict=True)
+        return [*self.nodes, *(make("Identity", [result], [name]) for result, name in pairs)]

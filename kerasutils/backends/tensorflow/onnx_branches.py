@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasutils.backends.extras import require
 from kerasutils.backends.tensorflow.onnx_functions import BRANCH_KEYS
+from kerasutils.backends.tensorflow.onnx_internals import graph_of_function
 
 
 def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
@@ -17,9 +17,8 @@ def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
 
     No two of them may share a function.
     """
-    as_graph = require("tf2onnx", "onnx").tf_loader.function_def_to_graph
     functions = {function.signature.name: function for function in frozen.library.function}
-    if not functions:  # Importing the graph would copy every weight for nothing.
+    if not functions:  # Importing the graph would be work for nothing.
         return
 
     def visit(graph: tf.Graph) -> None:
@@ -35,7 +34,7 @@ def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
             for name in (op.get_attr(key).name for key in keys):
                 for position, (shape, x) in enumerate(inputs):
                     _describe(functions[name], position, shape, x)
-                visit(as_graph(functions[name]))
+                visit(graph_of_function(functions[name]))
 
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasutils.backends.extras import require
+from kerasutils.backends.tensorflow import onnx_internals
 
 BRANCH_KEYS = ("then_branch", "else_branch", "body", "cond")
 
@@ -19,18 +19,14 @@ def nodes_in(frozen: tf.compat.v1.GraphDef) -> Iterator[Any]:
 
 def freeze(concrete: Any, inputs: list[str], outputs: list[str]) -> tf.compat.v1.GraphDef:
     """Turn the variables of a concrete function into constants, and inline every call."""
-    loader = require("tf2onnx", "onnx").tf_loader
-    # The usual way registers the frozen functions for the whole process, under names that the next
-    # export may use again. The way for large models only gives the graph.
-    frozen = loader.from_function(concrete, inputs, outputs, large_model=True)
-    frozen = loader.fix_freezing_errors_part2(loader.fix_freezing_errors(frozen))
+    frozen = onnx_internals.with_constant_variables(concrete, inputs, outputs)
     # A function that XLA compiles is never inlined. Keras has one for each grouped convolution.
     for marked in (*nodes_in(frozen), *frozen.library.function):
         for key in ("_XlaMustCompile", "_noinline"):
             marked.attr.pop(key, None)
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")
-        frozen = loader.tf_optimize(inputs, outputs, graph.as_graph_def(add_shapes=True))
+        frozen = onnx_internals.inlined(graph.as_graph_def(add_shapes=True), inputs, outputs)
     _unshare_branches(frozen)
     return frozen
 

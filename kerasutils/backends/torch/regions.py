@@ -134,12 +134,13 @@ def _path_of(node: fx.Node) -> tuple:
 
 
 def _set_path(node: fx.Node, path: tuple) -> None:
-    node.meta["custom"] = {_KEY: path} if path else {}
+    others = {key: value for key, value in node.meta.get("custom", {}).items() if key != _KEY}
+    node.meta["custom"] = others | ({_KEY: path} if path else {})
 
 
 def _outline_cond(module: fx.GraphModule, number: int, regions: dict[str, list[fx.Node]]) -> None:
     selects = [node for node in regions["select"] if node.target is torch.ops.aten.where.self]
-    sides = [_own_nodes(regions[role]) for role in ("true", "false")]
+    sides = [_own_nodes(regions[role], selects) for role in ("true", "false")]
     operands = _read_from_outside([*sides[0], *sides[1]])
     graph, first = module.graph, selects[0]
     with graph.inserting_before(first):
@@ -150,17 +151,14 @@ def _outline_cond(module: fx.GraphModule, number: int, regions: dict[str, list[f
             for i, nodes in enumerate(sides, start=1)
         ]
         cond = graph.call_function(
-            torch.ops.higher_order.cond, (first.args[0], *branches, tuple(operands))
+            torch.ops.higher_order.cond, (first.args[0], *branches, _apart(operands))
         )
     _replace(selects, cond, branches, [*sides[0], *sides[1]])
 
 
 def _outline_loop(module: fx.GraphModule, number: int, regions: dict[str, list[fx.Node]]) -> None:
-    entered, exits, body = (
-        regions["enter"],
-        regions["exit"],
-        _own_nodes(regions["body"], regions["enter"]),
-    )
+    entered, exits = regions["enter"], regions["exit"]
+    body = _own_nodes(regions["body"], exits, entered)
     shared = [node for node in _read_from_outside(body) if node not in entered]
     graph, inputs = module.graph, [*entered, *shared]
     with graph.inserting_before(exits[0]):
@@ -172,13 +170,23 @@ def _outline_loop(module: fx.GraphModule, number: int, regions: dict[str, list[f
         ]
         first = tuple(node.args[1] for node in entered)
         loop = graph.call_function(
-            torch.ops.higher_order.while_loop, (*parts, first, tuple(shared))
+            torch.ops.higher_order.while_loop, (*parts, first, _apart(shared))
         )
     _replace(exits, loop, parts, [*entered, *body, go])
 
 
-def _own_nodes(nodes: list[fx.Node], entered: Sequence[fx.Node] = ()) -> list[fx.Node]:
-    """Drop needless copies, and leave outside the sizes that later code may share."""
+def _own_nodes(
+    nodes: list[fx.Node], exits: list[fx.Node], entered: Sequence[fx.Node] = ()
+) -> list[fx.Node]:
+    """Drop needless copies, and leave outside whatever other code reads, or sizes that it may.
+
+    An op that returns its input, such as a needless cast of a weight, is what later code reads.
+    """
+    inside = {*nodes, *exits}
+    for node in reversed(nodes):
+        if not inside.issuperset(node.users):
+            inside.remove(node)
+    nodes = [node for node in nodes if node in inside]
     writes = any(internals.writes_in_place(node.target) for node in nodes)
     own: dict[fx.Node, None] = {}
     for node in nodes:
@@ -197,6 +205,21 @@ def _own_nodes(nodes: list[fx.Node], entered: Sequence[fx.Node] = ()) -> list[fx
 def _read_from_outside(nodes: list[fx.Node]) -> list[fx.Node]:
     inside = set(nodes)
     return list(dict.fromkeys(x for n in nodes for x in n.all_input_nodes if x not in inside))
+
+
+def _apart(operands: list[fx.Node]) -> tuple[fx.Node, ...]:
+    """Copy each operand that shares memory with an earlier one, which torch would refuse."""
+    storages, results = [], []
+    for node in operands:
+        if isinstance(value := node.meta["val"], Tensor):
+            if any(value.untyped_storage() is other for other in storages):
+                with value.fake_mode:
+                    meta = node.meta | {"val": value.clone()}
+                node = node.graph.call_function(torch.ops.aten.clone.default, (node,))
+                node.meta = meta
+            storages.append(value.untyped_storage())
+        results.append(node)
+    return tuple(results)
 
 
 def _subgraph(
