@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import keras
 
-from kerasutils._core.recurrent import without_cudnn
 from kerasutils._probing import coverage
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
@@ -25,6 +24,7 @@ from kerasutils.export._manifest import Manifest
 from kerasutils.export._matching import Mismatch
 from kerasutils.export._probes import Probe, Prober
 from kerasutils.export._progress import Progress
+from kerasutils.export._sequences import with_real_loops
 from kerasutils.export._serving import ServedModel
 from kerasutils.export._sizes import tracing_batches
 from kerasutils.export._verify import Verdict, Verifier
@@ -137,8 +137,7 @@ class Drafter:
     ) -> Sequence[SizeTest] | None:
         with contextlib.ExitStack() as stack:
             stack.enter_context(targeting(is_export=True))
-            if backend.export.keeps_cudnn_ops:
-                stack.enter_context(without_cudnn(job.model))
+            stack.enter_context(with_real_loops(job.model))
             tests = writer.write(job)
         self._format.attach(job.path, manifest.to_text())
         return tests

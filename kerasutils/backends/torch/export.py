@@ -62,7 +62,6 @@ class Export(export.Export):
         _writer("torch.onnx", write_onnx, keeps_branches=False),
         _writer("torch.onnx's tracer", write_traced_onnx, keeps_branches=False),
     )
-    keeps_cudnn_ops = False
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:
