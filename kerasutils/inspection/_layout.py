@@ -17,7 +17,8 @@ _MOST_SITES = 16
 
 def stretches(report: RunReport, max_rows: int | None) -> Iterator[tuple[bool, list[Call]]]:
     """Cut the calls into stretches, each with whether it is shown or folded away."""
-    shown = _chosen(report, len(report.calls) if max_rows is None else max_rows)
+    fits = max_rows is None or len(report.calls) <= max_rows
+    shown = set(report.calls) if fits else _chosen(report, max_rows or 0)
     for is_shown, stretch in itertools.groupby(report.calls, shown.__contains__):
         calls = list(stretch)
         yield is_shown or len(calls) == 1, calls  # A line that says "1 more" saves nothing.
@@ -40,14 +41,16 @@ def _chosen(report: RunReport, count: int) -> set[Call]:
             position = siblings.index(blamed)
             chosen.update(siblings[max(position - 2, 0) : position + 2])
             blamed = parents[blamed]
-    level = [children[None]]
-    while level and len(chosen) < count:
+    # A call that made others needs a second row, to say how many are folded.
+    level, room = [children[None]], count - sum(1 + (call in children) for call in chosen)
+    while level and room > 0:
         for siblings in level:
             # From both ends inwards, since the middle of a long row is mostly repeats.
             inwards = itertools.chain.from_iterable(zip(siblings, siblings[::-1], strict=True))
             for call in inwards:
-                if len(chosen) < count:
+                if room > 0 and call not in chosen:
                     chosen.add(call)
+                    room -= 1 + (call in children)
         level = [children[call] for siblings in level for call in siblings if call in children]
     return chosen
 

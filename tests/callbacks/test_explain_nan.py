@@ -108,3 +108,37 @@ def test_a_loss_from_add_loss_alone():
     model.compile("sgd")
     explain, _ = fit(model, rows_with(-1, row=2), None)
     assert (explain.batch, explain.report.first_nonfinite.name) == (1, "divergence")
+
+
+@pytest.mark.backends("tensorflow", "torch")
+def test_a_train_step_of_the_users_own(capsys):
+    class Own(Net):
+        def train_step(self, x):
+            return {"own_loss": ops.mean(self(x) if self.calls_itself else self.log(x))}
+
+        def call(self, x):
+            return super().call(x) if self.calls_itself else 1 / 0
+
+        def build(self, shape):
+            self.log.build(shape)
+            self.head.build(shape)
+
+    for Own.calls_itself in True, False:
+        model = Own()
+        model.build((None, 2))
+        model.compile(run_eagerly=True)
+        explain, history = fit(model, rows_with(-1, row=2), None)
+        assert (history.epoch, explain.batch) == ([0], 1)
+        assert ("`net/log` makes NaN" if Own.calls_itself else "could not be run again") in (
+            capsys.readouterr().out
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.backends("torch")
+@pytest.mark.filterwarnings("ignore")  # torch's compiler has many.
+def test_under_torch_compile():
+    model = Net()
+    model.compile("sgd", "mse", jit_compile=True)
+    explain, _ = fit(model, rows_with(-1, row=5))
+    assert (explain.batch, explain.report.first_nonfinite.name) == (2, "log")
