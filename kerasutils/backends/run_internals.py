@@ -33,8 +33,9 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
-def has_sublayers(layer: keras.Layer) -> bool:
-    return bool(layer._layers)
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """Give the layers that `layer` owns directly. Only models list theirs in public."""
+    return list(layer._layers)
 
 
 def keep_logits(new: Tensor, old: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A report as HTML, with no script and no colour that needs a light or a dark page."""
 
 import html
+import math
 from collections.abc import Iterable, Sequence
 
 from kerasutils.inspection import _layout
@@ -71,7 +72,11 @@ def _call(call: Call) -> str:
     if len(call.outputs) > len(outputs):
         outputs.append([f"{len(call.outputs) - len(outputs):,} more", *[""] * 5])
     *cells, bad = ["<br>".join(column) for column in zip(*outputs, strict=True)] or [""] * 6
-    own = f"{call.parameters:,}" if call.parameters else "", number_text(call.gradient_norm)
+    norm = number_text(call.gradient_norm)
+    own = (
+        f"{call.parameters:,}" if call.parameters else "",
+        norm if math.isfinite(call.gradient_norm or 0) else f'<span class="bad">{norm}</span>',
+    )
     return _row([name, *cells, *own, bad], "blamed" if call.findings else "")
 
 

@@ -31,7 +31,7 @@ class _DiscardingScope(keras.StatelessScope):
 
     def __init__(self, layers: list[keras.Layer], witness: Witness) -> None:
         super().__init__(collect_losses=True)
-        self._outer, self._layers, self._witness = current_scope(), layers, witness
+        self._outer, self._owners, self._witness = current_scope(), layers, witness
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         self._witness.read(variable)
@@ -50,7 +50,7 @@ class _DiscardingScope(keras.StatelessScope):
         super().add_loss(loss)
 
     def forget(self, loss: Tensor) -> None:
-        for layer in self._layers:
+        for layer in self._owners:
             forget_loss(layer, loss)
 
 

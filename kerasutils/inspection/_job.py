@@ -99,10 +99,13 @@ class Job:
 
 def _numbers_as_array(value: Any) -> Any:
     """Read a list of numbers as one array. Keras would take each for an input of its own."""
-    leaves = keras.tree.flatten(value) if isinstance(value, list | tuple) else []
-    if leaves and all(isinstance(x, bool | int | float) for x in leaves):
+    if type(value) is dict:
+        return {key: _numbers_as_array(x) for key, x in value.items()}
+    if type(value) not in (list, tuple) or not value:
+        return value
+    if all(isinstance(x, bool | int | float) for x in keras.tree.flatten(value)):
         return np.asarray(value)
-    return value
+    return type(value)(map(_numbers_as_array, value))
 
 
 def _as_tensors(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Holding the outputs of the layers that `keep` names."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from kerasutils._core.arguments import summarize
 from kerasutils._core.structures import map_flat
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils.backends.run_internals import sublayers
 
 
 def read_patterns(keep: Any) -> list[str]:
@@ -70,13 +70,18 @@ class Outputs(dict[str, list[Any]]):
         raise KeyError(f"No output of {key!r} was kept. Name it in `keep`.")
 
 
+def _paths_in(owners: list[keras.Layer]) -> Iterator[str]:
+    yield "/".join(layer.name for layer in owners)
+    for layer in sublayers(owners[-1]):
+        if layer not in owners:
+            yield from _paths_in([*owners, layer])
+
+
 def check_patterns(patterns: list[str], model: keras.Layer, called: Iterable[str]) -> None:
     """Raise unless each pattern matches a call, or a layer that this run happened to skip."""
     if not patterns:
         return
-    paths = set(called)
-    for layer in flatten_layers(model):
-        paths |= {layer.name, f"{model.name}/{layer.name}", layer.path or layer.name}
+    paths = {*called, *_paths_in([model])}
     for pattern in patterns:
         if not any(matches(pattern, path) for path in paths):
             names = paths if "/" in pattern else {path.rpartition("/")[2] for path in paths}

@@ -17,11 +17,15 @@ _MOST_SITES = 16
 
 def stretches(report: RunReport, max_rows: int | None) -> Iterator[tuple[bool, list[Call]]]:
     """Cut the calls into stretches, each with whether it is shown or folded away."""
-    fits = max_rows is None or len(report.calls) <= max_rows
+    fits = max_rows is None or sum(map(_rows, report.calls)) <= max_rows
     shown = set(report.calls) if fits else _chosen(report, max_rows or 0)
     for is_shown, stretch in itertools.groupby(report.calls, shown.__contains__):
         calls = list(stretch)
         yield is_shown or len(calls) == 1, calls  # A line that says "1 more" saves nothing.
+
+
+def _rows(call: Call) -> int:
+    return min(len(call.outputs), MOST_OUTPUTS + 1) or 1
 
 
 def _chosen(report: RunReport, count: int) -> set[Call]:
@@ -41,8 +45,8 @@ def _chosen(report: RunReport, count: int) -> set[Call]:
             position = siblings.index(blamed)
             chosen.update(siblings[max(position - 2, 0) : position + 2])
             blamed = parents[blamed]
-    # A call that made others needs a second row, to say how many are folded.
-    level, room = [children[None]], count - sum(1 + (call in children) for call in chosen)
+    # A call that made others needs one more row, to say how many are folded.
+    level, room = [children[None]], count - sum(_rows(call) + (call in children) for call in chosen)
     while level and room > 0:
         for siblings in level:
             # From both ends inwards, since the middle of a long row is mostly repeats.
@@ -50,7 +54,7 @@ def _chosen(report: RunReport, count: int) -> set[Call]:
             for call in inwards:
                 if room > 0 and call not in chosen:
                     chosen.add(call)
-                    room -= 1 + (call in children)
+                    room -= _rows(call) + (call in children)
         level = [children[call] for siblings in level for call in siblings if call in children]
     return chosen
 
@@ -66,8 +70,8 @@ def printable(text: str) -> str:
 
 
 def number_text(value: float | None) -> str:
-    if value is None:
-        return ""
+    if value is None or math.isnan(value):
+        return "" if value is None else "NaN"
     return str(value) if isinstance(value, int) and abs(value) < 10**7 else f"{value:.3g}"
 
 
@@ -88,7 +92,7 @@ def heights(counts: Sequence[int], top: int) -> list[int]:
 def heading(report: RunReport) -> str:
     parts = [_counted(len(report.calls), "call")]
     if report.loss is not None:
-        parts.append(f"loss {report.loss:.4g}")
+        parts.append(f"loss {number_text(report.loss)}")
     if not report.findings:
         parts.append("no non-finite value to blame")
     return ", ".join(parts)

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 class Summary(NamedTuple):
     """One tensor, in a few numbers.
 
+    >>> (y,) = ku.inspect_run(keras.layers.Identity(), [1.0, 3.0, np.nan]).calls[0].outputs
+    >>> y.shape, y.dtype, y.min, y.max, y.mean, y.nonfinite
+    ((3,), 'float32', 1.0, 3.0, 2.0, 1)
+
     Attributes:
         shape: Its shape. A ragged axis is None.
         dtype: The name of its dtype.
@@ -36,6 +40,11 @@ class Summary(NamedTuple):
 class Call:
     """One call of a layer, or one value passed to `watch`.
 
+    >>> model = keras.Sequential([keras.layers.Dense(4, name="wide")], name="net")
+    >>> call = ku.inspect_run(model, np.ones((2, 3))).calls[1]
+    >>> call.path, call.kind, call.depth, call.parameters
+    ('net/wide', 'Dense', 1, 16)
+
     Attributes:
         name: The layer's name.
         path: The names of the calls that lead here, joined by "/".
@@ -62,6 +71,11 @@ class Call:
 
 class Choice(NamedTuple):
     """What the data chose at one conditional, loop or route.
+
+    >>> root = keras.layers.Lambda(lambda x: ku.smart_route(x > 0, [None, keras.ops.sqrt], x))
+    >>> (choice,) = ku.inspect_run(root, [4.0, -1.0, 9.0]).control
+    >>> choice.kind, choice.value
+    ('route', (1, 2))
 
     Attributes:
         kind: "cond", "loop" or "route".

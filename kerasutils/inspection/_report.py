@@ -25,7 +25,8 @@ class RunReport:
             None. It is the model's own call if the inputs, the targets or the loss are at fault.
         cause: What is at fault there: "layer", "weight", "inputs", "targets" or "loss", or None.
         loss: The value of the compiled loss, if it was computed.
-        first_nonfinite_gradient: The call whose backward pass first made one, or None.
+        first_nonfinite_gradient: The call whose backward pass first made one from a finite loss,
+            or None.
         weights_without_gradient: The paths of the trainable weights whose gradient is missing or
             all zeros, if the loss was differentiated.
         failed: In the report that an error carries, the innermost call that raised it.

@@ -1,6 +1,7 @@
 """`inspect_run`: one run under a listener, and the report made from it."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterable
 from types import TracebackType
 from typing import Any
@@ -115,6 +116,8 @@ def _blame_backward(report: RunReport, recorder: Recorder, gradients: Gradients)
     for call, layer in recorder.layers.items():
         call.gradient_norm = norms.get(id(layer))
     report.weights_without_gradient = gradients.missing()
+    if not math.isfinite(report.loss or 0):
+        return  # The forward pass is at fault for every gradient.
     if (fault := gradients.first_fault(recorder.crossings)) is not None:
         report.first_nonfinite_gradient = call = fault.call or report.calls[0]
         whose = f"`{call.path}`" if fault.call else f"the loss of `{call.path}`"

@@ -59,7 +59,7 @@ def test_own_weights_and_sublayers():
     dense.build((1, 1))
     owner = Fn(dense, dense, scale)
     assert [id(weight) for weight in run_internals.own_weights(owner)] == [id(scale)]
-    assert (run_internals.has_sublayers(owner), run_internals.has_sublayers(dense)) == (True, False)
+    assert (run_internals.sublayers(owner), run_internals.sublayers(dense)) == ([dense], [])
 
 
 def test_the_global_seed_is_the_one_that_draws_use():

@@ -129,12 +129,23 @@ class Penalty(keras.Layer):
 
 def test_the_loss_the_targets_or_an_added_loss_are_named():
     model = compiled(zeros(), loss=lambda y, guess: ops.log(guess - y))
-    assert ku.inspect_run(model, X, targets=np.ones((2, 2))).cause == "loss"
+    report = ku.inspect_run(model, X, targets=np.ones((2, 2)))
+    assert (report.cause, report.first_nonfinite_gradient) == ("loss", None)
     assert ku.inspect_run(model, X, targets=NAN[:, :2]).findings[0] == "The targets hold NaN."
     report = ku.inspect_run(compiled(zeros(), Penalty(name="penalty")), X, targets=X[:, :2])
     assert report.findings == [
         "`net/penalty` makes NaN from finite values, in a loss that it adds."
     ]
+
+
+def test_dicts_of_inputs_and_targets():
+    inputs = {"b": keras.Input((1,)), "a": keras.Input((1,))}
+    dense = L.Dense(1, kernel_initializer="ones")
+    model = keras.Model(inputs, {"z": dense(inputs["a"]), "y": dense(inputs["b"])})
+    model.compile("sgd", {"z": "mse", "y": "mae"})
+    report = ku.inspect_run(model, {"a": [[3.0]], "b": X[:1, :1]}, targets={"y": [[5]], "z": [[1]]})
+    assert report.loss == (3 - 1) ** 2 + (5 - 1)
+    assert not any(to_numpy(model.metrics_variables))
 
 
 class Root(keras.Layer):

@@ -128,7 +128,8 @@ def test_keep_takes_names_paths_and_globs():
         outputs["b"]
     with pytest.raises(ValueError, match=r"'dnese' in `keep` matches no .* nearest are 'dense'"):
         ku.inspect_run(model, x, keep=["dnese"])
-    assert ku.inspect_run(Net(), x, keep=["unused"]).outputs == {"unused": []}
+    skipped = ku.inspect_run(keras.Sequential([Net()], name="top"), x, keep=["top/net/unused"])
+    assert skipped.outputs == {"top/net/unused": []}
 
 
 def test_no_tensor_is_held():

@@ -11,7 +11,7 @@ from jax.core import Tracer
 
 from kerasutils.backends import owner_of
 from kerasutils.backends.portable import inspection
-from kerasutils.backends.run_internals import has_sublayers
+from kerasutils.backends.run_internals import sublayers
 from kerasutils.backends.types import Tensor
 
 
@@ -33,7 +33,7 @@ class Inspection(inspection.Inspection):
         # Without `jit`, each `jnp` function is several times slower. So it stays on in those of
         # Keras's own layers that call no other layer and none of the user's functions.
         is_stock = type(layer).__module__.startswith("keras.src.layers.")
-        is_closed = is_stock and not (has_sublayers(layer) or type(layer) is keras.layers.Lambda)
+        is_closed = is_stock and not (sublayers(layer) or type(layer) is keras.layers.Lambda)
         return jax.disable_jit(not is_closed)
 
     def stored_values(self, x: Tensor) -> np.ndarray | None:

@@ -15,7 +15,7 @@ class Fitting(fitting.Fitting):
     def train_singly(
         self, model: keras.Model, train: Callable, observer: fitting.Observer, *arguments: Any
     ) -> Any:
-        (iterator,) = arguments
+        iterator = iter(arguments[0])
         # `next` raises the `StopIteration` by which `fit` learns that the data has run out.
         batches = [next(iterator), *itertools.islice(iterator, model.steps_per_execution - 1)]
         return super().train_singly(model, train, observer, batches)
