@@ -7,9 +7,13 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from tests.helpers import Fn, assert_close, randn
+from tests.helpers import BACKEND, Fn, assert_close, randn
 
 ONES = np.ones((12, 1), "float32")
+several_steps = pytest.mark.skipif(
+    BACKEND == "torch" and keras.__version__.startswith("3.12."),
+    reason="Keras 3.12 has no `steps_per_execution` on torch",
+)
 
 
 def rows_with(value, row):
@@ -35,7 +39,7 @@ class Net(keras.Model):
 
 @pytest.mark.parametrize(
     "options",
-    [{"run_eagerly": True}, {}, {"steps_per_execution": 4}],
+    [{"run_eagerly": True}, {}, pytest.param({"steps_per_execution": 4}, marks=several_steps)],
     ids=["eager", "default", "several_steps"],
 )
 def test_the_batch_and_the_weights_that_caused_it(options, capsys):
@@ -73,7 +77,7 @@ def test_an_update_that_overflows_is_named(capsys):
 def test_the_same_units_are_dropped_again():
     seen = []
     model = keras.Sequential([L.Dropout(0.1), Fn(lambda x: 1 / x, name="inverse"), L.Dense(1)])
-    model.compile("sgd", "mse", jit_compile=keras.backend.backend() == "jax")
+    model.compile("sgd", "mse", jit_compile=BACKEND == "jax")
     for _ in range(3):
         model.build((None, 2))
         explain, _ = fit(model, rows_with(1, row=0), epochs=9)
@@ -82,7 +86,8 @@ def test_the_same_units_are_dropped_again():
     assert seen == ["inverse"] * 3
 
 
-@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")  # Keras 3.12, of any generator.
+@pytest.mark.parametrize("steps", [1, pytest.param(4, marks=several_steps)])
 def test_healthy_training_is_unchanged(steps):
     def trained(callbacks):
         keras.utils.set_random_seed(0)

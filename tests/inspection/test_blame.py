@@ -139,7 +139,7 @@ def test_the_loss_the_targets_or_an_added_loss_are_named():
 
 
 def test_dicts_of_inputs_and_targets():
-    inputs = {"b": keras.Input((1,)), "a": keras.Input((1,))}
+    inputs = {name: keras.Input((1,), name=name) for name in "ba"}
     dense = L.Dense(1, kernel_initializer="ones")
     model = keras.Model(inputs, {"z": dense(inputs["a"]), "y": dense(inputs["b"])})
     model.compile("sgd", {"z": "mse", "y": "mae"})

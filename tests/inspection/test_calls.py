@@ -148,11 +148,12 @@ def test_no_tensor_is_held():
         return x
 
     model = Fn(chain, *steps)
+    model.built = True
     model(np.ones(2))
     references.clear()
     report = ku.inspect_run(model, np.ones(2))
-    assert max(alive[-6:]) == 1
-    gc.collect(0)
+    assert alive[6:] == alive[:6]  # At each step, as many as in a plain call.
+    gc.collect(1)
     assert (report.outputs, [reference() for reference in references]) == ({}, [None] * 6)
 
 

@@ -12,6 +12,8 @@ import kerasutils as ku
 from kerasutils.inspection import Call, Choice, RunReport, Summary
 from tests.helpers import Fn
 
+pytestmark = pytest.mark.slow_on("jax", "tensorflow")  # The displays read only plain records.
+
 
 class Page(HTMLParser):
     def __init__(self, report):
