@@ -1,6 +1,7 @@
 """The run that was asked for: its arguments, read once, and the way to make it."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -50,7 +51,8 @@ class Job:
         self._model, self._inputs = model, _numbers_as_array(inputs)
         self._targets, self._sample_weight = targets, sample_weight
         self._args, kwargs = _arguments(model, self._inputs)
-        self._kwargs = {**kwargs, "training": training, **call_kwargs}
+        self._training = training
+        self._kwargs = {**kwargs, **self._phase_for(model.__call__), **call_kwargs}
 
     def run(self, recorder: Recorder) -> Tensor | None:
         """Call the model, and give its loss if one is wanted."""
@@ -78,6 +80,12 @@ class Job:
         found = backend.harness.gradients(lambda _: self.run(recorder), weights, [])
         return Gradients(weights, found)
 
+    def _phase_for(self, method: Callable) -> dict[str, bool]:
+        """Some take no `training`: a `FeatureSpace`, or a `compute_loss` written for Keras 3.2."""
+        parameters = inspect.signature(method).parameters.values()
+        takes_it = any(p.name == "training" or p.kind is p.VAR_KEYWORD for p in parameters)
+        return {"training": self._training} if takes_it else {}
+
     def _loss(self, recorder: Recorder, outputs: Any) -> Tensor:
         outside = recorder.outside
         # Bad inputs that the model has dealt with are no longer a reason for a bad loss.
@@ -85,16 +93,15 @@ class Job:
         targets = recorder.see(_as_tensors(self._targets), "targets").value
         weights = recorder.see(_as_tensors(self._sample_weight), "sample weights").value
         outside.stage = "loss"
-        # An override written for Keras 3.2 takes no `training`.
-        takes_training = "training" in inspect.signature(self._model.compute_loss).parameters
-        phase = {"training": self._kwargs["training"]} if takes_training else {}
+        phase = self._phase_for(self._model.compute_loss)
         loss = self._model.compute_loss(
             _as_tensors(self._inputs), targets, outputs, weights, **phase
         )
         seen = recorder.see(loss, "the loss")
         recorder.result_origins = seen.origins or recorder.result_origins
-        recorder.loss = float(np.sum(backend.inspection.stored_values(loss), dtype=np.float64))  # type: ignore[arg-type]
-        return ops.sum(loss)
+        total = ops.sum(loss)
+        recorder.loss = float(np.asarray(backend.inspection.stored_values(total)))
+        return total
 
 
 def _numbers_as_array(value: Any) -> Any:

@@ -102,6 +102,8 @@ class Recorder(CallListener):
             yield
 
     def read(self, variable: keras.Variable) -> None:
+        if not really_runs():
+            return
         code = self._running[-1]
         code.read[id(variable)] = variable
         if id(variable) not in self._used:

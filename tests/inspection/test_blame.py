@@ -148,6 +148,16 @@ def test_dicts_of_inputs_and_targets():
     assert not any(to_numpy(model.metrics_variables))
 
 
+def test_a_compute_loss_that_takes_no_training():
+    class Own(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight):
+            return ops.sum(y_pred) + ops.sum(x)
+
+    model = Own([L.Dense(1, kernel_initializer="ones")])
+    model.compile("sgd")
+    assert ku.inspect_run(model, X, gradients=True).loss == 2 * X.sum()
+
+
 class Root(keras.Layer):
     def build(self, shape):
         self.square = self.add_weight(shape=(), initializer="zeros")
