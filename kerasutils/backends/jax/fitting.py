@@ -22,7 +22,7 @@ class Fitting(fitting.Fitting):
         if unstacked is None:
             batches = [first, *itertools.islice(iterator, model.steps_per_execution - 1)]
         else:
-            batches = list(first) if type(first) is unstacked else _unstack(first)
+            batches = _unstack(first, unstacked)
         for batch in batches:
             observer.before_step(batch, [*state[0], *state[1]])
             logs, state = train(state, iter([batch if unstacked is None else unstacked([batch])]))
@@ -34,6 +34,8 @@ class Fitting(fitting.Fitting):
         return jax.jit(fitting.copies_and_sums)
 
 
-def _unstack(stacked: Any) -> list[Any]:
+def _unstack(stacked: Any, unstacked: Any) -> list[Any]:
+    if isinstance(stacked, unstacked):
+        return stacked
     count = len(jax.tree.leaves(stacked)[0])
     return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(count)]
