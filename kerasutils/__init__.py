@@ -11,6 +11,7 @@ from kerasutils.utils import (
     apply_op,
     are_all_symbolic_tensors,
     assert_shapes,
+    at,
     autograph,
     bucket_by_length,
     constant_value,
@@ -48,7 +49,7 @@ from kerasutils.utils import (
 
 if TYPE_CHECKING:
     from kerasutils import callbacks
-    from kerasutils.export import export_model
+    from kerasutils.export import export_model, load_export
     from kerasutils.inspection import inspect_run, watch
 
 __version__ = "0.1.0"
@@ -57,6 +58,7 @@ __all__ = [
     "apply_op",
     "are_all_symbolic_tensors",
     "assert_shapes",
+    "at",
     "autograph",
     "bucket_by_length",
     "callbacks",
@@ -76,6 +78,7 @@ __all__ = [
     "is_gpu_available",
     "is_symbolic_tensor",
     "layers",
+    "load_export",
     "merge_dims",
     "pack",
     "pad_to_multiple",
@@ -99,7 +102,11 @@ __all__ = [
     "with_mask",
 ]
 
-_LATER = {"callbacks": (), "export": ("export_model",), "inspection": ("inspect_run", "watch")}
+_LATER = {
+    "callbacks": (),
+    "export": ("export_model", "load_export"),
+    "inspection": ("inspect_run", "watch"),
+}
 
 
 def __getattr__(name: str) -> Any:

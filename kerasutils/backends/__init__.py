@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kerasutils.backends.portable.fitting import Fitting
     from kerasutils.backends.portable.grouped import Grouped
     from kerasutils.backends.portable.harness import Harness
+    from kerasutils.backends.portable.indexing import Indexing
     from kerasutils.backends.portable.inspection import Inspection
     from kerasutils.backends.portable.loops import Loops
     from kerasutils.backends.portable.routing import Routing
@@ -55,6 +56,7 @@ class Backend:
     runtime: "Runtime" = _part()
     sizes: "Sizes" = _part()
     axes: "Axes" = _part()
+    indexing: "Indexing" = _part()
     control: "Control" = _part()
     checks: "Checks" = _part()
     loops: "Loops" = _part()

@@ -12,8 +12,8 @@ import keras
 from kerasutils.backends.upstream import private_names_of
 
 with private_names_of("keras", ">=3.12,<3.17"):
-    # The active scopes have no public accessor, nor has the table of Python types in `dtypes`.
-    from keras.src.backend.common import dtypes, global_state
+    # The active scopes have no public accessor.
+    from keras.src.backend.common import global_state
     from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
     # Nor has the mask of a tensor: JAX arrays take no attributes, so Keras keeps a side table.
@@ -21,12 +21,10 @@ with private_names_of("keras", ">=3.12,<3.17"):
     from keras.src.backend.common.masking import set_keras_mask as set_mask
     from keras.src.backend.common.stateless_scope import get_stateless_scope as current_scope
 
-    _python_dtypes = dtypes.PYTHON_DTYPES_MAP
     _flatten_layers = keras.Layer._flatten_layers
 
 __all__ = [
     "call_context_restored",
-    "counted_as_int",
     "current_scope",
     "flatten_layers",
     "forget_loss",
@@ -140,16 +138,6 @@ def global_state_restored() -> Iterator[None]:
     finally:
         for key, value in saved.items():
             set_global_attribute(key, value)
-
-
-@contextlib.contextmanager
-def counted_as_int(kind: type) -> Iterator[None]:
-    """Let an op that works out its dtype from its arguments take a `kind` as it takes an int."""
-    _python_dtypes[kind] = _python_dtypes[int]
-    try:
-        yield
-    finally:
-        _python_dtypes.pop(kind, None)
 
 
 def stored_value(variable: keras.Variable) -> Any:

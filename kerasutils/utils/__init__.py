@@ -7,6 +7,7 @@ from kerasutils.utils.conditionals import in_train_phase, smart_case, smart_cond
 from kerasutils.utils.constants import constant_value, explain_constant
 from kerasutils.utils.control_flow import autograph
 from kerasutils.utils.devices import default_device, device_of, is_gpu_available
+from kerasutils.utils.indexing import at
 from kerasutils.utils.loops import smart_scan, smart_while
 from kerasutils.utils.packing import pack, unpack
 from kerasutils.utils.patterns import rearrange, reduce, repeat
@@ -29,6 +30,7 @@ __all__ = [
     "apply_op",
     "are_all_symbolic_tensors",
     "assert_shapes",
+    "at",
     "autograph",
     "bucket_by_length",
     "constant_value",

@@ -19,9 +19,16 @@ RECORDERS = {
 }
 
 
+def _needs_the_tracer(torch):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("torch 2.16 has removed `torch.jit.trace`")
+
+
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch.compile reads it, and hides this.
 @pytest.mark.parametrize("recorder", RECORDERS)
 def test_recording_keeps_both_branches(torch, recorder):
+    if recorder == "trace":
+        _needs_the_tracer(torch)
     a, b = keras.layers.Dense(2), keras.layers.Dense(2)
     layer = Fn(lambda x: ku.smart_cond(ops.sum(x) > 0, lambda: a(x), lambda: b(ops.sqrt(-x))), a, b)
     layer(keras.Input((3,)))
@@ -32,6 +39,8 @@ def test_recording_keeps_both_branches(torch, recorder):
 
 
 def test_a_trace_never_broadcasts_a_branch(torch):
+    _needs_the_tracer(torch)
+
     def function(x):
         return ku.smart_cond(x.sum() > 0, lambda: x, lambda: x[:, :1])
 

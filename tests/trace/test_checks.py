@@ -21,7 +21,7 @@ PLACES = {
     "bare": positive,
     "branch": lambda x: ku.smart_cond(ops.max(x) > 0, lambda: positive(x), lambda: x),
     "while": lambda x: ku.smart_while(
-        lambda s: s[1] < 2, lambda s: (positive(s[0]), s[1] + 1), (x, 0)
+        lambda s: s[1] < 2, lambda s: (positive(s[0]), s[1] + 1), (x, 0), 3
     )[0],
     "scan": lambda x: ku.smart_scan(lambda state, row: (state, positive(row)), 0, x)[1],
     "route": lambda x: ku.smart_route(x[:, 0] > 2, [ops.abs, positive], x),
@@ -73,8 +73,9 @@ def test_it_works_in_a_loop_of_the_frameworks_own_inside_a_branch(mode, request)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_gradient_is_the_identitys(compiled):
-    assert_close(gradients(lambda x: positive(x) ** 2, GOOD, compiled=compiled), [2 * GOOD])
+@pytest.mark.parametrize("place", ["bare", "branch", "while", "scan", "route"])
+def test_the_gradient_is_the_identitys(compiled, place):
+    assert_close(gradients(lambda x: PLACES[place](x) ** 2, GOOD, compiled=compiled), [2 * GOOD])
 
 
 def test_nesting_dtypes_and_masks_are_kept(mode):

@@ -31,6 +31,8 @@ class Checks(checks.Checks):
             spec = jax.ShapeDtypeStruct((), bool)
             return jax.pure_callback(on_host, spec, failed, vmap_method="broadcast_all")
 
+        # A comparison drops the empty tangent that a bool may have, which a callback refuses.
+        failed = failed.astype("int32") > 0
         return jax.lax.cond(failed, call_host, lambda failed: failed, failed)
 
     def spoil(self, x: Tensor, failed: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from jax.extend.core import get_opaque_trace_state as trace_state
 from kerasutils.backends.frames import frames, module_of
 from kerasutils.backends.upstream import private_names_of
 
-with private_names_of("jax", ">=0.10,<0.13"):
+with private_names_of("jax", ">=0.10.2,<0.13"):
     # The only check on symbolic sizes that waits for the real ones. It has no public name.
     from jax._src.export.shape_poly import shape_assertion
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils.backends import backend
+from kerasutils.backends import backend, onnx_ops
 from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Tensor
 
@@ -39,6 +39,8 @@ class Checks:
         """
         if current_target().has_assertions:
             return failed
+        if onnx_ops.can_record():
+            return onnx_ops.record_like("Check", failed, message=message)
         # Such a format has no assertion, but its runtime refuses an index out of range.
         table = np.frombuffer(TRAP_MARK + message.encode(), "uint8").astype("int32")
         index = ops.reshape(ops.cast(failed, "int32") * len(table), (1,))

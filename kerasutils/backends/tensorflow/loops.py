@@ -1,5 +1,6 @@
 """TensorFlow's loops. Under XLA, its gradient of one fails in the ways that `xla_cond` lists."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -76,9 +77,11 @@ class Loops(loops.Loops):
 
         # An empty `TensorArray` cannot be stacked unless all the sizes of its elements are known.
         is_plain = type(length) is int or all(y.shape.is_fully_defined() for y in specs)
-        if is_plain or current_target().is_onnx:
+        if is_plain:
             return [*last, *stacked()]
-        stacks = tf.nest.flatten(tf.cond(length > 0, stacked, empty))
+        # tf2onnx converts a stack only beside its loop. An empty one lacks its other sizes there.
+        full = functools.partial(list, stacked()) if current_target().is_onnx else stacked
+        stacks = tf.nest.flatten(tf.cond(length > 0, full, empty))
         return [
             *last,
             *(tf.ensure_shape(s, [None, *y.shape]) for s, y in zip(stacks, specs, strict=True)),

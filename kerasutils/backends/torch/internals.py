@@ -1,9 +1,5 @@
 """Every use of torch's private API. tests/backends/test_private_apis.py fails if one moves."""
 
-import contextlib
-import re
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -11,9 +7,6 @@ from kerasutils.backends.upstream import private_names_of
 
 __all__ = [
     "assert_true",
-    "assume",
-    "drop_guards",
-    "fixed_size_error",
     "has_saved_tensor_hooks",
     "in_backward",
     "in_transform",
@@ -21,14 +14,12 @@ __all__ = [
     "is_fake",
     "is_tracing",
     "metadata_check",
-    "onnx_cond",
-    "sizes_may_be_1",
     "unbatched",
     "write_count",
     "writes_in_place",
 ]
 
-_TRIED = ">=2.11,<2.17"
+_TRIED = ">=2.13,<2.17"
 
 with private_names_of("torch", _TRIED):
     # There is no public test for the stand-in tensors of `torch.export`.
@@ -41,9 +32,6 @@ with private_names_of("torch", _TRIED):
     is_batched = torch._C._functorch.is_batchedtensor
     _unwrapped = torch._C._functorch.get_unwrapped
     in_transform = torch._C._are_functorch_transforms_active
-
-    # Tells `torch.export` a fact about sizes, which the program then checks. It has no public name.
-    assume = torch._check
 
     # The only assertion on a tensor that an exported program keeps, with its message.
     assert_true = torch._assert_async
@@ -72,25 +60,6 @@ def unbatched(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def sizes_may_be_1() -> contextlib.AbstractContextManager:
-    """Stop `torch.export` from assuming that no size, given or derived, is ever 1."""
-    with private_names_of("torch", _TRIED):
-        from torch.fx.experimental import _config
-    return _config.patch(backed_size_oblivious=True)
-
-
-def fixed_size_error() -> type[Exception]:
-    """Return what `torch.export` raises when an op fixes a size that was to stay dynamic."""
-    with private_names_of("torch", _TRIED):
-        from torch._dynamo.exc import UserError
-    return UserError
-
-
-def drop_guards(program: torch.export.ExportedProgram, pattern: str) -> None:
-    """Drop the checks on input sizes whose Python source matches `pattern`."""
-    program._guards_code = [code for code in program._guards_code if not re.search(pattern, code)]
-
-
 def write_count(x: torch.Tensor) -> int:
     """Count the in-place ops on `x` and its views."""
     return x._version
@@ -99,10 +68,3 @@ def write_count(x: torch.Tensor) -> int:
 def writes_in_place(op: object) -> bool:
     """Whether the target of a graph's node changes one of its arguments."""
     return hasattr(op, "_schema") and op._schema.is_mutable
-
-
-def onnx_cond() -> Callable[..., Any]:
-    """Return the ONNX converter's own translation of `torch.cond`, which has no public name."""
-    with private_names_of("torch", _TRIED):
-        from torch.onnx._internal.exporter._torchlib.ops.hop import higher_order_cond
-    return higher_order_cond
