@@ -15,12 +15,14 @@ nav:
       - loops.md
       - routing.md
       - shapes.md
+      - sequences.md
       - run-time-checks.md
       - layers.md
       - constants.md
       - sparse.md
       - torchlike.md
   - Using them:
+      - inspecting.md
       - checking.md
       - exporting.md
       - tf-data.md
@@ -31,9 +33,11 @@ nav:
       - backends.md
       - performance.md
       - architecture.md
+      - testing.md
   - API reference:
       - reference/kerasutils.md
       - reference/layers.md
+      - reference/inspection.md
       - reference/testing.md
       - reference/sparse.md
       - reference/torchlike.md
