@@ -3,12 +3,12 @@
 import contextlib
 import copy
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 
+from kerasutils.backends.frames import frames
 from kerasutils.backends.upstream import private_names_of
 
 with private_names_of("keras", ">=3.12,<3.17"):
@@ -191,10 +191,10 @@ def _run_again(symbolic_call: Callable, *arguments: Any) -> Any:
 
 def inference_run() -> InferenceRun | None:
     """Give the outermost run that has an unknown size. Keras keeps it in local variables."""
-    frame: Any = sys._getframe(1) if in_shape_inference() else None
+    frame: Any
     found = None
     place: list[tuple] = []
-    while frame is not None:
+    for frame in frames(skip=1) if in_shape_inference() else ():
         if frame.f_code.co_name == "symbolic_call" and "fill_value" in (names := frame.f_locals):
             call = frame.f_back.f_locals["symbolic_call"]
             inputs = keras.tree.flatten((names["args"], names["kwargs"]))
@@ -206,7 +206,6 @@ def inference_run() -> InferenceRun | None:
             if frame.f_back.f_code is _run_again.__code__:
                 break
         place.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
     return found
 
 

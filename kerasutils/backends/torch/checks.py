@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from keras import ops
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from kerasutils.backends.portable import checks
 from kerasutils.backends.target import current_target
 from kerasutils.backends.torch import internals
+from kerasutils.backends.torch.internals import is_exporting
 from kerasutils.backends.torch.values import is_recording
 
 

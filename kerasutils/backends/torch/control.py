@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import control
 from kerasutils.backends.target import current_target
 from kerasutils.backends.torch.boundary import gradient_gate
-from kerasutils.backends.torch.internals import is_batched, is_tracing
+from kerasutils.backends.torch.internals import is_batched, is_exporting, is_tracing
 from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.torch.values import is_recording, is_traced
 from kerasutils.backends.types import Conditional, Outcome

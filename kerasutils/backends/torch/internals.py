@@ -1,6 +1,5 @@
 """Every use of torch's private API. tests/backends/test_private_apis.py fails if one moves."""
 
-
 import torch
 
 from kerasutils.backends.upstream import private_names_of
@@ -11,6 +10,8 @@ __all__ = [
     "in_backward",
     "in_transform",
     "is_batched",
+    "is_compiling",
+    "is_exporting",
     "is_fake",
     "is_tracing",
     "metadata_check",
@@ -22,6 +23,9 @@ __all__ = [
 _TRIED = ">=2.13,<2.17"
 
 with private_names_of("torch", _TRIED):
+    # The one sign of a recording that belongs to its thread.
+    from torch._guards import TracingContext
+
     # There is no public test for the stand-in tensors of `torch.export`.
     from torch._subclasses.fake_tensor import is_fake
 
@@ -51,6 +55,20 @@ def has_saved_tensor_hooks() -> bool:
 
 def in_backward() -> bool:
     return _backward_pass() != -1
+
+
+def is_exporting() -> bool:
+    """Whether this thread is in `torch.export`. torch's own answer is the same for all threads."""
+    return torch.compiler.is_exporting() and _is_recorded_here()
+
+
+def is_compiling() -> bool:
+    """Likewise, for `torch.export` or `torch.compile`."""
+    return torch.compiler.is_compiling() and _is_recorded_here()
+
+
+def _is_recorded_here() -> bool:
+    return torch.compiler.is_dynamo_compiling() or TracingContext.try_get() is not None
 
 
 def unbatched(x: torch.Tensor) -> torch.Tensor:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_exporting
 
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.target import current_target
 from kerasutils.backends.torch import regions
+from kerasutils.backends.torch.internals import is_exporting
 from kerasutils.backends.torch.values import is_recording
 from kerasutils.backends.types import Size, Tensor
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from keras import ops
-from torch.compiler import is_compiling
 
 from kerasutils.backends.portable import runtime
 from kerasutils.backends.torch import internals
+from kerasutils.backends.torch.internals import is_compiling
 
 ACCELERATORS = {"cuda": torch.cuda, "mps": torch.backends.mps, "xpu": torch.xpu}
 

@@ -5,11 +5,16 @@ from typing import Any
 import numpy as np
 import torch
 from keras import ops
-from torch.compiler import is_compiling, is_exporting
 
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import values
-from kerasutils.backends.torch.internals import is_batched, is_fake, is_tracing
+from kerasutils.backends.torch.internals import (
+    is_batched,
+    is_compiling,
+    is_exporting,
+    is_fake,
+    is_tracing,
+)
 from kerasutils.backends.types import Description, Tensor, Unknown
 
 
