@@ -47,7 +47,8 @@ class Case:
         if first is second:
             raise ValueError("`make_layer` gave the same layer twice. It must make a new one.")
         # The stock loop that the layer runs in. Keras knows a cell by this attribute.
-        self.loop = "an RNN cell" if hasattr(first, "state_size") else None
+        is_cell = hasattr(first, "state_size") and not isinstance(first, keras.layers.RNN)
+        self.loop = "an RNN cell" if is_cell else None
         self.gaps: list[str] = []  # What the running check could not try. It then cannot pass.
         self.notes: list[str] = []  # What the layer itself ruled out, for a pass to mention.
         self.name, self.kind = type(first).__name__, type(first)

@@ -67,6 +67,12 @@ _BY_WORDS = {
         "an op has no gradient on this backend.",
         "use another op, put its input through `ops.stop_gradient`, or use `ops.custom_gradient`.",
     ),
+    (
+        r"of (half|bfloat16) is not in the list of allowed|Unsupported dtype (Half|BFloat16)",
+    ): Advice(
+        "an op does not take half precision.",
+        'cast its input to "float32", and its result back to `self.compute_dtype`.',
+    ),
     (r"gradient_tape/\S*cond/gradients\S* .*must be a compile-time constant",): Advice(
         "under XLA, a stock conditional such as `keras.ops.cond` has no gradient once sizes vary.",
         "branch with `kerasutils.smart_cond`.",

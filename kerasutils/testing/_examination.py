@@ -118,7 +118,9 @@ class Examination:
         with backend.harness.hurrying() as haste:
             outcome = self._attempt(check)
         # Only a plain run can tell a fault of this check from one that compiling brought on.
-        is_doubtful = haste.has_failed or (haste.was_used and isinstance(outcome, Fault))
+        is_doubtful = haste and (
+            haste.has_failed or (haste.was_used and isinstance(outcome, Fault))
+        )
         return self._attempt(check) if is_doubtful else outcome
 
     def _attempt(self, check: Check) -> Fault | str | None:

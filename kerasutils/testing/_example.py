@@ -129,7 +129,7 @@ class Example:
         self, layer: keras.Layer, inputs: list[Tensor], training: bool = False
     ) -> list[np.ndarray]:
         """Like `run`, for inputs of new shapes or dtypes, for which JAX must compile again."""
-        if not backend.harness.is_hurrying():
+        if (haste := backend.harness.haste()) is None:
             return flat_arrays(self.call(layer, inputs, training=training))
         if not layer.built:
             self.call(layer, [keras.KerasTensor(x.shape, x.dtype) for x in inputs])
@@ -141,7 +141,7 @@ class Example:
                 raise RuntimeError("Weights that are made in a call need an eager one.")
             return outputs
 
-        return flat_arrays(backend.harness.at_once(call, variables)(inputs))
+        return flat_arrays(haste.at_once(call, variables)(inputs))
 
     def model(self, layer: keras.Layer, dynamic: bool = True) -> keras.Model:
         """Put `layer` in a functional model with flat inputs and outputs."""

@@ -27,6 +27,7 @@ class PythonPath:
         self.calls = 0  # Of any Python function, the frameworks' too.
         self.has_tests = False  # Whether any of its functions can branch.
         self.uses_numpy = False
+        self.tests: set[Place] = set()  # The comparisons and conditional jumps that it made.
         self.numbers: set[int] = set()  # The ints that were named on the line of a test.
         self._most_calls = most_calls
         self._next: dict[Step, set[int]] = {}
@@ -71,6 +72,7 @@ class PythonPath:
                 last = (*callers, (code, frame.f_lasti))
                 self._places[last] = Place(code.co_filename, frame.f_lineno)
                 if frame.f_lasti in tests:
+                    self.tests.add(self._places[last])
                     self.numbers.update(_ints_named_by(tests[frame.f_lasti], frame))
             return follow
 

@@ -67,6 +67,7 @@ def test_one_table_for_all_backends_with_the_check_between_them(check):
 
 
 @pytest.mark.backends("torch")
+@pytest.mark.slow
 def test_a_correct_layer_exits_with_0(check):
     status, table, _ = check("--arg", "units=2", "--backend", BACKEND, layer="keras.layers:Dense")
     assert (status, table["gradients"], table["cross_backend"]) == (0, ["passed"], ["skipped"])

@@ -7,6 +7,7 @@ from kerasutils.cli import main
 from tests.helpers import BACKEND
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_the_demo_learns_and_accounts_for_every_step(capsys):
     assert main(["demo", "--epochs", "10"]) == 0
     printed = capsys.readouterr().out
@@ -29,6 +30,7 @@ def test_a_wrong_call_exits_with_2(argv):
 
 
 @pytest.mark.backends("tensorflow", "jax")
+@pytest.mark.slow_on("tensorflow")
 def test_the_demo_passes_under_xla_with_a_short_last_batch(capsys):
     assert main(["demo", "--xla", "--epochs", "2"]) == 0
     printed = capsys.readouterr().out

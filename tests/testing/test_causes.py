@@ -101,6 +101,12 @@ def through_python(self, y, training):
     return y + tf.ensure_shape(tf.numpy_function(np.sign, [ops.stop_gradient(y)], y.dtype), y.shape)
 
 
+def determinant(self, y, training):
+    import tensorflow as tf
+
+    return y * tf.linalg.det(y[:, :3])[:, None, None]
+
+
 def config_with(**entries):
     return variant(get_config=lambda self: Subject.get_config(self) | entries)
 
@@ -129,6 +135,13 @@ FAULTS = {
     "half loss": (variant(half_loss), X, "mixed_precision", "loss in half", ("tensorflow",)),
     "draw in a stock loop": (variant(draws_in_a_stock_loop), X, "outputs", "smart_scan", ("jax",)),
     "no kernel": (variant(through_python), X, "compiled", "no XLA kernel", ("tensorflow",)),
+    "no half precision": (
+        variant(determinant),
+        X,
+        "mixed_precision",
+        "not take half",
+        ("tensorflow",),
+    ),
     "steep in float16": (variant(root_in_half_precision), X, "mixed_precision", "training step"),
     "short last batch": (
         variant(stock_cond, __init__=with_dense, build=build_dense),
@@ -146,7 +159,13 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+# A fault that names no backend is found in the same way on each, and most cheaply on torch.
+alike = pytest.mark.slow_on("tensorflow", "jax")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if FAULTS[name][4:] else alike) for name in FAULTS]
+)
 def test_one_fault_gives_one_failure(name):
     make, example, check, words, *backends = FAULTS[name]
     if backends and BACKEND not in backends[0]:
@@ -222,7 +241,7 @@ def routed_dropout():
         (variant(lambda s, y, t: ops.argmax(y, -1)), X, "gradients"),
         (variant(attention), X, "mixed_precision"),  # JAX has no float16 kernel for it on a CPU.
         (Unsorted, randn(4, 40), "compiled"),
-        (routed_dropout, X, "compiled"),
+        pytest.param(routed_dropout, X, "compiled", marks=pytest.mark.slow_on("tensorflow")),
     ],
 )
 def test_no_false_alarm(make, example, check):

@@ -192,6 +192,28 @@ def without_kwargs(self, factor=1.0):
     Subject.__init__(self, factor)
 
 
+def drops_by_default(self, x, training=True):
+    return keras.random.dropout(x, 0.5, seed=self.seeds) if training else x
+
+
+def with_brightness(self, **kwargs):
+    Subject.__init__(self, **kwargs)
+    self.brightness = keras.layers.RandomBrightness(0.1)
+
+
+def needs_a_bool(self, x, training=None):
+    return x * float(training)
+
+
+def mask_of_ones_always(self, x, mask=None):
+    return ops.ones(ops.shape(x)[:2], "bool")
+
+
+def halve_padding(self, x, mask=None):
+    return x if mask is None else ops.where(mask[..., None], x, x / 2)
+
+
+GENERATOR = np.random.default_rng(0)
 TRACED = ("tensorflow", "jax")
 # name: (layer, the check that must fail, words of its message, backends where it does harm)
 DEFECTS = {
@@ -210,6 +232,24 @@ DEFECTS = {
         variant(lambda s, y, t: count_every_call(s, y, t) * ops.cast(s.steps < 20, y.dtype)),
         "outputs",
         "by call 20",
+    ),
+    "update that shows late": (
+        variant(lambda s, y, t: count_every_call(s, y, t) * ops.cast(s.steps < 50_000, y.dtype)),
+        "outputs",
+        "after 100,000 calls at this pace",
+    ),
+    "dropout by default": (variant(call=drops_by_default), "outputs", "defaults to True"),
+    "int seed in both phases": (
+        variant(lambda s, y, t: keras.random.dropout(y, 0.5, seed=3)),
+        "outputs",
+        "`seed=3`",
+    ),
+    "crash on a plain call": (variant(call=needs_a_bool), "outputs", "call with no `training`"),
+    "input overwritten beside augmentation": (
+        variant(call=double_in_place, __init__=with_brightness),
+        "outputs",
+        "overwrites",
+        ("torch",),
     ),
     "wrong shape": (
         variant(lambda s, y, t: y[..., :2], compute_output_shape=same_shape),
@@ -311,6 +351,21 @@ DEFECTS = {
         "compiled",
         "made only once",
     ),
+    "very rare python draw": (
+        variant(lambda s, y, t: -y if t and random.random() < 1e-6 else y),
+        "compiled",
+        "made only once",
+    ),
+    "very rare numpy draw": (
+        variant(lambda s, y, t: -y if t and np.random.rand() > 1 - 1e-6 else y),
+        "compiled",
+        "made only once",
+    ),
+    "rare draw from a module's generator": (
+        variant(lambda s, y, t: -y if t and GENERATOR.random() < 0.08 else y),
+        "compiled",
+        "NumPy",
+    ),
     "loss in a stock cond": (variant(loss_in_stock_cond), "compiled", "losses sum to", TRACED),
     "late sublayer": (
         variant(late_dense, __init__=with_dense),
@@ -388,10 +443,21 @@ DEFECTS = {
         "mixed_precision",
         "mixed_float16",
     ),
+    "hidden float16 overflow": (
+        variant(lambda s, y, t: y * 900 / ops.stop_gradient(ops.sqrt(ops.square(y * 900) + 1))),
+        "mixed_precision",
+        "far off under mixed_float16",
+    ),
     "lost mask": (variant(compute_mask=lambda s, x, mask: None), "masks", "no mask"),
     "mask of ones": (variant(compute_mask=mask_of_ones), "masks", "all True"),
     "mask of ones on an identity": (
         variant(call=lambda s, x: x, compute_mask=mask_of_ones),
+        "masks",
+        "all True",
+    ),
+    "mask of ones from nothing": (variant(compute_mask=mask_of_ones_always), "masks", "all True"),
+    "mask of ones after use": (
+        variant(call=halve_padding, compute_mask=mask_of_ones),
         "masks",
         "all True",
     ),
@@ -470,6 +536,7 @@ class Router(keras.Layer):
         return ku.smart_cond(ops.max(x) > 50, lambda: self.large(x), lambda: self.small(x))
 
 
+@pytest.mark.slow_on("tensorflow")
 def test_a_branch_that_no_example_takes_is_a_skip_until_one_does():
     result = layer_report(Router, X, checks=["gradients"])["gradients"]
     assert (result.status, "more_examples" in result.message) == ("skipped", True)

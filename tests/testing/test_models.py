@@ -9,6 +9,8 @@ from tests.helpers import assert_close, randn
 
 X = randn(4, 5, 3)
 QUICK = ["outputs", "dynamic_sizes", "config"]
+# Taking a model apart is the same on every backend, and costs least on torch.
+on_torch = pytest.mark.slow_on("tensorflow", "jax")
 
 
 class Scale(keras.Layer):
@@ -52,6 +54,7 @@ def model_with(fault):
     return keras.Model(inputs, L.Dense(2)(Block(fault, name="third")(x)), name="whole")
 
 
+@on_torch
 def test_a_correct_model_passes_and_is_left_unchanged():
     model = model_with(None)
     weights, attributes = model.get_weights(), [set(vars(layer)) for layer in model.layers]
@@ -67,6 +70,7 @@ def test_a_correct_model_passes_and_is_left_unchanged():
 
 
 @pytest.mark.parametrize(("fault", "check"), [("typo", "outputs"), ("config", "config")])
+@on_torch
 def test_a_fault_is_laid_at_the_innermost_layer_that_has_it(fault, check):
     with pytest.raises(AssertionError, match=r"^third_scale failed 1 check") as caught:
         check_model(model_with(fault), X, checks=QUICK)
@@ -81,6 +85,7 @@ def test_compiling_a_model_is_no_fault_of_its_config():
     assert check_model(model, X, checks=["config"])[model.name]["config"].status == "passed"
 
 
+@on_torch
 def test_a_failure_can_be_expected_by_layer():
     expected = {"third_scale": {"outputs": "known"}}
     report = check_model(model_with("typo"), X, checks=QUICK, expected_failures=expected)

@@ -83,7 +83,15 @@ WITHOUT_MASKS = {
 
 
 @pytest.mark.parametrize(
-    "name", [*USUAL, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+    "name",
+    [
+        "Dense",
+        *(
+            pytest.param(name, marks=pytest.mark.slow_on("tensorflow", "jax"))
+            for name in list(USUAL)[1:]
+        ),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS),
+    ],
 )
 def test_a_stock_layer_passes(name):
     report = check_layer(*(USUAL | OTHERS)[name])

@@ -18,8 +18,7 @@ from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunctio
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import ExportInput, Tensor
 
-# While a check hurries: how that went, and the programs that it has compiled, by their text.
-_hurry: Slot[tuple[Haste, dict[str, Any]] | None] = Slot(None)
+_haste: "Slot[_Haste | None]" = Slot(None)
 
 
 @functools.cache
@@ -30,27 +29,34 @@ def _quick_options() -> dict[str, Any]:
     return {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
 
 
-def _at_once(function: Callable, **jit_options: Any) -> Callable:
-    if (hurry := _hurry.get()) is None:
-        return function
-    haste, programs = hurry
+class _Haste(Haste):
+    def __init__(self) -> None:
+        self._programs: dict[tuple, Any] = {}
 
-    def run(*arguments: Any) -> Any:
-        haste.was_used = True
-        try:  # A new function each time, or JAX would not run its Python again.
-            traced = jax.jit(lambda *args: function(*args), **jit_options).trace(*arguments)
-        except Exception:
-            haste.has_failed = True
-            raise
-        lowered = traced.lower()
-        if (text := lowered.as_text()) not in programs:
-            # Half precision must round after each op, as it does eagerly.
-            options = _quick_options() | {"xla_allow_excess_precision": False}
-            programs[text] = lowered.compile(options)
-        leaves = jax.tree.leaves(programs[text](*arguments))
-        return jax.tree.unflatten(jax.tree.structure(lowered.out_info), leaves)
+    def at_once(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
+        return _stateful(function, variables, self.jit)
 
-    return run
+    def train_at_once(self, model: keras.Model) -> None:
+        # Like Keras, it gives up the old state's memory, which fails if two weights share theirs.
+        model.train_step = self.jit(model.train_step, donate_argnums=0)
+
+    def jit(self, function: Callable, **jit_options: Any) -> Callable:
+        def run(*arguments: Any) -> Any:
+            self.was_used = True
+            try:  # A new function each time, or JAX would not run its Python again.
+                traced = jax.jit(lambda *args: function(*args), **jit_options).trace(*arguments)
+            except Exception:
+                self.has_failed = True
+                raise
+            lowered = traced.lower()
+            key = lowered.as_text(), lowered.in_tree, jax.tree.structure(lowered.out_info)
+            if key not in self._programs:
+                # Half precision must round after each op, as it does eagerly.
+                options = _quick_options() | {"xla_allow_excess_precision": False}
+                self._programs[key] = lowered.compile(options)
+            return self._programs[key](*arguments)
+
+        return run
 
 
 def _scope(variables: list[keras.Variable], values: list[Tensor]) -> keras.StatelessScope:
@@ -81,7 +87,7 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
 
 
 class Harness(harness.Harness):
-    has_gradients = True
+    has_gradients = traces_need_seeds = True
     compilers = (Compiler("`jax.jit`", True, _compile),)
     always_traced = (jax.lax.cond, jax.lax.switch, jax.lax.scan, jax.lax.while_loop)
 
@@ -100,21 +106,13 @@ class Harness(harness.Harness):
                 jax.config.update(name, value)
 
     @contextlib.contextmanager
-    def hurrying(self) -> Iterator[Haste]:
+    def hurrying(self) -> Iterator[Haste | None]:
         # With NNX, Keras goes straight to the `train_step` of a model's class.
-        haste = Haste()
-        with _hurry.holding(None if keras.config.is_nnx_enabled() else (haste, {})):
-            yield haste
+        with _haste.holding(None if keras.config.is_nnx_enabled() else _Haste()):
+            yield _haste.get()
 
-    def is_hurrying(self) -> bool:
-        return _hurry.get() is not None
-
-    def at_once(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
-        return _stateful(function, variables, _at_once) if self.is_hurrying() else function
-
-    def train_at_once(self, model: keras.Model) -> None:
-        # Like Keras, it gives up the old state's memory, which fails if two weights share theirs.
-        model.train_step = _at_once(model.train_step, donate_argnums=0)
+    def haste(self) -> Haste | None:
+        return _haste.get()
 
     def uncompiled(self, function: FlatFunction) -> FlatFunction:
         return jax.disable_jit()(function)  # Otherwise `lax.cond` traces both branches.
@@ -134,7 +132,7 @@ class Harness(harness.Harness):
         # JAX checks shapes and dtypes as it traces, and looks for kernels only afterwards.
         traced = None
         try:
-            with _hurry.holding(None), keras.StatelessScope():
+            with _haste.holding(None), keras.StatelessScope():
                 traced = jax.jit(function).trace(inputs)
             traced.lower().compile(_quick_options())
         except Exception:
@@ -149,5 +147,6 @@ class Harness(harness.Harness):
                 return loss(inputs)
 
         values = [weight.value for weight in weights]
-        by_weight, by_input = _at_once(jax.grad(stateless_loss, (0, 1)))(values, inputs)
+        grad, haste = jax.grad(stateless_loss, (0, 1)), _haste.get()
+        by_weight, by_input = (haste.jit(grad) if haste else grad)(values, inputs)
         return by_weight + by_input

@@ -1,7 +1,6 @@
 """What the layer checker needs from a framework: compilers, gradients and its random state."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,17 +23,25 @@ class Compiler(NamedTuple):
     compile: Callable[[FlatFunction, list[keras.Variable]], Compiled]
 
 
-@dataclasses.dataclass
 class Haste:
-    """What came of running whole calls as programs, in place of one eager op after another."""
+    """A way to run whole calls as programs, on a framework that is slow at one op after another."""
 
-    was_used: bool = False
-    has_failed: bool = False  # Some call could not be traced, and eagerly it may well work.
+    was_used = False
+    has_failed = False  # Some call could not be traced, and eagerly it may well work.
+
+    def at_once(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
+        """Run `function` as one program. Its Python still runs at each call."""
+        raise NotImplementedError
+
+    def train_at_once(self, model: keras.Model) -> None:
+        """Compile the step of an uncompiled model as `fit` would, only sooner."""
+        raise NotImplementedError
 
 
 class Harness:
     has_gradients = False
-    no_kernel_errors: tuple[type[Exception], ...] = (NotImplementedError,)
+    traces_need_seeds = False  # Whether a draw with no seed fails in a trace.
+    _no_kernel_errors: tuple[type[Exception], ...] = (NotImplementedError,)
     # What `fit` and `predict` use unless told not to, and what they use only when told to.
     compilers: tuple[Compiler, ...] = ()
     optional_compilers: tuple[Compiler, ...] = ()
@@ -58,7 +65,7 @@ class Harness:
         try:
             function(inputs)
         except Exception as error:
-            return isinstance(error, self.no_kernel_errors)
+            return isinstance(error, self._no_kernel_errors)
         return False
 
     def gradients(
@@ -75,16 +82,9 @@ class Harness:
         """Make a context that suits the framework to the checks, which compile again and again."""
         return contextlib.nullcontext()
 
-    def hurrying(self) -> contextlib.AbstractContextManager[Haste]:
-        """Make a context in which `at_once` and `gradients` may compile what would run eagerly."""
-        return contextlib.nullcontext(Haste())
+    def hurrying(self) -> contextlib.AbstractContextManager[Haste | None]:
+        """Make a context in which there is a `haste`, if that helps. `gradients` uses it too."""
+        return contextlib.nullcontext()
 
-    def is_hurrying(self) -> bool:
-        return False
-
-    def at_once(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
-        """While hurrying, run `function` as one program. Its Python still runs at each call."""
-        return function
-
-    def train_at_once(self, model: keras.Model) -> None:
-        """While hurrying, compile the step of an uncompiled model as `fit` would, only sooner."""
+    def haste(self) -> Haste | None:
+        return None

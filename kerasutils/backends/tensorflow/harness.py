@@ -34,7 +34,7 @@ def _compile(function: FlatFunction, variables: list[keras.Variable], xla: bool)
 
 class Harness(harness.Harness):
     has_gradients = True
-    no_kernel_errors = (tf.errors.NotFoundError, tf.errors.UnimplementedError)
+    _no_kernel_errors = (tf.errors.NotFoundError, tf.errors.UnimplementedError)
     compilers = (
         Compiler("`tf.function`", False, functools.partial(_compile, xla=False)),
         Compiler("XLA", True, functools.partial(_compile, xla=True)),

@@ -11,6 +11,7 @@ import torch
 from kerasutils.backends.portable import harness
 from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
 from kerasutils.backends.target import targeting
+from kerasutils.backends.torch.harness_internals import traced_without_guards
 from kerasutils.backends.types import ExportInput, Tensor
 
 
@@ -28,13 +29,9 @@ class Harness(harness.Harness):
     optional_compilers = (Compiler("`torch.compile`", True, _compile),)
 
     def as_exported(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
-        # `torch.export` would refuse every size on the other side of an `if`, even a harmless one.
         examples = [keras.ops.convert_to_tensor(x.example.copy()) for x in inputs]
         with torch.no_grad(), targeting(has_control_flow=False, has_assertions=False):
-            traced = torch.jit.trace(
-                lambda *tensors: tuple(function(list(tensors))), examples, check_trace=False
-            )
-        return lambda tensors: list(traced(*tensors))
+            return traced_without_guards(lambda tensors: function(tensors), examples)
 
     def gradients(
         self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list

@@ -21,6 +21,7 @@ class Needs(enum.Flag):
     CALL = enum.auto()  # An eager call works.
     FINITE = enum.auto()  # It gives no NaN.
     STEADY = enum.auto()  # In inference, it gives the same each time.
+    DRAWS = enum.auto()  # Its random draws can be traced.
     INFERENCE = enum.auto()  # Shape inference works.
     SHAPES = enum.auto()  # It is right too.
     WEIGHTS = enum.auto()  # Building makes all the weights.

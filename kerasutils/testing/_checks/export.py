@@ -40,10 +40,9 @@ def _export(case: Case, model: keras.Model, family: list[Example], format: str) 
                 more_examples=[unwrapped(other.batch.arrays) for other in family[1:]],
             )
     except ImportError as error:
-        seen = f"The check was asked for, but {format!r} cannot be tried without a missing package."
-        raise Failure(seen) from error
+        raise Failure(f"The check was asked for, but cannot try {format!r}. {error}") from error
     case.gaps += report.warnings
-    case.notes += getattr(report, "left_out", ())
+    case.notes += report.left_out
 
 
 def _axes(batch: Batch, position: int) -> dict[int, str | None]:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils._probing.comparing import difference, flat_arrays, floor_of
 from kerasutils._probing.errors import reason_of
 from kerasutils.backends import backend
 from kerasutils.testing._case import Case, is_float
@@ -46,17 +46,38 @@ _RANGE = Advice(
 )
 
 
-@check()
+@check(Needs.CALL | Needs.STEADY)
 def mixed_precision(case: Case) -> None:
-    has_trained = False
+    has_trained, answers = False, {}
     for half in ("float16", "bfloat16"):
         with going_on(case):
-            for example in case.examples:
-                _run_in_half_precision(case, example, half)
+            answers[half] = [_run_in_half_precision(case, e, half) for e in case.examples]
             # A wrong dtype shows in either, so training in the narrower one is enough.
             if not has_trained:
                 _train_in_half_precision(case, half)
                 has_trained = True
+    keras.config.set_dtype_policy("float32")
+    if len(answers) == 2:
+        for example, narrow, wide in zip(case.examples, *answers.values(), strict=True):
+            _check_range(example.run(case.new_layer()), narrow, wide)
+
+
+def _check_range(exact: list[np.ndarray], narrow: list[np.ndarray], wide: list[np.ndarray]) -> None:
+    """Find an overflow that a later op hides, as `x / inf` does. bfloat16 has the range for it."""
+
+    def share_far_off(y: np.ndarray, expected: np.ndarray) -> float:
+        y, expected = y.astype("float64"), expected.astype("float64")
+        with np.errstate(all="ignore"):
+            return np.mean(np.abs(y - expected) > (np.abs(expected) + floor_of(expected) / 10) / 4)
+
+    for position, (y, a, b) in enumerate(zip(exact, narrow, wide, strict=False)):
+        is_comparable = y.size and y.shape == a.shape == b.shape and y.dtype.kind not in "OSU"
+        if is_comparable and share_far_off(a, y) > 0.5 and share_far_off(b, y) < 0.1:
+            raise Failure(
+                f"Most of output {position} is far off under mixed_float16, though it is right "
+                "under mixed_bfloat16.",
+                _RANGE,
+            )
 
 
 def _layer_and_inputs(case: Case, example: Example, half: str) -> tuple[keras.Layer, list]:
@@ -88,8 +109,9 @@ def _given_kernels(case: Case, example: Example, half: str, differentiates: bool
         raise
 
 
-def _run_in_half_precision(case: Case, example: Example, half: str) -> None:
-    layer, inputs = _layer_and_inputs(case, example, half)
+def _run_in_half_precision(case: Case, example: Example, half: str) -> list[np.ndarray]:
+    """Give the outputs of the first call, in inference."""
+    (layer, inputs), answers = _layer_and_inputs(case, example, half), []
     for training in (False, True):
         where = f"under mixed_{half}, {phase(training)}"
         with _given_kernels(case, example, half, False), step(where, _FIXED_DTYPE, _DTYPE_SIGN):
@@ -104,6 +126,8 @@ def _run_in_half_precision(case: Case, example: Example, half: str) -> None:
             seen = f"Output {bad} holds NaN or infinity {where}."
             advice = _RANGE if half == "float16" else None
             raise not_finite(flat_arrays(inputs), Failure(seen, advice))
+        answers.append(arrays)
+    return answers[0]
 
 
 def _train_in_half_precision(case: Case, half: str) -> None:

@@ -23,7 +23,7 @@ _ONLY_SHAPE = Advice(
 )
 
 
-@check(tests=Needs.INFERENCE | Needs.SHAPES)
+@check(Needs.CALL | Needs.DRAWS, tests=Needs.INFERENCE | Needs.SHAPES)
 def shapes(case: Case) -> None:
     for example in case.examples:
         layer = case.new_layer()

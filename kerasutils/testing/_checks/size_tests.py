@@ -4,11 +4,10 @@ import functools
 
 import keras
 import numpy as np
-from keras import ops
 
 from kerasutils._probing.batches import Axis
 from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils._probing.errors import Place, reason_of
+from kerasutils._probing.errors import Place, place_of, reason_of
 from kerasutils.backends import backend
 from kerasutils.backends.target import targeting
 from kerasutils.testing._case import Case
@@ -60,7 +59,7 @@ def _check_axis(case: Case, example: Example, axis: Axis, usual: PythonPath) -> 
         # A size that the layer refuses is no size that an export has to serve.
         if error is not None or (forks := path.forks_from(usual)) in harmless:
             continue
-        if found := _harm(case, example, axis, size):
+        if found := _harm(case, example, axis, size, usual.tests):
             raise Failure(
                 f"Python goes one way when {name} has size {own}, and another at size {size}. "
                 f"{found}\nAt {forks[0]}",
@@ -89,7 +88,7 @@ def _follow(
     return paths[0], error
 
 
-def _harm(case: Case, example: Example, axis: Axis, size: int) -> str:
+def _harm(case: Case, example: Example, axis: Axis, size: int, tests: set[Place]) -> str:
     """Say what one trace for all sizes gets wrong. Both sides of a shortcut give one answer."""
     if size > max(_LARGEST_TO_RUN, 2 * example.batch.size(axis)):
         return "A trace for all sizes would keep only one of the two."
@@ -100,13 +99,18 @@ def _harm(case: Case, example: Example, axis: Axis, size: int) -> str:
         case.gaps.append(f"its Python goes another way at size {size}, where {reason_of(error)}")
         return ""
     layer = case.used_layer(example)
-    values = [(v, ops.stop_gradient(ops.convert_to_tensor(v))) for v in layer.variables]
     call = functools.partial(example.flat_call, layer, training=False)
     try:
-        with keras.StatelessScope(values), targeting(is_export=True):
+        with keras.StatelessScope(), targeting(is_export=True):
             traced = backend.harness.as_exported(call, example.batch.inputs)
         actual = flat_arrays(traced(example.tensors(probe)))
     except Exception as error:
-        return f"A trace for all sizes fails with {reason_of(error)}"
+        if place_of(error) in tests:
+            return f"A trace for all sizes fails with {reason_of(error)}"
+        case.gaps.append(
+            f"its Python goes another way at size {size}, and a trace for all sizes could not "
+            f"show whether that matters ({reason_of(error)})"
+        )
+        return ""
     found = difference(actual, expected, case.tolerance(layer, at_least=1e-3))
     return found and f"A trace for all sizes is wrong there: {found}."

@@ -28,7 +28,7 @@ _BAKED_IN = Advice(
 _MISFIT_SIGN = r"[Ss]hape|broadcast|size of tensor"
 
 
-@check(Needs.CALL | Needs.SHAPES | Needs.WEIGHTS, may_break=Needs.OPEN_SIZES)
+@check(Needs.CALL | Needs.STEADY | Needs.SHAPES | Needs.WEIGHTS, may_break=Needs.OPEN_SIZES)
 def dynamic_sizes(case: Case) -> None:
     if not case.example.batch.axes:
         raise Skip("no axis is dynamic")

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils.backends import backend
 from kerasutils.testing._causes import MADE_IN_CALL
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip
 from kerasutils.testing._checks.shapes import weights_made
@@ -37,13 +38,17 @@ def check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray]) 
     start, generators = flat_arrays(layer.weights), python_generators(layer)
     seeds = [v for v in layer.variables if all(v is not weight for weight in layer.weights)]
     seed_states = flat_arrays(seeds)
-    with calls_to(_DRAWS) as calls:
+    # On torch, `Dropout` draws from the framework's own generator.
+    with calls_to([*_DRAWS, keras.layers.Dropout.call]) as calls:
         example.run(layer)
-    is_unseeded = any(arguments.get("seed") is None for _, arguments in calls)
-    draws = is_unseeded or generators != python_generators(layer)
-    draws = draws or bool(difference(flat_arrays(seeds), seed_states, 0))
-    # A trace on JAX refuses a draw with no seed, which would fail every check that traces.
-    breaks = Needs.STEADY | (Needs.INFERENCE if is_unseeded else Needs.NOTHING)
+    is_unseeded = any(arguments.get("seed", 0) is None for _, arguments in calls)
+    drops = any(arguments.get("training") for _, arguments in calls)
+    draws_in_python = generators != python_generators(layer)
+    has_advanced = bool(difference(flat_arrays(seeds), seed_states, 0))
+    draws = is_unseeded or drops or draws_in_python or has_advanced
+    breaks = Needs.STEADY
+    if draws_in_python or (is_unseeded and backend.harness.traces_need_seeds):
+        breaks |= Needs.DRAWS
     moved = ", ".join(
         f"`{weight.path}`"
         for weight, before in zip(layer.weights, start, strict=False)

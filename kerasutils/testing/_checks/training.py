@@ -52,6 +52,7 @@ class _Trainee(keras.Model):
 @check(
     Needs.CALL
     | Needs.FINITE
+    | Needs.DRAWS
     | Needs.INFERENCE
     | Needs.WEIGHTS
     | Needs.COMPILING
@@ -63,7 +64,7 @@ def training(case: Case) -> None:
     for example, *others in case.families():
         batches = [example.batch, *(other.batch for other in others or [example])]
         where = "in a training step with `jit_compile={}`".format
-        if not backend.harness.is_hurrying():
+        if backend.harness.haste() is None:  # Otherwise both steps would be the same program.
             train(case, example, batches, jit_compile=False, where=where(False))
         if backend.harness.compilers:
             batches += _other_sizes(case, example)
@@ -101,9 +102,11 @@ def train(
                 case.notes.append("in half precision, it trained with no `activity_regularizer`")
         example.call(layer, example.symbolic(dynamic=False))
         model = _Trainee(example, layer)
-        jit_compile = jit_compile and not backend.harness.is_hurrying()
+        haste = backend.harness.haste()
+        jit_compile = jit_compile and haste is None
         model.compile(keras.optimizers.SGD(1e-4), jit_compile=jit_compile, auto_scale_loss=False)
-        backend.harness.train_at_once(model)
+        if haste is not None:
+            haste.train_at_once(model)
     for batch in batches:  # `fit` would cut inputs that have no batch axis.
         shapes = ", ".join(str(x.shape) for x in batch.arrays)
         is_resized = [x.shape for x in batch.arrays] != [x.shape for x in batches[0].arrays]

@@ -1,0 +1,157 @@
+"""A Python test of a dynamic size is found wherever its limit lies, and only if it does harm."""
+
+import sys
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import kerasutils as ku
+from kerasutils.testing import layer_report
+from tests.helpers import randn
+
+X = randn(4, 5, 3)
+LIMIT = 77
+
+
+class Sized(keras.Layer):
+    def __init__(self, function, **kwargs):
+        super().__init__(**kwargs)
+        self.function, self.special = function, 300
+        self.dense = keras.layers.Dense(3)
+
+    def build(self, shape):
+        self.dense.build(shape)
+
+    def call(self, x):
+        return self.function(self, x)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def result_of(function, check="dynamic_sizes", axes=(1,)):
+    return layer_report(lambda: Sized(function), X, dynamic_axes=axes, checks=[check])[check]
+
+
+def only_if_known(self, x):
+    length = x.shape[1]
+    if isinstance(length, int) and length > 40:
+        return x * 2
+    return x
+
+
+def by_chunks(self, x):
+    chunks = (x.shape[1] or 0) // 4096
+    return x * 2 if chunks else x
+
+
+HARMFUL = {
+    "far limit": lambda self, x: x * 2 if x.shape[1] > 3_000_000 else x,
+    "limit from ops.shape": lambda self, x: x * 2 if ops.shape(x)[1] > 100 else x,
+    "only if known": only_if_known,
+    "derived": by_chunks,
+    "one": lambda self, x: x * 2 if x.shape[1] == 1 else x,
+    "attribute": lambda self, x: x * 2 if x.shape[1] == self.special else x,
+    "global": lambda self, x: x * 2 if x.shape[1] == LIMIT else x,
+    "batch of one": lambda self, x: x * 2 if x.shape[0] == 1 else x,
+    "beside NumPy": lambda self, x: x * float(np.sqrt(2)) if x.shape[1] == 2000 else x,
+}
+
+
+@pytest.mark.parametrize("name", HARMFUL)
+def test_a_python_if_on_a_size_is_named_with_its_line(name):
+    result = result_of(HARMFUL[name])
+    assert result.status == "failed"
+    assert "a Python `if` tests a dynamic size" in result.message
+    assert " if " in result.message.partition("test_size_tests.py:")[2].splitlines()[0]
+
+
+def test_the_export_check_names_it_too_but_not_a_second_time():
+    assert "a Python `if` tests" in result_of(only_if_known, "export").message
+    checks = ["dynamic_sizes", "training", "export"]
+    report = layer_report(lambda: Sized(only_if_known), X, dynamic_axes=[1], checks=checks)
+    assert [result.status for result in report] == ["failed", "skipped", "skipped"]
+
+
+def test_a_fixed_axis_may_be_tested():
+    assert result_of(HARMFUL["far limit"], axes=None).status == "passed"
+
+
+def refuses_long_inputs(self, x):
+    if isinstance(x.shape[1], int) and x.shape[1] > 512:
+        raise ValueError("too long")
+    return x * 2
+
+
+def shortcut(self, x):
+    x = self.dense(x)
+    return x if x.shape[1] == 1 else ops.flip(x, 1)
+
+
+def smart(self, x):
+    return ku.smart_cond(ku.dim_size(x, 1) > 40, lambda: x * 2 if x.ndim else x, lambda: x)
+
+
+def converted(self, x):
+    if ku.dim_size(x, 1) > 40:
+        return x * 2
+    return x
+
+
+def by_features(self, x):
+    return x * 2 if x.shape[-1] > 2 else x
+
+
+@pytest.mark.parametrize("function", [refuses_long_inputs, shortcut, smart, converted, by_features])
+def test_a_test_that_an_export_gets_right_passes(function):
+    if function is converted:
+        pytest.importorskip("malt")
+        function = ku.autograph(function)
+    result = result_of(function)
+    assert result.status == "passed", result.message
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_stand_in_for_an_unknown_size_is_caught():
+    result = result_of(lambda self, x: x / (x.shape[1] or 1))
+    assert "Traced with unknown sizes, the layer differs" in result.message
+
+
+@pytest.mark.backends("torch")
+def test_a_python_loop_over_a_size_is_not_followed_for_ever():
+    def steps(self, x):
+        return ops.stack([x[:, i] if i else -x[:, i] for i in range(x.shape[1])], 1)
+
+    def recurrent(self, x):
+        return rnn(x) if x.ndim else x
+
+    rnn = keras.layers.SimpleRNN(3, return_sequences=True)
+    assert result_of(steps).status == "failed"
+    assert "not followed to size 960" in result_of(recurrent).message
+
+
+@pytest.mark.backends("torch")
+def test_torch_traces_weights_and_equal_sizes_for_any_size(torch):
+    from kerasutils.backends.torch.harness_internals import traced_without_guards
+
+    weight = torch.tensor(2.0)
+    traced = traced_without_guards(
+        lambda xs: [xs[0].reshape(xs[0].shape[1], -1) * (weight if len(xs[0]) > 2 else 0)],
+        [torch.ones(4, 4)],
+    )
+    assert traced([torch.ones(1, 3)])[0].tolist() == [[2], [2], [2]]
+
+
+def test_a_debugger_is_put_back():
+    def debugger(frame, event, argument):
+        return None
+
+    before = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        assert result_of(only_if_known).status == "failed"
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
