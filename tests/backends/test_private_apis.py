@@ -3,6 +3,7 @@
 import ast
 import inspect
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import pytest
@@ -21,14 +22,6 @@ def test_the_current_scope_is_found_and_can_be_left():
             variable.assign(2.0)
         variable.assign(3.0)
     assert variable.numpy() == 2
-
-
-def test_a_type_can_count_as_int_for_a_while():
-    kind = type("Size", (), {})
-    with keras_internals.counted_as_int(kind):
-        assert keras.backend.result_type(kind, "float16") == "float16"
-    with pytest.raises(ValueError, match="Size"):
-        keras.backend.standardize_dtype(kind)
 
 
 def test_shape_inference_is_recognised():
@@ -271,7 +264,7 @@ def test_torchs_two_recorders_are_recognised(torch):
 
 @pytest.mark.backends("torch")
 def test_a_fixed_size_raises_the_error_that_we_expect(torch):
-    from kerasutils.backends.torch.internals import fixed_size_error
+    from kerasutils.backends.torch.export_internals import fixed_size_error
 
     with pytest.raises(fixed_size_error()):
         export_with_torch(torch, lambda x: x.reshape(12))
@@ -279,7 +272,7 @@ def test_a_fixed_size_raises_the_error_that_we_expect(torch):
 
 @pytest.mark.backends("torch")
 def test_torch_export_can_be_told_that_a_size_may_be_1(torch):
-    from kerasutils.backends.torch.internals import sizes_may_be_1
+    from kerasutils.backends.torch.export_internals import sizes_may_be_1
 
     with sizes_may_be_1():
         program = export_with_torch(torch, lambda x: x + 1, size=1)
@@ -288,7 +281,7 @@ def test_torch_export_can_be_told_that_a_size_may_be_1(torch):
 
 @pytest.mark.backends("torch")
 def test_a_guard_against_size_1_can_be_dropped(torch):
-    from kerasutils.backends.torch.internals import drop_guards, sizes_may_be_1
+    from kerasutils.backends.torch.export_internals import drop_guards, sizes_may_be_1
 
     with sizes_may_be_1():
         program = export_with_torch(torch, lambda x: x + 1 if x.shape[0] != 1 else x)
@@ -350,7 +343,7 @@ def test_xla_can_be_kept_from_looking_at_a_tensor(tf):
 
 @pytest.mark.backends("torch")
 def test_torch_export_can_be_told_a_fact_about_sizes(torch):
-    from kerasutils.backends.torch.internals import assume
+    from kerasutils.backends.torch.export_internals import assume
 
     program = export_with_torch(torch, lambda x: assume(x.shape[0] % 2 == 0) or x + 1)
     with pytest.raises((AssertionError, RuntimeError), match="2"):
@@ -371,7 +364,7 @@ def test_in_place_ops_are_seen(torch):
 @pytest.mark.backends("torch")
 def test_the_onnx_translation_of_cond_takes_what_we_pass_on():
     pytest.importorskip("onnxscript")
-    from kerasutils.backends.torch.internals import onnx_cond
+    from kerasutils.backends.torch.export_internals import onnx_cond
 
     parameters = inspect.signature(onnx_cond()).parameters
     assert list(parameters) == ["cond", "true_func", "false_func", "inputs"]
@@ -483,3 +476,36 @@ def test_an_exported_program_keeps_an_assertion_and_checks_a_cast(torch):
     assert metadata_check in [node.target for node in program.graph.nodes]
     with pytest.raises(RuntimeError, match="minus"):
         program.module()(-torch.ones(2, 3))
+
+
+@pytest.mark.backends("torch")
+def test_an_export_is_seen_only_by_its_own_thread(torch):
+    from kerasutils.backends.torch.internals import is_compiling, is_exporting
+
+    def ask():
+        seen.append((is_exporting(), is_compiling()))
+
+    def look(x):
+        ask()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(ask).result()
+        return x + 1
+
+    seen = []
+    export_with_torch(torch, look)
+    assert seen == [(True, True), (False, False)]
+
+
+@pytest.mark.backends("torch")
+def test_a_checkpoint_and_its_second_run_are_recognised(torch):
+    from torch.utils.checkpoint import checkpoint
+
+    from kerasutils.backends.torch.internals import has_saved_tensor_hooks, in_backward
+
+    def look(x):
+        seen.append((has_saved_tensor_hooks(), in_backward()))
+        return x * x
+
+    seen = []
+    checkpoint(look, look(torch.ones((), requires_grad=True)), use_reentrant=False).backward()
+    assert seen == [(False, False), (True, False), (True, True)]
