@@ -27,13 +27,8 @@ _CHUNKS_EACH = 4
 _FEWEST_VECTORS = 16  # A product with fewer takes as long, since it waits for the weights.
 
 
-def counts_of(index: Tensor, length: int) -> Tensor:
-    is_own = ops.equal(index[None], ops.arange(length, dtype="int32")[:, None])
-    return ops.sum(ops.cast(is_own, "int32"), 1)
-
-
-def chunk_size(rows: Rows, branches: int) -> Size:
-    count = count_of(rows)
+def chunk_size(rows: Rows, branches: int, devices: int) -> Size:
+    count = count_of(rows) // devices if devices > 1 else count_of(rows)
     # An image or a sequence is many vectors already. An unknown size is taken to be large.
     vectors = max(
         math.prod(n if type(n) is int else _FEWEST_VECTORS for n in x.shape[1:-1])
@@ -53,7 +48,8 @@ class _Plan(NamedTuple):
 def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
     take = backend.routing.take
     width = ops.cast(backend.control.to_scalar(size), "int32")
-    (order, back), counts = backend.routing.sorting(index, branches), counts_of(index, branches)
+    order, back = backend.routing.sorting(index, branches)
+    counts = backend.routing.counts(index, branches)
     chunks = (counts + (width - 1)) // width
     row_ends, chunk_ends = ops.cumsum(counts), ops.cumsum(chunks)
     chunk_starts = chunk_ends - chunks
@@ -77,12 +73,14 @@ def run_in_chunks(
     works: Sequence[Callable[[Rows], Rows]],
     rows: Rows,
     like: Rows,
-    effects: list[Effect],
+    effects: dict[Effect, Tensor],
     size: Size,
-) -> Rows | None:
-    """Give the results, each like a row of `like`, or None if a branch cannot be run twice."""
-    sizes, count, start = backend.sizes, count_of(rows), Outcome([], {})
-    states = start.carried(effects, start)
+) -> Outcome | None:
+    """Give the results, each like a row of `like`, or None if a branch cannot be run twice.
+
+    `effects` holds the value with which each starts. Their last values are given, not applied.
+    """
+    sizes, count, states = backend.sizes, count_of(rows), list(effects.values())
 
     def pure(work: Callable[[Rows], Rows]) -> Step:
         def step(values: Flat) -> Flat:
@@ -115,8 +113,7 @@ def run_in_chunks(
         backend.routing.take(sizes.reshape(y, [total * size, *sizes.of(y)[2:]]), plan.places)
         for y in ys
     ]
-    ys = recording.apply(Outcome(ys, dict(zip(effects, states, strict=True))))
-    return dict(zip(like, ys, strict=True))
+    return Outcome(ys, dict(zip(effects, states, strict=True)))
 
 
 def _over(span: tuple[Tensor, Tensor], step: Callable[[Tensor, Flat], Flat], carry: Flat) -> Flat:

@@ -12,10 +12,11 @@ from kerasutils._core.dtypes import as_dtype, dtype_of
 from kerasutils._core.products import FeedForward, Product, activated, working_dtype
 from kerasutils._core.sizes import are_fixed
 from kerasutils._trace.checks import has_failed, spoiled
+from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.target import current_target
-from kerasutils.backends.tasks import Axis, Groups
+from kerasutils.backends.tasks import Axis, Groups, Task
 from kerasutils.backends.types import Size, Tensor
 
 _BAD_SIZES = "`group_sizes` must not be negative, nor add up to more than the rows of `x`."
@@ -33,9 +34,9 @@ def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tenso
         return backend.grouped.run(task, Groups(ends - starts, ends), [x, weights])
 
     if _is_empty(x) or _is_empty(weights):
-        return spoiled([_zeros_with_gradients(x, [weights], dtype)], failed)[0]
+        return spoiled([_zeros_with_gradients(x, weights, dtype)], failed)[0]
     ends = ends[None]
-    if (devices := backend.routing.devices_for(rows)) > 1:
+    if (devices := backend.routing.devices_for(x)) > 1:
         share = rows // devices
         ends = ops.clip(ends - share * backend.sizes.range(devices)[:, None], 0, share)
     return spoiled(backend.routing.on_devices(devices, multiply, [x, ends], [weights]), failed)[0]
@@ -79,45 +80,52 @@ def mix_experts(
         kernels: The stacked gate, if there is one, and the stacked up and down projections.
         activation: Applied to the product with the first kernel.
     """
-    if _is_empty(tokens):
-        return _zeros_with_gradients(tokens, kernels[-1:], dtype_of(tokens))
-    work = functools.partial(_mix_here, activation)
-    own = [tokens, weights, numbers, counts]
-    return backend.routing.on_devices(counts.shape[0], work, own, kernels)[0]
+    dtype, grouped = dtype_of(tokens), backend.grouped
+    if _is_empty(tokens) or only_shapes_matter():
+        return _first_expert(tokens, weights, kernels, activation)
+    on_devices = functools.partial(backend.routing.on_devices, counts.shape[0])
+    scales, *plan = on_devices(_sorted_by_expert, [weights, numbers, counts], [])
 
+    def run(task: Task, own: Flat, shared: Flat) -> Tensor:
+        def here(*values: Tensor) -> Flat:
+            return grouped.run(task, Groups(*values[: len(plan)]), list(values[len(plan) :]))
 
-def _mix_here(
-    activation: Callable[[Tensor], Tensor],
-    tokens: Tensor,
-    weights: Tensor,
-    numbers: Tensor,
-    counts: Tensor,
-    *kernels: Tensor,
-) -> Flat:
-    sizes, run, dtype = backend.sizes, backend.grouped.run, dtype_of(tokens)
-    (count, choices), working = sizes.of(numbers), working_dtype(dtype, tokens)
-    flat = sizes.reshape(numbers, [count * choices])
-    order, back = backend.routing.sorting(flat, counts.shape[1])
-    rows = sizes.reshape(back, [count, choices])
-    groups = Groups(counts[0], ops.cumsum(counts[0]), order // choices, rows)
-    scales = backend.routing.take(sizes.reshape(weights, [count * choices, 1]), order)
+        return on_devices(here, plan + own, shared)[0]
+
+    working = working_dtype(dtype, tokens)
     if getattr(keras.activations, getattr(activation, "__name__", ""), None) is activation:
-        task = FeedForward(working, activation, is_gated=len(kernels) == 3)
-        return run(task, groups, [tokens, scales, *kernels])
+        return run(FeedForward(working, activation, len(kernels) == 3), [tokens, scales], kernels)
     # Any other function may read weights or draw random numbers, which a task must not do.
-    first, last = Product(working, dtype, Axis.TOKENS), Product(working, dtype, target=Axis.TOKENS)
-    parts = [run(first, groups, [tokens, kernel])[0] for kernel in kernels[:-1]]
-    hidden = activated(activation, [backend.grouped.cast(scales, dtype), *parts])
-    return run(last, groups, [hidden, kernels[-1]])
+    parts = [run(Product(working, dtype, Axis.TOKENS), [tokens], [w]) for w in kernels[:-1]]
+    hidden = activated(activation, [grouped.cast(scales, dtype), *parts])
+    return run(Product(working, dtype, target=Axis.TOKENS), [hidden], kernels[-1:])
+
+
+def _sorted_by_expert(weights: Tensor, numbers: Tensor, counts: Tensor) -> Flat:
+    """Make a row of each choice. Give the weight of each row, and then the fields of `Groups`."""
+    reshape, (count, choices) = backend.sizes.reshape, backend.sizes.of(numbers)
+    order, back = backend.routing.sorting(reshape(numbers, [count * choices]), counts.shape[1])
+    scales = backend.routing.take(reshape(weights, [count * choices, 1]), order)
+    sizes = counts[0]
+    return [scales, sizes, ops.cumsum(sizes), order // choices, reshape(back, [count, choices])]
+
+
+def _first_expert(
+    tokens: Tensor, weights: Tensor, kernels: Flat, activation: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Stand in where no value matters. Unlike a sort, these ops plainly keep the tokens apart."""
+    *firsts, last, scales = (
+        backend.grouped.cast(x, dtype_of(tokens)) for x in (*(w[0] for w in kernels), weights[:, :1])
+    )
+    return activated(activation, [scales, *(tokens @ w for w in firsts)]) @ last
 
 
 def _is_empty(x: Tensor) -> bool:
     return any(type(size) is int and size == 0 for size in x.shape)
 
 
-def _zeros_with_gradients(x: Tensor, kernels: Flat, dtype: str) -> Tensor:
-    """Give a product over an inner axis of length 0, which ties zeros to the operands."""
-    grouped = backend.grouped
-    nothing = sum(grouped.sum(kernel[:, :0], 0) for kernel in kernels)
-    working = "float64" if dtype == "float64" else "float32"
-    return grouped.cast(grouped.cast(x[:, :0], working) @ grouped.cast(nothing, working), dtype)
+def _zeros_with_gradients(x: Tensor, weights: Tensor, dtype: str) -> Tensor:
+    """Give a product over an inner axis of length 0, which ties zeros to both operands."""
+    cast, working = backend.grouped.cast, working_dtype(dtype, x)
+    nothing = backend.grouped.sum(weights[:, :0], 0)
+    return cast(cast(x[:, :0], working) @ cast(nothing, working), dtype)

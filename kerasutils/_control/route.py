@@ -9,6 +9,7 @@ from keras import ops
 
 from kerasutils._control import chunks
 from kerasutils._control.cond import Branch, run_time_cond
+from kerasutils._control.devices import on_each_device
 from kerasutils._control.replay import floats
 from kerasutils._control.rows import (
     Key,
@@ -30,7 +31,7 @@ from kerasutils._trace.effect import only_shapes_matter
 from kerasutils._trace.listening import UNHEARD, visit
 from kerasutils.backends import backend
 from kerasutils.backends.target import current_target
-from kerasutils.backends.types import Description, Size, Tensor
+from kerasutils.backends.types import Description, Effect, Outcome, Size, Tensor
 
 
 def route_leading_axes(
@@ -186,7 +187,7 @@ def _unless_idle(count: Tensor, work: Any, idle: Rows) -> Rows:
 def _split_at_run_time(
     index: Tensor, branches: list[RowBranch], rows: Rows, passing: list[RowBranch]
 ) -> Rows:
-    counts = chunks.counts_of(index, len(branches) + 1)
+    counts = backend.routing.counts(index, len(branches) + 1)
     order, back = backend.routing.sorting(index, len(branches))
     pieces = _pieces(rows, order, counts)
     for branch, piece in zip(branches, pieces, strict=False):
@@ -229,7 +230,8 @@ def _with_a_spare_row(index: Tensor, branches: list[RowBranch], rows: Rows) -> R
 def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
     needs_all = [branch.needs_all_its_rows(rows) for branch in branches]
     in_chunks = backend.loops.has_loops() and not any(needs_all)
-    size = chunks.chunk_size(rows, len(branches)) if in_chunks else count_of(rows)
+    devices = backend.routing.devices_for(index)
+    size = chunks.chunk_size(rows, len(branches), devices) if in_chunks else count_of(rows)
     example = zero_rows(rows, size)
     effects = list(dict.fromkeys(effect for branch in branches for effect in branch.effects))
     form = common_form(branches)
@@ -247,8 +249,12 @@ def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> R
     )
     works = [lambda rows, b=branch: _with_masks(b(rows), form) for branch in branches]
     if in_chunks:
-        results = chunks.run_in_chunks(index, works, rows, like, effects, size)
-        if results is not None:
+
+        def run(index: Tensor, rows: Rows, starts: dict[Effect, Tensor]) -> Outcome | None:
+            return chunks.run_in_chunks(index, works, rows, like, starts, size)
+
+        if (outcome := on_each_device(devices, run, index, rows, effects)) is not None:
+            results = dict(zip(like, recording.apply(outcome), strict=True))
             is_routed = index < len(branches)
             return _selected(is_routed, results, zero_rows(results, count_of(rows)))
     return _on_whole_batch(index, works, rows, zero_rows(like, count_of(rows)))
@@ -261,7 +267,7 @@ def _on_whole_batch(index: Tensor, works: list, rows: Rows, results: Rows) -> Ro
         first = _taken(rows, ops.reshape(ops.argmax(ops.cast(is_own, "int32")), (1,)))
         return _selected(is_own, work(_selected(is_own, rows, first)), results)
 
-    counts = chunks.counts_of(index, len(works))
+    counts = backend.routing.counts(index, len(works))
     for number, work in enumerate(works):
         own_rows = functools.partial(run, work, ops.equal(index, number), results)
         results = _unless_idle(counts[number], own_rows, results)

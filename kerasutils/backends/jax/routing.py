@@ -11,12 +11,17 @@ from kerasutils.backends import backend
 from kerasutils.backends.jax.internals import is_being_exported
 from kerasutils.backends.portable import routing
 from kerasutils.backends.target import current_target
-from kerasutils.backends.types import Size, Tensor
+from kerasutils.backends.types import Tensor
 
 
 class Routing(routing.Routing):
+    def pick(self, x: Tensor, columns: Tensor) -> Tensor:
+        if _is_export():
+            return super().pick(x, columns)
+        return jnp.take_along_axis(x, columns, 1, mode="clip")
+
     def counts(self, index: Tensor, bound: int) -> Tensor:
-        if current_target().is_export or is_being_exported():
+        if _is_export():
             return super().counts(index, bound)
         return jnp.zeros(bound, "int32").at[index].add(1, mode="drop")
 
@@ -38,13 +43,12 @@ class Routing(routing.Routing):
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         return jnp.take(x, positions, axis=0, mode="clip")  # The default checks every element.
 
-    def devices_for(self, rows: Size) -> int:
-        distribution = keras.distribution.distribution()
-        if distribution is None or type(rows) is not int or not backend.loops.is_tracing():
+    def devices_for(self, x: Tensor) -> int:
+        distribution, rows = keras.distribution.distribution(), x.shape[0]
+        if distribution is None or not backend.loops.is_tracing() or _is_export():
             return 1
         axis, mesh = distribution.batch_dim_name, distribution.device_mesh.backend_mesh
-        is_on_one = axis in jax.sharding.get_abstract_mesh().manual_axes
-        if is_on_one or current_target().is_export or is_being_exported():
+        if jax.sharding.get_abstract_mesh().manual_axes:  # This is one device's code already.
             return 1
         devices = mesh.shape.get(axis, 1)
         return devices if rows and rows % devices == 0 else 1
@@ -61,11 +65,20 @@ class Routing(routing.Routing):
         distribution = keras.distribution.distribution()
         parted = PartitionSpec(distribution.batch_dim_name)
         # Left to itself, XLA would gather all the rows on every device in order to sort them.
-        return jax.shard_map(
+        mapped = jax.shard_map(
             function,
             mesh=distribution.device_mesh.backend_mesh,
             in_specs=(*[parted] * len(own), *[PartitionSpec()] * len(shared)),
             out_specs=parted,
             axis_names={distribution.batch_dim_name},
             check_vma=False,
-        )(*own, *shared)
+        )
+        try:  # Or Keras would spread a layer's output, which is one device's, over all of them.
+            keras.distribution.set_distribution(None)
+            return mapped(*own, *shared)
+        finally:
+            keras.distribution.set_distribution(distribution)
+
+
+def _is_export() -> bool:
+    return current_target().is_export or is_being_exported()

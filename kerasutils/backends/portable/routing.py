@@ -6,7 +6,7 @@ from typing import Any
 from keras import ops
 
 from kerasutils.backends import backend
-from kerasutils.backends.types import Size, Tensor
+from kerasutils.backends.types import Tensor
 
 
 class Routing:
@@ -21,10 +21,10 @@ class Routing:
         return ops.cast(ops.top_k(ops.where(ops.equal(scores, 0), 0.0, scores), k)[1], "int32")
 
     def pick(self, x: Tensor, columns: Tensor) -> Tensor:
-        """Give the entries of each row of a matrix that the same row of `columns` names."""
-        rows, width = backend.sizes.of(x)
-        positions = columns + backend.sizes.range(rows)[:, None] * width
-        return self.take(backend.sizes.reshape(x, [rows * width]), positions)
+        """Give the entries of each row of float32 `x` that the same row of `columns` names."""
+        # Every converter has these ops, at any number of rows.
+        is_named = ops.equal(columns[:, :, None], backend.sizes.range(x.shape[1]))
+        return ops.sum(ops.cast(is_named, "float32") * x[:, None, :], 2)
 
     def counts(self, index: Tensor, bound: int) -> Tensor:
         """Count how often each number below `bound` occurs among int32 ones from 0 to `bound`."""
@@ -44,8 +44,8 @@ class Routing:
         """Cut axis 0 into pieces. `counts` is a list of ints, or a tensor if sizes can be."""
         return [x[sum(counts[:i]) : sum(counts[: i + 1])] for i, _ in enumerate(counts)]
 
-    def devices_for(self, rows: Size) -> int:
-        """Count the devices that share this many rows, where one program runs on all of them."""
+    def devices_for(self, x: Tensor) -> int:
+        """Count the devices that share the rows of `x`, where one tensor spans several."""
         return 1
 
     def on_devices(

@@ -47,12 +47,23 @@ class Grouped(grouped.Grouped):
     def product(self, a: Tensor, b: Tensor, flip_a: bool = False, flip_b: bool = False) -> Tensor:
         return tf.matmul(a, b, flip_a, flip_b)
 
+    def take(self, x: Tensor, positions: Tensor) -> Tensor:
+        if positions.shape.rank or internals.xla_context():
+            return tf.gather(x, positions)
+        return x[positions]  # A slice shares its memory with `x`.
+
     def add_at(self, total: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+        is_xla = internals.xla_context() is not None
         if not positions.shape.rank:
-            if internals.xla_context():
+            if is_xla:
                 return backend.loops.put(total, positions, self.take(total, positions) + values)
             positions, values = positions[None], values[None]
-        return tf.tensor_scatter_nd_add(total, positions[:, None], values)
+        if is_xla:
+            return tf.tensor_scatter_nd_add(total, positions[:, None], values)
+        # Unlike that op, this one does not copy `total` if nothing else reads it.
+        return tf.raw_ops.ScatterNdNonAliasingAdd(
+            input=total, indices=positions[:, None], updates=values
+        )
 
     def zeros(self, sizes: list[Size], dtype: str, beside: Tensor) -> Tensor:
         return backend.sizes.zeros(sizes, tf.TensorSpec((), dtype))

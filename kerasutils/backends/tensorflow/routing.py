@@ -15,6 +15,11 @@ class Routing(routing.Routing):
     def has_run_time_sizes(self) -> bool:
         return xla_context() is None and current_target().has_run_time_sizes
 
+    def pick(self, x: Tensor, columns: Tensor) -> Tensor:
+        if current_target().is_export or xla_context():  # XLA fuses those ops into one pass.
+            return super().pick(x, columns)
+        return tf.gather(x, columns, batch_dims=1)
+
     def counts(self, index: Tensor, bound: int) -> Tensor:
         if current_target().is_export:
             return super().counts(index, bound)

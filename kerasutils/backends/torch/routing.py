@@ -1,6 +1,7 @@
 """Moving rows on torch."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,3 +45,39 @@ class Routing(routing.Routing):
     def split(self, x: Tensor, counts: Any) -> Sequence[Tensor]:
         # Copied, since autograd lets no branch change such a piece in place.
         return [piece.clone() for piece in x.split(counts)]
+
+    def devices_for(self, x: Tensor) -> int:
+        if not _is_spread(x):
+            return 1
+        sizes = zip(x.device_mesh.shape, x.placements, strict=True)
+        devices = math.prod(size for size, placement in sizes if placement.is_shard(0))
+        return devices if len(x) and len(x) % devices == 0 else 1
+
+    def on_devices(
+        self,
+        devices: int,
+        function: Callable[..., list[Tensor]],
+        own: list[Tensor],
+        shared: list[Tensor],
+    ) -> list[Tensor]:
+        if (first := next(filter(_is_spread, own + shared), None)) is None:
+            return function(*own, *shared)
+        from torch.distributed.tensor import DTensor, Partial, Replicate  # Slow to import.
+
+        mesh, whole = first.device_mesh, [Replicate()] * first.device_mesh.ndim
+        parted = [p if devices > 1 and p.is_shard(0) else Replicate() for p in first.placements]
+        summed = [Partial() if p.is_shard() else p for p in parted]
+
+        def local(x: Tensor, placements: list, of_gradient: list) -> Tensor:
+            x = x if _is_spread(x) else DTensor.from_local(x, mesh, whole)
+            return x.redistribute(mesh, placements).to_local(grad_placements=of_gradient)
+
+        outputs = function(
+            *(local(x, parted, parted) for x in own), *(local(x, whole, summed) for x in shared)
+        )
+        return [DTensor.from_local(y, mesh, parted) for y in outputs]
+
+
+def _is_spread(x: Tensor) -> bool:
+    """Whether `x` is a `DTensor`, as under Keras's `ModelParallel`."""
+    return hasattr(x, "device_mesh")

@@ -118,7 +118,7 @@ class Routed(keras.Layer):
 
         router = as_tensor(self.router, "router")
         *found, probabilities = routing.on_devices(
-            routing.devices_for(count), choose_here, own, [router]
+            routing.devices_for(own[0]), choose_here, own, [router]
         )
         self._account(found[-1], probabilities, training)
         return Choices(*found)
