@@ -115,7 +115,8 @@ def _first_expert(
 ) -> Tensor:
     """Stand in where no value matters. Unlike a sort, these ops plainly keep the tokens apart."""
     *firsts, last, scales = (
-        backend.grouped.cast(x, dtype_of(tokens)) for x in (*(w[0] for w in kernels), weights[:, :1])
+        backend.grouped.cast(x, dtype_of(tokens))
+        for x in (*(w[0] for w in kernels), weights[:, :1])
     )
     return activated(activation, [scales, *(tokens @ w for w in firsts)]) @ last
 

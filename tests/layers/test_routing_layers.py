@@ -5,9 +5,8 @@ from keras import layers as L
 from keras import ops
 from scipy.special import softmax
 
-from kerasutils import layers, smart_scan
+from kerasutils import layers, smart_route, smart_scan
 from tests.helpers import (
-    MODES,
     Fn,
     assert_close,
     assert_trains_as_eagerly,
@@ -64,7 +63,8 @@ def test_masked_tokens_count_nowhere_and_the_router_learns_at_top_1(jit):
     model = keras.Model(inputs, total(inputs))
     model.compile("sgd", lambda _, y: ops.sum(y), jit_compile=jit)
     loss = model.train_on_batch([np.where(is_real[..., None], x, np.nan), is_real], np.zeros(4))
-    assert_close([np.asarray(loss), layer.load], [np.asarray(expected), load], 1e-4)
+    assert float(loss) == pytest.approx(expected, abs=1e-4)
+    assert_close(layer.load, load, dtype="float32")
     assert 1e-4 < np.abs(layer.router.numpy() - router).max() < 1
 
 
@@ -80,7 +80,7 @@ def test_choose_tells_where_the_tokens_go():
     layer, x = mixture(), randn(2, 5, 3)
     weights, numbers = to_numpy(layer.choose(x))
     assert np.take_along_axis(dense_mixture(layer, x)[2], numbers, -1).all()
-    assert_close(weights.sum(-1), np.ones((2, 5)))
+    assert_close(weights.sum(-1), np.ones((2, 5), "float32"))
 
 
 def test_a_mixture_of_mixtures_trains_under_mixed_precision(mixed_precision, jit):
@@ -156,18 +156,11 @@ def test_bad_arguments_are_refused(make, error, message):
         make()
 
 
-@pytest.mark.filterwarnings("ignore:.*unbuilt state")
-@pytest.mark.backends("tensorflow", reason="the others collect no loss in a traced plain call")
-def test_a_balanced_mixture_runs_in_a_loop_in_inference_and_says_why_not_in_training():
+@pytest.mark.slow_on("jax", "tensorflow")
+def test_a_balanced_mixture_runs_in_a_loop_and_in_a_routed_branch_only_in_inference():
     layer, x = layers.MixtureOfExperts([L.Dense(3), L.Dense(3)], balance_weight=0.1), randn(2, 3)
-    expected = layer(layer(x))
-
-    def looping(training):
-        def twice(x):
-            return smart_scan(lambda x, _: (layer(x, training=training), None), x, length=2)[0]
-
-        return MODES["xla"](Fn(twice, layer))
-
-    assert_close(looping(False)(x), expected, 1e-4)
-    with pytest.raises(ValueError, match="`add_loss` was called"):
-        looping(True)(x)
+    twice = smart_scan(lambda x, _: (layer(x, training=True), None), x, length=2)[0]
+    assert_close(twice, layer(layer(x)), 1e-4)
+    assert_close(smart_route([0, 0], [layer], x), layer(x))
+    with pytest.raises(ValueError, match="adds a loss"):
+        smart_route([0, 0], [lambda x: layer(x, training=True)], x)

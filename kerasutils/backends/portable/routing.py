@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from kerasutils.backends import backend
+from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Tensor
 
 
@@ -17,8 +19,17 @@ class Routing:
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         """Give the int32 columns of each row's `k` best float32 scores. The first wins a tie."""
         scores = ops.stop_gradient(scores)
-        # XLA puts -0.0 below 0.0.
-        return ops.cast(ops.top_k(ops.where(ops.equal(scores, 0), 0.0, scores), k)[1], "int32")
+        if not current_target().is_export:
+            scores = ops.where(ops.equal(scores, 0), 0.0, scores)  # XLA puts -0.0 below 0.0.
+            return ops.cast(ops.top_k(scores, k)[1], "int32")
+        # OpenVINO breaks ties as it likes, so take only the values. The nth of several equal ones
+        # belongs to the nth column that has it.
+        best = ops.top_k(scores, k)[0]
+        repeats = ops.cast(ops.equal(best[:, :, None], best[:, None, :]), "int32")
+        nth = ops.sum(repeats * ops.convert_to_tensor(np.tri(k, dtype="int32")), 2)
+        seen = ops.cumsum(ops.cast(ops.equal(best[:, :, None], scores[:, None, :]), "int32"), 2)
+        columns = ops.sum(ops.cast(seen < nth[:, :, None], "int32"), 2)
+        return ops.minimum(columns, scores.shape[1] - 1)  # No column equals a NaN.
 
     def pick(self, x: Tensor, columns: Tensor) -> Tensor:
         """Give the entries of each row of float32 `x` that the same row of `columns` names."""

@@ -70,7 +70,11 @@ def _row_by_row(task: Task, groups: Groups, inputs: Flat) -> Flat:
     count, (output,) = len(numbers), walks.wanted_outputs(task, groups, inputs, False)
     rows = torch.arange(count) if groups.tokens is None else groups.tokens[:count]
     pieces = [
-        _Picked(x, numbers) if axis is Axis.GROUPS else x[rows] if axis is Axis.TOKENS else x[:count]
+        _Picked(x, numbers)
+        if axis is Axis.GROUPS
+        else x[rows]
+        if axis is Axis.TOKENS
+        else x[:count]
         for axis, x in zip(task.reads, inputs, strict=True)
     ]
     y, total = task.compute(pieces)[0], inputs[0].new_zeros(output.sizes)
@@ -90,13 +94,17 @@ class _Run(torch.autograd.Function):
         known = [*inputs, *outputs[len(task.writes) :]]
         context.task, context.groups = task, groups
         context.keys = [list(x) if type(x) is dict else None for x in known]
-        context.save_for_backward(*(y for x in known for y in (x.values() if type(x) is dict else [x])))
+        context.save_for_backward(
+            *(y for x in known for y in (x.values() if type(x) is dict else [x]))
+        )
         return tuple(outputs[: len(task.writes)])
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple:
         saved, is_wanted = iter(context.saved_tensors), list(context.needs_input_grad[3:])
-        known = [next(saved) if keys is None else {k: next(saved) for k in keys} for keys in context.keys]
+        known = [
+            next(saved) if keys is None else {k: next(saved) for k in keys} for keys in context.keys
+        ]
         found = gradients_of(context.task, context.groups, known, list(upstream), is_wanted)
         return None, None, None, *found
 

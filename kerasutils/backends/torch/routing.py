@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kerasutils.backends.portable import routing
+from kerasutils.backends.target import current_target
 from kerasutils.backends.torch.values import is_recording
 from kerasutils.backends.types import Tensor
 
@@ -15,6 +16,8 @@ _FEWEST_FOR_KEYS = 2048  # Fewer scores are sorted sooner than their keys are ma
 
 class Routing(routing.Routing):
     def top_k(self, scores: Tensor, k: int) -> Tensor:
+        if current_target().is_export:
+            return super().top_k(scores, k)
         scores = scores.detach()
         if is_recording() or scores.numel() < _FEWEST_FOR_KEYS:
             return scores.sort(descending=True, stable=True).indices[:, :k].int()
