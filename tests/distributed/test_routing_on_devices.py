@@ -26,7 +26,6 @@ def test_no_device_runs_a_branch_on_the_rows_of_another(jax, spread):
     seen = collections.defaultdict(list)
 
     def branch(x):
-        # The form of the result is found outside any one device's code.
         is_on_one = jax.sharding.get_abstract_mesh().manual_axes
         device = jax.lax.axis_index("batch") if is_on_one else -1
         jax.debug.callback(lambda d, x: seen[int(d)].extend(x.tolist()), device, x)

@@ -138,7 +138,9 @@ class Routed(keras.Layer):
             products = backend.grouped.sum(backend.grouped.sum(probabilities, 0) * load, 0)
             self.add_loss(products * (self.balance_weight * self.num_experts * self.top_k) / total)
         if tracks:
-            self.load.assign(in_train_phase(load, as_tensor(self.load, "load"), training))
+            if training is not True:  # A tensor.
+                load = in_train_phase(load, as_tensor(self.load, "load"), training)
+            self.load.assign(load)
 
     def _laid_out_as(self, inputs: Tensor, answers: Tensor) -> Tensor:
         """Give an answer for each token the leading axes of `inputs`, and its mask."""
