@@ -92,6 +92,7 @@ PARTS = {
     "StochasticDepth": lambda x: layers.StochasticDepth(dense(), 0.5, seed=1)(x),
     "Repeat": lambda x: layers.Repeat(dense(), 3, tolerance=0.01)(x),
     "Route": lambda x: layers.Route([dense(), dense()])(x, index=x[:, 0, 0] > 0),
+    "StackedExperts": lambda x: layers.StackedExperts(3, 2)(x),
     "Windowed": lambda x: layers.Windowed(dense(), 4)(x),
     "MixtureOfExperts": lambda x: layers.MixtureOfExperts(
         [dense(), dense(), dense()], balance_weight=0.1
