@@ -74,7 +74,10 @@ class Hub(keras.Layer):
 
 def peers():
     found = {"every expert on every token": Dense}
-    found |= {"jax": {"jax.lax.ragged_dot": JaxRaggedDot}, "torch": {"a loop over split": TorchSplit}}.get(BACKEND, {})
+    found |= {
+        "jax": {"jax.lax.ragged_dot": JaxRaggedDot},
+        "torch": {"a loop over split": TorchSplit},
+    }.get(BACKEND, {})
     if importlib.util.find_spec("keras_hub"):
         found["keras-hub's Mixtral block"] = Hub
     return found

@@ -5,6 +5,7 @@ whose results are dropped. Each walk gives the task's outputs, and with `keeps` 
 """
 
 import functools
+from collections.abc import Callable
 
 from keras import ops
 
@@ -14,14 +15,16 @@ from kerasutils.backends.tasks import Axis, Groups, Output, Task, row_count
 from kerasutils.backends.types import Size, Tensor
 
 # More tiles waste less on padding, but each costs a copy of its group's weights.
-_TILES_EACH = 3
+_TILES_EACH = 3  # In a stack.
+_TILES_IN_A_MEAN_GROUP = (2, 8)  # In a loop: the large ones, and the small.
+_UNIT = 8  # A product with fewer rows takes as long, since it waits for the weights.
 
 
 def all_at_once(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
     """Stack the tiles, for batched products. With no loop, this suits a GPU and every runtime."""
     sizes, take, grouped = backend.sizes, backend.routing.take, backend.grouped
     rows, count = row_count(task, groups, inputs), sizes.of(groups.sizes)[0]
-    # At this size the rows fill fewer than all but `count` of the tiles, and a group adds one.
+    # Each group may leave one tile part empty, so the other tiles must have room for all the rows.
     size = rows // ((_TILES_EACH - 1) * count) + 1
     total, width = backend.loops.shorter(rows, _TILES_EACH * count), _scalar(size)
     tiles = (groups.sizes + (width - 1)) // width
@@ -102,25 +105,18 @@ def wanted_outputs(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> lis
     return task.outputs(groups, inputs)[: None if keeps else len(task.writes)]
 
 
-TIERS = [(1, 2), (1, 8)]
-
-
 def _tile_sizes(task: Task, groups: Groups, inputs: Flat) -> list[Size]:
     rows, count = row_count(task, groups, inputs), backend.sizes.of(groups.sizes)[0]
+    # A token chooses a group once at most, so one token needs tiles of one row.
     longest = rows if groups.rows is None else backend.sizes.of(groups.rows)[0]
     found = [
-        backend.loops.shorter(
-            (rows * a // (8 * b * count) + 1) * 8
-            if (0)
-            else (rows * a + 8 * b * count - 1) // (8 * b * count) * 8,
-            longest,
-        )
-        for a, b in TIERS
+        backend.loops.shorter(backend.sizes.round_up(rows, step * _UNIT) // step, longest)
+        for step in (count * share for share in _TILES_IN_A_MEAN_GROUP)
     ]
     return list(dict.fromkeys(found)) if type(found[0]) is int else found
 
 
-def _over(ends: Tensor, step, totals: Flat) -> Flat:
+def _over(ends: Tensor, step: Callable[[Tensor, Tensor, Flat], Flat], totals: Flat) -> Flat:
     """Call `step(number, group, totals)` for each piece. `ends` counts those up to each group's."""
 
     def advance(values: Flat) -> Flat:

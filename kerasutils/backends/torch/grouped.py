@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from kerasutils.backends import walks
 from kerasutils.backends.portable import grouped
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.tasks import Axis, Gradient, Groups, Task, gradients_of, row_count
-from kerasutils.backends.torch.internals import in_transform
+from kerasutils.backends.torch.internals import in_transform, is_compiling
 from kerasutils.backends.torch.values import is_traced
 from kerasutils.backends.types import Size
 
