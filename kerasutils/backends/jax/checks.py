@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 
 from kerasutils.backends import backend
@@ -31,6 +32,13 @@ class Checks(checks.Checks):
             spec = jax.ShapeDtypeStruct((), bool)
             return jax.pure_callback(on_host, spec, failed, vmap_method="broadcast_all")
 
+        distribution = keras.distribution.distribution()
+        if distribution is not None and not jax.sharding.get_abstract_mesh().manual_axes:
+            # Every device must raise. If one alone did, the others would wait for it, and abort.
+            mesh, whole = distribution.device_mesh.backend_mesh, jax.sharding.PartitionSpec()
+            call_host = jax.shard_map(
+                call_host, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
+            )
         # A comparison drops the empty tangent that a bool may have, which a callback refuses.
         failed = failed.astype("int32") > 0
         return jax.lax.cond(failed, call_host, lambda failed: failed, failed)
