@@ -14,6 +14,7 @@ nav:
       - conditionals.md
       - loops.md
       - routing.md
+      - experts.md
       - shapes.md
       - sequences.md
       - run-time-checks.md

@@ -14,6 +14,7 @@ TOPICS = (
     "checks",
     "loops",
     "routing",
+    "experts",
     "autograph",
     "shapes",
     "pipelines",

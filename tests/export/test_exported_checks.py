@@ -1,0 +1,50 @@
+"""Run-time checks in exported files raise, or give NaN where the runtime cannot raise."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import kerasutils as ku
+from tests.helpers import BACKEND, Fn, assert_close, randn
+
+NATIVE = "torch" if BACKEND == "torch" else "tf_saved_model"
+SUFFIXES = {"onnx": ".onnx", "torch": ".pt2", "tf_saved_model": "", "openvino": ".xml"}
+NEEDS = {"onnx": "onnxruntime", "tf_saved_model": "tensorflow"}
+FORMATS = ["onnx", NATIVE, pytest.param("openvino", marks=pytest.mark.slow_on("jax", "torch"))]
+
+
+def checked(pair):
+    x, y = pair
+    ku.assert_shapes([(x, "batch length 2"), (y, "batch length 2")])
+    total = ops.sum(x, 1) + ops.sum(y, 1)
+
+    def guarded():
+        return ku.error_if(total, total > 1000, "a total is too large")
+
+    return ku.smart_cond(ops.min(total) > -1000, guarded, lambda: total)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.filterwarnings("ignore:No input took")
+def test_values_and_sizes_are_checked_in_the_file(format, tmp_path):
+    pytest.importorskip(NEEDS.get(format, format))
+    inputs = [keras.Input((None, 2)), keras.Input((None, 2))]
+    model, path = keras.Model(inputs, Fn(checked)(inputs)), tmp_path / f"m{SUFFIXES[format]}"
+    axes = [{1: "length"}, {1: "length"}]
+    ku.export_model(model, path, [randn(2, 3, 2)] * 2, format=format, dynamic_axes=axes)
+    served, x = ku.load_export(path), randn(3, 7, 2)
+    assert_close(served(x, x), 2 * x.sum(1), 1e-4)
+    x[0, 0] = 5000, -5000
+    assert_close(served(x, x), 2 * x.sum(1), 1e-4)  # The branch with the check is not taken.
+    if format == "openvino" or (BACKEND, format) == ("jax", "tf_saved_model"):
+        assert np.isnan(served(np.abs(x), np.abs(x))).all()
+    else:
+        with pytest.raises(Exception, match="total is too large"):
+            served(np.abs(x), np.abs(x))
+    try:
+        uneven = served(x, x[:, :4])
+    except Exception:  # Each runtime has its own words for inputs that do not fit each other.
+        return
+    assert format == "openvino"
+    assert np.isnan(uneven).all()
