@@ -159,32 +159,39 @@ def _recorded(x: Tensor, plan: Plan, given: Sizes, reduction: str | None) -> ker
     return (RepeatAxes if repeats else Rearrange).record(**options)
 
 
-def _plan_in(options: dict[str, Any]) -> Plan:
-    return Plan(*(tuple(map(tuple, options[side])) for side in ("inputs", "outputs")))
-
-
 @register
 class Rearrange(SizedOperation):
+    @property
+    def plan(self) -> Plan:
+        return Plan(*(tuple(map(tuple, self.options[side])) for side in ("inputs", "outputs")))
+
+    @property
+    def reduction(self) -> str | None:
+        return None
+
     def run(self, **options: Any) -> Tensor:
         sizes = {name: as_size(size, name) for name, size in options["sizes"].items()}
-        x = as_tensor(options["x"], "x")
-        return follow(x, _plan_in(options), sizes, options.get("reduction"))
+        return follow(as_tensor(options["x"], "x"), self.plan, sizes, self.reduction)
 
     def infer(self, **options: Any) -> keras.KerasTensor:
-        x, plan, given = options["x"], _plan_in(options), options["sizes"]
+        x, given = options["x"], options["sizes"]
         given = dict(zip(given, known_sizes(given.values()), strict=True))
-        shape = _shape(plan.outputs, solve(list(x.shape), plan.inputs, given))
-        return keras.KerasTensor(shape, x.dtype)
+        shape = _shape(self.plan.outputs, solve(list(x.shape), self.plan.inputs, given))
+        dtype = dtype_of(x)
+        return keras.KerasTensor(
+            shape, reduced_dtype(dtype, self.reduction) if self.reduction else dtype
+        )
 
 
 @register
 class RepeatAxes(Rearrange):
-    pass
+    """The same steps, under a name that suits them in a model's summary."""
 
 
 @register
 class Reduce(Rearrange):
-    def infer(self, **options: Any) -> keras.KerasTensor:
-        check_reduction(options["reduction"])
-        y = super().infer(**options)
-        return keras.KerasTensor(y.shape, reduced_dtype(y.dtype, options["reduction"]))
+    @property
+    def reduction(self) -> str:
+        # The name comes from a file, and a backend looks its kernel up by it.
+        check_reduction(self.options["reduction"])
+        return self.options["reduction"]

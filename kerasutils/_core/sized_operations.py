@@ -4,6 +4,8 @@ The options are saved as plain JSON, in which a dict with one of the keys below 
 something else. Nothing in it is looked up by Keras, so a crafted file can name no object.
 """
 
+import contextlib
+import inspect
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -95,9 +97,12 @@ def encode(value: Any, inputs: list[Tensor]) -> Any:
         )
     if owner.is_tensor(value) and (array := to_numpy(value)).dtype.kind not in "cOSU":
         return {_ARRAY: [array.ravel().tolist(), list(array.shape), array.dtype.name]}
+    if not (owner.is_tensor(value) or inspect.isroutine(value)):
+        with contextlib.suppress(TypeError, ValueError):  # It is no dtype either.
+            return keras.backend.standardize_dtype(value)
     raise TypeError(
-        "A step of a functional model can save tensors, sizes, real numbers, strings and slices, "
-        f"in lists, tuples and dicts. Received: {summarize(value)}."
+        "A step of a functional model can save tensors, sizes, real numbers, strings, dtypes "
+        f"and slices, in lists, tuples and dicts. Received: {summarize(value)}."
     )
 
 

@@ -12,13 +12,14 @@ from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils.backends import backend, backend_for, owner_of
+from kerasutils.backends.tensor_internals import step_of
 from kerasutils.backends.types import Size, Tensor, Unknown
 
 
 def sizes_of(x: Tensor) -> list[Size]:
     """The sizes of a backend tensor, or those of a `KerasTensor` with None where unknown."""
     description = owner_of(x).describe(x)
-    if description is None or description.sparse or description.ragged:
+    if description is None or description.ragged or (description.sparse and not _is_computed(x)):
         raise TypeError(f"The shape helpers take dense tensors. Received: {summarize(x)}.")
     if description.shape is None:
         raise ValueError(
@@ -27,6 +28,12 @@ def sizes_of(x: Tensor) -> list[Size]:
         )
     is_plain = isinstance(x, keras.KerasTensor | np.ndarray)
     return list(x.shape) if is_plain else backend_for(x).sizes.of(x)
+
+
+def _is_computed(x: Tensor) -> bool:
+    """Whether `x` is a `KerasTensor` that an op gave. Keras 3.12 calls even `2 * x` sparse."""
+    step = step_of(x) if is_keras_tensor(x) else None
+    return step is not None and not isinstance(step.operation, keras.layers.InputLayer)
 
 
 def are_fixed(*sizes: Size) -> bool:
@@ -65,7 +72,15 @@ def as_size(size: Any, name: str, minimum: int = 0) -> Size:
     if type(size) is not int and owner.is_symbolic(size):
         if size.shape != () or "int" not in dtype_of(size):
             raise TypeError(f"`{name}` must be one integer. Received: {summarize(size)}.")
-        size = size if is_keras_tensor(size) else backend_for(size).sizes.settled(size)
+        if is_keras_tensor(size):
+            return size
+        kernels = backend_for(size).sizes
+        size = kernels.settled(size)
+        if owner_of(size).is_symbolic(size) and not kernels.may_be_tensors:
+            raise ValueError(
+                f"`{name}` depends on data, which the shapes of compiled code cannot. Pass an int, "
+                "or a size such as `dim_size(x, 1)`."
+            )
     return read_size(size, name, minimum)
 
 

@@ -10,6 +10,7 @@ from keras import ops
 
 from kerasutils._core.arguments import summarize
 from kerasutils._core.expressions import evaluate, usable_sizes
+from kerasutils._core.op_arguments import with_plain_sizes
 from kerasutils._core.op_shapes import output_spec, traced_spec
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sized_operations import decode, encode
@@ -41,14 +42,13 @@ def apply_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     if not callable(op):
         raise TypeError(f"`op` must be a function of `keras.ops`. Received: {summarize(op)}.")
+    args, kwargs = with_plain_sizes(op, args, kwargs)
     leaves = _leaves((args, kwargs))
     is_in_tf_data = any(backend_for(x) is not backend for x in leaves)
     if not (is_in_tf_data or is_keras_tensor(*leaves)):
         return op(*args, **kwargs)
     if op is ops.shape:  # Keras would give None for an unknown size.
         return tuple(usable_sizes(*args, *kwargs.values()))
-    if kwargs.get("dtype") is not None:
-        kwargs["dtype"] = keras.backend.standardize_dtype(kwargs["dtype"])
     inputs: list[Tensor] = []
     step = ApplyOp(op=_name_of(op), args=encode(list(args), inputs), kwargs=encode(kwargs, inputs))
     return for_tf_data(_AsLayer(step))(inputs) if is_in_tf_data else step(*inputs)

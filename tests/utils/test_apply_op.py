@@ -77,6 +77,7 @@ def saved(tmp_path_factory):
     return path
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")  # In `slice` of Keras 3.12.
 @pytest.mark.parametrize("jit", [pytest.param(False, marks=pytest.mark.slow_on("jax")), True])
 def test_every_call_after_a_reload_at_sizes_that_vary(saved, jit):
     model = keras.saving.load_model(saved, safe_mode=True)
@@ -119,6 +120,24 @@ def test_arithmetic_on_a_size_is_kept_as_arithmetic(formula, length):
     assert [id(each) for each in inputs] == [id(x)]
     assert evaluate(expression, inputs) is None
     assert evaluate(expression, [keras.KerasTensor((1, length))]) == formula(length, np)
+
+
+def test_one_size_stands_for_a_tuple_and_minus_1_for_the_rest_of_a_slice(jit):
+    def calls(x, n, call=ku.apply_op):
+        return [
+            call(ops.tile, x, n),
+            call(ops.reshape, x, ku.dim_size(x, 0) * n),
+            call(ops.pad, x, (n, 0)),
+            call(ops.slice, x, (1, n // 2), (-1, -1)),
+        ]
+
+    inputs = keras.Input((None,))
+    model = keras.Model(inputs, calls(inputs, ku.dim_size(inputs, 1)))
+    model.compile(jit_compile=jit)
+    for x, n in ((randn(2, 3), 3), (randn(3, 4), 4)):
+        expected = [np.tile(x, n), x.ravel(), np.pad(x, (n, 0)), x[1:, n // 2 :]]
+        assert_close(model.predict_on_batch(x), expected)
+    assert_close(calls(x, n), expected)
 
 
 def test_sizes_by_way_of_floats_a_vector_and_shape(jit):
@@ -171,7 +190,8 @@ def test_inference_leaves_no_trace_in_the_model():
         (lambda x, n: ku.apply_op(np.tile, x, n), TypeError, "function of `keras.ops`"),
         (lambda x, n: ku.apply_op(ops.map, ops.sin, x), TypeError, "can save tensors, sizes"),
         (lambda x, n: ku.apply_op(ops.tile, keras.Variable([1.0]), (n,)), TypeError, "a variable"),
-        (lambda x, n: ku.apply_op(ops.ndim, x), TypeError, "must give tensors"),
+        (lambda x, n: ku.apply_op(ops.reshape, x, x.shape), ValueError, "Use `dim_size"),
+        (lambda x, n: ku.apply_op(ops.dtype, x), TypeError, "must give tensors"),
         (lambda x, n: ku.apply_op(ops.split, x, n, axis=2), ValueError, "number or the rank"),
         (lambda x, n: ku.apply_op(ops.image.resize, x, (n,)), ValueError, "tuple of 2 integers"),
     ],

@@ -119,6 +119,14 @@ def test_run_time_sizes_between_layers_after_a_reload(jit, tmp_path):
         assert_close(model.predict_on_batch(x), numpy_pyramid(x))
 
 
+def test_a_config_can_name_no_other_reduction():
+    inputs = keras.Input((2,))
+    config = keras.Model(inputs, ku.reduce(inputs, "a b -> a", "sum")).get_config()
+    config["layers"][-1]["config"]["reduction"] = "save"
+    with pytest.raises(ValueError, match="must be one of"):
+        keras.Model.from_config(config)
+
+
 @pytest.mark.parametrize(
     ("dtype", "reduction", "result"),
     [

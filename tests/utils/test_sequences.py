@@ -79,6 +79,12 @@ def test_without_maxlen_only_static_shapes_are_refused(jit):
         assert model.predict_on_batch(-LENGTHS - 1).shape == (3, 0)
 
 
+@pytest.mark.backends("jax")
+def test_a_maxlen_that_depends_on_data_is_refused_under_jit(jax):
+    with pytest.raises(ValueError, match="`maxlen` depends on data"):
+        jax.jit(lambda lengths: ku.sequence_mask(lengths, lengths.max()))(LENGTHS)
+
+
 @pytest.mark.skipif(BACKEND == "torch", reason="torch is not compiled")
 def test_lengths_that_are_known_need_no_maxlen_under_xla():
     assert_close(

@@ -171,6 +171,12 @@ def test_sizes_from_dim_size_split_and_crop_between_layers(tmp_path):
     assert_close(y, x.reshape(2, 4, 3)[:, :3])
 
 
+def test_a_sparse_input_is_refused_and_a_product_is_not():
+    with pytest.raises(TypeError, match="take dense tensors"):
+        ku.merge_dims(keras.KerasTensor((2, 3), sparse=True), 0, 1)
+    assert ku.merge_dims(2 * keras.Input((2, 3)), 1, 2).shape == (None, 6)
+
+
 def test_shape_list_checks_rank_and_refuses_a_keras_tensor():
     assert ku.shape_list(np.int64([2**40]), 1) == [ku.dim_size(np.int64([2**40]), 0)] == [1]
     assert ku.shape_list([[1, 2]], expected_rank=(2, 3)) == [1, 2]

@@ -1,5 +1,6 @@
 """Reducing, repeating and joining on JAX."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -19,7 +20,9 @@ class Axes(axes.Axes):
         return jnp.where(keep, x, backend.runtime.to_tensor(filler, x.dtype.name))
 
     def reduce(self, x: Tensor, axes: tuple[int, ...], reduction: str) -> Tensor:
-        return getattr(jnp, reduction)(x, axes).astype(x.dtype)
+        # Under Keras's "explicit_x64", `jnp` would start a 64-bit reduction from a 32-bit number.
+        with jax.enable_x64() if x.dtype.itemsize == 8 else contextlib.nullcontext():
+            return getattr(jnp, reduction)(x, axes).astype(x.dtype)
 
     def repeat(self, x: Tensor, new: dict[int, Size]) -> Tensor:
         sizes = list(x.shape)

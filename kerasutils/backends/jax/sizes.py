@@ -21,6 +21,8 @@ from kerasutils.backends.types import Size, Tensor
 
 
 class Sizes(sizes.Sizes):
+    may_be_tensors = False
+
     def of(self, x: Tensor) -> list[Size]:
         return list(x.shape)
 

@@ -12,6 +12,8 @@ DOES_NOT_SPLIT = "The size of an axis is not the product of the sizes that it is
 
 
 class Sizes:
+    may_be_tensors = True  # Whether the ops take a traced tensor as a size.
+
     def of(self, x: Tensor) -> list[Size]:
         return list(ops.shape(x))
 
