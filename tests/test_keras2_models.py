@@ -90,6 +90,7 @@ def trained(request):
     return request.param()
 
 
+@pytest.mark.slow_on("jax")
 def test_it_trains_and_saves(trained, tmp_path):
     model, losses, _, x = trained
     assert losses[-1] < 0.7 * losses[0]
@@ -98,6 +99,7 @@ def test_it_trains_and_saves(trained, tmp_path):
     assert_close(loaded.predict_on_batch(x), model.predict_on_batch(x))
 
 
+@pytest.mark.slow_on("jax", "torch")
 @pytest.mark.parametrize("format", [NATIVE, "onnx"])
 def test_it_exports(trained, format, tmp_path):
     skip_without_runtime(format)

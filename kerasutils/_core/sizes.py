@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize
+from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize, to_numpy
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils.backends import backend, backend_for, owner_of
@@ -66,6 +66,15 @@ def read_size(size: Any, name: str, minimum: int = 0) -> Size:
     return as_int(size, name, minimum)
 
 
+def settled(x: Tensor) -> Any:
+    """Give a scalar integer tensor in the form that is likeliest to serve as a size."""
+    framework = backend_for(x)
+    # Under `jit`, arithmetic on a known size gives a tracer, which JAX refuses as a size.
+    if (folded := framework.control.fold(x)) is not x:
+        return to_numpy(folded)[()]
+    return x if dtype_of(x) == "int32" else framework.axes.cast(x, "int32")
+
+
 def as_size(size: Any, name: str, minimum: int = 0) -> Size:
     """Like `read_size`, but refuse a tensor that is no integer scalar, and fold one that is."""
     owner = owner_of(size)
@@ -74,9 +83,8 @@ def as_size(size: Any, name: str, minimum: int = 0) -> Size:
             raise TypeError(f"`{name}` must be one integer. Received: {summarize(size)}.")
         if is_keras_tensor(size):
             return size
-        kernels = backend_for(size).sizes
-        size = kernels.settled(size)
-        if owner_of(size).is_symbolic(size) and not kernels.may_be_tensors:
+        size = settled(size)
+        if owner_of(size).is_symbolic(size) and not backend_for(size).axes.takes_traced_sizes:
             raise ValueError(
                 f"`{name}` depends on data, which the shapes of compiled code cannot. Pass an int, "
                 "or a size such as `dim_size(x, 1)`."

@@ -14,6 +14,7 @@ from kerasutils._core.op_arguments import with_plain_sizes
 from kerasutils._core.op_shapes import output_spec, traced_spec
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sized_operations import decode, encode
+from kerasutils._core.sizes import settled
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Tensor
@@ -127,7 +128,7 @@ def _settled(x: Tensor) -> Any:
     """Let an int32 scalar serve as a size, if it follows from sizes by other ops than ours."""
     description = owner_of(x).describe(x)
     is_scalar = description is not None and description[:2] == ((), "int32")
-    return backend.sizes.settled(x) if is_scalar else x
+    return settled(x) if is_scalar else x
 
 
 class _AsLayer(keras.Layer):

@@ -55,7 +55,7 @@ def pack(tensors: Sequence[Tensor], pattern: str) -> tuple[Tensor, list[tuple[Si
     if type(tensors) is not list or not tensors:
         tensors = as_list(tensors, "tensors", may_be_empty=False)
     # The commonest eager call, with fixed sizes, one dtype and no mask, reuses its steps.
-    shapes = tuple(map(backend.sizes.plain_shape, tensors))
+    shapes = tuple(map(backend.axes.plain_shape, tensors))
     if None not in shapes and len({x.dtype for x in tensors}) == 1:
         flat_shapes, insides = fixed_packing(star, shapes)
         reshape, pairs = backend.sizes.reshape, zip(tensors, flat_shapes, strict=True)
@@ -80,7 +80,7 @@ def unpack(x: Tensor, shapes: Sequence[Sequence[Size]], pattern: str) -> list[Te
         pattern: The names of the axes of `x`, with `*` for the one that is cut.
     """
     star = _read_pattern(pattern)
-    shape = backend.sizes.plain_shape(x)
+    shape = backend.axes.plain_shape(x)
     if shape is not None and (key := _plain_shapes(shapes)):
         lengths, part_shapes = fixed_unpacking(star, shape, key)
         parts = zip(backend.axes.cut(x, lengths, star.before), part_shapes, strict=True)

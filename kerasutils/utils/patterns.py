@@ -94,7 +94,7 @@ def _arranged(
     if isinstance(x, (list, tuple)):
         x = _stacked(x)
     # The commonest eager call, with fixed sizes and no mask, reuses its steps.
-    shape = backend.sizes.plain_shape(x)
+    shape = backend.axes.plain_shape(x)
     if shape is not None and (not sizes or {*map(type, sizes.values())} == {int}):
         return _fixed_steps(verb, pattern, shape, *sizes.items()).run(backend, x, reduction)
     x = as_tensor_beside(x, "x", sizes.values())
@@ -113,7 +113,7 @@ def _fixed_steps(verb: str, pattern: str, shape: tuple[int, ...], *sizes: tuple[
 def _stacked(x: Any) -> Tensor:
     if not (isinstance(x, list | tuple) and x and owner_of(x[0]).is_tensor(x[0])):
         return x
-    shape, *others = {*map(backend.sizes.plain_shape, x)}
+    shape, *others = {*map(backend.axes.plain_shape, x)}
     if shape and not others and len({each.dtype for each in x}) == 1:
         return backend.sizes.reshape(backend.axes.concatenate(list(x), 0), [len(x), *shape])
     if len(ranks := {len(sizes_of(as_tensor(each, "x"))) for each in x}) > 1:

@@ -208,15 +208,14 @@ def _pad_axis(x: Tensor, axis: int, multiple: int, value: Any) -> Tensor:
         y = PadToMultiple(axis=axis, multiple=multiple, value=value)(x)
     elif multiple == 1 or (type(size) is int and size % multiple == 0):
         return x
-    elif dtype_of(x) == "bool" and current_target().is_export:  # Some runtimes pad no bools.
-        y = ops.cast(
-            sizes.pad_axis(
-                ops.cast(x, "int32"), axis, sizes.round_up(size, multiple), int(bool(value))
-            ),
-            "bool",
-        )
     else:
-        y = sizes.pad_axis(x, axis, sizes.round_up(size, multiple), value)
+        padded = sizes.divide(size + multiple - 1, multiple) * multiple
+        if dtype_of(x) == "bool" and current_target().is_export:  # Some runtimes pad no bools.
+            y = ops.cast(
+                sizes.pad_axis(ops.cast(x, "int32"), axis, padded, int(bool(value))), "bool"
+            )
+        else:
+            y = sizes.pad_axis(x, axis, padded, value)
     return carry_mask(
         y, x, lambda mask: _pad_axis(mask, axis, multiple, 0) if axis < len(mask.shape) else mask
     )

@@ -1,6 +1,8 @@
 """Patterns, windows on images and sizes read with `dim_size` stay dynamic in every export."""
 
 import keras
+import numpy as np
+import pytest
 from keras import layers as L
 from keras import ops
 
@@ -8,6 +10,7 @@ import kerasutils as ku
 from tests.export.runtimes import every_format
 from tests.helpers import Fn, assert_close, randn
 from tests.layers.test_windowed import WindowMean
+from tests.utils.test_apply_op import CALLS, model_of, plain_calls
 from tests.utils.test_masked_shapes import with_dim_size
 
 
@@ -26,11 +29,65 @@ def test_shifted_windows_and_a_pattern_on_images(export):
     assert_close(export(model, randn(2, 5, 6, 3))(randn(1, 31, 2, 3)), model(randn(1, 31, 2, 3)))
 
 
-def test_axes_merge_after_pooling(export):
-    model = images(L.MaxPooling2D(2), Fn(lambda x: ku.merge_dims(x, 1, 2)), L.Dense(2))
-    options = {"dynamic_axes": {1: "h", 2: "w"}, "sizes": dict.fromkeys("hw", range(4, 99))}
-    serve = export(model, randn(2, 8, 6, 3), **options)
-    assert_close(serve(randn(1, 13, 9, 3)), model(randn(1, 13, 9, 3)))
+def test_sizes_that_derive_from_pooled_ones_need_no_declaring(export):
+    x = keras.Input((None, None, 3))
+    pooled = L.MaxPooling2D(2)(x)
+    batch, height, width = (ku.dim_size(pooled, axis) for axis in range(3))
+    tokens = ku.merge_dims(pooled, 1, 2) + L.Reshape((-1, 3))(pooled)
+    tokens += ku.apply_op(ops.reshape, pooled, (batch, height * width, 3))
+    _, tokens = ku.unpack(*ku.pack([x, tokens], "b * c"), "b * c")
+    model = keras.Model(x, pooled + ku.rearrange(tokens, "b (h w) c -> b h w c", h=height))
+    serve = export(model, randn(2, 8, 6, 3))
+    for image in (randn(1, 13, 9, 3), randn(3, 2, 3, 3)):
+        assert_close(serve(image), 4 * L.MaxPooling2D(2)(image))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(["reshape", "tile", "arange", "slice"], id="some"),
+        pytest.param(list(CALLS), id="all", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.slow_on("torch")
+def test_ops_with_run_time_sizes(export, format, names):
+    calls = model_of(names)
+    model = keras.Model(calls.input, [calls.output[name] for name in names])
+    serve = export(model, randn(2, 5, 6))
+    for x in (randn(3, 8, 6), randn(1, 3, 6)):
+        served = serve(x, outputs=slice(None)) if format == "onnx" else serve(x)
+        assert_close(list(served), list(plain_calls(x, names).values()))
+
+
+def pooled_by_lengths(inputs):
+    x, lengths = inputs
+    x = ku.with_mask(x, ku.sequence_mask(lengths, ku.dim_size(x, 1)))
+    x, _ = ku.pack([ku.repeat(x, "b t d -> b (t 2) d"), x], "b * d")
+    return sum(ku.reduce(x, "b t d -> b d", reduction) for reduction in ("mean", "max", "min"))
+
+
+@every_format
+@pytest.mark.slow_on("torch")
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, pytest.param(Fn, marks=pytest.mark.slow)], ids=["operations", "layer"]
+)
+def test_masked_pooling_ignores_padding_that_is_not_finite(export, wrap):
+    inputs = [keras.Input((None, 1)), keras.Input((), dtype="int32")]
+    model = keras.Model(inputs, wrap(pooled_by_lengths)(inputs))
+    serve = export(model, [randn(2, 4, 1), np.int32([3, 1])])
+    x = np.float32([[1, 3, np.nan], [np.inf, 0, 0], [2, 2, 5]])[..., None]
+    assert_close(serve([x, np.int32([2, 0, 3])]), [[6.0], [0.0], [10.0]])
+
+
+def test_a_size_that_does_not_fit_fails_when_served(export):
+    inputs = [keras.Input((None,)), keras.Input((None,))]
+    model = keras.Model(inputs, ku.crop_like(inputs[0], 1, inputs[1]))
+    serve = export(model, [randn(2, 6), randn(2, 3)])
+    assert_close(serve([randn(1, 4), randn(1, 2)]), randn(1, 4)[:, :2])
+    with pytest.raises(
+        Exception, match=r"(?i)shorter|out of (data )?bounds|out of range|Expected size|guard"
+    ):
+        serve([randn(1, 2), randn(1, 4)])
 
 
 def test_dim_size_as_a_size(export):

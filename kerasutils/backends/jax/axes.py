@@ -8,11 +8,18 @@ import jax.numpy as jnp
 
 from kerasutils.backends import backend
 from kerasutils.backends.jax.sizes import not_negative
+from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.portable import axes
 from kerasutils.backends.types import Size, Tensor
 
 
 class Axes(axes.Axes):
+    takes_traced_sizes = False
+
+    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
+        is_fixed = isinstance(x, jax.Array) and all(type(size) is int for size in x.shape)
+        return x.shape if is_fixed and get_mask(x) is None else None
+
     def alias(self, x: Tensor) -> Tensor:
         return jnp.copy(x)
 

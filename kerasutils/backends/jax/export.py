@@ -10,6 +10,7 @@ import jax
 from kerasutils.backends import litert, saved_model
 from kerasutils.backends.jax.export_shapes import constraints, live_dtype, shape_text
 from kerasutils.backends.jax.onnx_writer import write_onnx
+from kerasutils.backends.jax.size_facts import with_size_facts
 from kerasutils.backends.portable import export
 from kerasutils.backends.quiet import ignoring_warnings
 from kerasutils.backends.types import ExportJob, Writer
@@ -52,17 +53,19 @@ def _jax2tf_options(job: ExportJob, shapes: list[Any]) -> dict[str, Any]:
 
 
 class Export(export.Export):
-    saved_model = (Writer("jax2tf", write_saved_model),)
+    saved_model = (Writer("jax2tf", with_size_facts(write_saved_model)),)
     onnx = tuple(
         Writer(
             "jax2onnx",
-            functools.partial(write_onnx, control_flow=control_flow, primitives=primitives),
+            with_size_facts(
+                functools.partial(write_onnx, control_flow=control_flow, primitives=primitives)
+            ),
             keeps_branches=control_flow,
         )
         for control_flow in (True, False)
         for primitives in (False, True)
     )
-    litert = (Writer("jax2tf and TensorFlow's LiteRT converter", write_litert),)
+    litert = (Writer("jax2tf and TensorFlow's LiteRT converter", with_size_facts(write_litert)),)
     masked_step_repeats = "state"
 
     def full_precision(self) -> contextlib.AbstractContextManager:

@@ -5,7 +5,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import ExportInput, ExportJob
+
+facts: Slot[tuple[str, ...]] = Slot(())  # Constraints that size_facts.py has found to be needed.
 
 
 def live_dtype(dtype: Any) -> np.dtype:
@@ -28,7 +31,7 @@ def _offset(bounds: range) -> int:
 
 def constraints(job: ExportJob) -> tuple[str, ...]:
     declared = {x.symbols[axis]: bounds for x in job.inputs for axis, bounds in x.bounds.items()}
-    return tuple(
+    return facts.get() + tuple(
         f"{symbol} {comparison} {(limit - _offset(bounds)) // bounds.step}"
         for symbol, bounds in declared.items()
         for comparison, limit in ((">=", bounds[0]), ("<=", bounds[-1]))

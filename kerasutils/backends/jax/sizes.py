@@ -6,14 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.core import max_dim, min_dim
 from jax.errors import InconclusiveDimensionOperation
 
 from kerasutils.backends import backend
-from kerasutils.backends.jax import folding
 from kerasutils.backends.jax.internals import shape_assertion
-from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.portable import sizes
 from kerasutils.backends.portable.sizes import DOES_NOT_SPLIT, TOO_SHORT
 from kerasutils.backends.target import current_target
@@ -21,19 +18,8 @@ from kerasutils.backends.types import Size, Tensor
 
 
 class Sizes(sizes.Sizes):
-    may_be_tensors = False
-
     def of(self, x: Tensor) -> list[Size]:
         return list(x.shape)
-
-    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
-        is_fixed = isinstance(x, jax.Array) and all(type(size) is int for size in x.shape)
-        return x.shape if is_fixed and get_mask(x) is None else None
-
-    def settled(self, x: Tensor) -> Size:
-        # Under `jit`, arithmetic on a known size gives a tracer, which JAX refuses as a size.
-        value = folding.fold(x)
-        return x if value is None else np.asarray(value)[()]
 
     def smaller(self, size: Size, other: Size) -> Size:
         return min_dim(size, other)
@@ -46,10 +32,15 @@ class Sizes(sizes.Sizes):
     def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
         old, new = x.shape[axis], not_negative(math.prod(sizes))
         if old != new:  # For symbolic sizes, this means only that they are not provably equal.
-            x = _taken(x, axis, 0, new, jnp.asarray(old) != jnp.asarray(new), DOES_NOT_SPLIT)
+            x = _taken(x, axis, 0, new, jnp.asarray(old) == jnp.asarray(new), DOES_NOT_SPLIT)
         return (
             x if len(sizes) == 1 else _reshaped(x, [*x.shape[:axis], *sizes, *x.shape[axis + 1 :]])
         )
+
+    def divide(self, size: Size, divisor: Size) -> Size:
+        if (quotient := size // divisor) * divisor == size:
+            return quotient
+        return size // max_dim(divisor, 1)  # JAX refuses a divisor that may be 0.
 
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
         old, value = x.shape[axis], backend.runtime.to_tensor(value, x.dtype.name)
@@ -65,8 +56,8 @@ class Sizes(sizes.Sizes):
         with contextlib.suppress(InconclusiveDimensionOperation):
             if start + size <= x.shape[axis]:
                 return jax.lax.slice_in_dim(x, start, start + size, axis=axis)
-        failed = jnp.asarray(start + size) > jnp.asarray(x.shape[axis])
-        return _taken(x, axis, start, size, failed, TOO_SHORT)
+        fits = jnp.asarray(start + size) <= jnp.asarray(x.shape[axis])
+        return _taken(x, axis, start, size, fits, TOO_SHORT)
 
     def range(self, size: Size) -> Tensor:
         return jax.lax.iota("int32", not_negative(size))
@@ -79,8 +70,10 @@ def not_negative(size: Size) -> Size:
     """Write a size so that JAX sees that it is one.
 
     It multiplies a product such as `(h // 2 - 1) * (w // 2 - 1)` out, and loses track of its sign.
+    Our own exports tell it the sign instead, which keeps the product divisible.
     """
-    return max_dim(size, 0) if jax.export.is_symbolic_dim(size) else size
+    is_unaided = jax.export.is_symbolic_dim(size) and not current_target().is_export
+    return max_dim(size, 0) if is_unaided else size
 
 
 def _reshaped(x: Tensor, sizes: list[Size]) -> Tensor:
@@ -93,13 +86,13 @@ def _reshaped(x: Tensor, sizes: list[Size]) -> Tensor:
     return x
 
 
-def _taken(x: Tensor, axis: int, start: Size, count: Size, failed: Tensor, message: str) -> Tensor:
-    """Take `count` entries of `axis` from `start` on, and fail at run time if `failed`."""
+def _taken(x: Tensor, axis: int, start: Size, count: Size, fits: Tensor, message: str) -> Tensor:
+    """Take `count` entries of `axis` from `start` on, and fail at run time unless `fits`."""
     positions = jax.lax.iota("int32", count) + start
     if current_target().has_assertions:
         # A check on sizes alone can raise in a SavedModel, where `raise_if` could only spoil.
-        shape_assertion(~failed, error_message=message)
+        shape_assertion(fits, error_message=message)
         return jnp.take(x, positions, axis=axis, mode="clip")
     # The sum keeps the check in use.
-    positions += jnp.asarray(backend.checks.raise_if(failed, message), "int32")
+    positions += jnp.asarray(backend.checks.raise_if(~fits, message), "int32")
     return jnp.take(x, positions, axis=axis)

@@ -16,6 +16,15 @@ from kerasutils.backends.types import Size, Tensor
 
 
 class Axes:
+    takes_traced_sizes = True  # Whether a new axis may have a traced tensor as its size.
+
+    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
+        """Give the shape of a dense backend tensor with fixed sizes and no mask, or else None.
+
+        This is the quick test that lets an eager call reuse a plan.
+        """
+        return None
+
     def constant(self, array: np.ndarray) -> Tensor:
         return backend.runtime.to_tensor(array)
 

@@ -12,17 +12,8 @@ DOES_NOT_SPLIT = "The size of an axis is not the product of the sizes that it is
 
 
 class Sizes:
-    may_be_tensors = True  # Whether the ops take a traced tensor as a size.
-
     def of(self, x: Tensor) -> list[Size]:
         return list(ops.shape(x))
-
-    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
-        """Give the shape of a dense backend tensor with fixed sizes and no mask, or else None.
-
-        This is the quick test that lets an eager call reuse a plan.
-        """
-        return None
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         """Declare the rank of `x`, if that is unknown."""
@@ -40,10 +31,6 @@ class Sizes:
         """Mark those of some ints that only stand in for an unknown size."""
         return numbers
 
-    def settled(self, x: Tensor) -> Size:
-        """Give a scalar integer tensor in the form that is likeliest to serve as a size."""
-        return x
-
     def smaller(self, size: Size, other: Size) -> Size:
         return ops.minimum(size, other)
 
@@ -54,9 +41,6 @@ class Sizes:
         """Reshape `axis` into `sizes`, and fail at run time if they do not fit."""
         old = self.of(x)
         return self.reshape(x, [*old[:axis], *sizes, *old[axis + 1 :]])
-
-    def round_up(self, size: Size, multiple: int) -> Size:
-        return (size + multiple - 1) // multiple * multiple
 
     def divide(self, size: Size, divisor: Size) -> Size:
         return size // divisor

@@ -5,11 +5,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.portable import axes
 from kerasutils.backends.types import Size, Tensor
 
 
 class Axes(axes.Axes):
+    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
+        is_fixed = isinstance(x, tf.Tensor) and x.shape.is_fully_defined()
+        return tuple(x.shape) if is_fixed and get_mask(x) is None else None
+
     def constant(self, array: np.ndarray) -> Tensor:
         return tf.constant(array)
 

@@ -6,7 +6,6 @@ import numpy as np
 import tensorflow as tf
 
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.portable import sizes
 from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow.internals import EagerTensor, xla_context
@@ -22,18 +21,11 @@ class Sizes(sizes.Sizes):
         known_later = tf.shape(x)
         return [known_later[axis] if n is None else n for axis, n in enumerate(sizes)]
 
-    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
-        is_fixed = isinstance(x, tf.Tensor) and x.shape.is_fully_defined()
-        return tuple(x.shape) if is_fixed and get_mask(x) is None else None
-
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         return tf.ensure_shape(x, [None] * rank) if x.shape.rank is None else x
 
     def is_size(self, x: Any) -> bool:
         return tf.is_symbolic_tensor(x) and follows_from_sizes(x)
-
-    def settled(self, x: Tensor) -> Size:
-        return tf.cast(x, tf.int32)  # TensorFlow does not mix widths in one shape.
 
     def smaller(self, size: Size, other: Size) -> Size:
         return tf.minimum(size, other)

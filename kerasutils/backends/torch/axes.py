@@ -5,11 +5,22 @@ from typing import Any
 
 import torch
 
+from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import axes
+from kerasutils.backends.tensor_internals import has_own_mask
 from kerasutils.backends.types import Size, Tensor
 
 
 class Axes(axes.Axes):
+    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or in_shape_inference():
+            return None
+        shape = x.shape
+        for size in shape:
+            if type(size) is not int:
+                return None
+        return None if has_own_mask(x) else shape
+
     def alias(self, x: Tensor) -> Tensor:
         return x[...]
 

@@ -10,7 +10,6 @@ import torch
 
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable import sizes
-from kerasutils.backends.tensor_internals import has_own_mask
 from kerasutils.backends.torch import stand_ins
 from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.types import Size, StandIn, Tensor
@@ -23,15 +22,6 @@ def _resized(x: Tensor, axis: int, sizes: list[Size]) -> tuple:
 class Sizes(sizes.Sizes):
     def of(self, x: Tensor) -> list[Size]:
         return stand_ins.marked(list(x.shape)) if in_shape_inference() else list(x.shape)
-
-    def plain_shape(self, x: Any) -> tuple[int, ...] | None:
-        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or in_shape_inference():
-            return None
-        shape = x.shape
-        for size in shape:
-            if type(size) is not int:
-                return None
-        return None if has_own_mask(x) else shape
 
     def marked(self, numbers: list[int]) -> list[Size]:
         return stand_ins.marked(numbers) if in_shape_inference() else numbers
@@ -56,12 +46,8 @@ class Sizes(sizes.Sizes):
             return x.new_ones(sizes)
         return torch.reshape(x, sizes)  # The method takes half as long again to read a list.
 
-    def round_up(self, size: Size, multiple: int) -> Size:
-        # Rounded up, the sizes of Keras's two runs could come to one number, and look fixed.
-        return size * multiple if type(size) is StandIn else super().round_up(size, multiple)
-
     def divide(self, size: Size, divisor: Size) -> Size:
-        # Likewise, rounded down.
+        # Rounded, the sizes of Keras's two runs could come to one number, and look fixed.
         return size if type(size) is StandIn and size % divisor else size // divisor
 
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
