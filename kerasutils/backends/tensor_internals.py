@@ -7,6 +7,7 @@ import keras
 
 from kerasutils.backends.upstream import private_names_of
 
+_VERSIONS = ">=3.12,<3.17"
 _ARITHMETIC = (
     *("Absolute", "Add", "FloorDivide", "GetItem", "Maximum", "Minimum", "Mod", "Multiply"),
     *("Negative", "Power", "Square", "Stack", "Subtract"),
@@ -22,17 +23,18 @@ class Step(NamedTuple):
 @functools.cache
 def _kinds() -> dict[type, str]:
     # The functions of `keras.ops` are public, but the classes that they record are not.
-    from keras.src.ops import core, numpy
+    with private_names_of("keras", _VERSIONS):
+        from keras.src.ops import core, numpy
 
-    kinds = {getattr(numpy, name): name for name in _ARITHMETIC}
-    return kinds | {numpy.Abs: "Absolute", core.Cast: "Cast"}
+        kinds = {getattr(numpy, name): name for name in _ARITHMETIC}
+        return kinds | {numpy.Abs: "Absolute", core.Cast: "Cast"}
 
 
 def step_of(x: keras.KerasTensor) -> Step | None:
     """Give the call that made `x`, if there was one. Nothing public reads a functional graph."""
     if (history := getattr(x, "_keras_history", None)) is None:
         return None
-    with private_names_of("keras", ">=3.12,<3.17"):
+    with private_names_of("keras", _VERSIONS):
         operation = history.operation
         arguments = operation._inbound_nodes[history.node_index].arguments
         return Step(operation, _kinds().get(type(operation)), arguments.args)

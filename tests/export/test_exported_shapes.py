@@ -7,11 +7,21 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from tests.export.runtimes import every_format
+from tests.export.runtimes import ALL_FORMATS, NATIVE
 from tests.helpers import Fn, assert_close, randn
 from tests.layers.test_windowed import WindowMean
 from tests.utils.test_apply_op import CALLS, model_of, plain_calls
 from tests.utils.test_masked_shapes import with_dim_size
+
+
+def in_formats(*names):
+    """From JAX and torch, ONNX starts from the same trace as the others and is checked sooner."""
+    slow = pytest.mark.slow_on("jax", "torch")
+    formats = [name if name == "onnx" else pytest.param(name, marks=slow) for name in names]
+    return pytest.mark.parametrize("format", formats)
+
+
+every_format, both_formats = in_formats(*ALL_FORMATS), in_formats(NATIVE, "onnx")
 
 
 def images(*layers):
@@ -19,6 +29,7 @@ def images(*layers):
 
 
 @every_format
+@pytest.mark.slow_on("torch")
 def test_shifted_windows_and_a_pattern_on_images(export):
     def patches(x):
         return ku.rearrange(
@@ -29,6 +40,8 @@ def test_shifted_windows_and_a_pattern_on_images(export):
     assert_close(export(model, randn(2, 5, 6, 3))(randn(1, 31, 2, 3)), model(randn(1, 31, 2, 3)))
 
 
+@both_formats
+@pytest.mark.slow_on("torch")
 def test_sizes_that_derive_from_pooled_ones_need_no_declaring(export):
     x = keras.Input((None, None, 3))
     pooled = L.MaxPooling2D(2)(x)
@@ -49,7 +62,7 @@ def test_sizes_that_derive_from_pooled_ones_need_no_declaring(export):
         pytest.param(list(CALLS), id="all", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.slow_on("torch")
+@both_formats
 def test_ops_with_run_time_sizes(export, format, names):
     calls = model_of(names)
     model = keras.Model(calls.input, [calls.output[name] for name in names])
@@ -90,6 +103,7 @@ def test_a_size_that_does_not_fit_fails_when_served(export):
         serve([randn(1, 2), randn(1, 4)])
 
 
+@both_formats
 def test_dim_size_as_a_size(export):
     model = Fn(lambda x: with_dim_size(x)[0] + keras.ops.sum(with_dim_size(x)[1]))
     assert_close(
@@ -97,6 +111,7 @@ def test_dim_size_as_a_size(export):
     )
 
 
+@both_formats
 def test_a_mask_is_padded_and_split(export):
     def windows(x):
         return ku.merge_dims(ku.split_dim(ku.pad_to_multiple(x, 1, 4), 1, (-1, 4)), 1, 2)
@@ -106,6 +121,7 @@ def test_a_mask_is_padded_and_split(export):
     assert_close(export(model, randn(2, 6, 3))(randn(1, 9, 3)), randn(1, 9, 3).mean(1))
 
 
+@both_formats
 def test_a_division_of_sizes_rounds_down(export):
     def first_half(x):
         return ops.take(x, ops.arange(-(-ku.shape_list(x)[0] // 2)), axis=0)
@@ -116,6 +132,7 @@ def test_a_division_of_sizes_rounds_down(export):
         assert_close(serve(x), x[:kept])
 
 
+@both_formats
 def test_slices_of_a_dynamic_axis_keep_what_numpy_keeps(export, format):
     def slices(x):
         return [x[:, 2:], x[:, -3:], x[:, :-2], x[:, 2:, 0], x[1:, 2:5], x[:, None, 2:, 1:]]

@@ -11,6 +11,7 @@ from keras import ops
 import kerasutils as ku
 from kerasutils.backends.keras_internals import get_mask
 from tests.helpers import Fn, assert_close, gradients, randn
+from tests.modes.test_64_bit import keras_x64, x64  # noqa: F401
 
 einops = pytest.importorskip("einops")
 
@@ -74,21 +75,16 @@ def test_integers_and_bools_with_a_mask(reduction):
     assert_close(found, np.array(expected, "bool" if reduction in ("any", "all") else "int32"))
 
 
-def test_64_bits_are_kept():
-    before = (
-        keras.config.x64_mode() if hasattr(keras.config, "x64_mode") else pytest.skip("no mode")
-    )
-    keras.config.set_x64_mode("explicit_x64")
-    try:
-        for x in (np.int64([[2**40 + 1, 3, 2**41]]), np.float64([[1 + 1e-12, 1, 5]])):
-            for reduction in ("sum", "max"):
-                found = ku.reduce(x, "a b -> a", reduction, mask=[[1, 1, 0]])
-                assert_close(found, getattr(x[:, :2], reduction)(1), tolerance=0)
-            packed = ku.pack([ku.repeat(x, "a b -> a b 2"), x], "a *")
-            assert_close(ku.unpack(*packed, "a *")[1], x, tolerance=0)
-            assert_close(ku.pad_to_multiple(x, 1, 4, 2**42)[0, 3], x.dtype.type(2**42), tolerance=0)
-    finally:
-        keras.config.set_x64_mode(before)
+@pytest.mark.usefixtures("keras_x64")
+@pytest.mark.parametrize("x", [np.int64([[2**40 + 1, 3, 2**41]]), np.float64([[1 + 1e-12, 1, 5]])])
+def test_64_bits_are_kept(x):
+    for reduction in ("sum", "max"):
+        found = ku.reduce(x, "a b -> a", reduction, mask=[[1, 1, 0]])
+        assert_close(found, getattr(x[:, :2], reduction)(1), tolerance=0)
+    packed = ku.pack([ku.repeat(x, "a b -> a b 2"), x], "a *")
+    assert_close(ku.unpack(*packed, "a *")[1], x, tolerance=0)
+    padded = np.pad(x, [(0, 0), (0, 1)], constant_values=2**42)
+    assert_close(ku.pad_to_multiple(x, 1, 4, 2**42), padded, tolerance=0)
 
 
 @pytest.mark.slow_on("jax")
