@@ -97,8 +97,7 @@ def read_row_index(index: Any, branches: int) -> tuple[Tensor, Tensor | None]:
         return keras.ops.cast(index, "int32"), None
     is_wrong = (index < 0) | (index >= branches)
     failed = has_failed(is_wrong, out_of_range("`index` holds a number that is", branches))
-    # Replaced before the cast, which would wrap a large int64 around.
-    return keras.ops.cast(backend.control.select(is_wrong, 0 * index, index), "int32"), failed
+    return keras.ops.cast(index, "int32") * keras.ops.cast(~is_wrong, "int32"), failed
 
 
 def out_of_range(subject: str, branches: int) -> str:
