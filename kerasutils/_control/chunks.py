@@ -1,4 +1,4 @@
-"""Routing with sizes that do not depend on the data.
+"""Running each branch on its rows in chunks, whose size does not depend on the data.
 
 The rows are sorted by branch and cut into chunks of one size, so that each chunk belongs to one
 branch. A branch's last chunk is filled with copies of its own last row, whose results are never
@@ -24,6 +24,7 @@ from kerasutils.backends.types import Effect, Outcome, Size, Tensor
 # With even routing, a branch gets this many chunks. More would waste less on filling the last one,
 # but make each matrix product smaller and slower.
 _CHUNKS_EACH = 4
+_FULL_SPEED_VECTORS = 192  # Below about this many, a larger chunk pays for its filling.
 _FEWEST_VECTORS = 16  # A product with fewer takes as long, since it waits for the weights.
 
 
@@ -36,7 +37,13 @@ def chunk_size(rows: Rows, branches: int, devices: int) -> Size:
     )
     unit = max(_FEWEST_VECTORS // max(vectors, 1), 1)
     size = (count // (_CHUNKS_EACH * branches * unit) + 1) * unit
-    return min(size, count) if type(count) is int else size
+    if type(count) is not int:
+        return size
+    if _FEWEST_VECTORS < size * vectors < _FULL_SPEED_VECTORS:
+        # One chunk fewer, with room for a branch that gets a sixteenth more than its share.
+        step = max(unit // 2, 1)
+        size = math.ceil(count / branches * 17 / 16 / (_CHUNKS_EACH - 1) / step) * step
+    return min(size, count)
 
 
 class _Plan(NamedTuple):

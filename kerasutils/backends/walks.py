@@ -26,7 +26,7 @@ def all_at_once(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
     rows, count = row_count(task, groups, inputs), sizes.of(groups.sizes)[0]
     # Each group may leave one tile part empty, so the other tiles must have room for all the rows.
     size = rows // ((_TILES_EACH - 1) * count) + 1
-    total, width = backend.loops.shorter(rows, _TILES_EACH * count), _scalar(size)
+    total, width = _shorter(rows, _TILES_EACH * count), _scalar(size)
     tiles = (groups.sizes + (width - 1)) // width
     tile_ends = ops.cumsum(tiles)
     # How far a group's rows move, from their sorted positions to their places in the tiles.
@@ -109,10 +109,8 @@ def _tile_sizes(task: Task, groups: Groups, inputs: Flat) -> list[Size]:
     rows, count = row_count(task, groups, inputs), backend.sizes.of(groups.sizes)[0]
     # A token chooses a group once at most, so one token needs tiles of one row.
     longest = rows if groups.rows is None else backend.sizes.of(groups.rows)[0]
-    found = [
-        backend.loops.shorter(backend.sizes.round_up(rows, step * _UNIT) // step, longest)
-        for step in (count * share for share in _TILES_IN_A_MEAN_GROUP)
-    ]
+    steps = [count * share * _UNIT for share in _TILES_IN_A_MEAN_GROUP]
+    found = [_shorter((rows + step - 1) // step * _UNIT, longest) for step in steps]
     return list(dict.fromkeys(found)) if type(found[0]) is int else found
 
 
@@ -166,6 +164,11 @@ def _add(
 
 def _only(is_own: Tensor | None, x: Tensor) -> Tensor:
     return x if is_own is None else backend.control.select(is_own, x, backend.sizes.zeros([], x))
+
+
+def _shorter(a: Size, b: Size) -> Size:
+    # Under torch's older tracer a size is a tensor, which its loops do not expect.
+    return ops.minimum(a, b) if ops.is_tensor(a) else backend.loops.shorter(a, b)
 
 
 def _scalar(size: Size) -> Tensor:

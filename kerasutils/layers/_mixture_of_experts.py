@@ -13,11 +13,11 @@ from kerasutils.layers._shared.calling import call_in_phase, on_default_device
 from kerasutils.layers._shared.inference import infer_all
 from kerasutils.layers._shared.masks import with_masks
 from kerasutils.layers._shared.router import Routed
-from kerasutils.layers._shared.wrapper import Wrapper, check_layer_list
+from kerasutils.layers._shared.wrapper import check_layer_list
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")
-class MixtureOfExperts(Routed, Wrapper):
+class MixtureOfExperts(Routed):
     """Sends each token to the `top_k` experts that a learned router picks, and mixes their answers.
 
     >>> experts = [keras.layers.Dense(8, "gelu") for _ in range(4)]
@@ -69,10 +69,6 @@ class MixtureOfExperts(Routed, Wrapper):
             len(listed), top_k, balance_weight, track_load, router_initializer, None, **kwargs
         )
         self.experts = listed
-
-    def build(self, input_shape: Any) -> None:
-        super().build(input_shape)
-        self._build_router(input_shape[-1])
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
         inputs = on_default_device(with_masks(inputs, mask))

@@ -3,9 +3,8 @@ from typing import Any
 import keras
 
 from kerasutils._core.arguments import as_int, as_tensor, to_numpy
-from kerasutils._trace.listening import UNHEARD, made_at, visit
+from kerasutils._trace.listening import UNHEARD, visit
 from kerasutils.backends import backend
-from kerasutils.backends.frames import caller_place
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import on_default_device
 from kerasutils.layers._shared.masks import with_masks
@@ -57,6 +56,8 @@ class StackedExperts(Routed):
             shares sum to 1. For any other inputs, use `choose`.
     """
 
+    _layer_arguments = ()
+
     def __init__(
         self,
         num_experts: int,
@@ -77,20 +78,16 @@ class StackedExperts(Routed):
         super().__init__(
             count, top_k, balance_weight, track_load, router_initializer, normalize, **kwargs
         )
-        made_at[self] = caller_place()
         self.hidden_units = as_int(hidden_units, "hidden_units", minimum=1)
         self.activation = keras.activations.get(activation)
         self.gated, self.normalize = bool(gated), normalize
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
 
     def build(self, input_shape: Any) -> None:
-        self._check_inputs(
-            keras.tree.map_shape_structure(lambda shape: keras.KerasTensor(shape), input_shape)
-        )
+        super().build(input_shape)
         features, units = input_shape[-1], self.hidden_units
         if isinstance(self.activation, keras.Layer) and not self.activation.built:
             self.activation(keras.KerasTensor((None, units), self.compute_dtype))
-        self._build_router(features)
         self.gate_kernel = self._add_kernel("gate_kernel", features, units) if self.gated else None
         self.up_kernel = self._add_kernel("up_kernel", features, units)
         self.down_kernel = self._add_kernel("down_kernel", units, features)
@@ -117,14 +114,10 @@ class StackedExperts(Routed):
         stacks = [as_tensor(kernel, kernel.name) for kernel in kernels if kernel is not None]
         return self._laid_out_as(inputs, mix_experts(*choices, stacks, self.activation))
 
-    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+    def _output_spec(self, inputs: Any) -> keras.KerasTensor:
         self._check_inputs(inputs)
-        return keras.KerasTensor(
-            inputs.shape, self.compute_dtype if self.autocast else inputs.dtype
-        )
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return tuple(input_shape)
+        dtype = self.compute_dtype if self.autocast else inputs.dtype
+        return keras.KerasTensor(inputs.shape, dtype)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -50,6 +50,9 @@ def test_devices_draw_their_own_numbers_and_a_check_on_one_fails_the_call(spread
     x[:60, 0] = 1  # So the first device makes the fewest draws.
     drawn = model.predict(np.concatenate([x, x]), batch_size=256, verbose=0)
     assert len(np.unique(drawn, axis=0)) == 2 * 196 + 1
+    x[-1, 1] = 2
+    with pytest.raises(Exception, match="too large"):
+        model.predict_on_batch(x)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,9 @@ import jax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from kerasutils.backends import walks
-from kerasutils.backends.jax.internals import is_being_exported
+from kerasutils.backends.jax.routing import is_for_a_converter
 from kerasutils.backends.portable import grouped
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.target import current_target
 from kerasutils.backends.tasks import Groups, Task, gradients_of
 from kerasutils.backends.types import Tensor
 
@@ -53,7 +52,7 @@ class Grouped(grouped.Grouped):
 
     def run(self, task: Task, groups: Groups, inputs: Flat) -> Flat:
         is_open = any(jax.export.is_symbolic_dim(n) for x in inputs for n in x.shape)
-        if is_open or current_target().is_export or is_being_exported():
+        if is_open or is_for_a_converter():
             return super().run(task, groups, inputs)
         # On a GPU, XLA asks the host whether to go on after each step of a loop.
         walk = walks.in_tiles if self.is_on_cpu(inputs[0]) else walks.all_at_once

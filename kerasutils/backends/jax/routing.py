@@ -16,12 +16,12 @@ from kerasutils.backends.types import Tensor
 
 class Routing(routing.Routing):
     def pick(self, x: Tensor, columns: Tensor) -> Tensor:
-        if _is_export():
+        if is_for_a_converter():
             return super().pick(x, columns)
         return jnp.take_along_axis(x, columns, 1, mode="clip")
 
     def counts(self, index: Tensor, bound: int) -> Tensor:
-        if _is_export():
+        if is_for_a_converter():
             return super().counts(index, bound)
         return jnp.zeros(bound, "int32").at[index].add(1, mode="drop")
 
@@ -45,7 +45,7 @@ class Routing(routing.Routing):
 
     def devices_for(self, x: Tensor) -> int:
         distribution, rows = keras.distribution.distribution(), x.shape[0]
-        if distribution is None or not backend.loops.is_tracing() or _is_export():
+        if distribution is None or not backend.loops.is_tracing() or is_for_a_converter():
             return 1
         axis, mesh = distribution.batch_dim_name, distribution.device_mesh.backend_mesh
         if jax.sharding.get_abstract_mesh().manual_axes:  # This is one device's code already.
@@ -80,5 +80,6 @@ class Routing(routing.Routing):
             keras.distribution.set_distribution(distribution)
 
 
-def _is_export() -> bool:
+def is_for_a_converter() -> bool:
+    """Whether `export_model` or Keras's `model.export` is tracing. Converters know few ops."""
     return current_target().is_export or is_being_exported()

@@ -51,8 +51,9 @@ class Routing:
         """Give `x[positions]`, for positions that are in range and have at least one axis."""
         return ops.take(x, positions, axis=0)
 
-    def split(self, x: Tensor, counts: Any) -> Sequence[Tensor]:
-        """Cut axis 0 into pieces. `counts` is a list of ints, or a tensor if sizes can be."""
+    def pieces(self, x: Tensor, order: Tensor, counts: Any) -> Sequence[Tensor]:
+        """Cut `x[order]` along axis 0. `counts` is a list of ints, or a tensor if sizes can be."""
+        x = self.take(x, order)
         return [x[sum(counts[:i]) : sum(counts[: i + 1])] for i, _ in enumerate(counts)]
 
     def devices_for(self, x: Tensor) -> int:

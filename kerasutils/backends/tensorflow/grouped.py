@@ -7,9 +7,9 @@ import tensorflow as tf
 from kerasutils.backends import backend, walks
 from kerasutils.backends.portable import grouped
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.target import current_target
 from kerasutils.backends.tasks import Groups, Task, gradients_of
 from kerasutils.backends.tensorflow import internals, programs
+from kerasutils.backends.tensorflow.routing import is_for_a_converter
 from kerasutils.backends.types import Size, Tensor
 
 
@@ -18,7 +18,7 @@ class Grouped(grouped.Grouped):
         return not backend.runtime.is_gpu_available()
 
     def run(self, task: Task, groups: Groups, inputs: Flat) -> Flat:
-        if current_target().is_export:
+        if is_for_a_converter():
             return super().run(task, groups, inputs)
         # An eager op cannot add to a tensor in place, so a loop would copy it at each step.
         if tf.executing_eagerly() or not self.is_on_cpu(inputs[0]):

@@ -41,7 +41,7 @@ def _group_by_group(task: Task, groups: Groups, inputs: list[Any], keeps: bool) 
         results = task.compute(pieces)
         for (axis, *_), total, y in zip(outputs, totals, results, strict=False):
             if axis is Axis.TOKENS:
-                total.index_add_(0, tokens, y)
+                total.index_add_(0, tokens, y.to(dtype))  # `torch.autocast` may have narrowed it.
             else:
                 total[group if axis is Axis.GROUPS else slice(start, end)] = y
         for by_group, y in zip(kept, results[len(totals) :], strict=False):

@@ -18,7 +18,7 @@ class Routing(routing.Routing):
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         if current_target().is_export:
             return super().top_k(scores, k)
-        scores = scores.detach()
+        scores = scores.detach().float()
         if is_recording() or scores.numel() < _FEWEST_FOR_KEYS:
             return scores.sort(descending=True, stable=True).indices[:, :k].int()
         # `topk` breaks ties as it likes, so it gets integers that are in order and never equal.
@@ -45,9 +45,11 @@ class Routing(routing.Routing):
             return x.index_select(0, positions)
         return x.index_select(0, positions.flatten()).reshape(*positions.shape, *x.shape[1:])
 
-    def split(self, x: Tensor, counts: Any) -> Sequence[Tensor]:
+    def pieces(self, x: Tensor, order: Tensor, counts: Any) -> Sequence[Tensor]:
+        if not (x.requires_grad and torch.is_grad_enabled()):  # Each would get a whole gradient.
+            return [x.index_select(0, positions) for positions in order.split(counts)]
         # Copied, since autograd lets no branch change such a piece in place.
-        return [piece.clone() for piece in x.split(counts)]
+        return [piece.clone() for piece in x.index_select(0, order).split(counts)]
 
     def devices_for(self, x: Tensor) -> int:
         if not _is_spread(x):

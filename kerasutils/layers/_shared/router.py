@@ -13,7 +13,7 @@ from kerasutils._trace.losses import can_count_a_loss
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._shared.wrapper import check_single_input
+from kerasutils.layers._shared.wrapper import Wrapper, check_single_input
 from kerasutils.utils import in_train_phase
 
 
@@ -24,7 +24,7 @@ class Choices(NamedTuple):
     counts: Tensor  # (devices, experts): how many of each device's tokens chose each expert.
 
 
-class Routed(keras.Layer):
+class Routed(Wrapper):
     """A layer that picks experts for each token. It holds the weights `router` and `load`."""
 
     def __init__(
@@ -38,7 +38,6 @@ class Routed(keras.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.supports_masking = True
         self.num_experts, self.top_k = count, as_int(top_k, "top_k", minimum=1)
         if self.top_k > count:
             raise ValueError(
@@ -58,8 +57,9 @@ class Routed(keras.Layer):
                 f"known number of features. Received: {summarize(inputs)}."
             )
 
-    def _build_router(self, features: int) -> None:
-        options = {"dtype": "float32", "autocast": False}
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        features, options = input_shape[-1], {"dtype": "float32", "autocast": False}
         self.router = self.add_weight(
             name="router",
             shape=(features, self.num_experts),
