@@ -46,6 +46,8 @@ def _cause_of(error: BaseException) -> BaseException | None:
     first_line = next(iter(_words(inner).splitlines()), "")
     if first_line and first_line[-60:] in plain(str(error)):
         return inner
+    if type(inner) is type(error) and not _words(error):
+        return inner  # Keras has passed the words to a class whose first argument is another thing.
     if _own_frames(error) and not _is_raised_by_a_library(error):
         return None  # The user's own words.
     if error.__cause__ or not inner.__traceback__:

@@ -30,6 +30,8 @@ from kerasutils.export._sizes import tracing_batches
 from kerasutils.export._verify import Verdict, Verifier
 from kerasutils.export.formats import Format
 
+_ROUNDS = 4  # How often one writer may start again.
+
 
 class Draft(NamedTuple):
     """An artifact that has passed the check, and is not yet in its place."""
@@ -78,11 +80,15 @@ class Drafter:
 
     def _attempt(self, writer: Writer, batch: Batch) -> Draft | Setback:
         """Write and check, and start again if that shows more variables to be state."""
-        while True:
+        for _ in range(_ROUNDS):
             known = len(self._live.state)
             result = self._write_and_check(writer, batch)
             if writer.keeps_state or len(self._live.state) == known:
                 return result
+        raise ValueError(
+            "Each call of the model writes to a new variable, such as "
+            f"`{self._live.state[-1].path}`. Make variables and seed generators in `build`."
+        )
 
     def _write_and_check(self, writer: Writer, batch: Batch) -> Draft | Setback:
         self._say(f"converting with {writer.name}")
@@ -135,9 +141,7 @@ class Drafter:
     def _write(
         self, writer: Writer, job: ExportJob, manifest: Manifest
     ) -> Sequence[SizeTest] | None:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(targeting(is_export=True))
-            stack.enter_context(with_real_loops(job.model))
+        with targeting(is_export=True), with_real_loops(job.model):
             tests = writer.write(job)
         self._format.attach(job.path, manifest.to_text())
         return tests

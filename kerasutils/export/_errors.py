@@ -61,7 +61,8 @@ class Setback(NamedTuple):
         reason, origin = str(error), ""
         if not isinstance(error, Mismatch):
             notes = (note for each in chain_of(error) for note in getattr(each, "__notes__", ()))
-            reason = "\n".join([reason_of(error), *map(plain, dict.fromkeys(notes))])
+            said = [*_our_words(error), reason_of(error), *dict.fromkeys(notes)]
+            reason = "\n".join(map(plain, said))
             layer, place = layer_of(error), place_of(error)
             origin = f"\nIn the layer `{layer.name}` ({type(layer).__name__})." if layer else ""
             origin += f"\nAt {place}" if place else ""
@@ -90,3 +91,10 @@ class Setback(NamedTuple):
         advice = [text for sign, text in _ADVICE.items() if re.search(sign, evidence)]
         start = " ".join([f"The model could not be converted to {format!r}.", *advice])
         return ValueError(f"{start} The converter said:\n{self.reason}{self.origin}")
+
+
+def _our_words(error: Exception) -> list[str]:
+    """A writer may say which op and layer a converter's error is about, as it passes that on."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = error.__cause__ is not None and module_of(frame).startswith("kerasutils.")
+    return [str(error)] if is_ours and str(error.__cause__) not in str(error) else []

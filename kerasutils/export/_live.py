@@ -25,8 +25,10 @@ from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import Tensor
 from kerasutils.export._calling import State, StateScope, call_in_inference
 from kerasutils.export._manifest import layout_of
+from kerasutils.export._steps import counting_steps
 
 _RERUNS = 3
+_SPARE_STEPS = 400
 
 
 class Answer(NamedTuple):
@@ -65,20 +67,17 @@ class LiveModel:
     def __init__(self, model: keras.Layer, example: Batch) -> None:
         self.model = model
         # This first call builds the model. A bad example fails here, with the model's own error.
-        with StateScope() as scope, hearing_calls(_Builder(), model, Purpose.CHECK):
+        with (
+            counting_steps() as counter,
+            StateScope() as scope,
+            hearing_calls(_Builder(), model, Purpose.CHECK),
+        ):
             outputs = model(tensors_of(example), training=False)
+        self._most_steps = _SPARE_STEPS + 10 * counter.steps
         self._written = {key: variable for key, (variable, _) in scope.written.items()}
         self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
         self._variables = model.variables
         self._at_new_sizes = backend.export.for_one_call(self._pure_call)
-        if for_many_sizes := getattr(backend.export, "for_many_sizes", None):
-
-            def pure(arguments: tuple, training: bool) -> Any:
-                return self._pure_call(*arguments)
-
-            vars(pure)["variables"] = ()
-            compiled = for_many_sizes(pure)
-            self._at_new_sizes = lambda *arguments: compiled(arguments)
 
     @property
     def state(self) -> list[keras.Variable]:
@@ -120,12 +119,13 @@ class LiveModel:
             return self.try_answer(batch)
 
     def try_made_up(self, batch: Batch) -> Answer | Refusal:
-        """Run on values that may be invalid, and so on the CPU."""
-        if not backend.runtime.is_gpu_available():
-            return self.try_answer(batch)
-        # An index out of range would leave torch's GPU unusable for the rest of the process.
-        with keras.device("cpu:0"):
-            return _or_refusal(lambda: self._answer(batch, {}, _CopiedWeights({}, np.asarray)))
+        """Run on values that may be invalid, and so for a limited number of steps."""
+        with counting_steps(self._most_steps):
+            if not backend.runtime.is_gpu_available():
+                return self.try_answer(batch)
+            # An index out of range would leave torch's GPU unusable for the rest of the process.
+            with keras.device("cpu:0"):
+                return _or_refusal(lambda: self._answer(batch, {}, _CopiedWeights({}, np.asarray)))
 
     def layer_without_room(self, batch: Batch) -> keras.Layer | None:
         """Find a layer whose window is longer than its input.

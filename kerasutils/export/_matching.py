@@ -88,7 +88,7 @@ class Matcher:
             )
 
     def _outputs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        return [np.asarray(y) for y in keras.tree.flatten(self._served(*arrays)) if y is not None]
+        return list(map(np.asarray, self._served.flat_outputs(*arrays)))
 
     def _state_after(self, answer: Answer) -> list[np.ndarray]:
         written = answer.state or {}

@@ -71,15 +71,12 @@ class Prober:
                 self._add({axis: size})
 
     def add_values(self) -> None:
-        for where, batch in self.values.varied(self.example, ALWAYS):
-            if probe := self._made_up(where, batch, self.live.try_made_up(batch)):
-                self.probes.append(probe)
+        varied = list(self.values.varied(self.example, ALWAYS))
         # A small fault changes a route or an `argmax` in only a few rows of very many.
         large = self._sizes.many_rows(sum(math.prod(w.shape) for w in self.live.model.weights))
         draws = _DRAWS if any(map(is_exact, self.probes[0].answer.outputs)) else 1
-        for where, batch in self.values.varied(large, in_many_rows(draws)) if large else ():
-            if probe := self._made_up(where, batch, self.live.try_new_sizes(batch)):
-                self.probes.append(probe)
+        varied += self.values.varied(large, in_many_rows(draws)) if large else ()
+        self.probes += filter(None, itertools.starmap(self._made_up, varied))
 
     def add_sizes_past(self, tests: Iterable[SizeTest], traced: Batch) -> None:
         for test in tests:
@@ -93,7 +90,7 @@ class Prober:
             if probe.resized and set(wanted) - self.branches:
                 probe.answer.branches.update(self.live.answer(probe.batch).branches)
         while not is_covered(wanted, self.branches) and (varied := next(self._for_branches, None)):
-            probe = self._made_up(*varied, self.live.try_made_up(varied[1]))
+            probe = self._made_up(*varied)
             if probe and probe.answer.branches - self.branches:
                 self.probes.append(probe)
 
@@ -140,8 +137,8 @@ class Prober:
         # Sizes that were refused together have been tried again one by one.
         return lines + [refusal_text(x.where, x.refusal) for x in self.refused if not x.resized]
 
-    def _made_up(self, where: str, batch: Batch, answer: Answer | Refusal) -> Probe | None:
-        if isinstance(answer, Answer):
+    def _made_up(self, where: str, batch: Batch) -> Probe | None:
+        if isinstance(answer := self.live.try_made_up(batch), Answer):
             return Probe(where, batch, answer, is_made_up=True)
         self.refused.append(Refused(where, batch, answer))
         return None

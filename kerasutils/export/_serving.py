@@ -82,6 +82,10 @@ class ServedModel:
         self.state = {part.input: part.initial.copy() for part in self._manifest.state}
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        return laid_out(self._manifest.layout, self.flat_outputs(*arrays, **named))
+
+    def flat_outputs(self, /, *arrays: Any, **named: Any) -> list[np.ndarray]:
+        """Make a call, and give the model's own outputs as a list, in the order of the report."""
         manifest = self._manifest
         given = self._by_name(arrays, named)
         inputs = {name: _read(given[name], name, dtype) for name, dtype in manifest.inputs.items()}
@@ -90,7 +94,7 @@ class ServedModel:
         own = len(results) - len(state)
         # Copied, since an output may be the very same array, which its caller may then change.
         self.state = {name: np.array(y) for name, y in zip(state, results[own:], strict=True)}
-        return laid_out(manifest.layout, results[:own])
+        return results[:own]
 
     def _by_name(self, arrays: tuple, named: dict[str, Any]) -> dict[str, Any]:
         if len(arrays) == 1 and isinstance(arrays[0], dict) and set(arrays[0]) <= set(self.inputs):

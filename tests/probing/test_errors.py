@@ -26,6 +26,17 @@ def test_it_sees_through_keras():
     assert layer_of(error) is inner
 
 
+def test_it_finds_the_words_that_keras_lost_in_rewording():
+    class Guarded(RuntimeError):
+        def __init__(self, condition, *words):
+            super().__init__(*words)
+
+    def call(x):
+        raise Guarded("x > 0", "cannot decide")
+
+    assert reason_of(caught(lambda: Fn(call)(randn(2, 3)))) == "Guarded: cannot decide"
+
+
 def test_an_error_that_was_being_handled_is_no_cause():
     def call():
         try:

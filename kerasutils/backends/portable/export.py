@@ -13,8 +13,6 @@ class Export:
     onnx: tuple[Writer, ...] = ()
     torch_program: tuple[Writer, ...] = ()
     litert: tuple[Writer, ...] = ()
-    # Whether a trace made on a GPU would hold cuDNN's recurrent ops, which no CPU can run.
-    keeps_cudnn_ops = True
     # What Keras's recurrent layers give at a masked step: their last "output", or their "state".
     masked_step_repeats = "output"
 
