@@ -145,6 +145,13 @@ def test_litert_names_the_op_that_it_lacks(tf, tmp_path):
         ku.export_model(Fn(tf.math.bessel_i0e), tmp_path / "m.tflite", X, format="litert")
 
 
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("format", ["onnx"])
+def test_an_op_that_fails_after_tracing_is_laid_to_its_layer(tf, export):
+    with pytest.raises(ValueError, match="`BesselI0e` of the layer `odd`"):
+        export(keras.Sequential([L.Dense(2), Fn(tf.math.bessel_i0e, name="odd")]), X)
+
+
 @pytest.mark.backends("jax")
 @pytest.mark.parametrize("format", ["litert"])
 def test_litert_from_jax_keeps_a_branch_and_the_batch_size(export):

@@ -1,0 +1,115 @@
+"""An export leaves nothing behind, sends nothing out, and does not mind other threads."""
+
+import concurrent.futures
+import io
+import os
+import sys
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+
+import kerasutils as ku
+from kerasutils.backends import extras
+from tests.export.runtimes import NATIVE, SUFFIXES, only_onnx, quick_on, skip_without_runtime
+from tests.helpers import ROOT, Fn, assert_close, randn, run_python
+
+SWITCHES = ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT")
+
+
+@pytest.mark.slow_on("jax", "torch")
+def test_the_process_is_as_it_was_after_an_export_and_after_a_failure(tmp_path):
+    skip_without_runtime("onnx")
+    done = run_python(ROOT / "tests/export/process_state.py", tmp_path, "onnx", NATIVE)
+    assert (done.returncode, done.stdout.strip()) == (0, "[]"), done.stderr[-2000:]
+
+
+@pytest.mark.parametrize("chosen", [None, "0"])
+@pytest.mark.parametrize("extra", ["onnx", "openvino"])
+def test_usage_data_is_off_before_an_import_unless_the_user_chose(monkeypatch, extra, chosen):
+    # On copies, and with no real import, so that no runtime ever sees the switches off.
+    monkeypatch.setattr(os, "environ", dict.fromkeys(SWITCHES, chosen) if chosen else {})
+    monkeypatch.setattr(extras.importlib, "import_module", lambda name: dict(os.environ))
+    seen = extras.require("runtime", extra)
+    monkeypatch.undo()
+    assert seen == dict.fromkeys(SWITCHES, chosen or "1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "package"), [("onnx", "onnxruntime"), ("openvino", "openvino")])
+def test_no_runtime_is_imported_before_that(tmp_path, format, package):
+    skip_without_runtime(format)
+    # The process ends as the import begins, so the runtime never starts.
+    code = f"""
+import os, sys
+for switch in {SWITCHES}:
+    os.environ.pop(switch, None)
+def at_import(event, arguments):
+    if event == "import" and arguments[0].partition(".")[0] in ("onnxruntime", "openvino"):
+        print(*map(os.environ.get, {SWITCHES}), flush=True)
+        os._exit(0)
+sys.addaudithook(at_import)
+import keras, numpy as np, kerasutils as ku
+ku.export_model(keras.layers.Dense(1), {str(tmp_path / "m")!r}, np.ones((2, 1)), format={format!r})
+"""
+    assert run_python("-c", code).stdout.strip() == "1 1"
+
+
+@quick_on("tensorflow")
+def test_eight_threads_each_get_their_own_export(tmp_path):
+    skip_without_runtime("onnx")
+
+    def served(number):
+        format = ("onnx", NATIVE)[number % 2]
+        model = Fn(lambda x: ku.smart_cond(ops.sum(x) > 0, lambda: x * number, lambda: x))
+        path, x = tmp_path / f"{number}{SUFFIXES[format]}", np.ones((1, 1), "float32")
+        ku.export_model(model, path, x, format=format, dynamic_axes={0: None})
+        return ku.load_export(path)(x).item()
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(served, range(8))) == list(range(8))
+
+
+@quick_on("tensorflow")
+@only_onnx
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_shows_on_a_terminal_only(export, monkeypatch, is_terminal):
+    screen = io.StringIO()
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+    export(L.Rescaling(2), randn(2, 3))
+    shown = [step in screen.getvalue() for step in ("Exporting: converting", "checking the file")]
+    assert shown == [is_terminal] * 2
+
+
+@quick_on("tensorflow")
+@only_onnx
+def test_external_weights_move_with_their_file_and_go_with_it(export, monkeypatch, tmp_path):
+    import onnx
+
+    from kerasutils.backends import backend
+
+    def write_with_external_data(job, writer=backend.export.onnx[0]):
+        tests = writer.write(job)
+        location = f"{job.path.name}.data"
+        onnx.save(onnx.load(job.path), job.path, save_as_external_data=True, location=location)
+        return tests
+
+    model, x = keras.Sequential([keras.Input((40,)), L.Dense(40)]), randn(2, 40)
+    with monkeypatch.context() as patch:
+        writers = [backend.export.onnx[0]._replace(write=write_with_external_data)]
+        patch.setattr(backend.export, "onnx", writers)
+        for _ in range(2):
+            model.set_weights([weight * 2 for weight in model.get_weights()])
+            assert_close(export(model, x)(x), model(x), 1e-4)
+            assert sorted(os.listdir(tmp_path)) == ["model.onnx", "model.onnx.data"]
+    export(model, x)
+    assert os.listdir(tmp_path) == ["model.onnx"]
+    (tmp_path / "model.onnx.data").write_text("another model's")
+    export(model, x)
+    assert (tmp_path / "model.onnx.data").exists()
