@@ -100,7 +100,7 @@ def test_it_trains_and_saves(trained, tmp_path):
 
 
 @pytest.mark.slow_on("jax", "torch")
-@pytest.mark.parametrize("format", [NATIVE, "onnx"])
+@pytest.mark.parametrize("format", [pytest.param(NATIVE, marks=pytest.mark.slow), "onnx"])
 def test_it_exports(trained, format, tmp_path):
     skip_without_runtime(format)
     model, _, example, x = trained

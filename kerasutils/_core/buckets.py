@@ -9,11 +9,12 @@ from kerasutils._core.arguments import summarize, to_numpy
 from kerasutils.backends import owner_of
 
 _MAX_CUTS = 512  # The search is quadratic in the number of places where a bucket may end.
-_SLACK = 1.02  # One more shape costs a compilation, so it must save more padding than this.
+# One more shape costs a compilation. So it must save this share of an epoch, or this many steps.
+_SHARE, _STEPS = 0.05, 100_000
 
 
-def bucket_ends(longest: np.ndarray, count: int) -> np.ndarray:
-    """Group batches into at most `count` buckets with the least padding, and give where each ends.
+def bucket_ends(longest: np.ndarray, count: int, batch_size: int) -> np.ndarray:
+    """Group batches into at most `count` buckets with little padding, and give where each ends.
 
     `longest` holds the longest length of each batch, in rising order.
     """
@@ -28,8 +29,9 @@ def bucket_ends(longest: np.ndarray, count: int) -> np.ndarray:
         starts.append(totals.argmin(0))
         best.append(totals.min(0))
     padded = np.array([each[-1] for each in best])
+    price = min(_SHARE * padded.min(), _STEPS / batch_size)
     chosen = [len(cuts) - 1]
-    for start in reversed(starts[: np.argmax(padded <= padded.min() * _SLACK)]):
+    for start in reversed(starts[: np.argmin(padded + price * np.arange(len(padded)))]):
         chosen.append(start[chosen[-1]])
     return cuts[chosen[::-1]]
 

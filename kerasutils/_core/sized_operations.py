@@ -33,7 +33,7 @@ class SizedOperation(Operation):
     @classmethod
     def record(cls, **options: Any) -> Any:
         inputs: list[Tensor] = []
-        saved = {
+        saved: dict[str, Any] = {
             key: {_INPUT: position_of(value, inputs)}
             if key in cls.input_options and is_keras_tensor(value)
             else encode(value, inputs)

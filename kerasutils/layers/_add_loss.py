@@ -40,7 +40,7 @@ class AddLoss(keras.Layer):
             raise TypeError(f"`weight` must be a float. Received: {summarize(weight)}.")
         if not math.isfinite(weight):
             raise ValueError(f"`weight` must be finite. Received: {weight}.")
-        self.weight = float(weight)
+        self.weight: float = float(weight)
         self.supports_masking = True
 
     def call(self, x: Any, loss: Tensor) -> Any:

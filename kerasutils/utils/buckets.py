@@ -102,7 +102,7 @@ def _batch_shapes(lengths: np.ndarray, batch_size: int, max_buckets: int) -> lis
     shapes = [(rest, int(lengths[-1]))] * bool(rest)
     if max_buckets == 1 or not len(longest):
         return [(batch_size, int(lengths[-1]))] * len(longest) + shapes
-    ends = bucket_ends(longest, max_buckets - bool(rest))
+    ends = bucket_ends(longest, max_buckets - bool(rest), batch_size)
     widths = np.repeat(longest[ends - 1], np.diff(ends, prepend=0))
     return [(batch_size, int(width)) for width in widths] + shapes
 

@@ -29,7 +29,7 @@ def images(*layers):
 
 
 @every_format
-@pytest.mark.slow_on("torch")
+@pytest.mark.slow_on("jax", "torch")
 def test_shifted_windows_and_a_pattern_on_images(export):
     def patches(x):
         return ku.rearrange(
@@ -104,6 +104,7 @@ def test_a_size_that_does_not_fit_fails_when_served(export):
 
 
 @both_formats
+@pytest.mark.slow_on("jax")
 def test_dim_size_as_a_size(export):
     model = Fn(lambda x: with_dim_size(x)[0] + keras.ops.sum(with_dim_size(x)[1]))
     assert_close(
@@ -112,6 +113,7 @@ def test_dim_size_as_a_size(export):
 
 
 @both_formats
+@pytest.mark.slow_on("torch")
 def test_a_mask_is_padded_and_split(export):
     def windows(x):
         return ku.merge_dims(ku.split_dim(ku.pad_to_multiple(x, 1, 4), 1, (-1, 4)), 1, 2)

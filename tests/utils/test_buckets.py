@@ -45,7 +45,7 @@ def test_each_example_comes_once_an_epoch_in_few_shapes(lengths, batch_size, buc
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=9).map(sorted), st.integers(1, 4))
-def test_the_buckets_pad_little_more_than_the_best_ones(longest, count):
+def test_large_batches_get_the_best_buckets_and_small_ones_fewer(longest, count):
     def padded(ends):
         return sum(
             (end - start) * longest[end - 1] for start, end in itertools.pairwise([0, *ends])
@@ -53,10 +53,11 @@ def test_the_buckets_pad_little_more_than_the_best_ones(longest, count):
 
     inner = (itertools.combinations(range(1, len(longest)), n) for n in range(count))
     best = min(padded([*cuts, len(longest)]) for cuts in itertools.chain(*inner))
-    ends = bucket_ends(np.array(longest), count)
-    assert len(ends) <= count
-    assert ends[-1] == len(longest)
-    assert padded(ends) <= 1.02 * best
+    ends, fewer = (bucket_ends(np.array(longest), count, size) for size in (10**6, 1))
+    assert len(fewer) <= len(ends) <= count
+    assert fewer[-1] == ends[-1] == len(longest)
+    assert padded(ends) == best
+    assert padded(fewer) <= best * (1 + 0.05 * (len(ends) - len(fewer)))
 
 
 def test_a_seed_repeats_the_shuffling_and_each_epoch_has_its_own():
