@@ -1,11 +1,13 @@
 """Naming the layer of an op that a converter fails on, once the layer's code has long returned."""
 
+import inspect
 import re
 import traceback
 from typing import Any
 
 import keras
 
+from kerasutils.backends.frames import is_library
 from kerasutils.backends.keras_internals import flatten_layers
 
 
@@ -19,18 +21,23 @@ def unconverted(converter: str, op: str, scope: str, model: keras.Layer) -> Valu
     else:
         names = list(parts)
     layer = next((layers[name] for name in names if name in layers), model)
+    function = inspect.unwrap(layer.function if type(layer) is keras.layers.Lambda else layer.call)
+    place = ""
+    if hasattr(function, "__code__") and not is_library(function.__module__):
+        place = f", {function.__code__.co_filename}:{function.__code__.co_firstlineno}"
     return ValueError(
         f"{converter} cannot convert the op `{op}` of the layer `{layer.name}` "
-        f"({type(layer).__name__}). Write it with other ops, or export to another format or from "
-        "another backend."
+        f"({type(layer).__name__}{place}). Write it with other ops, or export to another format "
+        "or from another backend."
     )
 
 
-def last_in_hand(error: BaseException, kind: type) -> Any:
-    """Find the last `kind` of node that a function was working on when `error` arose, or None."""
-    found, cause = None, error
+def in_hand(error: BaseException, kind: type) -> list[Any]:
+    """Find the nodes of a `kind` that were being converted at `error`, outermost first."""
+    found: list[Any] = []
+    cause: BaseException | None = error
     while cause is not None:
         for frame, _ in traceback.walk_tb(cause.__traceback__):
-            found = next((x for x in frame.f_locals.values() if isinstance(x, kind)), found)
-        cause = cause.__cause__  # type: ignore[assignment]
+            found += [x for x in frame.f_locals.values() if isinstance(x, kind)][:1]
+        cause = cause.__cause__
     return found

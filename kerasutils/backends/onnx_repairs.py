@@ -1,6 +1,6 @@
 """Mending faults that more than one converter's files have.
 
-Each has a strict xfail on the bare converter in tests/export/test_converter_faults.py.
+Each fault has a strict xfail on the bare converter in tests/export/test_converter_faults.py.
 """
 
 from typing import Any
@@ -67,7 +67,7 @@ def _source(graph: Any, position: int, sources: dict[str, str]) -> str:
 
 
 def _give_outputs_their_own_nodes(graph: Any) -> None:
-    """tf2onnx has a branch or a body return a name twice, or one from outside. ONNX bars that."""
+    """A body may now return a name twice, or one from outside, and ONNX allows neither."""
     make_node = require("onnx", "onnx").helper.make_node
     unclaimed = {name for node in graph.node for name in node.output}
     unclaimed |= {port.name for port in graph.input}

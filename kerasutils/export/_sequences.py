@@ -77,7 +77,9 @@ def _recur(
         mask = ops.cast(mask, "bool")
         mask = mask if len(mask.shape) == 2 else ops.any(mask, tuple(range(2, len(mask.shape))))
         masked = "zeros" if layer.zero_output_for_mask else backend.export.masked_step_repeats
-    run = _as_operator if _operator_options(layer.cell) and onnx_ops.can_record() else _as_loop
+    # OpenVINO's kernels ignore the length of each row, and so give the wrong last state.
+    has_operator = onnx_ops.can_record() and (mask is None or current_target().has_run_time_sizes)
+    run = _as_operator if has_operator and _operator_options(layer.cell) else _as_loop
     return run(layer, sequences, states, mask, masked)
 
 

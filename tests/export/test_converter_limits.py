@@ -1,76 +1,91 @@
-"""Each row of "What the converters cannot do" in docs/exporting.md. A pass means that it can go."""
+"""Each row of the table in docs/export-limits.md. A pass means that the row can go."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 import keras
 import pytest
 from keras import layers as L
 from keras import ops
 
-from tests.export.runtimes import NATIVE
-from tests.helpers import BACKEND, Fn, assert_close, randn
+from tests.export.converting import convert
+from tests.helpers import BACKEND, Fn, assert_close, randn, to_numpy, to_tensors
 
 
-def sequences(*layers, length=None):
-    return keras.Sequential([keras.Input((length, 3)), *layers])
+class Limit(NamedTuple):
+    backends: set[str]
+    function: Callable
+    way_around: Callable | None
 
 
-def loudest(x):
-    return ops.argmax(x[0, :, 0])
+EDGES = [-1.0, 0.0, 1.0]
+
+
+def gram(x):
+    return ops.eye(3) + ops.einsum("bti,btj->bij", x, x)
 
 
 LIMITS = {
-    "slice": (
-        lambda: sequences(Fn(lambda x: ops.slice(x, (0, loudest(x), 0), (ops.shape(x)[0], 1, 3)))),
-        {("torch", "torch"), ("torch", "onnx")},
+    "rfft": Limit(
+        {"tensorflow"},
+        lambda x: ops.rfft(x)[0],
+        lambda x: ops.matmul(x, ops.array([[1, 1], [1, -0.5], [1, -0.5]], "float32")),
     ),
-    "masked RNN": (lambda: sequences(L.Masking(), L.GRU(2), length=4), {("torch", "torch")}),
-    "RNN length": (lambda: sequences(L.GRU(2)), {("torch", "torch"), ("torch", "onnx")}),
-    "MaxPooling1D": (lambda: sequences(L.MaxPooling1D()), {("torch", "torch")}),
-    "remainder": (lambda: sequences(Fn(lambda x: x % 3)), {("jax", "onnx")}),
-    "guarded maximum": (
-        lambda: sequences(L.Conv1D(3, 3), L.GlobalMaxPooling1D()),
-        {("jax", "tf_saved_model"), ("jax", "onnx")},
+    "searchsorted": Limit(
+        {"tensorflow", "torch"},
+        lambda x: ops.searchsorted(ops.array(EDGES), x),
+        lambda x: ops.sum(ops.cast(x[..., None] > ops.array(EDGES), "int32"), -1),
     ),
+    "inv": Limit({"tensorflow", "jax", "torch"}, lambda x: ops.inv(gram(x)), None),
+    "erfinv": Limit({"tensorflow", "torch"}, lambda x: ops.erfinv(ops.tanh(x) / 2), None),
 }
+NAMES = [name for name, limit in LIMITS.items() if BACKEND in limit.backends]
+
+
+def assert_converts(function, name, folder):
+    model, x = keras.Sequential([L.Identity(), Fn(function, name="culprit")]), randn(3, 5, 3)
+    expected = to_numpy(LIMITS[name].function(to_tensors(x)))
+    assert_close(convert(model, randn(2, 4, 3), folder)(x), expected, 1e-4)
+
+
+@pytest.mark.xfail(raises=ValueError, reason="listed in docs/export-limits.md")
+@pytest.mark.parametrize("name", NAMES)
+def test_a_converter_has_overcome_its_limit(name, tmp_path):
+    try:
+        assert_converts(LIMITS[name].function, name, tmp_path)
+    except ValueError as error:
+        text = str(error)
+        assert re.search(r"of the layer `culprit` \(Fn, .*helpers.py:\d+\)", text)
+        raise
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
-@pytest.mark.xfail(raises=ValueError, reason="listed in docs/exporting.md")
+@pytest.mark.parametrize("name", [name for name in NAMES if LIMITS[name].way_around])
+def test_the_way_around_a_limit_works(name, tmp_path):
+    assert_converts(LIMITS[name].way_around, name, tmp_path)
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.xfail(reason="ONNX's checker refuses what jax2onnx writes")
+def test_jax2onnx_takes_the_real_part_of_a_fourier_transform(tmp_path):
+    assert_converts(LIMITS["rfft"].function, "rfft", tmp_path)
+
+
+def maximum_after_a_convolution():
+    return keras.Sequential([keras.Input((None, 3)), L.Conv1D(3, 3), L.GlobalMaxPooling1D()])
+
+
+@pytest.mark.slow
+@pytest.mark.backends("jax")
 @pytest.mark.parametrize(
-    ("name", "format"),
+    "sizes",
     [
-        (name, format)
-        for name, (_, pairs) in LIMITS.items()
-        for format in (NATIVE, "onnx")
-        if (BACKEND, format) in pairs
+        pytest.param(None, marks=pytest.mark.xfail(raises=ValueError, reason="it may be empty")),
+        {"length": range(3, 99)},
     ],
 )
-def test_a_converter_has_overcome_its_limit(export, name):
-    model = LIMITS[name][0]()
-    assert_close(export(model, randn(2, 4, 3))(randn(3, 4, 3)), model(randn(3, 4, 3)), 1e-4)
-
-
-REMEDIES = {
-    ("torch", "onnx", "slice"): (lambda: sequences(Fn(lambda x: ops.take(x, loudest(x), 1))), {}),
-    ("torch", "onnx", "masked RNN"): (LIMITS["masked RNN"][0], {}),
-    ("torch", "onnx", "MaxPooling1D"): (LIMITS["MaxPooling1D"][0], {}),
-    ("jax", "onnx", "RNN length"): (LIMITS["RNN length"][0], {}),
-    ("tensorflow", "onnx", "RNN length"): (LIMITS["RNN length"][0], {}),
-    ("jax", "onnx", "remainder"): (lambda: sequences(Fn(lambda x: x - ops.floor(x / 3) * 3)), {}),
-    **{
-        ("jax", format, "guarded maximum"): (
-            LIMITS["guarded maximum"][0],
-            {"dynamic_axes": {1: "length"}, "sizes": {"length": range(3, 99)}},
-        )
-        for format in ("tf_saved_model", "onnx")
-    },
-}
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
-@pytest.mark.parametrize(("format", "name"), [key[1:] for key in REMEDIES if key[0] == BACKEND])
-def test_the_way_around_a_limit_works(export, format, name):
-    build, options = REMEDIES[BACKEND, format, name]
-    model, x = build(), randn(3, 4, 3)
-    assert_close(export(model, randn(2, 4, 3), **options)(x), model(x), 1e-4)
+def test_a_maximum_over_a_length_needs_the_shortest_declared(export, sizes):
+    model, x = maximum_after_a_convolution(), randn(3, 9, 3)
+    serve = export(model, randn(2, 4, 3), dynamic_axes={1: "length"}, sizes=sizes)
+    assert_close(serve(x), model(x), 1e-4)

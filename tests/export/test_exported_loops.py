@@ -51,14 +51,11 @@ def test_a_scan_serves_other_lengths(export, reverse):
 
 
 @pytest.mark.slow
-def test_a_scan_may_have_no_step_to_take(export, format, request):
+def test_a_scan_may_have_no_step_to_take(export):
     def call(x):
         last, sums = ku.smart_scan(lambda h, x: (h + x,) * 2, x[:, 0], x[:, 1:], axis=1)
         return ops.concatenate([last[:, None], sums], 1)
 
-    if (keras.backend.backend(), format) == ("jax", "onnx"):
-        reason = "the file cannot stack no outputs, and the export warns of that"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=UserWarning, strict=True))
     serve = export(sequences(Fn(call)), randn(2, 4, 3), dynamic_axes={0: "batch", 1: "length"})
     for x in (randn(1, 1, 3), randn(3, 2, 3), randn(2, 7, 3)):
         assert_close(serve(x), np.concatenate([x.sum(1, keepdims=True), x.cumsum(1)[:, 1:]], 1))

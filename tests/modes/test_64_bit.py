@@ -151,10 +151,7 @@ class Doubles(keras.Layer):
 @pytest.mark.parametrize(
     "format", [pytest.param("onnx", marks=pytest.mark.slow_on("torch")), NATIVE]
 )
-def test_an_export_serves_large_ids(keras_x64, x64, format, tmp_path, request):
-    if (BACKEND, x64) == ("jax", "explicit_x64"):
-        reason = "the converters narrow the ids in this mode, so the export is refused"
-        request.applymarker(pytest.mark.xfail(raises=ValueError, reason=reason))
+def test_an_export_serves_large_ids(keras_x64, x64, format, tmp_path):
     skip_without_runtime(format)
     inputs = keras.Input((3,), dtype="int64")
     model = keras.Model(inputs, Doubles()(inputs))

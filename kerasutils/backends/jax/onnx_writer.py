@@ -3,20 +3,20 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from kerasutils.backends import onnx_files, onnx_ops
+from kerasutils.backends import backend, onnx_files, onnx_ops
 from kerasutils.backends.extras import require
 from kerasutils.backends.jax import onnx_internals
-from kerasutils.backends.jax.export_shapes import constraints, live_dtype, shape_text
+from kerasutils.backends.jax.export_shapes import constraints, live_dtype, offset_of, shape_text
 from kerasutils.backends.jax.onnx_rewrites import has_float64, rewritten
 from kerasutils.backends.jax.onnx_spellings import respell
-from kerasutils.backends.onnx_failures import last_in_hand, unconverted
+from kerasutils.backends.onnx_failures import in_hand, unconverted
 from kerasutils.backends.onnx_weights import Conversion
 from kerasutils.backends.quiet import ignoring_warnings
 from kerasutils.backends.target import targeting
@@ -45,13 +45,19 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
     trace = functools.cache(lambda: jax.make_jaxpr(conversion.run)(*avals))
 
     def function(*tensors: Tensor) -> list[Tensor]:
+        _show_symbols(job, tensors, scope)
         # It is rewritten while jax2onnx traces, so that the new parts use the stand-ins too.
-        return jaxpr_as_fun(rewritten(trace()))(*map(_widened, tensors, avals))
+        outputs = jaxpr_as_fun(rewritten(trace()))(*map(_widened, tensors, avals))
+        failures = list(_unequal_axes(job, tensors))
+        if failures:
+            failed = functools.reduce(jax.lax.bitwise_or, failures)
+            outputs = [backend.checks.spoil(y, failed) for y in outputs]
+        return outputs
 
     with (
         targeting(is_onnx=True, has_assertions=False, has_control_flow=control_flow),
         onnx_ops.recorded_by(onnx_internals.record),
-        _leaving_no_trace(),
+        leaving_no_trace(),
         onnx_internals.converting_our_operators(),
     ):
         # jax2onnx traces in a mode of its own, and has either float32 or float64 throughout.
@@ -62,6 +68,31 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
     respell(model)
     _declare(model.graph, avals, trace().out_avals)
     onnx_files.save(model, conversion)
+
+
+def _show_symbols(job: ExportJob, tensors: Sequence[Tensor], scope: _SharedScope) -> None:
+    """jax2onnx finds `n` only as the size of some tensor, and not inside a declared `3 * n + 1`."""
+    for x, tensor in zip(job.inputs, tensors, strict=False):
+        for axis, bounds in x.bounds.items():
+            result = jax.export.symbolic_shape(x.symbols[axis], scope=scope), "float32"
+            options = {"axis": axis, "step": bounds.step, "offset": offset_of(bounds)}
+            onnx_ops.record("OnePerStep", [tensor], [result], **options)
+
+
+def _unequal_axes(job: ExportJob, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Check that axes of one name have one size. JAX assumes so, and jax2onnx never looks."""
+    firsts: dict[str, tuple[int, int]] = {}
+    for number, x in enumerate(job.inputs):
+        for axis, symbol in x.symbols.items():
+            first, first_axis = firsts.setdefault(symbol, (number, axis))
+            if (first, first_axis) != (number, axis):
+                pair, axes = [tensors[first], tensors[number]], {"axis": first_axis, "other": axis}
+                (differ,) = onnx_ops.record("SizesDiffer", pair, [((), "bool")], **axes)
+                message = (
+                    f"Axis {axis} of `{x.name}` must have the size of axis {first_axis} of "
+                    f"`{job.inputs[first].name}`."
+                )
+                yield onnx_ops.record_like("Check", differ, message=message)
 
 
 def _widened(x: Tensor, aval: ShapedArray) -> Tensor:
@@ -92,14 +123,15 @@ def _converted(function: Any, avals: list[ShapedArray], is_double: bool, job: Ex
             function, avals, input_names=names, enable_double_precision=is_double
         )
     except Exception as error:  # It has no class of its own.
-        if (equation := last_in_hand(error, JaxprEqn)) is None:
+        if not (equations := in_hand(error, JaxprEqn)):
             raise
-        op, scope = equation.primitive.name, str(equation.source_info.name_stack)
+        op = equations[-1].primitive.name
+        scope = "/".join(str(equation.source_info.name_stack) for equation in equations)
         raise unconverted("jax2onnx", op, scope, job.model) from error
 
 
 @contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
+def leaving_no_trace() -> Iterator[None]:
     """Undo what jax2onnx does to the whole process."""
     # Its plugins replace `jnp.cumsum` for good as they are imported, and add names of their own.
     saved = {module: dict(vars(module)) for module in (jax.numpy, jax.lax)}

@@ -13,6 +13,15 @@ def reshape(op: Steps, x: str, *sizes: str) -> str:
     return op.Reshape(x, op.vector(sizes), allowzero=1)
 
 
+def one_per_step(op: Steps, x: str, axis: int, step: int, offset: int) -> str:
+    """Give `n` zeros, for an axis of the size `step * n + offset`."""
+    return op.ConstantOfShape(op.Div(op.Sub(op.Shape(x, start=axis, end=axis + 1), offset), step))
+
+
+def sizes_differ(op: Steps, x: str, y: str, axis: int, other: int) -> str:
+    return op.Not(op.Equal(op.size(x, axis), op.size(y, other)))
+
+
 def _fitted(op: Steps, x: str, start: str, sizes: str) -> tuple[str, str]:
     """Move a window's start until it lies inside `x`, as XLA does. Also give the room it has."""
     room = op.Sub(op.Shape(x), sizes)

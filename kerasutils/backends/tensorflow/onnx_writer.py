@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from kerasutils.backends import onnx_files, onnx_graphs, onnx_ops, saved_model
 from kerasutils.backends.extras import require
-from kerasutils.backends.onnx_failures import last_in_hand, unconverted
+from kerasutils.backends.onnx_failures import in_hand, unconverted
 from kerasutils.backends.onnx_weights import Conversion
 from kerasutils.backends.target import targeting
 from kerasutils.backends.tensorflow import onnx_internals, onnx_spellings
@@ -49,9 +49,9 @@ def _converted(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJo
                 output_names=outputs,
             )
         except Exception as error:  # It has no class of its own.
-            if (node := last_in_hand(error, onnx_internals.node_class())) is None:
+            if not (nodes := in_hand(error, onnx_internals.node_class())):
                 raise
-            raise unconverted("tf2onnx", node.type, node.name, job.model) from error
+            raise unconverted("tf2onnx", nodes[-1].type, nodes[-1].name, job.model) from error
     model = onnx_internals.optimized(converted).make_model(job.model.name)
     for node in onnx_graphs.nodes_in(model.graph):
         onnx_spellings.restore_domain(node)

@@ -29,9 +29,11 @@ def write_program_with_fewer_guards(job: ExportJob) -> list[SizeTest]:
     program, tests = _trace(job)
     # Some ops rule out a size of 1 only to choose their strides.
     export_internals.drop_guards(program, r" (!= [12]|> 1)$")
-    export_internals.drop_guards(program, r"^\((\d+)\*max\(1, .* != \1$")
+    export_internals.drop_guards(program, r"^\((\d+)\*(torch\.sym_)?max\(1, .* != \1$")
     # Keras's "same" padding tests for a shortcut. The general way is right at every size.
-    export_internals.drop_guards(program, r"^\(max\(0, .* != ")
+    export_internals.drop_guards(program, r"^\((torch\.sym_)?max\(0, .* != ")
+    # So does `pad`, for widths of zero.
+    export_internals.drop_guards(program, r"% \d+\)? != 0$")
     if any(node.target is torch.ops.higher_order.cond for node in program.graph.nodes):
         # What a branch needs, such as a length that fits its kernel, is no limit on the other.
         export_internals.drop_guards(program, r" >=? \d+$")

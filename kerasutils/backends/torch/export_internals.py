@@ -11,7 +11,7 @@ from kerasutils.backends.upstream import private_names_of
 
 
 def _private() -> contextlib.AbstractContextManager:
-    return private_names_of("torch", ">=2.13,<2.14")
+    return private_names_of("torch", ">=2.13,<2.17")
 
 
 def assume(fact: Any) -> None:

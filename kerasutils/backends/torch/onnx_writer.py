@@ -9,7 +9,7 @@ import torch
 
 from kerasutils.backends import onnx_files, onnx_ops
 from kerasutils.backends.extras import require
-from kerasutils.backends.onnx_failures import last_in_hand, unconverted
+from kerasutils.backends.onnx_failures import in_hand, unconverted
 from kerasutils.backends.onnx_weights import Conversion
 from kerasutils.backends.quiet import ignoring_warnings
 from kerasutils.backends.target import targeting
@@ -59,10 +59,10 @@ def _converted(program: torch.export.ExportedProgram, job: ExportJob) -> Any:
                 program, verbose=False, custom_translation_table=translations
             )
         except torch.onnx.OnnxExporterError as error:
-            if (node := last_in_hand(error, torch.fx.Node)) is None:
+            if not (nodes := in_hand(error, torch.fx.Node)):
                 raise
-            layer = node.meta.get("custom", {}).get(LAYER_KEY, "")
-            raise unconverted("torch.onnx", str(node.target), layer, job.model) from error
+            layer = nodes[-1].meta.get("custom", {}).get(LAYER_KEY, "")
+            raise unconverted("torch.onnx", str(nodes[-1].target), layer, job.model) from error
     return converted.model_proto
 
 

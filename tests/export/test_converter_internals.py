@@ -1,0 +1,80 @@
+"""Each private name that the export writers lean on still means what we take it to mean."""
+
+import numpy as np
+import pytest
+
+
+def export_with_torch(function, size=2):
+    import torch
+
+    from kerasutils.backends.torch.programs import Module
+
+    dynamic = ({0: torch.export.Dim.DYNAMIC},)
+    return torch.export.export(Module(function), (torch.ones(size, 3),), dynamic_shapes=dynamic)
+
+
+@pytest.mark.backends("torch")
+def test_a_size_can_be_retyped_and_knows_its_symbol_and_guards():
+    import torch
+
+    from kerasutils.backends.torch import export_internals
+
+    class Marked(torch.SymInt):
+        pass
+
+    def call(x):
+        size = export_internals.retyped(x.shape[0], Marked)
+        export_internals.assume(size != 5)
+        seen.extend([type(size), export_internals.symbol_of(size)])
+        seen.extend(export_internals.guards_of(size))
+        return x + 1
+
+    seen = []
+    with export_internals.sizes_may_be_1():
+        export_with_torch(call, size=1)
+    kind, symbol, guard = seen
+    assert (kind, str(guard.fact)) == (Marked, f"Ne({symbol}, 5)")
+    assert isinstance(guard, export_internals.Guard)
+    assert guard.file == export_internals.__file__
+
+
+@pytest.mark.backends("tensorflow")
+def test_tf2onnx_freezes_inlines_and_optimizes_in_steps():
+    import tensorflow as tf
+
+    from kerasutils.backends.tensorflow import onnx_internals
+
+    tf2onnx, weight = pytest.importorskip("tf2onnx"), tf.Variable(2.0)
+    function = tf.function(lambda x: tf.identity(x * (weight + 1)), autograph=False)
+    concrete = function.get_concrete_function(tf.TensorSpec([]))
+    ends = [concrete.inputs[0].name], [concrete.outputs[0].name]
+    frozen = onnx_internals.with_constant_variables(concrete, *ends)
+    with tf.Graph().as_default():
+        frozen = onnx_internals.inlined(frozen, *ends)
+    assert {node.op for node in frozen.node} == {"Placeholder", "Const", "Mul", "Identity"}
+    assert len(onnx_internals.graph_of_function(concrete.function_def).outputs) == 1
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(frozen, name="")
+        converted = tf2onnx.tfonnx.process_tf_graph(
+            graph, input_names=ends[0], output_names=ends[1]
+        )
+    nodes = onnx_internals.optimized(converted).get_nodes()
+    assert all(isinstance(node, onnx_internals.node_class()) for node in nodes)
+    assert [node.type for node in nodes].count("Mul") == 1
+
+
+@pytest.mark.backends("jax")
+def test_jax2onnx_passes_our_operator_on_only_while_asked_to():
+    from kerasutils.backends.jax import onnx_internals
+    from kerasutils.backends.jax.onnx_writer import leaving_no_trace
+
+    def call(x):
+        return onnx_internals.record("Ours", [x], [((2,), np.int32)], {"option": 3})
+
+    jax2onnx = pytest.importorskip("jax2onnx")
+    with leaving_no_trace():
+        with onnx_internals.converting_our_operators():
+            (node,) = jax2onnx.to_onnx(call, [(1,)]).graph.node
+        with pytest.raises(NotImplementedError):
+            jax2onnx.to_onnx(call, [(1,)])
+    assert (node.domain, node.op_type, node.attribute[0].i) == ("kerasutils", "Ours", 3)
