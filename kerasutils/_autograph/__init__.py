@@ -1,5 +1,7 @@
-"""Internal: Python's own `if`, `while` and `for`, run as our conditionals and loops.
+"""Internal: Python's own statements, run as our conditionals, loops and checks.
 
-`converting` has diastatic-malt turn each such statement into functions, and a call of one of the
-`operators`. Those run it as plain Python, unless its condition is known only at run time.
+`syntax/` rewrites a function. Each branch and loop body becomes a function of its own, a "block",
+and each statement or operator that may meet a traced value becomes a call of one of `operators`.
+Those do what Python would, unless they do meet one. Then `blocks` traces the blocks, and `values`
+works out what the names hold once the paths have met again.
 """

@@ -1,50 +1,33 @@
-"""Running blocks of Python that bind names as a run-time conditional or loop.
+"""Tracing blocks as a run-time conditional or loop.
 
-Which names change, and to what, is known only once a block has run. So it is first sketched, and
-then traced as a function of flat tensors.
+What a block changes, and to what, is known only once it has run. So it is first sketched, and then
+traced as a function of flat tensors.
 """
 
+import dataclasses
 import functools
+import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras import ops
 
-from kerasutils._autograph.side_effects import under_condition
-from kerasutils._autograph.values import Merged, Undefined, leaves_of, merge, outlined, read
+from kerasutils._autograph.numbers import is_size
+from kerasutils._autograph.places import Name
+from kerasutils._autograph.running import current
+from kerasutils._autograph.scope import Scope, Values
+from kerasutils._autograph.syntax.sites import Site
+from kerasutils._autograph.values import UNUSED, Slot, filled, form_of, read, slot_for, slots_of
 from kerasutils._control.cond import Branch, run_time_cond
-from kerasutils._control.state import read_tensor
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import recording
 from kerasutils._trace.effect import only_shapes_matter, sketching
-from kerasutils._trace.listening import UNHEARD, visit
+from kerasutils._trace.listening import UNHEARD, Visit
 from kerasutils.backends import backend
-from kerasutils.backends.frames import caller_place
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Tensor
 
-Values = Sequence[Any]  # One for each name.
-Blanks = list[dict[tuple, Tensor]]  # For each name, zeros by their path.
-
-
-class Names(NamedTuple):
-    """The names that a statement may bind, and the user's functions that its blocks became."""
-
-    names: Sequence[str]
-    get: Callable[[], Values]
-    set: Callable[[Values], None]
-    functions: list[Callable]
-
-    def run(self, block: Callable[[], Any], values: Values, place: str) -> Values:
-        """Run `block` from `values`, and give what it leaves. The names keep what they had."""
-        before = self.get()
-        self.set(values)
-        try:
-            with under_condition(place, self.functions, self.names):
-                block()
-            return self.get()
-        finally:
-            self.set(before)
+Blanks = dict[int, Tensor]  # Zeros, by the position of their slot.
 
 
 def _held_back(function: Callable[[], Values], keeps_effects: bool = False) -> Values:
@@ -55,14 +38,13 @@ def _held_back(function: Callable[[], Values], keeps_effects: bool = False) -> V
     return found[0]
 
 
-def _sketch(function: Callable[[Flat], tuple[Values, Values]], examples: Flat) -> list[Any]:
-    """`function` gives the values before and after a block. Give the outlines of the latter."""
-    found: list[Any] = []
+def _sketch(scope: Scope, run: Callable[[Flat], Values], examples: Flat) -> Values:
+    """Give the outlines of what `run` leaves."""
+    found: Values = []
 
     def look(tensors: Flat) -> None:
         tensors = list(map(keep_mask, tensors, examples))
-        before, after = _held_back(lambda: function(tensors))
-        found.extend(map(outlined, after, before))
+        found.extend(scope.outlined(_held_back(lambda: run(tensors))))
 
     with sketching():
         backend.loops.sketch(look, examples)
@@ -70,114 +52,134 @@ def _sketch(function: Callable[[Flat], tuple[Values, Values]], examples: Flat) -
     return found
 
 
-def _blanks(
-    merged: list[Merged], lacking: Values, donor: Callable[[Flat], Values], examples: Flat
-) -> Blanks:
-    """Make zeros for what `lacking` has no tensor for, like those that `donor` gives."""
-    paths = [each.lacks(value) for each, value in zip(merged, lacking, strict=False)]
-    if not any(paths):
-        return [{} for _ in paths]
+def _paired(outlines: Values, found: Values) -> list[tuple[Slot, Any]]:
+    return [pair for each in zip(outlines, found, strict=True) for pair in slots_of(*each)]
+
+
+def _blanks(outlines: Values, lacking: Values, donor: Callable[[Flat], Values], xs: Flat) -> Blanks:
+    """Make zeros for what `lacking` has no tensor for. `donor(xs)` shows any unknown sizes."""
+    pairs = enumerate(_paired(outlines, lacking))
+    slots = {position: slot for position, (slot, x) in pairs if slot.lacks(x)}
+    unknown = [p for p, slot in slots.items() if not all(type(n) is int for n in slot.shape)]
+    blanks = {p: ops.zeros(tuple(s.shape), s.dtype) for p, s in slots.items() if p not in unknown}
 
     def wanted(tensors: Flat) -> Flat:
-        pairs = zip(_held_back(lambda: donor(tensors)), paths, strict=False)
-        return [read_tensor(leaves_of(value)[p], "a value") for value, own in pairs for p in own]
+        given = _paired(outlines, _held_back(lambda: donor(tensors)))
+        return [slots[position].tensor(given[position][1]) for position in unknown]
 
-    with sketching():
-        zeros = iter(backend.loops.blanks(wanted, examples))
-    return [{path: next(zeros) for path in own} for own in paths]
-
-
-def _flat(merged: list[Merged], values: Values, blanks: Blanks | None = None) -> Flat:
-    triples = zip(merged, values, blanks or [{}] * len(merged), strict=False)
-    return [x for each, value, zeros in triples for x in each.tensors(value, zeros)]
+    if unknown:
+        with sketching():
+            blanks |= zip(unknown, backend.loops.blanks(wanted, xs), strict=True)
+    return blanks
 
 
-def _filled(merged: list[Merged], tensors: Flat) -> list[Any]:
+def _flat(outlines: Values, found: Values, blanks: Blanks) -> Flat:
+    pairs = enumerate(_paired(outlines, found))
+    return [blanks[p] if p in blanks else slot.tensor(x) for p, (slot, x) in pairs]
+
+
+def _filled(outlines: Values, tensors: Flat) -> Values:
     remaining = iter(tensors)
-    return [each.filled(remaining) for each in merged]
+    return [filled(outline, remaining) for outline in outlines]
 
 
 def run_if(
     pred: Tensor,
     blocks: Sequence[Callable[[], Any]],
-    labels: Sequence[str],
-    scope: Names,
-    kept: int,
+    scope: Scope,
+    labels: Sequence[str] = ("", ""),
+    heard: Visit = UNHEARD,
 ) -> None:
-    """Run one of two blocks. Later code reads only the first `kept` names. "" labels no branch."""
-    place, before = caller_place(), scope.get()
-    runs: list[Callable[[], Values]] = [
-        functools.partial(scope.run, b, before, place) for b in blocks
-    ]
-    if only_shapes_matter():  # Once is enough, or the time would double at each level of nesting.
-        seen = [_held_back(run, keeps_effects=True) for run in runs]
-        runs = [functools.partial(list, values) for values in seen]
-    else:
-        seen = [_sketch(lambda _, run=run: (before, run()), []) for run in runs]  # type: ignore[misc]
-    where = f"the condition at {place}"
-    by_name = zip(scope.names[:kept], *seen, strict=False)
-    merged = [merge(name, a, b, where) for name, a, b in by_name]
-
-    seen_by = visit("cond") if any(labels) else UNHEARD
+    """Run the first block or the second, and leave the places of `scope` with what it gives."""
+    runs: list[Callable[[], Values]] = [functools.partial(Scope.run, scope, b) for b in blocks]
+    is_once = only_shapes_matter()  # Or the time would double at each level of nesting.
+    scope.is_settled = False
+    while not scope.is_settled:
+        scope.is_settled, results, outlines, errors = True, [], [], []
+        for run in runs:
+            if is_once:
+                results.append(_held_back(run, keeps_effects=True))
+                outlines.append(scope.outlined(results[-1]))
+            else:
+                outlines.append(_sketch(scope, lambda _, run=run: run(), []))  # type: ignore[misc]
+            errors.append(scope.raised)
+    if is_once:
+        runs = [functools.partial(list, found) for found in results]
+    merged = scope.merged(outlines[0], outlines[1], "condition")
 
     def branch(own: int) -> Branch:
-        blanks = _blanks(merged, seen[own], lambda _: runs[1 - own](), [])
-        return Branch(labels[own], lambda: _flat(merged, runs[own](), blanks), seen_by, not own)
+        blanks = _blanks(merged, outlines[own], lambda _: runs[1 - own](), [])
+        return Branch(labels[own], lambda: _flat(merged, runs[own](), blanks), heard, not own)
 
-    scope.set([*_filled(merged, run_time_cond(pred, branch(0), branch(1), None)), *before[kept:]])
+    tensors = run_time_cond(pred, branch(0), branch(1), None)
+    if all(errors):  # No path goes on.
+        current().raised = errors[0]
+        raise errors[0]  # type: ignore[misc]
+    scope.set(_filled(merged, tensors))
 
 
+def either(
+    pred: Tensor,
+    true_fn: Callable[[], Any],
+    false_fn: Callable[[], Any],
+    labels: Sequence[str] = ("", ""),
+    heard: Visit = UNHEARD,
+) -> Any:
+    """Choose a value at run time."""
+    result = Name("", types.CellType(UNUSED))
+    blocks = [lambda: result.set([true_fn()]), lambda: result.set([false_fn()])]
+    run_if(pred, blocks, Scope([true_fn, false_fn], Site(), [result]), labels, heard)
+    return read(result.get()[0])
+
+
+@dataclasses.dataclass  # So that the search for tensors with masks finds its scope.
 class LoopBody:
-    """A block as a function from flat tensors to flat tensors."""
+    """A block as a function from flat tensors to flat tensors.
 
-    def __init__(
-        self, block: Callable[[Flat], Any], scope: Names, examples: Flat, is_strict: bool
-    ) -> None:
-        """`block` takes tensors like `examples`, such as a counter or slices.
+    Args:
+        block: Takes tensors like `examples`, such as a counter or rows.
+    """
 
-        A name that cannot be carried raises when it is read, or at once if `is_strict`.
-        """
-        self._block, self._scope, self._place = block, scope, caller_place()
-        self._merged = [Merged(value, {}) for value in scope.get()]
-        self.first: Flat = []
-        while self._widen(examples):  # A number that has become a tensor may change others.
-            pass
-        for each in self._merged if is_strict else ():
-            read(each.outline)
+    block: Callable[[Flat], Any]
+    scope: Scope
+    examples: Flat
 
-    def _run(self, tensors: Flat) -> tuple[Values, Values]:
-        before, extra = _filled(self._merged, tensors), tensors[len(self.first) :]
-        return before, self._scope.run(lambda: self._block(extra), before, self._place)
+    def __post_init__(self) -> None:
+        self.scope.is_settled = False
+        while not self.scope.is_settled:
+            self.scope.is_settled, start = True, self.scope.get()
+            # A size that the loop rebinds will be a tensor, and some ops take only that form of it.
+            self.outlines: Values = [
+                slot_for(x) if is_size(x) and not isinstance(x, int) else x
+                for x in self.scope.outlined(start)
+            ]
+            self.first = _flat(self.outlines, start, {})
+            while self._widen():  # A value that has become a tensor may change others.
+                pass
 
-    def _widen(self, examples: Flat) -> bool:
+    def _run(self, tensors: Flat) -> Values:
+        start, extra = _filled(self.outlines, tensors), tensors[len(self.first) :]
+        return self.scope.run(lambda: self.block(extra), start)
+
+    def _widen(self) -> bool:
         """Carry whatever else a step changes, and say if there was any."""
-        values, arguments = _filled(self._merged, self.first), [*self.first, *examples]
-
-        def from_outlines(tensors: Flat) -> tuple[Values, Values]:
-            return [each.outline for each in self._merged], self._run(tensors)[1]
-
-        triples = zip(self._scope.names, values, _sketch(from_outlines, arguments), strict=True)
-        merged = [merge(*each, f"the loop at {self._place}") for each in triples]
-        blanks = _blanks(merged, values, lambda tensors: self._run(tensors)[1], arguments)
-        is_wider = list(map(_form, merged)) != list(map(_form, self._merged))
-        self._merged, self.first = merged, _flat(merged, values, blanks)
+        arguments = [*self.first, *self.examples]
+        after = _sketch(self.scope, self._run, arguments)
+        if not self.scope.is_settled:
+            return False
+        merged = self.scope.merged(self.outlines, after, "loop")
+        start = _filled(self.outlines, self.first)
+        first = _flat(merged, start, _blanks(merged, start, self._run, arguments))
+        is_wider = list(map(form_of, merged)) != list(map(form_of, self.outlines))
+        self.outlines, self.first = merged, first
         return is_wider
 
     def step(self, state: Flat, extra: Flat) -> Flat:
-        after = self._run([*state, *extra])[1]
-        remaining = iter(state)
-        own = [{path: next(remaining) for path in each.slots} for each in self._merged]
-        kept = [
-            {p: ops.zeros_like(xs[p]) for p in each.lacks(x)}
-            for each, x, xs in zip(self._merged, after, own, strict=True)
+        pairs = zip(_paired(self.outlines, self._run([*state, *extra])), state, strict=True)
+        return [
+            old if x is UNUSED else ops.zeros_like(old) if slot.lacks(x) else slot.tensor(x)
+            for (slot, x), old in pairs
         ]
-        return _flat(self._merged, after, kept)
 
     def finish(self, state: Flat) -> None:
-        self._scope.set(_filled(self._merged, state))
-
-
-def _form(merged: Merged) -> Any:
-    if type(merged.outline) is Undefined:
-        return None
-    return {path: slot.dtype for path, slot in merged.slots.items()}
+        self.scope.set(_filled(self.outlines, state))

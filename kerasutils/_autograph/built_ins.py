@@ -1,53 +1,125 @@
-"""`len`, `min`, `max` and `in`, which Python would settle while the function is being traced."""
+"""The built-in functions that Python would settle while the function is being traced.
+
+Each is used only where something may be traced, and gives None to leave the call to Python.
+"""
 
 import functools
+import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
-from kerasutils._autograph.conditions import any_true, compare, either, truth
-from kerasutils._autograph.iterables import steps_of
-from kerasutils._autograph.values import is_dynamic, is_scalar
-from kerasutils.backends import backend
+from keras import ops
+
+from kerasutils._autograph import runs
+from kerasutils._autograph.arithmetic import operands, truncated
+from kerasutils._autograph.comparisons import compared, is_dynamic
+from kerasutils._autograph.conditions import as_bool, is_tensor, note_decision
+from kerasutils._autograph.crossing import iterated, released
+from kerasutils._autograph.numbers import INT32, Number, as_number, is_size
+from kerasutils._autograph.values import read
+from kerasutils.backends import backend, owner_of
+
+Answer = Callable[[], Any] | None
 
 
-def built_in(function: Any, /, *arguments: Any) -> Any:
-    """Call what is named `len`, `min` or `max`. The name may be bound to something else."""
-    if function is len and len(arguments) == 1 and (steps := steps_of(arguments[0])):
-        return steps.length
-    if function is not min and function is not max:
-        return function(*arguments)
-    operands = arguments
-    if len(arguments) == 1 and isinstance(arguments[0], list | tuple | types.GeneratorType):
-        operands = tuple(arguments[0])
-        arguments = (operands,)
-    elif len(arguments) == 1:
-        return function(*arguments)
-    if not any(map(is_dynamic, operands)):
-        return function(*arguments)
-    return functools.reduce(functools.partial(_extreme, function is min), operands)
+def _giving(value: Any) -> Answer:
+    return lambda: value
 
 
-def _extreme(is_min: bool, best: Any, other: Any) -> Any:
-    if all(isinstance(x, int) or backend.sizes.is_size(x) for x in (best, other)):
+def _length(x: Any) -> Answer:
+    if runs.has_run(x):
+        return _giving(runs.length_of(x))
+    is_own = is_tensor(x) and (owner_of(x) is backend.values or owner_of(x).is_variable(x))
+    return (
+        _giving(backend.sizes.of(ops.convert_to_tensor(x))[0]) if is_own and len(x.shape) else None
+    )
+
+
+def _extreme(function: Callable, *arguments: Any) -> Answer:
+    if len(arguments) == 1:
+        if not isinstance(arguments[0], list | tuple | types.GeneratorType):
+            return None
+        values = tuple(iterated(arguments[0]))
+    else:
+        values = arguments
+    if not any(map(is_dynamic, values)):
+        return functools.partial(function, values)
+    return _giving(functools.reduce(functools.partial(_better, function is min), values))
+
+
+def _better(is_min: bool, best: Any, other: Any) -> Any:
+    if all(type(x) is int or is_size(x) for x in (best, other)):
         # The result stays a size, so that it can still bound a slice or a loop.
         shorter = backend.loops.shorter
         return shorter(best, other) if is_min else -shorter(-best, -other)
-    pred = truth(compare("lt" if is_min else "gt", other, best))
-    if type(pred) is bool:
-        return other if pred else best
-    return either(pred, lambda: other, lambda: best)
+    pred = as_bool((operator.lt if is_min else operator.gt)(*compared(other, best)))
+    return read(runs.selected(pred, other, best))
 
 
-def contains(item: Any, container: Any) -> Any:
-    """Give `item in container`. JAX would say that an open size is equal to no number."""
-    if type(item) is int:
-        (item,) = backend.sizes.marked([item])
-    is_searched = isinstance(container, list | tuple) or (
-        is_dynamic(item) and isinstance(container, set | frozenset | dict | range)
+def _total(items: Any, start: Any = 0) -> Answer:
+    if runs.has_run(items):
+        items = [
+            ops.sum(runs.as_rows([x], "in a sum"), 0) if type(x) is runs.Run else x for x in items
+        ]
+    values = list(iterated(items))
+    if not any(type(x) is Number for x in (start, *values)):
+        return functools.partial(sum, values, start)
+    return _giving(
+        functools.reduce(lambda a, b: operator.add(*operands("add", a, b)), values, start)
     )
-    if not (is_scalar(item) and is_searched):
-        return item in container
-    tensors = [x for x in (item, *container) if is_dynamic(x)]
-    if not tensors or not all(map(is_scalar, tensors)):
-        return item in container
-    return any_true(x is item or compare("eq", item, x) for x in container if is_scalar(x))
+
+
+def _as_python(kind: type, x: Any) -> Answer:
+    """`int(x)` and `float(x)`, which take no gradient with them in Python either."""
+    if is_size(x) and kind is int:
+        return _giving(x)
+    if type(x) is Number or is_size(x):
+        number = as_number(x)
+    elif is_tensor(x) and (owner_of(x).is_symbolic(x) or owner_of(x).is_variable(x)):
+        note_decision()
+        number = Number(ops.stop_gradient(backend.control.to_scalar(x)), None, INT32)
+    else:
+        return None
+    return _giving(truncated(number) if kind is int else Number(number.tensor, [float]))
+
+
+def _is_instance(x: Any, kinds: Any) -> Answer:
+    if type(x) is not Number:
+        return None
+    if len(answers := {issubclass(kind, kinds) for kind in x.kinds}) > 1:
+        x.refuse("of one type")
+    return _giving(answers.pop())
+
+
+def _type(x: Any) -> Answer:
+    if type(x) is Number and len(x.kinds) > 1:
+        x.refuse("of one type")
+    return _giving(x.kind) if type(x) is Number else None
+
+
+# By the id of the function: what to call in its place, and with how many arguments.
+_FORMS: dict[int, tuple[Callable[..., Answer], range]] = {
+    id(len): (_length, range(1, 2)),
+    id(min): (functools.partial(_extreme, min), range(1, 2**16)),
+    id(max): (functools.partial(_extreme, max), range(1, 2**16)),
+    id(sum): (_total, range(1, 3)),
+    id(bool): (lambda x: _giving(as_bool(x)), range(1, 2)),
+    id(int): (functools.partial(_as_python, int), range(1, 2)),
+    id(float): (functools.partial(_as_python, float), range(1, 2)),
+    id(isinstance): (_is_instance, range(2, 3)),
+    id(type): (_type, range(1, 2)),
+    id(reversed): (
+        lambda x: _giving(runs.reversed_items(x)) if runs.has_run(x) else None,
+        range(1, 2),
+    ),
+    id(list): (lambda x: _giving(list(x)) if runs.has_run(x) else None, range(1, 2)),
+    id(tuple): (lambda x: _giving(tuple(x)) if runs.has_run(x) else None, range(1, 2)),
+}
+
+
+def built_in(function: Any, arguments: tuple, options: dict) -> Answer:
+    if function is print:
+        return functools.partial(print, *released(arguments), **options)
+    form, counts = _FORMS.get(id(function), (None, ()))
+    return form(*arguments) if form and not options and len(arguments) in counts else None

@@ -1,167 +1,154 @@
-"""`if`, `and`, `or`, `not`, comparisons and `assert`."""
+"""`if`, `and`, `or`, `not` and `assert`. A function that gives a function has it called at once."""
 
 import functools
-import operator
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
 
-from kerasutils._autograph.blocks import Names, run_if
-from kerasutils._autograph.side_effects import Refusal, refuse
-from kerasutils._autograph.values import is_dynamic, is_scalar, read
+from kerasutils._autograph import failures, runs
+from kerasutils._autograph.blocks import either, run_if
+from kerasutils._autograph.numbers import Number, as_number
+from kerasutils._autograph.running import Refusal, current, running
+from kerasutils._autograph.scope import Scope
+from kerasutils._autograph.syntax.sites import Site
 from kerasutils._control.selectors import read_predicate
-from kerasutils._core.dtypes import dtype_of
-from kerasutils._trace.listening import visit
+from kerasutils._core import heap
+from kerasutils._trace.listening import open_listeners, visit
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.frames import caller_place
 from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Tensor
 
-_IF_LABELS = ("the `if` branch", "the `else` branch")
+_VALUE_LABELS = ("the value before `if`", "the value after `else`")
 _eager_truth = backend.control.eager_truth
 
 
-class _Decisions(threading.local):
-    """Which eager decisions a tensor made, since a loop that one of them ends obeys `max_steps`."""
-
-    is_by_tensor = False  # Of the condition being evaluated.
-    bound_names: frozenset[str] = frozenset()  # By `if`s on tensors, since the loop began.
-
-
-decisions = _Decisions()
-
-
-class Written:
-    """The condition of an `if` that the user wrote. malt adds others, for `break` and `return`."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
+def nothing() -> None:
+    """The block of a missing `else`."""
 
 
 def truth(value: Any) -> bool | Tensor:
     """Give Python's truth of `value` if it is known now, and else a rank-0 bool tensor."""
     if value is True or value is False:
         return value
-    if (known := _eager_truth(value)) is None:
-        if not is_dynamic(value):
-            return bool(value)
-        if "float" in str(getattr(value, "dtype", "")):
-            value = ops.not_equal(value, 0)
-        known = read_predicate(value, "a condition")
-        if not (isinstance(known, bool) or in_shape_inference()):
-            known = backend.control.fold(known)
-            known = known if backend.control.is_traced(known) else bool(known)
-    decisions.is_by_tensor = True
-    return known
-
-
-def taking(label: str, choice: bool) -> Any:
-    (heard := visit("cond")).chose(choice)
-    return heard.part(label)
-
-
-def if_stmt(
-    test: Any, body: Callable, orelse: Callable, get: Any, set: Any, names: Sequence[str], kept: int
-) -> None:
-    is_written = type(test) is Written
-    pred = truth(test.value if is_written else test)
-    if decisions.is_by_tensor:
-        decisions.is_by_tensor, decisions.bound_names = False, decisions.bound_names.union(names)
-    if type(pred) is not bool:
-        labels = _IF_LABELS if is_written else ("", "")
-        run_if(pred, (body, orelse), labels, Names(names, get, set, [body, orelse]), kept)
-        return
-    if is_written:
-        with taking(_IF_LABELS[not pred], pred):
-            body() if pred else orelse()
+    if (known := _eager_truth(value)) is not None:
+        note_decision()
+        return known
+    if runs.has_run(value):
+        value = runs.length_of(value)
+    if type(number := as_number(value)) is Number:
+        value = number.tensor if number.kind is bool else (number != 0).tensor
+    elif not is_tensor(value):
+        return bool(value)
     else:
-        body() if pred else orelse()
+        note_decision()
+        if "float" in str(value.dtype):
+            value = ops.not_equal(value, 0)
+    known = read_predicate(value, "a condition")
+    if isinstance(known, bool) or in_shape_inference():
+        return known
+    known = backend.control.fold(known)
+    return known if backend.control.is_traced(known) else bool(known)
 
 
-def either(
-    pred: Tensor, true_fn: Callable, false_fn: Callable, labels: Sequence[str] = ("", "")
-) -> Any:
-    """Choose a value at run time. Coverage leaves out a side that has no label."""
-    result: list[Any] = [None]
-
-    def put(values: Sequence[Any]) -> None:
-        result[:] = values
-
-    scope = Names([""], result.copy, put, [true_fn, false_fn])
-    run_if(pred, (lambda: put([true_fn()]), lambda: put([false_fn()])), labels, scope, 1)
-    return read(result[0])
+def is_tensor(x: Any) -> bool:
+    """Whether `x` is a tensor or a variable. NumPy's arrays stay plain Python."""
+    return owner_of(x).is_tensor(x) and type(x).__module__ != "numpy"
 
 
-def if_exp(test: Any, true_fn: Callable, false_fn: Callable, text: str) -> Any:
-    labels = ("the value before `if`", "the value after `else`")
+def note_decision() -> None:
+    """Tell the loops that the running test may end that a tensor has had a say in it."""
+    if call := running():
+        for bound in call.deciding:
+            bound.is_by_tensor = True
+
+
+def as_bool(value: Any) -> bool | Number:
+    return pred if type(pred := truth(value)) is bool else Number(pred)
+
+
+def negated(value: Any) -> bool | Number:
+    return not pred if type(pred := truth(value)) is bool else Number(ops.logical_not(pred))
+
+
+def choose(test: Any, body: Callable, orelse: Callable, site: Site) -> Callable[[], Any]:
     if type(pred := truth(test)) is not bool:
-        return either(pred, true_fn, false_fn, labels)
-    with taking(labels[not pred], pred):
-        return true_fn() if pred else false_fn()
+        scope = Scope([body, orelse], site)
+        return functools.partial(run_if, pred, (body, orelse), scope, site.labels, visit("cond"))
+    block = body if pred else orelse
+    return functools.partial(_heard, pred, block, site.labels) if open_listeners else block
 
 
-def and_(left_fn: Callable, right_fn: Callable) -> Any:
-    if type(pred := truth(left := left_fn())) is bool:
+def choose_value(test: Any, true_fn: Callable, false_fn: Callable) -> Callable[[], Any]:
+    if type(pred := truth(test)) is not bool:
+        return functools.partial(either, pred, true_fn, false_fn, _VALUE_LABELS, visit("cond"))
+    block = true_fn if pred else false_fn
+    return functools.partial(_heard, pred, block, _VALUE_LABELS) if open_listeners else block
+
+
+def _heard(pred: bool, block: Callable[[], Any], labels: tuple[str, str]) -> Any:
+    (heard := visit("cond")).chose(pred)
+    with heard.part(labels[not pred]):
+        return block()
+
+
+def unless(flag: Callable[[], Any], block: Callable, site: Site) -> Callable[[], Any]:
+    """Run `block` unless a jump has set the flag that the first function reads."""
+    if type(pred := truth(flag())) is bool:
+        return nothing if pred else block
+    return functools.partial(run_unless, pred, flag, block, Scope([block, flag], site))
+
+
+def run_unless(pred: Tensor, flag: Callable, block: Callable, scope: Scope) -> None:
+    (cell,) = heap.cells_of(flag).values()
+
+    def side(has_jumped: bool, then: Callable[[], Any]) -> None:
+        cell.cell_contents = has_jumped  # On each side, its value is known.
+        then()
+
+    run_if(pred, (lambda: side(True, nothing), lambda: side(False, block)), scope)
+
+
+def both(left: Any, right_fn: Callable[[], Any]) -> Any:
+    if type(pred := truth(left)) is bool:
         return right_fn() if pred else left
-    return either(pred, right_fn, lambda: left)
+    return either(pred, right_fn, lambda: False if _is_flag(left) else left)
 
 
-def or_(left_fn: Callable, right_fn: Callable) -> Any:
-    if type(pred := truth(left := left_fn())) is bool:
+def one_of(left: Any, right_fn: Callable[[], Any]) -> Any:
+    if type(pred := truth(left)) is bool:
         return left if pred else right_fn()
-    return either(pred, lambda: left, right_fn)
+    return either(pred, lambda: True if _is_flag(left) else left, right_fn)
 
 
-def not_(value: Any) -> bool | Tensor:
-    return not pred if type(pred := truth(value)) is bool else ops.logical_not(pred)
+def _is_flag(x: Any) -> bool:
+    return type(x) is Number and x.kind is bool
 
 
-def any_true(values: Iterable[Any]) -> bool | Tensor:
-    unknown = []
-    for pred in map(truth, values):
-        if pred is True:
-            return True
-        if pred is not False:
-            unknown.append(pred)
-    return functools.reduce(ops.logical_or, unknown) if unknown else False
+def assertion_fails(test: Any, make_error: Callable[[], AssertionError]) -> bool:
+    if type(pred := truth(test)) is bool:
+        return not pred
+    current().is_traced = True
+    try:
+        error = make_error()
+    except Refusal:  # The message needs a value that is not known yet.
+        error = AssertionError()
+    failures.fail_with(error, ops.logical_not(pred))
+    return False
 
 
-def compare(name: str, a: Any, b: Any) -> Any:
-    """Compare as Python does, but sizes that are kept open as tensors, which JAX needs."""
-    if type(a) is int and type(b) is int:
-        a, b = backend.sizes.marked([a, b])
-    elif name in ("eq", "ne") and _are_shapes_of_one_rank(a, b):
-        pairs = zip(a, b, strict=True)
-        differs = any_true(x is not y and compare("ne", x, y) for x, y in pairs)
-        return differs if name == "ne" else not_(differs)
-    if owner_of(a).is_symbolic_size(a) or owner_of(b).is_symbolic_size(b):
-        if str(a) == str(b) and not isinstance(a, int):  # The same expression of sizes.
-            a = b = 0
-        a, b = (_as_scalar(x) if owner_of(x).is_symbolic_size(x) else x for x in (a, b))
-    return getattr(operator, name)(a, b)
+class _Source(str):
+    def __format__(self, spec: str) -> str:
+        return str(self)
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
-def _are_shapes_of_one_rank(a: Any, b: Any) -> bool:
-    are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
-    return are_alike and len(a) == len(b) and all(map(is_scalar, (*a, *b)))
-
-
-def _as_scalar(size: Any) -> Tensor:
-    x = backend.control.to_scalar(size)
-    return x if dtype_of(x) == "int32" else ops.cast(x, "int32")
-
-
-def asserted(test: Any) -> bool:
-    if type(pred := truth(test)) is not bool:
-        raise Refusal(
-            f"The `assert` at {caller_place()} tests a value that is known only at run "
-            "time, and compiled code cannot raise. Check the data before it reaches the model."
-        )
-    if not pred:
-        refuse("has an `assert` that fails")
-    decisions.is_by_tensor = False
-    return pred
+def shown(value: Any, source: str) -> Any:
+    """Give a part of an error's message. A value that is not known yet is shown as its source."""
+    if current().is_traced:
+        for _, x in heap.walk([("", value)], heap.held_as_values):
+            if type(x) is Number or owner_of(x).is_symbolic(x):
+                return _Source(f"{{{source}}}")
+    return value

@@ -1,68 +1,174 @@
-"""From a function to one that calls the operators, with the same closure, file and lines."""
+"""From a function to one that calls the operators, and the way into it from other code."""
 
-import __future__
-
-import ast
 import functools
-import linecache
 import types
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-from kerasutils._autograph.operators import operators_for
-from kerasutils._autograph.preparing import prepared
-from kerasutils.backends.extras import require
+from kerasutils._autograph import aliases
+from kerasutils._autograph.crossing import released
+from kerasutils._autograph.running import CALL, Call, current, running
+from kerasutils._autograph.syntax import compiling
+from kerasutils._autograph.syntax.nodes import RUNTIME
+from kerasutils._core import heap
+from kerasutils._trace.checks import guarded
+from kerasutils.backends import backend
+from kerasutils.backends.frames import is_library
+from kerasutils.backends.keras_internals import in_shape_inference
+from kerasutils.backends.marks import plain_python
 
-_NAME = "converted_by_kerasutils"
+SKIPPED = "_skipped_by_autograph"
+_INNER = "_converted_by_autograph"
+_IN_PIECES = 0x20 | 0x80 | 0x200  # The flags of the code of generators and coroutines.
+
+# By the id of a function's code, for as long as that lives. None where it cannot be converted.
+_runtimes: dict[int, Any] = {}
+_library_codes: set[int] = set()
+is_library_code = _library_codes.__contains__
 
 
-def convert(function: types.FunctionType, max_steps: int | None) -> types.FunctionType:
-    old = function.__code__
-    linecache.checkcache(old.co_filename)
-    source = "".join(linecache.getlines(old.co_filename, function.__globals__))
-    code = _converted_code(old, old.co_filename, source, max_steps is not None)
-    cells = dict(zip(old.co_freevars, function.__closure__ or (), strict=True))
-    cells["ag__"] = types.CellType(operators_for(max_steps))
-    closure = tuple(cells.get(name, types.CellType()) for name in code.co_freevars)
+class _Runtime:
+    """What converted code is given: the operators, and the notes on its source."""
+
+    def __init__(self, conversion: compiling.Conversion) -> None:
+        from kerasutils._autograph.operators import OPERATORS  # Some of them convert.
+
+        vars(self).update(OPERATORS, **conversion._asdict())
+        self.code, self.max_steps = conversion.code, None
+        self.live: dict[tuple, Any] = {}  # What `aliases` has worked out.
+        self.cell = types.CellType(self)
+
+    def bounded(self, max_steps: int | None) -> "_Runtime":
+        twin = object.__new__(_Runtime)
+        vars(twin).update(vars(self), max_steps=max_steps, cell=types.CellType(twin))
+        return twin
+
+
+def _runtime_for(function: types.FunctionType) -> _Runtime | None:
+    code = function.__code__
+    if id(code) not in _runtimes:
+        found = (
+            None if code.co_flags & _IN_PIECES else compiling.converted(code, function.__globals__)
+        )
+        weakref.finalize(code, _runtimes.pop, id(code), None)
+        _runtimes.setdefault(id(code), found and _Runtime(found))
+    return _runtimes[id(code)]
+
+
+def _with_code(function: Any, code: types.CodeType, runtime: _Runtime) -> types.FunctionType:
+    cells = {**heap.cells_of(function), RUNTIME: runtime.cell}
+    closure = tuple([cells.get(name) or types.CellType() for name in code.co_freevars])
     new = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     new.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(new, function)
     return new
 
 
-@functools.lru_cache(maxsize=1024)
-def _converted_code(old: types.CodeType, file: str, source: str, is_bounded: bool) -> Any:
-    require("malt", "autograph")
-    from kerasutils.backends.malt_internals import with_operators
-
-    definition, owner = _definition(old, source)
-    definition = with_operators(prepared(definition, file, is_bounded))
-    definition.name = _NAME
-    # This frame is never run. It only tells the compiler which names are in the closure, and
-    # which class mangles names such as `self.__x`.
-    outer: Any = ast.parse(f"def outer(ag__, {', '.join(old.co_freevars)}):\n class {owner}: pass")
-    outer.body[0].body[0].body = [definition]
-    flags = old.co_flags & __future__.annotations.compiler_flag
-    codes = [compile(outer, file, "exec", flags, dont_inherit=True)]
-    while (code := codes.pop()).co_name != _NAME:
-        codes += [x for x in code.co_consts if isinstance(x, types.CodeType)]
-    return code.replace(co_name=old.co_name, co_qualname=old.co_qualname)
-
-
-def _definition(code: types.CodeType, source: str) -> tuple[Any, str]:
-    """Find the syntax tree of a function, and the name of the class that it is written in."""
-    found, pending = [], list[tuple[Any, str]]([(ast.parse(source), "_")])
-    while pending:
-        node, owner = pending.pop()
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
-            if (getattr(node, "name", "<lambda>"), line) == (code.co_name, code.co_firstlineno):
-                found.append((node, owner))
-        owner = node.name if isinstance(node, ast.ClassDef) else owner
-        pending += [(child, owner) for child in ast.iter_child_nodes(node)]
-    if len(found) != 1:
+def convert(function: Any, max_steps: int | None) -> Callable[..., Any]:
+    code = function.__code__
+    if code is _ENTERED:
+        inner = getattr(function, _INNER)
+        if max_steps is None or (cell := heap.cells_of(inner).get(RUNTIME)) is None:
+            return function
+        inner = _with_code(inner, inner.__code__, cell.cell_contents.bounded(max_steps))
+        return _entry(inner, function.__wrapped__, max_steps)
+    place = f"`{code.co_name}` ({code.co_filename}:{code.co_firstlineno})"
+    if code.co_flags & _IN_PIECES:
         raise ValueError(
-            f"`autograph` cannot read the source of `{code.co_name}` ({code.co_filename}:"
-            f"{code.co_firstlineno}). Define it with `def` in a file or a notebook, not at a "
-            "prompt or through `exec`, and import the file again if it has changed."
+            f"`autograph` cannot convert {place}, which has a `yield` or is `async`. Decorate a "
+            "plain function that it calls."
         )
-    return found[0]
+    if (runtime := _runtime_for(function)) is None:
+        raise ValueError(
+            f"`autograph` cannot read the source of {place}. Define it with `def` in a file or a "
+            "notebook, not at a prompt or through `exec`, and import the file again if it has "
+            "changed."
+        )
+    return _entry(
+        _with_code(function, runtime.code, runtime.bounded(max_steps)), function, max_steps
+    )
+
+
+def is_converted(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _ENTERED
+
+
+def as_helper(function: Any) -> Any:
+    """Give the function that converted code calls in place of `function`, or None to leave it."""
+    code, call = function.__code__, current()
+    if SKIPPED in function.__dict__:
+        return None
+    if code is _ENTERED:
+        original, new = function.__wrapped__, getattr(function, _INNER)
+        if original is new:
+            return new
+    elif RUNTIME in code.co_freevars:
+        return None
+    elif is_library(function.__globals__.get("__name__")):
+        weakref.finalize(code, _library_codes.discard, id(code))
+        _library_codes.add(id(code))
+        return None
+    else:
+        first = next(iter(call.functions.values()), function)
+        is_users = heap.is_users(function.__globals__, heap.package_of(first.__globals__))
+        if not is_users or (runtime := _runtime_for(function)) is None:
+            return None
+        original, new = function, _with_code(function, runtime.code, runtime)
+    if id(original.__code__) not in call.functions:
+        call.kept = None
+    call.functions[id(original.__code__)] = original
+    return new
+
+
+def nested(function: Any) -> Callable[..., Any]:
+    """Give a function that was written inside a converted one, which other code may call too."""
+    return _entry(function, function, None)
+
+
+def _entry(function: Any, original: Any, max_steps: int | None) -> Callable[..., Any]:
+    def entered(*arguments: Any, **options: Any) -> Any:
+        if (call := running()) is not None:
+            is_new = original is not function
+            return _enter(call, function, original, is_new, max_steps, arguments, options)
+        with CALL.holding(call := Call()):
+            return _enter(call, function, original, True, max_steps, arguments, options)
+
+    functools.update_wrapper(entered, original)
+    setattr(entered, _INNER, function)
+    return plain_python(entered)
+
+
+def _enter(
+    call: Call,
+    function: Any,
+    original: Any,
+    is_from_outside: bool,
+    max_steps: int | None,
+    arguments: tuple,
+    options: dict,
+) -> Any:
+    """Run a converted function for a caller that is not."""
+    given = [*zip(function.__code__.co_varnames, arguments, strict=False), *options.items()]
+    given += [("args", arguments[len(given) - len(options) :])]
+    before = call.arguments, call.room
+    call.arguments, call.kept = call.arguments + given, None
+    call.room = call.room if max_steps is None else max_steps
+    if is_from_outside:
+        call.functions[id(original.__code__)] = original
+    try:
+        if backend.loops.is_tracing():
+            call.is_traced = True
+            result = guarded(lambda: released(function(*arguments, **options)))
+        else:
+            call.is_traced = call.is_traced or in_shape_inference()
+            result = function(*arguments, **options)
+            result = released(result) if call.is_traced else result
+        if call.written:
+            aliases.check_lost_writes(given, is_lost=result is None)
+        return result
+    finally:
+        # An error that leaves here may pass through the traced code of others, such as a branch.
+        (call.arguments, call.room), call.raised = before, None
+
+
+_ENTERED = _entry(lambda: None, lambda: None, None).__code__

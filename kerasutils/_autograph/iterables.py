@@ -1,28 +1,50 @@
-"""What a `for` runs over, when that is a tensor or has a length that is known only at run time."""
+"""What a `for` runs over, when that is a range or a tensor, whose length may not be known."""
 
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from kerasutils._autograph.values import is_dynamic
+from kerasutils._autograph import runs
+from kerasutils._autograph.calls import call
+from kerasutils._autograph.conditions import is_tensor, note_decision
+from kerasutils._autograph.memory import SOMEWHERE, Memory, memory_of, note_memory
+from kerasutils._autograph.numbers import INT32, Number, as_number, is_size, range_of, whole_number
+from kerasutils._autograph.running import running
 from kerasutils._control.selectors import read_selector
 from kerasutils._core.arguments import as_tensor
-from kerasutils.backends import backend, framework_of, owner_of
+from kerasutils._indexing.axes import scalar
+from kerasutils.backends import backend, framework_of
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.types import Size, Tensor
+from kerasutils.backends.types import Size
 
 
-class Steps(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Steps:
     length: Size
     xs: Flat  # Each step gets one row of each.
-    item: Callable[[Any, Flat], Any]  # From the number of the step and those rows.
-    is_data: bool = False  # Whether a tensor's value, and not a size, sets the length.
-    is_read: bool = True  # Whether the body reads the item.
+    # From the number of the step, an int or an int32 tensor, and those rows.
+    item: Callable[[Any, Flat], Any]
+    is_by_value: bool = False  # Whether `length` is a tensor, and not a size.
+    is_by_tensor: bool = False  # Whether that was a tensor in Python too, so `max_steps` applies.
+    most: int | None = None  # What such a length cannot pass.
+    # From the number of a step, the parts of tensors that later steps will read.
+    unread: Callable[[Any], list[Memory]] = dataclasses.field(default=lambda number: [])
 
-    def items(self) -> Iterator[Any]:
+    _replace = dataclasses.replace
+
+    def __len__(self) -> int:
+        return int(self.length)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
         """Give each item, if the length is an int."""
         rows = [backend.loops.unstack(x) for x in self.xs if self.length]
         return (self.item(i, [x[i] for x in rows]) for i in range(self.length))
@@ -32,74 +54,149 @@ def steps_of(x: Any) -> Steps | None:
     """Give None for what stays a plain Python iterable."""
     if type(x) is Steps:
         return x
-    is_own = isinstance(x, keras.Variable) or (framework_of(x) is backend and is_dynamic(x))
-    if not is_own or not len(getattr(x, "shape", ())):
+    if type(x) is range:
+        return _known_range(x)
+    if runs.has_run(x):
+        x = runs.as_rows(x, "in a `for`")
+    is_own = isinstance(x, keras.Variable) or (framework_of(x) is backend and is_tensor(x))
+    if not is_own or not len(x.shape):
         return None
     x = as_tensor(x, "x")
-    return Steps(
-        x.shape[0] if type(x.shape[0]) is int else backend.sizes.of(x)[0],
-        [x],
-        lambda number, rows: rows[0],
+    memory = memory_of(x)
+
+    def row(number: Any, rows: Flat) -> Any:
+        if len(x.shape) > 1:
+            note_memory(rows[0], memory.part((number,)))
+        return rows[0]
+
+    unread = lambda number: [memory.part((slice(number + 1, None),))]  # noqa: E731
+    return Steps(backend.sizes.of(x)[0], [x], row, unread=unread)
+
+
+def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
+    """Call what is named `range`, `enumerate`, `zip` or `reversed` in the line of a `for`."""
+    if function is range and not options and 0 < len(arguments) < 4:
+        is_plain = not ((state := running()) and state.is_traced) and set(map(type, arguments)) == {
+            int
+        }
+        return functools.partial(range if is_plain else _range, *arguments)
+    parts: list[Any] = (
+        list(map(steps_of, arguments)) if function in (enumerate, reversed, zip) else []
+    )
+    if parts and parts[0] and function is not zip:
+        joined = _enumerated if function is enumerate else _reversed
+        return functools.partial(joined, parts[0], *arguments[1:], **options)
+    if parts and function is zip and (all(parts) or not all(map(_is_known, filter(None, parts)))):
+        return functools.partial(_zipped, parts, **options)
+    plain = (
+        iter(part) if type(part) is Steps else x
+        for part, x in zip(parts or arguments, arguments, strict=True)
+    )
+    return call(function, *plain, **options)
+
+
+def _is_known(steps: Steps) -> bool:
+    return isinstance(steps.length, int)
+
+
+def _counted(number: Any, start: Any, step: Any, span: tuple) -> Any:
+    """Give `start + number * step`, which lies in `span`."""
+    if all(type(x) is int for x in (number, start, step)):
+        return start + number * step
+    is_plain = type(step) is int and step == 1 and type(start) is int and start == 0
+    return Number(number if is_plain else start + number * step, None, span)
+
+
+def _known_range(numbers: range, **fields: Any) -> Steps:
+    ends = (numbers[0], numbers[-1]) if numbers else (0, 0)
+    span = min(ends), max(ends)
+    length = max(-((numbers.start - numbers.stop) // numbers.step), 0)
+    return Steps(length, [], lambda i, _: _counted(i, numbers.start, numbers.step, span), **fields)
+
+
+def _enumerated(steps: Steps, start: Any = 0) -> Steps:
+    span = 0, steps.length - 1 if type(steps.length) is int else INT32[1]
+
+    def item(number: Any, rows: Flat) -> tuple:
+        index = _counted(number, 0, 1, span)
+        return index if type(start) is int and not start else index + start, steps.item(
+            number, rows
+        )
+
+    return steps._replace(item=item)
+
+
+def _reversed(steps: Steps) -> Steps:
+    def place(number: Any) -> Any:
+        is_known = type(number) is int and _is_known(steps)
+        return int(steps.length) - 1 - number if is_known else scalar(steps.length) - 1 - number
+
+    def unread(number: Any) -> list[Memory]:
+        before = (slice(None, place(number)),)
+        is_row = len(steps.xs) == 1
+        return [
+            m._replace(region=before if is_row and type(m.region) is tuple else SOMEWHERE)
+            for m in steps.unread(number)
+        ]
+
+    flipped = list(map(backend.sizes.flip, steps.xs))
+    return steps._replace(
+        xs=flipped, item=lambda i, rows: steps.item(place(i), rows), unread=unread
     )
 
 
-def iterable(is_read: bool, function: Any, /, *arguments: Any, **options: Any) -> Any:
-    """Call `range`, `enumerate`, `zip` or `reversed`, which may be given tensors."""
-    if function is range:
-        return _range(is_read, *arguments, **options)
-    parts = list(map(steps_of, arguments))
-    if parts and parts[0] is not None and function is enumerate:
-        first, start = parts[0], sum(arguments[1:], options.get("start", 0))
-        return first._replace(item=lambda i, rows: (i + start, first.item(i, rows)))
-    if parts and parts[0] is not None and function is reversed:
-        first = parts[0]
-        flipped = list(map(backend.sizes.flip, first.xs))
-        last = _scalar(first.length) - 1
-        return first._replace(xs=flipped, item=lambda i, rows: first.item(last - i, rows))
-    if function is zip and any(part and type(part.length) is not int for part in parts):
-        return _zipped(parts, **options)
-    plain = (part.items() if part else x for part, x in zip(parts, arguments, strict=True))
-    return function(*plain, **options)
-
-
-def _scalar(size: Size) -> int | Tensor:
-    return size if type(size) is int else ops.cast(backend.control.to_scalar(size), "int32")
-
-
-def _range(is_read: bool, *arguments: Any) -> Steps:
-    is_data = any(is_dynamic(x) and not backend.sizes.is_size(x) for x in arguments)
-    bounds = [
-        read_selector(x, "an argument of `range`") if owner_of(x).is_tensor(x) else x
-        for x in arguments
-    ]
-    bounds = [
-        int(x) if ops.is_tensor(x) and not backend.control.is_traced(x) else x for x in bounds
-    ]
-    if all(isinstance(x, int) or not is_dynamic(x) for x in bounds):
-        numbers = range(*bounds)
-        return Steps(
-            len(numbers), [], lambda i, _: numbers.start + i * numbers.step, is_data, is_read
-        )
+def _range(*arguments: Any) -> Steps | range:
+    arguments = tuple(x.item() if isinstance(x, np.ndarray | np.generic) else x for x in arguments)
+    is_by_tensor = any(is_tensor(x) and not is_size(x) for x in arguments)
+    if is_by_tensor:
+        note_decision()
+    bounds = list(map(_as_bound, arguments))
+    if not any(type(x) is Number or is_tensor(x) or is_size(x) for x in bounds):
+        return _known_range(range(*bounds), is_by_tensor=True) if is_by_tensor else range(*bounds)
     start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
-    length, first, stride = stop, _scalar(start), _scalar(step)
-    if is_data:
-        length = ops.maximum(-((first - _scalar(stop)) // stride), 0)
-    elif len(bounds) > 1:  # In sizes, since JAX and torch cannot crop or scan by a tensor.
-        length = -backend.loops.shorter((start - stop) // step, 0)
-    return Steps(length, [], lambda i, _: first + i * stride, is_data)
+    (a, b), (c, d), (low, _) = (
+        INT32 if (n := as_number(x)) is None else range_of(n) for x in (start, stop, step)
+    )
+    span = (a, max(a, d)) if low > 0 else (min(a, c), max(b, d))
+    span = max(span[0], INT32[0]), min(span[1], INT32[1])
+    first, last, stride = (
+        x if type(x) is int else scalar(whole_number(x)) for x in (start, stop, step)
+    )
+    item = lambda i, _: _counted(i, first, stride, span)  # noqa: E731
+    if all(type(x) is int or is_size(x) for x in bounds):
+        # In sizes, since JAX and torch cannot scan by a tensor.
+        return Steps(-backend.loops.shorter((start - stop) // step, 0), [], item)
+    is_simple = type(step) is int and step == 1
+    length = ops.maximum(last - first if is_simple else -((first - last) // stride), 0)
+    most = int(span[1] - span[0]) if span[1] - span[0] < 2**16 else None
+    return Steps(length, [], item, True, is_by_tensor, most)
+
+
+def _as_bound(x: Any) -> Any:
+    if type(x) is Number or (is_size(x) and not isinstance(x, int)):
+        return x
+    if not is_tensor(x):
+        return int(operator.index(x))
+    x = read_selector(x, "an argument of `range`")
+    if type(x) is int:
+        return x
+    x = x if backend.control.is_traced(folded := backend.control.fold(x)) else folded
+    return x if backend.control.is_traced(x) else int(x)
 
 
 def _zipped(parts: list[Any], strict: bool = False) -> Steps:
-    if None in parts or any(part.is_data for part in parts):
+    if None in parts or any(part.is_by_value for part in parts):
         raise TypeError(
             "Where a length is known only at run time, `zip` can join only tensors, and ranges of "
             "sizes. Loop over one `range`, and index the rest."
         )
-    length = functools.reduce(backend.loops.shorter, (part.length for part in parts))
+    lengths = [part.length for part in parts]
+    if strict and all(type(n) is int for n in lengths) and len(set(lengths)) > 1:
+        raise ValueError(f"zip() has arguments of different lengths: {lengths}")
+    length = functools.reduce(backend.loops.shorter, lengths)
+    sizes = backend.sizes
     xs = [
-        backend.sizes.split_axis(x, 0, [length])
-        if strict
-        else backend.sizes.crop_axis(x, 0, length)
+        sizes.split_axis(x, 0, [length]) if strict else sizes.crop_axis(x, 0, length)
         for part in parts
         for x in part.xs
     ]
@@ -108,4 +205,5 @@ def _zipped(parts: list[Any], strict: bool = False) -> Steps:
         remaining = iter(rows)
         return tuple(part.item(number, [next(remaining) for _ in part.xs]) for part in parts)
 
-    return Steps(length, xs, item)
+    unread = lambda number: [memory for part in parts for memory in part.unread(number)]  # noqa: E731
+    return Steps(length, xs, item, is_by_tensor=any(p.is_by_tensor for p in parts), unread=unread)

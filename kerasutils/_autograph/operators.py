@@ -1,60 +1,61 @@
-"""The names that converted code finds in `ag__`."""
+"""The names that converted code finds in `ag_operators__`."""
 
-import functools
-from collections.abc import Callable
-from types import SimpleNamespace
+import operator
 from typing import Any
 
-from kerasutils._autograph import built_ins, conditions, iterables, loops, side_effects, values
-from kerasutils.backends.marks import plain_python
+from kerasutils._autograph import (
+    arithmetic,
+    calls,
+    comparisons,
+    conditions,
+    converting,
+    crossing,
+    failures,
+    for_loops,
+    items,
+    iterables,
+    loops,
+    side_effects,
+    values,
+)
+from kerasutils._autograph.syntax import expressions
 
 
-class _FunctionScope:
-    """malt wraps the body of each function in one."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __enter__(self) -> "_FunctionScope":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        pass
-
-    def ret(self, value: Any, has_returned: Any) -> Any:
-        return None if type(value) is values.NoReturn else values.read(value)
+def users_names(names: dict[str, Any]) -> dict[str, Any]:
+    """Give what `locals()` would."""
+    ours = [n for n in names if n.startswith("ag_") and n.endswith("__")]
+    return {
+        n: values.read(x) for n, x in names.items() if n not in ours and x is not values.UNBOUND
+    }
 
 
-def _in_function_scope(body: Callable[[Any], Any], *arguments: Any) -> Any:
-    return body(None)
-
-
-def operators_for(max_steps: int | None) -> SimpleNamespace:
-    return SimpleNamespace(
-        if_stmt=conditions.if_stmt,
-        if_exp=conditions.if_exp,
-        and_=conditions.and_,
-        or_=conditions.or_,
-        not_=conditions.not_,
-        while_stmt=functools.partial(loops.while_stmt, max_steps),
-        for_stmt=functools.partial(loops.for_stmt, max_steps),
-        ld=values.read,
-        Undefined=values.Undefined,
-        UndefinedReturnValue=values.NoReturn,
-        FunctionScope=_FunctionScope,
-        with_function_scope=_in_function_scope,
-        autograph_artifact=plain_python,
-        STD=None,
-        # `preparing` adds the calls of these.
-        Written=conditions.Written,
-        truth=conditions.truth,
-        compare=conditions.compare,
-        contains=built_ins.contains,
-        built_in=built_ins.built_in,
-        augmented=values.augmented,
-        asserted=conditions.asserted,
-        iterable=iterables.iterable,
-        check=side_effects.check,
-        refuse=side_effects.refuse,
-        handling=side_effects.handling,
-    )
+_IN_PLACE = [f"i{name.rstrip('_')}" for name in expressions.OPERATORS.values()]
+_BY_MODULE = {
+    operator: [
+        *expressions.OPERATORS.values(),
+        *expressions.COMPARISONS.values(),
+        *_IN_PLACE,
+        "getitem",
+    ],
+    arithmetic: ["operands"],
+    calls: ["call", "call_unless_layer"],
+    comparisons: ["chained", "compared", "contains", "same"],
+    conditions: [
+        *("as_bool", "assertion_fails", "both", "choose", "choose_value", "negated", "nothing"),
+        *("one_of", "shown", "unless"),
+    ],
+    converting: ["nested"],
+    crossing: ["iterated", "settled"],
+    failures: ["Trying", "handling", "managed", "raised"],
+    for_loops: ["for_loop"],
+    items: ["augmented", "bind", "indexed", "store", "store_augmented", "transposed", "viewed"],
+    iterables: ["iterable"],
+    loops: ["Bound", "deciding", "while_loop"],
+    side_effects: ["check_objects"],
+    values: ["UNBOUND", "UNUSED", "read"],
+}
+OPERATORS: dict[str, Any] = {
+    **{name: getattr(module, name) for module, names in _BY_MODULE.items() for name in names},
+    # The user's code may have other things under these names.
+    **{kind.__name__: kind for kind in (AssertionError, BaseException, slice, users_names)},
+}

@@ -1,170 +1,201 @@
-"""Refusing what Python would do once, while tracing, where it should do it only at run time."""
+"""Noticing what a traced block does to Python objects. It does that whether or not it is taken."""
 
 import collections
 import contextlib
+import copy
 import functools
-import sys
-import threading
+import operator
+import random
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
+from kerasutils._autograph.running import Call, Refusal, current, running
+from kerasutils._autograph.syntax.nodes import RUNTIME
+from kerasutils._core import heap
+from kerasutils.backends import owner_of
 from kerasutils.backends.frames import caller_place, is_library
-from kerasutils.backends.keras_internals import own_attributes
 
-_MAX_ELEMENTS = 100_000  # A larger array holds data, and copying it at each line would be slow.
-_ESCAPED = "_left_a_run_time_branch"
-
-
-class Refusal(ValueError):
-    """Code that cannot be run under a run-time condition."""
+_MAX_ELEMENTS = 100_000  # A larger array holds data, and copying it for each block would be slow.
+_COUNTED_ITERATORS = tuple({type(iter(x)) for x in ([], (), range(0), {}, {}.values(), set(), "")})
+_FIXED = (keras.Layer, type, types.ModuleType, types.FunctionType, *heap.RANDOM_STATES)
 
 
-class _Watch:
-    """The contents of every container and object that some functions can reach."""
-
-    def __init__(self, functions: Iterable[Any], own_names: Iterable[str]) -> None:
-        pending: list[tuple[str, Any]] = []
-        seen: dict[int, Any] = {}
-        for function in functions:
-            for name, cell in _cells(function):
-                if name in own_names or name == "ag__":  # The block's own names may be rebound.
-                    seen[id(cell)] = cell
-                    pending += [(name, x) for x in _contents(cell).values() if name != "ag__"]
-            names = _global_names(function.__code__) & function.__globals__.keys()
-            pending += [("", function), *((name, function.__globals__[name]) for name in names)]
-        self._objects = []
-        while pending:
-            name, x = pending.pop()
-            if id(x) not in seen:
-                seen[id(x)] = x
-                if (contents := _contents(x)) is not None:
-                    self._objects.append((name, x, contents, getattr(x, "built", None)))
-                pending += _reachable(name, x, contents)
-
-    def undo_changes(self) -> list[str]:
-        """Put back whatever has changed, and name it."""
-        changed = []
-        for name, x, old, was_built in self._objects:
-            if was_built is False and x.built:  # A layer sets its attributes as it is built.
-                continue
-            new = _contents(x)
-            keys = [key for key in old | new if not _is_same(old.get(key, old), new.get(key, new))]
-            if keys:
-                is_object = isinstance(keys[0], str) and not isinstance(x, dict | set)
-                changed.append(f"{name}.{keys[0]}" if is_object else name)
-                _restore(x, old, keys)
-        return changed
+class Change(NamedTuple):
+    name: str
+    target: Any
+    before: Any  # What `contents_of` gave.
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)
+def reach(roots: Iterable[heap.Named], package: str) -> Iterator[heap.Named]:
+    def held_by(name: str, x: Any) -> list[heap.Named]:
+        return [] if name == RUNTIME else heap.held_by_code(package, name, x)
+
+    return heap.walk(roots, held_by)
 
 
-def _cells(function: Any) -> Iterable[tuple[str, Any]]:
-    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+def outliving(call: Call, package: str) -> Iterator[heap.Named]:
+    """Give the objects that outlive `call`, but for the containers that are its arguments."""
+    given = heap.walk(call.arguments, heap.held_as_values)
+    objects = [(name, x) for name, x in given if not (_is_container(x) or owner_of(x).is_tensor(x))]
+    return reach([*(("", f) for f in call.functions.values()), *objects], package)
 
 
-def _global_names(code: types.CodeType) -> set[str]:
-    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
-    return set(code.co_names).union(*map(_global_names, inner))
+def _is_container(x: Any) -> bool:
+    return isinstance(x, list | tuple | dict) or hasattr(type(x), "__dataclass_fields__")
 
 
-def _contents(x: Any) -> Any:
-    """Copy what `x` holds into a dict, or give None if it is not watched."""
-    if isinstance(x, list | collections.deque):
-        return dict(enumerate(x))
-    if isinstance(x, dict | set):
-        return dict(x) if isinstance(x, dict) else dict.fromkeys(x)
-    if isinstance(x, types.CellType):
-        with contextlib.suppress(ValueError):  # The name is not bound yet.
-            return {0: x.cell_contents}
-        return {}
-    if isinstance(x, np.ndarray):
-        return {0: x.tobytes()} if x.size <= _MAX_ELEMENTS and x.dtype != object else None
-    if isinstance(x, keras.Layer):
-        return own_attributes(x)
-    kind = x if isinstance(x, type) else type(x)
-    if not hasattr(x, "__dict__") or (is_library(kind.__module__) and kind.__module__ != "types"):
-        return None
-    return {key: value for key, value in vars(x).items() if not key.startswith("__")}
+class Watch:
+    """The contents of all that some blocks can reach, from before they first ran."""
 
+    def __init__(self, blocks: list[Any], own_cells: Iterable[Any], place: str) -> None:
+        self.place, self.is_strict = place, False
+        self._package = heap.package_of(blocks[0].__globals__)
+        found = list(reach((("", block) for block in blocks), self._package))
+        self.seen = {id(x): x for _, x in found}
+        functions = (x for _, x in found if isinstance(x, types.FunctionType))
+        modules = {id(f.__globals__): f.__globals__ for f in functions}
+        found += [("", x) for x in modules.values() if heap.is_users(x, self._package)]
+        own = set(map(id, own_cells))
+        snapshots = (Change(name, x, contents_of(x)) for name, x in found if id(x) not in own)
+        self._snapshots = [each for each in snapshots if each.before is not None]
+        self._unbuilt = {id(x) for _, x in found if isinstance(x, keras.Layer) and not x.built}
 
-def _reachable(name: str, x: Any, contents: dict | None) -> list[tuple[str, Any]]:
-    if isinstance(x, types.FunctionType):
-        is_users = not is_library(x.__module__)
-        return list(_cells(x)) if is_users else []
-    if isinstance(x, types.MethodType | types.BuiltinMethodType):
-        return [(name, x.__self__)]
-    if isinstance(x, functools.partial):
-        return [(name, part) for part in (x.func, *x.args)]
-    if isinstance(x, types.CellType):
-        return [(name, value) for value in (contents or {}).values()]
-    if isinstance(x, tuple | list | dict | collections.deque):
-        items = enumerate(x) if contents is None else contents.items()
-        return [(f"{name}[{key!r}]", value) for key, value in items]
-    return [] if isinstance(x, type) else [(f"{name}.{k}", v) for k, v in (contents or {}).items()]
+    def changes(self) -> list[Change]:
+        # A layer sets its attributes as it is built.
+        built = [x for key in self._unbuilt if (x := self.seen[key]).built]
+        if built:
+            self._unbuilt -= set(map(id, built))
+            new = {id(x) for _, x in heap.walk((("", x) for x in built), heap.held_by_objects)}
+            self._snapshots = [each for each in self._snapshots if id(each.target) not in new]
+        return [each for each in self._snapshots if _changed_keys(each)]
 
+    @functools.cached_property
+    def _outliving(self) -> set[int]:
+        return {id(x) for _, x in outliving(current(), self._package)}
 
-def _restore(x: Any, old: dict, keys: list) -> None:
-    if isinstance(x, list | collections.deque):
-        x.clear()
-        x.extend(old.values())
-    elif isinstance(x, dict | set):
-        x.clear()
-        x.update(old)
-    elif isinstance(x, types.CellType):
-        x.cell_contents = old.get(0)
-    elif isinstance(x, np.ndarray):
-        x[...] = np.frombuffer(old[0], x.dtype).reshape(x.shape)
-    else:
-        for key in keys:
-            setattr(x, key, old[key]) if key in old else delattr(x, key)
+    def can_carry(self, change: Change) -> bool:
+        """Whether the object is the call's own, so that it may end up with run-time contents."""
+        x, now = change.target, contents_of(change.target)
+        is_plain = isinstance(x, list | dict | types.CellType) or (
+            isinstance(now, dict) and not isinstance(x, _FIXED)
+        )
+        if not (is_plain and change.name) or id(x) in self._outliving:
+            return False
+        if not any(y is x for _, y in heap.walk(current().arguments, heap.held_as_values)):
+            return True
+        # The caller is not converted, so it can be left only a tensor in place of a tensor.
+        keys = _changed_keys(change)
+        values = (_as_dict(c).get(key) for c in (change.before, now) for key in keys)
+        return all(owner_of(value).is_tensor(value) for value in values)
 
-
-class _Running(threading.local):
-    watch: _Watch | None = None
-    condition = ""  # Where the innermost run-time condition is.
-
-
-_running = _Running()
-
-
-@contextlib.contextmanager
-def under_condition(place: str, functions: list[Callable], names: Iterable[str]) -> Iterator[None]:
-    """Trace `functions`, which may bind `names`, under the run-time condition at `place`."""
-    outer = _running.watch, _running.condition
-    _running.watch, _running.condition = _Watch(functions, set(names)), place
-    try:
-        yield
-        check()
-    except Exception as error:
-        _running.watch.undo_changes()
-        setattr(error, _ESCAPED, True)
-        raise
-    finally:
-        _running.watch, _running.condition = outer
-
-
-def check() -> None:
-    if _running.watch is not None and (changed := _running.watch.undo_changes()):
-        refuse(f"changes the Python object `{changed[0]}`")
-
-
-def refuse(deed: str) -> None:
-    if _running.watch is not None:
-        raise Refusal(
+    def refusal(self, deed: str) -> Refusal:
+        return Refusal(
             f"The line {caller_place()} {deed}, under a condition that is known only at run time "
-            f"({_running.condition}). Compiled code runs its Python once, whichever way the "
+            f"({self.place}). Compiled code runs its Python while it is traced, whichever way the "
             "condition goes. Bind a local name there and act on it afterwards, or keep the state "
             "in a `keras.Variable`."
         )
 
+    def refusal_of(self, change: Change) -> Refusal:
+        x, key = change.target, _changed_keys(change)[0]
+        if not change.name:
+            return self.refusal(f"assigns to the outer name `{key}`")
+        is_attribute = isinstance(change.before, dict) and not isinstance(x, dict)
+        return self.refusal(f"changes the Python object `{change.name}{f'.{key}' * is_attribute}`")
 
-def handling() -> None:
-    """Keep an `except` from catching what a run-time branch raised while it was being traced."""
-    if getattr(error := sys.exception(), _ESCAPED, False):
-        raise error  # type: ignore[misc]
+
+def check_objects(has_kept_a_value: bool = False) -> None:
+    """Follows each statement that may change an object, so that a refusal can name its line."""
+    if call := running():
+        if has_kept_a_value:
+            call.kept = None
+        if call.watch is not None and call.watch.is_strict:
+            for change in call.watch.changes():
+                if not call.watch.can_carry(change):
+                    raise call.watch.refusal_of(change)
+
+
+def check_iterator(x: Any) -> None:
+    """Refuse to advance an iterator from outside the block. Most show no state to compare."""
+    watch = current().watch
+    is_old = watch is not None and isinstance(x, Iterator) and id(x) in watch.seen
+    if is_old and is_library(type(x).__module__):
+        raise watch.refusal("takes from an iterator that was made outside")
+
+
+def contents_of(x: Any) -> Any:
+    """Copy what `x` holds into a list or a dict, or give None if it is not watched."""
+    if isinstance(x, list | collections.deque):
+        return list(x)
+    if isinstance(x, dict):
+        return dict(x)
+    if isinstance(x, types.CellType):
+        with contextlib.suppress(ValueError):  # The name is not bound yet.
+            return [x.cell_contents]
+        return []
+    if isinstance(x, set | bytearray):
+        return [copy.copy(x)]
+    if isinstance(x, np.ndarray):
+        return [x.tobytes()] if x.size <= _MAX_ELEMENTS and x.dtype != object else None
+    if isinstance(x, _COUNTED_ITERATORS):
+        return [operator.length_hint(x)]
+    if isinstance(x, heap.RANDOM_STATES):
+        return None if isinstance(x, random.SystemRandom) else [hash(_random_state(x))]
+    if isinstance(x, keras.Layer | types.FunctionType | types.SimpleNamespace):
+        return heap.attributes_of(x)
+    module = x.__name__ if isinstance(x, types.ModuleType) else type(x).__module__
+    is_ours = is_library(x.__module__ if isinstance(x, type) else module)
+    return None if is_ours else heap.attributes_of(x)
+
+
+def _random_state(x: Any) -> Any:
+    if isinstance(x, random.Random):
+        return x.getstate()
+    return repr(x.get_state() if isinstance(x, np.random.RandomState) else x.bit_generator.state)
+
+
+def _as_dict(contents: Any) -> dict:
+    return contents if isinstance(contents, dict) else dict(enumerate(contents))
+
+
+def _changed_keys(change: Change) -> list[Any]:
+    before, now = change.before, contents_of(change.target)
+    values: Callable[[Any], Any] = dict.values if isinstance(now, dict) else iter
+    is_same = len(before) == len(now) and all(map(operator.is_, values(before), values(now)))
+    if is_same and (not isinstance(now, dict) or list(before) == list(now)):
+        return []
+    before, now = _as_dict(before), _as_dict(now)
+    keys = [key for key in before | now if not _is_same(before.get(key, before), now.get(key, now))]
+    if change.name and not isinstance(change.target, types.ModuleType):
+        return keys
+    # Python itself adds to a module, when it warns or imports.
+    return [k for k in keys if not k.startswith("__") and type(now.get(k)) is not types.ModuleType]
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    kinds = (int, float, str, bytes, set, bytearray)
+    return a is b or (type(a) is type(b) and isinstance(a, kinds) and a == b)
+
+
+def undo(change: Change) -> None:
+    """Put back what can be. An iterator or a random generator stays where it is."""
+    x, before = change.target, change.before
+    if isinstance(x, list | collections.deque | set | bytearray):
+        x.clear()
+        fill: Any = x.update if isinstance(x, set) else x.extend
+        fill(before[0] if isinstance(x, set | bytearray) else before)
+    elif isinstance(x, types.CellType):
+        setattr(x, "cell_contents", *before) if before else delattr(x, "cell_contents")
+    elif isinstance(x, np.ndarray):
+        x[...] = np.frombuffer(before[0], x.dtype).reshape(x.shape)
+    elif isinstance(x, dict) and change.name:
+        x.clear()
+        x.update(before)
+    elif isinstance(before, dict):
+        put, drop = (operator.setitem, operator.delitem) if type(x) is dict else (setattr, delattr)
+        for key in _changed_keys(change):
+            put(x, key, before[key]) if key in before else drop(x, key)

@@ -1,17 +1,27 @@
-"""What a name holds after two paths through the code have met again."""
+"""What a name holds after two paths through the code have met again.
 
-import numbers
-import operator
-from collections.abc import Iterator
+An outline is a value with a `Slot` for each tensor or number that a conditional or a loop carries.
+"""
+
+import collections
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import keras
-from keras import ops
 
+from kerasutils._autograph import numbers
+from kerasutils._autograph.memory import Memory, memory_of, note_memory
+from kerasutils._autograph.numbers import INT32, KINDS, Number, Range, as_number
+from kerasutils._autograph.running import Refusal
 from kerasutils._control.state import kind_of, may_be_equal, read_tensor
+from kerasutils._core import heap
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.dtypes import dtype_of
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import owner_of
 from kerasutils.backends.frames import caller_place
 from kerasutils.backends.types import Tensor
 
@@ -19,151 +29,242 @@ from kerasutils.backends.types import Tensor
 class Undefined:
     """The value of a name that has none. Reading the name raises."""
 
-    def __init__(self, name: str, reason: str = "") -> None:
-        self.name, self.reason = name, reason
+    def __init__(self, reason: str = "") -> None:
+        self.reason = reason
 
 
-class NoReturn:
-    """The return value of a function that has not returned yet."""
+UNBOUND = Undefined()
+# On a path where nothing reads it again, so that it can be whatever the other path needs.
+UNUSED = Undefined("A name is read in a way that `autograph` could not foresee, such as by `eval`.")
 
 
-def read(value: Any) -> Any:
+def read(value: Any, name: str = "") -> Any:
     if type(value) is not Undefined:
         return value
     if value.reason:
-        raise ValueError(f"{value.reason} It is needed at {caller_place()}.")
-    raise UnboundLocalError(f"cannot access local variable '{value.name}' before it is assigned")
+        raise Refusal(f"{value.reason} It is needed at {caller_place()}.")
+    raise UnboundLocalError(f"cannot access local variable '{name}' before it is assigned")
 
 
+@dataclasses.dataclass
 class Slot:
-    """Stands for a tensor that a conditional or a loop carries."""
+    shape: Any
+    dtype: str
+    memory: Memory | None = None  # Of a tensor.
+    kinds: frozenset[type] = frozenset()  # Of a number.
+    range: Range = numbers.ANY
 
-    def __init__(self, shape: Any, dtype: str) -> None:
-        self.shape, self.dtype = shape, dtype
+    def tensor(self, x: Any) -> Tensor:
+        number = as_number(x)
+        return read_tensor(x, "a value") if number is None else numbers.in_dtype(number, self.dtype)
 
-    def __str__(self) -> str:
-        return f"{self.dtype} of shape {tuple(self.shape)}"
+    def value(self, tensor: Tensor) -> Any:
+        if self.memory is None:
+            return Number(tensor, self.kinds, self.range)
+        note_memory(tensor, self.memory)
+        return tensor
 
-
-def is_dynamic(x: Any) -> bool:
-    """Whether `x` is a tensor, a variable or a size that an export keeps open."""
-    owner = owner_of(x)
-    return owner.is_tensor(x) or owner.is_symbolic_size(x)
-
-
-def is_scalar(x: Any) -> bool:
-    return isinstance(x, numbers.Real) or (is_dynamic(x) and not len(getattr(x, "shape", ())))
-
-
-def leaves_of(value: Any) -> dict[tuple, Any]:
-    return {tuple(path): leaf for path, leaf in keras.tree.flatten_with_path(value)}
+    def lacks(self, x: Any) -> bool:
+        """Whether `x` can fill this only with zeros, of sizes that it may not know."""
+        return x is UNUSED or bool(type(x) is not Slot and len(self.shape) and _is_zero(x))
 
 
-def _rebuilt(value: Any, leaves: dict[tuple, Any]) -> Any:
-    return keras.tree.pack_sequence_as(value, list(leaves.values()))
+class Node(NamedTuple):
+    """A container that must be made anew."""
+
+    make: Callable[[dict], Any]
+    children: dict
+    memory: Memory | None
 
 
-def _slot(x: Any) -> Slot:
-    x = read_tensor(x, "a value")
-    return Slot(x.shape, dtype_of(x))
+class Conflict(Exception):
+    """Says how two values differ, in words that follow their name and come before "through"."""
 
 
-def outlined(value: Any, before: Any) -> Any:
-    """Put a slot for each new tensor, since a traced value must not outlive its trace."""
-    if value is before:
-        return value
-    old, new = leaves_of(before), leaves_of(value)
-    made = {path: _slot(x) for path, x in new.items() if x is not old.get(path) and is_dynamic(x)}
-    return _rebuilt(value, new | made)
+class _Made(NamedTuple):
+    """An object that holds the tensors of a trace which has ended."""
+
+    kind: type
 
 
-class Merged(NamedTuple):
-    """The value of a name on either of two paths, with a slot for each leaf that may differ."""
-
-    outline: Any
-    slots: dict[tuple, Slot]
-
-    def lacks(self, value: Any) -> list[tuple]:
-        """Find the slots that `value` can fill only with zeros of sizes that it does not know."""
-        if type(value) is NoReturn or not self.slots:
-            return list(self.slots)
-        leaves = leaves_of(read(value))
-        return [p for p, slot in self.slots.items() if _is_number(leaves[p]) and len(slot.shape)]
-
-    def tensors(self, value: Any, blanks: dict[tuple, Tensor]) -> list[Tensor]:
-        def tensor(x: Any, slot: Slot) -> Tensor:
-            if not _is_number(x):
-                return read_tensor(x, "a value")
-            return ops.convert_to_tensor(bool(x) if slot.dtype == "bool" else x, slot.dtype)
-
-        leaves = leaves_of(read(value)) if self.slots else {}
-        return [blanks[p] if p in blanks else tensor(leaves[p], s) for p, s in self.slots.items()]
-
-    def filled(self, tensors: Iterator[Tensor]) -> Any:
-        if not self.slots:
-            return self.outline
-        return _rebuilt(
-            self.outline, leaves_of(self.outline) | {p: next(tensors) for p in self.slots}
-        )
+def children_of(x: Any) -> dict | None:
+    if isinstance(x, list | tuple | collections.deque):
+        return dict(enumerate(x))
+    if isinstance(x, dict):
+        return dict(x)
+    if hasattr(type(x), "__dataclass_fields__"):
+        return {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
+    return None
 
 
-def _is_number(x: Any) -> bool:
-    return isinstance(x, numbers.Real) and not is_dynamic(x)
+def maker_of(x: Any) -> Callable[[dict], Any]:
+    """Give a function that makes a container like `x` from its children."""
+    kind = type(x)
+    if isinstance(x, collections.deque):
+        return functools.partial(_sequence, functools.partial(kind, maxlen=x.maxlen))
+    if isinstance(x, list | tuple):
+        plain = list if isinstance(x, list) else tuple
+        return functools.partial(_sequence, getattr(kind, "_make", plain))
+    if kind is dict:
+        return dict
+    return functools.partial(_like, copy.copy(x))
 
 
-def merge(name: str, a: Any, b: Any, where: str) -> Merged:
-    """Merge two values, or give an `Undefined` that says why they cannot be one."""
-    is_result = name.startswith("retval_")  # malt's name for the return value.
-    subject = "The return value" if is_result else f"`{name}`" if name else "The value"
-
-    def refusal(trouble: str) -> Merged:
-        reason = f"{subject} {trouble} {where}, which is decided only at run time."
-        fix = "Give it one structure, shape and dtype on every path."
-        return Merged(Undefined(name, f"{reason} {fix}"), {})
-
-    for x in (a, b):
-        if a is b or (type(x) is Undefined and x.reason):
-            return Merged(x, {})
-    if Undefined in (type(a), type(b)):
-        return refusal("is bound on only one path through")
-    a, b = (b if type(a) is NoReturn else a), (a if type(b) is NoReturn else b)
-    left, right = leaves_of(a), leaves_of(b)
-    if left.keys() != right.keys():
-        return refusal(f"is {_shown(a)} on one path and {_shown(b)} on another through")
-    slots = {}
-    for path, x in left.items():
-        y = right[path]
-        is_equal = x is y or (type(x) is type(y) and type(x) in (int, float, str) and x == y)
-        if is_equal and type(x) is not Slot:
-            continue
-        if (slot := _common_slot(x, y, zero_has_any_shape=not is_result)) is None:
-            part = f"holds at {path_text(path)}" if path else "is"
-            return refusal(f"{part} {_shown(x)} on one path and {_shown(y)} on another through")
-        slots[path] = slot
-    return Merged(_rebuilt(a, left | slots) if slots else a, slots)
+def _sequence(make: Callable, children: dict) -> Any:
+    return make(children.values())
 
 
-def _shown(value: Any) -> str:
-    def show(x: Any) -> str:
-        return str(x) if type(x) is Slot else str(_slot(x)) if is_dynamic(x) else summarize(x)
+def _like(example: Any, children: dict) -> Any:
+    new = copy.copy(example)
+    for key, value in children.items():
+        new.update({key: value}) if isinstance(new, dict) else object.__setattr__(new, key, value)
+    return new
 
-    return str(keras.tree.map_structure(show, value))
+
+def _is_zero(x: Any) -> bool:
+    return type(number := as_number(x)) in KINDS and number == 0
 
 
-def _common_slot(x: Any, y: Any, zero_has_any_shape: bool) -> Slot | None:
-    if not all(type(v) is Slot or _is_number(v) or is_dynamic(v) for v in (x, y)):
+def _node(x: Any, children: dict) -> Node:
+    return Node(maker_of(x), children, None if isinstance(x, tuple) else memory_of(x))
+
+
+def slot_for(x: Any) -> Slot | None:
+    if type(x) is Slot:
+        return x
+    if (number := as_number(x)) is not None:
+        kinds = numbers.kinds_of(number)
+        dtype = numbers.storage_dtype(max(kinds, key=KINDS.index))
+        return Slot((), dtype, None, kinds, numbers.range_of(number))
+    if not owner_of(x).is_tensor(x):
         return None
-    x, y = sorted((x, y), key=_is_number)
-    a, b = (v if type(v) is Slot else _slot(v) for v in (x, y))
-    if _is_number(x):
-        return max(a, b, key=lambda slot: kind_of(slot.dtype))
-    if _is_number(y):  # A Python number takes the dtype of the tensor, if that can hold it.
-        fits = not len(a.shape) or (zero_has_any_shape and y == 0)
-        return a if fits and kind_of(b.dtype) <= kind_of(a.dtype) else None
-    return a if a.dtype == b.dtype and may_be_equal(a.shape, b.shape) else None
+    tensor = read_tensor(x, "a value")
+    return Slot(tensor.shape, dtype_of(tensor), memory_of(x))
 
 
-def augmented(name: str, old: Any, operand: Any) -> Any:
-    """Give `old` after `+=` or its like. A tensor is never changed in place, as torch would."""
-    is_tensor = owner_of(old) is backend.values and not backend.values.is_variable(old)
-    return getattr(operator, f"__{name}__" if is_tensor else f"__i{name}__")(old, operand)
+def outlined(x: Any, outside: Container[int]) -> Any:
+    """Put a slot for each tensor and run-time number that is not from `outside` the block."""
+    if id(x) in outside or x is None or type(x) in (*KINDS, str, Undefined):
+        return x
+    if (children := children_of(x)) is not None:
+        return _node(x, {key: outlined(value, outside) for key, value in children.items()})
+    if (slot := slot_for(x)) is not None:
+        return slot
+    held = heap.tensors_among(heap.walk([("", x)], heap.held_by_objects))
+    is_safe = isinstance(x, keras.Layer) or all(id(y) in outside for _, y in held)
+    return x if is_safe else _Made(type(x))
+
+
+def slots_of(outline: Any, x: Any = UNUSED) -> Iterator[tuple[Slot, Any]]:
+    """Give each slot of `outline`, with what `x`, a value or another outline, has in its place."""
+    if type(outline) is Slot:
+        yield outline, x
+    elif type(outline) is Node:
+        own = x.children if type(x) is Node else {} if x is UNUSED else children_of(read(x))
+        for key, child in outline.children.items():
+            yield from slots_of(child, own.get(key, UNUSED))  # type: ignore[union-attr]
+
+
+def filled(outline: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(outline) is Slot:
+        return outline.value(next(tensors))
+    if type(outline) is not Node:
+        return outline
+    new = outline.make({key: filled(child, tensors) for key, child in outline.children.items()})
+    if outline.memory:
+        note_memory(new, outline.memory)
+    return new
+
+
+def form_of(outline: Any) -> Any:
+    """Give something that is equal for two outlines if a loop can use either."""
+    if type(outline) is Node:
+        return {key: form_of(child) for key, child in outline.children.items()}
+    if type(outline) is Slot:
+        region = outline.memory and outline.memory.region
+        return outline.dtype, len(outline.shape), outline.kinds, outline.range, str(region)[:5]
+    return outline is UNUSED or (type(outline) is Undefined and "undefined")
+
+
+@dataclasses.dataclass
+class Merging:
+    changed: Container[int] = ()  # The containers whose contents are carried apart from any name.
+    is_loop: bool = False
+    zero_has_any_shape: bool = True
+
+    def merged(self, a: Any, b: Any, path: tuple = ()) -> Any:
+        """Give one outline for two, or raise `Conflict`."""
+        part = f"holds at {path_text(path)}" if path else "is"
+        for x in (a, b):
+            if type(x) is _Made:
+                raise Conflict(f"{part} a {x.kind.__name__} that holds the tensors of a path")
+            if type(x) is Undefined and x.reason and x is not UNUSED:
+                return x
+        if a is UNUSED or b is UNUSED:
+            a = b = b if a is UNUSED else a
+            if type(a) is not Node:
+                return a
+        if type(a) is not Node and (a is b or _are_equal_constants(a, b)):
+            return a
+        if a is UNBOUND or b is UNBOUND:
+            raise Conflict("is bound on only one path")
+        left, right = map(self._as_node, (a, b))
+        if left and right and left.children.keys() == right.children.keys():
+            pairs = ((key, x, right.children[key]) for key, x in left.children.items())
+            children = {key: self.merged(x, y, (*path, key)) for key, x, y in pairs}
+            memories = [x.memory for x in (left, right) if x.memory]
+            return Node(left.make, children, memories[0].joined(memories[-1]) if memories else None)
+        if left or right or (slot := self._common_slot(a, b)) is None:
+            raise Conflict(f"{part} {_shown(a)} on one path and {_shown(b)} on another")
+        return slot
+
+    def _as_node(self, x: Any) -> Node | None:
+        if type(x) in (Node, Slot):
+            return x if type(x) is Node else None
+        if id(x) in self.changed:
+            raise Conflict(
+                f"is another {type(x).__name__} than the one changed in place, on a path"
+            )
+        return None if (children := children_of(x)) is None else _node(x, children)
+
+    def _common_slot(self, x: Any, y: Any) -> Slot | None:
+        a, b = slot_for(x), slot_for(y)
+        if a is None or b is None:
+            return None
+        if a.memory and b.memory:
+            is_alike = a.dtype == b.dtype and may_be_equal(a.shape, b.shape)
+            return Slot(a.shape, a.dtype, a.memory.joined(b.memory)) if is_alike else None
+        if a.memory or b.memory:  # A number takes the dtype of the tensor, if that can hold it.
+            tensor, number, value = (a, b, y) if a.memory else (b, a, x)
+            fits = not len(tensor.shape) or (self.zero_has_any_shape and _is_zero(value))
+            return tensor if fits and kind_of(number.dtype) <= kind_of(tensor.dtype) else None
+        both = min(a.range[0], b.range[0]), max(a.range[1], b.range[1])
+        dtype = max(a.dtype, b.dtype, key=kind_of)
+        is_widened = self.is_loop and dtype != "bool"
+        return Slot((), dtype, None, a.kinds | b.kinds, _widened(both) if is_widened else both)
+
+
+def _are_equal_constants(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and type(a) in (int, float, str, bytes) and repr(a) == repr(b)
+
+
+def _widened(both: Range) -> Range:
+    """Give one of a few ranges, so that a loop's is found in a few passes."""
+    low = next(x for x in (0, INT32[0], -math.inf) if x <= both[0])
+    return low, next(x for x in (0, INT32[1], math.inf) if x >= both[1])
+
+
+def _shown(x: Any) -> str:
+    children = x.children if type(x) is Node else None if type(x) is Slot else children_of(x)
+    if children is not None:
+        return f"[{', '.join(map(_shown, children.values()))}]"
+    if x is None or type(x) in KINDS or (slot := slot_for(x)) is None:
+        return summarize(x)
+    return f"{slot.dtype} of shape {tuple(slot.shape)}"
+
+
+def refused(subject: str, conflict: Conflict, where: str) -> Undefined:
+    return Undefined(
+        f"{subject} {conflict} through {where}, which is decided only at run time. Give it one "
+        "structure, shape and dtype on every path."
+    )

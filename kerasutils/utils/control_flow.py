@@ -6,7 +6,7 @@ import types
 from typing import Any
 
 from kerasutils._core.arguments import as_int, summarize
-from kerasutils.backends.marks import plain_python
+from kerasutils.backends.types import Function
 
 __all__ = ["autograph"]
 
@@ -26,15 +26,18 @@ def autograph(function: Any = None, *, max_steps: int | None = None) -> Any:
 
     A statement whose condition is known now stays plain Python. Any other becomes `smart_cond`,
     `smart_while` or `smart_scan`, with their rules for state, randomness, masks and gradients.
-    Under such a condition, code may bind local names and assign variables. Changing a Python
-    object there, or a `raise`, gives a ValueError that names the line.
+    `x[i] = v` on a tensor becomes `at`, and `assert` and `raise` become `error_if`. A list may be
+    appended to in a loop, and stacked after it. What cannot mean the same as in Python, such as
+    changing an attribute of the layer in a branch, gives a ValueError that names the line.
 
-    Functions and lambdas written inside `function` are converted with it. Functions that it calls
-    are not: decorate those too. It needs the `autograph` extra, and the function's source.
+    The functions that it calls are converted too, but not those of Keras, the frameworks, other
+    installed packages or the standard library, nor a sublayer's `call`. `autograph.skip` leaves one
+    out. The source of each must be readable.
 
     Args:
         function: A function or a method, such as a layer's `call`.
-        max_steps: The most steps of a `while` that tensors control, or of a `for` over the `range`
+        max_steps: The most steps of each loop in `function` that a tensor can end: a `while` with
+            a tensor in its test or in a test on the way to its end, and a `for` over the `range`
             of a tensor. Compiled training needs it. At this bound the loop ends as if by `break`,
             eagerly too.
 
@@ -51,16 +54,36 @@ def autograph(function: Any = None, *, max_steps: int | None = None) -> Any:
         )
     if isinstance(function, staticmethod | classmethod):
         return type(function)(autograph(function.__func__, max_steps=max_steps))
-    if inspect.isfunction(function) and "ag__" in function.__code__.co_freevars:
-        if max_steps is None or not hasattr(function, "__wrapped__"):
-            return function
-        function = function.__wrapped__
-    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+    from kerasutils._autograph.converting import convert, is_converted  # Keeps the import light.
+
+    is_written = inspect.isfunction(function) and not hasattr(function, "__wrapped__")
+    if not (is_written or is_converted(function)):
         raise TypeError(
             f"`autograph` takes a function or a method, as it was written. Received: "
             f"{summarize(function)}. Put it right above the `def`, below any other decorator, and "
             "pass `max_steps` by keyword."
         )
-    from kerasutils._autograph.converting import convert  # Keeps the import light.
+    return convert(function, max_steps)
 
-    return plain_python(convert(function, max_steps))
+
+def skip(function: Function) -> Function:
+    """Have converted code call `function` as it was written.
+
+    >>> @ku.autograph.skip
+    ... def is_even(number):
+    ...     return number % 2 == 0
+
+    Its `if`s and loops then need values that are known while tracing.
+    """
+    from kerasutils._autograph.converting import SKIPPED
+
+    inner = getattr(function, "__func__", function)
+    if not inspect.isfunction(inner):
+        raise TypeError(
+            f"`autograph.skip` takes a function or a method. Received: {summarize(function)}."
+        )
+    setattr(inner, SKIPPED, True)
+    return function
+
+
+autograph.skip = skip  # type: ignore[attr-defined]

@@ -9,8 +9,6 @@ from keras import ops
 import kerasutils as ku
 from tests.helpers import Fn, assert_close, assert_trains_as_eagerly, counter, gradients, randn
 
-pytest.importorskip("malt")
-
 
 def chain(x):
     total = ops.sum(x)
@@ -229,6 +227,7 @@ def as_tensors(function):
     return lambda x: keras.tree.map_structure(ops.convert_to_tensor, function(x))
 
 
+@pytest.mark.slow_on("tensorflow")
 @each_program
 def test_values(program, mode):
     run = mode(Fn(as_tensors(ku.autograph(program))))
@@ -303,6 +302,7 @@ def test_a_strict_zip_refuses_other_lengths_at_run_time(tf):
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch trains eagerly")
+@pytest.mark.slow_on("tensorflow")
 @each_program
 def test_compiled_gradients(program):
     def floats(function):
@@ -383,6 +383,7 @@ class Exits(Base):
         return x
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:`build..` was called")
 def test_a_layer_with_exits_trains_as_it_does_eagerly_and_reloads(tmp_path):
     assert_trains_as_eagerly(lambda x: Exits()(L.Masking()(x)), sizes=((2, 5), (3, 6), (1, 9)))

@@ -27,6 +27,10 @@ class Indexing:
     def running_total(self, vector: Tensor) -> Tensor:
         return ops.cumsum(vector, 0, "int32")
 
+    def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+        """Index one axis by a scalar that is in range."""
+        return x[(*[slice(None)] * axis, position)]
+
     def gather(self, x: Tensor, positions: list[Tensor]) -> Tensor:
         return x[tuple(positions)]
 

@@ -16,6 +16,9 @@ class Indexing(indexing.Indexing):
     def broadcast(self, x: Tensor, sizes: list[Size]) -> Tensor:
         return x.expand(sizes)
 
+    def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+        return x.index_select(axis, position.reshape(1)).squeeze(axis)
+
     def gather(self, x: Tensor, positions: list[Tensor]) -> Tensor:
         rows = _rows(x, positions)
         found = x.flatten(0, len(positions) - 1).index_select(0, rows.reshape(-1))

@@ -1,0 +1,141 @@
+"""Calls from converted code. The user's own functions are converted, and all else is left alone.
+
+`call` gives a function of no arguments, which the user's line then calls. So no frame of ours
+stands between the two, for a traceback or for a function that looks at its caller.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasutils._autograph import aliases, runs
+from kerasutils._autograph.built_ins import built_in
+from kerasutils._autograph.conditions import is_tensor, note_decision
+from kerasutils._autograph.converting import as_helper, is_library_code
+from kerasutils._autograph.crossing import iterated, released_arguments
+from kerasutils._autograph.memory import memory_of, note_memory
+from kerasutils._autograph.running import running
+from kerasutils._autograph.side_effects import check_iterator
+from kerasutils.backends.frames import is_library
+
+# What gives a view in NumPy, or in torch.
+_VIEWS = {"reshape", "view", "ravel", "transpose", "permute", "swapaxes", "moveaxis", "squeeze"}
+_VIEWS |= {"expand_dims", "unsqueeze", "broadcast_to", "flip", "split", "unstack", "diagonal"}
+_JOINS = {"stack": runs.stacked, "array": runs.stacked, "convert_to_tensor": runs.stacked}
+_JOINS |= dict.fromkeys(["concatenate", "concat", "cat"], runs.concatenated)
+_READING_METHODS = {"copy", "count", "get", "index", "items", "keys", "values"}
+
+
+def call(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
+    kind = type(function)
+    if kind is not types.FunctionType or not is_library_code(id(function.__code__)):
+        if (helper := _converted(function, kind)) is not None:
+            return partial(helper, *arguments, **options)
+        if function is int or function is float or function is bool:
+            if arguments and is_tensor(arguments[0]):
+                note_decision()
+        elif arguments and (function is map or function is functools.reduce):
+            arguments = (
+                _converted(arguments[0], type(arguments[0])) or arguments[0],
+                *arguments[1:],
+            )
+    if (state := running()) and state.is_traced:
+        return _while_traced(function, arguments, options)
+    if getattr(function, "__name__", "") in _VIEWS:
+        return partial(_viewing, function, *arguments, **options)
+    return partial(function, *arguments, **options)
+
+
+def call_unless_layer(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
+    """Call what is written as `x.call(...)`, which is left alone if `x` is a layer."""
+    if isinstance(getattr(function, "__self__", None), keras.Layer):
+        return _while_traced(function, arguments, options)
+    return call(function, *arguments, **options)
+
+
+def _converted(function: Any, kind: type) -> Any:
+    if kind is types.FunctionType:
+        return as_helper(function)
+    if kind is types.MethodType:
+        inner = _converted(function.__func__, type(function.__func__))
+        return inner and types.MethodType(inner, function.__self__)
+    if kind is partial:
+        return lambda *more, **options: call(
+            function.func, *function.args, *more, **function.keywords | options
+        )()
+    method = None if isinstance(function, keras.Layer | type) else getattr(kind, "__call__", None)  # noqa: B004
+    inner = as_helper(method) if type(method) is types.FunctionType else None
+    return inner and types.MethodType(inner, function)
+
+
+def _viewing(function: Any, /, *arguments: Any, **options: Any) -> Any:
+    result = function(*arguments, **options)
+    bases = (getattr(function, "__self__", None), *arguments[:1], *options.values())
+    if (base := next(filter(ops.is_tensor, bases), None)) is not None:
+        for view in result if isinstance(result, list | tuple) else [result]:
+            if view is not base and ops.is_tensor(view):
+                note_memory(view, memory_of(base).part())
+    return result
+
+
+def _while_traced(function: Any, arguments: tuple, options: dict) -> Callable[[], Any]:
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if isinstance(owner, list | dict):
+        return _container_method(function, owner, arguments, options)
+    check_iterator(owner)
+    if (answer := built_in(function, arguments, options)) is not None:
+        return answer
+    if (
+        name in _JOINS
+        and arguments
+        and runs.has_run(arguments[0])
+        and _is_plain_join(name, arguments, options)
+    ):
+        return partial(_JOINS[name], *arguments, *options.values())
+    if _keeps_python_values(function, owner):
+        if function not in (isinstance, type, id):
+            arguments = tuple(map(iterated, arguments))
+    else:
+        for x in (*arguments, *options.values()):
+            check_iterator(x)
+        arguments, options = released_arguments(arguments, options)
+    return partial(*[_viewing] * (name in _VIEWS), function, *arguments, **options)
+
+
+def _is_plain_join(name: str, arguments: tuple, options: dict) -> bool:
+    has_axis = name not in ("array", "convert_to_tensor")
+    return len(arguments) + len(options) <= 1 + has_axis and options.keys() <= {"axis", "dim"}
+
+
+def _keeps_python_values(function: Any, owner: Any) -> bool:
+    """Whether `function` is of the standard library, or makes one of the user's own objects."""
+    is_method = owner is not None and not isinstance(owner, types.ModuleType)
+    module = type(owner).__module__ if is_method else getattr(function, "__module__", None) or ""
+    if isinstance(function, type) and not is_library(module):
+        return not issubclass(function, keras.Layer)
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names and package not in ("logging", "warnings")
+
+
+def _container_method(function: Any, owner: Any, arguments: tuple, options: dict) -> Callable:
+    name = function.__name__
+    if name not in _READING_METHODS:
+        aliases.check_container(owner)
+    for x in arguments:
+        check_iterator(x) if name in ("extend", "update") else None
+    if runs.has_run(owner) and name == "reverse":
+        return partial(owner.__setitem__, slice(None), runs.reversed_items(owner))
+    is_at_front = name == "insert" and type(arguments[0]) is int and arguments[0] == 0
+    if (
+        runs.has_run(owner)
+        and not is_at_front
+        and name not in ("append", "extend", "copy", "clear")
+    ):
+        runs.refuse(f"with `{name}`")
+    return partial(function, *arguments, **options)

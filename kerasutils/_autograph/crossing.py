@@ -1,0 +1,69 @@
+"""Handing values to code that is not converted, which knows neither our numbers nor our lists."""
+
+from typing import Any
+
+from keras import ops
+
+from kerasutils._autograph import runs
+from kerasutils._autograph.numbers import Number, whole_number
+from kerasutils._autograph.running import current
+from kerasutils._autograph.side_effects import check_iterator
+from kerasutils._autograph.values import children_of, maker_of
+from kerasutils._core import heap
+from kerasutils._core.dtypes import dtype_of
+from kerasutils.backends import owner_of
+from kerasutils.backends.frames import caller_place
+
+_PLAIN = {bool, int, float, str, type(None)}
+
+
+def released(x: Any, floats: str | None = None, seen: tuple[int, ...] = ()) -> Any:
+    """Give `x` with a tensor for each run-time number. A float takes the dtype `floats`."""
+    if type(x) is Number:
+        current().numbers_given += 1
+        return x.to(floats) if floats and x.kind is float else x.as_tensor()
+    if type(x) is runs.Run:
+        runs.refuse("in code that is not converted")
+    if type(x) in _PLAIN or id(x) in seen or (children := children_of(x)) is None:
+        return x
+    new = {key: released(value, floats, (*seen, id(x))) for key, value in children.items()}
+    return x if all(new[key] is value for key, value in children.items()) else maker_of(x)(new)
+
+
+def released_arguments(arguments: tuple, options: dict) -> tuple[tuple, dict]:
+    floats = (dtype_of(x) for x in arguments if ops.is_tensor(x) and "float" in str(x.dtype))
+    return released((arguments, options), next(floats, None))
+
+
+def as_index(index: Any) -> Any:
+    """Give an index with a tensor for each run-time number."""
+    if type(index) in (tuple, list):
+        return type(index)(map(as_index, index))
+    if type(index) is slice:
+        return slice(*map(as_index, (index.start, index.stop, index.step)))
+    current().numbers_given += type(index) is Number
+    return whole_number(index)
+
+
+def iterated(x: Any) -> Any:
+    """Give what Python is about to run over by itself."""
+    if current().is_traced:
+        check_iterator(x)
+        if runs.has_run(x):
+            runs.refuse("item by item")
+    return x
+
+
+def settled(x: Any) -> Any:
+    """Give the subject of a statement that stays Python's, such as a `match`."""
+    for _, part in (
+        heap.walk([("", iterated(x))], heap.held_as_values) if current().is_traced else ()
+    ):
+        if type(part) is Number:
+            part.refuse("in a statement that is not converted")
+        if owner_of(part).is_symbolic_size(part) and not isinstance(part, int):
+            raise runs.Refusal(
+                f"The statement at {caller_place()} is not converted, so it cannot test a size "
+                "that is known only at run time. Write it with `if`."
+            )
+    return x

@@ -1,0 +1,111 @@
+"""Errors on a path that may not be taken, and the `try` and `with` statements around them."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from kerasutils._autograph.running import Refusal, current
+from kerasutils._trace.checks import check
+from kerasutils.backends.frames import caller_place
+from kerasutils.backends.types import Tensor
+
+_ESCAPED = "_left_a_traced_block"
+
+
+def raised(error: Any) -> Any:
+    """Note what a `raise` raises. If that leaves a traced block, it fails at run time instead."""
+    call = current()
+    if call.watch is not None:
+        call.raised = error = error() if isinstance(error, type) else error
+        with contextlib.suppress(AttributeError):  # It is no exception, as Python will now say.
+            error.raised_at = caller_place()
+    return error
+
+
+def fail_with(error: BaseException, pred: bool | Tensor) -> None:
+    """Fail at run time with the message of `error`, if `pred` is true."""
+    place = getattr(error, "raised_at", None) or caller_place()
+    for kinds in current().handlers:
+        if isinstance(error, tuple(keras.tree.flatten(kinds()))):
+            raise Refusal(
+                f"The line {place} has a `raise`, an `assert` or a division that may fail only at "
+                f"run time, where the {type(error).__name__} can no longer be caught by the `try` "
+                "around it. Write an `if` in place of the `try`."
+            ) from None
+    text = " ".join(part for part in error.args if isinstance(part, str))
+    check([], pred, f"{type(error).__name__}: {text or f'raised at {place}'}")
+
+
+def fail_if(pred: Tensor, kind: type[Exception], trouble: str) -> None:
+    fail_with(kind(f"A Python number at {caller_place()} {trouble}."), pred)
+
+
+def mark_escaped(error: BaseException) -> None:
+    setattr(error, _ESCAPED, True)
+
+
+def _is_final(error: BaseException | None) -> bool:
+    """Whether `error` comes from tracing, so that the function itself might never have met it."""
+    return isinstance(error, Refusal) or getattr(error, _ESCAPED, False)
+
+
+def handling() -> None:
+    """Begins each `except`."""
+    if isinstance(error := sys.exception(), Refusal):
+        raise
+    if _is_final(error):
+        raise Refusal(
+            f"The `except` at {caller_place()} would catch an error from under a condition that is "
+            f"known only at run time, on every path: {error!r}. Put the `try` inside the branch or "
+            "the loop, or write an `if` in its place."
+        ) from error
+
+
+class Trying:
+    """Stands around the body of a `try`. `kinds` gives the errors that it catches."""
+
+    def __init__(self, kinds: Callable[[], Any]) -> None:
+        self._kinds, self._call = kinds, current()
+
+    def __enter__(self) -> None:
+        self._call.handlers += (self._kinds,)
+
+    def __exit__(self, *error: Any) -> None:
+        self._call.handlers = self._call.handlers[:-1]
+
+
+class _Managed(Trying):
+    def __init__(self, manager: Any) -> None:
+        super().__init__(self._suppressed)
+        self._manager = manager
+
+    def _suppressed(self) -> list[type]:
+        """Ask a `suppress` about each kind of error, since it has no public list of its own."""
+        if not isinstance(self._manager, contextlib.suppress):
+            return []
+        kinds, found = [BaseException], []
+        for kind in kinds:
+            if issubclass(kind, BaseExceptionGroup):
+                continue
+            is_caught = self._manager.__exit__(kind, None, None)
+            (found if is_caught else kinds).extend(
+                [kind] if is_caught else type.__subclasses__(kind)
+            )
+        return found
+
+    def __enter__(self) -> Any:
+        value = type(self._manager).__enter__(self._manager)
+        super().__enter__()
+        return value
+
+    def __exit__(self, *error: Any) -> Any:
+        super().__exit__()
+        return type(self._manager).__exit__(self._manager, *error) and not _is_final(error[1])
+
+
+def managed(manager: Any) -> Any:
+    """Give the context manager of a `with`, in a form that swallows no error of tracing."""
+    return _Managed(manager) if hasattr(type(manager), "__exit__") else manager

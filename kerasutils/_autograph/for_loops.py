@@ -1,0 +1,218 @@
+"""`for`: unrolled where Python knows its items, and else a scan or a counted loop."""
+
+import functools
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+from keras import ops
+
+from kerasutils._autograph import aliases, runs
+from kerasutils._autograph.blocks import LoopBody
+from kerasutils._autograph.conditions import run_unless, truth
+from kerasutils._autograph.crossing import iterated
+from kerasutils._autograph.items import bind
+from kerasutils._autograph.iterables import Steps, steps_of
+from kerasutils._autograph.loops import LABEL, Flag, TracedWhile, check_all_is_carried
+from kerasutils._autograph.numbers import Number
+from kerasutils._autograph.running import Refusal, current
+from kerasutils._autograph.scope import Scope
+from kerasutils._autograph.syntax.sites import Site
+from kerasutils._control.loop import run_scan
+from kerasutils._trace.listening import UNHEARD, open_listeners, visit
+from kerasutils.backends import backend
+from kerasutils.backends.frames import caller_place
+from kerasutils.backends.portable.loops import Flat, zero_slice
+from kerasutils.backends.types import StandIn
+
+_MAX_UNROLLED = 100  # Of an iterator with no length, which may have no end.
+_FEW = 8
+
+
+def for_loop(
+    iterable: Any, max_steps: int | None, body: Callable, site: Site, ended: Flag, cut: Flag
+) -> None:
+    """`ended` is set by a `break` or a `return`, and `cut` is for us to set at the bound."""
+    loop, call = _For(body, site, ended), current()
+    if type(iterable) is range and not (call.is_traced or open_listeners):
+        loop.unrolled(iterable)
+    elif (steps := steps_of(iterable)) is None:
+        loop.unrolled(iterated(iterable), has_own_steps=True)
+    else:
+        most = max_steps if steps.is_by_tensor else None
+        outer, call.iterated = call.iterated, (*call.iterated, lambda: steps.unread(loop.number))
+        try:
+            loop.over(steps, most, max_steps)
+        finally:
+            call.iterated = outer
+        if cut and most is not None:
+            is_cut = steps.length > most
+            bind(cut, is_cut if type(is_cut) is bool else Number(is_cut))
+
+
+class _For:
+    def __init__(self, body: Callable, site: Site, ended: Flag) -> None:
+        self._body, self._site, self._ended = body, site, ended
+        self._heard = visit("loop")
+        self.number: Any = 0  # Of the step that is running.
+
+    def _scope(self) -> Scope:
+        return Scope([self._body, *filter(None, [self._ended])], self._site)
+
+    def _has_ended(self) -> Any:
+        return self._ended is not None and truth(self._ended())
+
+    def over(self, steps: Steps, most: int | None, room: int | None) -> None:
+        if steps.is_by_value:
+            self._counted(steps).run(steps.length > 0, steps.most if most is None else most, room)
+        elif not isinstance(steps.length, int):
+            self._scanned(steps, is_strict=False)
+        else:
+            self._fixed(steps if most is None else steps._replace(length=min(steps.length, most)))
+
+    def unrolled(self, items: Iterable[Any], has_own_steps: bool = False, start: int = 0) -> None:
+        """With `has_own_steps`, listeners tell apart what happens in each step, as for layers."""
+        has_ended, traced, heard, taken = self._has_ended(), 0, self._heard, start
+        for item in items if has_ended is not True else ():
+            self.number, taken = taken, taken + 1
+            if has_ended is False and heard is UNHEARD:
+                self._body(ag_item__=item)
+            elif has_ended is False:
+                self._heard_step(item, taken, has_own_steps, is_traced=False)
+            else:
+                _check_unrolling(items, traced := traced + 1)
+                step = functools.partial(self._heard_step, item, taken, has_own_steps, True)
+                run_unless(has_ended, self._ended, step, self._scope())  # type: ignore[arg-type]
+            if self._ended and (has_ended := truth(self._ended())) is True:
+                break
+        if not traced:
+            heard.chose(taken)
+
+    def _heard_step(self, item: Any, count: int, has_own_steps: bool, is_traced: bool) -> None:
+        heard = self._heard
+        own = (
+            heard.part(f"step {count} of the loop", is_traced)
+            if self._ended or has_own_steps
+            else None
+        )
+        with own if own and has_own_steps else heard.part(LABEL, is_traced):
+            self._body(ag_item__=item)
+
+    def _fixed(self, steps: Steps) -> None:
+        """Run a known number of steps, as a real loop where Python's `for` would do the same."""
+        # Where shapes are inferred from made-up sizes, unrolling costs much and shows nothing more.
+        is_stand_in = not backend.sizes.is_fixed(int(steps.length)) and steps.length > _FEW
+        may_be_loop = (steps.xs or not self._site.is_item_read) and backend.loops.is_tracing()
+        if steps.length < 2 or not (may_be_loop or is_stand_in):
+            self.unrolled(steps)
+            return
+        # The first step is plain Python, so it may bind new names, and change shapes and dtypes.
+        self._heard_step(steps.item(0, [x[0] for x in steps.xs]), 1, False, is_traced=False)
+        rest = steps._replace(
+            length=(StandIn if is_stand_in else int)(steps.length - 1),
+            xs=[x[1:] for x in steps.xs],
+            item=lambda number, rows: steps.item(number + 1, rows),
+        )
+        has_ended = self._has_ended()
+        may_be_loop = has_ended is not True and (rest.xs or is_stand_in or has_ended is not False)
+        if not (may_be_loop and self._as_real_loop(rest, is_stand_in)):
+            self.unrolled(rest, start=1)
+
+    def _as_real_loop(self, steps: Steps, is_stand_in: bool) -> bool:
+        """Say False if the steps need Python's own numbers or objects, which unrolling gives."""
+        call, numbers_given = current(), current().numbers_given
+        try:
+            if steps.xs or is_stand_in:
+                self._scanned(steps, is_strict=True, start=1)
+            else:
+                loop = self._counted(steps, start=1)
+                check_all_is_carried(loop.loop, may_grow=False)
+                loop.run(ops.logical_not(self._has_ended()), steps.length, None)
+        except Exception as error:
+            # A function that wants an int, and got a tensor, raises whatever error it likes.
+            if isinstance(error, Refusal) or call.numbers_given > numbers_given:
+                return False
+            raise
+        return True
+
+    def _counted(self, steps: Steps, start: int = 0) -> TracedWhile:
+        def step(number: Any) -> None:
+            self.number = number + start if start else number
+            self._body(ag_item__=steps.item(number, []))
+
+        def test(number: Any) -> Any:
+            is_left, has_ended = number < steps.length, self._has_ended()
+            return is_left if has_ended is False else is_left & ops.logical_not(has_ended)
+
+        return TracedWhile(step, test, self._scope(), self._heard)
+
+    def _scanned(self, steps: Steps, is_strict: bool, start: int = 0) -> None:
+        scope, added = self._scope(), dict[int, Any]()
+
+        def step(extra: Flat) -> None:
+            self.number = extra[0] + start if start else extra[0]
+            with self._heard.part(LABEL, is_traced=True):
+                self._body(ag_item__=steps.item(extra[0], extra[1:]))
+
+        def block(extra: Flat) -> None:
+            before = [list(place.target) for place in scope.growing()]
+            added.clear()
+            if (has_ended := self._has_ended()) is False:
+                step(extra)
+            elif has_ended is not True:
+                run_unless(has_ended, self._ended, lambda: step(extra), self._scope())  # type: ignore[arg-type]
+            for position, (place, old) in enumerate(zip(scope.growing(), before, strict=False)):
+                is_appended = len(old) > len(place.before) == place.split and all(
+                    a is b
+                    for a, b in zip(old[place.split :], place.target[place.split :], strict=False)
+                )
+                new = place.target[len(old) :]
+                if is_appended and (rows := runs.rows_of(new)) is not None:
+                    added[position] = rows, runs.holds_numbers(new)
+
+        def advance(state: Flat, rows: Flat) -> tuple[Flat, Flat]:
+            carried = loop.step(state[1:], [state[0], *rows])
+            return [state[0] + 1, *carried], [rows for rows, _ in added.values()]
+
+        zero = ops.zeros((), "int32")
+        loop = LoopBody(block, scope, [zero, *map(zero_slice, steps.xs)])
+        is_stand_in = type(steps.length) is StandIn
+        if is_strict:
+            check_all_is_carried(loop, may_grow=is_stand_in)
+        state, _, stacks = run_scan(advance, [zero, *loop.first], steps.xs, steps.length, UNHEARD)
+        loop.finish(state[1:])
+        for (position, (_, holds_numbers)), stack in zip(added.items(), stacks, strict=True):
+            items, (length, each, *sizes) = (
+                scope.growing()[position].target,
+                backend.sizes.of(stack),
+            )
+            rows = backend.sizes.reshape(stack, [length * each, *sizes])
+            if is_stand_in and not holds_numbers:
+                items[-1:] = [rows[0]] * (length * each)
+            else:
+                items[-1] = runs.Run(length * each, items[-1].tail, rows, holds_numbers)
+
+
+def _check_unrolling(items: Iterable[Any], traced: int) -> None:
+    """Check a step that only a tensor can skip. Its item is taken from `items` either way."""
+    if traced > _MAX_UNROLLED and not isinstance(items, Sized):
+        raise Refusal(
+            f"The `for` at {caller_place()} may have no end, since only a tensor can break it. "
+            "Write a `while`, or loop over a `range` or a list."
+        )
+    if traced == 1 and isinstance(items, Iterator):
+        inner = [items]
+        for x in inner:  # Look inside `enumerate`, `zip` and their like.
+            held = gc.get_referents(x) if type(x) in (enumerate, zip, map, filter, tuple) else ()
+            inner += [
+                y
+                for y in held
+                if isinstance(y, Iterator) or (type(x) is not tuple and type(y) is tuple)
+            ]
+        iterators = {id(x) for x in inner if isinstance(x, Iterator)}
+        for name, x in aliases.holders():
+            if id(x) in iterators:
+                raise Refusal(
+                    f"The `for` at {caller_place()} takes from the iterator `{name}`, which is "
+                    "used again, but a tensor decides how far it gets. Loop over a list."
+                )

@@ -1,0 +1,169 @@
+"""What is known of each statement before it runs: how it may leave, and what is read after it."""
+
+import ast
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from kerasutils._autograph.syntax import names
+from kerasutils._autograph.syntax.sites import RESULT
+
+Names = frozenset[str]
+LOOPS = (ast.While, ast.For)
+TRIES = (ast.Try, ast.TryStar)
+_NONE: Names = frozenset()
+
+
+def blocks_of(node: Any) -> Iterator[list[ast.stmt]]:
+    """Give the lists of statements in a compound statement, but not in a `def` or a class."""
+    if not isinstance(node, names.SCOPES):
+        for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+            fields = ("body", "orelse", "finalbody")
+            yield from (getattr(part, field) for field in fields if hasattr(part, field))
+
+
+def fold_exits(block: list[ast.stmt]) -> None:
+    """Move what follows `if c: return x` into its `else`, so that one conditional is enough."""
+    pending = [block]
+    while pending:
+        block = pending.pop()
+        for position, node in enumerate(block):
+            if isinstance(node, ast.If) and position + 1 < len(block):
+                jumps = [_always_jumps(node.body), _always_jumps(node.orelse)]
+                if any(jumps) and not all(jumps):
+                    (node.orelse if jumps[0] else node.body).extend(block[position + 1 :])
+                    del block[position + 1 :]
+            pending += blocks_of(node)
+
+
+def _always_jumps(block: list[ast.stmt]) -> bool:
+    last = block[-1] if block else None
+    if isinstance(last, ast.If):
+        return _always_jumps(last.body) and _always_jumps(last.orelse)
+    return isinstance(last, names.JUMPS)
+
+
+class Exits(NamedTuple):
+    """The names that are read after each way of leaving a statement."""
+
+    by_jump: dict[type, Names]
+    by_error: Names = _NONE
+
+    def after(self, jumps: set[type]) -> Names:
+        return _NONE.union(*(self.by_jump[kind] for kind in jumps))
+
+
+class Flow:
+    """The facts about the statements of one function.
+
+    A name is "live" where some path may still read it before binding it again.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.own = names.own_names(function)
+        self.sees_all = names.looks_at_its_names(function.body)
+        self._always = frozenset(self.own if self.sees_all else names.captured(function.body))
+        self.jumps: dict[ast.stmt, set[type]] = {}  # Those that leave the statement.
+        self.changes: dict[ast.stmt, set[str]] = {}  # The function's own names that it may bind.
+        self.live_after: dict[ast.stmt, Names] = {}
+        self.live_after_head: dict[ast.stmt, Names] = {}  # Of an `if`, or of a loop at any step.
+        self.exits: dict[ast.stmt, Exits] = {}
+        self.jumps_from_finally = False
+        for node in function.body:
+            self._summarize(node)
+        self._is_recording = True
+        self._block(function.body, _NONE, Exits({ast.Return: _NONE}))
+
+    def jumps_in(self, block: list[ast.stmt]) -> set[type]:
+        return set().union(*(self.jumps[node] for node in block))
+
+    def changes_in(self, block: list[ast.stmt]) -> set[str]:
+        return set().union(*(self.changes[node] for node in block))
+
+    def _summarize(self, node: Any) -> None:
+        inner = [statement for block in blocks_of(node) for statement in block]
+        for statement in inner:
+            self._summarize(statement)
+        heads = _heads(node) if inner else [node]
+        changes = names.bound(*heads) | names.written(*heads)
+        changes |= {handler.name for handler in getattr(node, "handlers", ())}
+        self.changes[node] = (changes & self.own) | self.changes_in(inner)
+        jumps = {type(node)} if isinstance(node, names.JUMPS) else self.jumps_in(inner)
+        if isinstance(node, LOOPS):
+            jumps = (jumps & {ast.Return}) | self.jumps_in(node.orelse)
+        self.jumps[node] = jumps
+        self.jumps_from_finally |= bool(self.jumps_in(getattr(node, "finalbody", [])))
+
+    def _block(self, block: list[ast.stmt], live: Names, exits: Exits) -> Names:
+        for node in reversed(block):
+            live |= exits.by_error | self._always
+            if self._is_recording:
+                self.live_after[node], self.exits[node] = live, exits
+            live = self._statement(node, live, exits)
+        return live | exits.by_error
+
+    def _statement(self, node: Any, live: Names, exits: Exits) -> Names:
+        """Give what is live before `node`, from what is live after it."""
+        if isinstance(node, names.JUMPS):
+            return exits.by_jump[type(node)] | names.reads(node)
+        if isinstance(node, LOOPS):
+            return self._loop(node, live, exits)
+        if isinstance(node, TRIES):
+            return self._try(node, live, exits)
+        if isinstance(node, ast.With):  # It may swallow an error.
+            inside = self._block(node.body, live, exits._replace(by_error=exits.by_error | live))
+            return inside | names.reads(*node.items)
+        if isinstance(node, ast.If | ast.Match):
+            paths = [self._block(block, live, exits) for block in blocks_of(node)]
+            inside = _NONE.union(*paths, live if isinstance(node, ast.Match) else ())
+            if self._is_recording:
+                self.live_after_head[node] = inside | self._always
+            return inside | names.reads(*_heads(node))
+        if isinstance(node, ast.Raise):
+            return frozenset(names.reads(node))
+        return (live - replaced_by(node)) | names.reads(node)
+
+    def _loop(self, node: Any, live: Names, exits: Exits) -> Names:
+        def before_step(head: Names) -> Names:
+            by_jump = exits.by_jump | {ast.Break: live, ast.Continue: head}
+            inside = self._block(node.body, head, exits._replace(by_jump=by_jump))
+            if isinstance(node, ast.While):
+                return inside | names.reads(node.test)
+            return (inside - names.bound(node.target)) | names.reads(node.target)
+
+        head = self._block(node.orelse, live, exits) | self._always
+        # One pass finds what a step reads before it binds. A second one notes that inside it.
+        was_recording, self._is_recording = self._is_recording, False
+        head |= before_step(head)
+        self._is_recording = was_recording
+        if was_recording:
+            self.live_after_head[node] = before_step(head) | head | live
+        return head | names.reads(getattr(node, "iter", None))
+
+    def _try(self, node: Any, live: Names, exits: Exits) -> Names:
+        if node.finalbody:
+            final = frozenset(names.reads(*node.finalbody)) | self._always
+            on_any_exit = live.union([RESULT], *exits.by_jump.values())
+            self._block(node.finalbody, on_any_exit, exits)
+            by_jump = {kind: after | final for kind, after in exits.by_jump.items()}
+            live, exits = live | final, Exits(by_jump, exits.by_error | final)
+        handled = exits.by_error.union(
+            *(self._block(h.body, live, exits) | names.reads(h.type) for h in node.handlers)
+        )
+        live = self._block(node.orelse, live, exits)
+        return self._block(node.body, live, exits._replace(by_error=handled))
+
+
+def replaced_by(node: ast.stmt) -> set[str]:
+    """Give the names that a simple statement is sure to bind."""
+    if isinstance(node, ast.Assign):
+        return names.bound(*node.targets)
+    if isinstance(node, ast.AnnAssign) and node.value:
+        return names.bound(node.target)
+    return {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else set()
+
+
+def _heads(node: Any) -> list[ast.AST]:
+    """Give the parts of a compound statement that are no statements."""
+    parts = (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ()))
+    inner = (ast.stmt, ast.ExceptHandler, ast.match_case)
+    return [x for part in parts for x in ast.iter_child_nodes(part) if not isinstance(x, inner)]

@@ -1,0 +1,199 @@
+"""Rewriting one function: its names, and its simple statements."""
+
+import ast
+import copy
+import itertools
+from typing import Any
+
+from kerasutils._autograph.syntax import endings, names
+from kerasutils._autograph.syntax.assignments import Assignments
+from kerasutils._autograph.syntax.expressions import Expressions, Reads
+from kerasutils._autograph.syntax.flow import LOOPS, Flow, fold_exits, replaced_by
+from kerasutils._autograph.syntax.nodes import (
+    BLOCK,
+    as_node,
+    assign,
+    at,
+    at_start,
+    call,
+    definition,
+    load,
+    mangled,
+    parameters,
+    runtime,
+    thunk,
+)
+from kerasutils._autograph.syntax.sites import RESULT, RETURNED, Site, Statement, span_of
+
+_MAY_CHANGE_OBJECTS = (ast.Call, ast.Subscript, ast.Attribute, ast.AugAssign, ast.Starred)
+
+
+class Notes:
+    """What is noted while a function and those inside it are rewritten."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self.statements: list[Statement] = []
+        self.numbers = itertools.count()
+
+
+class FunctionRewriter:
+    """The part of the rewriting that needs no blocks. `statements.Rewriter` adds the rest.
+
+    Args:
+        function: Its syntax tree, which is changed in place.
+        owner: The class that it is written in, or "".
+        outer: The names of enclosing functions whose reading is checked.
+    """
+
+    def __init__(self, function: Any, owner: str, outer: set[str], notes: Notes) -> None:
+        self.function, self.owner, self.notes = function, owner, notes
+        if not isinstance(function.body[-1], ast.Return):
+            function.body.append(at_start(function, ast.Return(None)))
+        fold_exits(function.body)
+        self.flow, nodes = Flow(function), list(names.in_scope(*function.body))
+        self._globals = names.declared(ast.Global, function.body)
+        self._nonlocals = names.declared(ast.Nonlocal, function.body)
+        # Only what a block binds can become unusable, or needs binding here to be this function's.
+        compound = [x for x in nodes if isinstance(x, (ast.If, *LOOPS)) and x in self.flow.changes]
+        later = [x for x in nodes if isinstance(x, ast.NamedExpr | ast.AnnAssign)]
+        self._in_blocks = self.flow.changes_in(compound) | (names.bound(*later) & self.flow.own)
+        may_jump = (x for x in function.body if self.flow.jumps[x] and type(x) is not ast.Return)
+        if any(may_jump):  # What follows it is a block too.
+            self._in_blocks = self.flow.changes_in(function.body)
+        self.checked = (outer - self.flow.own) | self._in_blocks
+        first = next(iter(names.parameters_of(function)), None)
+        self.expressions = Expressions(self.checked, self.flow.own | self._nonlocals, first)
+        self.assignments = Assignments(self.expressions, owner)
+        self.flags: set[str] = set()
+        self.bounds = {x: self.new_name("bound") for x in nodes if isinstance(x, ast.While)}
+        self._deciding: dict[ast.expr, list[str]] = {}
+        for loop, name in self.bounds.items():
+            for expression in endings.deciding(loop):
+                self._deciding.setdefault(expression, []).append(name)
+
+    def finished(self, body: list[ast.stmt]) -> ast.FunctionDef:
+        function = self.function
+        unbound = sorted(self._in_blocks - set(names.parameters_of(function)))
+        start: list[Any] = self._declarations(set())
+        start += [assign(name, runtime("UNBOUND")) for name in unbound]
+        if RETURNED in self.flags:
+            start += [assign(RETURNED, False), assign(RESULT, runtime("UNUSED"))]
+            body.append(at_start(function, ast.Return(call("read", load(RESULT), RESULT))))
+        has_docstring = ast.get_docstring(function) is not None
+        body[has_docstring:has_docstring] = [at_start(function, x) for x in start]
+        function.body = body
+        return function
+
+    def new_name(self, kind: str) -> str:
+        return f"ag_{kind}_{next(self.notes.numbers)}__"
+
+    def _declarations(self, shared: set[str]) -> list[ast.stmt]:
+        kinds = ((ast.Global, self._globals), (ast.Nonlocal, self._nonlocals | shared))
+        return [kind(sorted(listed)) for kind, listed in kinds if listed]
+
+    def block(self, place: ast.stmt, body: list[Any], binds: set[str], *takes: str) -> Any:
+        """Make a function of `body`, which shares the names that it `binds` with this one."""
+        shared = binds | (self.flow.own if self.flow.sees_all else set())
+        # By keyword, since a frame whose first argument is a layer is taken for that layer's.
+        arguments = parameters(*takes, by_keyword=True)
+        name = f"{BLOCK}{next(self.notes.numbers)}__"
+        return at_start(place, definition(name, arguments, self._declarations(shared) + body))
+
+    def site(self, binds: set[str], live: Any, after_jumps: Any = (), **fields: Any) -> ast.expr:
+        ours = {name for name in binds if name in self.flags}
+        listed = [
+            {mangled(n, self.owner) for n in (binds & set(x)) | ours} for x in (live, after_jumps)
+        ]
+        own = tuple(sorted(mangled(name, self.owner) for name in binds))
+        site = Site(own, frozenset(listed[0]), live_after_jumps=frozenset(listed[1]), **fields)
+        self.notes.sites.append(site)
+        return ast.Subscript(runtime("sites"), ast.Constant(len(self.notes.sites) - 1), ast.Load())
+
+    def note(self, node: Any, live: Any) -> None:
+        """Note what may be read after the statement or the test `node`."""
+        loads = (x for x in ast.walk(node) if isinstance(x, ast.Name) and type(x.ctx) is ast.Load)
+        reads = tuple((mangled(x.id, self.owner), x.lineno, x.col_offset) for x in loads)
+        line = min(x.lineno for x in [self.function, *self.function.decorator_list])
+        live = frozenset(mangled(name, self.owner) for name in live) if self.owner else live
+        self.notes.statements.append(Statement(line, *span_of(node), live, reads))
+
+    def decided(self, node: ast.expr, rewrite: Any, is_test: bool = False) -> ast.expr:
+        """Rewrite an expression, and have the loops that it may end told if a tensor decides it."""
+        if isinstance(node, ast.Tuple) and not self._deciding.keys().isdisjoint(node.elts):
+            return at(node, as_node([self.decided(part, rewrite) for part in node.elts]))
+        bounds = self._deciding.get(node) if self.expressions.may_wait(node) else None
+        is_simple = isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and not is_test)
+        new = rewrite(node)
+        if not bounds or is_simple:
+            return new
+        new = call("as_bool", new) if is_test else new
+        return at(node, call("deciding", list(map(load, bounds)), thunk(new)))
+
+    def simple(self, node: Any) -> list[ast.stmt]:
+        """Rewrite a statement that holds no other and is no jump."""
+        self.note(node, self.flow.live_after[node] - replaced_by(node))
+        may_change = any(isinstance(x, _MAY_CHANGE_OBJECTS) for x in ast.walk(node))
+        may_change |= not names.bound(node) <= self.flow.own
+        stores = (x for x in ast.walk(node) if isinstance(getattr(x, "ctx", None), ast.Store))
+        keeps = any(
+            type(x) is ast.Attribute or getattr(x, "id", 0) in self._globals for x in stores
+        )
+        check = [ast.Expr(call("check_objects", *[True] * keeps))] * may_change
+        return [at(node, new) for new in (*self._simple(node), *check)]
+
+    def _simple(self, node: Any) -> list[Any]:
+        expressions = self.expressions
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            return []
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
+            if node.value is None:
+                return []
+            value = self.decided(node.value, expressions.visit)
+            if isinstance(node, ast.AugAssign):
+                return self.assignments.augmented(node, value)
+            return self.assignments.plain(getattr(node, "targets", None) or [node.target], value)
+        if isinstance(node, ast.Delete):
+            return [new for target in node.targets for new in self._delete(target)]
+        if isinstance(node, ast.Raise):
+            node.exc = node.exc and call("raised", expressions.message(node.exc))
+            node.cause = node.cause and expressions.visit(node.cause)
+            return [node]
+        if isinstance(node, ast.Assert):
+            return [self._assert(node)]
+        return [expressions.visit(node) if isinstance(node, ast.Expr) else node]
+
+    def _delete(self, target: Any) -> list[ast.stmt]:
+        if isinstance(target, ast.Tuple | ast.List):
+            return [new for part in target.elts for new in self._delete(part)]
+        if isinstance(target, ast.Name) and target.id in self._in_blocks:
+            was_bound = ast.Expr(call("read", load(target.id), target.id))
+            return [was_bound, assign(target.id, runtime("UNBOUND"))]
+        if isinstance(target, ast.Subscript):
+            target.value = call("iterated", self.expressions.visit(target.value))
+            target.slice = self.expressions.visit(target.slice)
+            return [ast.Delete([target])]
+        return [ast.Delete([self.expressions.visit(target)])]
+
+    def _assert(self, node: ast.Assert) -> ast.stmt:
+        may_wait = not node.msg or self.expressions.may_wait(node.msg)
+        message = [self.expressions.message(node.msg)] if node.msg else []
+        error = ast.Call(runtime("AssertionError"), message, [])
+        later = copy.deepcopy(error) if may_wait else ast.Call(runtime("AssertionError"), [], [])
+        fails = call("assertion_fails", self.expressions.truth(node.test), thunk(later))
+        test = ast.BoolOp(ast.And(), [load("__debug__"), fails])
+        return ast.If(test, [ast.Raise(call("raised", error), None)], [])
+
+    def nested(self, node: Any) -> ast.stmt:
+        """Rewrite a `def` or a class. Classes, generators and skipped functions stay as written."""
+        is_skipped = any(ast.unparse(x).endswith("autograph.skip") for x in node.decorator_list)
+        if isinstance(node, ast.ClassDef) or names.is_generator(node) or is_skipped:
+            return Reads(self.checked).visit(node)
+        type(self)(node, self.owner, self.checked, self.notes).rewritten()
+        node.args = self.expressions.visit(node.args)
+        wrap = at((node.decorator_list or [node])[-1], runtime("nested"))
+        node.decorator_list = [*map(self.expressions.visit, node.decorator_list), wrap]
+        return node
+
+    def rewritten(self) -> ast.FunctionDef:
+        raise NotImplementedError

@@ -1,0 +1,74 @@
+"""Making syntax nodes that stand at the user's own line."""
+
+import ast
+from typing import Any
+
+RUNTIME = "ag_operators__"  # Where converted code finds the operators.
+BLOCK = "ag_block_"  # Starts the name of each block, until it takes its function's name.
+
+
+def at(place: Any, node: Any) -> Any:
+    """Give `node` the position of `place`. The nodes inside it inherit that when compiled."""
+    return ast.copy_location(node, place)
+
+
+def at_start(place: Any, node: Any) -> Any:
+    """Put `node` at the first line of a compound statement, with nothing underlined."""
+    node.lineno = node.end_lineno = place.lineno
+    node.col_offset = node.end_col_offset = -1
+    return node
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def runtime(name: str) -> ast.Attribute:
+    return ast.Attribute(load(RUNTIME), name, ast.Load())
+
+
+def as_node(x: Any) -> Any:
+    if isinstance(x, list):
+        return ast.Tuple(list(map(as_node, x)), ast.Load())
+    return x if isinstance(x, ast.AST) else ast.Constant(x)
+
+
+def call(name: str, *arguments: Any) -> ast.Call:
+    return ast.Call(runtime(name), list(map(as_node, arguments)), [])
+
+
+def called(function: ast.expr) -> ast.Call:
+    """Call what an operator gives. The user's line then ends a traceback, and not one of ours."""
+    return ast.Call(function, [], [])
+
+
+def applied(name: str, operands: ast.expr) -> ast.Call:
+    """Call one of the standard `operator` functions, which have no frame to show either."""
+    return call(name, ast.Starred(operands, ast.Load()))
+
+
+def assign(name: str, value: Any) -> ast.Assign:
+    return ast.Assign([ast.Name(name, ast.Store())], as_node(value))
+
+
+def parameters(*names: str, by_keyword: bool = False) -> ast.arguments:
+    listed = [ast.arg(name) for name in names]
+    if by_keyword:
+        return ast.arguments([], [], None, listed, [None] * len(listed), None, [])
+    return ast.arguments([], listed, None, [], [], None, [])
+
+
+def thunk(value: ast.expr) -> ast.Lambda:
+    return ast.Lambda(parameters(), value)
+
+
+def definition(name: str, arguments: ast.arguments, body: list[Any]) -> ast.FunctionDef:
+    node: Any = ast.parse(f"def {name}(): pass").body[0]  # Its fields differ between versions.
+    node.args, node.body = arguments, body or [ast.Pass()]
+    return node
+
+
+def mangled(name: str, owner: str) -> str:
+    """Give the name that Python makes of `__x` inside the class `owner`."""
+    is_private = name.startswith("__") and not name.endswith("__") and owner.strip("_")
+    return f"_{owner.lstrip('_')}{name}" if is_private else name

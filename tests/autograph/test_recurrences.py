@@ -1,0 +1,97 @@
+"""Lists that are appended to in a loop whose length is not known while it is traced."""
+
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import kerasutils as ku
+from tests.autograph.tracing import assert_fails
+from tests.helpers import Fn, assert_close, assert_trains_as_eagerly, randn
+
+
+def by_last_output(x):
+    outputs = [x[0] * 0]
+    for t in range(ops.shape(x)[0]):
+        outputs.append(ops.tanh(outputs[-1] + x[t]))
+    return ops.stack(outputs[1:]) / len(outputs) + outputs[-1] + outputs[1]
+
+
+def two_a_step(x):
+    outputs = []
+    for row in x:
+        outputs += [row[None] + (outputs[-2] if outputs else 0), -row[None]]
+    joined = ops.concatenate(outputs[::-1], axis=1) + sum(outputs)[0, 0]
+    return ops.reshape(joined, (-1, 2))
+
+
+def every_pair(x):
+    products = []
+    for i in range(len(x)):
+        for j in range(len(x)):
+            products.append(x[i] * x[j] * 0.5**j)
+    return ops.stack(products)
+
+
+def by_values(x):
+    large, halves = [x[0] * 0], []
+    for row in x:
+        if row[0] > 0:
+            large.append(row + large[-1])
+    while ops.max(ops.abs(x)) > 0.01:
+        halves.append(x := x / 2)
+    return halves[-1] * len(halves) + large[-1] * len(large)
+
+
+PROGRAMS = [by_last_output, two_a_step, every_pair, by_values]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_values(program, mode):
+    run = mode(Fn(ku.autograph(program)))
+    for x in (randn(rows, 2, seed=rows) for rows in (3, 1)):
+        assert_close(run(x), program(ops.convert_to_tensor(x)), 1e-4)
+
+
+def test_the_last_of_no_items_fails(mode):
+    run = mode(Fn(ku.autograph(by_values)))
+    assert_fails(lambda: run(np.zeros((1, 2), "float32")), "list")
+
+
+class Recurrence(keras.Layer):
+    def build(self, shape):
+        self.cell = keras.layers.GRUCell(shape[-1])
+        self.cell.build((None, shape[-1]))
+
+    @ku.autograph(max_steps=12)
+    def call(self, x):
+        state, outputs, steps = [ops.zeros_like(x[:, 0])], [], 0
+        for t in range(ops.shape(x)[1]):
+            output, state = self.cell(x[:, t], state)
+            outputs.append(output)
+        y = ops.stack(outputs, axis=1)
+        while steps < ops.shape(x)[1]:
+            y, steps = y * 0.9, steps + 1
+        return y
+
+
+@pytest.mark.slow_on("jax")
+def test_a_recurrence_trains_as_it_does_eagerly():
+    assert_trains_as_eagerly(lambda x: Recurrence()(x), ((2, 3), (3, 4), (1, 2)))
+
+
+@pytest.mark.backends("torch", reason="only it infers shapes by running on made-up sizes")
+def test_building_takes_a_few_steps_of_nested_loops_and_not_thousands():
+    @ku.autograph
+    def pairs(x):
+        total = x[:, 0]
+        for i in range(x.shape[1]):
+            for row in ops.transpose(x, (1, 0, 2)):
+                total = step(total + row * x[:, i])
+        return total
+
+    step = mock.Mock(side_effect=ops.tanh)
+    assert Fn(pairs)(keras.KerasTensor((None, None, 2))).shape == (None, 2)
+    assert 0 < step.call_count < 200
