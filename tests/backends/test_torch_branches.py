@@ -46,3 +46,11 @@ def test_a_trace_never_broadcasts_a_branch(torch):
 
     with pytest.raises(ValueError, match="The branches differ"):
         torch.jit.trace(function, (torch.ones(2, 3),))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_check_raises_in_compiled_code(torch):
+    compiled = torch.compile(lambda x: ku.error_if(x, x < 0, "negative") * 2, backend="eager")
+    assert_close(compiled(torch.ones(2)), [2.0, 2.0])
+    with pytest.raises(ValueError, match="negative"):
+        compiled(-torch.ones(2))
