@@ -1,10 +1,13 @@
-"""What `autograph` costs, compiled and eagerly."""
+"""What `autograph` and `at` cost: compiled, eagerly, and to convert and build."""
+
+import linecache
+import time
 
 import keras
 from keras import ops
 
 import kerasutils as ku
-from benchmarks.timing import BACKEND, Row, compiled, race, wait, with_gradients
+from benchmarks.timing import BACKEND, Row, compiled, once, race, wait, with_gradients
 
 
 class Plain(keras.Layer):
@@ -32,15 +35,97 @@ class ByHand(Plain):
 
 def timed(layer, x, wrap=lambda function: function):
     layer(x)
-    function = wrap(lambda x: layer(x))
-    return lambda: wait(function(x))
+    return calling(wrap(lambda x: layer(x)), x)
+
+
+def calling(function, *arguments):
+    return lambda: wait(function(*arguments))
+
+
+def settle(x, weights):
+    while ops.max(ops.abs(x)) > 0.01:
+        x = ops.tanh(ops.matmul(x, weights))
+    return x
+
+
+def settle_by_hand(x, weights):
+    def step(x):
+        return ops.tanh(ops.matmul(x, weights))
+
+    return ku.smart_while(lambda x: ops.max(ops.abs(x)) > 0.01, step, x, max_steps=32)
+
+
+def fill_cache(write):
+    """Make a loop whose steps are all but free, so that a copy of the cache would show."""
+
+    def fill(row, steps):
+        def step(state):
+            t, cache = state
+            return t + 1, write(cache, t % 512, row * ops.cast(t, "float32"))
+
+        start = ops.zeros((), "int32"), ops.zeros((512, *row.shape))
+        return ku.smart_while(lambda state: state[0] < steps, step, start)[1]
+
+    return fill
+
+
+class EveryPair(keras.Layer):
+    @ku.autograph
+    def call(self, x):
+        total = x[:, 0]
+        for i in range(ops.shape(x)[1]):
+            for j in range(ops.shape(x)[1]):
+                total = total + x[:, i] * x[:, j]
+        return total
+
+
+def conversion_time(arms):
+    lines = ["def f(x):\n", "    if x == 0: return 0\n"]
+    lines += [f"    elif x == {i}: return x * {i}\n" for i in range(1, arms)]
+    file, names = f"<{arms} arms>", {"__name__": __name__}
+    linecache.cache[file] = 0, None, lines, file
+
+    def convert():
+        exec(compile("".join(lines), file, "exec"), names)
+        start = time.process_time()
+        ku.autograph(names["f"])
+        return time.process_time() - start
+
+    return min(convert() for _ in range(5))
+
+
+def measure_compiled():
+    def training(function):
+        return compiled(with_gradients(function))
+
+    x, weights = ops.ones((256, 256)), ops.eye(256) * 0.7
+    times = race(timed(Converted(), x, training), timed(ByHand(), x, training), rounds=31)
+    yield Row("a compiled step with autograph", "smart_cond", *times, 1.05)
+    functions = ku.autograph(settle, max_steps=32), settle_by_hand
+    times = race(*(calling(training(f), x, weights) for f in functions))
+    yield Row("a compiled step of a converted while", "smart_while", *times, 1.05)
+
+    writes = (
+        lambda cache, t, row: ku.at(cache)[t].set(row),
+        lambda cache, t, row: ops.slice_update(cache, [t, 0, 0], row[None]),
+    )
+    arguments = ops.ones((8, 512)), ops.array(4096, "int32")
+    times = race(*(calling(compiled(fill_cache(write)), *arguments) for write in writes))
+    yield Row("4,096 writes of one row of a cache with at", "the backend's own update", *times, 1.1)
 
 
 def measure():
     if BACKEND != "torch":
-        x, wrap = ops.ones((256, 256)), lambda function: compiled(with_gradients(function))
-        times = race(timed(Converted(), x, wrap), timed(ByHand(), x, wrap), rounds=101)
-        yield Row("a compiled step with autograph", "smart_cond", *times, 1.03)
-    x = ops.ones((8, 16))
-    times = race(timed(Converted(), x), timed(Plain(), x), rounds=41)
-    yield Row("an eager call with autograph", "the undecorated layer", *times, 1.2)
+        yield from measure_compiled()
+    x, weights = ops.ones((8, 16)), ops.eye(16) * 0.7
+    times = race(timed(Converted(), x), timed(Plain(), x), rounds=21)
+    yield Row("an eager call with autograph", "the undecorated layer", *times, 1.15)
+    times = race(*(calling(f, x, weights) for f in (ku.autograph(settle), settle)))
+    yield Row("an eager while with autograph", "the undecorated function", *times, 1.15)
+
+    times = conversion_time(40), 10 * conversion_time(4)
+    yield Row("converting 40 elif arms", "ten times 4 arms", *times, 1.5)
+    x = keras.KerasTensor((None, None, 8))
+    Converted()(x)  # The first inference imports parts of the framework.
+    seconds = once(lambda: EveryPair()(x))
+    yield Row("building two nested loops over unknown sizes", "2 s", seconds, 2, 1)

@@ -138,10 +138,9 @@ def check_container(x: Any) -> None:
                 )
 
 
-def check_lost_writes(arguments: Any, is_lost: bool) -> None:
+def check_lost_write(arguments: Any, memory: Memory) -> None:
     """Refuse a write whose only purpose can be to change the tensor of a caller."""
-    memory = Memory(current().written)
-    for name, _, _ in sharing(memory, heap.walk(arguments, heap.held_as_values)) if is_lost else ():
+    for name, _, _ in sharing(memory, heap.walk(arguments, heap.held_as_values)):
         raise Refusal(
             f"At {caller_place()}, a function writes into its argument `{name}`, and makes no use "
             "of the result. Its caller's tensor never changes. Return the new one."

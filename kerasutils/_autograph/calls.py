@@ -33,7 +33,9 @@ _READING_METHODS = {"copy", "count", "get", "index", "items", "keys", "values"}
 
 
 def call(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
-    kind = type(function)
+    kind, is_traced = type(function), (state := running()) and state.is_traced
+    if not is_traced and issubclass(kind, keras.Layer):
+        return partial(function, *arguments, **options)
     if kind is not types.FunctionType or not is_library_code(id(function.__code__)):
         if (helper := _converted(function, kind)) is not None:
             return partial(helper, *arguments, **options)
@@ -45,7 +47,7 @@ def call(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]
                 _converted(arguments[0], type(arguments[0])) or arguments[0],
                 *arguments[1:],
             )
-    if (state := running()) and state.is_traced:
+    if is_traced:
         return _while_traced(function, arguments, options)
     if getattr(function, "__name__", "") in _VIEWS:
         return partial(_viewing, function, *arguments, **options)

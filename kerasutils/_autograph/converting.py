@@ -8,6 +8,7 @@ from typing import Any
 
 from kerasutils._autograph import aliases
 from kerasutils._autograph.crossing import released
+from kerasutils._autograph.memory import Memory
 from kerasutils._autograph.running import CALL, Call, current, running
 from kerasutils._autograph.syntax import compiling
 from kerasutils._autograph.syntax.nodes import RUNTIME
@@ -163,8 +164,8 @@ def _enter(
             call.is_traced = call.is_traced or in_shape_inference()
             result = function(*arguments, **options)
             result = released(result) if call.is_traced else result
-        if call.written:
-            aliases.check_lost_writes(given, is_lost=result is None)
+        if call.written and result is None:
+            aliases.check_lost_write(given, Memory(call.written))
         return result
     finally:
         # An error that leaves here may pass through the traced code of others, such as a branch.

@@ -6,7 +6,7 @@ from keras import ops
 
 from kerasutils._autograph import runs
 from kerasutils._autograph.numbers import Number, whole_number
-from kerasutils._autograph.running import current
+from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.side_effects import check_iterator
 from kerasutils._autograph.values import children_of, maker_of
 from kerasutils._core import heap
@@ -62,7 +62,7 @@ def settled(x: Any) -> Any:
         if type(part) is Number:
             part.refuse("in a statement that is not converted")
         if owner_of(part).is_symbolic_size(part) and not isinstance(part, int):
-            raise runs.Refusal(
+            raise Refusal(
                 f"The statement at {caller_place()} is not converted, so it cannot test a size "
                 "that is known only at run time. Write it with `if`."
             )

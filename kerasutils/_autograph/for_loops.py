@@ -11,12 +11,12 @@ from kerasutils._autograph import aliases, runs
 from kerasutils._autograph.blocks import LoopBody
 from kerasutils._autograph.conditions import run_unless, truth
 from kerasutils._autograph.crossing import iterated
-from kerasutils._autograph.items import bind
 from kerasutils._autograph.iterables import Steps, steps_of
 from kerasutils._autograph.loops import LABEL, Flag, TracedWhile, check_all_is_carried
 from kerasutils._autograph.numbers import Number
 from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.scope import Scope
+from kerasutils._autograph.stores import bind
 from kerasutils._autograph.syntax.sites import Site
 from kerasutils._control.loop import run_scan
 from kerasutils._trace.listening import UNHEARD, open_listeners, visit

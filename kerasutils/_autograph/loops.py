@@ -10,10 +10,10 @@ from keras import ops
 
 from kerasutils._autograph.blocks import LoopBody
 from kerasutils._autograph.conditions import as_bool, both, negated, truth
-from kerasutils._autograph.items import bind
 from kerasutils._autograph.numbers import Number
 from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.scope import Scope
+from kerasutils._autograph.stores import bind
 from kerasutils._autograph.syntax.sites import RESULT, Site
 from kerasutils._autograph.values import UNUSED, read
 from kerasutils._control.loop import run_while

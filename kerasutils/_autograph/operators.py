@@ -16,6 +16,7 @@ from kerasutils._autograph import (
     iterables,
     loops,
     side_effects,
+    stores,
     values,
 )
 from kerasutils._autograph.syntax import expressions
@@ -48,7 +49,8 @@ _BY_MODULE = {
     crossing: ["iterated", "settled"],
     failures: ["Trying", "handling", "managed", "raised"],
     for_loops: ["for_loop"],
-    items: ["augmented", "bind", "indexed", "store", "store_augmented", "transposed", "viewed"],
+    items: ["indexed", "transposed", "viewed"],
+    stores: ["augmented", "bind", "store", "store_augmented"],
     iterables: ["iterable"],
     loops: ["Bound", "deciding", "while_loop"],
     side_effects: ["check_objects"],

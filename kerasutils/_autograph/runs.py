@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 
 from keras import ops
 
-from kerasutils._autograph import arithmetic, values
+from kerasutils._autograph import arithmetic, merging, values
 from kerasutils._autograph.failures import fail_with
 from kerasutils._autograph.numbers import Number, as_number
 from kerasutils._autograph.running import Refusal, running
 from kerasutils._autograph.values import UNUSED
+from kerasutils._control.state import may_be_equal
 from kerasutils._core.arguments import as_axis, as_tensor
 from kerasutils._core.masks import keep_mask
 from kerasutils.backends import backend, owner_of
@@ -87,9 +88,9 @@ def selected(pred: Any, a: Any, b: Any) -> Any:
     if type(pred) is bool or a is UNUSED or b is UNUSED:
         return b if a is UNUSED or (pred is False and b is not UNUSED) else a
     try:
-        outline = values.Merging(zero_has_any_shape=False).merged(a, b)
-    except values.Conflict as conflict:
-        return values.refused("The value", conflict, f"the choice at {caller_place()}")
+        outline = merging.Merging(zero_has_any_shape=False).merged(a, b)
+    except merging.Conflict as conflict:
+        return merging.refused("The value", conflict, f"the choice at {caller_place()}")
 
     def chosen(left: tuple, right: tuple) -> Tensor:
         x, y = (slot.tensor(leaf) for slot, leaf in (left, right))
@@ -117,9 +118,7 @@ def rows_of(items: Any) -> Tensor | None:
     if not parts or any(part is None for part in parts):
         return None
     forms = [values.Slot(x.shape[1:], x.dtype) for x in parts]  # type: ignore[union-attr]
-    if not all(
-        f.dtype == forms[0].dtype and values.may_be_equal(f.shape, forms[0].shape) for f in forms
-    ):
+    if not all(f.dtype == forms[0].dtype and may_be_equal(f.shape, forms[0].shape) for f in forms):
         return None
     return backend.indexing.concatenate(parts, 0) if len(parts) > 1 else parts[0]
 

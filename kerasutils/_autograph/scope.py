@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kerasutils._autograph import failures, values
+from kerasutils._autograph import failures, merging, values
 from kerasutils._autograph.places import Items, Name, Place, place_for
 from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.side_effects import Change, Watch, undo
@@ -70,11 +70,11 @@ class Scope:
         """Merge two rows of outlines. A conflict becomes a value that raises when it is read."""
         changed, merged = {id(place.target) for place in self.places}, []
         for place, a, b in zip(self._owners, left, right, strict=True):
-            merging = values.Merging(changed, kind == "loop", place.name != RESULT)
+            rules = merging.Merging(changed, kind == "loop", place.name != RESULT)
             try:
-                merged.append(merging.merged(a, b))
-            except values.Conflict as conflict:
-                merged.append(values.refused(str(place), conflict, f"the {kind} at {self.line}"))
+                merged.append(rules.merged(a, b))
+            except merging.Conflict as conflict:
+                merged.append(merging.refused(str(place), conflict, f"the {kind} at {self.line}"))
         return merged
 
     def growing(self) -> list[Items]:

@@ -91,6 +91,7 @@ def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool)
         if selection.faults and not any(type(size) is int and not size for size in shape):
             failure(OUT_OF_RANGE)
         return spoiled([ops.copy(x)], failed)[0]
+    failed = None if _is_held() else failed
     (values,) = spoiled([backend.indexing.broadcast(selection.values, shape)], failed)
     if not selection.positions:
         return combine(x, values) if combine else ops.copy(values)
@@ -98,14 +99,15 @@ def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool)
         entry.step == 1 for entry in entries if isinstance(entry, slice)
     )
     result = _scattered(x, selection, values, mode, combine, is_block and not selection.counts)
-    return result if failed is None or _is_seen_to_fail() else spoiled([result], failed)[0]
+    # Spoiling the whole tensor would copy it, so that is left out where the check will raise.
+    return result if backend.indexing.can_raise() else spoiled([result], failed)[0]
 
 
-def _is_seen_to_fail() -> bool:
-    """Whether a failure shows without spoiling the whole tensor, which would copy it."""
+def _is_held() -> bool:
+    """Whether the loop or the branch around here will spoil its own results on a failure."""
     region = current_trace().region
-    is_held = region is not None and region.program == backend.checks.current_program()
-    return (is_held and Failure(OUT_OF_RANGE) in region.held) or backend.indexing.can_raise()
+    is_ours = region is not None and region.program == backend.checks.current_program()
+    return is_ours and Failure(OUT_OF_RANGE) in region.held
 
 
 def _where(counts: list[Tensor], values: Tensor, old: Tensor, combine: Combine | None) -> Tensor:

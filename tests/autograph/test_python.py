@@ -66,17 +66,6 @@ def except_as(x):
     return x
 
 
-def jumps_from_finally(x):
-    if x[0] > 0:
-        x = x + 1
-    for _ in range(3):
-        try:
-            raise KeyError
-        finally:
-            break  # noqa: B012
-    return x
-
-
 def last_turn_returns(x):  # noqa: RET503
     for number, scale in enumerate([2, 3, 4]):
         x = x * scale
@@ -211,7 +200,6 @@ PROGRAMS = [
     read_only_by_a_closure,
     try_with_exits,
     except_as,
-    jumps_from_finally,
     last_turn_returns,
     bound_after_a_return,
     other_statements,
@@ -537,3 +525,36 @@ def test_a_caller_s_container_may_get_tensors_but_nothing_else():
     assert traced(lambda x: ku.autograph(writes)({"x": x}))(INPUTS[0]).tolist() == [1, 9, 3]
     with pytest.raises(ValueError, match="changes the Python object `state`"):
         traced(lambda x: ku.autograph(counts)({"x": x, "count": 0}))(INPUTS[0])
+
+
+NEWER_SYNTAX = """
+def program[T](x: T):
+    type Pair[S] = tuple[S, S]
+    if x[0] > 0:
+        type Name = int
+        def twice[U](value: U) -> U:
+            return value * 2 if value[1] > 0 else value
+        x = twice(x) + len(f"{"a" + Name.__name__}")
+    return x
+"""
+JUMP_FROM_FINALLY = """
+def program(x):
+    if x[0] > 0:
+        x = x + 1
+    for _ in range(3):
+        try:
+            raise KeyError
+        finally:
+            break
+    return x
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.break. in a .finally. block")
+@pytest.mark.parametrize("name", ["JUMP_FROM_FINALLY", "NEWER_SYNTAX"])
+def test_syntax_that_not_every_python_takes(name, tmp_path, monkeypatch):
+    if name == "NEWER_SYNTAX" and sys.version_info < (3, 12):
+        pytest.skip("it needs Python 3.12")
+    (tmp_path / f"{name}.py").write_text(globals()[name])
+    monkeypatch.syspath_prepend(tmp_path)
+    test_it_gives_python_s_answer(__import__(name).program, traced)

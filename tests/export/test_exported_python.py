@@ -80,7 +80,9 @@ def test_one_export_leaves_no_function_in_the_way_of_the_next(export):
 @pytest.mark.parametrize("algorithm", algorithms.ALGORITHMS)
 def test_an_algorithm_equals_numpy(export, algorithm):
     layer = Fn(ku.autograph(lambda x: algorithm(ops, x[0])[None]))
-    serve = export(keras.Sequential([keras.Input((None, 5), 1), layer]), randn(1, 5, 5))
+    model = keras.Sequential([keras.Input((None, 5), 1), layer])
+    axes, sizes = {0: None, 1: "length"}, {"length": [1, 4, 5, 7]}
+    serve = export(model, randn(1, 5, 5), dynamic_axes=axes, sizes=sizes)
     for x in algorithms.INPUTS:
         assert_same_numbers(serve(x[None])[0], algorithms.expected(algorithm, x))
 
@@ -97,7 +99,8 @@ def test_an_algorithm_equals_numpy(export, algorithm):
     ],
 )
 def test_a_list_grows_as_in_python(export, program):
-    serve = export(keras.Sequential([keras.Input((2,)), Fn(ku.autograph(program))]), randn(3, 2))
+    model = keras.Sequential([keras.Input((2,)), Fn(ku.autograph(program))])
+    serve = export(model, randn(3, 2), sizes={"batch": [1, 3, 4]})
     for x in (randn(rows, 2) for rows in (1, 4)):
         assert_close(serve(x), program(ops.convert_to_tensor(x)), 1e-4)
 
