@@ -34,7 +34,7 @@ def apply_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     Sizes may be computed, as in `2 * n + 1`. Compute with integers, `n // 2` and not `n * 0.5`, or
     JAX cannot export the model. Sizes that are known stay known in the output. On real tensors
-    this is a plain call.
+    this is a plain call, except that -1 in `slice` means the rest of an axis on torch too.
 
     Args:
         op: A function of `keras.ops`, or one that `register_keras_serializable` has registered.
@@ -60,9 +60,9 @@ def _leaves(value: Any) -> list[Any]:
         value = (value.start, value.stop, value.step)
     elif isinstance(value, dict):
         value = list(value.values())
-    return (
-        [x for item in value for x in _leaves(item)] if isinstance(value, list | tuple) else [value]
-    )
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [x for item in value for x in _leaves(item)]
 
 
 @functools.cache

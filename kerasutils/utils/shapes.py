@@ -211,9 +211,7 @@ def _pad_axis(x: Tensor, axis: int, multiple: int, value: Any) -> Tensor:
     else:
         padded = sizes.divide(size + multiple - 1, multiple) * multiple
         if dtype_of(x) == "bool" and current_target().is_export:  # Some runtimes pad no bools.
-            y = ops.cast(
-                sizes.pad_axis(ops.cast(x, "int32"), axis, padded, int(bool(value))), "bool"
-            )
+            y = sizes.pad_axis(ops.cast(x, "int32"), axis, padded, int(bool(value))) > 0
         else:
             y = sizes.pad_axis(x, axis, padded, value)
     return carry_mask(
@@ -222,7 +220,7 @@ def _pad_axis(x: Tensor, axis: int, multiple: int, value: Any) -> Tensor:
 
 
 @plain_python
-def crop_like(x: Tensor, axis: int | Sequence[int], reference: Tensor) -> Tensor:
+def crop_like(x: Tensor, axis: int | Sequence[int], reference: Tensor | Sequence[Size]) -> Tensor:
     """Cut the end off one or more axes of `x`, so that each is as long as in `reference`.
 
     >>> x = keras.Input((5, 2))

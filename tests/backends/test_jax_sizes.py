@@ -16,18 +16,20 @@ from kerasutils.backends.jax.size_facts import with_size_facts  # noqa: E402
 from kerasutils.backends.jax.size_internals import Questions, listened_scope  # noqa: E402
 
 
-def needed_by(function):
+@pytest.mark.parametrize(
+    ("function", "needed"),
+    [
+        (lambda x: jax.numpy.zeros(x.shape[0] - 3), "n - 3"),
+        (lambda x: x if x.shape[0] >= 3 else -x, "None"),
+    ],
+)
+def test_only_the_condition_of_an_op_is_heard_and_no_comparison_in_python(function, needed):
     scope, questions = listened_scope(["n <= 99"])
-    assert isinstance(questions, Questions)
     shape = jax.export.symbolic_shape("n", scope=scope)
     with pytest.raises(jax.errors.InconclusiveDimensionOperation):
         jax.eval_shape(function, jax.ShapeDtypeStruct(shape, "float32"))
-    return questions.needed
-
-
-def test_only_the_condition_of_an_op_is_heard_and_no_comparison_in_python():
-    assert str(needed_by(lambda x: jax.numpy.zeros(x.shape[0] - 3))) == "n - 3"
-    assert needed_by(lambda x: x if x.shape[0] >= 3 else -x) is None
+    assert isinstance(questions, Questions)
+    assert str(questions.needed) == needed
 
 
 def facts_of(function, **options):

@@ -92,6 +92,9 @@ def _taken(x: Tensor, axis: int, start: Size, count: Size, fits: Tensor, message
     if current_target().has_assertions:
         # A check on sizes alone can raise in a SavedModel, where `raise_if` could only spoil.
         shape_assertion(fits, error_message=message)
+        if min_dim(x.shape[axis], 1) != 1:  # Newer JAX refuses an axis that may be empty.
+            spare = [(0, int(i == axis), 0) for i in range(x.ndim)]
+            x = jax.lax.pad(x, jnp.zeros((), x.dtype), spare)
         return jnp.take(x, positions, axis=axis, mode="clip")
     # The sum keeps the check in use.
     positions += jnp.asarray(backend.checks.raise_if(~fits, message), "int32")
