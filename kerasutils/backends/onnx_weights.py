@@ -50,7 +50,7 @@ class Conversion:
         numbered = enumerate(x for x in job.model.weights if x.dtype != "string")
         weights = [Weight(f"weight_{number}/{x.path}", x) for number, x in numbered]
         self.weights = [x for x in weights if keeps_weights_out and x.size >= LARGE_WEIGHT]
-        self.input_names = [x.name for x in (*job.inputs, *self.weights)]
+        self.input_names = [x.name for x in job.inputs] + [x.name for x in self.weights]
 
     def run(self, *tensors: Tensor) -> list[Tensor]:
         count, variables = len(self.job.inputs), [weight.variable for weight in self.weights]

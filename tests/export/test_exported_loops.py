@@ -16,7 +16,9 @@ def sequences(layer):
 
 
 @every_format
-@pytest.mark.parametrize("max_steps", [None, 9])
+@pytest.mark.parametrize(
+    "max_steps", [None, pytest.param(9, marks=pytest.mark.slow_on("jax", "torch"))]
+)
 def test_a_while_takes_other_numbers_of_steps(export, max_steps):
     dense = L.Dense(3, "tanh")
 
@@ -34,7 +36,7 @@ def test_a_while_takes_other_numbers_of_steps(export, max_steps):
 
 
 @every_format
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_scan_serves_other_lengths(export, reverse):
     dense = L.Dense(3, "tanh")
 
@@ -87,6 +89,7 @@ def test_loops_and_branches_nest_either_way_round_with_a_convolution_inside(expo
         assert_close(serve(x), model(x), 1e-3)
 
 
+@pytest.mark.slow_on("jax", "torch")
 @pytest.mark.parametrize("format", ["onnx"])
 def test_the_file_does_not_grow_with_the_steps(export):
     import onnx
@@ -97,6 +100,7 @@ def test_the_file_does_not_grow_with_the_steps(export):
     assert {"Loop", "Scan"} & set(kinds)
 
 
+@pytest.mark.slow_on("jax", "torch")
 @pytest.mark.parametrize("format", ["onnx"])
 def test_the_check_tries_other_numbers_of_steps_and_names_a_body_that_never_ran(export):
     def halve(limit):

@@ -16,6 +16,7 @@ def mixture():
     return keras.Sequential([keras.Input((None, 3)), L.Masking(), layers.MixtureOfExperts(experts)])
 
 
+@pytest.mark.slow_on("jax", "torch")
 @every_format
 def test_a_mixture_serves_other_sizes_with_masked_tokens(export):
     model = mixture()
@@ -38,6 +39,7 @@ def test_examples_are_routed_at_any_length_and_a_branch_may_be_idle(export):
         assert_close(serve(x), model(x), 1e-4)
 
 
+@pytest.mark.slow_on("jax", "torch")
 @pytest.mark.filterwarnings("ignore:No input took")  # A random router may leave an expert idle.
 @pytest.mark.parametrize("format", ["onnx"])
 def test_onnxruntime_gives_the_experts_few_more_rows_than_chose_them(export, tmp_path):

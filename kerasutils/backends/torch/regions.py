@@ -209,7 +209,7 @@ def _read_from_outside(nodes: list[fx.Node]) -> list[fx.Node]:
 
 def _apart(operands: list[fx.Node]) -> tuple[fx.Node, ...]:
     """Copy each operand that shares memory with an earlier one, which torch would refuse."""
-    storages, results = [], []
+    storages, results = list[Any](), list[fx.Node]()
     for node in operands:
         if isinstance(value := node.meta["val"], Tensor):
             if any(value.untyped_storage() is other for other in storages):

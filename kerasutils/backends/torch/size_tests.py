@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]  # It comes with torch.
 import torch
 
 from kerasutils.backends.torch.export_internals import Guard, guards_of, symbol_of
@@ -27,8 +28,6 @@ def size_tests(job: ExportJob, shapes: Sequence[torch.Size]) -> list[SizeTest]:
 
 
 def _test(job: ExportJob, guard: Guard, all_axes: dict[Any, tuple[int, int]]) -> SizeTest:
-    import sympy  # It comes with torch.
-
     axes = {symbol: all_axes[symbol] for symbol in guard.fact.free_symbols}
 
     def holds(shapes: Sequence[tuple[int, ...]]) -> bool:
