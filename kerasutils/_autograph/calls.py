@@ -107,7 +107,9 @@ def _while_traced(function: Any, arguments: tuple, options: dict) -> Callable[[]
         for x in (*arguments, *options.values()):
             check_iterator(x)
         arguments, options = released_arguments(arguments, options)
-    return partial(*[_viewing] * (name in _VIEWS), function, *arguments, **options)
+    return partial(
+        partial(_viewing, function) if name in _VIEWS else function, *arguments, **options
+    )
 
 
 def _is_plain_join(name: str, arguments: tuple, options: dict) -> bool:

@@ -37,7 +37,7 @@ def truth(value: Any) -> bool | Tensor:
     if runs.has_run(value):
         value = runs.length_of(value)
     if type(number := as_number(value)) is Number:
-        value = number.tensor if number.kind is bool else (number != 0).tensor
+        value = number.tensor if number.kind is bool else number.tensor != 0
     elif not is_tensor(value):
         return bool(value)
     else:

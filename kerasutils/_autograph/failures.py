@@ -86,14 +86,14 @@ class _Managed(Trying):
         """Ask a `suppress` about each kind of error, since it has no public list of its own."""
         if not isinstance(self._manager, contextlib.suppress):
             return []
-        kinds, found = [BaseException], []
+        kinds, found = [BaseException], list[type]()
         for kind in kinds:
             if issubclass(kind, BaseExceptionGroup):
                 continue
-            is_caught = self._manager.__exit__(kind, None, None)
-            (found if is_caught else kinds).extend(
-                [kind] if is_caught else type.__subclasses__(kind)
-            )
+            if self._manager.__exit__(kind, None, None):
+                found.append(kind)
+            else:
+                kinds += type.__subclasses__(kind)
         return found
 
     def __enter__(self) -> Any:

@@ -114,8 +114,8 @@ class _For:
             item=lambda number, rows: steps.item(number + 1, rows),
         )
         has_ended = self._has_ended()
-        may_be_loop = has_ended is not True and (rest.xs or is_stand_in or has_ended is not False)
-        if not (may_be_loop and self._as_real_loop(rest, is_stand_in)):
+        is_worth_it = has_ended is not True and (rest.xs or is_stand_in or has_ended is not False)
+        if not (is_worth_it and self._as_real_loop(rest, is_stand_in)):
             self.unrolled(rest, start=1)
 
     def _as_real_loop(self, steps: Steps, is_stand_in: bool) -> bool:
@@ -201,7 +201,7 @@ def _check_unrolling(items: Iterable[Any], traced: int) -> None:
             "Write a `while`, or loop over a `range` or a list."
         )
     if traced == 1 and isinstance(items, Iterator):
-        inner = [items]
+        inner: list[Any] = [items]
         for x in inner:  # Look inside `enumerate`, `zip` and their like.
             held = gc.get_referents(x) if type(x) in (enumerate, zip, map, filter, tuple) else ()
             inner += [

@@ -15,6 +15,7 @@ from kerasutils._autograph.failures import fail_with
 from kerasutils._autograph.memory import memory_of, note_memory
 from kerasutils._autograph.merging import Conflict, Merging
 from kerasutils._autograph.numbers import (
+    INT32,
     Number,
     as_number,
     is_size,
@@ -57,7 +58,16 @@ def indexed(x: Any, index: Any) -> tuple[Any, Any]:
         x = read_tensor(x, "an array")
     if ops.is_tensor(x) and makes_view(entries) and any(map(_is_run_time_integer, entries)):
         return _Answer(), _picked(x, entries)
+    if not ops.is_tensor(x):
+        index = tuple(map(_to_the_end, index)) if type(index) is tuple else _to_the_end(index)
     return x, as_index(index)
+
+
+def _to_the_end(entry: Any) -> Any:
+    """Spell out the end of `i:`. To `at`, a slice that starts at a tensor may be shorter."""
+    if type(entry) is slice and type(entry.start) is Number and entry.stop is entry.step is None:
+        return slice(entry.start, INT32[1])
+    return entry
 
 
 def _is_run_time_integer(x: Any) -> bool:

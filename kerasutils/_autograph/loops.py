@@ -15,7 +15,7 @@ from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.scope import Scope
 from kerasutils._autograph.stores import bind
 from kerasutils._autograph.syntax.sites import RESULT, Site
-from kerasutils._autograph.values import UNUSED, read
+from kerasutils._autograph.values import UNUSED, Undefined, read
 from kerasutils._control.loop import run_while
 from kerasutils._trace.listening import UNHEARD, Visit, visit
 from kerasutils.backends.portable.loops import Flat
@@ -115,7 +115,7 @@ class TracedWhile:
 def check_all_is_carried(loop: LoopBody, may_grow: bool) -> None:
     """Refuse a loop that would leave less usable than unrolling does."""
     for outline in loop.outlines:
-        if outline is not UNUSED and getattr(outline, "reason", ""):
+        if type(outline) is Undefined and outline.reason and outline is not UNUSED:
             read(outline)
     if loop.scope.growing() and not may_grow:
         raise Refusal("A list grows.")

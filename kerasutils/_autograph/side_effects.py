@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import itertools
 import operator
 import random
 import types
@@ -20,7 +21,8 @@ from kerasutils.backends import owner_of
 from kerasutils.backends.frames import caller_place, is_library
 
 _MAX_ELEMENTS = 100_000  # A larger array holds data, and copying it for each block would be slow.
-_COUNTED_ITERATORS = tuple({type(iter(x)) for x in ([], (), range(0), {}, {}.values(), set(), "")})
+_SIZED: tuple[Any, ...] = ([], (), range(0), {}, {}.values(), {}.items(), set(), "")
+_COUNTED_ITERATORS = tuple({type(iter(x)) for x in _SIZED})
 _FIXED = (keras.Layer, type, types.ModuleType, types.FunctionType, *heap.RANDOM_STATES)
 
 
@@ -143,6 +145,8 @@ def contents_of(x: Any) -> Any:
         return [x.tobytes()] if x.size <= _MAX_ELEMENTS and x.dtype != object else None
     if isinstance(x, _COUNTED_ITERATORS):
         return [operator.length_hint(x)]
+    if isinstance(x, itertools.count):
+        return [repr(x)]
     if isinstance(x, heap.RANDOM_STATES):
         return None if isinstance(x, random.SystemRandom) else [hash(_random_state(x))]
     if isinstance(x, keras.Layer | types.FunctionType | types.SimpleNamespace):

@@ -93,7 +93,7 @@ def children_of(x: Any) -> dict | None:
 
 def maker_of(x: Any) -> Callable[[dict], Any]:
     """Give a function that makes a container like `x` from its children."""
-    kind = type(x)
+    kind: Any = type(x)
     if isinstance(x, collections.deque):
         return functools.partial(_sequence, functools.partial(kind, maxlen=x.maxlen))
     if isinstance(x, list | tuple):

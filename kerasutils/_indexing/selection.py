@@ -41,7 +41,7 @@ class Selection:
 
         # What each axis of the selection comes from: an axis of `x`, None, or "arrays".
         layout: list[Any] = []
-        slices, arrays, mask, axis = {}, {}, None, 0
+        slices, arrays, mask, axis = dict[int, slice](), dict[int, Any](), None, 0
         for entry in entries:
             if not is_array(entry):
                 layout.append(None if entry is None else axis)
@@ -76,7 +76,7 @@ class Selection:
         while count - 1 in slices and _is_whole(slices[count - 1]):
             count -= 1
         lengths = backend.sizes.of(self.values)
-        for a in filter(count.__gt__, slices):
+        for a in [a for a in slices if a < count]:
             place = layout.index(a)
             length = None if a in added else lengths[place]
             picked[a], ends[a] = self._by_slice(slices[a], a, length, is_plain), place + 1

@@ -558,3 +558,15 @@ def test_syntax_that_not_every_python_takes(name, tmp_path, monkeypatch):
     (tmp_path / f"{name}.py").write_text(globals()[name])
     monkeypatch.syspath_prepend(tmp_path)
     test_it_gives_python_s_answer(__import__(name).program, traced)
+
+
+def test_items_of_a_keras_tensor_are_assigned_in_a_functional_model():
+    @ku.autograph
+    def step(x):
+        y = x * 2
+        y[:, 0] = 1.0
+        y[:, 1] += x[:, 0]
+        return y
+
+    model = keras.Model(x := keras.Input((2,)), step(x))
+    assert_close(model(np.float32([[3, 4]])), np.float32([[1, 11]]))

@@ -9,7 +9,7 @@ from keras import ops
 
 import kerasutils as ku
 from tests.autograph.tracing import assert_fails
-from tests.helpers import Fn, assert_close, assert_trains_as_eagerly, randn
+from tests.helpers import Fn, assert_close, assert_trains_as_eagerly, gradients, randn
 
 
 def by_last_output(x):
@@ -77,7 +77,7 @@ class Recurrence(keras.Layer):
         return y
 
 
-@pytest.mark.slow_on("jax")
+@pytest.mark.slow_on("jax", "torch")
 def test_a_recurrence_trains_as_it_does_eagerly():
     assert_trains_as_eagerly(lambda x: Recurrence()(x), ((2, 3), (3, 4), (1, 2)))
 
@@ -95,3 +95,29 @@ def test_building_takes_a_few_steps_of_nested_loops_and_not_thousands():
     step = mock.Mock(side_effect=ops.tanh)
     assert Fn(pairs)(keras.KerasTensor((None, None, 2))).shape == (None, 2)
     assert 0 < step.call_count < 200
+
+
+def fills_a_cache(x):
+    out = ops.zeros((6, 2))
+    i = 0
+    while ops.sum(ops.abs(x)) > 0.5:
+        assert ops.max(x) < 100, "too large"
+        out[i] = x[0] * x[1]
+        out[i : i + 2, 0] += x[2]
+        x, i = x / 2, i + 1
+        if i > 3:
+            break
+    return out / i
+
+
+def shrink(x):
+    while ops.max(ops.abs(x)) > 0.3:
+        x = x / 2
+    return x
+
+
+@pytest.mark.backends("tensorflow", "jax", reason="torch trains eagerly")
+@pytest.mark.parametrize("program", [fills_a_cache, lambda x: shrink(x) * 2])
+def test_writes_and_a_helper_s_loop_have_their_eager_gradients(program):
+    converted, x = ku.autograph(program, max_steps=8), randn(3, 2)
+    assert_close(gradients(converted, x, compiled=True), gradients(converted, x), 1e-4)

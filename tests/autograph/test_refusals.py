@@ -5,6 +5,7 @@ import inspect
 import itertools
 import traceback
 import types
+from unittest import mock
 
 import keras
 import numpy as np
@@ -318,15 +319,9 @@ def test_what_cannot_be_converted_is_refused_at_once(function, error, message):
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch unrolls a loop of known length")
 def test_a_loop_is_unrolled_only_where_it_needs_python_s_values():
-    class FailsOnce(keras.Layer):
-        def call(self, x):
-            if next(turns) == 1:
-                raise KeyError("of the layer's own")
-            return x
-
     def broken(x):
         for row in x:
-            x = x + layer.call(row)
+            x = x + fails_once(row)
         return x
 
     def by_number(x):
@@ -334,7 +329,8 @@ def test_a_loop_is_unrolled_only_where_it_needs_python_s_values():
             x = x + ops.sum(row[:number]) * {0: 1, 1: 5, 2: 7}[number]
         return x
 
-    layer, turns, x = FailsOnce(), itertools.count(), np.ones((3, 3), "float32")
+    fails_once = mock.Mock(side_effect=[1, KeyError("of the layer's own"), 1, 1])
+    x = np.ones((3, 3), "float32")
     with pytest.raises(KeyError, match="of the layer's own"):
         traced(ku.autograph(broken))(x)
     assert_close(traced(ku.autograph(by_number))(x), by_number(ops.array(x)))

@@ -51,8 +51,8 @@ class Assignments:
         if isinstance(target, ast.Subscript):
             return [self._store(target, thunk(value), operator_of(node), [])]
         if isinstance(target, ast.Name):
-            old = ast.copy_location(load(target.id), target)
-            return [ast.Assign([target], combined(visit(old)))]
+            name = ast.copy_location(load(target.id), target)
+            return [ast.Assign([target], combined(visit(name)))]
         old, new = (
             ast.Attribute(load(_OPERAND), target.attr, c) for c in (ast.Load(), ast.Store())
         )

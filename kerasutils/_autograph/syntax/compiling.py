@@ -31,7 +31,7 @@ def converted(old: types.CodeType, module_names: dict) -> Conversion | None:
         body = [at(function.body, ast.Return(function.body))]
         function = at(function, definition(_NAME, function.args, body))
     function = Rewriter(function, owner, set(), notes := Notes()).rewritten()
-    function.name, function.type_params = _NAME, []
+    vars(function).update(name=_NAME, type_params=[])
     # This frame is never run. It only tells the compiler which names are in the closure, and
     # which class mangles names such as `self.__x`.
     free = ", ".join(dict.fromkeys([RUNTIME, *old.co_freevars]))

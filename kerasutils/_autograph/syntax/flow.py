@@ -1,7 +1,7 @@
 """What is known of each statement before it runs: how it may leave, and what is read after it."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from kerasutils._autograph.syntax import names
@@ -76,7 +76,7 @@ class Flow:
     def jumps_in(self, block: list[ast.stmt]) -> set[type]:
         return set().union(*(self.jumps[node] for node in block))
 
-    def changes_in(self, block: list[ast.stmt]) -> set[str]:
+    def changes_in(self, block: Iterable[ast.stmt]) -> set[str]:
         return set().union(*(self.changes[node] for node in block))
 
     def _summarize(self, node: Any) -> None:

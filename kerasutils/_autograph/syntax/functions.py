@@ -152,7 +152,8 @@ class FunctionRewriter:
             value = self.decided(node.value, expressions.visit)
             if isinstance(node, ast.AugAssign):
                 return self.assignments.augmented(node, value)
-            return self.assignments.plain(getattr(node, "targets", None) or [node.target], value)
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            return self.assignments.plain(targets, value)
         if isinstance(node, ast.Delete):
             return [new for target in node.targets for new in self._delete(target)]
         if isinstance(node, ast.Raise):

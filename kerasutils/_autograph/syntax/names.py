@@ -55,9 +55,9 @@ def written(*roots: Any) -> set[str]:
     return {x.id for x in names if isinstance(x, ast.Name)}
 
 
-def declared(kind: type, body: Iterable[ast.stmt]) -> set[str]:
+def declared(kind: type[ast.Global | ast.Nonlocal], body: Iterable[ast.stmt]) -> set[str]:
     """Give the names that are declared `global`, or `nonlocal`."""
-    return {name for node in in_scope(*body) if type(node) is kind for name in node.names}
+    return {name for node in in_scope(*body) if isinstance(node, kind) for name in node.names}
 
 
 def parameters_of(function: Any) -> list[str]:

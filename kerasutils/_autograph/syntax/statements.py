@@ -97,7 +97,7 @@ class Rewriter(FunctionRewriter):
         if isinstance(node, names.SCOPES):
             return [self.nested(node)]
         if isinstance(node, (ast.If, *LOOPS)):
-            head = getattr(node, "test", None) or node.iter
+            head = node.iter if isinstance(node, ast.For) else node.test
             self.note(head, self.flow.live_after_head[node])
             if not (self.flow.jumps_from_finally and _holds_jump(node)):
                 return (
@@ -155,12 +155,12 @@ class Rewriter(FunctionRewriter):
             is_item_read=is_read or not isinstance(head, ast.Name),
             must_return=must_return and has_end,
         )
-        start = [assign(left, False)] if left != ended else []
+        start: list[Any] = [assign(left, False)] if left != ended else []
         if is_while:
             returned = ast.Return(self.decided(head, self.expressions.truth, is_test=True))
             test = self.block(node, [returned], set())
             first = [assign(self.bounds[node], call("Bound", runtime("max_steps"))), test]
-            arguments = [load(test.name), load(self.bounds[node])]
+            arguments: list[Any] = [load(test.name), load(self.bounds[node])]
         else:
             start += self.assignments.plain([head], load(_ITEM))
             first, arguments = (
