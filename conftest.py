@@ -34,7 +34,7 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-_EXAMPLES_THAT_NEED = {"for_tf_data": "tensorflow", "autograph": "malt"}
+_EXAMPLES_THAT_NEED = {"for_tf_data": "tensorflow"}
 
 
 def pytest_configure(config):

@@ -25,7 +25,6 @@ NEEDS = {
     "onnx": "onnxruntime",
     "openvino": "openvino",
     "import tensorflow": "tensorflow",
-    "autograph": "malt",
 }
 
 

@@ -1,6 +1,5 @@
 """Each private name that backends/ leans on still means what we take it to mean."""
 
-import ast
 import inspect
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -110,15 +109,6 @@ def test_a_layers_own_attributes_leave_out_what_keras_changes_in_a_call():
     layer._mine = 1
     layer(ops.ones(1))
     assert set(keras_internals.own_attributes(layer)) == {"function", "parts", "_mine"}
-
-
-def test_malt_calls_the_operators_and_keeps_the_lines():
-    pytest.importorskip("malt")
-    from kerasutils.backends.malt_internals import with_operators
-
-    tree = with_operators(ast.parse("def f(x):\n\n  if x:\n    g(x)").body[0])
-    calls = {ast.unparse(n.func): n.lineno for n in ast.walk(tree) if isinstance(n, ast.Call)}
-    assert (calls["ag__.if_stmt"], calls["ag__.ld(g)"]) == (3, 4)
 
 
 def test_autocast_can_be_left(mixed_precision):

@@ -69,8 +69,6 @@ def test_each_traces_its_own_branches_loops_and_writes():
 
 
 def test_all_call_one_converted_function():
-    pytest.importorskip("malt")
-
     @ku.autograph
     def steps_down(x, limit):
         steps = 0
