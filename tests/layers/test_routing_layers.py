@@ -15,6 +15,8 @@ from tests.helpers import (
     to_numpy,
 )
 
+ON_TORCH_ALONE = pytest.mark.slow_on("jax", "tensorflow")
+
 
 def mixture(top_k=2, count=4, **options):
     layer = layers.MixtureOfExperts([L.Dense(2, "tanh") for _ in range(count)], top_k, **options)
@@ -32,13 +34,13 @@ def dense_mixture(layer, x):
     return (answers * weights[..., None, :]).sum(-1), probabilities, is_chosen
 
 
-@pytest.mark.parametrize("top_k", [1, 2, 4])
+@pytest.mark.parametrize("top_k", [2, *(pytest.param(k, marks=ON_TORCH_ALONE) for k in (1, 4))])
 def test_a_mixture_equals_running_every_expert(mode, top_k):
     layer, x = mixture(top_k), randn(3, 20, 3)
     assert_close(mode(layer)(x), dense_mixture(layer, x)[0])
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [pytest.param(False, marks=ON_TORCH_ALONE), True])
 def test_its_gradient_is_that_of_running_every_expert(compiled):
     layer, x = mixture(), randn(3, 20, 3)
     is_chosen = dense_mixture(layer, x)[2].astype("float32")
@@ -51,6 +53,7 @@ def test_its_gradient_is_that_of_running_every_expert(compiled):
     assert_close(gradients(layer, x, compiled=compiled), gradients(dense, x), 1e-4)
 
 
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_masked_tokens_count_nowhere_and_the_router_learns_at_top_1(jit):
     layer, x = mixture(1, balance_weight=0.5), randn(4, 9, 3)
     is_real = randn(4, 9, seed=1) > 0
@@ -68,6 +71,7 @@ def test_masked_tokens_count_nowhere_and_the_router_learns_at_top_1(jit):
     assert 1e-4 < np.abs(layer.router.numpy() - router).max() < 1
 
 
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_the_task_alone_trains_the_router_at_top_1():
     model = keras.Sequential([keras.Input((None, 3)), layer := mixture(1)])
     model.compile("sgd", "mse")
@@ -76,6 +80,7 @@ def test_the_task_alone_trains_the_router_at_top_1():
     assert not np.allclose(layer.router.numpy(), before)
 
 
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_choose_tells_where_the_tokens_go():
     layer, x = mixture(), randn(2, 5, 3)
     weights, numbers = to_numpy(layer.choose(x))
@@ -83,6 +88,7 @@ def test_choose_tells_where_the_tokens_go():
     assert_close(weights.sum(-1), np.ones((2, 5), "float32"))
 
 
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_a_mixture_of_mixtures_trains_under_mixed_precision(mixed_precision, jit):
     inner = [mixture(1, 2, track_load=False) for _ in range(2)]
     inputs = keras.Input((None, 3))
@@ -96,6 +102,7 @@ def test_a_mixture_of_mixtures_trains_under_mixed_precision(mixed_precision, jit
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch has no XLA")
+@pytest.mark.slow
 def test_a_mixture_trains_under_xla_with_sizes_that_vary():
     def apply(x):
         return layers.MixtureOfExperts([L.Dense(3) for _ in range(3)], balance_weight=0.1)(x)
@@ -103,6 +110,7 @@ def test_a_mixture_trains_under_xla_with_sizes_that_vary():
     assert_trains_as_eagerly(apply, sizes=((2, 5), (3, 6), (1, 50)))
 
 
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_a_route_keeps_a_mask_and_reloads_in_a_functional_model(tmp_path):
     ids = keras.Input((None,), dtype="int32")
     embed, dense = L.Embedding(9, 3, mask_zero=True), L.Dense(3)
@@ -114,6 +122,7 @@ def test_a_route_keeps_a_mask_and_reloads_in_a_functional_model(tmp_path):
     assert_close(model.predict_on_batch(np.int32([[2, 7, 0]])), expected)
 
 
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_easy_digits_leave_at_the_first_exit():
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     x, y = (digits.data / 16).astype("float32"), digits.target

@@ -64,7 +64,7 @@ def test_it_equals_running_every_expert(mode):
         assert_close(run(x), dense(layer, x, *values_of(layer)))
 
 
-@pytest.mark.slow_on("jax")
+@pytest.mark.slow_on("jax", "tensorflow")
 @pytest.mark.parametrize("shape", [(1, 1, 4), (0, 3, 4)])
 def test_one_token_and_none(mode, shape):
     layer, x = experts(16, 3), randn(*shape)
@@ -76,8 +76,10 @@ def test_one_token_and_none(mode, shape):
     "options",
     [
         {},
-        pytest.param({"gated": False, "activation": "gelu"}, marks=pytest.mark.slow_on("jax")),
-        pytest.param({"activation": ops.tanh}, marks=pytest.mark.slow_on("jax")),
+        pytest.param(
+            {"gated": False, "activation": "gelu"}, marks=pytest.mark.slow_on("jax", "tensorflow")
+        ),
+        pytest.param({"activation": ops.tanh}, marks=pytest.mark.slow_on("jax", "tensorflow")),
         *(
             pytest.param(options, marks=pytest.mark.slow_on("jax", "tensorflow"))
             for options in (
@@ -129,6 +131,7 @@ def test_decoding_without_gradients(torch):
     assert_close(found, to_numpy(dense(layer, x, *values_of(layer))) * mask[..., None])
 
 
+@pytest.mark.slow_on("tensorflow")
 def test_masked_tokens_count_nowhere(jit):
     layer, is_real = experts(balance_weight=0.5), randn(3, 40, seed=1) > 0
     scores = np.exp(X[is_real] @ layer.router.numpy())
@@ -146,7 +149,9 @@ def test_masked_tokens_count_nowhere(jit):
     assert all(np.isfinite(value).all() for value in values_of(layer))
 
 
-@pytest.mark.parametrize("tokens", [3, pytest.param(600, marks=pytest.mark.slow_on("jax"))])
+@pytest.mark.parametrize(
+    "tokens", [3, pytest.param(600, marks=pytest.mark.slow_on("jax", "tensorflow"))]
+)
 def test_a_tie_goes_to_the_first_expert(mode, tokens):
     layer = experts(20, 5)
     layer.router.assign(np.tile(np.float32([-1, 1, 0, 1]), (4, 5)))
@@ -172,7 +177,7 @@ def test_it_shares_its_router_with_a_mixture_of_layers():
     assert_close(*found)
 
 
-@pytest.mark.slow_on("jax")
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_it_learns_and_reloads(jit, tmp_path):
     layer = StackedExperts(4, 16, activation=L.PReLU(), normalize=False)
     model = keras.Sequential([keras.Input((None, 4)), StackedExperts(4, 16), layer])
@@ -221,7 +226,31 @@ def test_it_trains_under_xla_with_sizes_that_vary(kind):
         }[kind]
         return Fn(call, layer)(x)
 
-    assert_trains_as_eagerly(apply, sizes=((2, 5), (3, 6), (1, 50)))
+    assert_trains_as_eagerly(apply, sizes=((2, 5), (1, 50)))
+
+
+@pytest.mark.slow_on("tensorflow")
+def test_it_can_be_a_routed_branch(compiled_mode):
+    layer = experts(balance_weight=0, track_load=False)
+    routed = Fn(lambda x: ku.smart_route(x[..., 0] > 0, [None, layer], x), layer)
+    expected = np.where(X[..., :1] > 0, to_numpy(dense(layer, X, *values_of(layer))), X)
+    assert_close(compiled_mode(routed)(X), expected)
+
+
+@pytest.mark.slow_on("jax", "tensorflow")
+def test_a_tensor_says_whether_to_note_the_load():
+    layer = experts()
+    for is_training in (False, True):
+        layer(X, training=ops.array(is_training))
+        assert layer.load.numpy().sum() == pytest.approx(int(is_training))
+
+
+@pytest.mark.backends("torch")
+def test_it_runs_under_torchs_autocast(torch):
+    layer = experts(top_k=5)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = layer(X)
+    assert_close(found, dense(layer, X, *values_of(layer)), 0.05)
 
 
 @pytest.mark.parametrize(

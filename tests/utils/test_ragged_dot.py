@@ -1,5 +1,7 @@
 """`ragged_dot` against a NumPy loop over the groups."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -130,12 +132,11 @@ def test_float64_keeps_its_digits(request):
     assert_close(found.numpy(), by_hand(x, weights, SPREADS[0]), 1e-13)
 
 
-@pytest.mark.parametrize("sizes", [[2, 2], [-1, 3], [2**31 - 1, 2**31 - 1]], ids=str)
-def test_sizes_that_do_not_fit_fail(mode, request, sizes):
+def test_sizes_that_do_not_fit_fail(mode, request):
     run = mode(product())
-    assert_fails(
-        request, lambda: run([X[:3], WEIGHTS[:2], np.int32(sizes)]), "must not be negative"
-    )
+    for sizes in ([2, 2], [-1, 3], [2**31 - 1, 2**31 - 1]):
+        given = [X[:3], WEIGHTS[:2], np.int32(sizes)]
+        assert_fails(request, functools.partial(run, given), "must not be negative")
 
 
 @pytest.mark.slow_on("jax")

@@ -20,6 +20,7 @@ from tests.helpers import (
 )
 from tests.trace.failing import assert_fails
 
+ON_TORCH_ALONE = pytest.mark.slow_on("jax", "tensorflow")
 BRANCHES = [ops.tanh, None, lambda x: x * x, lambda x: ops.reshape(x, (ops.shape(x)[0], -1)) + 1]
 ROUTINGS = {
     "even": np.arange(150) % 4,
@@ -45,6 +46,7 @@ def test_every_row_gets_its_own_branch_however_they_are_spread(mode):
 
 @settings(max_examples=8)
 @given(st.lists(st.integers(0, 5), max_size=2), st.integers(1, 4), st.integers(0, 99))
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_an_index_of_any_rank_and_size(leading, used, seed):
     index = np.random.default_rng(seed).integers(0, used, leading).astype("int32")
     x = randn(*leading, 2, seed=seed)
@@ -52,6 +54,7 @@ def test_an_index_of_any_rank_and_size(leading, used, seed):
     assert_close(ku.smart_route(index, branches, x), select(index, x))
 
 
+@pytest.mark.slow_on("jax")
 def test_tokens_with_nested_inputs_and_outputs(mode):
     def first(rows):
         return {"sum": rows["a"] + rows["b"][0], "id": rows["b"][1], "none": None}
@@ -70,7 +73,9 @@ def test_tokens_with_nested_inputs_and_outputs(mode):
     assert_close(mode(Fn(call))(x), expected)
 
 
-@pytest.mark.parametrize("index", [[0, 0, 0], [0, 1, 0], [2, 2, 2]])
+@pytest.mark.parametrize(
+    "index", [[0, 1, 0], *(pytest.param([n] * 3, marks=ON_TORCH_ALONE) for n in (0, 2))]
+)
 def test_examples_of_unknown_length_with_idle_branches(mode, index):
     run = mode(router([ops.tanh, lambda x: ops.cumsum(x, 1), None]))
     x, index = randn(3, 5, 2), np.int32(index)
@@ -82,7 +87,7 @@ def test_an_empty_batch(mode):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("offset", [0, 9, -9])
+@pytest.mark.parametrize("offset", [0, *(pytest.param(n, marks=ON_TORCH_ALONE) for n in (9, -9))])
 def test_a_branch_sees_only_its_own_rows_so_gradients_are_finite(compiled, offset):
     def routed(x, scale):
         branches = [lambda x: ops.log(-x) * scale, lambda x: ops.sqrt(x * scale)]
@@ -117,6 +122,7 @@ def test_compiled_branches_run_on_few_more_rows_than_chose_them(jax):
 
 @pytest.mark.parametrize("eagerly", [False, True])
 @pytest.mark.parametrize("takes_no_rows", [False, True])
+@pytest.mark.slow_on("jax")
 def test_an_idle_branch_is_built_and_its_weights_get_a_zero_gradient(eagerly, takes_no_rows):
     busy, idle = L.Dense(3), L.Dense(3)
 
@@ -157,6 +163,7 @@ def test_the_gradient_sees_the_draws_of_the_forward_pass(jit):
     assert_close(np.asarray((1 - scale.numpy()).sum()), np.float32(loss), 1e-3)
 
 
+@pytest.mark.slow_on("jax")
 def test_masks_go_with_their_rows_and_come_back(mode):
     masking, pool, hide = L.Masking(), L.GlobalAveragePooling1D(), HideZeros()
 
@@ -181,6 +188,7 @@ def test_masks_go_with_their_rows_and_come_back(mode):
         (lambda: L.ActivityRegularization(1.0, name="tax"), "`add_loss` of the layer `tax`"),
     ],
 )
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_a_write_or_a_loss_is_refused_by_name(mode, make, message, index):
     layer = make()
     run = mode(router([None, lambda x: layer(x, training=True)], layer))
@@ -194,6 +202,7 @@ def test_an_index_out_of_range_fails(mode, request, index):
     assert_fails(request, lambda: run(inputs), "out of range for 3 branches")
 
 
+@pytest.mark.slow_on("jax")
 def test_an_idle_branch_leaves_no_nan_in_an_eager_gradient():
     def routed(x, used, unused):
         return ku.smart_route(
@@ -204,6 +213,7 @@ def test_an_idle_branch_leaves_no_nan_in_an_eager_gradient():
     assert_close(found, [np.float32([-1, -1]), np.float32(3), np.float32(0)])
 
 
+@pytest.mark.slow_on("jax")
 def test_an_empty_batch_trains(jit):
     experts = [L.Dense(3), L.Dense(3)]
     layer = Fn(lambda x: ku.smart_route(x[:, 0] > 0, experts, x), *experts)
@@ -243,7 +253,13 @@ def _inside(kind, route):
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch has no XLA")
-@pytest.mark.parametrize("kind", ["tokens", "examples", "loop", "branch"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("tokens", marks=pytest.mark.slow_on("jax")),
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("examples", "loop", "branch")),
+    ],
+)
 def test_it_trains_under_xla_with_sizes_that_vary(kind):
     def apply(x):
         experts = [L.Dense(3, "tanh"), L.Dense(3)]

@@ -19,14 +19,16 @@ class Routing:
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         """Give the int32 columns of each row's `k` best float32 scores. The first wins a tie."""
         scores = ops.stop_gradient(scores)
-        if not current_target().is_export:
-            scores = ops.where(ops.equal(scores, 0), 0.0, scores)  # XLA puts -0.0 below 0.0.
-            return ops.cast(ops.top_k(scores, k)[1], "int32")
-        # OpenVINO breaks ties as it likes, so take only the values. The nth of several equal ones
-        # belongs to the nth column that has it.
-        best = ops.top_k(scores, k)[0]
+        if current_target().is_export:  # OpenVINO breaks ties as it likes, so take only values.
+            return self._columns_of(ops.top_k(scores, k)[0], scores)
+        scores = ops.where(ops.equal(scores, 0), 0.0, scores)  # XLA puts -0.0 below 0.0.
+        return ops.cast(ops.top_k(scores, k)[1], "int32")
+
+    def _columns_of(self, best: Tensor, scores: Tensor) -> Tensor:
+        """Find each row's `best` in its `scores`. The nth of equal ones is the nth such column."""
+        earlier = np.tri(int(best.shape[1]), dtype="int32")
         repeats = ops.cast(ops.equal(best[:, :, None], best[:, None, :]), "int32")
-        nth = ops.sum(repeats * ops.convert_to_tensor(np.tri(k, dtype="int32")), 2)
+        nth = ops.sum(repeats * ops.convert_to_tensor(earlier), 2)
         seen = ops.cumsum(ops.cast(ops.equal(best[:, :, None], scores[:, None, :]), "int32"), 2)
         columns = ops.sum(ops.cast(seen < nth[:, :, None], "int32"), 2)
         return ops.minimum(columns, scores.shape[1] - 1)  # No column equals a NaN.

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from kerasutils.backends.portable import routing
-from kerasutils.backends.target import current_target
 from kerasutils.backends.torch.values import is_recording
 from kerasutils.backends.types import Tensor
 
@@ -16,10 +15,10 @@ _FEWEST_FOR_KEYS = 2048  # Fewer scores are sorted sooner than their keys are ma
 
 class Routing(routing.Routing):
     def top_k(self, scores: Tensor, k: int) -> Tensor:
-        if current_target().is_export:
-            return super().top_k(scores, k)
         scores = scores.detach().float()
-        if is_recording() or scores.numel() < _FEWEST_FOR_KEYS:
+        if is_recording():
+            return self._columns_of(scores.topk(k).values, scores)
+        if scores.numel() < _FEWEST_FOR_KEYS:
             return scores.sort(descending=True, stable=True).indices[:, :k].int()
         # `topk` breaks ties as it likes, so it gets integers that are in order and never equal.
         bits = scores.view(torch.int32)
@@ -37,8 +36,9 @@ class Routing(routing.Routing):
         return flat.new_zeros(bound + 1).index_add(0, flat, torch.ones_like(flat))[:bound]
 
     def sorting(self, index: Tensor, bound: int) -> tuple[Tensor, Tensor]:
-        order = index.argsort(stable=True).int()
-        return order, order.argsort(stable=True).int()
+        # The older ONNX converter has no stable sort. Rows of one branch may come in any order.
+        order = (index.sort() if is_recording() else index.sort(stable=True)).indices.int()
+        return order, order.sort().indices.int()
 
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         if positions.ndim == 1:
