@@ -49,7 +49,8 @@ def all_at_once(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
         if output.axis is Axis.GROUPS:
             y = _only(is_own[:, :1, None], grouped.cast(y, summed_in(task)))
             return grouped.add_at(grouped.zeros(output.sizes, summed_in(task), y), group, y)
-        y = sizes.reshape(y, [total * size, output.sizes[1]])
+        stacked, each, features = sizes.of(y)
+        y = sizes.reshape(y, [stacked * each, features])
         if output.axis is Axis.ROWS:
             return _only(is_grouped[:, None], take(y, places))
         y = take(y, take(places, groups.rows))
