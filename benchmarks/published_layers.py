@@ -1,7 +1,7 @@
 """The checker's verdicts on 28 layers of keras-hub and keras-rs, as a list of cases.
 
-Run `python -m kerasutils check benchmarks/published_layers.py --package keras_rs`. keras-hub 0.32
-needs Keras 3.15 or older.
+Run `python -m kerasutils check benchmarks/published_layers.py`. keras-hub 0.32 needs Keras 3.15 or
+older.
 """
 
 import numpy as np
@@ -29,6 +29,12 @@ X, FLAT, IDS = _normal(4, 6, 8), _normal(4, 8), _rng.integers(1, 11, (4, 6), "in
 LABELS = np.eye(4, 8, dtype="float32")
 LENGTH = {"dynamic_axes": [1]}
 
+
+def _known(**reasons):
+    """The faults of a layer. Each shows without kerasutils too."""
+    return {"expected_failures": reasons}
+
+
 CASES = [
     (hub.AlibiBias, _normal(4, 2, 6, 6)),
     (lambda: hub.CachedMultiHeadAttention(2, 4), Arguments(X, _normal(4, 6, 8)), LENGTH),
@@ -36,7 +42,11 @@ CASES = [
     (lambda: hub.MaskedLMHead(11), Arguments(X, IDS[:, :2] % 6), LENGTH),
     (lambda: hub.PositionEmbedding(16), X, LENGTH),
     (lambda: hub.ReversibleEmbedding(11, 8), IDS, LENGTH),
-    (lambda: hub.RMSNormalization(8), X, LENGTH),
+    (
+        lambda: hub.RMSNormalization(8),
+        X,
+        LENGTH | _known(config="it takes no kwargs", mixed_precision="it gives float32"),
+    ),
     (hub.RotaryEmbedding, X, LENGTH),
     (hub.SinePositionEncoding, X, LENGTH),
     (lambda: hub.TokenAndPositionEmbedding(11, 16, 8, mask_zero=True), IDS, LENGTH),
@@ -44,16 +54,29 @@ CASES = [
     (lambda: hub.TransformerEncoder(8, 2, dropout=0.1), X, LENGTH),
     (lambda: BloomDecoder(2, 8), X, LENGTH),
     (lambda: GemmaDecoderBlock(8, 16, 4, 2, 1), X, LENGTH),
-    (lambda: GPTNeoXDecoder(8, 2, rotary_percentage=0.5), X, LENGTH),
+    (
+        lambda: GPTNeoXDecoder(8, 2, rotary_percentage=0.5),
+        X,
+        LENGTH | _known(config="an entry too many"),
+    ),
     (LlamaLayerNorm, X, LENGTH),
-    (lambda: LlamaTransformerDecoder(8, 2, 1), X, LENGTH),
-    (lambda: MixtralSparseMoeBlock(8, 8, 3), X, LENGTH),
+    (lambda: LlamaTransformerDecoder(8, 2, 1), X, LENGTH | _known(config="`get_config` raises")),
+    (
+        lambda: MixtralSparseMoeBlock(8, 8, 3),
+        X,
+        LENGTH | _known(mixed_precision={"tensorflow": "its loss mixes dtypes"}),
+    ),
     (T5LayerNorm, X, LENGTH),
-    (lambda: ViTEncoderBlock(2, 8, 8), X, LENGTH),
-    (lambda: ViTPatchingAndEmbedding((8, 8), (4, 4), 8), _normal(4, 8, 8, 3)),
+    (lambda: ViTEncoderBlock(2, 8, 8), X, LENGTH | _known(config="an entry too many")),
+    (
+        lambda: ViTPatchingAndEmbedding((8, 8), (4, 4), 8),
+        _normal(4, 8, 8, 3),
+        _known(config="two entries too many"),
+    ),
     (
         lambda: rs.BruteForceRetrieval(np.sin(np.arange(80, dtype="float32")).reshape(10, 8), k=3),
         FLAT,
+        _known(config="`return_scores` holds a method"),
     ),
     (rs.DotInteraction, [FLAT, _normal(4, 8), _normal(4, 8)]),
     (lambda: rs.EmbedReduce(11, 8), IDS, LENGTH),
@@ -62,7 +85,8 @@ CASES = [
     (
         rs.RemoveAccidentalHits,
         Arguments(FLAT, LABELS, np.int32([0, 1, 2, 3, 0, 5, 6, 7])),
-        {"dynamic_axes": {"candidate_ids": {0: None}}},
+        {"dynamic_axes": {"candidate_ids": {0: None}}}
+        | _known(mixed_precision=dict.fromkeys(("jax", "tensorflow"), "it gives float32")),
     ),
     (rs.SamplingProbabilityCorrection, Arguments(FLAT, _rng.uniform(0.1, 1, (4, 8)))),
 ]

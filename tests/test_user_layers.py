@@ -59,8 +59,8 @@ class HardMixture(keras.Layer):
         return ku.smart_switch(ops.argmax(scores), branches) * ops.max(scores)
 
 
-@pytest.mark.slow_on("tensorflow", "jax")
-@pytest.mark.parametrize("make", [EarlyExit, pytest.param(HardMixture, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [EarlyExit, HardMixture])
 def test_it_trains_saves_and_exports(make):
     x = randn(8, 4) * 0.3
     report = check_layer(make, x, more_examples=[x * 50, -np.abs(x)], also=["export"])

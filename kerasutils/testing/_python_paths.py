@@ -15,6 +15,9 @@ from kerasutils.backends.frames import is_library, module_of
 
 Step = tuple[tuple[CodeType, int], ...]  # An instruction, after the calls that led to it.
 
+_RESULTS = ("STORE_FAST", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "RETURN", "YIELD")
+_REPORTS = ("warn", "warning", "info", "debug", "print")
+
 
 class TooLong(Exception):
     """The code made more calls than it was allowed."""
@@ -29,6 +32,7 @@ class PythonPath:
         self.uses_numpy = False
         self.tests: set[Place] = set()  # The comparisons and conditional jumps that it made.
         self.numbers: set[int] = set()  # The ints that were named on the line of a test.
+        self.exact_numbers: set[int] = set()  # Those of them whose line tests for equality.
         self._most_calls = most_calls
         self._next: dict[Step, set[int]] = {}
         self._places: dict[Step, Place] = {}
@@ -38,6 +42,15 @@ class PythonPath:
         """Give the places that both runs reached, and left in different ways."""
         steps = (step for step, ways in self._next.items() if other._next.get(step, ways) != ways)
         return list(dict.fromkeys(self._places[step] for step in steps))
+
+    def only_warns(self, other: "PythonPath") -> bool:
+        """Whether the code that just one of the two runs went through does nothing but report."""
+        steps = [step[-1] for step in self._places.keys() ^ other._places.keys()]
+        own = [
+            each for code, at in steps for each in dis.get_instructions(code) if each.offset == at
+        ]
+        has_result = any(each.opname.startswith(_RESULTS) for each in own)
+        return not has_result and any(each.argval in _REPORTS for each in own)
 
     def _enter(self, frame: FrameType, event: str, _: Any) -> Any:
         self.calls += 1
@@ -72,11 +85,16 @@ class PythonPath:
                 last = (*callers, (code, frame.f_lasti))
                 self._places[last] = Place(code.co_filename, frame.f_lineno)
                 if frame.f_lasti in tests:
-                    self.tests.add(self._places[last])
-                    self.numbers.update(_ints_named_by(tests[frame.f_lasti], frame))
+                    self._note_test(self._places[last], tests[frame.f_lasti], frame)
             return follow
 
         return follow
+
+    def _note_test(self, place: Place, line: list[dis.Instruction], frame: FrameType) -> None:
+        self.tests.add(place)
+        self.numbers |= (numbers := set(_ints_named_by(line, frame)))
+        if any(each.opname == "CONTAINS_OP" or each.argval in ("==", "!=") for each in line):
+            self.exact_numbers |= numbers
 
     def _callers(self, frame: FrameType) -> Step:
         found = []

@@ -55,6 +55,8 @@ def check(tmp_path, capsys):
 
 
 # The command starts its own processes, so each test needs to run under only one backend.
+# JAX starts soonest.
+@pytest.mark.slow
 @pytest.mark.backends("tensorflow")
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, ["jax", "torch"])), reason="needs all")
 def test_one_table_for_all_backends_with_the_check_between_them(check):
@@ -73,10 +75,19 @@ def test_a_correct_layer_exits_with_0(check):
     assert (status, table["gradients"], table["cross_backend"]) == (0, ["passed"], ["skipped"])
 
 
-@pytest.mark.backends("torch")
+@pytest.mark.backends("jax")
 def test_a_crash_is_reported_and_the_other_checks_still_run(check):
     status, table, printed = check(
-        "--arg", "factor=2", "--arg", "fault=crash", "--backend", BACKEND
+        "--arg",
+        "factor=2",
+        "--arg",
+        "fault=crash",
+        "--backend",
+        BACKEND,
+        "--check",
+        "mixed_precision",
+        "--check",
+        "masks",
     )
     assert (status, table["mixed_precision"], table["masks"]) == (1, ["failed"], ["skipped"])
     assert "crashed with exit status 3" in printed
@@ -125,7 +136,7 @@ CASES = [(lambda: Scale(2), X), (Scale, X), (lambda: Scale(1e999), X)]
 """
 
 
-@pytest.mark.backends("torch")
+@pytest.mark.backends("jax")
 def test_a_list_of_cases_as_json_with_the_layers_that_have_none(tmp_path, capsys):
     (tmp_path / "scale.py").write_text(
         SOURCE + "class Forgotten(Scale): pass\nclass _Own(Scale): pass"
@@ -182,7 +193,7 @@ def test_a_saved_model_names_the_first_layer_where_backends_disagree(tmp_path, c
     assert "The first layer that differs is `odd`" in capsys.readouterr().out
 
 
-@pytest.mark.backends("torch")
+@pytest.mark.backends("jax")
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
 )

@@ -191,10 +191,20 @@ class BuildsItsOwnWay(keras.Layer):
         self.build((None, config["width"]))
 
 
+class KeepsItsWidth(BuildsItsOwnWay):
+    def __init__(self, width=None, **kwargs):
+        super().__init__(**kwargs)
+        self.width = width
+
+    def get_config(self):
+        return super().get_config() | {"width": self.width}
+
+
 @whole
 def test_a_layer_with_its_own_build_config_passes_alone_and_in_a_model():
     assert check_layer(BuildsItsOwnWay, X)["saving"].status == "passed"
     assert check_layer(lambda: keras.Sequential([BuildsItsOwnWay()]), X, checks=["config"]).ok
+    assert check_layer(KeepsItsWidth, X, checks=["config"])["config"].status == "passed"
     model = keras.Sequential([keras.Input((5, 3)), BuildsItsOwnWay(name="own")])
     report = model_report(model, X)
     assert (report.failures, report["own"]["config"].status) == ([], "passed")

@@ -472,7 +472,14 @@ DEFECTS = {
 }
 
 
-@pytest.mark.parametrize("defect", DEFECTS)
+def cases_of(table):
+    """Some checks work alike on every backend, and the quick run has those only on torch."""
+    alike = ("outputs", "build", "config", "saving", "masks")
+    slow = pytest.mark.slow_on("tensorflow", "jax")
+    return [pytest.param(name, marks=slow if table[name][1] in alike else []) for name in table]
+
+
+@pytest.mark.parametrize("defect", cases_of(DEFECTS))
 def test_the_defect_is_caught(defect):
     make, check, words, *backends = DEFECTS[defect]
     if backends and BACKEND not in backends[0]:
@@ -509,7 +516,7 @@ LOOKALIKES = {
 }
 
 
-@pytest.mark.parametrize("name", LOOKALIKES)
+@pytest.mark.parametrize("name", cases_of(LOOKALIKES))
 def test_a_correct_lookalike_passes(name):
     make, check = LOOKALIKES[name]
     result = check_layer(make, X, checks=[check], dynamic_axes=[1])[check]

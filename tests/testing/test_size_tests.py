@@ -1,6 +1,7 @@
 """A Python test of a dynamic size is found wherever its limit lies, and only if it does harm."""
 
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -52,6 +53,7 @@ HARMFUL = {
     "limit from ops.shape": lambda self, x: x * 2 if ops.shape(x)[1] > 100 else x,
     "only if known": only_if_known,
     "derived": by_chunks,
+    "equal at its limit": lambda self, x: x * (x.shape[1] / 40) if (x.shape[1] or 0) >= 40 else x,
     "one": lambda self, x: x * 2 if x.shape[1] == 1 else x,
     "attribute": lambda self, x: x * 2 if x.shape[1] == self.special else x,
     "global": lambda self, x: x * 2 if x.shape[1] == LIMIT else x,
@@ -85,6 +87,12 @@ def refuses_long_inputs(self, x):
     return x * 2
 
 
+def warns_of_long_inputs(self, x):
+    if isinstance(x.shape[1], int) and x.shape[1] > 4096:
+        warnings.warn(f"a length of {x.shape[1]} is slow", stacklevel=1)
+    return x * 2
+
+
 def shortcut(self, x):
     x = self.dense(x)
     return x if x.shape[1] == 1 else ops.flip(x, 1)
@@ -104,7 +112,9 @@ def by_features(self, x):
     return x * 2 if x.shape[-1] > 2 else x
 
 
-@pytest.mark.parametrize("function", [refuses_long_inputs, shortcut, smart, converted, by_features])
+@pytest.mark.parametrize(
+    "function", [refuses_long_inputs, warns_of_long_inputs, shortcut, smart, converted, by_features]
+)
 def test_a_test_that_an_export_gets_right_passes(function):
     if function is converted:
         pytest.importorskip("malt")
@@ -120,6 +130,7 @@ def test_a_stand_in_for_an_unknown_size_is_caught():
 
 
 @pytest.mark.backends("torch")
+@pytest.mark.slow
 def test_a_python_loop_over_a_size_is_not_followed_for_ever():
     def steps(self, x):
         return ops.stack([x[:, i] if i else -x[:, i] for i in range(x.shape[1])], 1)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from keras import layers as L
 
+from kerasutils import is_gpu_available
 from kerasutils.testing import Arguments, check_layer
 from tests.helpers import BACKEND, randn
 
@@ -85,11 +86,7 @@ WITHOUT_MASKS = {
 @pytest.mark.parametrize(
     "name",
     [
-        "Dense",
-        *(
-            pytest.param(name, marks=pytest.mark.slow_on("tensorflow", "jax"))
-            for name in list(USUAL)[1:]
-        ),
+        *(pytest.param(name, marks=pytest.mark.slow_on("tensorflow", "jax")) for name in USUAL),
         *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS),
     ],
 )
@@ -97,6 +94,9 @@ def test_a_stock_layer_passes(name):
     report = check_layer(*(USUAL | OTHERS)[name])
     skipped = {"compiled"} if BACKEND == "torch" else set()
     skipped |= {"masks"} if name in WITHOUT_MASKS else set()
+    # Without dropout it takes JAX's own attention, which has no float16 kernel on a CPU.
+    if (name, BACKEND) == ("GroupQueryAttention", "jax") and not is_gpu_available():
+        skipped.add("mixed_precision")
     assert {r.name: r.status for r in report if r.status != "passed"} == dict.fromkeys(
         skipped, "skipped"
     )

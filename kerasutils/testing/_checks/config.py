@@ -32,15 +32,17 @@ _NO_SUPER = Advice(
 def config(case: Case) -> None:
     layer = case.new_layer()
     with step("when it was rebuilt from its config"), case.seeded():
-        saved = keras.saving.serialize_keras_object(_as_saved(case, layer))
+        saved = keras.saving.serialize_keras_object(source := _as_saved(case, layer))
         rebuilt = _rebuilt(saved, layer)
         # The build config may set attributes that `layer` lacks so far.
         unbuilt = _rebuilt({key: x for key, x in saved.items() if key != "build_config"}, layer)
 
     # What two fresh layers do not share, such as a name or a drawn seed, is not configuration.
     ours, twins, theirs, bare = map(settings, (layer, case.new_layer(offset=1), rebuilt, unbuilt))
+    as_saved = settings(source)
     for name, value in ours.items():
-        if twins.get(name) == value not in (theirs.get(name), bare.get(name)):
+        is_kept = {value, as_saved.get(name)} & {theirs.get(name), bare.get(name)} - {None}
+        if twins.get(name) == value and not is_kept:
             raise _lost(name, value, theirs.get(name), saved["config"])
     if case.original is not None:
         _check_original(case, case.original, ours)
@@ -135,9 +137,8 @@ def settings(layer: keras.Layer) -> dict[str, str]:
 def _leaves(value: Any, depth: int = 8) -> list[Any]:
     """Flatten containers. Keras's own function fails on a dict whose keys cannot be sorted."""
     if isinstance(value, Mapping):
-        value = [
-            value[key] for key in sorted(value, key=lambda k: str(k) * isinstance(k, str | int))
-        ]
+        is_by_name = all(isinstance(key, str) for key in value)
+        value = [value[key] for key in (sorted(value) if is_by_name else value)]
     if not depth or not isinstance(value, list | tuple):
         return [value]
     return [leaf for item in value for leaf in _leaves(item, depth - 1)]

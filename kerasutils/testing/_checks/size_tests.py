@@ -21,7 +21,7 @@ _FROZEN_IF = Advice(
     "branch with `kerasutils.smart_cond(kerasutils.dim_size(x, axis) > limit, ...)`. Or read the "
     "size with `dim_size`, and decorate `call` with `kerasutils.autograph`.",
 )
-_FAR_SIZES = (960, 960_000)  # Multiples of most strides and windows.
+_LONG, _VERY_LONG = 960, 960_000  # Multiples of most strides and windows.
 _LARGEST, _LARGEST_WITH_NUMPY = 2**31 - 1, 2**13  # NumPy really fills an array of that size.
 _LARGEST_TO_RUN = 1100  # Attention over a longer axis could fill the memory.
 
@@ -47,19 +47,41 @@ def check_size_tests(case: Case, example: Example) -> None:
 def _check_axis(case: Case, example: Example, axis: Axis, usual: PythonPath) -> None:
     own, name = example.batch.size(axis), example.batch.describe(axis)
     largest = _LARGEST_WITH_NUMPY if usual.uses_numpy else _LARGEST
-    sizes = {1, own + 1, *_FAR_SIZES, *(n + step for n in usual.numbers for step in (0, 1))}
     if usual.uses_numpy:
         case.notes.append(f"the layer uses NumPy, so its Python was followed up to size {largest}")
-    harmless: list[list[Place]] = [[]]
+    most_calls = 20 * usual.calls
+
+    @functools.cache
+    def follow(size: int) -> tuple[PythonPath, Exception | None]:
+        return _follow(case, example, {axis: size}, most_calls)
+
+    def is_usual(size: int) -> bool:
+        path, error = follow(size)
+        return error is None and not path.forks_from(usual)
+
+    far = [_LONG, min(max(_VERY_LONG, max(usual.numbers, default=0) + 1), largest)]
+    sizes = {1, own + 1, *usual.exact_numbers, *far}
+    # A limit shows at the far sizes. Only then is it worth looking for.
+    if not all(map(is_usual, far)):
+        sizes |= {n + step for n in usual.numbers for step in (0, 1)}
+    refused: list[int] = []
+    harmless: list[list[Place]] = []
     for size in sorted({min(n, largest) for n in sizes if n > 0} - {own}):
-        path, error = _follow(case, example, {axis: size}, most_calls=20 * usual.calls)
-        if path.calls > 20 * usual.calls:
+        path, error = follow(size)
+        if path.calls > most_calls:
             case.notes.append(f"its Python loops over {name}, and was not followed to size {size}")
-            return
-        # A size that the layer refuses is no size that an export has to serve.
-        if error is not None or (forks := path.forks_from(usual)) in harmless:
+            break
+        if error is not None:  # A size that the layer refuses is none that an export has to serve.
+            refused.append(size)
+        if error is not None or not (forks := path.forks_from(usual)):
             continue
-        if found := _harm(case, example, axis, size, usual.tests):
+        if size <= max(_LARGEST_TO_RUN, 2 * own):
+            found = _harm(case, example, axis, size, usual.tests)
+        elif forks in harmless or path.only_warns(usual):
+            continue
+        else:
+            found = "A trace for all sizes would keep only one of the two."
+        if found:
             raise Failure(
                 f"Python goes one way when {name} has size {own}, and another at size {size}. "
                 f"{found}\nAt {forks[0]}",
@@ -67,6 +89,8 @@ def _check_axis(case: Case, example: Example, axis: Axis, usual: PythonPath) -> 
                 Needs.OPEN_SIZES,
             )
         harmless.append(forks)
+    if refused:
+        case.notes.append(f"on {name}, the layer cannot be traced at the sizes {refused}")
 
 
 def _follow(
@@ -90,8 +114,6 @@ def _follow(
 
 def _harm(case: Case, example: Example, axis: Axis, size: int, tests: set[Place]) -> str:
     """Say what one trace for all sizes gets wrong. Both sides of a shortcut give one answer."""
-    if size > max(_LARGEST_TO_RUN, 2 * example.batch.size(axis)):
-        return "A trace for all sizes would keep only one of the two."
     probe, layer = example.batch.resized(axis, size), case.used_layer(example)
     try:
         expected = example.run(layer, batch=probe)

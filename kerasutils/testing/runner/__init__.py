@@ -51,7 +51,8 @@ def check_on_backends(
     if missing := [name for name in backends if name not in installed]:
         raise WrongCall(f"{missing[0]} is not installed")
     with tempfile.TemporaryDirectory(prefix="kerasutils-") as folder:
-        workers = [Worker(backend, job | {"folder": folder}, timeout) for backend in backends]
+        job = job | {"folder": folder, "backends": backends}
+        workers = [Worker(backend, job, timeout) for backend in backends]
         try:
             results = _run_checks(workers, job["target"], progress)
         finally:

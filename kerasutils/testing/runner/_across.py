@@ -18,7 +18,7 @@ from kerasutils.testing.runner._worker import CROSS_BACKEND, SAVE
 _NEEDS = Needs.CALL | Needs.STEADY | Needs.INFERENCE | Needs.WEIGHTS | Needs.CONFIG
 
 
-def cross_backend_checks(folder: Path) -> dict[str, Check]:
+def cross_backend_checks(folder: Path, backends: list[str]) -> dict[str, Check]:
     """`folder` is one layer's own, and all the backends share it."""
     backend = keras.backend.backend()
 
@@ -46,6 +46,8 @@ def cross_backend_checks(folder: Path) -> dict[str, Check]:
         difference = functools.partial(
             Freedom.of(case, case.example).difference, tolerance=tolerance
         )
+        if missing := sorted(set(backends) - {backend, *(path.stem for path in others)}):
+            case.gaps.append(f"no model could be saved on {' or '.join(missing)}")
         for path in others:
             with step(f"when the model saved on {path.stem} was loaded"):
                 model = reload(case, path.with_suffix(".keras"), layer)

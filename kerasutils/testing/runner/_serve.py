@@ -35,7 +35,7 @@ def _load(job: dict[str, Any]) -> tuple[dict[str, Examination], list[str]]:
         is_part = job["target"].endswith(".keras") and each is not found[-1]
         if wants_across and not is_part and not isinstance(each, Unmade):
             folder = Path(job["folder"], hashlib.sha256(name.encode()).hexdigest())
-            each.checks = {**each.checks, **cross_backend_checks(folder)}
+            each.checks = {**each.checks, **cross_backend_checks(folder, job["backends"])}
             each.plan = each.plan._replace(names=[*each.plan.names, CROSS_BACKEND])
     return by_name, without_case
 
