@@ -83,7 +83,13 @@ def text_classifier():
     return model, losses, padded[:3, :6], np.int32([[0] * 9, [3, 1] + [0] * 7])
 
 
-@pytest.fixture(scope="module", params=[unet, autoencoder, text_classifier])
+MODELS = [
+    *(pytest.param(m, marks=pytest.mark.slow_on("tensorflow")) for m in (unet, autoencoder)),
+    text_classifier,
+]
+
+
+@pytest.fixture(scope="module", params=MODELS)
 def trained(request):
     """Gives the model, its losses, an example to export with and another input."""
     keras.utils.set_random_seed(0)

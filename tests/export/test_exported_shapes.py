@@ -14,14 +14,14 @@ from tests.utils.test_apply_op import CALLS, model_of, plain_calls
 from tests.utils.test_masked_shapes import with_dim_size
 
 
-def in_formats(*names):
-    """From JAX and torch, ONNX starts from the same trace as the others and is checked sooner."""
-    slow = pytest.mark.slow_on("jax", "torch")
+def in_formats(names, slow):
+    """ONNX is always quick: it starts from the same trace as the others, and is checked sooner."""
     formats = [name if name == "onnx" else pytest.param(name, marks=slow) for name in names]
     return pytest.mark.parametrize("format", formats)
 
 
-every_format, both_formats = in_formats(*ALL_FORMATS), in_formats(NATIVE, "onnx")
+every_format = in_formats(ALL_FORMATS, pytest.mark.slow_on("jax", "torch"))
+both_formats = in_formats([NATIVE, "onnx"], pytest.mark.slow)
 
 
 def images(*layers):
@@ -113,7 +113,7 @@ def test_dim_size_as_a_size(export):
 
 
 @both_formats
-@pytest.mark.slow_on("torch")
+@pytest.mark.slow_on("jax", "torch")
 def test_a_mask_is_padded_and_split(export):
     def windows(x):
         return ku.merge_dims(ku.split_dim(ku.pad_to_multiple(x, 1, 4), 1, (-1, 4)), 1, 2)

@@ -129,6 +129,7 @@ def test_the_keras_mask_is_used_after_a_reload_at_any_length(jit, tmp_path):
         ("repeat", "b t d -> b t (d 2)", MASK),
     ],
 )
+@pytest.mark.slow_on("jax")
 def test_a_mask_follows_its_axes(function, pattern, expected, symbolic):
     x, mask = inputs = ku.inputs_like([X, MASK]) if symbolic else [X, MASK]
     y = getattr(ku, function)(ku.with_mask(x, mask), pattern, *["sum"] * (function == "reduce"))

@@ -22,6 +22,7 @@ HELPERS = {
 
 
 @pytest.mark.parametrize("name", HELPERS)
+@pytest.mark.slow_on("jax")
 def test_a_mask_goes_with_its_axes_and_hides_the_padding(mode, name):
     masking = L.Masking()
 

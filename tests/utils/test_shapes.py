@@ -16,6 +16,7 @@ def array_and_axis(draw):
 
 
 @given(array_and_axis(), st.integers(1, 5), st.sampled_from([0, -1.5, np.float32(2)]))
+@pytest.mark.slow_on("jax")
 def test_padding_and_cropping_match_numpy(case, multiple, value):
     x, axis = case
     widths = np.zeros((x.ndim, 2), int)
@@ -26,6 +27,7 @@ def test_padding_and_cropping_match_numpy(case, multiple, value):
 
 
 @given(array_and_axis(), st.data())
+@pytest.mark.slow_on("jax")
 def test_merging_and_splitting_match_numpy(case, data):
     x, axis = case
     start = axis % x.ndim
