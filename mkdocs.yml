@@ -11,6 +11,7 @@ nav:
   - Installing: installing.md
   - Writing layers:
       - autograph.md
+      - indexing.md
       - conditionals.md
       - loops.md
       - routing.md
@@ -26,6 +27,7 @@ nav:
       - inspecting.md
       - checking.md
       - exporting.md
+      - export-limits.md
       - tf-data.md
       - distributed.md
   - Help:
