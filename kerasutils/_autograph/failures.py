@@ -8,8 +8,9 @@ from typing import Any
 import keras
 
 from kerasutils._autograph.running import Refusal, current
+from kerasutils._autograph.syntax.nodes import RUNTIME
 from kerasutils._trace.checks import check
-from kerasutils.backends.frames import caller_place
+from kerasutils.backends.frames import caller_place, frames
 from kerasutils.backends.types import Tensor
 
 _ESCAPED = "_left_a_traced_block"
@@ -40,7 +41,10 @@ def fail_with(error: BaseException, pred: bool | Tensor) -> None:
 
 
 def fail_if(pred: Tensor, kind: type[Exception], trouble: str) -> None:
-    fail_with(kind(f"A Python number at {caller_place()} {trouble}."), pred)
+    # A loop must make the same checks in each trace, so the line cannot be one of a framework's.
+    lines = (f for f in frames() if RUNTIME in f.f_code.co_freevars)
+    place = next((f" at {f.f_code.co_filename}:{f.f_lineno}" for f in lines), "")
+    fail_with(kind(f"A Python number{place} {trouble}."), pred)
 
 
 def mark_escaped(error: BaseException) -> None:

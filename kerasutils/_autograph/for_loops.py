@@ -26,7 +26,7 @@ from kerasutils.backends.portable.loops import Flat, zero_slice
 from kerasutils.backends.types import StandIn
 
 _MAX_UNROLLED = 100  # Of an iterator with no length, which may have no end.
-_FEW = 8
+_FEW = 8  # So many steps cost less to unroll than to sketch.
 
 
 def for_loop(
@@ -68,7 +68,7 @@ class _For:
         elif not isinstance(steps.length, int):
             self._scanned(steps, is_strict=False)
         else:
-            self._fixed(steps if most is None else steps._replace(length=min(steps.length, most)))
+            self._fixed(steps if most is None else steps.replaced(length=min(steps.length, most)))
 
     def unrolled(self, items: Iterable[Any], has_own_steps: bool = False, start: int = 0) -> None:
         """With `has_own_steps`, listeners tell apart what happens in each step, as for layers."""
@@ -89,13 +89,10 @@ class _For:
             heard.chose(taken)
 
     def _heard_step(self, item: Any, count: int, has_own_steps: bool, is_traced: bool) -> None:
-        heard = self._heard
-        own = (
-            heard.part(f"step {count} of the loop", is_traced)
-            if self._ended or has_own_steps
-            else None
-        )
-        with own if own and has_own_steps else heard.part(LABEL, is_traced):
+        label = f"step {count} of the loop"
+        if self._ended and not has_own_steps:  # An export says which steps no input has reached.
+            self._heard.part(label, is_traced)
+        with self._heard.part(label if has_own_steps else LABEL, is_traced):
             self._body(ag_item__=item)
 
     def _fixed(self, steps: Steps) -> None:
@@ -108,7 +105,7 @@ class _For:
             return
         # The first step is plain Python, so it may bind new names, and change shapes and dtypes.
         self._heard_step(steps.item(0, [x[0] for x in steps.xs]), 1, False, is_traced=False)
-        rest = steps._replace(
+        rest = steps.replaced(
             length=(StandIn if is_stand_in else int)(steps.length - 1),
             xs=[x[1:] for x in steps.xs],
             item=lambda number, rows: steps.item(number + 1, rows),
@@ -162,12 +159,8 @@ class _For:
             elif has_ended is not True:
                 run_unless(has_ended, self._ended, lambda: step(extra), self._scope())  # type: ignore[arg-type]
             for position, (place, old) in enumerate(zip(scope.growing(), before, strict=False)):
-                is_appended = len(old) > len(place.before) == place.split and all(
-                    a is b
-                    for a, b in zip(old[place.split :], place.target[place.split :], strict=False)
-                )
-                new = place.target[len(old) :]
-                if is_appended and (rows := runs.rows_of(new)) is not None:
+                new = place.appended_since(old)
+                if (rows := runs.rows_of(new)) is not None:
                     added[position] = rows, runs.holds_numbers(new)
 
         def advance(state: Flat, rows: Flat) -> tuple[Flat, Flat]:
@@ -182,10 +175,8 @@ class _For:
         state, _, stacks = run_scan(advance, [zero, *loop.first], steps.xs, steps.length, UNHEARD)
         loop.finish(state[1:])
         for (position, (_, holds_numbers)), stack in zip(added.items(), stacks, strict=True):
-            items, (length, each, *sizes) = (
-                scope.growing()[position].target,
-                backend.sizes.of(stack),
-            )
+            items = scope.growing()[position].target
+            length, each, *sizes = backend.sizes.of(stack)
             rows = backend.sizes.reshape(stack, [length * each, *sizes])
             if is_stand_in and not holds_numbers:
                 items[-1:] = [rows[0]] * (length * each)
@@ -204,11 +195,8 @@ def _check_unrolling(items: Iterable[Any], traced: int) -> None:
         inner: list[Any] = [items]
         for x in inner:  # Look inside `enumerate`, `zip` and their like.
             held = gc.get_referents(x) if type(x) in (enumerate, zip, map, filter, tuple) else ()
-            inner += [
-                y
-                for y in held
-                if isinstance(y, Iterator) or (type(x) is not tuple and type(y) is tuple)
-            ]
+            kinds = Iterator if type(x) is tuple else (Iterator, tuple)
+            inner += [y for y in held if isinstance(y, kinds)]
         iterators = {id(x) for x in inner if isinstance(x, Iterator)}
         for name, x in aliases.holders():
             if id(x) in iterators:

@@ -15,7 +15,7 @@ from kerasutils._autograph.calls import call
 from kerasutils._autograph.conditions import is_tensor, note_decision
 from kerasutils._autograph.memory import SOMEWHERE, Memory, memory_of, note_memory
 from kerasutils._autograph.numbers import INT32, Number, as_number, is_size, range_of, whole_number
-from kerasutils._autograph.running import running
+from kerasutils._autograph.running import current
 from kerasutils._control.selectors import read_selector
 from kerasutils._core.arguments import as_tensor
 from kerasutils._indexing.axes import scalar
@@ -36,7 +36,7 @@ class Steps:
     # From the number of a step, the parts of tensors that later steps will read.
     unread: Callable[[Any], list[Memory]] = dataclasses.field(default=lambda number: [])
 
-    _replace = dataclasses.replace
+    replaced = dataclasses.replace
 
     def __len__(self) -> int:
         return int(self.length)
@@ -76,9 +76,7 @@ def steps_of(x: Any) -> Steps | None:
 def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
     """Call what is named `range`, `enumerate`, `zip` or `reversed` in the line of a `for`."""
     if function is range and not options and 0 < len(arguments) < 4:
-        is_plain = not ((state := running()) and state.is_traced) and set(map(type, arguments)) == {
-            int
-        }
+        is_plain = not current().is_traced and set(map(type, arguments)) == {int}
         return functools.partial(range if is_plain else _range, *arguments)
     parts: list[Any] = (
         list(map(steps_of, arguments)) if function in (enumerate, reversed, zip) else []
@@ -119,11 +117,10 @@ def _enumerated(steps: Steps, start: Any = 0) -> Steps:
 
     def item(number: Any, rows: Flat) -> tuple:
         index = _counted(number, 0, 1, span)
-        return index if type(start) is int and not start else index + start, steps.item(
-            number, rows
-        )
+        index = index if type(start) is int and not start else index + start
+        return index, steps.item(number, rows)
 
-    return steps._replace(item=item)
+    return steps.replaced(item=item)
 
 
 def _reversed(steps: Steps) -> Steps:
@@ -140,7 +137,7 @@ def _reversed(steps: Steps) -> Steps:
         ]
 
     flipped = list(map(backend.sizes.flip, steps.xs))
-    return steps._replace(
+    return steps.replaced(
         xs=flipped, item=lambda i, rows: steps.item(place(i), rows), unread=unread
     )
 
@@ -154,11 +151,7 @@ def _range(*arguments: Any) -> Steps | range:
     if not any(type(x) is Number or is_tensor(x) or is_size(x) for x in bounds):
         return _known_range(range(*bounds), is_by_tensor=True) if is_by_tensor else range(*bounds)
     start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
-    (a, b), (c, d), (low, _) = (
-        INT32 if (n := as_number(x)) is None else range_of(n) for x in (start, stop, step)
-    )
-    span = (a, max(a, d)) if low > 0 else (min(a, c), max(b, d))
-    span = max(span[0], INT32[0]), min(span[1], INT32[1])
+    span = _span(start, stop, step)
     first, last, stride = (
         x if type(x) is int else scalar(whole_number(x)) for x in (start, stop, step)
     )
@@ -170,6 +163,17 @@ def _range(*arguments: Any) -> Steps | range:
     length = ops.maximum(last - first if is_simple else -((first - last) // stride), 0)
     most = int(span[1] - span[0]) if span[1] - span[0] < 2**16 else None
     return Steps(length, [], item, True, is_by_tensor, most)
+
+
+def _span(*bounds: Any) -> tuple[float, float]:
+    """Give the least and the most that an item of `range(start, stop, step)` may be."""
+    start, stop, step = (INT32 if (n := as_number(x)) is None else range_of(n) for x in bounds)
+    low, high = (
+        (start[0], max(start[0], stop[1]))
+        if step[0] > 0
+        else (min(start + stop), max(start + stop))
+    )
+    return max(low, INT32[0]), min(high, INT32[1])
 
 
 def _as_bound(x: Any) -> Any:

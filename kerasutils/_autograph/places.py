@@ -9,7 +9,7 @@ from kerasutils._autograph.running import current
 from kerasutils._autograph.runs import Run
 from kerasutils._autograph.side_effects import Change, contents_of
 from kerasutils._autograph.syntax.sites import RESULT
-from kerasutils._autograph.values import UNBOUND, UNUSED, read
+from kerasutils._autograph.values import UNBOUND, read
 
 
 class Place:
@@ -90,12 +90,17 @@ class Items(Place):
         self.split = split
         return False
 
+    def appended_since(self, old: list[Any]) -> list[Any]:
+        """Give the items that a step has added to `old`, if a loop does no more than add some."""
+        pairs = zip(old[self.split :], self.target[self.split :], strict=False)
+        is_kept = len(old) > len(self.before) == self.split and all(a is b for a, b in pairs)
+        return self.target[len(old) :] if is_kept else []
+
     def get(self) -> list[Any]:
         if self.split is None:
             return [list(self.target)]
         rest = self.target[self.split :]
-        reach = min([runs.TAIL] + [len(x.tail) for x in rest if type(x) is Run])
-        tail = [runs.from_end(rest, i + 1) if i < reach else UNUSED for i in range(runs.TAIL)]
+        tail = [runs.from_end(rest, place + 1) for place in range(runs.TAIL)]
         return [self.target[: self.split], as_number(runs.length_of(rest)), *tail]
 
     def set(self, values: list[Any]) -> None:

@@ -11,9 +11,16 @@ from typing import Any, NoReturn
 
 from keras import ops
 
-from kerasutils._autograph import arithmetic, merging, values
+from kerasutils._autograph import merging, values
 from kerasutils._autograph.failures import fail_with
-from kerasutils._autograph.numbers import Number, as_number
+from kerasutils._autograph.numbers import (
+    INT32,
+    Number,
+    as_number,
+    in_dtype,
+    range_of,
+    storage_dtype,
+)
 from kerasutils._autograph.running import Refusal, running
 from kerasutils._autograph.values import UNUSED
 from kerasutils._control.state import may_be_equal
@@ -54,8 +61,14 @@ def refuse(use: str) -> NoReturn:
 
 def length_of(items: Any) -> Any:
     counts = [item.count for item in items if type(item) is Run]
-    add = lambda a, b: operator.add(*arithmetic.operands("add", a, b))  # noqa: E731
-    return functools.reduce(add, counts, len(items) - len(counts))
+    counts.append(len(items) - len(counts))
+    if Number not in map(type, counts):
+        return sum(counts)
+    # No list is long enough to need a check for overflow.
+    numbers = list(map(as_number, counts))
+    low, high = (sum(range_of(number)[end] for number in numbers) for end in (0, 1))
+    total = functools.reduce(operator.add, (in_dtype(x, storage_dtype(int)) for x in numbers))
+    return Number(total, None, (max(low, 0), min(high, INT32[1])))
 
 
 def from_end(items: Any, place: int) -> Any:
