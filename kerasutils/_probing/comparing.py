@@ -18,7 +18,7 @@ from kerasutils.backends.keras_internals import flatten_layers
 Reruns = Callable[[], Iterable[Sequence[np.ndarray]]]
 
 _HUGE = 100  # A larger value may be a mask's stand-in for infinity, and says nothing of the rest.
-_SAMPLE = 2**16  # About this many elements are enough to find a floor.
+_GAP = 300  # Huge values that lie this many times above the next lower one are of another kind.
 _SPREADS = 10  # An element may be off by this many times what jitter does to it.
 _TIES = 0.002  # The largest share of the elements that near ties can explain.
 
@@ -107,12 +107,15 @@ def floor_of(x: np.ndarray) -> float:
     """Give the size of an ordinary element of `x`, which no number of huge ones can raise."""
     if is_exact(x):
         return 0.0
-    sizes = np.unique(_finite_sizes(x.ravel()[:: x.size // _SAMPLE | 1]))[1:]
+    sizes = np.unique(_finite_sizes(x))[1:]
     if not sizes.size:
         return 0.0
+    gaps = np.flatnonzero((sizes[1:] / _GAP > sizes[:-1]) & (sizes[1:] > _HUGE))
+    sizes = sizes[: gaps[0] + 1] if gaps.size else sizes
     # Among n values spread evenly from 0 to s, the k-th is near k * s / n. The least such estimate
     # of s comes from the smallest group of values. The first few are left out as chance.
-    estimates = sizes * (len(sizes) / np.arange(1, len(sizes) + 1))
+    with np.errstate(over="ignore"):
+        estimates = sizes * (len(sizes) / np.arange(1, len(sizes) + 1))
     spread = estimates[min(len(sizes) // 16, 8) :].min()
     # Probabilities and activations crowd near zero, with the rounding of values near one.
     return float(max(spread, min(sizes[sizes <= _HUGE].max(initial=0), 1)))

@@ -12,7 +12,7 @@ from kerasutils.backends.frames import is_library, module_of
 
 _BOILERPLATE = (
     r"\s*(Exception encountered when|File \"|Detected at node|Graph execution error|\^+$"
-    r"|The error above occurred)"
+    r"|The error above occurred|-+$|For simplicity, JAX has removed)"
 )
 _MAX_LENGTH = 1500
 # Errors that JAX and TensorFlow make only to carry a stack or a status to the real one.
@@ -64,7 +64,12 @@ def _is_raised_by_a_library(error: BaseException) -> bool:
     return is_library(module) and module.partition(".")[0] not in ("keras", "kerasutils")
 
 
-def _words(error: BaseException) -> str:
+def notes_of(error: BaseException) -> list[str]:
+    notes = (note for each in chain_of(error) for note in getattr(each, "__notes__", ()))
+    return list(filter(None, map(_words, dict.fromkeys(notes))))
+
+
+def _words(error: BaseException | str) -> str:
     text = plain(str(error)).split("Arguments received by")[0]
     lines = (line for line in text.splitlines() if not re.match(_BOILERPLATE, line))
     return "\n".join(line.strip() for line in lines if line.strip())

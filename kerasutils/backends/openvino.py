@@ -72,7 +72,6 @@ def _check_indices(path: Path) -> None:
             "Add", op("Range", zero, two, one), op("Range", zero, op("Add", two, excess), one)
         )
         checked = op("Add", wide, op("ReduceMin", pair, keepdims=0))
-        steps[-3].name = node.name  # A check's name is its message, which the error then shows.
         return [*steps, node_of("Gather", [x, checked], node.output, axis=axis)]
 
     replace_nodes(model, steps_for)

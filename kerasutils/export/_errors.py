@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerasutils._probing.batches import Batch
-from kerasutils._probing.errors import chain_of, layer_of, place_of, plain, reason_of, user_frames
+from kerasutils._probing.errors import (
+    chain_of,
+    layer_of,
+    notes_of,
+    place_of,
+    plain,
+    reason_of,
+    user_frames,
+)
 from kerasutils.backends.frames import is_library, module_of
 from kerasutils.backends.types import Writer
 from kerasutils.export._matching import Mismatch
@@ -60,9 +68,7 @@ class Setback(NamedTuple):
         lines = [line for _, line in user_frames(error)]
         reason, origin = str(error), ""
         if not isinstance(error, Mismatch):
-            notes = (note for each in chain_of(error) for note in getattr(each, "__notes__", ()))
-            said = [*_our_words(error), reason_of(error), *dict.fromkeys(notes)]
-            reason = "\n".join(map(plain, said))
+            reason = "\n".join([*_our_words(error), reason_of(error), *notes_of(error)])
             layer, place = layer_of(error), place_of(error)
             origin = f"\nIn the layer `{layer.name}` ({type(layer).__name__})." if layer else ""
             origin += f"\nAt {place}" if place else ""
@@ -97,4 +103,4 @@ def _our_words(error: Exception) -> list[str]:
     """A writer may say which op and layer a converter's error is about, as it passes that on."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_ours = error.__cause__ is not None and module_of(frame).startswith("kerasutils.")
-    return [str(error)] if is_ours and str(error.__cause__) not in str(error) else []
+    return [plain(str(error))] if is_ours and str(error.__cause__) not in str(error) else []

@@ -44,9 +44,9 @@ def put_in_place(draft: Path, path: Path, format: Format) -> None:
         moves |= {path / new.relative_to(draft): new for new in draft.rglob("*") if new.is_file()}
     else:
         moves |= {path.with_suffix(end): draft.with_suffix(end) for end in format.companions}
-        for target, new in zip(_overflow(path, format), _overflow(draft, format), strict=True):
-            if new.exists():
-                moves[target] = new
+        for target, data in zip(_overflow(path, format), _overflow(draft, format), strict=True):
+            if data.exists():
+                moves[target] = data
             elif (
                 target.exists() and path.exists() and os.fsencode(target.name) in path.read_bytes()
             ):

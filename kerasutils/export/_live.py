@@ -146,7 +146,8 @@ class LiveModel:
             answer = self.try_new_sizes(grown := batch.resized(axis, other))
             if isinstance(answer, Answer):
                 return grown
-        return answer
+            refusal = answer
+        return refusal
 
     def reruns(self, batch: Batch, state: State, tolerance: float) -> Iterator[Answer]:
         """Answer again with the inputs and the weights off by a few roundings."""

@@ -90,9 +90,8 @@ class Prober:
             if probe.resized and set(wanted) - self.branches:
                 probe.answer.branches.update(self.live.answer(probe.batch).branches)
         while not is_covered(wanted, self.branches) and (varied := next(self._for_branches, None)):
-            probe = self._made_up(*varied)
-            if probe and probe.answer.branches - self.branches:
-                self.probes.append(probe)
+            if (new := self._made_up(*varied)) and new.answer.branches - self.branches:
+                self.probes.append(new)
 
     def add_sequence(self, wanted: Collection[Way]) -> None:
         """Call a model with state several times in a row, and longer if a branch is left."""
@@ -134,8 +133,9 @@ class Prober:
                 sizes = as_runs({each.resized[axis] for each in found})
                 where = f"when {self.example.describe(axis)} has size {sizes}"
                 lines.append(refusal_text(where, found[0].refusal))
-        # Sizes that were refused together have been tried again one by one.
-        return lines + [refusal_text(x.where, x.refusal) for x in self.refused if not x.resized]
+        named = {next(iter(x.resized.items())) for x in self.refused if len(x.resized) == 1}
+        others = (each for each in self.refused if named.isdisjoint(each.resized.items()))
+        return lines + [refusal_text(each.where, each.refusal) for each in others]
 
     def _made_up(self, where: str, batch: Batch) -> Probe | None:
         if isinstance(answer := self.live.try_made_up(batch), Answer):

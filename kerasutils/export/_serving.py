@@ -98,7 +98,7 @@ class ServedModel:
 
     def _by_name(self, arrays: tuple, named: dict[str, Any]) -> dict[str, Any]:
         if len(arrays) == 1 and isinstance(arrays[0], dict) and set(arrays[0]) <= set(self.inputs):
-            arrays, named = (), arrays[0] | named
+            return self._by_name((), arrays[0] | named)
         leaves = keras.tree.flatten(arrays)
         if all(type(x) in (bool, int, float, str) for x in leaves):
             leaves = list(arrays)  # Lists of numbers stand for arrays.
@@ -121,4 +121,4 @@ def _read(x: Any, name: str, dtype: str | None) -> np.ndarray:
             given, array = array, array.astype(dtype)
         if array.dtype.kind in "biu" and not np.array_equal(given, array):
             raise ValueError(f"{wrong}, which cannot hold {given[given != array].flat[0]}.")
-    return np.require(array, requirements="CW")  # OpenVINO refuses a read-only array.
+    return np.require(array, requirements=["C", "W"])  # OpenVINO refuses a read-only array.

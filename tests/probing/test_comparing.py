@@ -25,9 +25,8 @@ def differs(actual, expected, tolerance=1e-4, **options):
     ids=["constant", "infinity", "lowest", "shifted", "spread"],
 )
 def test_huge_values_hide_no_error_however_many_they_are(huge, ordinary):
-    small, rest = np.abs(randn(ordinary)) + 0.1, huge(randn(20 * ordinary, seed=1)[:14])
-    rest = np.concatenate([rest, huge(randn(20 * ordinary * (ordinary > 1), seed=2))])
-    assert differs(np.append(small * 1.01, rest), np.append(small, rest))
+    small, rest = np.abs(randn(ordinary)) + 0.1, huge(np.abs(randn(200_000, seed=1)) + 0.01)
+    assert differs(np.append(small * 1.002, rest), np.append(small, rest))
     assert not differs(np.append(small * 1.00001, rest), np.append(small, rest))
 
 
