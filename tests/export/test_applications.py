@@ -7,9 +7,6 @@ import pytest
 from tests.helpers import randn, to_numpy
 
 
-# At size 1 an unpadded convolution has nothing to read. onnxruntime refuses that, and TensorFlow
-# answers with whatever its memory holds.
-@pytest.mark.filterwarnings("ignore:The exported model raises an error when axis . .* has size 1,")
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["onnx"])
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def test_both_sides_answer_at_sizes_never_seen(export, function):
             assert_close(serve(x), to_numpy(model(x)), 1e-4)
 
 
+@quick_on("tensorflow", "torch")
 def test_common_ops_that_converters_stumble_on(export):
     def call(x):
         route = ops.argmax(ops.mean(x, (0, 1)))
@@ -79,8 +80,7 @@ def test_negative_integers_are_right_though_the_example_has_none(export):
     assert_close(serve(n), np.stack(expected), dtype="float32")
 
 
-@pytest.mark.backends("tensorflow", "jax", reason="torch's exporter fixes the length")
-@quick_on("tensorflow")
+@pytest.mark.slow  # test_streaming.py has a quick recurrent layer.
 @pytest.mark.parametrize("format", ["onnx"])
 def test_a_recurrent_layer_runs_backwards_over_any_length(export):
     model = sequence_model(keras.layers.Bidirectional(GRU(2, return_sequences=True)))

@@ -118,7 +118,10 @@ def test_a_wrong_option_is_refused(tmp_path, options, error, message):
 @pytest.mark.parametrize("example", [9, pytest.param(16, marks=quick_on("tensorflow"))])
 @pytest.mark.parametrize(
     "make",
-    [lambda: L.Conv2D(4, 3, 2, "same"), lambda: L.MaxPooling2D(3, 2, "same")],
+    [
+        pytest.param(lambda: L.Conv2D(4, 3, 2, "same"), marks=quick_on("tensorflow")),
+        lambda: L.MaxPooling2D(3, 2, "same"),
+    ],
     ids=["convolution", "pooling"],
 )
 def test_strided_same_padding_is_right_at_odd_and_even_sizes(export, make, example):
