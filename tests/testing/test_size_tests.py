@@ -117,7 +117,6 @@ def by_features(self, x):
 )
 def test_a_test_that_an_export_gets_right_passes(function):
     if function is converted:
-        pytest.importorskip("malt")
         function = ku.autograph(function)
     result = result_of(function)
     assert result.status == "passed", result.message
