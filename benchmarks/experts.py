@@ -1,6 +1,7 @@
 """Experts with stacked weights, against every expert on every token and the other ways to route."""
 
-import importlib.util
+import contextlib
+import importlib
 import multiprocessing
 import resource
 
@@ -74,11 +75,12 @@ class Hub(keras.Layer):
 
 def peers():
     found = {"every expert on every token": Dense}
-    found |= {
-        "jax": {"jax.lax.ragged_dot": JaxRaggedDot},
-        "torch": {"a loop over split": TorchSplit},
-    }.get(BACKEND, {})
-    if importlib.util.find_spec("keras_hub"):
+    if BACKEND == "jax":
+        found["jax.lax.ragged_dot"] = JaxRaggedDot
+    if BACKEND == "torch":
+        found["a loop over split"] = TorchSplit
+    with contextlib.suppress(ImportError):  # keras-hub 0.32 needs Keras 3.15 or older.
+        importlib.import_module("keras_hub")
         found["keras-hub's Mixtral block"] = Hub
     return found
 
@@ -115,26 +117,22 @@ def in_a_fresh_process(function, *arguments):
         return pool.apply(function, arguments)
 
 
-def speeds(name, arguments, target, xla, rounds=3):
-    kinds, even, skewed = peers(), tokens(), tokens(skew=2.0)
+def speeds(name, arguments, target, xla):
     ours = model_of(ku.layers.StackedExperts, arguments, xla)
-    others = [model_of(kind, arguments, xla) for kind in kinds.values()]
-    for work, call in (("training", training), ("predict", predicting)):
-        # Only a loop over `split` has a cost that depends on the routing.
-        calls = [call(ours, even), call(ours, skewed), *(call(model, even) for model in others)]
-        on_even, on_skewed, *times = race(*calls, rounds=rounds)
-        for (peer, kind), model, time in zip(kinds.items(), others, times, strict=True):
-            most = target if kind is Dense else 1
-            yield Row(f"{name}, even, {work}", peer, on_even, time, most)
-            if kind is TorchSplit:
-                pair = race(call(ours, skewed), call(model, skewed), rounds=rounds)
-                yield Row(f"{name}, skewed, {work}", peer, *pair, most)
-            else:
-                yield Row(f"{name}, skewed, {work}", peer, on_skewed, time, most)
-    if arguments[0] == 128:
-        own, *times = race(*(predicting(model, tokens(1)) for model in (ours, *others)))
-        for (peer, kind), time in zip(kinds.items(), times, strict=True):
-            yield Row(f"{name}, one token", peer, own, time, 0.25 if kind is Dense else 1)
+    for peer, kind in peers().items():
+        models = ours, model_of(kind, arguments, xla)
+        # On a CPU, JAX's product copies every row for every expert: 4 GB for 4,096 tokens.
+        count = 256 if kind is JaxRaggedDot and ours.layers[0].num_experts > 8 else TOKENS
+        label = name if count == TOKENS else f"{name}, {count} tokens"
+        for work, call in (("training", training), ("predict", predicting)):
+            for routing, skew in (("even", 0.0), ("skewed", 2.0)):
+                times = race(*(call(model, tokens(count, skew)) for model in models), rounds=3)
+                yield Row(
+                    f"{label}, {routing}, {work}", peer, *times, target if kind is Dense else 1
+                )
+        if ours.layers[0].num_experts > 8:
+            times = race(*(predicting(model, tokens(1)) for model in models))
+            yield Row(f"{name}, one token", peer, *times, 0.25 if kind is Dense else 1)
 
 
 def measure():

@@ -86,9 +86,10 @@ def measure():
         mode = "XLA: " if xla else ""
         models = (ours := ready(routed(8), xla)), ready(selecting(8), xla)
         even = list(data(ROWS))
-        yield from compare(f"{mode}1 of 8, even", models, even, 0.25)
+        target = 0.25 if BACKEND == "tensorflow" else 0.16
+        yield from compare(f"{mode}1 of 8, even", models, even, target)
         skewed = list(data(ROWS, [0.9, 0.05, 0.03, 0.02, 0, 0, 0, 0]))
-        yield from compare(f"{mode}1 of 8, skewed", models, skewed, 0.25)
+        yield from compare(f"{mode}1 of 8, skewed", models, skewed, target)
         times = race(step(ours, list(data(10 * ROWS))), step(ours, even), rounds=3)
         yield Row(f"{mode}ten times the rows, training", f"{ROWS} rows", *times, 12)
         for rows in (1, 16, 128):

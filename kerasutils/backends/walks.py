@@ -33,13 +33,15 @@ def all_at_once(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
     shifts = (tile_ends - tiles) * width - (groups.ends - groups.sizes)
 
     def owners(numbers: Tensor, ends: Tensor) -> Tensor:
-        return ops.sum(ops.cast(numbers[:, None] >= ends[None, :-1], "int32"), 1)
+        return ops.sum(ops.cast(numbers[:, None] >= ends[:-1][None], "int32"), 1)
 
     numbers = sizes.range(total)
     group = owners(numbers, tile_ends)
     positions = (numbers * width - take(shifts, group))[:, None] + sizes.range(size)[None]
     is_own = positions < take(groups.ends, group)[:, None]
-    pieces = _read(task, groups, inputs, group, ops.where(is_own, positions, 0), is_own[:, :, None])
+    positions = ops.where(is_own, positions, 0)
+    is_own = ops.expand_dims(is_own, 2)  # LiteRT cannot index with None beside two open sizes.
+    pieces = _read(task, groups, inputs, group, positions, is_own)
 
     numbers = sizes.range(rows)
     is_grouped = numbers < groups.ends[-1:]
@@ -47,15 +49,15 @@ def all_at_once(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
 
     def whole(output: Output, y: Tensor) -> Tensor:
         if output.axis is Axis.GROUPS:
-            y = _only(is_own[:, :1, None], grouped.cast(y, summed_in(task)))
-            return grouped.add_at(grouped.zeros(output.sizes, summed_in(task), y), group, y)
+            y = _only(is_own[:, :1], grouped.cast(y, _summed_in(task)))
+            return grouped.add_at(grouped.zeros(output.sizes, _summed_in(task), y), group, y)
         stacked, each, features = sizes.of(y)
         y = sizes.reshape(y, [stacked * each, features])
         if output.axis is Axis.ROWS:
             return _only(is_grouped[:, None], take(y, places))
         y = take(y, take(places, groups.rows))
         y = _only(take(ops.cast(is_grouped, "int32"), groups.rows)[:, :, None] > 0, y)
-        return grouped.sum(grouped.cast(y, summed_in(task)), 1)
+        return grouped.sum(grouped.cast(y, _summed_in(task)), 1)
 
     outputs = wanted_outputs(task, groups, inputs, keeps)
     pairs = zip(outputs, task.compute(pieces), strict=False)
@@ -176,12 +178,12 @@ def _scalar(size: Size) -> Tensor:
     return ops.cast(backend.control.to_scalar(size), "int32")
 
 
-def summed_in(task: Task) -> str:
+def _summed_in(task: Task) -> str:
     return "float64" if task.dtype == "float64" else "float32"
 
 
 def _zeros(task: Task, outputs: list[Output], inputs: Flat) -> Flat:
-    return [backend.grouped.zeros(y.sizes, summed_in(task), inputs[0]) for y in outputs]
+    return [backend.grouped.zeros(y.sizes, _summed_in(task), inputs[0]) for y in outputs]
 
 
 def _finished(outputs: list[Output], totals: Flat) -> Flat:
