@@ -34,9 +34,9 @@ _READING_METHODS = {"copy", "count", "get", "index", "items", "keys", "values"}
 
 def call(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
     kind, is_traced = type(function), (state := running()) and state.is_traced
-    if not is_traced and issubclass(kind, keras.Layer):
-        return partial(function, *arguments, **options)
     if kind is not types.FunctionType or not is_library_code(id(function.__code__)):
+        if not is_traced and issubclass(kind, keras.Layer):
+            return partial(function, *arguments, **options)
         if (helper := _converted(function, kind)) is not None:
             return partial(helper, *arguments, **options)
         if function is int or function is float or function is bool:

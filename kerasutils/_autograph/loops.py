@@ -39,11 +39,13 @@ class Bound:
 
 def deciding(bounds: tuple[Bound, ...], value_fn: Callable[[], Any]) -> Any:
     """Evaluate something that has a say in when some loops end."""
-    waiting = [x for x in bounds if x.max_steps is not None and not x.is_by_tensor]
-    if not waiting:
+    for bound in bounds:
+        if bound.max_steps is not None and not bound.is_by_tensor:
+            break
+    else:
         return value_fn()
     call = current()
-    outer, call.deciding = call.deciding, (*call.deciding, *waiting)
+    outer, call.deciding = call.deciding, call.deciding + bounds
     try:
         return value_fn()
     finally:
@@ -63,9 +65,16 @@ def while_loop(
     def as_truth() -> Any:
         return as_bool(test())
 
-    while (go := goes_on()) is True and bound.steps_left(steps) != 0:
+    def heard_step() -> None:
         with heard.part(LABEL):
             body()
+
+    is_unheard, is_unbounded = heard is UNHEARD, bound.max_steps is None
+    is_plain, step = is_unheard and not ended, body if is_unheard else heard_step
+    while (go := truth(test()) if is_plain else goes_on()) is True:
+        if not is_unbounded and bound.steps_left(steps) == 0:
+            break
+        step()
         steps += 1
     if type(go) is bool:
         heard.chose(steps)

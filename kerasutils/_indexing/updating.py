@@ -106,8 +106,11 @@ def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool)
 def _is_held() -> bool:
     """Whether the loop or the branch around here will spoil its own results on a failure."""
     region = current_trace().region
-    is_ours = region is not None and region.program == backend.checks.current_program()
-    return is_ours and Failure(OUT_OF_RANGE) in region.held
+    if region is None or not region.may_not_run:
+        return False
+    return (
+        region.program == backend.checks.current_program() and Failure(OUT_OF_RANGE) in region.held
+    )
 
 
 def _where(counts: list[Tensor], values: Tensor, old: Tensor, combine: Combine | None) -> Tensor:

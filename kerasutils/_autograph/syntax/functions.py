@@ -153,7 +153,7 @@ class FunctionRewriter:
             if isinstance(node, ast.AugAssign):
                 return self.assignments.augmented(node, value)
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            return self.assignments.plain(targets, value)
+            return self.assignments.plain([*targets], value)
         if isinstance(node, ast.Delete):
             return [new for target in node.targets for new in self._delete(target)]
         if isinstance(node, ast.Raise):
