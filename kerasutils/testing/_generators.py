@@ -44,4 +44,4 @@ def rig_next_draws(word: int) -> None:
     version, state, _ = random.getstate()
     words = (word,) * _RIGGED_WORDS + state[_RIGGED_WORDS:-1]
     random.setstate((version, (*words, 0), None))
-    np.random.set_state(("MT19937", np.array(words, "uint32"), 0))
+    np.random.set_state(("MT19937", np.array(words, "uint32"), 0, 0, 0.0))

@@ -12,7 +12,7 @@ from keras import ops
 from kerasutils import layers
 from kerasutils.backends.extras import require
 from kerasutils.backends.types import Tensor
-from kerasutils.export import export_model
+from kerasutils.export import export_model, load_export
 from kerasutils.export.formats import available_formats
 from kerasutils.utils import device_of, inputs_like
 
@@ -116,8 +116,8 @@ def _serving_errors(
         servers = {"Reloaded": reloaded.predict_on_batch}
         format = available_formats()[0]
         artifact = Path(folder, f"digits{format.suffix}")
-        report = export_model(reloaded, artifact, x[:4], format=format.name)
-        servers[f"Exported as {format.name}"] = format.load(artifact, report.inputs, report.outputs)
+        export_model(reloaded, artifact, x[:4], format=format.name)
+        servers[f"Exported as {format.name}"] = load_export(artifact)
         return {
             (name, size): float(np.abs(serve(x[:size]) - logits[:size]).max())
             for name, serve in servers.items()

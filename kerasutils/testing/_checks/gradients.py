@@ -57,8 +57,8 @@ def gradients(case: Case) -> None:
     idle = {id(weight): weight for weight in weights}
 
     def differentiate(example: Example, inputs: list[Tensor]) -> list[np.ndarray]:
-        found = gradients_of(example, layer, weights, inputs, rng)
-        found = [np.zeros(()) if each is None else flat_arrays(each)[0] for each in found]
+        tensors = gradients_of(example, layer, weights, inputs, rng)
+        found = [np.zeros(()) if each is None else flat_arrays(each)[0] for each in tensors]
         for weight, gradient in zip(weights, found, strict=False):
             if gradient.any():
                 idle.pop(id(weight), None)
