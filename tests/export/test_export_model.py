@@ -80,7 +80,7 @@ def test_negative_integers_are_right_though_the_example_has_none(export):
     assert_close(serve(n), np.stack(expected), dtype="float32")
 
 
-@pytest.mark.slow  # test_streaming.py has a quick recurrent layer.
+@pytest.mark.slow  # test_exported_sequences.py has the quick ones.
 @pytest.mark.parametrize("format", ["onnx"])
 def test_a_recurrent_layer_runs_backwards_over_any_length(export):
     model = sequence_model(keras.layers.Bidirectional(GRU(2, return_sequences=True)))
