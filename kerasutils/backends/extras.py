@@ -8,13 +8,13 @@ import keras
 
 # onnxruntime and OpenVINO send usage data unless these are set. OpenVINO reads its own again at
 # each message, so they stay set.
-_NO_USAGE_DATA = ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT")
+NO_USAGE_DATA = ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT")
 
 
 def require(module: str, extra: str) -> ModuleType:
     """Import `module`, or say which extra brings it."""
     if extra in ("onnx", "openvino"):  # A converter may import a runtime by itself.
-        for switch in _NO_USAGE_DATA:
+        for switch in NO_USAGE_DATA:
             os.environ.setdefault(switch, "1")
     try:
         return importlib.import_module(module)

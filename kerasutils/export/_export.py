@@ -1,10 +1,8 @@
-import contextlib
-import logging
 import os
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from kerasutils.export._drafting import Draft, Drafter
 from kerasutils.export._files import check_replaceable, draft_name, put_in_place
 from kerasutils.export._live import LiveModel
 from kerasutils.export._probes import Prober
+from kerasutils.export._process import process_left_alone
 from kerasutils.export._progress import showing_progress
 from kerasutils.export._report import ExportReport
 from kerasutils.export._sizes import with_fixed_batch
@@ -85,7 +84,7 @@ def export_model(
     chosen = find_format(format)
     path = Path(filepath).resolve()
     check_replaceable(path, chosen)
-    with _one_at_a_time, _logging_left_alone(), showing_progress() as say:
+    with _one_at_a_time, process_left_alone(), showing_progress() as say:
         if chosen.needs:
             require(*chosen.needs)
         batch = Batch.read(example, dynamic_axes, declared_inputs(model, example)).limited_to(sizes)
@@ -103,19 +102,6 @@ def export_model(
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=2)
     return report
-
-
-@contextlib.contextmanager
-def _logging_left_alone() -> Iterator[None]:
-    """TensorFlow's converters configure logging for good, unless the root logger has a handler."""
-    stand_in = logging.StreamHandler()
-    stand_in.setLevel(logging.WARNING)  # It prints what Python prints when there is none.
-    if not logging.root.handlers:
-        logging.root.addHandler(stand_in)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(stand_in)
 
 
 def _check_arguments(model: Any, more_examples: Any, rtol: Any) -> None:

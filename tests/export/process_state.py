@@ -55,9 +55,10 @@ def snapshot():
         },
         **settings(),
         "logging": (list(logging.root.handlers), logging.root.level, logging.root.manager.disable),
-        "environment": dict(os.environ),
+        **{f"${name}": value for name, value in os.environ.items()},
         "folder": os.getcwd(),
-        "random numbers": pickle.dumps((random.getstate(), np.random.get_state())),
+        "Python's random numbers": random.getstate(),
+        "NumPy's random numbers": pickle.dumps(np.random.get_state()),
         "streams": (sys.stdout, sys.stderr, sys.excepthook, warnings.showwarning),
         "threads": [thread for thread in threading.enumerate() if not thread.daemon],
         "recursion limit": sys.getrecursionlimit(),
@@ -85,7 +86,8 @@ def main(folder, *formats):
         with contextlib.suppress(ValueError):
             ku.export_model(Unexportable(), f"{folder}/{format}", x, **options)
     after = snapshot()
-    print([name for name in before if after.get(name) != before[name]])
+    watched = [*before, *(name for name in after if name[0] == "$" and name not in before)]
+    print([name for name in watched if after.get(name) != before.get(name)])
 
 
 if __name__ == "__main__":
