@@ -3,6 +3,7 @@
 Each is used only where something may be traced, and gives None to leave the call to Python.
 """
 
+import builtins
 import functools
 import operator
 import types
@@ -36,7 +37,7 @@ def _length(x: Any) -> Answer:
     )
 
 
-def _extreme(function: Callable, *arguments: Any) -> Answer:
+def _extreme(is_min: bool, *arguments: Any) -> Answer:
     if len(arguments) == 1:
         if not isinstance(arguments[0], list | tuple | types.GeneratorType):
             return None
@@ -44,8 +45,8 @@ def _extreme(function: Callable, *arguments: Any) -> Answer:
     else:
         values = arguments
     if not any(map(is_dynamic, values)):
-        return functools.partial(function, values)
-    return _giving(functools.reduce(functools.partial(_better, function is min), values))
+        return functools.partial(min if is_min else max, values)
+    return _giving(functools.reduce(functools.partial(_better, is_min), values))
 
 
 def _better(is_min: bool, best: Any, other: Any) -> Any:
@@ -98,28 +99,30 @@ def _type(x: Any) -> Answer:
     return _giving(x.kind) if type(x) is Number else None
 
 
-# By the id of the function: what to call in its place, and with how many arguments.
-_FORMS: dict[int, tuple[Callable[..., Answer], range]] = {
-    id(len): (_length, range(1, 2)),
-    id(min): (functools.partial(_extreme, min), range(1, 2**16)),
-    id(max): (functools.partial(_extreme, max), range(1, 2**16)),
-    id(sum): (_total, range(1, 3)),
-    id(bool): (lambda x: _giving(as_bool(x)), range(1, 2)),
-    id(int): (functools.partial(_as_python, int), range(1, 2)),
-    id(float): (functools.partial(_as_python, float), range(1, 2)),
-    id(isinstance): (_is_instance, range(2, 3)),
-    id(type): (_type, range(1, 2)),
-    id(reversed): (
+# By the name of the function: what to call in its place, and with how many arguments.
+_FORMS: dict[str, tuple[Callable[..., Answer], range]] = {
+    "len": (_length, range(1, 2)),
+    "min": (functools.partial(_extreme, True), range(1, 2**16)),
+    "max": (functools.partial(_extreme, False), range(1, 2**16)),
+    "sum": (_total, range(1, 3)),
+    "bool": (lambda x: _giving(as_bool(x)), range(1, 2)),
+    "int": (functools.partial(_as_python, int), range(1, 2)),
+    "float": (functools.partial(_as_python, float), range(1, 2)),
+    "isinstance": (_is_instance, range(2, 3)),
+    "type": (_type, range(1, 2)),
+    "reversed": (
         lambda x: _giving(runs.reversed_items(x)) if runs.has_run(x) else None,
         range(1, 2),
     ),
-    id(list): (lambda x: _giving(list(x)) if runs.has_run(x) else None, range(1, 2)),
-    id(tuple): (lambda x: _giving(tuple(x)) if runs.has_run(x) else None, range(1, 2)),
+    "list": (lambda x: _giving(list(x)) if runs.has_run(x) else None, range(1, 2)),
+    "tuple": (lambda x: _giving(tuple(x)) if runs.has_run(x) else None, range(1, 2)),
 }
 
 
 def built_in(function: Any, arguments: tuple, options: dict) -> Answer:
     if function is print:
         return functools.partial(print, *released(arguments), **options)
-    form, counts = _FORMS.get(id(function), (None, ()))
+    # Looked up now, since `torch.export` puts its own `min` and `max` there while it runs.
+    forms = (form for name, form in _FORMS.items() if function is getattr(builtins, name))
+    form, counts = next(forms, (None, ()))
     return form(*arguments) if form and not options and len(arguments) in counts else None

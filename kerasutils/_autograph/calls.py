@@ -67,7 +67,7 @@ def _converted(function: Any, kind: type) -> Any:
     if kind is types.MethodType:
         inner = _converted(function.__func__, type(function.__func__))
         return inner and types.MethodType(inner, function.__self__)
-    if kind is partial:
+    if kind is partial and function is not min and function is not max:  # See `built_in`.
         return lambda *more, **options: call(
             function.func, *function.args, *more, **function.keywords | options
         )()
