@@ -97,7 +97,7 @@ def mix_experts(
         return run(FeedForward(working, activation, len(kernels) == 3), [tokens, scales], kernels)
     # Any other function may read weights or draw random numbers, which a task must not do.
     parts = [run(Product(working, dtype, Axis.TOKENS), [tokens], [w]) for w in kernels[:-1]]
-    hidden = activated(activation, [grouped.cast(scales, dtype), *parts])
+    hidden = activated(activation, parts) * grouped.cast(scales, dtype)
     return run(Product(working, dtype, target=Axis.TOKENS), [hidden], kernels[-1:])
 
 
@@ -118,7 +118,7 @@ def _first_expert(
         backend.grouped.cast(x, dtype_of(tokens))
         for x in (*(w[0] for w in kernels), weights[:, :1])
     )
-    return activated(activation, [scales, *(tokens @ w for w in firsts)]) @ last
+    return (activated(activation, [tokens @ w for w in firsts]) @ last) * scales
 
 
 def _is_empty(x: Tensor) -> bool:

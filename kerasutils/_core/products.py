@@ -50,9 +50,8 @@ class Product(Task):
 
 
 def activated(activation: Callable[[Tensor], Tensor], parts: Flat) -> Tensor:
-    """Give the hidden units of an expert, from `[scales, gate, up]` or `[scales, up]`."""
-    scales, first, *up = parts
-    return activation(first) * up[0] * scales if up else activation(first) * scales
+    """Give the hidden units of an expert, from `[gate, up]` or `[up]`."""
+    return activation(parts[0]) * parts[1] if len(parts) == 2 else activation(parts[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,23 +85,24 @@ class FeedForward(Task):
     def compute(self, pieces: Flat) -> Flat:
         (x, scales, *firsts, last), product = pieces, backend.grouped.product
         kept = [product(x, kernel) for kernel in firsts]
-        return [product(activated(self.activation, [scales, *kept]), last), *kept]
+        return [product(activated(self.activation, kept), last) * scales, *kept]
 
     def slopes(self, pieces: Flat, kept: Flat, upstream: Flat, wanted: tuple[int, ...]) -> Flat:
         (x, scales, *firsts, last), (by_y,), product = pieces, upstream, backend.grouped.product
-        (hidden,), (by_scales, *by_kept) = backend.grouped.pull_back(
-            lambda parts: [activated(self.activation, parts)],
-            [scales, *kept],
-            [product(by_y, last, flip_b=True)],
+        # The scales are applied at the ends, where a row is seldom as wide as in the middle.
+        by_hidden, scaled = product(by_y, last, flip_b=True), x * scales
+        (hidden,), by_kept = backend.grouped.pull_back(
+            lambda parts: [activated(self.activation, parts)], kept, [by_hidden]
         )
 
         def slope(i: int) -> Tensor:
             if i == 0:
                 terms = [product(y, w, flip_b=True) for y, w in zip(by_kept, firsts, strict=True)]
-                return sum(terms[1:], terms[0])
+                return sum(terms[1:], terms[0]) * scales
             if i == 1:
-                return by_scales
-            before, after = (x, by_kept[i - 2]) if i < len(pieces) - 1 else (hidden, by_y)
-            return product(before, after, flip_a=True)
+                return backend.grouped.sum(by_hidden * hidden, -1)[..., None]
+            if i < len(pieces) - 1:
+                return product(scaled, by_kept[i - 2], flip_a=True)
+            return product(hidden, by_y * scales, flip_a=True)
 
         return list(map(slope, wanted))

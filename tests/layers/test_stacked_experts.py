@@ -1,5 +1,7 @@
 """`StackedExperts` against running every expert on every token."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -121,6 +123,16 @@ def test_a_gradient_can_be_differentiated_again(torch):
             return layer(x)
 
     assert_close(curvature(plain), curvature(dense), 1e-3)
+
+
+@pytest.mark.backends("torch")
+def test_a_long_group_is_cut_into_pieces():
+    layer, x = StackedExperts(3, 2), randn(1, 3000, 4)
+    layer.build(x.shape)
+    found = [
+        gradients(functools.partial(f, layer), x, *values_of(layer)) for f in (called_with, dense)
+    ]
+    assert_close(*found, 1e-3)
 
 
 @pytest.mark.backends("torch")

@@ -1,7 +1,8 @@
 """Tasks on groups of rows on torch, which on a CPU can read the sizes and add in place."""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,20 @@ from kerasutils.backends.torch.internals import in_transform, is_compiling
 from kerasutils.backends.torch.values import is_traced
 from kerasutils.backends.types import Size
 
+_MOST_ROWS = 1280  # What a longer piece computes on the way would not stay in the cache.
+
+
+def _pieces(ends: list[int]) -> Iterator[tuple[int, int, int, bool]]:
+    """Give each piece's group, its first row and its end, and whether it starts the group."""
+    for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+        count = math.ceil((end - start) / _MOST_ROWS)
+        cuts = [start + (end - start) * i // count for i in range(count)]
+        for first, last in itertools.pairwise([*cuts, end]):
+            yield group, first, last, first == start
+
 
 def _group_by_group(task: Task, groups: Groups, inputs: list[Any], keeps: bool) -> list[Any]:
-    """What is kept stays in pieces, as a dict by group. One large tensor would cost page faults."""
+    """What is kept stays in a dict of pieces, by first row. One tensor would cost page faults."""
     outputs, dtype = walks.wanted_outputs(task, groups, inputs, False), getattr(torch, task.dtype)
     totals = [inputs[0].new_empty(output.sizes, dtype=dtype) for output in outputs]
     kept: list[dict[int, Tensor]] = [{} for _ in range(task.keeps * keeps)]
@@ -27,25 +39,27 @@ def _group_by_group(task: Task, groups: Groups, inputs: list[Any], keeps: bool) 
             total[groups.sizes == 0] = 0
         else:
             total[ends[-1] if axis is Axis.ROWS else 0 :] = 0
-    for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
-        if start == end:
-            continue
+    for group, start, end, is_first in _pieces(ends):
         tokens = None if groups.tokens is None else groups.tokens[start:end]
         pieces = []
         for axis, x in reads:
             if axis is Axis.TOKENS:
                 x = x.index_select(0, tokens)
+            elif axis is Axis.GROUPS:
+                x = x[group]
             else:
-                x = x[group] if axis is Axis.GROUPS or type(x) is dict else x[start:end]
+                x = x[start] if type(x) is dict else x[start:end]
             pieces.append(x if x.dtype is dtype else x.to(dtype))
         results = task.compute(pieces)
         for (axis, *_), total, y in zip(outputs, totals, results, strict=False):
             if axis is Axis.TOKENS:
                 total.index_add_(0, tokens, y.to(dtype))  # `torch.autocast` may have narrowed it.
-            else:
+            elif axis is Axis.ROWS or is_first:
                 total[group if axis is Axis.GROUPS else slice(start, end)] = y
-        for by_group, y in zip(kept, results[len(totals) :], strict=False):
-            by_group[group] = y
+            else:
+                total[group].add_(y)
+        for by_start, y in zip(kept, results[len(totals) :], strict=False):
+            by_start[start] = y
     return [x.to(getattr(torch, y.dtype)) for x, y in zip(totals, outputs, strict=True)] + kept
 
 
