@@ -7,7 +7,7 @@ from keras import layers as L
 from keras import ops
 
 from kerasutils import layers
-from tests.export.runtimes import every_format
+from tests.export.runtimes import ALL_FORMATS, every_format
 from tests.helpers import assert_close, randn
 
 
@@ -26,7 +26,9 @@ def test_a_mixture_serves_other_sizes_with_masked_tokens(export):
         assert_close(serve(x), model(x), 1e-4)
 
 
-@every_format
+@pytest.mark.parametrize(
+    "format", [pytest.param(x, marks=() if x == "onnx" else pytest.mark.slow) for x in ALL_FORMATS]
+)
 def test_examples_are_routed_at_any_length_and_a_branch_may_be_idle(export):
     inputs = keras.Input((None, 3))
     route = layers.Route([L.Conv1D(3, 3, padding="same"), None, L.Dense(3)])

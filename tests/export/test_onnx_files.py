@@ -37,6 +37,19 @@ def test_large_weights_reach_the_file_but_not_the_converter(tmp_path, monkeypatc
 
 
 @pytest.mark.slow_on("jax", "torch")
+def test_no_stock_layer_needs_its_weights_as_constants(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_weights, "LARGE_WEIGHT", 0)
+    layers = [
+        *(L.Embedding(9, 4), L.Conv2D(4, 3, 2), L.BatchNormalization(), L.DepthwiseConv2D(2)),
+        *(L.SeparableConv2D(4, 2), L.Conv2D(4, 1, groups=2), L.Conv2DTranspose(4, 2, 2)),
+        *(L.LayerNormalization(), L.PReLU(), L.EinsumDense("bhwc,cd->bhwd", (None, None, 2))),
+    ]
+    model, ids = keras.Sequential(layers), np.int32(abs(randn(3, 9, 9)) * 2)
+    serve = convert(model, ids[:2], tmp_path, axes=[0])
+    assert_close(serve(ids), to_numpy(model(ids)), 1e-3)
+
+
+@pytest.mark.slow_on("jax", "torch")
 def test_weights_past_the_limit_go_into_one_more_file(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_weights, "LARGEST_FILE", 100_000)
     model, x = keras.Sequential([L.Dense(130), L.Dense(131)]), randn(3, 130)
@@ -98,7 +111,10 @@ def test_a_counter_in_a_branch_leaves_the_branch_real(export):
     "function",
     [
         lambda x: ops.pad(x, [(0, 0), (0, -x.shape[1] % 4), (1, 0)]),
-        lambda x: ops.average_pool(x, 2, 2, "same") + ops.max_pool(x, 2, 2, "same"),
+        pytest.param(
+            lambda x: ops.average_pool(x, 2, 2, "same") + ops.max_pool(x, 2, 2, "same"),
+            marks=pytest.mark.slow,
+        ),
         lambda x: ops.slice(x, (0, ops.argmax(x[0, :, 0]), 0), (x.shape[0], 1, 3)),
     ],
     ids=["padding that may be none", "pooling", "a computed slice"],
