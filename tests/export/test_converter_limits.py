@@ -72,6 +72,12 @@ def test_jax2onnx_takes_the_real_part_of_a_fourier_transform(tmp_path):
     assert_converts(LIMITS["rfft"].function, "rfft", tmp_path)
 
 
+@pytest.mark.backends("torch")
+@pytest.mark.xfail(raises=TypeError, reason="Keras makes a tuple only of a shape that is an int")
+def test_one_dynamic_size_serves_as_a_shape(tmp_path):
+    convert(Fn(lambda x: ops.zeros(ops.shape(x)[0])), randn(2, 3), tmp_path, axes=[0])
+
+
 def maximum_after_a_convolution():
     return keras.Sequential([keras.Input((None, 3)), L.Conv1D(3, 3), L.GlobalMaxPooling1D()])
 

@@ -72,14 +72,15 @@ def test_a_failed_check_raises_with_its_message(tmp_path):
 
 
 @pytest.mark.backends("torch")
-@pytest.mark.parametrize("reads", ["two views", "a layer that runs again"])
+@pytest.mark.parametrize("reads", ["two views", "a float of sizes", "a layer that runs again"])
 def test_a_branch_stays_real_whatever_it_reads(reads, tmp_path):
     dense = L.Dense(3)
 
     def call(x):
-        first, second = x[:, 0], x[:, 1]
+        first, second, scale = x[:, 0], x[:, 1], (8 / x.shape[0]) ** 0.5
         branches = {
             "two views": lambda: first + second,
+            "a float of sizes": lambda: first * scale,
             "a layer that runs again": lambda: dense(first) + dense.bias.value.contiguous(),
         }
         return dense(ku.smart_cond(ops.sum(x) > 0, branches[reads], lambda: first))

@@ -202,8 +202,17 @@ def _own_nodes(
     return list(own)
 
 
+def _with_floats(nodes: list[fx.Node]) -> list[fx.Node]:
+    """Add the floats that `nodes` get from sizes. torch passes none into a branch."""
+    found: dict[fx.Node, None] = {}
+    for node in nodes:
+        floats = [x for x in node.all_input_nodes if isinstance(x.meta.get("val"), torch.SymFloat)]
+        found |= dict.fromkeys([*_with_floats(floats), node])
+    return list(found)
+
+
 def _read_from_outside(nodes: list[fx.Node]) -> list[fx.Node]:
-    inside = set(nodes)
+    inside = set(nodes := _with_floats(nodes))
     return list(dict.fromkeys(x for n in nodes for x in n.all_input_nodes if x not in inside))
 
 
@@ -230,7 +239,7 @@ def _subgraph(
     for x in inputs:
         copies[x] = graph.placeholder(x.name)
         copies[x].meta["val"] = x.meta["val"]
-    for node in nodes:
+    for node in _with_floats(nodes):
         copies[node] = graph.node_copy(node, copies.__getitem__)
         _set_path(copies[node], ())
     graph.output(fx.map_arg(outputs, copies.__getitem__))
