@@ -12,6 +12,7 @@ from kerasutils._autograph.memory import Memory
 from kerasutils._autograph.running import CALL, Call, current, running
 from kerasutils._autograph.syntax import compiling
 from kerasutils._autograph.syntax.nodes import RUNTIME
+from kerasutils._control.unused import with_every_gradient
 from kerasutils._core import heap
 from kerasutils._trace.checks import guarded
 from kerasutils.backends import backend
@@ -163,7 +164,7 @@ def _enter(
         else:
             call.is_traced = call.is_traced or in_shape_inference()
             result = function(*arguments, **options)
-            result = released(result) if call.is_traced else result
+            result = released(result) if call.is_traced else with_every_gradient(result)
         if call.written and result is None:
             aliases.check_lost_write(given, Memory(call.written))
         return result

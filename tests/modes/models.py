@@ -46,6 +46,13 @@ def cond(self, x):
     return self.b(ku.smart_cond(ops.any(x > 1), counted, lambda: -x))
 
 
+@ku.autograph
+def converted(self, x):
+    if ops.any(x > 1):
+        x = self.a(x)
+    return self.b(x)
+
+
 def switch(self, x):
     index = ops.sum(ops.cast(x[:, 0, 0] > 0, "int32")) // 4
     return self.b(ku.smart_switch(index, [lambda: self.a(-x), lambda: self.a(x), lambda: x]))
@@ -86,7 +93,9 @@ def custom(function):
 
 
 PARTS = {
-    **{f.__name__: custom(f) for f in (cond, switch, loop, scan, route, checked, shapes)},
+    **{
+        f.__name__: custom(f) for f in (cond, converted, switch, loop, scan, route, checked, shapes)
+    },
     "Cond": lambda x: layers.Cond(dense(), dense())(x, pred=ops.mean(x) > 0),
     "WarmupGate": lambda x: layers.WarmupGate(dense(), 1)(x),
     "StochasticDepth": lambda x: layers.StochasticDepth(dense(), 0.5, seed=1)(x),
