@@ -6,15 +6,18 @@ from collections.abc import Collection, Iterable, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import keras
+
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import is_exact
 from kerasutils._probing.coverage import Way, is_covered
+from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.types import SizeTest
 from kerasutils.export._calling import State
 from kerasutils.export._live import Answer, LiveModel, Refusal
 from kerasutils.export._report import as_runs
 from kerasutils.export._sizes import Sizes
-from kerasutils.export._values import ALWAYS, FOR_BRANCHES, Values, in_many_rows
+from kerasutils.export._values import ALWAYS, FOR_BRANCHES, FOR_MASKS, Values, in_many_rows
 
 _CALLS, _MAX_CALLS = 6, 40  # How many calls in a row a model with state gets.
 _DRAWS = 16  # How many large batches a model with integer outputs gets.
@@ -72,6 +75,8 @@ class Prober:
 
     def add_values(self) -> None:
         varied = list(self.values.varied(self.example, ALWAYS))
+        if any(map(_masks_zeros, flatten_layers(self.live.model))):
+            varied += self.values.varied(self.example, FOR_MASKS)
         # A small fault changes a route or an `argmax` in only a few rows of very many.
         large = self._sizes.many_rows(sum(math.prod(w.shape) for w in self.live.model.weights))
         draws = _DRAWS if any(map(is_exact, self.probes[0].answer.outputs)) else 1
@@ -166,6 +171,10 @@ class Prober:
             )
         self.refused.append(Refused(where, batch, answer, sizes))
         return None
+
+
+def _masks_zeros(layer: object) -> bool:
+    return bool(getattr(layer, "mask_zero", False)) or isinstance(layer, keras.layers.Masking)
 
 
 def is_void(answer: Answer, usual: Probe) -> bool:

@@ -37,11 +37,16 @@ def _redrawn(x: np.ndarray, seed: int) -> np.ndarray:
     return np.where(np.isfinite(x), rng.uniform(low, high + (high == low), x.shape), x)
 
 
+def _blank_row(x: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.zeros_like(x[:1]), x[1:]]) if x.ndim > 1 else x
+
+
 # Every artifact is checked on these. An example of ones, for instance, would hide most faults.
 ALWAYS: dict[str, Change] = {
     "with its floats negated": lambda x: x if is_exact(x) else -x,
     **{f"redrawn (seed {seed})": functools.partial(_redrawn, seed=seed) for seed in range(2)},
 }
+FOR_MASKS: dict[str, Change] = {"with a first row of padding alone": _blank_row}
 # These are tried for as long as some branch has not been taken.
 FOR_BRANCHES: dict[str, Change] = {
     "negated": lambda x: -x,

@@ -273,3 +273,21 @@ def test_an_output_may_not_lose_bits_even_if_every_answer_fits(export):
     model = traced_as(lambda x: ops.cast(x > 0, "int8"), lambda x: ops.cast(x > 0, "int32"))
     with pytest.raises(ValueError, match="output 0 is int8, not int32"):
         export(model, randn(2, 3))
+
+
+@cheaply
+@only_onnx
+def test_a_model_with_a_mask_is_tried_on_a_row_of_padding_alone(export):
+    embed = L.Embedding(9, 2, mask_zero=True)
+
+    def mean(least):
+        def call(ids):
+            counts = ops.sum(ops.cast(ids != 0, "float32"), 1, keepdims=True)
+            return ops.sum(embed(ids), 1) / ops.maximum(counts, least)
+
+        return call
+
+    model = traced_as(mean(0.0), mean(1.0))
+    model.embed = embed
+    with pytest.raises(ValueError, match="with a first row of padding alone"):
+        export(model, np.int32([[1, 2], [3, 4]]))
