@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from kerasutils._core.arguments import summarize, to_numpy
+from kerasutils._probing.batches import unique_names
 from kerasutils.backends import owner_of
 from kerasutils.backends.loaders import Artifact
 from kerasutils.export._manifest import Manifest, laid_out
@@ -102,6 +103,14 @@ class ServedModel:
         leaves = keras.tree.flatten(arrays)
         if all(type(x) in (bool, int, float, str) for x in leaves):
             leaves = list(arrays)  # Lists of numbers stand for arrays.
+        paths = [path[1:] for path, _ in keras.tree.flatten_with_path(arrays)]
+        if len(leaves) <= len(self.inputs) and any(type(k) is str for path in paths for k in path):
+            # A dict is flattened in the order of its keys, so a wrong key would swap two inputs.
+            expected = list(self.inputs[: len(paths)])
+            if (found := unique_names(paths, expected)) != expected:
+                raise TypeError(
+                    f"The export takes the inputs {list(self.inputs)}. Received: the keys {found}."
+                )
         if len(leaves) > len(self.inputs) or set(named) != set(self.inputs[len(leaves) :]):
             raise TypeError(
                 f"The export takes the inputs {list(self.inputs)}. Received: {len(leaves)} by "

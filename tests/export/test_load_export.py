@@ -29,6 +29,15 @@ def test_it_takes_and_gives_the_models_structures_whatever_the_file_is_called(tm
     assert served.inputs == ("a", "z")
     for answer in (served(x), served(**x), served(x["a"], x["z"]), served(x["a"], z=x["z"])):
         assert_close(answer, two_ways(x))
+    with pytest.raises(TypeError, match=r"the keys \['z', 'zz'\]"):
+        served({"zz": x["a"], "z": x["z"]})
+
+
+@only_onnx
+def test_nested_inputs_are_taken_nested(export):
+    x = {"pair": [randn(2, 3), randn(2, 3, seed=1)], "a b": randn(2, 3, seed=2)}
+    model = Fn(lambda x: x["pair"][0] - x["pair"][1] * x["a b"])
+    assert_close(ku.load_export(export(model, x).report.path)(x), model(x))
 
 
 @only_onnx
