@@ -12,6 +12,7 @@ from keras import ops
 from kerasutils._control import replay
 from kerasutils._control.carrier import Carrier
 from kerasutils._control.cond import Branch, run_time_cond
+from kerasutils._control.mixing import entangled
 from kerasutils._control.selectors import read_predicate
 from kerasutils._control.state import Form
 from kerasutils._control.unused import with_every_gradient
@@ -21,9 +22,8 @@ from kerasutils._trace import recording
 from kerasutils._trace.effect import only_shapes_matter, sketching
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import get_mask, in_shape_inference, set_mask
+from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.portable.loops import Flat, stack_for, zero_slice
-from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Size, Tensor
 
 _STATE_RULE = (
@@ -87,15 +87,7 @@ def _once(goes_on: Callable[[Flat], bool | Tensor], step: Callable[[], Flat], fo
     results = recording.apply(recording.record(step))
     form.adopt_dtypes()
     form.is_at_start = False
-    return _entangled([*results, ops.convert_to_tensor(goes_on(results))])[:-1]
-
-
-def _entangled(tensors: Flat) -> Flat:
-    """Show a route that reads the ops of one step that, after many, any result may reach any."""
-    region = current_trace().region
-    if region is None or not region.routed_as or in_shape_inference() or not tensors:
-        return tensors
-    return list(map(keep_mask, backend.dataflow.together(tensors), tensors))
+    return entangled([*results, ops.convert_to_tensor(goes_on(results))])[:-1]
 
 
 def _traced_while(
@@ -222,7 +214,7 @@ def run_scan(
         results = recording.apply(outcome) if only_shapes_matter() else outcome.result
         state = results[:count] if only_shapes_matter() else form.tensors
         stacks = [stack_for(y, length) for y in results[count:]]
-        tied = _entangled([*state, *stacks, *results[count:]])
+        tied = entangled([*state, *stacks, *results[count:]])
         state, stacks = tied[:count], _with_masks(tied[count : count + len(stacks)], has_mask)
     elif is_plain:
         state, rows = _own_copies(form.tensors), []

@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from kerasutils._control.fixed_sizes import selected, with_a_spare_row
+from kerasutils._control.mixing import entangled
 from kerasutils._control.pieces import for_no_rows, split_at_run_time, split_now, with_masks
 from kerasutils._control.rows import (
     RowBranch,
@@ -77,7 +78,7 @@ def _route(index: Tensor, branches: list[RowBranch], rows: Rows) -> tuple[Layout
         is_passed = ops.equal(index, len(working))
 
     if only_shapes_matter():
-        results = _for_shapes(working, rows)
+        results = _for_shapes(index, working, rows)
     elif not _is_traced(index):
         results = split_now(index, _counts(index, len(working) + 1), working, rows)
     elif type(count := count_of(rows)) is int and not count:
@@ -100,6 +101,7 @@ def _is_traced(index: Tensor) -> bool:
     return backend.loops.is_tracing() or backend.control.is_traced(index)
 
 
-def _for_shapes(branches: list[RowBranch], rows: Rows) -> Rows:
+def _for_shapes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
     results = [branch(dict(rows)) for branch in branches]
-    return with_masks(results[0], common_form(branches))
+    tied = entangled([*(y for result in results for y in result.values()), index])
+    return with_masks(dict(zip(results[0], tied, strict=False)), common_form(branches))

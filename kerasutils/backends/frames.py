@@ -44,6 +44,12 @@ def caller_place() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def user_place() -> str:
+    """Likewise, for the nearest caller outside every library, such as that of `load_model`."""
+    frame = next((f for f in frames() if not is_library(module_of(f))), None)
+    return caller_place() if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 def layer_methods() -> Iterator[tuple[keras.Layer, str]]:
     """Give each running layer with the method that it is in, innermost first."""
     for frame in frames():

@@ -47,6 +47,7 @@ MIXING = {
     "scan": lambda x: ku.smart_scan(lambda last, row: (row, last), ops.zeros_like(x[0]), x)[1],
     "predicate": lambda x: ku.smart_cond(ops.sum(x) > 0, lambda: x, lambda: -x),
     "in a branch": lambda x: ku.smart_cond(ops.max(x) > 0, lambda: x / ops.std(x), lambda: x),
+    "inner index": lambda x: ku.smart_route(x[:, 0, 0] > ops.mean(x), [ops.abs, ops.sin], x),
     "count": lambda x: x / count(x),
 }
 

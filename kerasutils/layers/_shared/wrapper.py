@@ -12,7 +12,7 @@ from kerasutils._core.masks import keep_mask
 from kerasutils._trace import rematerializing
 from kerasutils._trace.listening import made_at
 from kerasutils.backends import owner_of
-from kerasutils.backends.frames import caller_place
+from kerasutils.backends.frames import user_place
 from kerasutils.backends.keras_internals import call_context_restored, get_mask, set_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.inference import fresh_specs
@@ -32,7 +32,7 @@ class Wrapper(keras.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.supports_masking = True
-        made_at[self] = caller_place()
+        made_at[self] = user_place()
         self._input_dtypes: tuple[str, ...] = ()
         self._mask_ranks: tuple[int | None, ...] = ()
 
