@@ -20,7 +20,9 @@ def state():
     found = {
         "generators": pickle.dumps([random.getstate(), np.random.get_state()]),
         "logging": (list(logging.root.handlers), logging.root.level),
-        "hooks": (sys.gettrace(), sys.getprofile(), threading.active_count()),
+        "hooks": (sys.gettrace(), sys.getprofile()),
+        # torch's exporter makes a hidden progress bar, and tqdm then keeps one idle thread.
+        "threads": [each.name for each in threading.enumerate() if each.name != "tqdm_monitor"],
         "keras": (keras.config.dtype_policy().name, dict(keras.saving.get_custom_objects())),
         "layer": dict(vars(keras.Layer)),
         "files": os.listdir(),
