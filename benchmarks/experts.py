@@ -3,7 +3,8 @@
 import contextlib
 import importlib
 import multiprocessing
-import resource
+import re
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -16,6 +17,7 @@ TOKENS, WIDTH = 4096, 256
 # The arguments of each layer, and its target against the dense form.
 SHAPES = {"2 of 8": ((8, 1024, 2), 0.28), "8 of 128": ((128, 128, 8), 0.11)}
 MODES = {"tensorflow": (False, True), "jax": (True,), "torch": (False,)}[BACKEND]
+STATUS = Path("/proc/self/status")  # Only Linux has it.
 
 
 class Peer(ku.layers.StackedExperts):
@@ -109,7 +111,8 @@ def predicting(model, x):
 
 def peak_megabytes(kind, arguments, xla):
     training(model_of(kind, arguments, xla), tokens())()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    # Not `ru_maxrss`, which starts from the peak of the parent process.
+    return int(re.search(r"VmHWM:\s*(\d+)", STATUS.read_text())[1]) / 1e3
 
 
 def in_a_fresh_process(function, *arguments):
@@ -140,6 +143,8 @@ def measure():
         mode = "XLA: " if xla else ""
         for name, (arguments, target) in SHAPES.items():
             yield from speeds(mode + name, arguments, target, xla)
+            if not STATUS.exists():
+                continue
             kinds = ku.layers.StackedExperts, Dense
             peaks = [in_a_fresh_process(peak_megabytes, kind, arguments, xla) for kind in kinds]
             yield Row(f"{mode}{name}, peak memory", "every expert on every token", *peaks, 1, "MB")
