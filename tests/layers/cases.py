@@ -31,6 +31,7 @@ CASES = [
         Arguments(X, index=np.int32([0, 1, 1, 0])),
         {"dynamic_axes": Arguments([1])},
     ),
+    (lambda: layers.StackedExperts(3, 4), X, {"dynamic_axes": [1]}),
     (
         lambda: layers.MixtureOfExperts([Dense(3), Dense(3), Dense(3)], balance_weight=0.1),
         X,
