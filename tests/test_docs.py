@@ -9,12 +9,13 @@ from tests.helpers import BACKEND, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-# Every page and notebook runs on any backend. The quick set runs each on one: torch, which is the
-# fastest, unless it is named here.
+# Every page and notebook runs on any backend. The quick set runs each page on one: torch, which is
+# the fastest, unless it is named here. A notebook starts a process, so only one of them is quick.
 QUICK_ON = {
     "README": "tensorflow",
     "constants": "tensorflow",
     "exporting": "tensorflow",
+    "shapes": "tensorflow",
     "tf-data": "jax",
     "conditionals": "jax",
     "loops": "jax",
@@ -33,14 +34,16 @@ def is_for_this_backend(block):
     return not block.startswith("# On ") or BACKEND in block.partition("\n")[0].lower()
 
 
-def each_of(paths):
+def each_of(paths, usual):
     def marks(path):
-        return [] if QUICK_ON.get(path.stem, "torch") == BACKEND else [pytest.mark.slow]
+        return [] if QUICK_ON.get(path.stem, usual) == BACKEND else [pytest.mark.slow]
 
     return [pytest.param(path, marks=marks(path), id=path.name) for path in paths]
 
 
-@pytest.mark.parametrize("page", each_of(p for p in PAGES if "```python" in p.read_text()))
+@pytest.mark.parametrize(
+    "page", each_of((p for p in PAGES if "```python" in p.read_text()), "torch")
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     code = "\n".join(filter(is_for_this_backend, blocks))
@@ -66,7 +69,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert set(PAGES[1:]) <= targets[PAGES[0]]
 
 
-@pytest.mark.parametrize("path", each_of(NOTEBOOKS))
+@pytest.mark.parametrize("path", each_of(NOTEBOOKS, None))
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("KERAS_BACKEND", BACKEND)

@@ -91,13 +91,13 @@ class GreedyDecoder(keras.Layer):
 @pytest.mark.parametrize(
     ("make", "example", "axes"),
     [
-        pytest.param(AdaptiveComputation, randn(8, 4), None, marks=pytest.mark.slow),
-        pytest.param(ScannedGRU, randn(2, 5, 3), [1], marks=pytest.mark.slow),
+        (AdaptiveComputation, randn(8, 4), None),
+        (ScannedGRU, randn(2, 5, 3), [1]),
         (GreedyDecoder, randn(2, 4), None),
     ],
     ids=["adaptive computation", "GRU", "decoder"],
 )
-@pytest.mark.slow_on("tensorflow", "jax")
+@pytest.mark.slow
 def test_it_trains_saves_and_exports(make, example, axes):
     report = check_layer(make, example, dynamic_axes=axes, also=["export"])
     skipped = {"masks", *["compiled"] * (BACKEND == "torch")}

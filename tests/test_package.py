@@ -20,7 +20,7 @@ def test_every_public_name_has_an_example():
     assert [name for name, value in public_objects() if ">>>" not in (value.__doc__ or "")] == []
 
 
-@pytest.mark.slow_on("jax")
+@pytest.mark.slow_on("jax", "torch")
 def test_importing_loads_nothing_optional_and_registers_everything():
     code = f"""
 import importlib, json, sys, keras

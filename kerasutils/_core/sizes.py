@@ -129,7 +129,8 @@ def complete_split(total: Size, axis: int, sizes: list[Size]) -> list[Size]:
             )
     elif total is None or given is None:
         return [None if is_rest(size) else size for size in sizes]
-    return [backend.sizes.divide(total, given) if is_rest(size) else size for size in sizes]
+    divide = backend_for(given if type(total) is int else total).sizes.divide
+    return [divide(total, given) if is_rest(size) else size for size in sizes]
 
 
 def read_pad_value(value: Any, x: Tensor) -> Any:

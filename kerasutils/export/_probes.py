@@ -11,6 +11,7 @@ import keras
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import is_exact
 from kerasutils._probing.coverage import Way, is_covered
+from kerasutils._probing.python_paths import following
 from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.types import SizeTest
 from kerasutils.export._calling import State
@@ -47,7 +48,8 @@ class Prober:
         self, live: LiveModel, example: Batch, more_examples: Sequence[Batch], values: Any
     ) -> None:
         self.live, self.example, self.values = live, example, Values(example, values)
-        self.probes = [Probe("on the example", example, live.answer(example))]
+        with following() as self._python:
+            self.probes = [Probe("on the example", example, live.answer(example))]
         for position, batch in enumerate(more_examples):
             self.probes.append(Probe(f"on `more_examples[{position}]`", batch, live.answer(batch)))
         self.refused: list[Refused] = []
@@ -70,7 +72,7 @@ class Prober:
                 for axis, size in sizes.items():
                     self._add({axis: size})
         for axis in axes:
-            for size in self._sizes.far(axis):
+            for size in self._sizes.far(axis) + self._sizes.named(axis, self._python):
                 self._add({axis: size})
 
     def add_values(self) -> None:

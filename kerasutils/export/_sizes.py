@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from kerasutils._probing.batches import Axis, Batch
+from kerasutils._probing.python_paths import PythonPath
 from kerasutils.backends.types import SizeTest
 from kerasutils.export._live import LiveModel, Refusal
 
@@ -75,6 +76,17 @@ class Sizes:
         multiple = size + 64 - size % 64
         above = [2 * size, 2 * size + 1, multiple, max(4 * size, 256) + 1]
         return self._affordable(axis, [1, max(size // 2, 1), *above])
+
+    def named(self, axis: Axis, path: PythonPath) -> list[int]:
+        """Give the sizes on both sides of each number that the model's Python compares one with.
+
+        TensorFlow and JAX record no such test: `x.shape[1] == 1000` is simply false in a trace.
+        """
+        size = self._example.size(axis)
+        limits = (n for n in path.compared_with(size) if n > 1)
+        sizes = {n + step for n in limits for step in (0, 1 if n > size else -1)}
+        allowed = axis.sizes or range(1, _MAX_LENGTH + 1)
+        return self._affordable(axis, sorted(n for n in sizes if n in allowed))
 
     def many_rows(self, weights: int) -> Batch | None:
         """Give the example with hundreds of rows, if a model of so many weights runs that fast."""

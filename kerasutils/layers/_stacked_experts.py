@@ -16,7 +16,7 @@ class StackedExperts(Routed):
     """The feed-forward block of Mixtral and Qwen's mixtures, with all experts in stacked weights.
 
     >>> experts = layers.StackedExperts(8, 32, top_k=2)
-    >>> experts(keras.Input((None, 16))).shape, experts.up_kernel.shape
+    >>> experts(keras.Input((None, 16))).shape, tuple(experts.up_kernel.shape)
     ((None, None, 16), (8, 16, 32))
 
     A token is a vector along the last axis. Expert `e` answers it with

@@ -77,7 +77,7 @@ class Recurrence(keras.Layer):
         return y
 
 
-@pytest.mark.slow_on("jax", "torch")
+@pytest.mark.slow_on("tensorflow", "torch")
 def test_a_recurrence_trains_as_it_does_eagerly():
     assert_trains_as_eagerly(lambda x: Recurrence()(x), ((2, 3), (3, 4), (1, 2)))
 

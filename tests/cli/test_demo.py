@@ -30,7 +30,7 @@ def test_a_wrong_call_exits_with_2(argv):
 
 
 @pytest.mark.backends("tensorflow", "jax")
-@pytest.mark.slow_on("tensorflow")
+@pytest.mark.slow
 def test_the_demo_passes_under_xla_with_a_short_last_batch(capsys):
     assert main(["demo", "--xla", "--epochs", "2"]) == 0
     printed = capsys.readouterr().out

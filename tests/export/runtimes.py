@@ -26,14 +26,17 @@ def quick_on(*backends):
     return pytest.mark.slow_on(*{"tensorflow", "jax", "torch"}.difference(backends))
 
 
-def formats(*names):
+def formats(*names, slow=()):
     """OpenVINO's file is made from ONNX alike on every backend, so TensorFlow's run covers it."""
-    marks = {"openvino": quick_on("tensorflow")}
+    marks = {"openvino": quick_on("tensorflow")} | dict.fromkeys(slow, pytest.mark.slow)
     cases = [pytest.param(x, marks=marks.get(x, ())) for x in names if x in ALL_FORMATS]
     return pytest.mark.parametrize("format", cases)
 
 
 every_format, only_onnx = formats(*ALL_FORMATS), formats("onnx")
+# For a model whose parts have quick tests in the other formats, which are slow with these.
+onnx_first = formats("onnx", NATIVE, slow=[NATIVE])
+every_format_onnx_first = formats(*ALL_FORMATS, slow=set(ALL_FORMATS) - {"onnx"})
 
 
 def traced_as(traced, eager, **kwargs):

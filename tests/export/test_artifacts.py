@@ -48,7 +48,7 @@ def test_the_untaken_branch_cannot_fail(export):
 
 
 @quick_on("tensorflow", "torch")
-@pytest.mark.parametrize("example", [5, pytest.param(9, marks=quick_on("tensorflow"))])
+@pytest.mark.parametrize("example", [5, pytest.param(9, marks=pytest.mark.slow)])
 @every_format
 def test_a_size_guard_protects_its_branch(export, example, format, request):
     if format == "litert":
@@ -185,7 +185,7 @@ def test_an_artifact_made_on_a_gpu_serves_on_the_cpu(export):
     assert_close(export(model, x)(x), model(x), 1e-2)
 
 
-@quick_on("torch")
+@quick_on("tensorflow")
 @pytest.mark.parametrize("format", ["onnx"])
 def test_strides_and_padding_follow_each_other_over_a_dynamic_size(export):
     strided = [L.Conv1D(3, 3, 2, "same"), L.ZeroPadding1D((1, 2)), L.Conv1D(3, 3, 2, "same")]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import keras
 import numpy as np
 import pytest
 from keras import ops
@@ -13,6 +14,7 @@ from tests.helpers import BACKEND, Fn, assert_close, randn, run_python, to_numpy
 
 TF, JAX, TORCH = "tensorflow", "jax", "torch"
 KERNEL = randn(3, 3, 2)
+WEIGHT = keras.Variable(randn(1, 3, 3))
 WHOLE = np.int32(randn(3, 7, 3) * 4)
 
 
@@ -53,8 +55,7 @@ def branch_in_a_loop(x):
 
 
 def convolution_in_a_branch(x):
-    kernel = ops.convert_to_tensor(KERNEL[:1, :, :1] * np.ones(3, "float32"))
-    return ku.smart_cond(ops.sum(x) > -99, lambda: ops.conv_transpose(x, kernel), lambda: x)
+    return ku.smart_cond(ops.sum(x) > -99, lambda: ops.conv_transpose(x, WEIGHT), lambda: x)
 
 
 def one_function_called_twice(x):

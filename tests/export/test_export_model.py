@@ -6,7 +6,7 @@ from keras.layers import GRU, Dense
 
 import kerasutils as ku
 from kerasutils import layers, torchlike
-from tests.export.runtimes import NATIVE, every_format, quick_on
+from tests.export.runtimes import ALL_FORMATS, NATIVE, onnx_first, quick_on
 from tests.helpers import BACKEND, Fn, SelfAttention, assert_close, randn, to_numpy
 
 
@@ -40,8 +40,14 @@ def mask_from_a_branch(x):
 
 
 @quick_on("tensorflow")
-@every_format
-@pytest.mark.parametrize("function", [branches, all_layers, mask_from_a_branch])
+@pytest.mark.parametrize(
+    ("function", "format"),
+    [
+        pytest.param(f, x, marks=[pytest.mark.slow] * (f is not branches and x != "onnx"))
+        for f in (branches, all_layers, mask_from_a_branch)
+        for x in ALL_FORMATS
+    ],
+)
 def test_both_sides_answer_at_sizes_never_seen(export, function):
     model = sequence_model(function)
     serve = export(model, np.ones((1, 1, 3)))
@@ -88,6 +94,7 @@ def test_a_recurrent_layer_runs_backwards_over_any_length(export):
 
 
 @quick_on("tensorflow", "torch")
+@onnx_first
 def test_a_cache_is_written_at_a_position_that_comes_with_the_data(export):
     def call(x):
         positions = ops.cast(ops.arange(ops.shape(x)[1]), "float32")[:, None]
@@ -305,6 +312,7 @@ def test_convolutions_in_nested_branches(export):
     ],
     ids=["needs constant weights", "needs the shapes of its inputs"],
 )
+@onnx_first
 def test_a_branch_that_the_converter_must_see_into(export, make):
     inputs = keras.Input((6, 3))
     model = keras.Model(inputs, layers.Cond(make())(inputs, pred=ku.dim_size(inputs, 0) > 2))

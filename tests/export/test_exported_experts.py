@@ -12,9 +12,7 @@ OTHERS = [pytest.param(f, marks=pytest.mark.slow) for f in ALL_FORMATS if f not 
 
 
 @pytest.mark.slow_on("jax")
-@pytest.mark.parametrize(
-    "format", [pytest.param(NATIVE, marks=pytest.mark.slow_on("tensorflow")), "onnx", *OTHERS]
-)
+@pytest.mark.parametrize("format", [pytest.param(NATIVE, marks=pytest.mark.slow), "onnx", *OTHERS])
 def test_stacked_experts_serve_other_sizes_with_masks_and_ties(export):
     layer = ku.layers.StackedExperts(6, 5)
     model = keras.Sequential([keras.Input((None, 3)), keras.layers.Masking(), layer])

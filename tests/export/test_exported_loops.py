@@ -7,8 +7,14 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from tests.export.runtimes import every_format
-from tests.helpers import Fn, assert_close, randn
+from tests.export.runtimes import (
+    ALL_FORMATS,
+    NATIVE,
+    every_format,
+    every_format_onnx_first,
+    formats,
+)
+from tests.helpers import BACKEND, Fn, assert_close, randn
 
 
 def sequences(layer):
@@ -16,9 +22,7 @@ def sequences(layer):
 
 
 @every_format
-@pytest.mark.parametrize(
-    "max_steps", [None, pytest.param(9, marks=pytest.mark.slow_on("jax", "torch"))]
-)
+@pytest.mark.parametrize("max_steps", [None, pytest.param(9, marks=pytest.mark.slow)])
 def test_a_while_takes_other_numbers_of_steps(export, max_steps):
     dense = L.Dense(3, "tanh")
 
@@ -35,7 +39,7 @@ def test_a_while_takes_other_numbers_of_steps(export, max_steps):
         assert_close(serve(randn(3, 7, 3) * scale), model(randn(3, 7, 3) * scale), 1e-4)
 
 
-@every_format
+@formats(*ALL_FORMATS, slow=[NATIVE] * (BACKEND == "jax"))
 @pytest.mark.parametrize("reverse", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_scan_serves_other_lengths(export, reverse):
     dense = L.Dense(3, "tanh")
@@ -63,7 +67,7 @@ def test_a_scan_may_have_no_step_to_take(export):
         assert_close(serve(x), np.concatenate([x.sum(1, keepdims=True), x.cumsum(1)[:, 1:]], 1))
 
 
-@every_format
+@every_format_onnx_first
 def test_loops_and_branches_nest_either_way_round_with_a_convolution_inside(export):
     conv = L.Conv1D(3, 3, padding="same")
 

@@ -9,6 +9,7 @@ from tests.autograph import algorithms
 from tests.autograph import test_programs as programs
 from tests.autograph import test_recurrences as recurrences
 from tests.autograph.tracing import assert_same_numbers
+from tests.export.runtimes import onnx_first
 from tests.helpers import Fn, assert_close, randn
 
 
@@ -40,6 +41,7 @@ def by_length(x):
     ],
     ids=lambda program: program.__name__,
 )
+@onnx_first
 def test_it_serves_every_path(export, program):
     serve = export(keras.Sequential([keras.Input((2,)), Fn(ku.autograph(program))]), randn(3, 2))
     for x in [
@@ -98,6 +100,7 @@ def test_an_algorithm_equals_numpy(export, algorithm):
         for program in recurrences.PROGRAMS
     ],
 )
+@pytest.mark.slow_on("torch")
 def test_a_list_grows_as_in_python(export, program):
     model = keras.Sequential([keras.Input((2,)), Fn(ku.autograph(program))])
     serve = export(model, randn(3, 2), sizes={"batch": [1, 3, 4]})

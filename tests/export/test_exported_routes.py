@@ -7,7 +7,7 @@ from keras import layers as L
 from keras import ops
 
 from kerasutils import layers
-from tests.export.runtimes import ALL_FORMATS, every_format
+from tests.export.runtimes import ALL_FORMATS, every_format_onnx_first
 from tests.helpers import assert_close, randn
 
 
@@ -17,7 +17,7 @@ def mixture():
 
 
 @pytest.mark.slow_on("jax", "torch")
-@every_format
+@every_format_onnx_first
 def test_a_mixture_serves_other_sizes_with_masked_tokens(export):
     model = mixture()
     serve = export(model, randn(2, 6, 3))

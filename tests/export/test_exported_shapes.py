@@ -7,7 +7,7 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from tests.export.runtimes import ALL_FORMATS, NATIVE
+from tests.export.runtimes import ALL_FORMATS, NATIVE, every_format_onnx_first, onnx_first
 from tests.helpers import Fn, assert_close, randn
 from tests.layers.test_windowed import WindowMean
 from tests.utils.test_apply_op import CALLS, model_of, plain_calls
@@ -28,7 +28,7 @@ def images(*layers):
     return keras.Sequential([keras.Input((None, None, 3)), *layers])
 
 
-@every_format
+@every_format_onnx_first
 @pytest.mark.slow_on("jax", "torch")
 def test_shifted_windows_and_a_pattern_on_images(export):
     def patches(x):
@@ -79,7 +79,7 @@ def pooled_by_lengths(inputs):
     return sum(ku.reduce(x, "b t d -> b d", reduction) for reduction in ("mean", "max", "min"))
 
 
-@every_format
+@every_format_onnx_first
 @pytest.mark.slow_on("torch")
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, pytest.param(Fn, marks=pytest.mark.slow)], ids=["operations", "layer"]
@@ -92,6 +92,7 @@ def test_masked_pooling_ignores_padding_that_is_not_finite(export, wrap):
     assert_close(serve([x, np.int32([2, 0, 3])]), [[6.0], [0.0], [10.0]])
 
 
+@onnx_first
 def test_a_size_that_does_not_fit_fails_when_served(export):
     inputs = [keras.Input((None,)), keras.Input((None,))]
     model = keras.Model(inputs, ku.crop_like(inputs[0], 1, inputs[1]))

@@ -7,6 +7,7 @@ from keras import ops
 
 import kerasutils as ku
 from tests.autograph.tracing import assert_fails
+from tests.export.runtimes import onnx_first
 from tests.helpers import Fn, assert_close, randn
 from tests.utils.test_at import by_data, oracle, ours
 
@@ -25,6 +26,7 @@ def test_every_kind_of_index_is_served(export):
         assert_close(serve(x[None])[0], np.stack(all_updates(oracle, np, x)))
 
 
+@onnx_first
 def test_an_index_out_of_range_fails(export):
     layer = Fn(lambda x: ku.at(x)[:, ops.cast(x[0, 0] > 50, "int32") * 9].set(7.0))
     serve = export(keras.Sequential([keras.Input((2,)), layer]), randn(3, 2))

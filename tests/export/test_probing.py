@@ -203,6 +203,26 @@ def test_a_python_if_on_a_size_beyond_the_usual_probes_is_not_frozen(export, is_
         export(model, randn(2, 4), dynamic_axes=[1])
 
 
+def is_a_long_int(size, limit=600):
+    return isinstance(size, int) and size > limit
+
+
+@cheaply
+@only_onnx
+@pytest.mark.backends("tensorflow", "jax", reason="their exporters record no test of a size")
+@pytest.mark.parametrize(
+    ("is_special", "size"),
+    [
+        (lambda x: x.shape[1] == 1000, 1000),
+        (lambda x: is_a_long_int(x.shape[1]), 601),
+        pytest.param(lambda x: x.shape[0] in [77, 78], 77, marks=pytest.mark.slow),
+    ],
+)
+def test_a_python_if_that_no_exporter_records_is_not_frozen(export, is_special, size):
+    with pytest.raises(ValueError, match=f"has size {size}"):
+        export(Fn(lambda x: -x if is_special(x) else x), randn(2, 4), dynamic_axes=[1])
+
+
 @pytest.mark.backends("torch", reason="only its exporter lets Python compare a dynamic size")
 @formats("torch")
 def test_a_limit_outside_the_declared_sizes_is_no_obstacle(export):

@@ -16,6 +16,7 @@ from tests.export.runtimes import (
     NATIVE,
     every_format,
     only_onnx,
+    onnx_first,
     quick_on,
     skip_without_runtime,
     traced_as,
@@ -80,6 +81,7 @@ def u_net():
 
 
 @quick_on("tensorflow", "jax")
+@onnx_first
 def test_declared_sizes_let_pooling_and_joining_export(export):
     model, sizes = u_net(), {"height": range(4, 129, 4), "width": [8, 16, 40]}
     serve = export(model, randn(2, 8, 8, 2), dynamic_axes={1: "height", 2: "width"}, sizes=sizes)
@@ -124,6 +126,7 @@ def test_a_wrong_option_is_refused(tmp_path, options, error, message):
     ],
     ids=["convolution", "pooling"],
 )
+@onnx_first
 def test_strided_same_padding_is_right_at_odd_and_even_sizes(export, make, example):
     model = keras.Sequential([keras.Input((None, None, 3)), make()])
     serve = export(model, randn(2, example, example, 3))

@@ -7,7 +7,7 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from tests.export.runtimes import NATIVE, formats, only_onnx
+from tests.export.runtimes import only_onnx, onnx_first
 from tests.helpers import assert_close, randn, to_numpy
 
 pytestmark = pytest.mark.slow_on("jax", "torch")
@@ -107,7 +107,7 @@ def decode(step, prompt=(3, 1, 4)):
     return tokens[len(prompt) :]
 
 
-@formats("onnx", NATIVE)
+@onnx_first
 def test_a_gpt_with_a_cache_decodes_the_same_32_tokens(export):
     model = Gpt()
     served = ku.load_export(export(model, np.int32([[7]]), dynamic_axes={0: None}).report.path)

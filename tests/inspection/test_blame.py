@@ -224,6 +224,7 @@ def test_gradient_norms_are_those_of_a_training_step():
 
 
 @pytest.mark.usefixtures("mixed_precision")
+@pytest.mark.slow_on("jax")
 def test_a_mixture_in_mixed_precision():
     mixture = ku.layers.MixtureOfExperts([L.Dense(3) for _ in range(3)], top_k=1, name="mixture")
     report = ku.inspect_run(compiled(mixture), x := randn(6, 3), training=True, targets=x)

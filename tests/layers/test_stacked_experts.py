@@ -17,6 +17,7 @@ from tests.helpers import (
     assert_trains_as_eagerly,
     gradients,
     randn,
+    slow_modes,
     to_numpy,
 )
 
@@ -59,6 +60,7 @@ def assert_equals_dense(layer, compiled=False):
     assert_close(slopes(called_with), slopes(dense), 2e-4)
 
 
+@slow_modes("jax:eager")
 def test_it_equals_running_every_expert(mode):
     layer = experts()
     run = mode(layer)
@@ -143,7 +145,7 @@ def test_decoding_without_gradients(torch):
     assert_close(found, to_numpy(dense(layer, x, *values_of(layer))) * mask[..., None])
 
 
-@pytest.mark.slow_on("tensorflow")
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_masked_tokens_count_nowhere(jit):
     layer, is_real = experts(balance_weight=0.5), randn(3, 40, seed=1) > 0
     scores = np.exp(X[is_real] @ layer.router.numpy())

@@ -68,10 +68,12 @@ QUICK = {
         for block in BLOCKS
     ],
 )
+@pytest.mark.slow_on("jax")
 def test_a_wrapper_trains_as_it_does_eagerly(wrapper, block):
     assert_trains_as_eagerly(lambda x: WRAPPERS[wrapper](BLOCKS[block], x))
 
 
+@pytest.mark.slow_on("jax")
 def test_a_switch_with_sizes_from_outside_trains_as_it_does_eagerly():
     def apply(x):
         experts = [L.Dense(3) for _ in range(3)]
@@ -154,11 +156,12 @@ def guarded_inside_another_branch(x):
     [
         guarded_by_a_layer,
         *(
-            pytest.param(each, marks=pytest.mark.slow_on("tensorflow", "jax"))
+            pytest.param(each, marks=pytest.mark.slow_on("tensorflow"))
             for each in (guarded_by_cases, guarded_inside_another_branch)
         ),
     ],
 )
+@pytest.mark.slow_on("jax")
 def test_a_size_guard_protects_its_branch(guarded):
     assert_trains_as_eagerly(guarded, sizes=[(2, 9), (3, 8), (2, 5), (1, 3)])
 

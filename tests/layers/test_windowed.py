@@ -4,7 +4,7 @@ import pytest
 from keras.layers import GRU, Bidirectional, Dense
 
 from kerasutils import layers
-from tests.helpers import Fn, SelfAttention, assert_close, randn, to_numpy
+from tests.helpers import Fn, SelfAttention, assert_close, randn, slow_modes, to_numpy
 
 INNER = {
     "attention": SelfAttention,
@@ -17,6 +17,7 @@ def window_by_window(layer, x):
     return np.concatenate([to_numpy(layer(piece)) for piece in pieces], axis=1)
 
 
+@slow_modes("jax:eager")
 def test_padding_changes_no_real_position(mode):
     inner, x = SelfAttention(), randn(2, 6, 3)
     assert_close(mode(layers.Windowed(inner, 4))(x), window_by_window(inner, x))
@@ -25,6 +26,7 @@ def test_padding_changes_no_real_position(mode):
 # Keras warns so of every masked recurrent layer, though they use the mask.
 @pytest.mark.filterwarnings("ignore:Layer .* .of type (GRU|Bidirectional). was passed an input")
 @pytest.mark.parametrize("inner", INNER)
+@pytest.mark.slow_on("jax")
 def test_an_incoming_mask_is_respected_and_passed_on(inner):
     inputs = keras.Input((None, 3))
     windows = layers.Windowed(INNER[inner](), 4)(keras.layers.Masking(9.0)(inputs))
@@ -102,6 +104,7 @@ def test_images_are_cut_into_windows_that_never_join_opposite_edges(mode, shift)
     assert_close(mode(layers.Windowed(WindowMean(), [3, 4], shift=shift))(x), expected)
 
 
+@pytest.mark.slow_on("jax")
 def test_a_shifted_sequence_starts_with_a_short_window():
     inner, x = SelfAttention(), randn(2, 8, 3)
     y = layers.Windowed(inner, 4, shift=1)(x)

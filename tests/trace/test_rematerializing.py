@@ -8,6 +8,8 @@ from keras import layers as L
 import kerasutils as ku
 from tests.helpers import assert_close, randn
 
+QUICK_ON_TORCH = pytest.mark.slow_on("tensorflow", "jax")
+
 
 def block():
     dense = L.Dense(3, activity_regularizer="l2")
@@ -18,8 +20,8 @@ def block():
     "make",
     [
         lambda: ku.layers.StochasticDepth(block(), 0.4, seed=1),
-        pytest.param(lambda: ku.layers.WarmupGate(block(), 2), marks=pytest.mark.slow_on("jax")),
-        pytest.param(lambda: ku.layers.Repeat(block(), 2), marks=pytest.mark.slow_on("jax")),
+        pytest.param(lambda: ku.layers.WarmupGate(block(), 2), marks=QUICK_ON_TORCH),
+        pytest.param(lambda: ku.layers.Repeat(block(), 2), marks=QUICK_ON_TORCH),
     ],
     ids=["StochasticDepth", "WarmupGate", "Repeat"],
 )

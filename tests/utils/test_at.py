@@ -10,7 +10,7 @@ from keras import ops
 
 import kerasutils as ku
 from tests.autograph.tracing import assert_fails
-from tests.helpers import BACKEND, MODES, Fn, assert_close, gradients, randn
+from tests.helpers import BACKEND, MODES, Fn, assert_close, gradients, randn, slow_modes
 
 S = np.s_
 UFUNCS = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -85,6 +85,7 @@ def run_by_data(update, inputs):
     return by_data(update, inputs[0], inputs[1][0], inputs[2])
 
 
+@slow_modes("jax:eager")
 def test_indices_that_are_known_only_at_run_time(mode):
     run = mode(Fn(lambda inputs: run_by_data(ours, inputs)))
     for inputs in (inputs_for(3, 3), inputs_for(4, 3))[: 1 if BACKEND == "jax" else 2]:

@@ -142,6 +142,7 @@ _RULES: dict[str, Callable[[Any], Replacement | None]] = {
     "rem": functools.partial(_ours, "Remainder"),
     # It computes `exp(x) - 1` and `log(1 + x)`, which lose every digit near zero.
     "expm1": functools.partial(_ours, "Expm1"),
+    "jax.numpy.expm1": functools.partial(_ours, "Expm1"),  # Its stand-in for that function.
     "log1p": functools.partial(_ours, "Log1p"),
     "broadcast_in_dim": onnx_sizes.broadcast,
     "gather": onnx_sizes.window,

@@ -8,12 +8,12 @@ import numpy as np
 from kerasutils._probing.batches import Axis
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.errors import Place, place_of, reason_of
+from kerasutils._probing.python_paths import PythonPath, following
 from kerasutils.backends import backend
 from kerasutils.backends.target import targeting
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import Advice, Failure, Needs
 from kerasutils.testing._example import Example, sketch
-from kerasutils.testing._python_paths import PythonPath, following
 
 _FROZEN_IF = Advice(
     "a Python `if` tests a dynamic size. An export runs the Python once, and is frozen with one "

@@ -33,6 +33,7 @@ class PythonPath:
         self.tests: set[Place] = set()  # The comparisons and conditional jumps that it made.
         self.numbers: set[int] = set()  # The ints that were named on the line of a test.
         self.exact_numbers: set[int] = set()  # Those of them whose line tests for equality.
+        self._lines: set[tuple[frozenset[int], bool]] = set()  # With whether each reads a size.
         self._most_calls = most_calls
         self._next: dict[Step, set[int]] = {}
         self._places: dict[Step, Place] = {}
@@ -42,6 +43,11 @@ class PythonPath:
         """Give the places that both runs reached, and left in different ways."""
         steps = (step for step, ways in self._next.items() if other._next.get(step, ways) != ways)
         return list(dict.fromkeys(self._places[step] for step in steps))
+
+    def compared_with(self, size: int) -> set[int]:
+        """Give the ints in the tests that read a shape, or a name that holds `size`."""
+        lines = (numbers for numbers, reads_size in self._lines if reads_size or size in numbers)
+        return set().union(*lines) - {size}
 
     def only_warns(self, other: "PythonPath") -> bool:
         """Whether the code that just one of the two runs went through does nothing but report."""
@@ -93,6 +99,7 @@ class PythonPath:
     def _note_test(self, place: Place, line: list[dis.Instruction], frame: FrameType) -> None:
         self.tests.add(place)
         self.numbers |= (numbers := set(_ints_named_by(line, frame)))
+        self._lines.add((frozenset(numbers), any(map(_reads_size, line))))
         if any(each.opname == "CONTAINS_OP" or each.argval in ("==", "!=") for each in line):
             self.exact_numbers |= numbers
 
@@ -147,6 +154,11 @@ def _ints_named_by(line: list[dis.Instruction], frame: FrameType) -> Iterator[in
                 item = next((scope[item] for scope in scopes if item in scope), attribute)
             if type(item) is int:
                 yield item
+
+
+def _reads_size(instruction: dis.Instruction) -> bool:
+    name = instruction.argval
+    return isinstance(name, str) and (name == "len" or "shape" in name)
 
 
 def _is_numpy(value: Any) -> bool:
