@@ -12,8 +12,8 @@ from keras import ops
 from kerasutils._control import replay
 from kerasutils._control.carrier import Carrier
 from kerasutils._control.cond import Branch, run_time_cond
-from kerasutils._control.mixing import entangled
 from kerasutils._control.selectors import read_predicate
+from kerasutils._control.sketches import entangled, unknown
 from kerasutils._control.state import Form
 from kerasutils._control.unused import with_every_gradient
 from kerasutils._core.arguments import summarize
@@ -56,7 +56,7 @@ def run_while(
 
     state, steps = form.tensors, 0
     if only_shapes_matter():
-        goes_on(state)
+        goes_on(state := unknown(state))
         return form.layout.pack(_once(goes_on, lambda: advance(_own_copies(state)), form))
     state = _own_copies(state)
     is_tracing = backend.loops.is_tracing() or not isinstance(most, int | None)
@@ -206,6 +206,8 @@ def run_scan(
     if only_shapes_matter() or (is_fixed and not length):
         slices = [x[0] if is_fixed and length else zero_slice(x) for x in xs]
         first = _own_copies(form.tensors)
+        if only_shapes_matter():
+            first, slices = unknown(first), unknown(slices)
         with sketching():
             outcome = recording.record(lambda: traced_body(first, slices), carried={})
         recording.initialize_variables()
@@ -214,7 +216,8 @@ def run_scan(
         results = recording.apply(outcome) if only_shapes_matter() else outcome.result
         state = results[:count] if only_shapes_matter() else form.tensors
         stacks = [stack_for(y, length) for y in results[count:]]
-        tied = entangled([*state, *stacks, *results[count:]])
+        tied = [*state, *stacks, *results[count:]]
+        tied = entangled(tied) if only_shapes_matter() else tied
         state, stacks = tied[:count], _with_masks(tied[count : count + len(stacks)], has_mask)
     elif is_plain:
         state, rows = _own_copies(form.tensors), []

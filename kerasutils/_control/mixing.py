@@ -7,22 +7,9 @@ that number. An op mixes rows if it removes such an axis, pairs two of them, or 
 import math
 from collections.abc import Iterator
 
-from kerasutils._core.masks import keep_mask
-from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable.dataflow import Flow, Op, Role, Value
-from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.trace import current_trace
 
 ROW_COUNTS = (211, 223, 227, 229, 233)
-
-
-def entangled(tensors: Flat) -> Flat:
-    """Show an enclosing route that each of the results of a sketch may follow from the others."""
-    region = current_trace().region
-    if region is None or not region.routed_as or in_shape_inference() or not tensors:
-        return tensors
-    return list(map(keep_mask, backend.dataflow.together(tensors), tensors))
 
 
 def mixing_ops(flow: Flow, count: int) -> Iterator[Op]:

@@ -7,7 +7,6 @@ import numpy as np
 from keras import ops
 
 from kerasutils._control.fixed_sizes import selected, with_a_spare_row
-from kerasutils._control.mixing import entangled
 from kerasutils._control.pieces import for_no_rows, split_at_run_time, split_now, with_masks
 from kerasutils._control.rows import (
     RowBranch,
@@ -17,6 +16,7 @@ from kerasutils._control.rows import (
     pack,
     unpack,
 )
+from kerasutils._control.sketches import entangled
 from kerasutils._core.arguments import path_text, summarize, to_numpy
 from kerasutils._core.masks import spread
 from kerasutils._core.sizes import product

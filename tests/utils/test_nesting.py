@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 
 import kerasutils as ku
-from tests.helpers import BACKEND, Fn, assert_close, gradients, to_numpy
+from tests.helpers import BACKEND, Fn, assert_close, counter, gradients, to_numpy
 
 X = np.float32([[0.5], [3.0], [-2.0]])
 
@@ -123,3 +123,31 @@ def test_a_python_zero_is_added_to_floats_and_its_step_counts_once(mode):
 
     assert_close(mode(Fn(call, steps))(X), [np.float32(1.5), np.int32(3), np.float32(2.5)])
     assert_close(steps, 3)
+
+
+INNER_LOOPS = {
+    "while": lambda step, x: ku.smart_while(lambda s: s[0] < 4, lambda s: step(*s), (0, x)),
+    "scan": lambda step, x: ku.smart_scan(lambda s, _: (step(*s), None), (0, x), length=4)[0],
+    "constant slices": lambda step, x: ku.smart_scan(
+        lambda s, i: (step(i, s[1]), None), (0, x), np.arange(4, dtype="int32")
+    )[0],
+}
+
+
+@pytest.mark.parametrize("inner", INNER_LOOPS)
+def test_an_inner_loop_has_the_effects_that_only_its_later_steps_show(mode, inner):
+    late, after = counter(), counter()
+
+    def count_if(pred, variable, x):
+        return ku.smart_cond(pred, lambda: (variable.assign_add(1), x)[1], lambda: x)
+
+    def step(i, x):
+        return i + 1, ku.error_if(count_if(i > 1, late, x) + 1, i > 5, "too many steps")
+
+    def body(total, row):
+        steps, total = INNER_LOOPS[inner](step, total + row)
+        return count_if(steps > 3, after, total), None
+
+    layer = Fn(lambda x: ku.smart_scan(body, x[0], x)[0], late, after)
+    assert_close(mode(layer)(X), X[0] + X.sum() + 12)
+    assert_close([late, after], [6, 3])

@@ -17,7 +17,7 @@ with private_names_of("jax", ">=0.10.2,<0.13"):
 __all__ = ["Origin", "is_being_exported", "origin_of", "shape_assertion", "trace_state"]
 
 # Ops with no inputs that stand for something known only when the program runs.
-_RUN_TIME_SOURCES = ("dim_as_value", "axis_index", "platform_index")
+_RUN_TIME_SOURCES = ("dim_as_value", "axis_index", "optimization_barrier", "platform_index")
 
 
 def is_being_exported() -> bool:
