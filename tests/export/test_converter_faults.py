@@ -47,6 +47,14 @@ def differences(x, **options):
     return ku.smart_scan(lambda last, x: (x, x - last), x[:, 0], x[:, 1:], axis=1, **options)[1]
 
 
+def scatter_in_a_scan(x):
+    def step(total, row):
+        table = ops.scatter_update(ops.zeros((5, 3)), ops.argmax(row[:1], 1)[:, None], row[:1])
+        return total + ops.ones((batch(x), 3)) * ops.sum(table, 0), None
+
+    return ku.smart_scan(step, x[:, 0], x, axis=1)[0]
+
+
 def branch_in_a_loop(x):
     def body(x):
         return ku.smart_cond(ops.sum(x) > 0, lambda: x * 2, lambda: -x)
@@ -129,6 +137,7 @@ FAULTS = {
     "same maximum": Fault({JAX, TORCH}, pooled(ops.max_pool, 2)),
     "pooling": Fault({JAX}, lambda x: ops.max_pool(ops.expand_dims(x, -1), (1, 2), (1, 1))),
     "scan of no steps": Fault({TF, JAX}, differences, randn(3, 1, 3)),
+    "scatter in a scan": Fault({JAX}, scatter_in_a_scan),
     "branch in a loop": Fault({TORCH}, branch_in_a_loop),
     "convolution in a branch": Fault({TF}, convolution_in_a_branch),
     "one function called twice": Fault({TF}, one_function_called_twice),

@@ -16,6 +16,9 @@ from kerasutils.backends.upstream import private_names_of
 _operator = Primitive("kerasutils_operator")
 _operator.multiple_results = True
 _operator.def_abstract_eval(lambda *inputs, name, results, options: list(results))
+_disguise = Primitive("kerasutils_disguise")
+_disguise.multiple_results = True
+_disguise.def_abstract_eval(lambda *inputs, results, reveal: list(results))
 
 
 def record(
@@ -24,6 +27,26 @@ def record(
     """Trace one of our operators."""
     avals = tuple(jax.core.ShapedArray(tuple(sizes), np.dtype(dtype)) for sizes, dtype in results)
     return _operator.bind(*inputs, name=name, results=avals, options=tuple(options.items()))
+
+
+def disguised(equation: Any, *inputs: Tensor) -> list[Tensor]:
+    """Trace an op that jax2onnx converts as usual, but does not see when it looks around."""
+
+    def reveal(disguise: Any) -> Any:
+        return disguise.replace(primitive=equation.primitive, params=equation.params)
+
+    return _disguise.bind(*inputs, results=tuple(y.aval for y in equation.outvars), reveal=reveal)
+
+
+class _Revealer:
+    def __init__(self, plugins: dict[str, Any], guess_key: str) -> None:
+        self._plugins, self._guess_key = plugins, guess_key
+
+    def lower(self, context: Any, disguise: Any) -> None:
+        equation = disguise.params["reveal"](disguise)
+        self._plugins[equation.primitive.name].lower(context, equation)
+        for y in equation.outvars:
+            context.get_value_for_var(y).meta.pop(self._guess_key, None)
 
 
 class _Plugin:
@@ -46,9 +69,11 @@ class _Plugin:
 def converting_our_operators() -> Iterator[None]:
     require("jax2onnx", "onnx")
     with private_names_of("jax2onnx", ">=0.17,<0.18"):
+        from jax2onnx.plugins._loop_extent_meta import AXIS0_OVERRIDE_META_KEY
         from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY
+    PLUGIN_REGISTRY[_disguise.name] = _Revealer(PLUGIN_REGISTRY, AXIS0_OVERRIDE_META_KEY)
     PLUGIN_REGISTRY[_operator.name] = _Plugin()
     try:
         yield
     finally:
-        del PLUGIN_REGISTRY[_operator.name]
+        del PLUGIN_REGISTRY[_operator.name], PLUGIN_REGISTRY[_disguise.name]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from kerasutils.backends import onnx_ops
-from kerasutils.backends.jax import onnx_sizes
+from kerasutils.backends.jax import onnx_internals, onnx_sizes
 from kerasutils.backends.jax.onnx_sizes import Replacement
 from kerasutils.backends.types import Size, Tensor
 
@@ -100,6 +100,11 @@ def _dynamic_slice(equation: Any) -> Replacement:
     return lambda x, *starts: window(x, *starts, *_as_tensors(equation.params["slice_sizes"]))
 
 
+def _scatter(equation: Any) -> Replacement:
+    """In a scan that holds a scatter, jax2onnx gives each broadcast the scan's length."""
+    return functools.partial(onnx_internals.disguised, equation)
+
+
 def _scan(equation: Any) -> Replacement | None:
     """jax2onnx scans only forward, and after no step its stacks have zeros for the other sizes."""
     body, is_reversed = equation.params["jaxpr"], equation.params["reverse"]
@@ -147,5 +152,6 @@ _RULES: dict[str, Callable[[Any], Replacement | None]] = {
     "broadcast_in_dim": onnx_sizes.broadcast,
     "gather": onnx_sizes.window,
     "pad": onnx_sizes.pad,
+    **{f"scatter{kind}": _scatter for kind in ("", "-add", "-mul", "-min", "-max")},
     **dict.fromkeys(onnx_sizes.FILLERS, onnx_sizes.padded_first),
 }
