@@ -22,6 +22,7 @@ from kerasutils._autograph.crossing import iterated, released_arguments
 from kerasutils._autograph.memory import memory_of, note_memory
 from kerasutils._autograph.running import running
 from kerasutils._autograph.side_effects import check_iterator
+from kerasutils.backends import backend
 from kerasutils.backends.frames import is_library
 
 # What gives a view in NumPy, or in torch.
@@ -107,9 +108,18 @@ def _while_traced(function: Any, arguments: tuple, options: dict) -> Callable[[]
         for x in (*arguments, *options.values()):
             check_iterator(x)
         arguments, options = released_arguments(arguments, options)
-    return partial(
-        partial(_viewing, function) if name in _VIEWS else function, *arguments, **options
-    )
+    if name in _VIEWS:
+        function = partial(_viewing, function)
+    elif (state := running()) and state.room is not None and _gives_tensors(function, name):
+        # Eagerly, `ops.minimum(size, 5)` is a tensor, so `max_steps` cuts a loop over it.
+        return lambda: backend.dataflow.as_data(function(*arguments, **options))
+    return partial(function, *arguments, **options)
+
+
+def _gives_tensors(function: Any, name: str) -> bool:
+    module = getattr(function, "__module__", None) or ""
+    is_keras_op = module.startswith("keras.src.ops.") and name not in ("shape", "size")
+    return is_keras_op or module.startswith("tensorflow.")
 
 
 def _is_plain_join(name: str, arguments: tuple, options: dict) -> bool:

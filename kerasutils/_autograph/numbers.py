@@ -96,7 +96,7 @@ def is_size(x: Any) -> bool:
     if owner.is_symbolic_size(x):
         return True
     is_integer = owner.is_symbolic(x) and x.shape == () and dtype_of(x).startswith("int")
-    return is_integer and backend.sizes.is_size(x) and isinstance(owner.value_of(x), Unknown)
+    return is_integer and backend.dataflow.is_size(x) and isinstance(owner.value_of(x), Unknown)
 
 
 def as_number(x: Any) -> Any:

@@ -11,7 +11,7 @@ def unknown(tensors: Flat) -> Flat:
     """Keep constants from being folded. A counter at 0 would hide what later steps do."""
     if not backend.loops.is_tracing():
         return tensors
-    return [x if (y := backend.control.hide(x)) is x else keep_mask(y, x) for x in tensors]
+    return [x if (y := backend.dataflow.hide(x)) is x else keep_mask(y, x) for x in tensors]
 
 
 def entangled(tensors: Flat) -> Flat:

@@ -1,6 +1,7 @@
-"""Ignoring another package's warnings, in a way that several threads may use at once."""
+"""Ignoring another package's warnings and logs, in a way that several threads may use at once."""
 
 import contextlib
+import logging
 import re
 import warnings
 from collections.abc import Iterator
@@ -23,3 +24,17 @@ def ignoring_warnings(pattern: str = "") -> Iterator[None]:
     finally:
         with contextlib.suppress(ValueError):  # `warnings.resetwarnings` has emptied the list.
             filters.remove(entry)
+
+
+@contextlib.contextmanager
+def ignoring_logs(logger: str, words: str) -> Iterator[None]:
+    """Drop what the named logger says with these words."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return words not in record.getMessage()
+
+    logging.getLogger(logger).addFilter(is_news)
+    try:
+        yield
+    finally:
+        logging.getLogger(logger).removeFilter(is_news)

@@ -133,6 +133,8 @@ class Writer(NamedTuple):
 class StandIn(int):
     """A number that stands for an unknown size in shape inference. So does one computed from it."""
 
+    name = "int32"  # Keras's ops get a number's dtype from its type's `name`.
+
 
 def _keep_standing_in(name: str) -> None:
     def method(self: int, other: Any) -> Any:

@@ -346,6 +346,22 @@ def test_max_steps_ends_a_loop_of_tensors_alike_everywhere_and_no_other(mode):
     assert mode(Fn(count))(np.float32([9])).tolist() == [12, 12, 12, 19]
 
 
+def test_an_op_on_a_size_gives_a_tensor_whose_loops_max_steps_ends(mode):
+    @ku.autograph(max_steps=2)
+    def count(x):
+        a = b = c = x
+        for _ in range(ops.minimum(len(x), 5) + 1):
+            a = a + 1
+        i = 0
+        while i < ops.cast(ops.shape(x)[0], "int32"):
+            b, i = b + 1, i + 1
+        for _ in range(min(len(x), 5)):
+            c = c + 1
+        return ops.concatenate([a, b, c], 1)
+
+    assert mode(Fn(count))(np.zeros((4, 1), "float32")).tolist() == [[2, 2, 4]] * 4
+
+
 def test_a_side_of_and_or_of_a_chain_runs_only_as_in_python(mode):
     runs = counter()
 

@@ -33,8 +33,6 @@ class Control(control.Control):
         value = folding.fold(pred)
         return pred if value is None else value
 
-    hide = staticmethod(jax.lax.optimization_barrier)
-
     def is_traced(self, pred: Tensor) -> bool:
         return isinstance(pred, Tracer)
 

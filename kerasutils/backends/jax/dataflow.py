@@ -27,7 +27,7 @@ class Dataflow(dataflow.Dataflow):
             jax.make_jaxpr(lambda arguments: function(arguments))(specs_of(examples)).jaxpr
         )
 
-    together = staticmethod(jax.lax.optimization_barrier)
+    together = hide = staticmethod(jax.lax.optimization_barrier)
 
 
 def _flow(jaxpr: Any) -> Flow:

@@ -18,7 +18,7 @@ from kerasutils.backends.jax.onnx_rewrites import has_float64, rewritten
 from kerasutils.backends.jax.onnx_spellings import respell
 from kerasutils.backends.onnx_failures import in_hand, unconverted
 from kerasutils.backends.onnx_weights import Conversion
-from kerasutils.backends.quiet import ignoring_warnings
+from kerasutils.backends.quiet import ignoring_logs, ignoring_warnings
 from kerasutils.backends.target import targeting
 from kerasutils.backends.types import ExportJob, Tensor
 
@@ -143,6 +143,8 @@ def leaving_no_trace() -> Iterator[None]:
             _tracing_key()(object()),
             # jax2onnx asks JAX for float64 in its own stand-ins, and JAX warns.
             ignoring_warnings("Explicitly requested dtype float64"),
+            # It leaves inner values untyped, and ONNX's writer says so of each.
+            ignoring_logs("onnx_ir.serde", "The value type for shape"),
         ):
             yield
     finally:

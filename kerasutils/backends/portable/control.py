@@ -33,10 +33,6 @@ class Control:
         """Give the value of a traced predicate that `value_of` does not know, or else `pred`."""
         return pred
 
-    def hide(self, x: Tensor) -> Tensor:
-        """Give a traced `x` as a tensor whose value neither `value_of` nor `fold` can tell."""
-        return x
-
     def is_traced(self, pred: Tensor) -> bool:
         """Whether a Python `if` on this backend tensor would fail, or be frozen into a trace."""
         return not isinstance(pred, np.ndarray | np.generic)

@@ -1,11 +1,12 @@
-"""The ops that a function is made of, in terms that are the same for every framework."""
+"""What a traced value follows from, in terms that are the same for every framework."""
 
 import enum
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from kerasutils.backends import owner_of
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.types import Shape
+from kerasutils.backends.types import Shape, Tensor
 
 
 class Role(enum.Enum):
@@ -47,3 +48,15 @@ class Dataflow:
     def together(self, tensors: Flat) -> Flat:
         """Give `tensors` through one op, so that each seems to follow from all of them."""
         return tensors
+
+    def hide(self, x: Tensor) -> Tensor:
+        """Give a traced `x` as a tensor whose value neither `value_of` nor `fold` can tell."""
+        return x
+
+    def is_size(self, x: Any) -> bool:
+        """Whether a scalar that is no int follows from sizes alone, and not from data."""
+        return owner_of(x).is_symbolic_size(x)
+
+    def as_data(self, x: Any) -> Any:
+        """Give the result of an op in a form that `is_size` denies, as it does in an eager call."""
+        return x

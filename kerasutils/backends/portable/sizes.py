@@ -4,7 +4,6 @@ from typing import Any
 
 from keras import ops
 
-from kerasutils.backends import owner_of
 from kerasutils.backends.types import Size, Tensor
 
 TOO_SHORT = "An axis is shorter than the size that it is cropped to."
@@ -22,10 +21,6 @@ class Sizes:
     def is_fixed(self, size: Size) -> bool:
         """Whether `size` is an int that holds for every call of the code being traced."""
         return type(size) is int
-
-    def is_size(self, x: Any) -> bool:
-        """Whether a scalar that is no int follows from sizes alone, and not from data."""
-        return owner_of(x).is_symbolic_size(x)
 
     def marked(self, numbers: list[int]) -> list[Size]:
         """Mark those of some ints that only stand in for an unknown size."""

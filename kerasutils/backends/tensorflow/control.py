@@ -37,9 +37,6 @@ class Control(control.Control):
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return tf.cast(x, dtype)  # Keras's op would be another backend's, in `tf.data`.
 
-    def hide(self, x: Tensor) -> Tensor:
-        return tf.compat.v1.placeholder_with_default(x, x.shape)
-
     def is_traced(self, pred: Tensor) -> bool:
         return tf.is_symbolic_tensor(pred)
 

@@ -11,6 +11,8 @@ from kerasutils.backends.portable.dataflow import Flow, Op, Role, Value
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.tensorflow import internals, replicas
 from kerasutils.backends.tensorflow.programs import Program
+from kerasutils.backends.tensorflow.xla_cond import follows_from_sizes
+from kerasutils.backends.types import Tensor
 
 _ROLES = {
     **dict.fromkeys(["Max", "Min", "Any", "All"], Role.EXTREME),
@@ -32,6 +34,17 @@ class Dataflow(dataflow.Dataflow):
             return _flow(Program(lambda *arguments: function(list(arguments)), specs).graph)
 
     together = staticmethod(tf.identity_n)
+
+    def hide(self, x: Tensor) -> Tensor:
+        return tf.compat.v1.placeholder_with_default(x, x.shape)
+
+    def is_size(self, x: Any) -> bool:
+        return tf.is_symbolic_tensor(x) and follows_from_sizes(x, without_op="StopGradient")
+
+    def as_data(self, x: Any) -> Any:
+        is_integer = tf.is_symbolic_tensor(x) and x.dtype.is_integer
+        # An integer has no gradient to stop, so this op is only a mark.
+        return tf.stop_gradient(x) if is_integer and tf.get_static_value(x) is None else x
 
 
 def _flow(graph: Any) -> Flow:

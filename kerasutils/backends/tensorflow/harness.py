@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 
 from kerasutils.backends.portable import harness
 from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
+from kerasutils.backends.quiet import ignoring_logs
 from kerasutils.backends.saved_model import signature
 from kerasutils.backends.tensorflow.programs import is_random, op_types
 from kerasutils.backends.types import ExportInput, Tensor
@@ -54,14 +54,6 @@ class Harness(harness.Harness):
         sources = [weight.value for weight in weights] + inputs
         return [g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(value, sources)]
 
-    @contextlib.contextmanager
-    def checking(self) -> Iterator[None]:
+    def checking(self) -> contextlib.AbstractContextManager:
         # Each check traces a fresh layer, which TensorFlow takes for a mistake in a loop.
-        def is_news(record: logging.LogRecord) -> bool:
-            return "triggered tf.function retracing" not in record.getMessage()
-
-        tf.get_logger().addFilter(is_news)
-        try:
-            yield
-        finally:
-            tf.get_logger().removeFilter(is_news)
+        return ignoring_logs(tf.get_logger().name, "triggered tf.function retracing")

@@ -24,9 +24,6 @@ class Sizes(sizes.Sizes):
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         return tf.ensure_shape(x, [None] * rank) if x.shape.rank is None else x
 
-    def is_size(self, x: Any) -> bool:
-        return tf.is_symbolic_tensor(x) and follows_from_sizes(x)
-
     def smaller(self, size: Size, other: Size) -> Size:
         return tf.minimum(size, other)
 
@@ -51,7 +48,7 @@ class Sizes(sizes.Sizes):
             # ONNX's slice stops quietly at the end of an axis. The sum keeps the check in use.
             failed = backend.checks.raise_if(start + size > self.of(x)[axis], sizes.TOO_SHORT)
             return tf.gather(x, tf.range(size) + (start + tf.cast(failed, tf.int32)), axis=axis)
-        if xla_context() and self.is_size(size):
+        if xla_context() and tf.is_symbolic_tensor(size) and follows_from_sizes(size):
             # XLA can abort on the gradient of a `tf.slice` that turns out to be empty.
             return self.split_axis(super().crop_axis(x, axis, size, start), axis, [size])
         kept = [-1 if old is None else old for old in x.shape]

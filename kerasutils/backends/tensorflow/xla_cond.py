@@ -101,14 +101,16 @@ class _Branch:
         return self._program
 
 
-def follows_from_sizes(pred: Tensor) -> bool:
-    """Whether `pred` is computed from nothing but constants and sizes."""
+def follows_from_sizes(pred: Tensor, without_op: str = "") -> bool:
+    """Whether `pred` is computed from nothing but constants and sizes, and not by that op."""
     pending, seen = [pred], set()
     while pending:
         x = pending.pop()
         if not tf.is_symbolic_tensor(x) or x.op in seen or x.op.type in _READS_NO_DATA:
             continue
         seen.add(x.op)
+        if x.op.type == without_op:
+            return False
         if x.op.type == "Placeholder":
             sources = [outer for outer, inner in x.graph.captures if inner is x]
             if not sources or x.dtype == tf.resource:
