@@ -119,7 +119,7 @@ def test_the_port_matches_the_published_model(pretrained, torch):
             hidden = reference(torch.tensor(ids), torch.tensor(mask)).last_hidden_state.numpy()
         total = (hidden * mask[..., None]).sum(1)
         expected = total / np.linalg.norm(total, axis=1, keepdims=True)
-        assert_close(model.predict_on_batch([ids, mask]), expected, 1e-4)
+        assert_close(model.predict_on_batch([ids, mask]), expected, 1e-4, dtype="float32")
 
 
 @pytest.mark.filterwarnings("ignore:No input took")
