@@ -136,6 +136,15 @@ def test_a_layer_that_ignores_its_mask_is_announced(mode):
         mode(layers.Windowed(Centred(), 4))(randn(2, 6, 3))
 
 
+def test_the_trial_on_padding_loses_no_loss():
+    dense, x = Dense(2, activity_regularizer="l2"), randn(1, 6, 3)
+    layer = layers.Windowed(dense, 4)
+    layer(x)
+    (first,) = to_numpy(layer.losses)
+    dense(np.pad(x, [(0, 0), (0, 2), (0, 0)]).reshape(2, 4, 3))
+    assert_close(dense.losses, [first])
+
+
 def test_without_padding_there_is_nothing_to_announce():
     x = randn(2, 8, 3)
     assert_close(layers.Windowed(Centred(), 4)(x), x)

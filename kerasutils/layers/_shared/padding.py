@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerasutils._core.arguments import to_numpy
+from kerasutils.backends.run_internals import as_inner_calls
 from kerasutils.layers._shared.masks import call_with_mask
 
 
@@ -34,7 +35,7 @@ def _differs(
     for padding in (0, 3 * x if "float" in dtype else x):
         padded = x.copy()
         padded[~is_real] = np.broadcast_to(padding, shape)[~is_real]
-        with keras.StatelessScope(weights, initialize_variables=False):
+        with keras.StatelessScope(weights, initialize_variables=False), as_inner_calls():
             inputs = ops.convert_to_tensor(padded.astype(dtype))
             y = call_with_mask(layer, inputs, ops.convert_to_tensor(is_real), training)
         outputs.append(to_numpy(y)[is_real].astype(float))
