@@ -71,8 +71,11 @@ class LiveModel:
             counting_steps() as counter,
             StateScope() as scope,
             hearing_calls(_Builder(), model, Purpose.CHECK),
+            coverage.watching() as seen,
         ):
             outputs = model(tensors_of(example), training=False)
+        # JAX traces the cell of an RNN even in an eager call, which hides the branches it takes.
+        self._hides_branches = bool(seen.traced)
         self._most_steps = _SPARE_STEPS + 10 * counter.steps
         self._written = {key: variable for key, (variable, _) in scope.written.items()}
         self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
@@ -93,7 +96,13 @@ class LiveModel:
         return self._answer(batch, state or {}, StateScope((state or {}).values()))
 
     def _answer(self, batch: Batch, state: State, scope: StateScope) -> Answer:
-        with backend.export.full_precision(), coverage.watching() as seen, scope:
+        in_sight = backend.inspection.stepwise if self._hides_branches else contextlib.nullcontext
+        with (
+            backend.export.full_precision(),
+            in_sight(self.model),
+            coverage.watching() as seen,
+            scope,
+        ):
             outputs = flat_arrays(_as_tensors(call_in_inference(self.model, tensors_of(batch))))
         self.note_written([variable for variable, _ in scope.written.values()])
         return Answer(outputs, seen.taken, state | scope.written)
