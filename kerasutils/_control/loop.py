@@ -19,11 +19,13 @@ from kerasutils._control.unused import with_every_gradient
 from kerasutils._core.arguments import summarize
 from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
+from kerasutils._trace.checks import check
 from kerasutils._trace.effect import only_shapes_matter, sketching
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
 from kerasutils.backends.keras_internals import get_mask, set_mask
-from kerasutils.backends.portable.loops import Flat, stack_for, zero_slice
+from kerasutils.backends.portable.loops import Flat, NeedsLoops, stack_for, zero_slice
+from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Size, Tensor
 
 _STATE_RULE = (
@@ -31,6 +33,10 @@ _STATE_RULE = (
     "final form, such as a buffer of zeros to write into, or cast in `body_fn`."
 )
 _OUTPUT_RULE = "Every step must give outputs of one structure, shape and dtype."
+_TOO_LONG_TO_UNROLL = (
+    "A loop took more than `max_steps` steps, and here it is unrolled for only that many. Raise "
+    "`max_steps`."
+)
 
 
 def run_while(
@@ -101,7 +107,7 @@ def _traced_while(
     body_fn: Any,
 ) -> Flat:
     if not backend.loops.has_loops():
-        return _unrolled_while(state, go, goes_on, advance, most)
+        return _unrolled_while(state, go, goes_on, advance, most, room)
     limit = None if most is None else ops.cast(backend.control.to_scalar(most), "int32")
     cond_writes = False
 
@@ -148,23 +154,26 @@ def _unrolled_while(
     goes_on: Callable[[Flat], bool | Tensor],
     advance: Callable[[Flat], Flat],
     most: Size | None,
+    room: int | None,
 ) -> Flat:
     """Write the loop as a row of conditionals, where the framework has no loop to give."""
-    if type(most) is not int:
-        raise ValueError(
+    is_cut = most is not None
+    count = most if is_cut or current_target().is_export else room  # A file serves any size.
+    if type(count) is not int:
+        raise NeedsLoops(
             "Here `smart_while` must be unrolled, as under `torch.jit.trace` or `vectorized_map` "
             "on torch, so it needs an int as `max_steps`. `kerasutils.export_model` needs none."
         )
     values = [ops.convert_to_tensor(go, "bool"), *state]
-    for left in reversed(range(most)):
+    for left in reversed(range(count)):
 
-        def step(values: Flat = values, left: int = left) -> Flat:
+        def step(values: Flat = values, is_last: bool = is_cut and not left) -> Flat:
             state = advance(values[1:])
-            return [ops.convert_to_tensor(bool(left) and goes_on(state), "bool"), *state]
+            return [ops.convert_to_tensor(not is_last and goes_on(state), "bool"), *state]
 
         stay = Branch("`init`", lambda values=values: values)  # type: ignore[misc]
         values = run_time_cond(values[0], Branch("`body_fn`", step), stay, None)
-    return values[1:]
+    return values[1:] if is_cut else check(values[1:], values[0], _TOO_LONG_TO_UNROLL)
 
 
 def run_scan(
@@ -255,7 +264,7 @@ def _stacked(steps: Sequence[Tensor]) -> Tensor:
 
 def _traced_scan(carrier: Carrier, xs: Flat, length: Size) -> Flat:
     if not backend.loops.has_loops():
-        raise ValueError(
+        raise NeedsLoops(
             "Here `smart_scan` must be unrolled, so its length must be fixed. "
             "`kerasutils.export_model` writes a real loop."
         )

@@ -447,6 +447,22 @@ def test_max_steps_cuts_the_loops_that_a_tensor_ends_and_skips_their_else(mode):
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch needs a bound under `vmap`")
+@pytest.mark.backends("torch", reason="the others have loops wherever they trace")
+def test_an_unrolled_loop_that_is_not_cut_fails_past_max_steps():
+    def doubles(x):
+        count = 4 if x[0] > 0 else 2
+        while count > 0:
+            x, count = x * 2, count - 1
+        return x
+
+    x = np.float32([1, 3])
+    assert_close(traced(ku.autograph(doubles, max_steps=4))(x), x * 16)
+    run = traced(ku.autograph(doubles, max_steps=3))
+    assert_close(run(-x), x * -4)
+    with pytest.raises(ValueError, match="more than `max_steps` steps"):
+        run(x)
+
+
 def test_max_steps_does_not_cut_a_loop_of_python_s_numbers():
     assert_close(traced(ku.autograph(not_cut, max_steps=2))(INPUTS[0]), not_cut(INPUTS[0]))
 

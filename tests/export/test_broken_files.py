@@ -101,7 +101,7 @@ def broken(path, example):
         if x.dtype.kind == "f" and x.size > 1:
             changes["one element by 1%"] = np.where(np.abs(x) == np.abs(x).max(), x * 1.01, x)
         if x.dtype.kind == "i" and x.size == 1:
-            changes["a constant"] = x + 1 - 2 * (x > 2**30)
+            changes["a constant"] = x + (-1 if x.item() > 2**30 else 1)
         for kind, new in changes.items():
             model = onnx.load(path)
             new = onnx.numpy_helper.from_array(np.asarray(new, x.dtype), tensor.name)

@@ -122,6 +122,17 @@ def test_a_test_that_an_export_gets_right_passes(function):
     assert result.status == "passed", result.message
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
+@pytest.mark.parametrize(("factor", "status"), [(2, "failed"), (1, "passed")])
+def test_a_scan_does_not_hide_whether_a_test_does_harm(factor, status):
+    def function(self, x):
+        x = x * factor if x.shape[1] == LIMIT else x
+        return ku.smart_scan(lambda total, x: (total / 2 + x,) * 2, x[:, 0], x, axis=1)[1]
+
+    result = result_of(function)
+    assert result.status == status, result.message
+
+
 @pytest.mark.backends("tensorflow")
 def test_a_stand_in_for_an_unknown_size_is_caught():
     result = result_of(lambda self, x: x / (x.shape[1] or 1))

@@ -15,6 +15,10 @@ Flat = list[Tensor]
 Step = Callable[[Flat], Flat]
 
 
+class NeedsLoops(ValueError):
+    """A loop cannot be unrolled, and what is being traced has no loops of its own."""
+
+
 class Program(Protocol):
     """A function traced once, which can be run again, and differentiated by running it again."""
 

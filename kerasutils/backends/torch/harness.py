@@ -10,7 +10,9 @@ import torch
 
 from kerasutils.backends.portable import harness
 from kerasutils.backends.portable.harness import Compiled, Compiler, FlatFunction
+from kerasutils.backends.portable.loops import NeedsLoops
 from kerasutils.backends.target import targeting
+from kerasutils.backends.torch import export_internals, programs
 from kerasutils.backends.torch.harness_internals import traced_without_guards
 from kerasutils.backends.types import ExportInput, Tensor
 
@@ -24,14 +26,25 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
     return Compiled(torch.compile(function, options={"fallback_random": True}, **isolation))
 
 
+def _exported_without_guards(function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
+    """Slower than a plain trace, but it has loops."""
+    with targeting(has_assertions=False):
+        program = programs.program_of(function, lambda examples: (list(examples),), inputs)
+    export_internals.drop_guards(program, "")
+    return program.module()
+
+
 class Harness(harness.Harness):
     has_gradients = True
     optional_compilers = (Compiler("`torch.compile`", True, _compile),)
 
     def as_exported(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
         examples = [keras.ops.convert_to_tensor(x.example.copy()) for x in inputs]
-        with torch.no_grad(), targeting(has_control_flow=False, has_assertions=False):
-            return traced_without_guards(lambda tensors: function(tensors), examples)
+        try:
+            with torch.no_grad(), targeting(has_control_flow=False, has_assertions=False):
+                return traced_without_guards(lambda tensors: function(tensors), examples)
+        except NeedsLoops:
+            return _exported_without_guards(function, inputs)
 
     def gradients(
         self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list

@@ -92,7 +92,7 @@ def write_traced_onnx(job: ExportJob) -> list[SizeTest]:
     with ignoring_warnings(), torch.no_grad(), targeting(has_assertions=False):
         torch.onnx.export(
             programs.Module(lambda inputs: job.run_flat(*inputs), job.model),
-            (programs.examples_of(job),),
+            (programs.examples_of(job.inputs),),
             job.path,
             input_names=[x.name for x in job.inputs],
             dynamic_axes={x.name: x.symbols for x in job.inputs},

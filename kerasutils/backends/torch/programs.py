@@ -15,7 +15,7 @@ from kerasutils.backends.torch import export_internals, regions
 from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.torch.size_tests import size_tests
 from kerasutils.backends.torch.spellings import Respelling
-from kerasutils.backends.types import ExportJob, SizeTest, Tensor
+from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Tensor
 
 
 class Module(torch.nn.Module):
@@ -32,8 +32,8 @@ class Module(torch.nn.Module):
         return self.function(inputs, *others)
 
 
-def examples_of(job: ExportJob) -> list[Tensor]:
-    return [torch.tensor(x.example, device=default_device()) for x in job.inputs]
+def examples_of(inputs: list[ExportInput]) -> list[Tensor]:
+    return [torch.tensor(x.example, device=default_device()) for x in inputs]
 
 
 def trace(
@@ -46,9 +46,6 @@ def trace(
 
     The comparisons of sizes that it made are added to `tests`, even if torch refuses the program.
     """
-    examples, dynamic = examples_of(job), torch.export.ShapesCollection()
-    for example, x in zip(examples, job.inputs, strict=True):
-        dynamic[example] = {axis: _dimension(x.bounds.get(axis)) for axis in x.symbols}
 
     def run(*values: Any) -> Any:
         shapes = [x.shape for x in keras.tree.flatten(values)[: len(job.inputs)]]
@@ -60,17 +57,25 @@ def trace(
         tests.extend(size_tests(job, shapes))
         return outputs
 
-    with (
-        export_internals.sizes_may_be_1(),
-        torch.no_grad(),
-        _no_input_specs(job.model),
-        preserve_node_meta(),
-    ):
-        program = torch.export.export(Module(run), arguments(examples), dynamic_shapes=dynamic)
-    if current_target().has_control_flow:
-        regions.outline(program.graph_module)
+    with _no_input_specs(job.model):
+        program = program_of(run, arguments, job.inputs)
     if default_device().type != "cpu":  # Most nodes name their device, and every machine has a CPU.
         program = move_to_device_pass(program, "cpu")
+    return program
+
+
+def program_of(
+    function: Callable[..., Any],
+    arguments: Callable[[Sequence[Tensor]], tuple],
+    inputs: list[ExportInput],
+) -> torch.export.ExportedProgram:
+    examples, dynamic = examples_of(inputs), torch.export.ShapesCollection()
+    for example, x in zip(examples, inputs, strict=True):
+        dynamic[example] = {axis: _dimension(x.bounds.get(axis)) for axis in x.symbols}
+    with export_internals.sizes_may_be_1(), torch.no_grad(), preserve_node_meta():
+        program = torch.export.export(Module(function), arguments(examples), dynamic_shapes=dynamic)
+    if current_target().has_control_flow:
+        regions.outline(program.graph_module)
     return program
 
 
