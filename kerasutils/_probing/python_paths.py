@@ -1,5 +1,6 @@
 """Following the user's Python code from one instruction to the next, to see which way it goes."""
 
+import collections
 import contextlib
 import dis
 import functools
@@ -36,12 +37,14 @@ class PythonPath:
         self._lines: set[tuple[frozenset[int], bool]] = set()  # With whether each reads a size.
         self._most_calls = most_calls
         self._next: dict[Step, set[int]] = {}
+        self._turns: dict[Step, int] = {}  # For each loop, the most that one call took.
         self._places: dict[Step, Place] = {}
         self._modules: set[str] = set()
 
     def forks_from(self, other: "PythonPath") -> list[Place]:
-        """Give the places that both runs reached, and left in different ways."""
-        steps = (step for step, ways in self._next.items() if other._next.get(step, ways) != ways)
+        """Give the places that both runs reached, and where they branched or looped differently."""
+        steps = [step for step, ways in self._next.items() if other._next.get(step, ways) != ways]
+        steps += [step for step, n in self._turns.items() if other._turns.get(step, n) != n]
         return list(dict.fromkeys(self._places[step] for step in steps))
 
     def compared_with(self, size: int) -> set[int]:
@@ -68,7 +71,7 @@ class PythonPath:
         self._modules.add(module)
         self.has_tests |= bool(_tests_in(code))
         self.uses_numpy |= any(_is_numpy(frame.f_globals.get(name)) for name in code.co_names)
-        frame.f_trace = follow = self._follower(frame)
+        frame.f_trace = follow = frame.f_trace or self._follower(frame)  # A generator comes back.
         frame.f_trace_opcodes = True
         return follow
 
@@ -80,15 +83,18 @@ class PythonPath:
 
     def _follower(self, start: FrameType) -> Any:
         callers, code, last = self._callers(start), start.f_code, None
-        tests = _tests_in(code)
+        tests, turns = _tests_in(code), collections.Counter[Step]()
 
         def follow(frame: FrameType, event: str, _: Any) -> Any:
             nonlocal last
             if event == "opcode":
                 self._stop_if_too_long()
-                if last is not None:
-                    self._next.setdefault(last, set()).add(frame.f_lasti)
-                last = (*callers, (code, frame.f_lasti))
+                before, last = last, (*callers, (code, frame.f_lasti))
+                if before is not None:
+                    self._next.setdefault(before, set()).add(frame.f_lasti)
+                if before is not None and frame.f_lasti < before[-1][1]:
+                    turns[last] += 1
+                    self._turns[last] = max(turns[last], self._turns.get(last, 0))
                 self._places[last] = Place(code.co_filename, frame.f_lineno)
                 if frame.f_lasti in tests:
                     self._note_test(self._places[last], tests[frame.f_lasti], frame)
@@ -130,7 +136,7 @@ def following(most_calls: float = math.inf) -> Iterator[PythonPath]:
 
 @functools.lru_cache(1024)
 def _tests_in(code: CodeType) -> dict[int, list[dis.Instruction]]:
-    """Give the instructions of the same line, for each comparison or conditional jump."""
+    """Give the instructions of the same line, for each comparison, conditional jump or loop."""
     by_line: dict[int | None, list[dis.Instruction]] = {}
     for instruction in dis.get_instructions(code):
         by_line.setdefault(instruction.positions and instruction.positions.lineno, []).append(
@@ -140,7 +146,7 @@ def _tests_in(code: CodeType) -> dict[int, list[dis.Instruction]]:
         each.offset: line
         for line in by_line.values()
         for each in line
-        if "_IF_" in each.opname or each.opname in ("COMPARE_OP", "CONTAINS_OP")
+        if "_IF_" in each.opname or each.opname in ("COMPARE_OP", "CONTAINS_OP", "FOR_ITER")
     }
 
 

@@ -78,3 +78,17 @@ def test_jax2onnx_passes_our_operator_on_only_while_asked_to():
         with pytest.raises(NotImplementedError):
             jax2onnx.to_onnx(call, [(1,)])
     assert (node.domain, node.op_type, node.attribute[0].i) == ("kerasutils", "Ours", 3)
+
+
+@pytest.mark.backends("jax")
+def test_jax2onnx_converts_a_disguised_op_as_itself():
+    import jax
+
+    from kerasutils.backends.jax import onnx_internals
+    from kerasutils.backends.jax.onnx_writer import leaving_no_trace
+
+    jax2onnx = pytest.importorskip("jax2onnx")
+    (equation,) = jax.make_jaxpr(jax.lax.sin)(np.float32([1])).eqns
+    with leaving_no_trace(), onnx_internals.converting_our_operators():
+        model = jax2onnx.to_onnx(lambda x: onnx_internals.disguised(equation, x), [(1,)])
+    assert [node.op_type for node in model.graph.node] == ["Sin"]

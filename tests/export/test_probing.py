@@ -63,7 +63,7 @@ def differences(x):
     ("traced", "eager", "message"),
     [
         (
-            lambda x: x[:, : ops.maximum(ops.shape(x)[1] - 1, 1)] * 0,
+            lambda x: ops.concatenate([x[:, 1:], x[:, :1][:, ops.shape(x)[1] - 1 :]], 1) * 0,
             lambda x: differences(x) * 0,
             "has shape",
         ),
@@ -94,7 +94,9 @@ def test_a_scan_of_no_steps_serves_its_empty_answer(export):
 @cheaply
 @only_onnx
 def test_the_report_names_the_sizes_that_the_model_refuses(export):
-    report = export(Fn(lambda x: x[:, 2]), randn(2, 5), dynamic_axes=[1]).report
+    # JAX would take the nearest index, so Python's `range` does the refusing.
+    model = traced_as(lambda x: x[:, 2], lambda x: x[:, range(x.shape[1])[2]])
+    report = export(model, randn(2, 5), dynamic_axes=[1]).report
     (reason,) = report.left_out
     assert reason.startswith("The model itself fails when axis 1 of `input_0` has size 1 to 2 (")
     assert reason in str(report)
@@ -149,7 +151,16 @@ def test_an_id_out_of_range_is_no_obstacle_and_gets_no_answer(export, monkeypatc
 
 @cheaply
 @only_onnx
-@pytest.mark.parametrize("loop", [ku.smart_while, lambda *args: ops.while_loop(*args)])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        ku.smart_while,
+        pytest.param(
+            lambda *args: ops.while_loop(*args),
+            marks=pytest.mark.backends("tensorflow", "jax", reason="torch does not export it"),
+        ),
+    ],
+)
 def test_made_up_input_cannot_keep_a_loop_going_for_ever(export, loop):
     model = Fn(lambda x: loop(lambda x: ops.sum(x) < 9, lambda x: x * 2, x))
     report = export(model, np.ones((1, 1)), dynamic_axes={0: None}).report
@@ -158,6 +169,7 @@ def test_made_up_input_cannot_keep_a_loop_going_for_ever(export, loop):
 
 @cheaply
 @only_onnx
+@pytest.mark.backends("tensorflow", reason="the others export no `arange` up to a value")
 def test_an_integer_that_sets_the_amount_of_work_is_not_raised_without_end(export):
     model = Fn(lambda n: ops.max(ops.arange(ops.max(n), dtype="int32")) + n)
     assert "make more work" in export(model, np.int32([[2], [3]])).report.left_out[0]
@@ -176,10 +188,20 @@ def test_rounding_that_grows_with_a_position_is_no_mismatch(export):
 @cheaply
 @formats("openvino")
 def test_openvinos_integer_arithmetic_is_refused_where_it_rounds(export):
-    model, example = Fn(lambda n: n % 1000), np.int32([[5], [1234]])
+    model, example = Fn(lambda n: ops.max(n, 1) % 1000), np.int32([[5, 1], [1234, 2]])
     with pytest.raises(ValueError, match="holds 123456789"):
         export(model, example)
-    assert export(model, example, values=range(10**6))(np.int32([[999_789]])) == 789
+    assert export(model, example, values=range(10**6))(np.int32([[999_789, 3]])) == 789
+
+
+@cheaply
+@formats("openvino")
+@pytest.mark.parametrize("function", [lambda n: n % 1000, lambda n: n // 1000], ids=["%", "//"])
+def test_openvino_divides_large_integers_exactly(export, function):
+    serve = export(Fn(function), np.int32([[5], [1234]]))
+    multiples = np.arange(-2 * 10**9, 2 * 10**9, 97_000, "int32")[:, None]
+    for n in (multiples - 1, multiples, multiples + 1):
+        assert_close(serve(n), function(n))
 
 
 @pytest.mark.backends("torch", reason="only its exporter lets Python compare a dynamic size")
@@ -283,8 +305,9 @@ def test_a_float64_model_is_held_to_float64(export):
     rounds = traced_as(
         lambda x: ops.cast(ops.cast(x, "float32"), "float64"), identity, dtype="float64"
     )
+    inputs = keras.Input((3,), dtype="float64")
     with pytest.raises(ValueError, match="is off by"):
-        export(keras.Sequential([keras.Input((3,), dtype="float64"), rounds]), np.ones((2, 3)))
+        export(keras.Model(inputs, rounds(inputs)), np.ones((2, 3)))
 
 
 @cheaply

@@ -24,7 +24,8 @@ def state():
         # torch's exporter makes a hidden progress bar, and tqdm then keeps one idle thread.
         "threads": [each.name for each in threading.enumerate() if each.name != "tqdm_monitor"],
         "keras": (keras.config.dtype_policy().name, dict(keras.saving.get_custom_objects())),
-        "layer": dict(vars(keras.Layer)),
+        # Python itself adds this entry when it is first read.
+        "layer": {"__annotations__": {}, **vars(keras.Layer)},
         "files": os.listdir(),
         "ignores all": [f for f in warnings.filters if f[0] == "ignore" and f[2] is Warning],
     }

@@ -11,7 +11,7 @@ from kerasutils.backends import onnx_files, onnx_ops
 from kerasutils.backends.extras import require
 from kerasutils.backends.onnx_failures import in_hand, unconverted
 from kerasutils.backends.onnx_weights import Conversion
-from kerasutils.backends.quiet import ignoring_warnings
+from kerasutils.backends.quiet import ignoring_logs, ignoring_warnings
 from kerasutils.backends.target import targeting
 from kerasutils.backends.torch import export_internals, programs
 from kerasutils.backends.torch.onnx_spellings import respell
@@ -52,8 +52,11 @@ def _converted(program: torch.export.ExportedProgram, job: ExportJob) -> Any:
         torch.ops.higher_order.cond: _cond_with_versions,
         operator.floordiv: _floor_divide,
     }
-    # The converter calls deprecated parts of torch.
-    with export_internals.sizes_may_be_1(), ignoring_warnings(".*deprecated"):
+    with (
+        export_internals.sizes_may_be_1(),
+        ignoring_warnings(".*deprecated"),  # The converter calls deprecated parts of torch.
+        ignoring_logs("torch.onnx._internal.exporter._registration", "torchvision is not"),
+    ):
         try:
             converted = torch.onnx.export(
                 program, verbose=False, custom_translation_table=translations

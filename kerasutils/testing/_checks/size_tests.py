@@ -16,8 +16,8 @@ from kerasutils.testing._checks.base import Advice, Failure, Needs
 from kerasutils.testing._example import Example, sketch
 
 _FROZEN_IF = Advice(
-    "a Python `if` tests a dynamic size. An export runs the Python once, and is frozen with one "
-    "side of it for every size.",
+    "a Python `if` tests a dynamic size, or a loop counts up to one. An export runs the Python "
+    "once, and is frozen with that one way for every size.",
     "branch with `kerasutils.smart_cond(kerasutils.dim_size(x, axis) > limit, ...)`. Or read the "
     "size with `dim_size`, and decorate `call` with `kerasutils.autograph`.",
 )
