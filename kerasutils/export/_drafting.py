@@ -14,7 +14,8 @@ from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.declared import output_names
 from kerasutils._probing.layer_outputs import EveryOutput, first_layer_that_differs
-from kerasutils.backends import backend
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.keras_internals import stored_value
 from kerasutils.backends.target import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Writer
 from kerasutils.export._calling import ServedCall, StateScope
@@ -85,6 +86,9 @@ class Drafter:
             result = self._write_and_check(writer, batch)
             if writer.keeps_state or len(self._live.state) == known:
                 return result
+            values = map(stored_value, self._live.state)
+            if any(owner_of(value).is_symbolic(value) for value in values):  # The trace made it.
+                break
         raise ValueError(
             "Each call of the model writes to a new variable, such as "
             f"`{self._live.state[-1].path}`. Make variables and seed generators in `build`."
