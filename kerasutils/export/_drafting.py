@@ -82,13 +82,12 @@ class Drafter:
     def _attempt(self, writer: Writer, batch: Batch) -> Draft | Setback:
         """Write and check, and start again if that shows more variables to be state."""
         for _ in range(_ROUNDS):
-            known = len(self._live.state)
+            known, values = len(self._live.state), map(stored_value, self._live.state)
+            if any(owner_of(value).is_symbolic(value) for value in values):  # A trace made it.
+                break
             result = self._write_and_check(writer, batch)
             if writer.keeps_state or len(self._live.state) == known:
                 return result
-            values = map(stored_value, self._live.state)
-            if any(owner_of(value).is_symbolic(value) for value in values):  # The trace made it.
-                break
         raise ValueError(
             "Each call of the model writes to a new variable, such as "
             f"`{self._live.state[-1].path}`. Make variables and seed generators in `build`."

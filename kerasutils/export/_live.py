@@ -183,7 +183,7 @@ class _CopiedWeights(StateScope):
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         value = super().get_current_value(variable)
         if value is None:
-            return backend.runtime.to_tensor(self._change(to_numpy(stored_value(variable))))
+            return _tensor_of(self._change(to_numpy(stored_value(variable))))
         return value
 
 
@@ -197,7 +197,13 @@ def _or_refusal(run: Callable[[], Answer]) -> Answer | Refusal:
 
 def tensors_of(batch: Batch) -> Any:
     # Copied, since a torch tensor shares memory with its array and a layer may write to it.
-    return batch.pack([backend.runtime.to_tensor(x.copy()) for x in batch.arrays])
+    return batch.pack([_tensor_of(x.copy()) for x in batch.arrays])
+
+
+def _tensor_of(x: np.ndarray) -> Tensor:
+    """An array is in float64 only where the model asks for that. Keras would narrow it on torch."""
+    dtype = backend.runtime.nearest_dtype("float64") if x.dtype == np.float64 else None
+    return backend.runtime.to_tensor(x, dtype)
 
 
 def _as_tensors(outputs: Any) -> list[Tensor]:

@@ -308,6 +308,9 @@ def test_a_float64_model_is_held_to_float64(export):
     inputs = keras.Input((3,), dtype="float64")
     with pytest.raises(ValueError, match="is off by"):
         export(keras.Model(inputs, rounds(inputs)), np.ones((2, 3)))
+    triple = Fn(lambda x: x + x + x, dtype="float64")
+    serve = export(keras.Model(inputs, triple(inputs)), np.ones((2, 3)))
+    assert_close(serve(np.full((1, 3), 0.1)), np.full((1, 3), 0.3), 1e-14)
 
 
 @cheaply
