@@ -1,5 +1,6 @@
 """Ways to run a layer, written on the frameworks themselves so that they check kerasutils."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from packaging.version import Version
 
 BACKEND = keras.backend.backend()
 KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
@@ -245,11 +247,15 @@ def assert_trains_as_eagerly(apply, sizes=((2, 5), (3, 6), (1, 9), (3, 6), (2, 5
         model = keras.Model(inputs, apply(keras.layers.Dense(3)(inputs)))
         model.compile(keras.optimizers.SGD(0.05), lambda _, y: ops.mean(ops.sin(y)), **options)
         batches = [randn(*size, 3, seed=seed) for seed, size in enumerate(sizes)]
-        losses = [np.asarray(model.train_on_batch(x, x)) for x in batches]
+        losses = [np.float32(model.train_on_batch(x, x)) for x in batches]
         return losses, model.get_weights(), [model.predict_on_batch(x) for x in batches[:3]]
 
     compiled = train(jit_compile=BACKEND != "torch")
     assert_close(compiled, train(jit_compile=False, run_eagerly=True), tolerance)
+
+
+def is_older(package, release):
+    return Version(importlib.metadata.version(package)) < Version(release)
 
 
 def run_python(*arguments, backend=BACKEND, cwd=None, **variables):

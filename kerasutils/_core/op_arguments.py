@@ -33,9 +33,9 @@ def with_plain_sizes(op: Callable[..., Any], args: tuple, kwargs: dict) -> tuple
     if op is ops.pad:
         sizes = (sizes, sizes) if _is_one_size(sizes) else sizes
         if isinstance(sizes, list | tuple) and len(sizes) == 2 and _is_one_size(sizes[0]):
-            sizes = (tuple(sizes),)
+            sizes = (tuple(sizes),) * len(as_tensor(call.arguments["x"], "x").shape)
     elif _is_one_size(sizes):
-        sizes = (sizes,)
+        sizes = [sizes] if op is ops.tile else (sizes,)  # Keras 3.12 adds `repeats` to a list.
     elif isinstance(sizes, list | tuple):
         if any(size is None for size in sizes):
             raise ValueError(

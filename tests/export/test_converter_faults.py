@@ -10,7 +10,16 @@ from keras import ops
 
 import kerasutils as ku
 from tests.export.converting import convert, convert_bare
-from tests.helpers import BACKEND, Fn, assert_close, randn, run_python, to_numpy, to_tensors
+from tests.helpers import (
+    BACKEND,
+    Fn,
+    assert_close,
+    is_older,
+    randn,
+    run_python,
+    to_numpy,
+    to_tensors,
+)
 
 TF, JAX, TORCH = "tensorflow", "jax", "torch"
 KERNEL = randn(3, 3, 2)
@@ -145,6 +154,8 @@ FAULTS = {
     "placeholder": Fault({TF}, with_default),
     "two reshapes": Fault({TF}, two_reshapes),
 }
+if is_older("keras", "3.13"):
+    del FAULTS["erfc"], FAULTS["roll"]  # It has no `erfc`, and a `roll` that tf2onnx can convert.
 if BACKEND == JAX:
     import jax
 

@@ -34,7 +34,7 @@ LIMITS = {
     ),
     "searchsorted": Limit(
         {"tensorflow", "torch"},
-        lambda x: ops.searchsorted(ops.array(EDGES), x),
+        lambda x: ops.reshape(ops.searchsorted(ops.array(EDGES), ops.ravel(x)), ops.shape(x)),
         lambda x: ops.sum(ops.cast(x[..., None] > ops.array(EDGES), "int32"), -1),
     ),
     "inv": Limit({"tensorflow", "jax", "torch"}, lambda x: ops.inv(gram(x)), None),

@@ -12,7 +12,7 @@ from keras import ops
 import kerasutils as ku
 from kerasutils import testing
 from kerasutils.testing import Arguments, check_layer, layer_report
-from tests.helpers import BACKEND, randn, run_python
+from tests.helpers import BACKEND, is_older, randn, run_python
 from tests.testing.test_defects import (
     TRACED,
     Subject,
@@ -170,6 +170,8 @@ def test_one_fault_gives_one_failure(name):
     make, example, check, words, *backends = FAULTS[name]
     if backends and BACKEND not in backends[0]:
         pytest.skip("it does no harm on this backend")
+    if name in ("no half precision", "short last batch") and is_older("tensorflow", "2.21"):
+        pytest.skip("XLA fails in other ways there")
     axes = [1] if name == "short last batch" else None
     (failure,) = layer_report(make, example, dynamic_axes=axes).failures
     assert (failure.name, words in failure.message) == (check, True), failure.message
