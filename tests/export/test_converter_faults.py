@@ -12,9 +12,9 @@ import kerasutils as ku
 from tests.export.converting import convert, convert_bare
 from tests.helpers import (
     BACKEND,
+    KERAS,
     Fn,
     assert_close,
-    is_older,
     randn,
     run_python,
     to_numpy,
@@ -154,7 +154,7 @@ FAULTS = {
     "placeholder": Fault({TF}, with_default),
     "two reshapes": Fault({TF}, two_reshapes),
 }
-if is_older("keras", "3.13"):
+if KERAS < (3, 13):
     del FAULTS["erfc"], FAULTS["roll"]  # It has no `erfc`, and a `roll` that tf2onnx can convert.
 if BACKEND == JAX:
     import jax

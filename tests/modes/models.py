@@ -8,6 +8,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils import layers
+from tests.helpers import KERAS
 
 # The rows of the first half are negative, so two devices that each get a half see different data.
 X = np.random.default_rng(0).normal(size=(8, 6, 4)).astype("float32") / 2
@@ -149,8 +150,9 @@ def make_model(names):
 def trained(names, x=X):
     """Give the weights after two steps on `x`, and what the model then predicts."""
     model = make_model(names)
+    weights = np.ones(len(x), "float32") if KERAS < (3, 13) else None  # It cannot shard a None.
     for _ in range(2):
-        model.train_on_batch(x, x)
+        model.train_on_batch(x, x, weights)
     return {
         "trainable": [weight.numpy() for weight in model.trainable_weights],
         "other": [weight.numpy() for weight in model.non_trainable_weights],

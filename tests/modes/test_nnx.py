@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from tests.helpers import assert_close, run_python
+from tests.helpers import KERAS, assert_close, run_python
 from tests.modes.models import X, counting_layer, on_one_device
 
 pytestmark = pytest.mark.backends("jax")
@@ -23,6 +23,7 @@ with open(sys.argv[1], "wb") as file:
 """
 
 
+@pytest.mark.skipif(KERAS < (3, 13), reason="it cannot train under the NNX of today's flax")
 def test_every_part_trains_as_it_does_without_nnx_and_runs_under_its_jit(tmp_path):
     pytest.importorskip("flax")
     run = run_python("-c", CODE, tmp_path / "found", KERAS_NNX_ENABLED="true")
