@@ -93,7 +93,7 @@ def test_healthy_training_is_unchanged(steps):
         keras.utils.set_random_seed(0)
         model = keras.Sequential([L.Dropout(0.5), L.Dense(1)])
         model.compile("sgd", "mse", steps_per_execution=steps)
-        batches = ((x, x[:, :1], np.ones(2)) for x in randn(6, 2, 2))
+        batches = ((x, x[:, :1], np.ones(2, "float32")) for x in randn(6, 2, 2))
         history = model.fit(batches, shuffle=False, verbose=0, callbacks=callbacks)
         assert model.train_function.__name__ != "train_once"
         return model.get_weights(), np.array(history.history["loss"])
