@@ -59,6 +59,7 @@ def autoencoder():
     mean, log_variance = keras.Model(inputs, [mean, log_variance]).predict_on_batch(x)
     divergence = 0.5 * (mean**2 + np.exp(log_variance) - 1 - log_variance).sum(1).mean()
     error = np.square(model.predict_on_batch(x) - x).mean()
+    model.reset_metrics()
     assert_close(np.float32(model.test_on_batch(x, x)), error + 0.1 * divergence, 1e-4)
     return model, losses, x[:3], x[3:]
 

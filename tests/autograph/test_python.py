@@ -446,7 +446,6 @@ def test_max_steps_cuts_the_loops_that_a_tensor_ends_and_skips_their_else(mode):
     assert bounded(np.float32([0])).tolist() == [[3], [3], [-3]]
 
 
-@pytest.mark.backends("tensorflow", "jax", reason="torch needs a bound under `vmap`")
 @pytest.mark.backends("torch", reason="the others have loops wherever they trace")
 def test_an_unrolled_loop_that_is_not_cut_fails_past_max_steps():
     def doubles(x):
@@ -463,6 +462,7 @@ def test_an_unrolled_loop_that_is_not_cut_fails_past_max_steps():
         run(x)
 
 
+@pytest.mark.backends("tensorflow", "jax", reason="torch needs a bound under `vmap`")
 def test_max_steps_does_not_cut_a_loop_of_python_s_numbers():
     assert_close(traced(ku.autograph(not_cut, max_steps=2))(INPUTS[0]), not_cut(INPUTS[0]))
 

@@ -155,7 +155,8 @@ FAULTS = {
     "two reshapes": Fault({TF}, two_reshapes),
 }
 if KERAS < (3, 13):
-    del FAULTS["erfc"], FAULTS["roll"]  # It has no `erfc`, and a `roll` that tf2onnx can convert.
+    # It has no `erfc`, has a `roll` that tf2onnx converts, and cannot cast torch's sizes.
+    del FAULTS["erfc"], FAULTS["roll"], FAULTS["size as a tensor"]
 if BACKEND == JAX:
     import jax
 

@@ -6,7 +6,7 @@ import pytest
 
 import kerasutils as ku
 from tests.export.runtimes import ALL_FORMATS, NATIVE, skip_without_runtime
-from tests.helpers import Fn, assert_close, randn, to_tensors
+from tests.helpers import BACKEND, KERAS, Fn, assert_close, randn, to_tensors
 
 OTHERS = [pytest.param(f, marks=pytest.mark.slow) for f in ALL_FORMATS if f not in (NATIVE, "onnx")]
 
@@ -68,6 +68,7 @@ def test_jaxs_own_export_takes_any_number_of_rows(jax):
 
 @pytest.mark.backends("tensorflow", "torch", reason="jax2onnx sorts only a fixed length")
 @pytest.mark.filterwarnings("ignore")  # Keras uses deprecated parts of both converters.
+@pytest.mark.skipif(BACKEND == "torch" and KERAS < (3, 13), reason="it fixes every size")
 def test_kerass_own_export_to_onnx(tmp_path):
     skip_without_runtime("onnx")
     model = keras.Sequential([keras.Input((None, 4)), ku.layers.StackedExperts(4, 6)])

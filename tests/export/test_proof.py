@@ -170,7 +170,7 @@ def test_a_branch_that_no_input_took_is_named_with_its_line(export):
     )
     with pytest.warns(UserWarning, match="more_examples") as caught:
         report = export(model, x, more_examples=[x * 0 + 77]).report
-    assert report.warnings == (str(caught[0].message),)
+    assert report.warnings == (str(caught.pop(UserWarning).message),)
     assert f": `true_fn` of the layer `last` ({__file__}:{line})." in str(report)
     assert not export(model, x, more_examples=[x * 0 + 77, x * 0 + 11]).report.warnings
 

@@ -9,7 +9,7 @@ from keras import ops
 import kerasutils as ku
 from kerasutils import sparse
 from kerasutils.sparse import SparseTensor
-from tests.helpers import assert_close, gradients, randn, to_numpy
+from tests.helpers import BACKEND, assert_close, gradients, randn, to_numpy
 
 # Out of order, with a duplicate and a stored zero.
 INDICES, VALUES = np.array([[1, 2], [0, 1], [1, 2], [1, 0]]), np.float32([1, 2, 3, 0])
@@ -148,6 +148,9 @@ WIDE_CALLS = {
 def test_a_64_bit_integer_is_kept_or_refused(name):
     if "32" in str(keras.ops.copy(np.int64([1])).dtype):
         with pytest.raises(ValueError, match="64-bit"):
+            WIDE_CALLS[name]()
+    elif name == "list" and BACKEND == "torch":  # Older Keras reads a list as int32 even so.
+        with pytest.raises(RuntimeError, match="overflow"):
             WIDE_CALLS[name]()
     else:
         assert ku.constant_value(WIDE_CALLS[name]()).flat[0] == WIDE

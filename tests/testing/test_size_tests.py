@@ -10,7 +10,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.testing import layer_report
-from tests.helpers import randn
+from tests.helpers import BACKEND, KERAS, randn
 
 X = randn(4, 5, 3)
 LIMIT = 77
@@ -116,6 +116,8 @@ def by_features(self, x):
     "function", [refuses_long_inputs, warns_of_long_inputs, shortcut, smart, converted, by_features]
 )
 def test_a_test_that_an_export_gets_right_passes(function):
+    if function is shortcut and BACKEND == "torch" and KERAS < (3, 13):
+        pytest.skip("its `Dense` fixes the sizes of a trace")
     if function is converted:
         function = ku.autograph(function)
     result = result_of(function)

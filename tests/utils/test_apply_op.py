@@ -77,7 +77,6 @@ def saved(tmp_path_factory):
     return path
 
 
-@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")  # In `slice` of Keras 3.12.
 @pytest.mark.parametrize("jit", [pytest.param(False, marks=pytest.mark.slow_on("jax")), True])
 def test_every_call_after_a_reload_at_sizes_that_vary(saved, jit):
     model = keras.saving.load_model(saved, safe_mode=True)

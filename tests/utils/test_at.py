@@ -191,8 +191,9 @@ def test_bad_input_is_named(update, error, message):
 def test_a_functional_model_keeps_masks_and_reloads(tmp_path):
     x, t = keras.Input((None, 2)), keras.Input(batch_shape=(), dtype="int32")
     y = ku.at(keras.layers.Masking()(x))[:, t : t + 1, ...].add(x[:, :1])
-    y = ku.at(y)[..., [1]].min(-np.inf)
-    model = keras.Model([x, t], [y, keras.layers.GlobalAveragePooling1D()(y)[:, 0]])
+    pooled = keras.layers.GlobalAveragePooling1D()(ku.at(y)[..., [1]].min(-np.inf))
+    y = ku.at(y)[..., [1]].min(-np.inf)  # Anew, since older Keras pools in place on torch.
+    model = keras.Model([x, t], [y, pooled[:, 0]])
     assert y.shape == (None, None, 2)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")

@@ -42,7 +42,8 @@ def config(case: Case) -> None:
     as_saved = settings(source)
     for name, value in ours.items():
         is_kept = {value, as_saved.get(name)} & {theirs.get(name), bare.get(name)} - {None}
-        if twins.get(name) == value and not is_kept:
+        is_replaced_by_build = name not in as_saved and name not in theirs
+        if twins.get(name) == value and not (is_kept or is_replaced_by_build):
             raise _lost(name, value, theirs.get(name), saved["config"])
     if case.original is not None:
         _check_original(case, case.original, ours)
