@@ -254,6 +254,11 @@ def assert_trains_as_eagerly(apply, sizes=((2, 5), (3, 6), (1, 9), (3, 6), (2, 5
     assert_close(compiled, train(jit_compile=False, run_eagerly=True), tolerance)
 
 
+needs_computed_slices = pytest.mark.skipif(
+    BACKEND == "torch" and KERAS < (3, 13), reason="its `slice` reads each position as an int"
+)
+
+
 def is_older(package, release):
     return Version(importlib.metadata.version(package)) < Version(release)
 

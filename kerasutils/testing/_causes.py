@@ -68,7 +68,8 @@ _BY_WORDS = {
         "use another op, put its input through `ops.stop_gradient`, or use `ops.custom_gradient`.",
     ),
     (
-        r"of (half|bfloat16) is not in the list of allowed|Unsupported dtype (Half|BFloat16)",
+        r"of (half|bfloat16) is not in the list of allowed|Unsupported dtype (Half|BFloat16)"
+        r"|does not accept dtype b?float16",
     ): Advice(
         "an op does not take half precision.",
         'cast its input to "float32", and its result back to `self.compute_dtype`.',

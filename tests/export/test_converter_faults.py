@@ -155,8 +155,8 @@ FAULTS = {
     "two reshapes": Fault({TF}, two_reshapes),
 }
 if KERAS < (3, 13):
-    # It has no `erfc`, has a `roll` that tf2onnx converts, and cannot cast torch's sizes.
-    del FAULTS["erfc"], FAULTS["roll"], FAULTS["size as a tensor"]
+    # It has no `erfc`, has a `roll` that tf2onnx converts, and reads torch's sizes as ints.
+    del FAULTS["erfc"], FAULTS["roll"], FAULTS["size as a tensor"], FAULTS["slice"]
 if BACKEND == JAX:
     import jax
 

@@ -7,7 +7,15 @@ from keras.layers import GRU, Dense
 import kerasutils as ku
 from kerasutils import layers, torchlike
 from tests.export.runtimes import ALL_FORMATS, NATIVE, onnx_first, quick_on
-from tests.helpers import BACKEND, Fn, SelfAttention, assert_close, randn, to_numpy
+from tests.helpers import (
+    BACKEND,
+    Fn,
+    SelfAttention,
+    assert_close,
+    needs_computed_slices,
+    randn,
+    to_numpy,
+)
 
 
 def sequence_model(function):
@@ -95,6 +103,7 @@ def test_a_recurrent_layer_runs_backwards_over_any_length(export):
 
 @quick_on("tensorflow", "torch")
 @onnx_first
+@needs_computed_slices
 def test_a_cache_is_written_at_a_position_that_comes_with_the_data(export):
     def call(x):
         positions = ops.cast(ops.arange(ops.shape(x)[1]), "float32")[:, None]

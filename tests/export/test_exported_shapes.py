@@ -8,7 +8,7 @@ from keras import ops
 
 import kerasutils as ku
 from tests.export.runtimes import ALL_FORMATS, NATIVE, every_format_onnx_first, onnx_first
-from tests.helpers import Fn, assert_close, randn
+from tests.helpers import Fn, assert_close, needs_computed_slices, randn
 from tests.layers.test_windowed import WindowMean
 from tests.utils.test_apply_op import CALLS, model_of, plain_calls
 from tests.utils.test_masked_shapes import with_dim_size
@@ -63,6 +63,7 @@ def test_sizes_that_derive_from_pooled_ones_need_no_declaring(export):
     ],
 )
 @both_formats
+@needs_computed_slices
 def test_ops_with_run_time_sizes(export, format, names):
     calls = model_of(names)
     model = keras.Model(calls.input, [calls.output[name] for name in names])

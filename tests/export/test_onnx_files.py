@@ -11,7 +11,15 @@ from keras import ops
 import kerasutils as ku
 from kerasutils.backends import backend, onnx_files, onnx_weights
 from tests.export.converting import convert, job_for, operators, serving, write
-from tests.helpers import Fn, assert_close, counter, randn, to_numpy, to_tensors
+from tests.helpers import (
+    Fn,
+    assert_close,
+    counter,
+    needs_computed_slices,
+    randn,
+    to_numpy,
+    to_tensors,
+)
 
 onnx = pytest.importorskip("onnx")
 
@@ -116,7 +124,10 @@ def test_a_counter_in_a_branch_leaves_the_branch_real(export):
             lambda x: ops.average_pool(x, 2, 2, "same") + ops.max_pool(x, 2, 2, "same"),
             marks=pytest.mark.slow,
         ),
-        lambda x: ops.slice(x, (0, ops.argmax(x[0, :, 0]), 0), (x.shape[0], 1, 3)),
+        pytest.param(
+            lambda x: ops.slice(x, (0, ops.argmax(x[0, :, 0]), 0), (x.shape[0], 1, 3)),
+            marks=needs_computed_slices,
+        ),
     ],
     ids=["padding that may be none", "pooling", "a computed slice"],
 )

@@ -10,7 +10,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.testing import Arguments, check_layer, layer_report
-from tests.helpers import BACKEND, randn
+from tests.helpers import BACKEND, is_older, randn
 from tests.testing.test_defects import Subject, add_positions, also_in_build, same_shape, variant
 
 X = randn(4, 5, 3)
@@ -132,7 +132,10 @@ def test_a_missing_kernel_is_a_skip():
         return (framework.linalg if BACKEND == "torch" else framework.lax.linalg).qr(y)[1]
 
     result = result_of(variant(factored), "mixed_precision")
-    assert (result.status, "float16 kernel" in result.message) == ("skipped", True), result.message
+    status, words = "skipped", "float16 kernel"
+    if BACKEND == "jax" and not is_older("jax", "0.11"):  # It refuses the dtype on any device.
+        status, words = "failed", "not take half"
+    assert (result.status, words in result.message) == (status, True), result.message
 
 
 class WithOption(Subject):

@@ -79,7 +79,7 @@ def test_predictions_go_back_in_order_whatever_reads_the_batches_meanwhile(optio
     outputs = [ku.reduce(x, "b t 1 -> b 1", reduction) for reduction in ("mean", "sum")]
     model = keras.Model(ids, [L.Dense(1, kernel_initializer="ones")(y) for y in outputs])
     model.compile(keras.optimizers.SGD(0.0), ["mse", "mse"])
-    labels = np.zeros(len(SEQUENCES))
+    labels = np.zeros(len(SEQUENCES), "float32")
     data = ku.bucket_by_length(SEQUENCES, (labels, labels), batch_size=4, max_buckets=3, **options)
     before = firsts(data)
     model.fit(data, verbose=0)
