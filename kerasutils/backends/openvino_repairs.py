@@ -55,7 +55,7 @@ def _divide_exactly(model: Any) -> None:
         if not divides_data(node) or (dtype := integers.get(node.output[0])) is None:
             return []
         op, is_floored = Steps(node), node.op_type == "Mod" and not options_of(node).get("fmod")
-        quotient, remainder = _divmod(op, *node.input, dtype, is_floored)
+        quotient, remainder = _divmod(op, node.input[0], node.input[1], dtype, is_floored)
         return op.giving(quotient if node.op_type == "Div" else remainder)
 
     if any(map(divides_data, nodes_in(model.graph))):
