@@ -82,6 +82,8 @@ def pytest_runtest_setup(item):
     for name, module in _EXAMPLES_THAT_NEED.items():
         if item.name.startswith("kerasutils") and item.name.endswith(name):
             pytest.importorskip(module)
+    if item.name.startswith("kerasutils.export.") and keras.backend.backend() == "jax":
+        pytest.importorskip("jax2onnx")
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,8 @@ def job_for(model, example, path, axes=(0, 1)):
 
 
 def write(job, writer):
+    if job.path.suffix == ".onnx":
+        skip_without_runtime("onnx")
     with targeting(is_export=True), with_real_loops(job.model):
         return writer.write(job)
 

@@ -6,11 +6,11 @@ import pytest
 from keras import ops
 
 import kerasutils as ku
+from tests.export.runtimes import skip_without_runtime
 from tests.helpers import BACKEND, Fn, assert_close, randn
 
 NATIVE = "torch" if BACKEND == "torch" else "tf_saved_model"
 SUFFIXES = {"onnx": ".onnx", "torch": ".pt2", "tf_saved_model": "", "openvino": ".xml"}
-NEEDS = {"onnx": "onnxruntime", "tf_saved_model": "tensorflow"}
 FORMATS = ["onnx", NATIVE, pytest.param("openvino", marks=pytest.mark.slow_on("jax", "torch"))]
 
 
@@ -28,7 +28,7 @@ def checked(pair):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.filterwarnings("ignore:No input took")
 def test_values_and_sizes_are_checked_in_the_file(format, tmp_path):
-    pytest.importorskip(NEEDS.get(format, format))
+    skip_without_runtime(format)
     inputs = [keras.Input((None, 2)), keras.Input((None, 2))]
     model, path = keras.Model(inputs, Fn(checked)(inputs)), tmp_path / f"m{SUFFIXES[format]}"
     axes = [{1: "length"}, {1: "length"}]

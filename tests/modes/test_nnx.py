@@ -25,7 +25,7 @@ with open(sys.argv[1], "wb") as file:
 
 @pytest.mark.skipif(KERAS < (3, 13), reason="it cannot train under the NNX of today's flax")
 def test_every_part_trains_as_it_does_without_nnx_and_runs_under_its_jit(tmp_path):
-    pytest.importorskip("flax")
+    pytest.importorskip("flax.nnx", exc_type=ImportError)  # It may lag behind the newest JAX.
     run = run_python("-c", CODE, tmp_path / "found", KERAS_NNX_ENABLED="true")
     assert run.returncode == 0, run.stderr[-3000:]
     found, outputs, count = pickle.loads((tmp_path / "found").read_bytes())
