@@ -67,7 +67,11 @@ PATTERNS = {
 
 def beside_hand_written_ops():
     x = keras.random.normal((32, 250, 64), seed=0)
-    pairs = {name: (lambda x, f=f: f(x, ku), other) for name, (f, other) in PATTERNS.items()}
+
+    def with_ours(f):  # Not a default argument, which TensorFlow would compare in each call.
+        return lambda x: f(x, ku)
+
+    pairs = {name: (with_ours(f), other) for name, (f, other) in PATTERNS.items()}
     pairs["masked mean"] = (masked_mean, masked_mean_by_hand)
     pairs["pad, split, merge and crop"] = (with_helpers, by_hand)
     for work, functions in pairs.items():
