@@ -23,7 +23,8 @@ from kerasutils._autograph.memory import memory_of, note_memory
 from kerasutils._autograph.running import running
 from kerasutils._autograph.side_effects import check_iterator
 from kerasutils.backends import backend
-from kerasutils.backends.frames import is_library
+from kerasutils.backends.frames import is_from_tensorflow, is_library
+from kerasutils.backends.keras_internals import is_keras_op
 
 # What gives a view in NumPy, or in torch.
 _VIEWS = {"reshape", "view", "ravel", "transpose", "permute", "swapaxes", "moveaxis", "squeeze"}
@@ -117,9 +118,7 @@ def _while_traced(function: Any, arguments: tuple, options: dict) -> Callable[[]
 
 
 def _gives_tensors(function: Any, name: str) -> bool:
-    module = getattr(function, "__module__", None) or ""
-    is_keras_op = module.startswith("keras.src.ops.") and name not in ("shape", "size")
-    return is_keras_op or module.startswith("tensorflow.")
+    return (is_keras_op(function) and name not in ("shape", "size")) or is_from_tensorflow(function)
 
 
 def _is_plain_join(name: str, arguments: tuple, options: dict) -> bool:

@@ -19,6 +19,10 @@ def is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
+def is_from_tensorflow(function: object) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("tensorflow.")
+
+
 def module_of(frame: FrameType) -> str:
     if name := frame.f_globals.get("__name__"):
         return name

@@ -32,6 +32,7 @@ __all__ = [
     "global_state_restored",
     "in_shape_inference",
     "inference_run",
+    "is_keras_op",
     "is_seed_state",
     "knows_loss",
     "no_autocast",
@@ -146,6 +147,11 @@ def stored_value(variable: keras.Variable) -> Any:
     The public `value` is autocast, which would round a float32 weight under mixed precision.
     """
     return variable._value
+
+
+def is_keras_op(function: Any) -> bool:
+    """Whether `function` is one of `keras.ops`. Only its private module tells."""
+    return (getattr(function, "__module__", None) or "").startswith("keras.src.ops.")
 
 
 def is_seed_state(variable: keras.Variable) -> bool:

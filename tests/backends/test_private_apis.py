@@ -499,3 +499,10 @@ def test_a_checkpoint_and_its_second_run_are_recognised(torch):
     seen = []
     checkpoint(look, look(torch.ones((), requires_grad=True)), use_reentrant=False).backward()
     assert seen == [(False, False), (True, False), (True, True)]
+
+
+def test_the_module_of_a_function_tells_whether_it_is_an_op():
+    from kerasutils.backends.keras_internals import is_keras_op
+
+    assert all(map(is_keras_op, (keras.ops.minimum, keras.ops.cast, keras.ops.image.resize)))
+    assert not any(map(is_keras_op, (keras.Input, min, None)))
