@@ -3,12 +3,13 @@
 import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 
-from kerasutils.backends.frames import frames
+from kerasutils.backends.frames import frames, running_layers
 from kerasutils.backends.upstream import private_names_of
 
 with private_names_of("keras", ">=3.12,<3.17"):
@@ -24,6 +25,7 @@ with private_names_of("keras", ">=3.12,<3.17"):
     _flatten_layers = keras.Layer._flatten_layers
 
 __all__ = [
+    "LayerWithLosses",
     "call_context_restored",
     "current_scope",
     "flatten_layers",
@@ -93,6 +95,25 @@ def call_context_restored(**values: Any) -> Iterator[None]:
 def outermost_call() -> object:
     """Give an object that stands for the outermost call of a layer that is running, or None."""
     return get_global_attribute("current_call_ctx")
+
+
+_cleared_in: weakref.WeakKeyDictionary[keras.Layer, weakref.ref] = weakref.WeakKeyDictionary()
+
+
+class LayerWithLosses(keras.Layer):
+    """A layer that keeps the losses of all its calls in one `stateless_call`.
+
+    Before Keras 3.16, each layer that the model calls there counts as the outermost, and so clears
+    the losses of its own earlier calls.
+    """
+
+    def _clear_losses(self) -> None:
+        if (scope := current_scope()) is not None:
+            last, _cleared_in[self] = _cleared_in.get(self), weakref.ref(scope)
+            entry = getattr(outermost_call(), "entry_layer", None)
+            if last and last() is scope and any(x is entry for x in running_layers()[1:]):
+                return
+        super()._clear_losses()
 
 
 def knows_loss(layer: keras.Layer, loss: Any) -> bool:

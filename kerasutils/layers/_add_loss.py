@@ -9,11 +9,12 @@ from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.reductions import reduced
 from kerasutils._core.sizes import product, sizes_of
 from kerasutils.backends import backend, owner_of
+from kerasutils.backends.keras_internals import LayerWithLosses
 from kerasutils.backends.types import Tensor
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")
-class AddLoss(keras.Layer):
+class AddLoss(LayerWithLosses):
     """Returns its first input and adds the mean of its second to the model's loss.
 
     >>> inputs = keras.Input((2,))

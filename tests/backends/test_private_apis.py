@@ -506,3 +506,18 @@ def test_the_module_of_a_function_tells_whether_it_is_an_op():
 
     assert all(map(is_keras_op, (keras.ops.minimum, keras.ops.cast, keras.ops.image.resize)))
     assert not any(map(is_keras_op, (keras.Input, min, None)))
+
+
+def test_a_layer_with_losses_keeps_those_of_each_call_in_a_stateless_call():
+    from kerasutils.backends.keras_internals import LayerWithLosses
+
+    class Penalty(LayerWithLosses):
+        def call(self, x):
+            self.add_loss(keras.ops.sum(x))
+            return x * 2
+
+    inputs, layer = keras.Input((1,)), Penalty()
+    model = keras.Model(inputs, layer(layer(inputs)))
+    for _ in range(2):
+        losses = model.stateless_call([], [], keras.ops.ones((1, 1)), return_losses=True)[2]
+        assert list(map(float, losses)) == [1, 2]

@@ -6,12 +6,9 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.backends.keras_internals import get_mask
-from tests.helpers import BACKEND, KERAS, assert_close, randn
+from tests.helpers import assert_close, randn
 
 
-@pytest.mark.xfail(
-    BACKEND == "jax" and KERAS < (3, 16), reason="Keras keeps only a shared layer's last loss"
-)
 def test_the_loss_counts_and_trains_after_a_reload(jit, tmp_path):
     inputs = keras.Input((2,))
     penalised = L.Dense(1, use_bias=False, kernel_initializer="ones")(inputs)
