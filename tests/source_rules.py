@@ -18,7 +18,14 @@ _PRIVATE_NAME = re.compile(r"_(?!_)\w+|__internal__")
 _PRIVATE_MODULE = re.compile(r"\._(?!_)|^(keras\.src|tensorflow\.(python|compiler|core))\b")
 _OF_NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 # Python documents these, in spite of their names.
-_OF_PYTHON = {"_getframe", "_exit", "_repr_html_", "_repr_pretty_", "_repr_mimebundle_"}
+_OF_PYTHON = {
+    "_attributes",
+    "_getframe",
+    "_exit",
+    "_repr_html_",
+    "_repr_pretty_",
+    "_repr_mimebundle_",
+}
 
 
 def _declared(tree):

@@ -1,5 +1,6 @@
 """Conversion keeps Python's meaning. The oracle is the undecorated function, on NumPy's arrays."""
 
+import ast
 import contextlib
 import dataclasses
 import functools
@@ -586,3 +587,26 @@ def test_items_of_a_keras_tensor_are_assigned_in_a_functional_model():
 
     model = keras.Model(x := keras.Input((2,)), step(x))
     assert_close(model(np.float32([[3, 4]])), np.float32([[1, 11]]))
+
+
+class Shifted(keras.Layer):
+    def call(self, x):
+        return x + 1
+
+
+class Scaled(Shifted):
+    SCALE = 2.0
+
+    @ku.autograph
+    def call(self, x):
+        return super(Scaled, self).call(x) * Scaled.SCALE  # noqa: UP008
+
+
+def test_a_method_names_its_own_class():
+    assert_close(Scaled()(ops.ones(1)), [4.0])
+
+
+def test_what_ipython_hangs_on_shared_nodes_is_not_copied(monkeypatch):
+    shared = ast.parse("x").body[0].value.ctx
+    monkeypatch.setattr(shared, "parent", ast.Name("x", shared), raising=False)
+    assert ku.autograph(lambda x: x / 2)(4.0) == 2.0

@@ -35,7 +35,8 @@ def converted(old: types.CodeType, module_names: dict) -> Conversion | None:
     # This frame is never run. It only tells the compiler which names are in the closure, and
     # which class mangles names such as `self.__x`.
     free = ", ".join(dict.fromkeys([RUNTIME, *old.co_freevars]))
-    frame: Any = ast.parse(f"def outer({free}):\n class {owner or '_'}: pass")
+    # Mangling ignores leading underscores. With them, the class hides no name that the code uses.
+    frame: Any = ast.parse(f"def outer({free}):\n class {'_' * 8}{owner}: pass")
     frame.body[0].body[0].body = [function]
     _fill_positions(frame)
     flags = old.co_flags & __future__.annotations.compiler_flag

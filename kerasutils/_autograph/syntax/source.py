@@ -80,7 +80,9 @@ def _copied(tree: Any) -> Any:
                 pending.append(copy := list(x))
                 parts[key] = copy
             elif isinstance(x, ast.AST):
+                # Only the syntax: IPython hangs a `parent` on nodes that all trees share.
+                own = (*x._fields, *x._attributes)
                 parts[key] = type(x).__new__(type(x))
-                vars(parts[key]).update(vars(x))
+                vars(parts[key]).update({k: v for k, v in vars(x).items() if k in own})
                 pending.append(vars(parts[key]))
     return holder[0]
