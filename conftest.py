@@ -15,6 +15,7 @@ from kerasutils import testing
 
 # They hold no examples, and each imports a framework that may not be installed.
 collect_ignore = ["kerasutils/backends", "tests/distributed/torch_ranks.py"]
+collect_ignore_glob = [f"kerasutils/*/_{name}*" for name in ("jax", "tensorflow", "torch", "onnx/")]
 
 # onnxruntime and OpenVINO report their use to their makers unless these are set at import.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")

@@ -86,7 +86,7 @@ def test_repeated_entries_never_meet_cusparse(stands_in, monkeypatch):
     if stands_in:
         if keras.backend.backend() != "torch":
             pytest.skip("only torch calls cuSPARSE")
-        from kerasutils.backends.torch import sparse as kernels
+        from kerasutils.sparse import _torch as kernels
 
         monkeypatch.setattr(kernels, "_uses_cusparse", lambda x: True)
         monkeypatch.setattr(kernels, "_csr", None)

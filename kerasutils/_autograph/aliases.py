@@ -19,14 +19,14 @@ from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.side_effects import outliving
 from kerasutils._autograph.syntax.nodes import RUNTIME
 from kerasutils._autograph.syntax.sites import RESULT
+from kerasutils._compat.frames import caller_place, frames
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._core import heap
 from kerasutils._indexing.axes import by_integers
 from kerasutils._indexing.entries import is_array, is_mask, read_entries
 from kerasutils._indexing.updating import updated
 from kerasutils._trace.checks import check
 from kerasutils.backends import backend
-from kerasutils.backends.frames import caller_place, frames
-from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Tensor
 
 

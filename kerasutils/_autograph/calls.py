@@ -22,9 +22,9 @@ from kerasutils._autograph.crossing import iterated, released_arguments
 from kerasutils._autograph.memory import memory_of, note_memory
 from kerasutils._autograph.running import running
 from kerasutils._autograph.side_effects import check_iterator
+from kerasutils._compat.frames import is_from_tensorflow, is_library
+from kerasutils._compat.keras_internals import is_keras_op
 from kerasutils.backends import backend
-from kerasutils.backends.frames import is_from_tensorflow, is_library
-from kerasutils.backends.keras_internals import is_keras_op
 
 # What gives a view in NumPy, or in torch.
 _VIEWS = {"reshape", "view", "ravel", "transpose", "permute", "swapaxes", "moveaxis", "squeeze"}
@@ -113,7 +113,7 @@ def _while_traced(function: Any, arguments: tuple, options: dict) -> Callable[[]
         function = partial(_viewing, function)
     elif (state := running()) and state.room is not None and _gives_tensors(function, name):
         # Eagerly, `ops.minimum(size, 5)` is a tensor, so `max_steps` cuts a loop over it.
-        return lambda: backend.dataflow.as_data(function(*arguments, **options))
+        return lambda: backend.sizes.as_data(function(*arguments, **options))
     return partial(function, *arguments, **options)
 
 

@@ -12,11 +12,11 @@ from kerasutils._autograph.numbers import Number, as_number
 from kerasutils._autograph.running import Refusal, current, running
 from kerasutils._autograph.scope import Scope
 from kerasutils._autograph.syntax.sites import Site
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.selectors import read_predicate
 from kerasutils._core import heap
 from kerasutils._trace.listening import open_listeners, visit
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Tensor
 
 _VALUE_LABELS = ("the value before `if`", "the value after `else`")

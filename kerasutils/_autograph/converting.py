@@ -12,13 +12,13 @@ from kerasutils._autograph.memory import Memory
 from kerasutils._autograph.running import CALL, Call, current, running
 from kerasutils._autograph.syntax import compiling
 from kerasutils._autograph.syntax.nodes import RUNTIME
+from kerasutils._compat.frames import is_library
+from kerasutils._compat.keras_internals import in_shape_inference
+from kerasutils._compat.marks import plain_python
 from kerasutils._control.unused import with_every_gradient
 from kerasutils._core import heap
 from kerasutils._trace.checks import guarded
 from kerasutils.backends import backend
-from kerasutils.backends.frames import is_library
-from kerasutils.backends.keras_internals import in_shape_inference
-from kerasutils.backends.marks import plain_python
 
 SKIPPED = "_skipped_by_autograph"
 _INNER = "_converted_by_autograph"

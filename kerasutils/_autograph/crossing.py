@@ -9,10 +9,10 @@ from kerasutils._autograph.numbers import Number, whole_number
 from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.side_effects import check_iterator
 from kerasutils._autograph.values import children_of, maker_of
+from kerasutils._compat.frames import caller_place
 from kerasutils._core import heap
 from kerasutils._core.dtypes import dtype_of
 from kerasutils.backends import owner_of
-from kerasutils.backends.frames import caller_place
 
 _PLAIN = {bool, int, float, str, type(None)}
 

@@ -9,8 +9,8 @@ import keras
 
 from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.syntax.nodes import RUNTIME
+from kerasutils._compat.frames import caller_place, frames
 from kerasutils._trace.checks import check
-from kerasutils.backends.frames import caller_place, frames
 from kerasutils.backends.types import Tensor
 
 _ESCAPED = "_left_a_traced_block"

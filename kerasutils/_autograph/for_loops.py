@@ -18,10 +18,10 @@ from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.scope import Scope
 from kerasutils._autograph.stores import bind
 from kerasutils._autograph.syntax.sites import Site
+from kerasutils._compat.frames import caller_place
 from kerasutils._control.loop import run_scan
 from kerasutils._trace.listening import UNHEARD, open_listeners, visit
 from kerasutils.backends import backend
-from kerasutils.backends.frames import caller_place
 from kerasutils.backends.portable.loops import Flat, zero_slice
 from kerasutils.backends.types import StandIn
 

@@ -24,11 +24,11 @@ from kerasutils._autograph.numbers import (
 )
 from kerasutils._autograph.running import Refusal, running
 from kerasutils._autograph.values import Slot
+from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import read_tensor
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._indexing.axes import by_integers
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.frames import caller_place
 
 _CONTAINERS = {list, tuple, dict, str}
 _BASIC = {Number, int, slice, type(None), type(...)}

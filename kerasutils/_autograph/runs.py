@@ -23,11 +23,11 @@ from kerasutils._autograph.numbers import (
 )
 from kerasutils._autograph.running import Refusal, running
 from kerasutils._autograph.values import UNUSED
+from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import may_be_equal
 from kerasutils._core.arguments import as_axis, as_tensor
 from kerasutils._core.masks import keep_mask
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.frames import caller_place
 from kerasutils.backends.types import Tensor
 
 TAIL = 3  # How many of the last items are kept, for `items[-1]` and its like.

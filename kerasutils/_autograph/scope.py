@@ -10,8 +10,8 @@ from kerasutils._autograph.running import Refusal, current
 from kerasutils._autograph.side_effects import Change, Watch, undo
 from kerasutils._autograph.syntax.sites import RESULT, Site
 from kerasutils._autograph.values import UNUSED
+from kerasutils._compat.frames import caller_place
 from kerasutils._core.heap import cells_of
-from kerasutils.backends.frames import caller_place
 
 Values = list[Any]  # Those of all the places, in a row.
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from kerasutils._autograph.running import Call, Refusal, current, running
 from kerasutils._autograph.syntax.nodes import RUNTIME
+from kerasutils._compat.frames import caller_place, is_library
 from kerasutils._core import heap
 from kerasutils.backends import owner_of
-from kerasutils.backends.frames import caller_place, is_library
 
 _MAX_ELEMENTS = 100_000  # A larger array holds data, and copying it for each block would be slow.
 _SIZED: tuple[Any, ...] = ([], (), range(0), {}, {}.values(), {}.items(), set(), "")

@@ -18,13 +18,13 @@ from kerasutils._autograph.numbers import (
     in_dtype,
 )
 from kerasutils._autograph.running import Refusal, current
+from kerasutils._compat.frames import caller_place
 from kerasutils._core import heap
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils._indexing.operation import update
 from kerasutils._indexing.updating import updated
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.frames import caller_place
 
 
 def augmented(name: str, plain: Callable, in_place: Callable, old: Any, value: Any) -> Callable:

@@ -16,11 +16,11 @@ from kerasutils._autograph import numbers
 from kerasutils._autograph.memory import Memory, memory_of, note_memory
 from kerasutils._autograph.numbers import KINDS, Number, Range, as_number
 from kerasutils._autograph.running import Refusal
+from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import read_tensor
 from kerasutils._core import heap
 from kerasutils._core.dtypes import dtype_of
 from kerasutils.backends import owner_of
-from kerasutils.backends.frames import caller_place
 from kerasutils.backends.types import Tensor
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.unused import with_every_gradient
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.structures import Layout
@@ -16,7 +17,6 @@ from kerasutils._trace.checks import Failure
 from kerasutils._trace.effect import Region
 from kerasutils._trace.listening import UNHEARD, Visit
 from kerasutils.backends import backend, backend_for, owner_of
-from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Conditional, Outcome, Tensor
 
 

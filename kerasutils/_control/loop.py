@@ -9,6 +9,7 @@ from typing import Any
 
 from keras import ops
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._control import replay
 from kerasutils._control.carrier import Carrier
 from kerasutils._control.cond import Branch, run_time_cond
@@ -23,7 +24,6 @@ from kerasutils._trace.checks import check
 from kerasutils._trace.effect import only_shapes_matter, sketching
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.portable.loops import Flat, NeedsLoops, stack_for, zero_slice
 from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Size, Tensor

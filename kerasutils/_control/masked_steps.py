@@ -4,6 +4,7 @@ from typing import Any
 
 from keras import ops
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._control.loop import run_scan
 from kerasutils._control.state import may_be_equal, read_tensor
 from kerasutils._core.arguments import path_text, summarize
@@ -12,7 +13,6 @@ from kerasutils._core.masks import keep_mask, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace.listening import UNHEARD
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.portable.loops import zero_slice
 from kerasutils.backends.types import Size, Tensor
 

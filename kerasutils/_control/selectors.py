@@ -5,12 +5,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.state import read_tensor
 from kerasutils._core.arguments import summarize
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._trace.checks import has_failed
 from kerasutils.backends import backend, backend_for, owner_of
-from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.types import Description, Tensor, Unknown
 
 

@@ -1,8 +1,8 @@
 """The values of a sketch, in which one run of a body or a branch stands for all its runs."""
 
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._core.masks import keep_mask
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.trace import current_trace
 
@@ -11,7 +11,7 @@ def unknown(tensors: Flat) -> Flat:
     """Keep constants from being folded. A counter at 0 would hide what later steps do."""
     if not backend.loops.is_tracing():
         return tensors
-    return [x if (y := backend.dataflow.hide(x)) is x else keep_mask(y, x) for x in tensors]
+    return [x if (y := backend.control.hide(x)) is x else keep_mask(y, x) for x in tensors]
 
 
 def entangled(tensors: Flat) -> Flat:
@@ -19,4 +19,4 @@ def entangled(tensors: Flat) -> Flat:
     region, tensors = current_trace().region, unknown(tensors)
     if region is None or not region.routed_as or in_shape_inference() or not tensors:
         return tensors
-    return list(map(keep_mask, backend.dataflow.together(tensors), tensors))
+    return list(map(keep_mask, backend.control.together(tensors), tensors))

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._compat.frames import layer_methods
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace.writes import exact_value
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.frames import layer_methods
 from kerasutils.backends.types import Tensor
 
 

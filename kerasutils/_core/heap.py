@@ -14,9 +14,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.frames import is_library
+from kerasutils._compat.keras_internals import own_attributes
 from kerasutils.backends import owner_of
-from kerasutils.backends.frames import is_library
-from kerasutils.backends.keras_internals import own_attributes
 from kerasutils.backends.types import Tensor
 
 Named = tuple[str, Any]  # An object, and how the user's code would spell it.

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from keras import ops
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._core.arguments import summarize
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils._core.sizes import sizes_of
 from kerasutils.backends import backend, backend_for
-from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Size, Tensor
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import keras
 
-from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils._compat.keras_internals import flatten_layers
 
 
 @contextlib.contextmanager

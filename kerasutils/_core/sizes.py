@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.tensor_internals import step_of
 from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize, to_numpy
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils.backends import backend, backend_for, owner_of
-from kerasutils.backends.tensor_internals import step_of
 from kerasutils.backends.types import Size, Tensor, Unknown
 
 

@@ -90,7 +90,7 @@ def by_slice(part: slice, size: Size, length: Size | None, is_plain: bool) -> Pi
 
 
 def _is_size(x: Tensor) -> bool:
-    return backend.dataflow.is_size(x) and not isinstance(known(x), np.ndarray)
+    return backend.sizes.is_size(x) and not isinstance(known(x), np.ndarray)
 
 
 def _from_the_front(index: Tensor, end: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import owner_of
-from kerasutils.backends.keras_internals import get_mask, set_mask
 
 
 def update(x: Any, index: Any, values: Any, mode: str, is_plain: bool = False) -> Any:

@@ -136,7 +136,7 @@ class Selection:
                 backend.indexing.running_total(flags) - flags, axes.scalar(length)
             )
             order = [along, *(a for a in range(len(x.shape)) if a != along)]
-            rows = backend.routing.take(backend.sizes.transpose(x, order), sources)
+            rows = backend.axes.take(backend.sizes.transpose(x, order), sources)
             return backend.sizes.transpose(rows, list(map(order.index, range(len(order)))))
 
         self.values = spread(self.values, front)

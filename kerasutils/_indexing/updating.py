@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.state import kind_of
 from kerasutils._core.arguments import as_tensor, summarize
 from kerasutils._core.dtypes import as_dtype, dtype_of
@@ -19,7 +20,6 @@ from kerasutils._indexing.entries import is_array, is_mask, read_entries
 from kerasutils._indexing.selection import Selection, as_positions, check_fits, check_mask
 from kerasutils._trace.checks import Failure, has_failed, spoiled
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Tensor
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._core.arguments import to_numpy
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import flatten_layers
 
 # Runs the reference again, a few times, with its inputs and weights `jittered`.
 Reruns = Callable[[], Iterable[Sequence[np.ndarray]]]

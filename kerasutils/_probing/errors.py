@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import keras
 
-from kerasutils.backends.frames import is_library, module_of
+from kerasutils._compat.frames import is_library, module_of
 
 _BOILERPLATE = (
     r"\s*(Exception encountered when|File \"|Detected at node|Graph execution error|\^+$"

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from kerasutils._compat.frames import is_library, module_of
 from kerasutils._probing.errors import Place
-from kerasutils.backends.frames import is_library, module_of
 
 Step = tuple[tuple[CodeType, int], ...]  # An instruction, after the calls that led to it.
 

@@ -11,11 +11,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.effect import Effect, Region, only_shapes_matter
 from kerasutils.backends import backend, backend_for, owner_of
-from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.trace import current_trace, tracing
 from kerasutils.backends.types import Outcome, Tensor, Unknown
 

@@ -12,8 +12,8 @@ To add an effect, subclass `Effect` in a file of this folder. Where the deed is 
 import contextlib
 from typing import Any
 
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import in_shape_inference
 from kerasutils.backends.trace import Purpose, current_trace, tracing
 from kerasutils.backends.types import Outcome, Tensor
 

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 
-from kerasutils.backends.frames import caller_place, running_layers
-from kerasutils.backends.keras_internals import in_shape_inference, outermost_call
+from kerasutils._compat.frames import caller_place, running_layers
+from kerasutils._compat.keras_internals import in_shape_inference, outermost_call
 from kerasutils.backends.trace import Purpose, current_trace, tracing
 
 Kind = Literal["cond", "loop", "route"]

@@ -3,8 +3,8 @@
 import keras
 from keras import ops
 
+from kerasutils._compat.frames import layer_methods
 from kerasutils._trace.effect import Effect, Region
-from kerasutils.backends.frames import layer_methods
 from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Outcome, Tensor
 

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._core.heap import reachable_tensors
 from kerasutils._trace.effect import Effect, Region
-from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Outcome, Tensor
 
 

@@ -6,12 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._trace.effect import Effect, Region
-from kerasutils._trace.losses import hold_loss
-from kerasutils._trace.masks import masks_of, masks_restored
-from kerasutils._trace.writes import initialize_deferred_variables, write_to
-from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import (
+from kerasutils._compat.keras_internals import (
     call_context_restored,
     current_scope,
     forget_loss,
@@ -21,6 +16,11 @@ from kerasutils.backends.keras_internals import (
     no_scope,
     stored_value,
 )
+from kerasutils._trace.effect import Effect, Region
+from kerasutils._trace.losses import hold_loss
+from kerasutils._trace.masks import masks_of, masks_restored
+from kerasutils._trace.writes import initialize_deferred_variables, write_to
+from kerasutils.backends import backend
 from kerasutils.backends.trace import tracing
 from kerasutils.backends.types import Outcome, Tensor
 

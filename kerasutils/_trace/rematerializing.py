@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._compat.keras_internals import no_remat_inside, outermost_call
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import Layout, by_path
@@ -16,7 +17,6 @@ from kerasutils._trace import recording
 from kerasutils._trace.effect import Effect, Region
 from kerasutils._trace.writes import Write, exact_value, write_to
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import no_remat_inside, outermost_call
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Outcome, Tensor
 

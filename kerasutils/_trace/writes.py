@@ -3,15 +3,15 @@
 import keras
 from keras import ops
 
-from kerasutils._trace.effect import Effect, Region
-from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import (
+from kerasutils._compat.keras_internals import (
     current_scope,
     is_seed_state,
     no_autocast,
     no_scope,
     stored_value,
 )
+from kerasutils._trace.effect import Effect, Region
+from kerasutils.backends import backend
 from kerasutils.backends.types import Outcome, Tensor
 
 

@@ -1,4 +1,4 @@
-"""Everything that touches a framework. Internal: nothing here is public API.
+"""What all features need from a framework. Internal: nothing here is public API.
 
 Two questions are kept apart. `backend` is the active Keras backend, which makes new tensors, traces
 and exports. `owner_of(x)` looks at one value, which may come from any framework.
@@ -6,7 +6,7 @@ and exports. `owner_of(x)` looks at one value, which may come from any framework
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import keras
 
@@ -14,22 +14,14 @@ if TYPE_CHECKING:
     from kerasutils.backends.portable.axes import Axes
     from kerasutils.backends.portable.checks import Checks
     from kerasutils.backends.portable.control import Control
-    from kerasutils.backends.portable.dataflow import Dataflow
-    from kerasutils.backends.portable.export import Export
-    from kerasutils.backends.portable.fitting import Fitting
-    from kerasutils.backends.portable.grouped import Grouped
-    from kerasutils.backends.portable.harness import Harness
     from kerasutils.backends.portable.indexing import Indexing
-    from kerasutils.backends.portable.inspection import Inspection
     from kerasutils.backends.portable.loops import Loops
-    from kerasutils.backends.portable.routing import Routing
     from kerasutils.backends.portable.runtime import Runtime
     from kerasutils.backends.portable.sizes import Sizes
-    from kerasutils.backends.portable.sparse import Sparse
-    from kerasutils.backends.portable.torchlike import Torchlike
     from kerasutils.backends.portable.values import Values
 
 FRAMEWORKS = ("tensorflow", "jax", "torch")
+Part = TypeVar("Part")
 
 
 class _Part:
@@ -60,18 +52,22 @@ class Backend:
     control: "Control" = _part()
     checks: "Checks" = _part()
     loops: "Loops" = _part()
-    routing: "Routing" = _part()
-    dataflow: "Dataflow" = _part()
-    grouped: "Grouped" = _part()
-    export: "Export" = _part()
-    sparse: "Sparse" = _part()
-    harness: "Harness" = _part()
-    inspection: "Inspection" = _part()
-    fitting: "Fitting" = _part()
-    torchlike: "Torchlike" = _part()
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self._features: dict[type, Any] = {}
+
+    def part(self, portable: type[Part]) -> Part:
+        """Give this framework's form of a class from a feature's `portable.py`.
+
+        That is the subclass of the same name in the feature's `_tensorflow`, `_jax` or `_torch`.
+        """
+        if portable not in self._features:
+            kind, feature = portable, portable.__module__.rpartition(".")[0]
+            if self.folder in FRAMEWORKS:
+                kind = getattr(importlib.import_module(f"{feature}._{self.folder}"), kind.__name__)
+            self._features[portable] = kind()
+        return self._features[portable]
 
 
 _BACKENDS = {folder: Backend(folder) for folder in (*FRAMEWORKS, "portable")}

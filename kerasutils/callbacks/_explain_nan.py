@@ -7,6 +7,7 @@ import keras
 from kerasutils._core.arguments import to_numpy
 from kerasutils.backends import backend
 from kerasutils.callbacks._steps import Step, Steps
+from kerasutils.callbacks.portable import Fitting
 from kerasutils.inspection import RunReport, inspect_run
 
 
@@ -42,7 +43,9 @@ class ExplainNaN(keras.callbacks.Callback):
         super().__init__()
         self.verbose = verbose
         self._steps: Steps | None = None
-        self._copier = backend.fitting.copier()  # It compiles, so it is kept for the next `fit`.
+        self._copier = backend.part(
+            Fitting
+        ).copier()  # It compiles, so it is kept for the next `fit`.
         self._forget()
 
     def _forget(self) -> None:
@@ -71,7 +74,7 @@ class ExplainNaN(keras.callbacks.Callback):
         # can leave it behind.
         def train_once(*arguments: Any) -> Any:
             model.train_function = train
-            return backend.fitting.train_singly(model, train, steps, *arguments)
+            return backend.part(Fitting).train_singly(model, train, steps, *arguments)
 
         model.train_function = train_once
 
@@ -113,7 +116,7 @@ class ExplainNaN(keras.callbacks.Callback):
     def _replay(self, step: Step) -> RunReport:
         model = self.model
         self.epoch, self.batch = step.epoch, step.number
-        batch = backend.fitting.whole_batch(model, step.batch)
+        batch = backend.part(Fitting).whole_batch(model, step.batch)
         x, y, sample_weight = self.data = keras.utils.unpack_x_y_sample_weight(batch)
         # A `train_step` of the user's own may compute a loss that `compile` knows nothing of.
         has_loss = type(model).train_step is keras.Model.train_step or (

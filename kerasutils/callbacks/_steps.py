@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._compat.run_internals import global_seed_variables
 from kerasutils._core.arguments import to_numpy
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.backends.run_internals import global_seed_variables
 from kerasutils.backends.types import Tensor
+from kerasutils.callbacks.portable import Fitting
 from kerasutils.inspection import inspect_run
 
 
@@ -30,7 +31,7 @@ class Step(NamedTuple):
     def restored(self) -> Iterator[None]:
         """Give the variables the values that they had, for the time being."""
         present = [to_numpy(variable).copy() for variable in self.variables]
-        restore_present_generator = backend.fitting.random_state()
+        restore_present_generator = backend.part(Fitting).random_state()
         try:
             self._assign(self.values, self.restore_generator)
             yield
@@ -70,7 +71,7 @@ class Steps:
         are_finite, last = np.isfinite(to_numpy(sums)), self._last
         if self.spoiling is None and last and last.are_finite.sum() > are_finite.sum():
             self.spoiling = last
-        generator = backend.fitting.random_state()
+        generator = backend.part(Fitting).random_state()
         self._last = Step(self.epoch, self.number, batch, variables, copies, are_finite, generator)
 
     def after_step(self, logs: dict[str, Any]) -> bool:
@@ -88,7 +89,7 @@ class Steps:
         if holds_values and not is_built:
             # TensorFlow would make the weights during the first step, too late to copy them.
             x, _, _ = keras.utils.unpack_x_y_sample_weight(
-                backend.fitting.whole_batch(model, batch)
+                backend.part(Fitting).whole_batch(model, batch)
             )
             # If the model cannot be called, the step says so itself, or else does not call it.
             with contextlib.suppress(Exception):

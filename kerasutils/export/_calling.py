@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 
+from kerasutils._compat.keras_internals import current_scope
 from kerasutils._probing.coverage import Coverage
 from kerasutils._trace.checks import guarded
 from kerasutils._trace.listening import listening
-from kerasutils.backends.keras_internals import current_scope
 from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import Tensor
 

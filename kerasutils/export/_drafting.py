@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import keras
 
+from kerasutils._compat.keras_internals import stored_value
 from kerasutils._probing import coverage
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.declared import output_names
 from kerasutils._probing.layer_outputs import EveryOutput, first_layer_that_differs
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import stored_value
 from kerasutils.backends.target import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Writer
 from kerasutils.export._calling import ServedCall, StateScope
@@ -30,6 +30,7 @@ from kerasutils.export._serving import ServedModel
 from kerasutils.export._sizes import tracing_batches
 from kerasutils.export._verify import Verdict, Verifier
 from kerasutils.export.formats import Format
+from kerasutils.export.portable import Export
 
 _ROUNDS = 4  # How often one writer may start again.
 
@@ -159,7 +160,7 @@ class Drafter:
         state = [] if setback.writer.keeps_state else self._live.state
         # This only adds a sentence to an error, which is raised whatever goes wrong here.
         with contextlib.suppress(Exception):
-            with backend.export.full_precision(), StateScope(start.values()):
+            with backend.part(Export).full_precision(), StateScope(start.values()):
                 expected = flat_arrays(every(tensors_of(probe.batch), training=False))
             names = [f"layer_output_{position}" for position in range(len(expected))]
             manifest = _manifest(setback.batch, names, [0] * len(names), state)

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kerasutils._compat.frames import is_library, module_of
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.errors import (
     chain_of,
@@ -17,7 +18,6 @@ from kerasutils._probing.errors import (
     reason_of,
     user_frames,
 )
-from kerasutils.backends.frames import is_library, module_of
 from kerasutils.backends.types import Writer
 from kerasutils.export._matching import Mismatch
 

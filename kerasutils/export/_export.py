@@ -9,10 +9,10 @@ from typing import Any
 import keras
 
 from kerasutils._core.arguments import as_non_negative, summarize
+from kerasutils._core.extras import require
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import is_exact, tolerance_for
 from kerasutils._probing.declared import declared_inputs
-from kerasutils.backends.extras import require
 from kerasutils.export._drafting import Draft, Drafter
 from kerasutils.export._files import check_replaceable, draft_name, put_in_place
 from kerasutils.export._live import LiveModel

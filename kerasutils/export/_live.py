@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import no_scope, stored_value
 from kerasutils._core.arguments import to_numpy
 from kerasutils._core.structures import by_path
 from kerasutils._probing import coverage
@@ -20,12 +21,13 @@ from kerasutils._probing.errors import chain_of, reason_of
 from kerasutils._trace.calls import CallListener, hearing_calls
 from kerasutils._trace.checks import has_failed
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import no_scope, stored_value
 from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import Tensor
 from kerasutils.export._calling import State, StateScope, call_in_inference
 from kerasutils.export._manifest import layout_of
 from kerasutils.export._steps import counting_steps
+from kerasutils.export.portable import Export
+from kerasutils.inspection.portable import Inspection
 
 _RERUNS = 3
 _SPARE_STEPS = 400
@@ -80,7 +82,7 @@ class LiveModel:
         self._written = {key: variable for key, (variable, _) in scope.written.items()}
         self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
         self._variables = model.variables
-        self._at_new_sizes = backend.export.for_one_call(self._pure_call)
+        self._at_new_sizes = backend.part(Export).for_one_call(self._pure_call)
 
     @property
     def state(self) -> list[keras.Variable]:
@@ -96,9 +98,11 @@ class LiveModel:
         return self._answer(batch, state or {}, StateScope((state or {}).values()))
 
     def _answer(self, batch: Batch, state: State, scope: StateScope) -> Answer:
-        in_sight = backend.inspection.stepwise if self._hides_branches else contextlib.nullcontext
+        in_sight = (
+            backend.part(Inspection).stepwise if self._hides_branches else contextlib.nullcontext
+        )
         with (
-            backend.export.full_precision(),
+            backend.part(Export).full_precision(),
             in_sight(self.model),
             coverage.watching() as seen,
             scope,
@@ -120,7 +124,7 @@ class LiveModel:
         """Run in the way that is fastest at a new size. It may not tell of every branch taken."""
         values = list(map(stored_value, self._variables))
         try:
-            with backend.export.full_precision(), coverage.watching() as seen:
+            with backend.part(Export).full_precision(), coverage.watching() as seen:
                 outputs, written = self._at_new_sizes(values, tensors_of(batch))
                 state = {key: (self._written[key], y) for key, y in written.items()}
                 return Answer(flat_arrays(outputs), seen.taken, state)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import keras
 
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import is_exact
 from kerasutils._probing.coverage import Way, is_covered
 from kerasutils._probing.python_paths import following
-from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.types import SizeTest
 from kerasutils.export._calling import State
 from kerasutils.export._live import Answer, LiveModel, Refusal

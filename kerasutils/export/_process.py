@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kerasutils.backends.extras import NO_USAGE_DATA
+from kerasutils._core.extras import NO_USAGE_DATA
 
 
 @contextlib.contextmanager

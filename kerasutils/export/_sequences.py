@@ -13,16 +13,17 @@ from typing import Any
 import keras
 from keras import layers, ops
 
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._control.loop import run_scan
 from kerasutils._core.recurrent import without_cudnn
 from kerasutils._trace import recording
 from kerasutils._trace.effect import sketching
 from kerasutils.backends import backend, onnx_ops
-from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.portable.loops import zero_slice
 from kerasutils.backends.target import current_target
 from kerasutils.backends.trace import current_trace, tracing
 from kerasutils.backends.types import Tensor
+from kerasutils.export.portable import Export
 
 _STOCK_LOOPS = (layers.RNN.inner_loop, layers.GRU.inner_loop, layers.LSTM.inner_loop)
 _OPERATORS = {layers.SimpleRNNCell: "RNN", layers.GRUCell: "GRU", layers.LSTMCell: "LSTM"}
@@ -76,7 +77,7 @@ def _recur(
     else:
         mask = ops.cast(mask, "bool")
         mask = mask if len(mask.shape) == 2 else ops.any(mask, tuple(range(2, len(mask.shape))))
-        masked = "zeros" if layer.zero_output_for_mask else backend.export.masked_step_repeats
+        masked = "zeros" if layer.zero_output_for_mask else backend.part(Export).masked_step_repeats
     # OpenVINO's kernels ignore the length of each row, and so give the wrong last state.
     has_operator = onnx_ops.can_record() and (mask is None or current_target().has_run_time_sizes)
     run = _as_operator if has_operator and _operator_options(layer.cell) else _as_loop

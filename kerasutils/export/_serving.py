@@ -10,7 +10,7 @@ import numpy as np
 from kerasutils._core.arguments import summarize, to_numpy
 from kerasutils._probing.batches import unique_names
 from kerasutils.backends import owner_of
-from kerasutils.backends.loaders import Artifact
+from kerasutils.export._formats.loaders import Artifact
 from kerasutils.export._manifest import Manifest, laid_out
 from kerasutils.export.formats import format_of
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import keras
 
 from kerasutils._probing.coverage import Way
-from kerasutils.backends.loaders import Artifact
+from kerasutils.export._formats.loaders import Artifact
 from kerasutils.export._live import Refusal
 from kerasutils.export._matching import Failure, Matcher, Mismatch
 from kerasutils.export._probes import Probe, Prober, Refused, is_void, refusal_text

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import keras
 
-from kerasutils.backends import backend, loaders, notes, openvino
+from kerasutils.backends import backend
 from kerasutils.backends.types import Writer
+from kerasutils.export._formats import loaders, notes, openvino
+from kerasutils.export.portable import Export
 
 
 class Format(NamedTuple):
@@ -32,7 +34,7 @@ FORMATS = (
         suffix="",
         is_folder=True,
         backends="TensorFlow and JAX",
-        writers=lambda: backend.export.saved_model,
+        writers=lambda: backend.part(Export).saved_model,
         attach=notes.attach_to_saved_model,
         load=loaders.load_saved_model,
     ),
@@ -41,7 +43,7 @@ FORMATS = (
         suffix=".pt2",
         is_folder=False,
         backends="torch",
-        writers=lambda: backend.export.torch_program,
+        writers=lambda: backend.part(Export).torch_program,
         attach=notes.attach_to_zip,
         load=loaders.load_torch_program,
         signature=(0, b"PK\x03\x04"),
@@ -51,7 +53,7 @@ FORMATS = (
         suffix=".onnx",
         is_folder=False,
         backends="all three",
-        writers=lambda: backend.export.onnx,
+        writers=lambda: backend.part(Export).onnx,
         attach=notes.attach_to_onnx,
         load=loaders.load_onnx,
         overflow=".data",
@@ -62,7 +64,7 @@ FORMATS = (
         suffix=".tflite",
         is_folder=False,
         backends="TensorFlow and JAX",
-        writers=lambda: backend.export.litert,
+        writers=lambda: backend.part(Export).litert,
         attach=notes.attach_to_zip,
         load=loaders.load_litert,
         signature=(4, b"TFL3"),
@@ -74,7 +76,7 @@ FORMATS = (
         suffix=".xml",
         is_folder=False,
         backends="all three",
-        writers=lambda: openvino.through_onnx(backend.export.onnx),
+        writers=lambda: openvino.through_onnx(backend.part(Export).onnx),
         attach=notes.attach_to_openvino,
         load=loaders.load_openvino,
         signature=(0, b"<?xml"),

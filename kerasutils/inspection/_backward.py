@@ -7,13 +7,14 @@ from collections.abc import Iterable
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._compat.run_internals import keep_logits, own_weights
 from kerasutils._core.masks import keep_mask
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.backends.run_internals import keep_logits, own_weights
 from kerasutils.backends.types import Tensor
 from kerasutils.inspection._records import Call
 from kerasutils.inspection._summaries import as_real_numbers, is_finite
+from kerasutils.inspection.portable import Inspection
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,7 +27,7 @@ class Crossing:
     is_finite: bool = True
 
     def tapped(self, x: Tensor) -> Tensor:
-        y = backend.inspection.tapped(x, self._note, self.is_output)
+        y = backend.part(Inspection).tapped(x, self._note, self.is_output)
         return x if y is x else keep_logits(keep_mask(y, x), x)
 
     def _note(self, gradient: Tensor) -> None:
@@ -62,7 +63,7 @@ class Gradients:
 
 
 def _norm(gradient: Tensor | None) -> float:
-    values = None if gradient is None else backend.inspection.stored_values(gradient)
+    values = None if gradient is None else backend.part(Inspection).stored_values(gradient)
     if values is None or not values.size:
         return 0.0
     values = as_real_numbers(values).ravel()

@@ -6,18 +6,19 @@ from typing import Any, Protocol
 
 import keras
 
-from kerasutils._trace.calls import call_listener
-from kerasutils._trace.writes import initialize_deferred_variables
-from kerasutils.backends import backend
-from kerasutils.backends.call_internals import Wrapping, wrapped
-from kerasutils.backends.keras_internals import (
+from kerasutils._compat.call_internals import Wrapping, wrapped
+from kerasutils._compat.keras_internals import (
     current_scope,
     flatten_layers,
     forget_loss,
     stored_value,
 )
-from kerasutils.backends.run_internals import as_inner_calls
+from kerasutils._compat.run_internals import as_inner_calls
+from kerasutils._trace.calls import call_listener
+from kerasutils._trace.writes import initialize_deferred_variables
+from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
+from kerasutils.inspection.portable import Inspection
 
 
 class Witness(Protocol):
@@ -59,7 +60,7 @@ def isolated(model: keras.Layer, witness: Witness) -> Iterator[None]:
     layers = flatten_layers(model)
     scope = _DiscardingScope(layers, witness)
     try:
-        with backend.inspection.own_state_restored(model), as_inner_calls(), scope:
+        with backend.part(Inspection).own_state_restored(model), as_inner_calls(), scope:
             yield
     finally:
         for loss in scope.losses:
@@ -74,7 +75,7 @@ def as_plain_python(model: keras.Layer) -> contextlib.AbstractContextManager:
             *(
                 Wrapping(layer, name, _if_heard(method))
                 for layer in flatten_layers(model)
-                for name, method in backend.inspection.python_methods(layer).items()
+                for name, method in backend.part(Inspection).python_methods(layer).items()
             ),
         ]
     )

@@ -8,16 +8,17 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import call_context_restored
 from kerasutils._core.arguments import summarize
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.calls import hearing_calls
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import call_context_restored
 from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import Tensor
 from kerasutils.inspection._backward import Gradients
 from kerasutils.inspection._isolation import as_plain_python, isolated
 from kerasutils.inspection._recorder import Recorder
+from kerasutils.inspection.portable import Inspection
 
 
 class Job:
@@ -77,7 +78,9 @@ class Job:
         if not weights:
             self.run(recorder)
             return Gradients([], [])
-        found = backend.harness.gradients(lambda _: self.run(recorder), weights, [])
+        from kerasutils.testing.portable import Harness
+
+        found = backend.part(Harness).gradients(lambda _: self.run(recorder), weights, [])
         return Gradients(weights, found)
 
     def _phase_for(self, method: Callable) -> dict[str, bool]:
@@ -100,7 +103,7 @@ class Job:
         seen = recorder.see(loss, "the loss")
         recorder.result_origins = seen.origins or recorder.result_origins
         total = ops.sum(loss)
-        recorder.loss = float(np.asarray(backend.inspection.stored_values(total)))
+        recorder.loss = float(np.asarray(backend.part(Inspection).stored_values(total)))
         return total
 
 

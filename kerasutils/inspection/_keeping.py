@@ -8,10 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.run_internals import sublayers
 from kerasutils._core.arguments import summarize
 from kerasutils._core.structures import map_flat
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.run_internals import sublayers
+from kerasutils.inspection.portable import Inspection
 
 
 def read_patterns(keep: Any) -> list[str]:
@@ -38,7 +39,7 @@ def as_arrays(result: Any) -> Any:
     def as_array(x: Any) -> Any:
         if (form := owner_of(x).describe(x)) is None:
             return x
-        values = backend.inspection.stored_values(x)
+        values = backend.part(Inspection).stored_values(x)
         if values is not None and (form.sparse or form.ragged):
             return keras.ops.convert_to_numpy(x)
         return None if values is None else np.array(values)

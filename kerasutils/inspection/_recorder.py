@@ -8,18 +8,19 @@ from typing import Any
 
 import keras
 
+from kerasutils._compat.keras_internals import call_context_restored, no_scope
+from kerasutils._compat.run_internals import own_weights
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.calls import CallListener, really_runs
 from kerasutils._trace.listening import Site
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import call_context_restored, no_scope
-from kerasutils.backends.run_internals import own_weights
 from kerasutils.backends.types import Tensor
 from kerasutils.inspection import _keeping
 from kerasutils.inspection._backward import Crossing
 from kerasutils.inspection._origins import Origin
 from kerasutils.inspection._records import Call, Choice, Summary
 from kerasutils.inspection._sightings import Code, Sightings
+from kerasutils.inspection.portable import Inspection
 
 
 @dataclasses.dataclass
@@ -73,7 +74,7 @@ class Recorder(CallListener):
             outer.stage = "layer"
         self._running.append(code)
         try:
-            with backend.inspection.stepwise(layer):
+            with backend.part(Inspection).stepwise(layer):
                 result = run(*given.value[0], **given.value[1])
             if not code.read:  # A torch module reads its weights behind Keras's back.
                 for weight in own_weights(layer):

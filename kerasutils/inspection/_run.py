@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 
+from kerasutils._compat.frames import module_of
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._trace.calls import CallListener
-from kerasutils.backends.frames import module_of
-from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.inspection import _keeping, _origins
 from kerasutils.inspection._backward import Gradients
 from kerasutils.inspection._job import Job

@@ -9,15 +9,16 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import get_mask, stored_value
 from kerasutils._core.masks import keep_mask
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import get_mask, stored_value
 from kerasutils.backends.types import Description, Tensor
 from kerasutils.inspection import _origins
 from kerasutils.inspection._backward import Crossing
 from kerasutils.inspection._origins import Cause, Origin
 from kerasutils.inspection._records import Call, Summary, kinds_of_nonfinite
 from kerasutils.inspection._summaries import summary_of
+from kerasutils.inspection.portable import Inspection
 
 
 @dataclasses.dataclass
@@ -55,7 +56,11 @@ class Sightings:
         # A variable's value may change while the object stays the same.
         value = x.value if isinstance(x, keras.Variable) else x
         known = self._known.get(id(value))
-        if known and known.tensor() is value and known.version == backend.inspection.version(value):
+        if (
+            known
+            and known.tensor() is value
+            and known.version == backend.part(Inspection).version(value)
+        ):
             summary, origin = known.summary, known.origin
         else:
             summary, origin = summary_of(value, form), None
@@ -74,7 +79,7 @@ class Sightings:
     def remember(self, x: Tensor, summary: Summary, origin: Origin | None) -> None:
         if not isinstance(x, np.generic):  # Those take no weak reference.
             self._known[id(x)] = _Known(
-                weakref.ref(x), backend.inspection.version(x), summary, origin
+                weakref.ref(x), backend.part(Inspection).version(x), summary, origin
             )
 
     def nonfinite(self) -> set[int]:

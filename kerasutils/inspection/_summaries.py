@@ -9,6 +9,7 @@ import numpy as np
 from kerasutils.backends import backend
 from kerasutils.backends.types import Description, Tensor
 from kerasutils.inspection._records import Summary
+from kerasutils.inspection.portable import Inspection
 
 BINS = 16
 _SAMPLE = 4096
@@ -16,7 +17,7 @@ _SAMPLE = 4096
 
 def summary_of(x: Tensor, form: Description) -> Summary:
     shape = tuple(form.shape or ())
-    values = None if form.dtype == "string" else backend.inspection.stored_values(x)
+    values = None if form.dtype == "string" else backend.part(Inspection).stored_values(x)
     if values is None or not values.size:
         return Summary(shape, form.dtype)
     values = as_real_numbers(values).ravel(order="K")
@@ -47,7 +48,7 @@ def as_real_numbers(values: np.ndarray) -> np.ndarray:
 
 
 def is_finite(x: Tensor) -> bool:
-    values = backend.inspection.stored_values(x)
+    values = backend.part(Inspection).stored_values(x)
     return values is None or bool(np.isfinite(as_real_numbers(values)).all())
 
 

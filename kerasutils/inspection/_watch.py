@@ -2,9 +2,9 @@
 
 from typing import TypeVar
 
+from kerasutils._compat.call_internals import is_anything_wrapped
 from kerasutils._core.arguments import summarize
 from kerasutils._trace.calls import call_listener
-from kerasutils.backends.call_internals import is_anything_wrapped
 
 Value = TypeVar("Value")
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import keras
 
+from kerasutils._compat.keras_internals import LayerWithLosses
 from kerasutils._core.arguments import summarize
 from kerasutils._core.dtypes import dtype_of
-from kerasutils._core.reductions import reduced
 from kerasutils._core.sizes import product, sizes_of
+from kerasutils._shapes.reductions import reduced
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import LayerWithLosses
 from kerasutils.backends.types import Tensor
 
 

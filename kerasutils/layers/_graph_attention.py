@@ -5,10 +5,11 @@ from keras import ops
 
 from kerasutils import sparse
 from kerasutils._core.arguments import as_int, as_probability, as_seed
-from kerasutils._core.segments import segment_softmax
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.graph import GraphLayer, adjacency
+from kerasutils.sparse.portable import Sparse
+from kerasutils.sparse.segments import segment_softmax
 from kerasutils.utils import in_train_phase, split_dim
 
 _NEGATIVE_SLOPE = 0.2
@@ -78,7 +79,7 @@ class GraphAttention(GraphLayer):
         projected = ops.matmul(ops.cast(features, self.compute_dtype), self.kernel)
         heads = split_dim(projected, 1, (self.num_heads, self.units))
         own, neighbor = (
-            backend.sparse.take(ops.sum(ops.multiply(heads, vector), -1), nodes)
+            backend.part(Sparse).take(ops.sum(ops.multiply(heads, vector), -1), nodes)
             for nodes, vector in zip(
                 ends, (self.own_attention, self.neighbor_attention), strict=True
             )

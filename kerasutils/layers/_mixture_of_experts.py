@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._control.route import route_leading_axes
 from kerasutils._core.arguments import summarize
 from kerasutils._core.masks import with_trailing_axes
+from kerasutils._routing.route import route_leading_axes
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import call_in_phase, on_default_device
 from kerasutils.layers._shared.inference import infer_all

@@ -3,9 +3,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._compat.keras_internals import get_mask
 from kerasutils._core.arguments import as_int, as_non_negative
 from kerasutils._core.masks import with_trailing_axes
-from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import call_in_phase, on_default_device
 from kerasutils.layers._shared.inference import common_spec, infer

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._control.selectors import check_row_index
 from kerasutils._core.arguments import summarize
-from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import call_in_phase, on_default_device
 from kerasutils.layers._shared.inference import infer_all

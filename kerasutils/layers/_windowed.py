@@ -9,18 +9,18 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._compat.keras_internals import (
+    call_context_restored,
+    get_mask,
+    no_nodes_left,
+    set_mask,
+)
 from kerasutils._core.arguments import as_int, as_several, summarize
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.masks import all_true, spread, with_trailing_axes
 from kerasutils._core.recurrent import without_cudnn
 from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import (
-    call_context_restored,
-    get_mask,
-    no_nodes_left,
-    set_mask,
-)
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.layers._shared.calling import on_default_device
 from kerasutils.layers._shared.masks import call_with_mask, takes_mask

@@ -7,14 +7,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._core.entries import host_entries, is_sparse
-from kerasutils._core.segments import segment_sum
+from kerasutils._core.extras import require
 from kerasutils._core.sizes import product
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.extras import require
 from kerasutils.backends.types import Tensor
 from kerasutils.sparse._order import canonical
 from kerasutils.sparse._tensor import INT32_MAX, SparseTensor, pattern_of
+from kerasutils.sparse.entries import host_entries, is_sparse
+from kerasutils.sparse.portable import Sparse
+from kerasutils.sparse.segments import segment_sum
 
 
 def convert_to_sparse(x: Any) -> SparseTensor:
@@ -36,10 +37,10 @@ def convert_to_sparse(x: Any) -> SparseTensor:
         x = x.value
     if owner_of(x) is backend.values and backend.values.is_tensor(x):  # Gradients must reach it.
         if is_sparse(x):
-            return canonical(SparseTensor(*backend.sparse.from_native(x)))
+            return canonical(SparseTensor(*backend.part(Sparse).from_native(x)))
         indices, _, shape = host_entries(x)
         flat = ops.convert_to_tensor(np.ravel_multi_index(tuple(indices.T), shape))
-        return SparseTensor(indices, backend.sparse.take(ops.reshape(x, (-1,)), flat), shape)
+        return SparseTensor(indices, backend.part(Sparse).take(ops.reshape(x, (-1,)), flat), shape)
     return SparseTensor(*host_entries(x))
 
 
@@ -81,4 +82,4 @@ def to_native(a: SparseTensor) -> Any:
     (3, 3)
     """
     pattern = pattern_of(a := canonical(a))
-    return backend.sparse.to_native(pattern, a.values, is_canonical=pattern.is_known)
+    return backend.part(Sparse).to_native(pattern, a.values, is_canonical=pattern.is_known)

@@ -9,11 +9,10 @@ from keras import ops
 
 from kerasutils._core.arguments import summarize
 from kerasutils._core.dtypes import as_dtype, as_float, dtype_of, widened
-from kerasutils._core.segments import segment_softmax, segment_sum
 from kerasutils.backends import backend
-from kerasutils.backends.pattern import Pattern
 from kerasutils.backends.types import Tensor
 from kerasutils.sparse._order import canonical
+from kerasutils.sparse._pattern import Pattern
 from kerasutils.sparse._tensor import (
     SparseTensor,
     differ,
@@ -21,6 +20,8 @@ from kerasutils.sparse._tensor import (
     operand,
     pattern_of,
 )
+from kerasutils.sparse.portable import Sparse
+from kerasutils.sparse.segments import segment_softmax, segment_sum
 
 
 def spmm(a: SparseTensor, x: Any) -> Tensor:
@@ -46,7 +47,7 @@ def spmm(a: SparseTensor, x: Any) -> Tensor:
     if len(x.shape) == 1:
         return spmm(a, x[:, None])[:, 0]
     dtype, (values, x) = _promote(a.values, x)
-    return as_dtype(backend.sparse.spmm(pattern, values, x), dtype)
+    return as_dtype(backend.part(Sparse).spmm(pattern, values, x), dtype)
 
 
 def sampling_dot(x: Any, y: Any, pattern: SparseTensor) -> SparseTensor:
@@ -73,7 +74,9 @@ def sampling_dot(x: Any, y: Any, pattern: SparseTensor) -> SparseTensor:
             f"{pattern.shape}. Received: {summarize(x)} and {summarize(y)}."
         )
     dtype, (values, x, y) = _promote(pattern.values, x, y)
-    return from_pattern(entries, as_dtype(values * backend.sparse.sampled(entries, x, y), dtype))
+    return from_pattern(
+        entries, as_dtype(values * backend.part(Sparse).sampled(entries, x, y), dtype)
+    )
 
 
 def softmax(a: SparseTensor) -> SparseTensor:
@@ -131,7 +134,9 @@ def normalize_adjacency(a: SparseTensor) -> SparseTensor:
     is_empty = ops.cast(ops.equal(degrees, 0), dtype_of(degrees))
     scales = ops.rsqrt(degrees + is_empty) * (1 - is_empty)
     scaled = (
-        backend.sparse.take(scales, rows) * looped.values * backend.sparse.take(scales, columns)
+        backend.part(Sparse).take(scales, rows)
+        * looped.values
+        * backend.part(Sparse).take(scales, columns)
     )
     return from_pattern(looped._pattern, as_dtype(scaled, dtype))
 

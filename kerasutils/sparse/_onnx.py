@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from kerasutils._core.arguments import summarize
-from kerasutils._core.entries import host_entries
-from kerasutils.backends.extras import require
+from kerasutils._core.extras import require
 from kerasutils.sparse._tensor import SparseTensor, pattern_of
+from kerasutils.sparse.entries import host_entries
 
 
 def to_onnx(a: SparseTensor, name: str) -> Any:

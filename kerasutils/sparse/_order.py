@@ -2,11 +2,12 @@
 
 from keras import ops
 
-from kerasutils._core.entries import merge_positions
-from kerasutils._core.segments import segment_sum
 from kerasutils.backends import backend
-from kerasutils.backends.pattern import Pattern
+from kerasutils.sparse._pattern import Pattern
 from kerasutils.sparse._tensor import SparseTensor, from_pattern, pattern_of
+from kerasutils.sparse.entries import merge_positions
+from kerasutils.sparse.portable import Sparse
+from kerasutils.sparse.segments import segment_sum
 
 
 def canonical(a: SparseTensor) -> SparseTensor:
@@ -15,10 +16,10 @@ def canonical(a: SparseTensor) -> SparseTensor:
     if backend.values.is_symbolic(a.indices):
         order = ops.argsort(a.indices[:, -1])
         for axis in reversed(range(len(a.shape) - 1)):  # Each sort is stable.
-            order = backend.sparse.take(
-                order, ops.argsort(backend.sparse.take(a.indices[:, axis], order))
+            order = backend.part(Sparse).take(
+                order, ops.argsort(backend.part(Sparse).take(a.indices[:, axis], order))
             )
-        indices, values = (backend.sparse.take(x, order) for x in (a.indices, a.values))
+        indices, values = (backend.part(Sparse).take(x, order) for x in (a.indices, a.values))
         return from_pattern(Pattern(indices, pattern.shape), values)
     positions, places = merge_positions(backend.values.to_numpy(a.indices))
     if places is None:

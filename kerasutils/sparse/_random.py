@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from kerasutils._core.arguments import as_int, as_probability, to_numpy
-from kerasutils._core.entries import merge_positions
 from kerasutils.sparse._tensor import SparseTensor, read_shape
+from kerasutils.sparse.entries import merge_positions
 
 _MAX_ENTRIES = 10**9
 

@@ -9,11 +9,11 @@ from keras import ops
 
 from kerasutils._core.arguments import as_tensor, summarize, to_numpy
 from kerasutils._core.dtypes import as_dtype, dtype_of
-from kerasutils._core.entries import CoordinateList, merged
 from kerasutils._core.sizes import read_size
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.pattern import Pattern
 from kerasutils.backends.types import Size, Tensor
+from kerasutils.sparse._pattern import Pattern
+from kerasutils.sparse.entries import CoordinateList, merged
 from kerasutils.utils import constant_value, split_dim
 
 INT32_MAX = 2**31 - 1

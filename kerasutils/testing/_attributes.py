@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils.backends import owner_of
-from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.utils import is_symbolic_tensor
 
 _MAX_DEPTH, _MAX_ITEMS = 3, 100  # A container may hold itself, or a whole vocabulary.

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import get_mask
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils._trace.calls import CallListener, hearing_calls
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._watch import stock_loop
+from kerasutils.testing.portable import Harness
 
 
 class Call(NamedTuple):
@@ -71,6 +72,6 @@ def calls_in(model: keras.Layer, run: Callable[[], Any]) -> Run:
     """Give the calls that `run` makes of `model` and its layers. The model keeps its state."""
     hearing = hearing_calls(recorder := _Recorder(), model, Purpose.CHECK)
     with hearing, contextlib.suppress(Exception), keras.StatelessScope():
-        backend.harness.uncompiled(lambda _: run())([])
+        backend.part(Harness).uncompiled(lambda _: run())([])
         return Run(recorder.calls, has_ended=True)
     return Run(recorder.calls, has_ended=False)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from kerasutils._core.arguments import summarize, to_numpy
-from kerasutils._core.entries import host_entries, is_sparse
 from kerasutils.backends import owner_of
+from kerasutils.sparse.entries import host_entries, is_sparse
 
 Compare = Callable[[np.ndarray, np.ndarray], bool]
 

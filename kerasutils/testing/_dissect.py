@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._core.arguments import as_int, summarize
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.declared import declared_inputs
-from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.testing._capture import Call, Run, calls_in
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import first_not_finite, is_stock

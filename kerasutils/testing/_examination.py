@@ -17,6 +17,7 @@ from kerasutils.testing._checks.outputs import skip_if_given_nan
 from kerasutils.testing._isolation import isolated
 from kerasutils.testing._plan import Plan, check_names, plan_checks
 from kerasutils.testing._report import Report, Result
+from kerasutils.testing.portable import Harness
 
 
 class Fault(NamedTuple):
@@ -115,7 +116,7 @@ class Examination:
         return None
 
     def _run(self, check: Check) -> Fault | str | None:
-        with backend.harness.hurrying() as haste:
+        with backend.part(Harness).hurrying() as haste:
             outcome = self._attempt(check)
         # Only a plain run can tell a fault of this check from one that compiling brought on.
         is_doubtful = haste and (

@@ -12,6 +12,7 @@ from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
+from kerasutils.testing.portable import Harness
 
 
 class Arguments:
@@ -129,7 +130,7 @@ class Example:
         self, layer: keras.Layer, inputs: list[Tensor], training: bool = False
     ) -> list[np.ndarray]:
         """Like `run`, for inputs of new shapes or dtypes, for which JAX must compile again."""
-        if (haste := backend.harness.haste()) is None:
+        if (haste := backend.part(Harness).haste()) is None:
             return flat_arrays(self.call(layer, inputs, training=training))
         if not layer.built:
             self.call(layer, [keras.KerasTensor(x.shape, x.dtype) for x in inputs])

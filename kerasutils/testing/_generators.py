@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils.backends.frames import is_library
-from kerasutils.backends.keras_internals import flatten_layers
+from kerasutils._compat.frames import is_library
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils.testing._attributes import attributes_of
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState)

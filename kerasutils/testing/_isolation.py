@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kerasutils._compat.keras_internals import global_state_restored
+from kerasutils._compat.quiet import ignoring_warnings
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import global_state_restored
-from kerasutils.backends.quiet import ignoring_warnings
 from kerasutils.backends.trace import Purpose, tracing
+from kerasutils.testing.portable import Harness
 
 # All threads share the generators and JAX's settings, so checks take turns.
 _TURN = threading.RLock()
@@ -23,7 +24,7 @@ def seeded(seed: int) -> Iterator[None]:
     with _TURN:
         python_state, numpy_state = random.getstate(), np.random.get_state()
         try:
-            with global_state_restored(), backend.harness.seeded(seed):
+            with global_state_restored(), backend.part(Harness).seeded(seed):
                 random.seed(seed)
                 np.random.seed(seed)
                 yield
@@ -37,7 +38,7 @@ def isolated(seed: int) -> Iterator[None]:
     """Like `seeded`, and keep the caller's warning filters from deciding the outcome."""
     with (
         seeded(seed),
-        backend.harness.checking(),
+        backend.part(Harness).checking(),
         ignoring_warnings(),
         tracing(purpose=Purpose.CHECK),
     ):

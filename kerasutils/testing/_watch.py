@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils.backends.frames import frames, module_of
+from kerasutils._compat.frames import frames, module_of
 
 BLIND = "a profiler is running, and hides {} from the check"
 _RNN_LOOP = inspect.unwrap(keras.layers.RNN.inner_loop).__code__

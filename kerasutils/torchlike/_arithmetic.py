@@ -23,6 +23,7 @@ from kerasutils.torchlike._conventions import (
     real_dtype,
     refuse_untracked,
 )
+from kerasutils.torchlike.portable import Torchlike
 
 
 def add(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Tensor:
@@ -254,7 +255,7 @@ def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
     # TensorFlow's `@` takes no vectors, and not every narrow type. Narrowing wraps as torch does.
     wide = dtype if "64" in dtype else "int32"
     a, b = cast(a[None] if is_row else a, wide), cast(b[:, None] if is_column else b, wide)
-    result = backend.torchlike.multiply_integer_matrices(a, b)
+    result = backend.part(Torchlike).multiply_integer_matrices(a, b)
     result = result[..., 0, :] if is_row else result
     return cast(result[..., 0] if is_column else result, dtype)
 

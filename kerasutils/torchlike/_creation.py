@@ -9,15 +9,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import as_int, as_tensor, summarize
-from kerasutils._core.sizes import read_size
-from kerasutils.backends import backend, owner_of
-from kerasutils.backends.frames import layer_methods
-from kerasutils.backends.keras_internals import (
+from kerasutils._compat.frames import layer_methods
+from kerasutils._compat.keras_internals import (
     current_scope,
     forget_global_seed_generator,
     in_shape_inference,
 )
+from kerasutils._core.arguments import as_int, as_tensor, summarize
+from kerasutils._core.sizes import read_size
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike._conventions import (
     NUMBERS,
@@ -27,6 +27,7 @@ from kerasutils.torchlike._conventions import (
     read_dtype,
     real_dtype,
 )
+from kerasutils.torchlike.portable import Torchlike
 from kerasutils.utils import constant_value, is_symbolic_tensor
 
 _NO_VARIABLE_HERE = (
@@ -232,7 +233,7 @@ def randn(
         if "float" not in dtype:
             raise TypeError(f"`randn` makes floats. Received: dtype={dtype!r}.")
         is_stateless = current_scope() is not None and not in_shape_inference()
-        if generator is None and (is_stateless or backend.torchlike.freezes_state()):
+        if generator is None and (is_stateless or backend.part(Torchlike).freezes_state()):
             raise ValueError(
                 "Here `randn` would give the same numbers at every step. Set `self.generator = "
                 "keras.random.SeedGenerator()` in the layer's `__init__`, and pass "
@@ -280,7 +281,10 @@ def _variable(make: Callable, sizes: tuple, dtype: str, device: str | None) -> k
     is_deferred = current_scope() is not None
     if (is_deferred or is_symbolic_tensor(ops.zeros(()))) and not _is_building():
         raise TypeError(_NO_VARIABLE_HERE)
-    if is_deferred and device not in (None, backend.torchlike.gpu_name("gpu", None) or "cpu:0"):
+    if is_deferred and device not in (
+        None,
+        backend.part(Torchlike).gpu_name("gpu", None) or "cpu:0",
+    ):
         raise ValueError(
             f"Keras is building this layer itself, and will not put its variables on {device!r}. "
             "Leave `device` out, or call the layer's `build` first."
@@ -332,6 +336,6 @@ def _read_device(device: Any) -> str:
     if kind in ("cpu", "tpu"):
         return f"{kind}:{index or 0}"
     # Checked here, since TensorFlow would quietly use the CPU.
-    if (name := backend.torchlike.gpu_name(kind, index)) is None:
+    if (name := backend.part(Torchlike).gpu_name(kind, index)) is None:
         raise ValueError(f"`device` is {device!r}, but this backend sees no GPU of that kind.")
     return name

@@ -24,6 +24,7 @@ from kerasutils.torchlike._conventions import (
     refuse_untracked,
 )
 from kerasutils.torchlike._recording import recordable
+from kerasutils.torchlike.portable import Torchlike
 
 
 class Extremes(NamedTuple):
@@ -80,7 +81,7 @@ def cumsum(input: Any, dim: int, *, dtype: Any = None) -> Tensor:
     x = as_tensor(input, "input")
     axis, dtype = read_dim(dim, x), _dtype_for(None, x) if dtype is None else read_dtype(dtype)
     x = cast(x, dtype)
-    return cast(backend.torchlike.running_sum(widened(x), axis), dtype) if len(x.shape) else x
+    return cast(backend.part(Torchlike).running_sum(widened(x), axis), dtype) if len(x.shape) else x
 
 
 def softmax(input: Any, dim: int, dtype: Any = None, *, out: Any = None) -> Tensor:
@@ -168,7 +169,7 @@ def _dtype_for(out: Any, x: Tensor) -> str:
 def _sum_int64(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     if is_keras_tensor(x):
         return SumInt64(axis=axis, keepdims=bool(keepdims))(x)
-    return backend.torchlike.sum_integers(x, axis, bool(keepdims))
+    return backend.part(Torchlike).sum_integers(x, axis, bool(keepdims))
 
 
 @register
@@ -234,7 +235,7 @@ def _locate(x: Tensor, axis: int, keepdim: bool, largest: bool) -> Extremes:
     _refuse_empty(x, (x.shape[axis],))
     if is_keras_tensor(x):
         return Extremes(*LocateExtreme(axis=axis, keepdim=bool(keepdim), largest=largest)(x))
-    values, indices = backend.torchlike.locate_extreme(x, axis, bool(keepdim), largest)
+    values, indices = backend.part(Torchlike).locate_extreme(x, axis, bool(keepdim), largest)
     return Extremes(values, cast(indices, read_dtype(int)))
 
 

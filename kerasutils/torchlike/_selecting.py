@@ -24,6 +24,7 @@ from kerasutils.torchlike._recording import recordable
 from kerasutils.torchlike._reductions import Extremes
 from kerasutils.torchlike._shaping import flatten
 from kerasutils.torchlike._views import transpose
+from kerasutils.torchlike.portable import Torchlike
 
 
 def _read_condition(x: Any, name: str) -> Tensor:
@@ -121,7 +122,7 @@ def gather(input: Any, dim: int, index: Any) -> Tensor:
     for i, own, wanted in others:
         if not (are_fixed(own, wanted) and own == wanted):
             x = backend.sizes.crop_axis(x, i, wanted)
-    return backend.torchlike.take_along(x, index, axis) if pairs else x
+    return backend.part(Torchlike).take_along(x, index, axis) if pairs else x
 
 
 def check_positions(index: Tensor, size: Any, name: str) -> None:
@@ -138,7 +139,10 @@ def _top(x: Tensor, k: int, axis: int, largest: bool) -> list[Tensor]:
     if not largest:  # `-x` could overflow an integer.
         keys = -keys if kind_of(x) == 2 else ops.bitwise_invert(keys)
     positions = transpose(ops.top_k(keys, k)[1], axis, -1)
-    return [backend.torchlike.take_along(x, positions, axis), cast(positions, read_dtype(int))]
+    return [
+        backend.part(Torchlike).take_along(x, positions, axis),
+        cast(positions, read_dtype(int)),
+    ]
 
 
 def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extremes:

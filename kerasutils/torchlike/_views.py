@@ -17,6 +17,7 @@ from kerasutils.backends import backend
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.torchlike._conventions import read_dim
 from kerasutils.torchlike._recording import recordable
+from kerasutils.torchlike.portable import Torchlike
 from kerasutils.utils import split_dim
 
 
@@ -158,4 +159,4 @@ def broadcast_to(input: Any, size: Sequence[Size]) -> Tensor:
         b is None or (are_fixed(a, b) and a not in (1, b)) for a, b in zip(own, sizes, strict=True)
     ):
         raise ValueError(f"Cannot broadcast {summarize(x)} to {tuple(size)}.")
-    return backend.torchlike.broadcast(x, sizes)
+    return backend.part(Torchlike).broadcast(x, sizes)

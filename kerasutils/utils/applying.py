@@ -8,15 +8,15 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import summarize
-from kerasutils._core.expressions import evaluate, usable_sizes
-from kerasutils._core.op_arguments import with_plain_sizes
-from kerasutils._core.op_shapes import output_spec, traced_spec
 from kerasutils._core.operations import Operation, is_keras_tensor, register
-from kerasutils._core.sized_operations import decode, encode
 from kerasutils._core.sizes import settled
+from kerasutils._shapes.expressions import evaluate, usable_sizes
+from kerasutils._shapes.op_arguments import with_plain_sizes
+from kerasutils._shapes.op_shapes import output_spec, traced_spec
+from kerasutils._shapes.sized_operations import decode, encode
 from kerasutils.backends import backend, backend_for, owner_of
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Tensor
 from kerasutils.utils.pipelines import for_tf_data
 

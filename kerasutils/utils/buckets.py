@@ -5,10 +5,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.frames import frames
 from kerasutils._core.arguments import as_int, summarize
-from kerasutils._core.buckets import Sequences, as_array, bucket_ends, joined, rows_of
+from kerasutils._shapes.buckets import Sequences, as_array, bucket_ends, joined, rows_of
 from kerasutils.backends import owner_of
-from kerasutils.backends.frames import frames
 
 __all__ = ["bucket_by_length"]
 

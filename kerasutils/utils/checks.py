@@ -7,16 +7,16 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import in_shape_inference
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import as_list, as_tensor, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
-from kerasutils._core.shape_patterns import matched
 from kerasutils._core.sizes import are_fixed, read_size, sizes_of
 from kerasutils._core.structures import map_flat
+from kerasutils._shapes.shape_patterns import matched
 from kerasutils._trace.checks import has_failed, spoiled
 from kerasutils.backends import backend, backend_for, owner_of
-from kerasutils.backends.keras_internals import in_shape_inference
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size
 from kerasutils.utils.shapes import dim_size
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import keras
 from keras import ops
 
+from kerasutils._compat.marks import plain_python
 from kerasutils._control.cond import Branch, plain_types, run_time_cond, with_variables_read
 from kerasutils._control.selectors import out_of_range, read_predicate, read_selector
 from kerasutils._control.unused import with_every_gradient
@@ -14,7 +15,6 @@ from kerasutils._core.structures import map_flat
 from kerasutils._trace.checks import has_failed, spoiled
 from kerasutils._trace.listening import Visit, open_listeners, visit
 from kerasutils.backends import backend, backend_for
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Tensor
 
 __all__ = ["in_train_phase", "smart_case", "smart_cond", "smart_switch"]

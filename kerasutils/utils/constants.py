@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import summarize
 from kerasutils.backends import owner_of
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Unknown
 
 __all__ = ["constant_value", "explain_constant"]

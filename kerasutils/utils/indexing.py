@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import as_tensor, summarize
 from kerasutils._indexing.operation import update
 from kerasutils.backends import owner_of
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Tensor
 
 __all__ = ["at"]

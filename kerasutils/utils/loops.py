@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from keras import ops
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
+from kerasutils._compat.marks import plain_python
 from kerasutils._control.loop import run_scan, run_while
 from kerasutils._control.masked_steps import held, read_step_mask, repeating_at_masked_steps
 from kerasutils._control.state import read_tensor
@@ -13,8 +15,6 @@ from kerasutils._core.masks import spread
 from kerasutils._core.sizes import read_size, sizes_of
 from kerasutils._core.structures import Layout, by_path
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import get_mask, set_mask
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor
 
 __all__ = ["smart_scan", "smart_while"]

@@ -7,12 +7,15 @@ from typing import Any
 
 import keras
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import as_list, as_tensor, summarize
-from kerasutils._core.arranging import follow
 from kerasutils._core.dtypes import dtype_of
-from kerasutils._core.expressions import usable_sizes
 from kerasutils._core.operations import is_keras_tensor, register
-from kerasutils._core.packing import (
+from kerasutils._core.sizes import are_fixed, is_rest, known_sizes, read_sizes, sizes_of
+from kerasutils._shapes.arranging import follow
+from kerasutils._shapes.expressions import usable_sizes
+from kerasutils._shapes.packing import (
     Star,
     fixed_packing,
     fixed_unpacking,
@@ -21,13 +24,10 @@ from kerasutils._core.packing import (
     star_of,
     total_of,
 )
-from kerasutils._core.patterns import Plan
-from kerasutils._core.pipelines import as_tensor_beside
-from kerasutils._core.sized_operations import SizedOperation
-from kerasutils._core.sizes import are_fixed, is_rest, known_sizes, read_sizes, sizes_of
+from kerasutils._shapes.patterns import Plan
+from kerasutils._shapes.pipelines import as_tensor_beside
+from kerasutils._shapes.sized_operations import SizedOperation
 from kerasutils.backends import backend, backend_for
-from kerasutils.backends.keras_internals import get_mask, set_mask
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor
 
 __all__ = ["pack", "unpack"]

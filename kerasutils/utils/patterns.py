@@ -3,14 +3,14 @@
 import functools
 from typing import Any
 
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import as_tensor, summarize
-from kerasutils._core.arranging import Steps, follow, solve
-from kerasutils._core.patterns import plan_for
-from kerasutils._core.pipelines import as_tensor_beside
-from kerasutils._core.reductions import REDUCTIONS, check_reduction
 from kerasutils._core.sizes import as_size, sizes_of
+from kerasutils._shapes.arranging import Steps, follow, solve
+from kerasutils._shapes.patterns import plan_for
+from kerasutils._shapes.pipelines import as_tensor_beside
+from kerasutils._shapes.reductions import REDUCTIONS, check_reduction
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.utils.packing import pack
 from kerasutils.utils.sequences import with_mask

@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import summarize
 from kerasutils._trace import recording
 from kerasutils._trace.losses import Loss
 from kerasutils._trace.writes import Draw
-from kerasutils.backends.marks import plain_python
 
 __all__ = ["for_tf_data"]
 

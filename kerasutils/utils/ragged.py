@@ -7,12 +7,12 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import as_tensor, summarize
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import are_fixed, sizes_of
-from kerasutils.backends.marks import plain_python
 
 __all__ = ["ragged_dot"]
 
@@ -62,7 +62,7 @@ def ragged_dot(x: Any, weights: Any, group_sizes: Any) -> Any:
             sizes = ops.convert_to_tensor(sizes)
         return keep_mask(RaggedDot()(x, weights, sizes), x)
 
-    from kerasutils._control.groups import grouped_product  # Keeps the import light.
+    from kerasutils._experts.groups import grouped_product  # Keeps the import light.
 
     return keep_mask(grouped_product(x, weights, sizes, _wider(x, weights)), x)
 

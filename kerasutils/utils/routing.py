@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kerasutils._control.route import route_leading_axes
+from kerasutils._compat.marks import plain_python
 from kerasutils._control.selectors import read_row_index
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.structures import map_flat
+from kerasutils._routing.route import route_leading_axes
 from kerasutils._trace.checks import spoiled
 from kerasutils.backends import backend
-from kerasutils.backends.marks import plain_python
 
 __all__ = ["smart_route"]
 

@@ -5,16 +5,16 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import summarize
-from kerasutils._core.arranging import check_covers, covering
 from kerasutils._core.dtypes import dtype_of
 from kerasutils._core.operations import is_keras_tensor, register
-from kerasutils._core.pipelines import as_tensor_beside
-from kerasutils._core.sized_operations import SizedOperation
 from kerasutils._core.sizes import as_size, known_sizes, sizes_of
+from kerasutils._shapes.arranging import check_covers, covering
+from kerasutils._shapes.pipelines import as_tensor_beside
+from kerasutils._shapes.sized_operations import SizedOperation
 from kerasutils.backends import backend_for, owner_of
-from kerasutils.backends.keras_internals import get_mask, set_mask
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Size, Tensor, Unknown
 
 __all__ = ["sequence_mask", "with_mask"]
@@ -69,7 +69,7 @@ def _longest(lengths: Tensor) -> Size:
     if not isinstance(values := owner_of(lengths).value_of(lengths), Unknown):
         return int(values.max(initial=0))
     framework = backend_for(lengths)
-    if not framework.routing.has_run_time_sizes():
+    if not framework.runtime.has_run_time_sizes():
         raise ValueError(
             "`sequence_mask` needs `maxlen` here, since the shapes of compiled or exported code "
             "cannot depend on data. Pass the padded length, as in "

@@ -11,13 +11,11 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import as_axis, as_int, as_several, as_tensor, summarize
 from kerasutils._core.dtypes import dtype_of
-from kerasutils._core.expressions import DimSize
 from kerasutils._core.masks import carry_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
-from kerasutils._core.pipelines import as_tensor_beside
-from kerasutils._core.sized_operations import SizedOperation
 from kerasutils._core.sizes import (
     complete_split,
     crop_size,
@@ -28,8 +26,10 @@ from kerasutils._core.sizes import (
     read_split_sizes,
     sizes_of,
 )
+from kerasutils._shapes.expressions import DimSize
+from kerasutils._shapes.pipelines import as_tensor_beside
+from kerasutils._shapes.sized_operations import SizedOperation
 from kerasutils.backends import backend_for
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Size, Tensor
 

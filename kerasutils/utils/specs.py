@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
+from kerasutils._compat.marks import plain_python
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.marks import plain_python
 from kerasutils.backends.types import Description
 
 __all__ = ["get_tensor_spec", "inputs_like"]

@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
+from kerasutils._compat.marks import plain_python
 from kerasutils.backends import owner_of
-from kerasutils.backends.marks import plain_python
 
 __all__ = ["are_all_symbolic_tensors", "is_symbolic_tensor"]
 

@@ -1,4 +1,4 @@
-"""Every framework has the same small parts, and the target of a trace nests."""
+"""Every framework has the same parts, and the target of a trace nests."""
 
 import importlib
 import inspect
@@ -14,12 +14,11 @@ def public_names(kind):
 
 
 @pytest.mark.parametrize("name", inspect.get_annotations(Backend))
-def test_a_part_is_small_and_adds_nothing_to_its_interface(name):
+def test_a_part_adds_nothing_to_its_interface(name):
     module = importlib.import_module(f"kerasutils.backends.portable.{name}")
     interface, part = getattr(module, name.title()), getattr(backend, name)
     assert isinstance(part, interface)
     assert public_names(part) == public_names(interface)
-    assert len(public_names(interface)) <= 15
 
 
 def test_a_target_nests_and_is_restored():

@@ -8,6 +8,7 @@ from kerasutils.backends.target import targeting
 from kerasutils.backends.types import ExportInput, ExportJob
 from kerasutils.export._calling import ServedCall
 from kerasutils.export._sequences import with_real_loops
+from kerasutils.export.portable import Export
 from tests.export.runtimes import skip_without_runtime
 from tests.helpers import BACKEND
 
@@ -32,7 +33,7 @@ def convert(model, example, folder, axes=(0, 1)):
     """Write with the first writer that can and that keeps branches. Give the served function."""
     skip_without_runtime("onnx")
     job = job_for(model, example, folder / "model.onnx", axes)
-    *others, last = (writer for writer in backend.export.onnx if writer.keeps_branches)
+    *others, last = (writer for writer in backend.part(Export).onnx if writer.keeps_branches)
     for writer in others:
         try:
             write(job, writer)
@@ -60,7 +61,7 @@ def serving(path):
 def operators(path):
     import onnx
 
-    from kerasutils.backends.onnx_graphs import nodes_in
+    from kerasutils.export._onnx.graphs import nodes_in
 
     return [node.op_type for node in nodes_in(onnx.load(path).graph)]
 
@@ -84,7 +85,7 @@ def _with_tf2onnx(function, example):
 def _with_jax2onnx(function, example):
     import jax
 
-    from kerasutils.backends.jax.onnx_writer import leaving_no_trace
+    from kerasutils.export._jax.onnx_writer import leaving_no_trace
 
     shape = (*jax.export.symbolic_shape("batch, length"), *example.shape[2:])
     with leaving_no_trace():
@@ -95,8 +96,8 @@ def _with_jax2onnx(function, example):
 def _with_torch(function, example):
     import torch
 
-    from kerasutils.backends.torch.export_internals import sizes_may_be_1
-    from kerasutils.backends.torch.programs import Module
+    from kerasutils.export._torch.internals import sizes_may_be_1
+    from kerasutils.export._torch.programs import Module
 
     dynamic = (dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC),)
     with torch.no_grad(), sizes_may_be_1():

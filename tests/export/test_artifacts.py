@@ -10,6 +10,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils import layers
+from kerasutils.export.portable import Export
 from tests.export.runtimes import every_format, quick_on, skip_without_runtime
 from tests.helpers import BACKEND, Fn, assert_close, randn
 
@@ -89,8 +90,10 @@ def test_a_file_that_has_lost_its_branches_says_which_and_why(tmp_path, monkeypa
     def refuse(job):
         raise NotImplementedError("no `If` today")
 
-    writers = [w._replace(write=refuse) if w.keeps_branches else w for w in backend.export.onnx]
-    monkeypatch.setattr(backend.export, "onnx", writers)
+    writers = [
+        w._replace(write=refuse) if w.keeps_branches else w for w in backend.part(Export).onnx
+    ]
+    monkeypatch.setattr(backend.part(Export), "onnx", writers)
     model, options = by_sign(ops.sin, ops.cos), {"format": "onnx", "dynamic_axes": {0: None}}
     with pytest.warns(
         UserWarning, match=r"`true_fn` of the layer .*artifacts.py:\d+.*no `If` today"

@@ -10,9 +10,9 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils.backends.loaders import load_onnx
-from kerasutils.backends.onnx_graphs import graphs_in
+from kerasutils.export._formats.loaders import load_onnx
 from kerasutils.export._matching import Mismatch
+from kerasutils.export._onnx.graphs import graphs_in
 from kerasutils.export._verify import Verifier
 from tests.helpers import Fn
 

@@ -7,7 +7,7 @@ import pytest
 def export_with_torch(function, size=2):
     import torch
 
-    from kerasutils.backends.torch.programs import Module
+    from kerasutils.export._torch.programs import Module
 
     dynamic = ({0: torch.export.Dim.DYNAMIC},)
     return torch.export.export(Module(function), (torch.ones(size, 3),), dynamic_shapes=dynamic)
@@ -17,32 +17,32 @@ def export_with_torch(function, size=2):
 def test_a_size_can_be_retyped_and_knows_its_symbol_and_guards():
     import torch
 
-    from kerasutils.backends.torch import export_internals
+    from kerasutils.export._torch import internals
 
     class Marked(torch.SymInt):
         pass
 
     def call(x):
-        size = export_internals.retyped(x.shape[0], Marked)
-        export_internals.assume(size != 5)
-        seen.extend([type(size), export_internals.symbol_of(size)])
-        seen.extend(export_internals.guards_of(size))
+        size = internals.retyped(x.shape[0], Marked)
+        internals.assume(size != 5)
+        seen.extend([type(size), internals.symbol_of(size)])
+        seen.extend(internals.guards_of(size))
         return x + 1
 
     seen = []
-    with export_internals.sizes_may_be_1():
+    with internals.sizes_may_be_1():
         export_with_torch(call, size=1)
     kind, symbol, guard = seen
     assert (kind, str(guard.fact)) == (Marked, f"Ne({symbol}, 5)")
-    assert isinstance(guard, export_internals.Guard)
-    assert guard.file == export_internals.__file__
+    assert isinstance(guard, internals.Guard)
+    assert guard.file == internals.__file__
 
 
 @pytest.mark.backends("tensorflow")
 def test_tf2onnx_freezes_inlines_and_optimizes_in_steps():
     import tensorflow as tf
 
-    from kerasutils.backends.tensorflow import onnx_internals
+    from kerasutils.export._tensorflow import onnx_internals
 
     tf2onnx, weight = pytest.importorskip("tf2onnx"), tf.Variable(2.0)
     function = tf.function(lambda x: tf.identity(x * (weight + 1)), autograph=False)
@@ -65,8 +65,8 @@ def test_tf2onnx_freezes_inlines_and_optimizes_in_steps():
 
 @pytest.mark.backends("jax")
 def test_jax2onnx_passes_our_operator_on_only_while_asked_to():
-    from kerasutils.backends.jax import onnx_internals
-    from kerasutils.backends.jax.onnx_writer import leaving_no_trace
+    from kerasutils.export._jax import onnx_internals
+    from kerasutils.export._jax.onnx_writer import leaving_no_trace
 
     def call(x):
         return onnx_internals.record("Ours", [x], [((2,), np.int32)], {"option": 3})
@@ -84,8 +84,8 @@ def test_jax2onnx_passes_our_operator_on_only_while_asked_to():
 def test_jax2onnx_converts_a_disguised_op_as_itself():
     import jax
 
-    from kerasutils.backends.jax import onnx_internals
-    from kerasutils.backends.jax.onnx_writer import leaving_no_trace
+    from kerasutils.export._jax import onnx_internals
+    from kerasutils.export._jax.onnx_writer import leaving_no_trace
 
     jax2onnx = pytest.importorskip("jax2onnx")
     (equation,) = jax.make_jaxpr(jax.lax.sin)(np.float32([1])).eqns

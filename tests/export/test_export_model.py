@@ -210,7 +210,7 @@ def test_a_recurrent_layer_serves_a_batch_of_one(export, format, request):
 @pytest.mark.backends("torch")
 @pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
 def test_upstream_exports_a_masked_recurrent_layer(torch, request):
-    from kerasutils.backends.torch.export_internals import fixed_size_error
+    from kerasutils.export._torch.internals import fixed_size_error
 
     reason = "torch.export fixes the batch of a masked Keras RNN"
     request.applymarker(pytest.mark.xfail(raises=fixed_size_error(), reason=reason))

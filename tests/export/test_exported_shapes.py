@@ -10,8 +10,8 @@ import kerasutils as ku
 from tests.export.runtimes import ALL_FORMATS, NATIVE, every_format_onnx_first, onnx_first
 from tests.helpers import Fn, assert_close, needs_computed_slices, randn
 from tests.layers.test_windowed import WindowMean
-from tests.utils.test_apply_op import CALLS, model_of, plain_calls
-from tests.utils.test_masked_shapes import with_dim_size
+from tests.shapes.test_apply_op import CALLS, model_of, plain_calls
+from tests.shapes.test_masked_shapes import with_dim_size
 
 
 def in_formats(names, slow):

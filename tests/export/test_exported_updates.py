@@ -9,7 +9,7 @@ import kerasutils as ku
 from tests.autograph.tracing import assert_fails
 from tests.export.runtimes import onnx_first
 from tests.helpers import Fn, assert_close, randn
-from tests.utils.test_at import by_data, oracle, ours
+from tests.indexing.test_at import by_data, oracle, ours
 
 
 def all_updates(update, library, x):

@@ -9,7 +9,10 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils.backends import backend, onnx_files, onnx_weights
+from kerasutils.backends import backend
+from kerasutils.export._onnx import files as onnx_files
+from kerasutils.export._onnx import weights as onnx_weights
+from kerasutils.export.portable import Export
 from tests.export.converting import convert, job_for, operators, serving, write
 from tests.helpers import (
     Fn,
@@ -141,7 +144,7 @@ def test_a_torch_program_serves_every_length(export, function):
 def test_a_writer_tells_of_the_sizes_that_python_compared(tmp_path):
     model = Fn(lambda x: x if x.shape[1] <= 100_000 else -x)
     job = job_for(model, randn(2, 4), tmp_path / "model.pt2")
-    (test,) = write(job, backend.export.torch_program[0])
+    (test,) = write(job, backend.part(Export).torch_program[0])
     assert (test.text, test.axes, test.limits) == ("x.shape[1] <= 100000", ((0, 1),), (100_000,))
     assert test.line.startswith(__file__)
     assert [test.holds([(1, size)]) for size in (100_000, 100_001)] == [True, False]
@@ -164,7 +167,7 @@ def test_full_precision_leaves_what_was_inherited_inheriting(made):
         for name, setting in made.items():
             levels[name].fp32_precision = setting
         before = [settings_under(top) for top in ("none", "ieee", "tf32")]
-        with backend.export.full_precision():
+        with backend.part(Export).full_precision():
             assert {level.fp32_precision for level in levels.values()} == {"ieee"}
         assert [settings_under(top) for top in ("none", "ieee", "tf32")] == before
     finally:
@@ -185,7 +188,7 @@ def test_jax_and_logging_are_as_they_were(tmp_path, monkeypatch):
     model, x = Fn(own_function), np.ones((2, 3), "float32")
     job = job_for(model, x, tmp_path / "model.onnx", axes=())
     jax.clear_caches()  # So that the converter is the first to trace the function.
-    write(job, backend.export.onnx[0])
+    write(job, backend.part(Export).onnx[0])
     assert (vars(jax.numpy), vars(jax.lax), logging.root.handlers) == (*before, [])
     assert jax.numpy.cumsum.__module__.startswith("jax.")
     assert_close(model(x), np.float32([[1, 1], [2, 2]]))
@@ -196,7 +199,7 @@ def test_a_size_that_is_declared_with_a_step_can_be_computed_with(tmp_path):
     model = Fn(lambda x: ops.cast(ops.arange(x.shape[1] - 1), "float32") + x[:, 1:])
     job = job_for(model, randn(2, 4), tmp_path / "model.onnx")
     declared = job.inputs[0]._replace(bounds={1: range(4, 99, 3)})
-    write(job._replace(inputs=[declared]), backend.export.onnx[1])
+    write(job._replace(inputs=[declared]), backend.part(Export).onnx[1])
     assert_close(serving(job.path)(randn(3, 10)), to_numpy(model(randn(3, 10))))
 
 

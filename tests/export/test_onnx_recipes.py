@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from kerasutils.backends import onnx_ops, onnx_recipes
+from kerasutils.backends import onnx_ops
+from kerasutils.export._onnx import recipes
 from tests.helpers import assert_close
 
 onnx = pytest.importorskip("onnx")
@@ -27,7 +28,7 @@ def run(name, *arrays, outputs=1, **options):
     node = helper.make_node(name, list(feed), names, **options)
     graph = helper.make_graph([node], "one", inputs, [onnx.ValueInfoProto(name=y) for y in names])
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)])
-    onnx_recipes.expand(model)
+    recipes.expand(model)
     results = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
     return results[0] if outputs == 1 else results
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kerasutils.backends import openvino_repairs
+from kerasutils.export._formats import openvino_repairs
 
 onnx = pytest.importorskip("onnx")
 openvino = pytest.importorskip("openvino")

@@ -12,6 +12,7 @@ from keras import ops
 import kerasutils as ku
 from kerasutils.backends import backend
 from kerasutils.export import formats
+from kerasutils.export.portable import Export
 from tests.export.runtimes import (
     NATIVE,
     every_format,
@@ -295,9 +296,9 @@ def test_the_error_is_that_of_the_attempt_that_got_furthest_with_the_users_line(
 
         return real._replace(write=write)
 
-    real = backend.export.onnx[0]
+    real = backend.part(Export).onnx[0]
     monkeypatch.setattr(
-        backend.export, "onnx", list(map(without, ["arange", "frobnicate", "arange"]))
+        backend.part(Export), "onnx", list(map(without, ["arange", "frobnicate", "arange"]))
     )
     with pytest.raises(ValueError, match="no kernel for frobnicate") as caught:
         export(keras.Sequential([L.Dense(2), Fn(call, name="odd")]), randn(2, 3))
@@ -309,8 +310,10 @@ def test_the_error_is_that_of_the_attempt_that_got_furthest_with_the_users_line(
 @quick_on("tensorflow")
 @only_onnx
 def test_a_file_that_differs_outranks_a_conversion_that_failed(export, monkeypatch):
-    real = backend.export.onnx[0]
-    monkeypatch.setattr(backend.export, "onnx", [real._replace(write=lambda job: 1 / 0), real])
+    real = backend.part(Export).onnx[0]
+    monkeypatch.setattr(
+        backend.part(Export), "onnx", [real._replace(write=lambda job: 1 / 0), real]
+    )
     with pytest.raises(ValueError, match="differs from the live one on the example"):
         export(traced_as(ops.cos, ops.sin), randn(2, 3))
 

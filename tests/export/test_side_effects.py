@@ -12,7 +12,8 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils.backends import extras
+from kerasutils._core import extras
+from kerasutils.export.portable import Export
 from tests.export.runtimes import NATIVE, SUFFIXES, only_onnx, quick_on, skip_without_runtime
 from tests.helpers import ROOT, Fn, assert_close, randn, run_python
 
@@ -94,7 +95,9 @@ def test_external_weights_move_with_their_file_and_go_with_it(export, monkeypatc
 
     from kerasutils.backends import backend
 
-    def write_with_external_data(job, writer=backend.export.onnx[0]):
+    writer = backend.part(Export).onnx[0]
+
+    def write_with_external_data(job):
         tests = writer.write(job)
         location = f"{job.path.name}.data"
         onnx.save(onnx.load(job.path), job.path, save_as_external_data=True, location=location)
@@ -102,8 +105,8 @@ def test_external_weights_move_with_their_file_and_go_with_it(export, monkeypatc
 
     model, x = keras.Sequential([keras.Input((40,)), L.Dense(40)]), randn(2, 40)
     with monkeypatch.context() as patch:
-        writers = [backend.export.onnx[0]._replace(write=write_with_external_data)]
-        patch.setattr(backend.export, "onnx", writers)
+        writers = [writer._replace(write=write_with_external_data)]
+        patch.setattr(backend.part(Export), "onnx", writers)
         for _ in range(2):
             model.set_weights([weight * 2 for weight in model.get_weights()])
             assert_close(export(model, x)(x), model(x), 1e-4)

@@ -5,7 +5,7 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils.backends.keras_internals import get_mask
+from kerasutils._compat.keras_internals import get_mask
 from tests.helpers import assert_close, randn
 
 

@@ -9,6 +9,7 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
+from kerasutils._experts.portable import Grouped
 from kerasutils.backends import backend
 from kerasutils.layers import MixtureOfExperts, StackedExperts
 from tests.helpers import (
@@ -102,7 +103,7 @@ def test_its_gradients_are_those_of_running_every_expert(options):
 
 @pytest.mark.slow_on("jax")
 def test_the_form_for_a_gpu_has_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(backend.grouped, "is_on_cpu", lambda x: False)
+    monkeypatch.setattr(backend.part(Grouped), "is_on_cpu", lambda x: False)
     assert_equals_dense(experts())
 
 

@@ -33,9 +33,9 @@ def matrices(draw, square=False):
 @pytest.fixture
 def _native_at_any_size(monkeypatch):
     if BACKEND != "torch":
-        monkeypatch.setattr(f"kerasutils.backends.{BACKEND}.sparse.MIN_NATIVE_ENTRIES", 4)
+        monkeypatch.setattr(f"kerasutils.sparse._{BACKEND}.MIN_NATIVE_ENTRIES", 4)
     if BACKEND == "tensorflow":
-        monkeypatch.setattr("kerasutils.backends.tensorflow.sparse.BLOCK", 3)
+        monkeypatch.setattr("kerasutils.sparse._tensorflow.BLOCK", 3)
 
 
 native = pytest.mark.usefixtures("_native_at_any_size")

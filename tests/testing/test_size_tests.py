@@ -158,7 +158,7 @@ def test_a_python_loop_over_a_size_is_not_followed_for_ever():
 
 @pytest.mark.backends("torch")
 def test_torch_traces_weights_and_equal_sizes_for_any_size(torch):
-    from kerasutils.backends.torch.harness_internals import traced_without_guards
+    from kerasutils.testing._torch.internals import traced_without_guards
 
     weight = torch.tensor(2.0)
     traced = traced_without_guards(

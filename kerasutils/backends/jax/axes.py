@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from kerasutils._compat.keras_internals import get_mask
 from kerasutils.backends import backend
 from kerasutils.backends.jax.sizes import not_negative
-from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.portable import axes
 from kerasutils.backends.types import Size, Tensor
 
@@ -43,3 +43,6 @@ class Axes(axes.Axes):
             if other != axis:
                 tensors = [backend.sizes.split_axis(x, other, [size]) for x in tensors]
         return jax.lax.concatenate(tensors, axis)
+
+    def take(self, x: Tensor, positions: Tensor) -> Tensor:
+        return jnp.take(x, positions, axis=0, mode="clip")  # The default checks every element.

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kerasutils.backends.frames import frames, is_library, module_of
+from kerasutils._compat.frames import frames, is_library, module_of
 from kerasutils.backends.types import Size
 
 

@@ -61,6 +61,8 @@ class Control(control.Control):
         # jax2onnx's stand-ins for some `jnp` functions claim a float64 that JAX does not have.
         return jax.lax.convert_element_type(x, backend.runtime.nearest_dtype("float64"))
 
+    together = hide = staticmethod(jax.lax.optimization_barrier)
+
 
 class _TracedBranch:
     """A branch run once, into a jaxpr that can be replayed without running its Python again."""

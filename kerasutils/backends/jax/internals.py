@@ -1,4 +1,4 @@
-"""Every use of JAX's private API. tests/backends/test_private_apis.py fails if one moves."""
+"""Every use of JAX's private API. tests/compat/test_private_apis.py fails if one moves."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,8 +7,8 @@ import jax
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.extend.core import get_opaque_trace_state as trace_state
 
-from kerasutils.backends.frames import frames, module_of
-from kerasutils.backends.upstream import private_names_of
+from kerasutils._compat.frames import frames, module_of
+from kerasutils._compat.upstream import private_names_of
 
 with private_names_of("jax", ">=0.10.2,<0.13"):
     # The only check on symbolic sizes that waits for the real ones. It has no public name.

@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from kerasutils.backends.jax.internals import is_being_exported
 from kerasutils.backends.portable import runtime
+from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Tensor
 
 
@@ -30,3 +32,6 @@ class Runtime(runtime.Runtime):
 
     def name_scope(self, name: str | None) -> contextlib.AbstractContextManager:
         return jax.named_scope(name) if name else contextlib.nullcontext()
+
+    def is_for_converter(self) -> bool:
+        return current_target().is_export or is_being_exported()

@@ -57,3 +57,7 @@ class Axes:
         starts = itertools.accumulate(lengths, initial=0)
         pairs = zip(lengths, starts, strict=False)
         return [backend.sizes.crop_axis(x, axis, length, start) for length, start in pairs]
+
+    def take(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Give `x[positions]`, for positions that are in range and have at least one axis."""
+        return ops.take(x, positions, axis=0)

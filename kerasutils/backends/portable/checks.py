@@ -44,7 +44,7 @@ class Checks:
         # Such a format has no assertion, but its runtime refuses an index out of range.
         table = np.frombuffer(TRAP_MARK + message.encode(), "uint8").astype("int32")
         index = ops.reshape(ops.cast(failed, "int32") * len(table), (1,))
-        found = backend.routing.take(ops.convert_to_tensor(table), index)
+        found = backend.axes.take(ops.convert_to_tensor(table), index)
         return failed | ops.not_equal(ops.reshape(found, ()), int(table[0]))
 
     def spoil(self, x: Tensor, failed: Tensor) -> Tensor:

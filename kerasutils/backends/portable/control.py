@@ -82,3 +82,11 @@ class Control:
     def waits_for_every_gradient(self) -> bool:
         """Whether other processes would wait for the gradient of a weight that no op reads now."""
         return False
+
+    def together(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Give `tensors` through one op, so that each seems to follow from all of them."""
+        return tensors
+
+    def hide(self, x: Tensor) -> Tensor:
+        """Give a traced `x` as a tensor whose value neither `value_of` nor `fold` can tell."""
+        return x

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from kerasutils.backends.portable.tensor_spec import TensorSpec
+from kerasutils.backends.target import current_target
 from kerasutils.backends.types import Description, Tensor
 
 
@@ -67,3 +68,11 @@ class Runtime:
     def name_scope(self, name: str | None) -> contextlib.AbstractContextManager:
         """Make a context whose ops carry `name` in the graph. Weights keep their paths."""
         return contextlib.nullcontext()
+
+    def has_run_time_sizes(self) -> bool:
+        """Whether the code being traced may hold a size that depends on data."""
+        return False
+
+    def is_for_converter(self) -> bool:
+        """Whether `export_model` or Keras's `model.export` is tracing. Converters know few ops."""
+        return current_target().is_export

@@ -4,6 +4,7 @@ from typing import Any
 
 from keras import ops
 
+from kerasutils.backends import owner_of
 from kerasutils.backends.types import Size, Tensor
 
 TOO_SHORT = "An axis is shorter than the size that it is cropped to."
@@ -63,3 +64,11 @@ class Sizes:
     def flip(self, x: Tensor) -> Tensor:
         """Reverse axis 0."""
         return ops.flip(x, 0)
+
+    def is_size(self, x: Any) -> bool:
+        """Whether a scalar that is no int follows from sizes alone, and not from data."""
+        return owner_of(x).is_symbolic_size(x)
+
+    def as_data(self, x: Any) -> Any:
+        """Give the result of an op in a form that `is_size` denies, as it does in an eager call."""
+        return x

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasutils.backends.keras_internals import get_mask
+from kerasutils._compat.keras_internals import get_mask
 from kerasutils.backends.portable import axes
 from kerasutils.backends.types import Size, Tensor
 
@@ -41,3 +41,6 @@ class Axes(axes.Axes):
 
     def concatenate(self, tensors: list[Tensor], axis: int) -> Tensor:
         return tf.concat(tensors, axis)
+
+    def take(self, x: Tensor, positions: Tensor) -> Tensor:
+        return tf.gather(x, positions)

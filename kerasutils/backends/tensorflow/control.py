@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasutils.backends.keras_internals import in_shape_inference, stored_value
+from kerasutils._compat.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
 from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow import programs, replicas, xla_cond
@@ -66,6 +66,11 @@ class Control(control.Control):
 
     def omits_unused_gradients(self) -> bool:
         return True
+
+    together = staticmethod(tf.identity_n)
+
+    def hide(self, x: Tensor) -> Tensor:
+        return tf.compat.v1.placeholder_with_default(x, x.shape)
 
 
 def _graph_cond(conditional: Conditional) -> Outcome:

@@ -1,10 +1,10 @@
-"""Every use of TensorFlow's private API. tests/backends/test_private_apis.py fails if one moves."""
+"""Every use of TensorFlow's private API. tests/compat/test_private_apis.py fails if one moves."""
 
 from typing import Any
 
 import tensorflow as tf
 
-from kerasutils.backends.upstream import private_names_of
+from kerasutils._compat.upstream import private_names_of
 
 _TRIED = ">=2.20,<2.23"
 

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from kerasutils._compat.keras_internals import is_seed_state, no_nodes_left, stored_value
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.keras_internals import is_seed_state, no_nodes_left, stored_value
 
 Call = Callable[[Any, list[tuple[keras.Variable, Any]]], Any]  # From inputs and seed states.
 

@@ -6,8 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasutils._compat.frames import frames, module_of
 from kerasutils.backends.portable import runtime
+from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow import type_specs
+from kerasutils.backends.tensorflow.internals import xla_context
 from kerasutils.backends.types import Description, Tensor
 
 
@@ -36,3 +39,12 @@ class Runtime(runtime.Runtime):
 
     def name_scope(self, name: str | None) -> contextlib.AbstractContextManager:
         return tf.name_scope(name) if name else contextlib.nullcontext()
+
+    def has_run_time_sizes(self) -> bool:
+        return xla_context() is None and current_target().has_run_time_sizes
+
+    def is_for_converter(self) -> bool:
+        if tf.executing_eagerly():
+            return False
+        is_for_keras = (module_of(frame).startswith("keras.src.export.") for frame in frames())
+        return current_target().is_export or any(is_for_keras)

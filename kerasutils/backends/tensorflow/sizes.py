@@ -67,3 +67,11 @@ class Sizes(sizes.Sizes):
 
     def transpose(self, x: Tensor, order: list[int]) -> Tensor:
         return tf.transpose(x, order)
+
+    def is_size(self, x: Any) -> bool:
+        return tf.is_symbolic_tensor(x) and follows_from_sizes(x, without_op="StopGradient")
+
+    def as_data(self, x: Any) -> Any:
+        is_integer = tf.is_symbolic_tensor(x) and x.dtype.is_integer
+        # An integer has no gradient to stop, so this op is only a mark.
+        return tf.stop_gradient(x) if is_integer and tf.get_static_value(x) is None else x

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from kerasutils.backends.keras_internals import in_shape_inference
+from kerasutils._compat.keras_internals import in_shape_inference
+from kerasutils._compat.tensor_internals import has_own_mask
 from kerasutils.backends.portable import axes
-from kerasutils.backends.tensor_internals import has_own_mask
 from kerasutils.backends.types import Size, Tensor
 
 
@@ -59,3 +59,8 @@ class Axes(axes.Axes):
             pieces.append(x.narrow(axis, start, length))
             start += length
         return pieces
+
+    def take(self, x: Tensor, positions: Tensor) -> Tensor:
+        if positions.ndim == 1:
+            return x.index_select(0, positions)
+        return x.index_select(0, positions.flatten()).reshape(*positions.shape, *x.shape[1:])

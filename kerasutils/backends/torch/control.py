@@ -8,8 +8,9 @@ import keras
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import wrap_torch_function
 
-from kerasutils.backends.keras_internals import in_shape_inference
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils.backends.portable import control
 from kerasutils.backends.target import current_target
 from kerasutils.backends.torch.boundary import gradient_gate
@@ -74,6 +75,11 @@ class Control(control.Control):
         if not (is_distributed() and self.omits_unused_gradients()):
             return False
         return not isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+
+    @staticmethod
+    @wrap_torch_function(lambda tensors: tensors)
+    def together(tensors: list[Tensor]) -> list[Tensor]:
+        return tensors
 
 
 def _within(context: AbstractContextManager, function: Callable[[], Any]) -> Callable[[], Any]:

@@ -1,8 +1,8 @@
-"""Every use of torch's private API. tests/backends/test_private_apis.py fails if one moves."""
+"""Every use of torch's private API. tests/compat/test_private_apis.py fails if one moves."""
 
 import torch
 
-from kerasutils.backends.upstream import private_names_of
+from kerasutils._compat.upstream import private_names_of
 
 __all__ = [
     "assert_true",

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kerasutils.backends.keras_internals import in_shape_inference
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils.backends.portable import sizes
 from kerasutils.backends.torch import stand_ins
 from kerasutils.backends.torch.runtime import default_device

@@ -10,7 +10,7 @@ import contextlib
 import weakref
 from typing import Any
 
-from kerasutils.backends.keras_internals import call_context_restored, inference_run
+from kerasutils._compat.keras_internals import call_context_restored, inference_run
 from kerasutils.backends.types import Size, StandIn
 
 _TRIAL_NUMBER = 120  # Far enough from Keras's numbers to survive pooling, and divisible by much.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from keras import ops
 
-from kerasutils.backends.keras_internals import in_shape_inference
+from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils.backends.portable import values
 from kerasutils.backends.torch.internals import (
     is_batched,

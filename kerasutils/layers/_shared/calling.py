@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import get_mask, set_mask
 
 
 def call_in_phase(layer: keras.Layer, inputs: Any, training: bool | None) -> Any:

@@ -5,14 +5,14 @@ from typing import Any
 
 import keras
 
-from kerasutils._control.cond import check_same_outputs
-from kerasutils.backends import owner_of
-from kerasutils.backends.keras_internals import (
+from kerasutils._compat.keras_internals import (
     call_context_restored,
     get_mask,
     no_nodes_left,
     set_mask,
 )
+from kerasutils._control.cond import check_same_outputs
+from kerasutils.backends import owner_of
 from kerasutils.utils import get_tensor_spec
 
 

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from kerasutils._compat.keras_internals import get_mask
 from kerasutils._core.arguments import as_int, as_non_negative, as_tensor, summarize
 from kerasutils._core.dtypes import as_dtype, dtype_of
 from kerasutils._core.masks import keep_mask, spread
 from kerasutils._core.sizes import product
+from kerasutils._experts.portable import Grouped
+from kerasutils._routing.portable import Routing
 from kerasutils._trace.losses import can_count_a_loss
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import get_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.wrapper import Wrapper, check_single_input
 from kerasutils.utils import in_train_phase
@@ -89,16 +91,16 @@ class Routed(Wrapper):
         """Give the probabilities of all experts, and the weights and numbers of the chosen."""
         logits = as_dtype(tokens, "float32") @ router
         # By logit, since each runtime rounds a softmax in its own way, which makes and breaks ties.
-        numbers = backend.routing.top_k(logits, self.top_k)
+        numbers = backend.part(Routing).top_k(logits, self.top_k)
         probabilities = ops.softmax(logits) if self.num_experts > 1 else ops.exp(logits - logits)
-        weights = backend.routing.pick(probabilities, numbers)
+        weights = backend.part(Routing).pick(probabilities, numbers)
         if self._normalizes:
-            weights = weights / backend.grouped.sum(weights, 1)[:, None]
+            weights = weights / backend.part(Grouped).sum(weights, 1)[:, None]
         return probabilities, weights, numbers
 
     def _route(self, inputs: Tensor, training: Any) -> Choices:
         """Choose for each token of `inputs`, add the balance loss and note the load."""
-        sizes, routing = backend.sizes, backend.routing
+        sizes, routing = backend.sizes, backend.part(Routing)
         *leading, features = sizes.of(inputs)
         count = product(leading)
         own = [sizes.reshape(inputs, [count, features])]
@@ -130,12 +132,14 @@ class Routed(Wrapper):
         tracks = self.track_load and self.trainable and not is_inference
         if not (balances or tracks):
             return
-        counts = as_dtype(backend.grouped.sum(counts, 0), "float32")
-        total = ops.maximum(backend.grouped.sum(counts, 0), 1.0)
+        counts = as_dtype(backend.part(Grouped).sum(counts, 0), "float32")
+        total = ops.maximum(backend.part(Grouped).sum(counts, 0), 1.0)
         load = counts / total
         if balances:
             # The mean probability of each expert, times its load, with the constants in one factor.
-            products = backend.grouped.sum(backend.grouped.sum(probabilities, 0) * load, 0)
+            products = backend.part(Grouped).sum(
+                backend.part(Grouped).sum(probabilities, 0) * load, 0
+            )
             self.add_loss(products * (self.balance_weight * self.num_experts * self.top_k) / total)
         if tracks:
             if training is not True:  # A tensor.

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
+from kerasutils._compat.frames import user_place
+from kerasutils._compat.keras_internals import call_context_restored, get_mask, set_mask
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import rematerializing
 from kerasutils._trace.listening import made_at
 from kerasutils.backends import owner_of
-from kerasutils.backends.frames import user_place
-from kerasutils.backends.keras_internals import call_context_restored, get_mask, set_mask
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.inference import fresh_specs
 from kerasutils.layers._shared.masks import with_masks

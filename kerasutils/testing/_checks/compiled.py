@@ -5,11 +5,10 @@ import contextlib
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.comparing import difference
 from kerasutils._probing.layer_outputs import first_layer_that_differs
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import flatten_layers
-from kerasutils.backends.portable.harness import Compiled, Compiler
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks import frozen
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, going_on, phase
@@ -18,6 +17,7 @@ from kerasutils.testing._checks.frozen import FROZEN
 from kerasutils.testing._checks.records import CallRecord, record_calls
 from kerasutils.testing._example import Example
 from kerasutils.testing._watch import BLIND, calls_to, is_blind, stock_loop
+from kerasutils.testing.portable import Compiled, Compiler, Harness
 
 _NEEDS = Needs.CALL | Needs.STEADY | Needs.WEIGHTS
 _LOSS_IN_LOOP = Advice(
@@ -32,25 +32,25 @@ _LOSS_IN_LOOP = Advice(
 def compiled(case: Case) -> None:
     for example in case.examples:
         _check_losses_in_loops(case, example)
-    if not backend.harness.compilers:
+    if not backend.part(Harness).compilers:
         for example in case.examples:
             frozen.check_eager_draws(record_calls(case, example, _eager(case, example)), 1e-3)
         raise Skip(
             'this backend runs layers eagerly; on torch, ask for "torch_compile" and "export"'
         )
-    _compare_with_eager(case, backend.harness.compilers)
+    _compare_with_eager(case, backend.part(Harness).compilers)
 
 
 @check(_NEEDS | Needs.COMPILING)
 def torch_compile(case: Case) -> None:
-    if not backend.harness.optional_compilers:
+    if not backend.part(Harness).optional_compilers:
         raise Skip("it concerns only the torch backend")
-    _compare_with_eager(case, backend.harness.optional_compilers)
+    _compare_with_eager(case, backend.part(Harness).optional_compilers)
 
 
 @check(_NEEDS | Needs.COMPILING)
 def tensor_training(case: Case) -> None:
-    compilers = backend.harness.compilers[:1] or (_eager(case, case.example),)
+    compilers = backend.part(Harness).compilers[:1] or (_eager(case, case.example),)
     _compare_with_eager(case, compilers, tensor_training=True)
 
 
@@ -73,12 +73,12 @@ def _check_losses_in_loops(case: Case, example: Example) -> None:
 def _eager(case: Case, example: Example) -> Compiler:
     """Give the reference. Keeping JAX from tracing is slow, so that is done only if it would."""
     traces = []
-    if backend.harness.always_traced:
+    if backend.part(Harness).always_traced:
         layer = case.built_layer(example)
-        with calls_to(backend.harness.always_traced) as traces:
+        with calls_to(backend.part(Harness).always_traced) as traces:
             for training in (False, True):
                 example.run(layer, training)
-    wrap = backend.harness.uncompiled if traces or is_blind() else lambda function: function
+    wrap = backend.part(Harness).uncompiled if traces or is_blind() else lambda function: function
     return Compiler("eager execution", False, lambda function, _: Compiled(wrap(function)))
 
 

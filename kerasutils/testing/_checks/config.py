@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.frames import is_library
+from kerasutils._compat.keras_internals import flatten_layers, is_seed_state
 from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils.backends.frames import is_library
-from kerasutils.backends.keras_internals import flatten_layers, is_seed_state
 from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._causes import INCOMPLETE_CONFIG

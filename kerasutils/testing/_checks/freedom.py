@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import is_seed_state
 from kerasutils._probing.comparing import difference
 from kerasutils._trace.listening import Listener, Site, listening
-from kerasutils.backends.keras_internals import is_seed_state
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import Skip
 from kerasutils.testing._checks.records import CallRecord

@@ -24,6 +24,7 @@ from kerasutils.testing._checks.base import (
     step,
 )
 from kerasutils.testing._example import Example, sketch
+from kerasutils.testing.portable import Harness
 
 _RETRIES = 6
 _UNUSED = Advice(
@@ -40,7 +41,7 @@ _STEEP = Advice(
 
 
 def skip_without_gradients() -> None:
-    if not backend.harness.has_gradients:
+    if not backend.part(Harness).has_gradients:
         raise Skip(f"the {keras.backend.backend()} backend has no gradients")
 
 
@@ -103,7 +104,7 @@ def gradients_of(
         terms += [ops.cast(term, "float32") for term in layer.losses]
         return sum(map(ops.sum, terms), ops.zeros((), "float32"))
 
-    return backend.harness.gradients(loss, weights, list(filter(is_float, inputs)))
+    return backend.part(Harness).gradients(loss, weights, list(filter(is_float, inputs)))
 
 
 def _report_idle(case: Case, layer: keras.Layer, idle: dict[int, keras.Variable]) -> None:

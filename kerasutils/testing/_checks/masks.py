@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils.backends.keras_internals import get_mask
+from kerasutils._compat.keras_internals import get_mask
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import Advice, Failure, Skip, check, going_on, phase, step
 from kerasutils.testing._checks.early_settings import check_early_settings

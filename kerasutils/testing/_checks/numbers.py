@@ -28,6 +28,7 @@ from kerasutils.testing._checks.base import (
 from kerasutils.testing._checks.gradients import gradients_of, skip_without_gradients
 from kerasutils.testing._checks.training import train
 from kerasutils.testing._example import Example
+from kerasutils.testing.portable import Harness
 from kerasutils.utils import default_device, is_gpu_available
 
 _FIXED_DTYPE = Advice(
@@ -103,7 +104,7 @@ def _given_kernels(case: Case, example: Example, half: str, differentiates: bool
                 return gradients_of(example, layer, [], inputs, np.random.default_rng(0))
             return [example.flat_call(layer, inputs, training=flag) for flag in (False, True)]
 
-        if backend.harness.lacks_kernel(call, inputs):
+        if backend.part(Harness).lacks_kernel(call, inputs):
             reason = reason_of(failure.__cause__)
             raise Skip(f"this device has no {half} kernel for one of the ops ({reason})") from None
         raise
@@ -133,7 +134,7 @@ def _run_in_half_precision(case: Case, example: Example, half: str) -> list[np.n
 def _train_in_half_precision(case: Case, half: str) -> None:
     skip_without_gradients()
     # As `fit` would run it on a CPU.
-    jit = bool(backend.harness.compilers) and backend.harness.compilers[0].is_jit
+    jit = bool(backend.part(Harness).compilers) and backend.part(Harness).compilers[0].is_jit
     example = case.example
     steps = functools.partial(train, case, example, [example.batch] * 2, jit)
     try:

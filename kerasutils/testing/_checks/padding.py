@@ -7,9 +7,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.errors import reason_of
-from kerasutils.backends.keras_internals import get_mask, set_mask
 from kerasutils.testing._attributes import numbers_in
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import Skip, first_not_finite, phase

@@ -8,15 +8,15 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import is_seed_state
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.layer_outputs import Output, layer_outputs
-from kerasutils.backends.keras_internals import is_seed_state
-from kerasutils.backends.portable.harness import Compiler
 from kerasutils.testing._attributes import numbers_in
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import phase, step
 from kerasutils.testing._example import Example, variables_of
 from kerasutils.testing._generators import python_generators
+from kerasutils.testing.portable import Compiler
 
 _PHASES = (False, True, True, True, True, False)
 

@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.testing._attributes import attributes_of
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._causes import NOT_BUILT

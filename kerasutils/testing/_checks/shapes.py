@@ -4,8 +4,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._core.arguments import summarize
-from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.testing._case import Case
 from kerasutils.testing._causes import MADE_IN_CALL
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, step

@@ -14,6 +14,7 @@ from kerasutils.backends.target import targeting
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import Advice, Failure, Needs
 from kerasutils.testing._example import Example, sketch
+from kerasutils.testing.portable import Harness
 
 _FROZEN_IF = Advice(
     "a Python `if` tests a dynamic size, or a loop counts up to one. An export runs the Python "
@@ -124,7 +125,7 @@ def _harm(case: Case, example: Example, axis: Axis, size: int, tests: set[Place]
     call = functools.partial(example.flat_call, layer, training=False)
     try:
         with keras.StatelessScope(), targeting(is_export=True):
-            traced = backend.harness.as_exported(call, example.batch.inputs)
+            traced = backend.part(Harness).as_exported(call, example.batch.inputs)
         actual = flat_arrays(traced(example.tensors(probe)))
     except Exception as error:
         if place_of(error) in tests:

@@ -14,6 +14,7 @@ from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check,
 from kerasutils.testing._checks.shapes import compare_specs
 from kerasutils.testing._checks.size_tests import check_size_tests
 from kerasutils.testing._example import Example
+from kerasutils.testing.portable import Harness
 
 _UNKNOWN = Advice(
     "a size that is read from `x.shape`, or kept from `build`, is not known yet.",
@@ -170,7 +171,7 @@ def _check_trace(case: Case, example: Example, layer: keras.Layer) -> None:
     def traced(inputs: list) -> list[np.ndarray]:
         for training in (True, False):
             call = functools.partial(example.flat_call, layer, training=training)
-            outputs = backend.harness.with_open_sizes(call, inputs)(example.tensors())
+            outputs = backend.part(Harness).with_open_sizes(call, inputs)(example.tensors())
         return flat_arrays(outputs)
 
     try:

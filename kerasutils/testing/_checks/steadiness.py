@@ -13,6 +13,7 @@ from kerasutils.testing._checks.shapes import weights_made
 from kerasutils.testing._example import Example
 from kerasutils.testing._generators import python_generators
 from kerasutils.testing._watch import calls_to
+from kerasutils.testing.portable import Harness
 
 _UNSTEADY = Advice(
     "a random draw or a state update that does not depend on `training`.",
@@ -47,7 +48,7 @@ def check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray]) 
     has_advanced = bool(difference(flat_arrays(seeds), seed_states, 0))
     draws = is_unseeded or drops or draws_in_python or has_advanced
     breaks = Needs.STEADY
-    if draws_in_python or (is_unseeded and backend.harness.traces_need_seeds):
+    if draws_in_python or (is_unseeded and backend.part(Harness).traces_need_seeds):
         breaks |= Needs.DRAWS
     moved = ", ".join(
         f"`{weight.path}`"

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils.backends import backend
-from kerasutils.backends.keras_internals import flatten_layers
 from kerasutils.backends.types import Tensor
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import (
@@ -24,6 +24,7 @@ from kerasutils.testing._checks.base import (
 from kerasutils.testing._checks.gradients import skip_without_gradients
 from kerasutils.testing._checks.sizes import other_lengths, works
 from kerasutils.testing._example import Example, unwrapped
+from kerasutils.testing.portable import Harness
 
 
 class _Trainee(keras.Model):
@@ -64,9 +65,9 @@ def training(case: Case) -> None:
     for example, *others in case.families():
         batches = [example.batch, *(other.batch for other in others or [example])]
         where = "in a training step with `jit_compile={}`".format
-        if backend.harness.haste() is None:  # Otherwise both steps would be the same program.
+        if backend.part(Harness).haste() is None:  # Otherwise both steps would be the same program.
             train(case, example, batches, jit_compile=False, where=where(False))
-        if backend.harness.compilers:
+        if backend.part(Harness).compilers:
             batches += _other_sizes(case, example)
             train(case, example, batches, jit_compile=True, where=where(True))
 
@@ -102,7 +103,7 @@ def train(
                 case.notes.append("in half precision, it trained with no `activity_regularizer`")
         example.call(layer, example.symbolic(dynamic=False))
         model = _Trainee(example, layer)
-        haste = backend.harness.haste()
+        haste = backend.part(Harness).haste()
         jit_compile = jit_compile and haste is None
         model.compile(keras.optimizers.SGD(1e-4), jit_compile=jit_compile, auto_scale_loss=False)
         if haste is not None:

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from kerasutils.backends.upstream import private_names_of
+from kerasutils._compat.upstream import private_names_of
 
 with private_names_of("tensorflow", ">=2.20,<2.23"):
     # Nothing public tells which outer tensor a placeholder of a function stands for.

@@ -1,0 +1,241 @@
+"""Every use of Keras's private API. tests/compat/test_private_apis.py fails if one moves."""
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasutils._compat.frames import frames, running_layers
+from kerasutils._compat.upstream import private_names_of
+
+with private_names_of("keras", ">=3.12,<3.17"):
+    # The active scopes have no public accessor.
+    from keras.src.backend.common import global_state
+    from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
+
+    # Nor has the mask of a tensor: JAX arrays take no attributes, so Keras keeps a side table.
+    from keras.src.backend.common.masking import get_keras_mask as get_mask
+    from keras.src.backend.common.masking import set_keras_mask as set_mask
+    from keras.src.backend.common.stateless_scope import get_stateless_scope as current_scope
+
+    _flatten_layers = keras.Layer._flatten_layers
+
+__all__ = [
+    "LayerWithLosses",
+    "call_context_restored",
+    "current_scope",
+    "flatten_layers",
+    "forget_loss",
+    "get_mask",
+    "global_state_restored",
+    "in_shape_inference",
+    "inference_run",
+    "is_keras_op",
+    "is_seed_state",
+    "knows_loss",
+    "no_autocast",
+    "no_nodes_left",
+    "no_remat_inside",
+    "no_scope",
+    "outermost_call",
+    "own_attributes",
+    "set_mask",
+    "stored_value",
+]
+
+
+def in_shape_inference() -> bool:
+    # Keras's own accessor takes ten times as long, and every eager conditional on torch asks.
+    # The tracker is looked up each time, since `clear_session` replaces it.
+    return global_state.GLOBAL_STATE_TRACKER.__dict__.get("symbolic_scope") is not None
+
+
+@contextlib.contextmanager
+def _without(name: str) -> Iterator[None]:
+    scope = get_global_attribute(name)
+    set_global_attribute(name, None)
+    try:
+        yield
+    finally:
+        set_global_attribute(name, scope)
+
+
+def no_scope() -> contextlib.AbstractContextManager:
+    """Step out of every `StatelessScope`, so that reads and writes reach the real variables."""
+    return _without("stateless_scope")
+
+
+def no_autocast() -> contextlib.AbstractContextManager:
+    """Let variables keep their own dtype. Under mixed precision, Keras 3.12 rounds each write."""
+    return _without("autocast_scope")
+
+
+@contextlib.contextmanager
+def call_context_restored(**values: Any) -> Iterator[None]:
+    """Set some of the arguments that layers inherit, such as `training`, and restore them all.
+
+    Keras keeps an explicit `training=` for the rest of the outermost call, so without this it
+    would reach every later layer too.
+    """
+    context = get_global_attribute("current_call_ctx")
+    inherited = {} if context is None else vars(context)
+    saved = dict(inherited)
+    inherited.update(values)
+    try:
+        yield
+    finally:
+        inherited.clear()
+        inherited.update(saved)
+
+
+def outermost_call() -> object:
+    """Give an object that stands for the outermost call of a layer that is running, or None."""
+    return get_global_attribute("current_call_ctx")
+
+
+_cleared_in: weakref.WeakKeyDictionary[keras.Layer, weakref.ref] = weakref.WeakKeyDictionary()
+
+
+class LayerWithLosses(keras.Layer):
+    """A layer that keeps the losses of all its calls in one `stateless_call`.
+
+    Before Keras 3.16, each layer that the model calls there counts as the outermost, and so clears
+    the losses of its own earlier calls.
+    """
+
+    def _clear_losses(self) -> None:
+        if (scope := current_scope()) is not None:
+            last, _cleared_in[self] = _cleared_in.get(self), weakref.ref(scope)
+            entry = getattr(outermost_call(), "entry_layer", None)
+            if last and last() is scope and any(x is entry for x in running_layers()[1:]):
+                return
+        super()._clear_losses()
+
+
+def knows_loss(layer: keras.Layer, loss: Any) -> bool:
+    """Whether `layer` would count `loss` among its own in a `StatelessScope`."""
+    return id(loss) in layer._loss_ids
+
+
+def forget_loss(layer: keras.Layer, loss: Any) -> None:
+    layer._loss_ids.discard(id(loss))
+
+
+@contextlib.contextmanager
+def no_nodes_left(layer: keras.Layer) -> Iterator[None]:
+    """Forget the symbolic calls of `layer`, which a saved model would count among its own."""
+    count = len(layer._inbound_nodes)
+    try:
+        yield
+    finally:
+        del layer._inbound_nodes[count:]
+
+
+@contextlib.contextmanager
+def no_remat_inside(layer: keras.Layer) -> Iterator[None]:
+    """Have the layers inside `layer` forget the `RematScope` that they were made in."""
+    modes = [(x, x._remat_mode) for x in flatten_layers(layer)[1:] if x._remat_mode]
+    for inner, _ in modes:
+        inner._remat_mode = None
+    try:
+        yield
+    finally:
+        for inner, mode in modes:
+            inner._remat_mode = mode
+
+
+@contextlib.contextmanager
+def global_state_restored() -> Iterator[None]:
+    """Start with no global seed generator, and put it, the dtype policy and layer names back."""
+    keys = ("global_seed_generator", "dtype_policy", "object_name_uids")
+    saved = {key: get_global_attribute(key) for key in keys}
+    set_global_attribute("global_seed_generator", None)
+    set_global_attribute("object_name_uids", copy.copy(saved["object_name_uids"]))
+    try:
+        yield
+    finally:
+        for key, value in saved.items():
+            set_global_attribute(key, value)
+
+
+def stored_value(variable: keras.Variable) -> Any:
+    """Return what `variable` holds, or None if it is not initialised yet.
+
+    The public `value` is autocast, which would round a float32 weight under mixed precision.
+    """
+    return variable._value
+
+
+def is_keras_op(function: Any) -> bool:
+    """Whether `function` is one of `keras.ops`. Only its private module tells."""
+    return (getattr(function, "__module__", None) or "").startswith("keras.src.ops.")
+
+
+def is_seed_state(variable: keras.Variable) -> bool:
+    """Whether a `SeedGenerator` owns `variable`. Only its name tells."""
+    return variable.name == "seed_generator_state"
+
+
+@functools.cache
+def _base_attributes() -> set[str]:
+    with global_state_restored(), no_scope():
+        return {*vars(keras.Model()), "_build_shapes_dict", "_layers", "_functional"}
+
+
+def own_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """Give the attributes of `layer`, without those that Keras keeps up to date as it runs."""
+    stock = next(kind for kind in type(layer).__mro__ if kind.__module__.startswith("keras."))
+    is_private_own = stock in (keras.Layer, keras.Model)
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if name not in _base_attributes() and (is_private_own or not name.startswith("_"))
+        if not name.startswith("_self_")  # TensorFlow's tracking.
+    }
+
+
+def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """Return `layer` and all the layers inside it. Only models list theirs in public."""
+    return _flatten_layers(layer)
+
+
+class InferenceRun(NamedTuple):
+    """One run of a layer in Keras's shape inference on torch, with a number for each None."""
+
+    inference: Callable  # The same object in each run of one inference.
+    number: int
+    again: Callable[[int], Any]  # Runs the layer with another number.
+    place: tuple  # Where in the layer's code we are, which is the same in each run.
+
+
+def _run_again(symbolic_call: Callable, *arguments: Any) -> Any:
+    return symbolic_call(*arguments)
+
+
+def inference_run() -> InferenceRun | None:
+    """Give the outermost run that has an unknown size. Keras keeps it in local variables."""
+    frame: Any
+    found = None
+    place: list[tuple] = []
+    for frame in frames(skip=1) if in_shape_inference() else ():
+        if frame.f_code.co_name == "symbolic_call" and "fill_value" in (names := frame.f_locals):
+            call = frame.f_back.f_locals["symbolic_call"]
+            inputs = keras.tree.flatten((names["args"], names["kwargs"]))
+            if any(isinstance(x, keras.KerasTensor) and None in x.shape for x in inputs):
+                again = functools.partial(
+                    _run_again, call, names["fn"], names["args"], names["kwargs"]
+                )
+                found = InferenceRun(call, names["fill_value"], again, tuple(place))
+            if frame.f_back.f_code is _run_again.__code__:
+                break
+        place.append((frame.f_code, frame.f_lasti))
+    return found
+
+
+def forget_global_seed_generator() -> None:
+    """Have the next unseeded draw make a new generator. Keras 3.12's `set_random_seed` does not."""
+    set_global_attribute("global_seed_generator", None)

@@ -1,0 +1,1 @@
+"""Internal: the grouped product of stacked experts, and its tiling."""

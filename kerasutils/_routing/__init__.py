@@ -1,0 +1,1 @@
+"""Internal: sending each row of a batch through the branch that it chose."""

@@ -1,0 +1,190 @@
+"""Running each branch on its rows in chunks, whose size does not depend on the data.
+
+The rows are sorted by branch and cut into chunks of one size, so that each chunk belongs to one
+branch. A branch's last chunk is filled with copies of its own last row, whose results are never
+read. Each branch loops over its chunks, and its gradient loops over them again. All branches share
+one stack of chunks, so memory follows the rows, and the cost is the same however they are spread.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from kerasutils._control.replay import floats
+from kerasutils._routing.portable import Routing
+from kerasutils._routing.rows import Rows, count_of, zero_rows
+from kerasutils._trace import recording
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import Flat, Program, Step, stack_for
+from kerasutils.backends.target import current_target
+from kerasutils.backends.types import Effect, Outcome, Size, Tensor
+
+# With even routing, a branch gets this many chunks. More would waste less on filling the last one,
+# but make each matrix product smaller and slower.
+_CHUNKS_EACH = 4
+_FULL_SPEED_VECTORS = 192  # Below about this many, a larger chunk pays for its filling.
+_FEWEST_VECTORS = 16  # A product with fewer takes as long, since it waits for the weights.
+
+
+def chunk_size(rows: Rows, branches: int, devices: int) -> Size:
+    count = count_of(rows) // devices if devices > 1 else count_of(rows)
+    # An image or a sequence is many vectors already. An unknown size is taken to be large.
+    vectors = max(
+        math.prod(n if type(n) is int else _FEWEST_VECTORS for n in x.shape[1:-1])
+        for x in rows.values()
+    )
+    unit = max(_FEWEST_VECTORS // max(vectors, 1), 1)
+    size = (count // (_CHUNKS_EACH * branches * unit) + 1) * unit
+    if type(count) is not int:
+        return size
+    if _FEWEST_VECTORS < size * vectors < _FULL_SPEED_VECTORS:
+        # One chunk fewer, with room for a branch that gets a sixteenth more than its share.
+        step = max(unit // 2, 1)
+        size = math.ceil(count / branches * 17 / 16 / (_CHUNKS_EACH - 1) / step) * step
+    return min(size, count)
+
+
+class _Plan(NamedTuple):
+    sources: Tensor  # The row that fills each place of each chunk.
+    places: Tensor  # The place of each row.
+    spans: list[tuple[Tensor, Tensor]]  # The first chunk of each branch, and that of the next.
+
+
+def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
+    take = backend.axes.take
+    width = ops.cast(backend.control.to_scalar(size), "int32")
+    order, back = backend.part(Routing).sorting(index, branches)
+    counts = backend.part(Routing).counts(index, branches)
+    chunks = (counts + (width - 1)) // width
+    row_ends, chunk_ends = ops.cumsum(counts), ops.cumsum(chunks)
+    chunk_starts = chunk_ends - chunks
+    # How far each branch's rows move, from their sorted positions to their places.
+    shifts = chunk_starts * width - (row_ends - counts)
+
+    numbers = ops.arange(total, dtype="int32")
+    has_ended = ops.cast(numbers[:, None] >= chunk_ends[None], "int32")
+    owners = ops.minimum(ops.sum(has_ended, 1), branches - 1)
+    positions = (numbers * width - take(shifts, owners))[:, None] + backend.sizes.range(size)
+    positions = ops.maximum(ops.minimum(positions, take(row_ends, owners)[:, None] - 1), 0)
+    sources = take(order, backend.sizes.reshape(positions, [total * size]))
+
+    places = back + take(shifts, ops.minimum(index, branches - 1))
+    places = ops.where(index < branches, places, 0)
+    return _Plan(sources, places, [(chunk_starts[i], chunk_ends[i]) for i in range(branches)])
+
+
+def run_in_chunks(
+    index: Tensor,
+    works: Sequence[Callable[[Rows], Rows]],
+    rows: Rows,
+    like: Rows,
+    effects: dict[Effect, Tensor],
+    size: Size,
+) -> Outcome | None:
+    """Give the results, each like a row of `like`, or None if a branch cannot be run twice.
+
+    `effects` holds the value with which each starts. Their last values are given, not applied.
+    """
+    sizes, count, states = backend.sizes, count_of(rows), list(effects.values())
+
+    def pure(work: Callable[[Rows], Rows]) -> Step:
+        def step(values: Flat) -> Flat:
+            before = dict(zip(effects, values, strict=False))
+            chunk = dict(zip(rows, values[len(effects) :], strict=True))
+            outcome = recording.record(lambda: list(work(chunk).values()), before)
+            start = Outcome([], before)
+            return [*(effect.after_step(outcome, start) for effect in before), *outcome.result]
+
+        return step
+
+    steps, example = list(map(pure, works)), [*states, *zero_rows(rows, size).values()]
+    programs: list[Any] = [backend.loops.stage(step, example) for step in steps]
+    if None in programs and not current_target().is_export:
+        return None
+
+    whole = count // size if type(count) is int else _CHUNKS_EACH * len(works)
+    total = whole + len(works)
+    plan = _plan(index, len(works), total, size)
+    xs = [
+        sizes.reshape(backend.axes.take(x, plan.sources), [total, size, *sizes.of(x)[1:]])
+        for x in rows.values()
+    ]
+    ys = [stack_for(y, total) for y in like.values()]
+    if None in programs:
+        states, ys, _ = _forward(steps, plan.spans, states, xs, ys, keeps_states=False)
+    else:
+        states, ys = _replayed(programs, plan.spans, states, xs, ys)
+    ys = [
+        backend.axes.take(sizes.reshape(y, [total * size, *sizes.of(y)[2:]]), plan.places)
+        for y in ys
+    ]
+    return Outcome(ys, dict(zip(effects, states, strict=True)))
+
+
+def _over(span: tuple[Tensor, Tensor], step: Callable[[Tensor, Flat], Flat], carry: Flat) -> Flat:
+    start, end = span
+
+    def advance(values: Flat) -> Flat:
+        return [values[1] + 1 < end, values[1] + 1, *step(values[1], values[2:])]
+
+    return backend.loops.repeat(advance, [start < end, start, *carry])[2:]
+
+
+def _forward(
+    steps: Sequence[Step], spans: list, states: Flat, xs: Flat, ys: Flat, keeps_states: bool
+) -> tuple[Flat, Flat, Flat]:
+    """Give the effects' last states, the outputs, and the states with which each chunk began."""
+    loops, count = backend.loops, len(states)
+    history = [stack_for(state, xs[0].shape[0]) for state in states if keeps_states]
+    carry = [*states, *ys, *history]
+    for step, span in zip(steps, spans, strict=True):
+
+        def run(number: Tensor, carry: Flat, step: Step = step) -> Flat:
+            results = step([*carry[:count], *(loops.take(x, number) for x in xs)])
+            pairs = zip(carry[count:], results[count:] + carry[:count], strict=False)
+            return [*results[:count], *(loops.put(stack, number, x) for stack, x in pairs)]
+
+        carry = _over(span, run, carry)
+    return carry[:count], carry[count : count + len(ys)], carry[count + len(ys) :]
+
+
+def _replayed(
+    programs: list[Program], spans: list, states: Flat, xs: Flat, ys: Flat
+) -> tuple[Flat, Flat]:
+    loops = backend.loops
+    groups = [*map(list, spans), states, xs, ys, *(program.captures for program in programs)]
+
+    def regrouped(inputs: Flat) -> tuple[list, Flat, Flat, Flat, list[Flat]]:
+        values = iter(inputs)
+        found = [list(itertools.islice(values, len(group))) for group in groups]
+        states, xs, ys, *captures = found[len(spans) :]
+        return found[: len(spans)], states, xs, ys, captures
+
+    def forward(inputs: Flat) -> tuple[Flat, Flat]:
+        spans, states, xs, ys, captures = regrouped(inputs)
+        steps = [lambda x, p=p, c=c: p(x, c) for p, c in zip(programs, captures, strict=True)]
+        states, ys, history = _forward(steps, spans, states, xs, ys, keeps_states=True)
+        return states + ys, history
+
+    def backward(inputs: Flat, history: Flat, upstream: Flat) -> Flat:
+        spans, _, xs, ys, captures = regrouped(inputs)
+        by_input = list(map(ops.zeros_like, floats(xs)))
+        by_capture: Flat = []
+        count = len(by_input)
+        for program, span, own in zip(programs, spans, captures, strict=True):
+
+            def run(number: Tensor, totals: Flat, program: Any = program, own: Flat = own) -> Flat:
+                arguments = [loops.take(x, number) for x in history + xs]
+                found = program.pull_back(arguments, own, [loops.take(y, number) for y in upstream])
+                stacks = [loops.put(totals[i], number, found[i]) for i in range(count)]
+                return stacks + [a + b for a, b in zip(totals[count:], found[count:], strict=True)]
+
+            totals = _over(span, run, [*by_input, *map(ops.zeros_like, floats(own))])
+            by_input, by_capture = totals[:count], by_capture + totals[count:]
+        return [*by_input, *map(ops.zeros_like, floats(ys)), *by_capture]
+
+    outputs = loops.with_gradient(forward, backward, [x for group in groups for x in group])
+    return outputs[: len(states)], outputs[len(states) :]

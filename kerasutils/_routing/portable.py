@@ -1,0 +1,107 @@
+"""What routing needs from a framework: moving rows, and reading a branch's ops."""
+
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import Flat
+from kerasutils.backends.target import current_target
+from kerasutils.backends.types import Shape, Tensor
+
+
+class Routing:
+    def top_k(self, scores: Tensor, k: int) -> Tensor:
+        """Give the int32 columns of each row's `k` best float32 scores. The first wins a tie."""
+        scores = ops.stop_gradient(scores)
+        if current_target().is_export:  # OpenVINO breaks ties as it likes, so take only values.
+            return self._columns_of(ops.top_k(scores, k)[0], scores)
+        scores = ops.where(ops.equal(scores, 0), 0.0, scores)  # XLA puts -0.0 below 0.0.
+        return ops.cast(ops.top_k(scores, k)[1], "int32")
+
+    def _columns_of(self, best: Tensor, scores: Tensor) -> Tensor:
+        """Find each row's `best` in its `scores`. The nth of equal ones is the nth such column."""
+        earlier = np.tri(int(best.shape[1]), dtype="int32")
+        repeats = ops.cast(ops.equal(best[:, :, None], best[:, None, :]), "int32")
+        nth = ops.sum(repeats * ops.convert_to_tensor(earlier), 2)
+        seen = ops.cumsum(ops.cast(ops.equal(best[:, :, None], scores[:, None, :]), "int32"), 2)
+        columns = ops.sum(ops.cast(seen < nth[:, :, None], "int32"), 2)
+        return ops.minimum(columns, scores.shape[1] - 1)  # No column equals a NaN.
+
+    def pick(self, x: Tensor, columns: Tensor) -> Tensor:
+        """Give the entries of each row of float32 `x` that the same row of `columns` names."""
+        # Every converter has these ops, at any number of rows.
+        is_named = ops.equal(columns[:, :, None], backend.sizes.range(x.shape[1]))
+        return ops.sum(ops.cast(is_named, "float32") * x[:, None, :], 2)
+
+    def counts(self, index: Tensor, bound: int) -> Tensor:
+        """Count how often each number below `bound` occurs among int32 ones from 0 to `bound`."""
+        is_own = ops.equal(index[..., None], backend.sizes.range(bound))
+        return ops.sum(ops.cast(is_own, "int32"), tuple(range(len(index.shape))))
+
+    def sorting(self, index: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+        """Give the order that sorts int32 numbers from 0 to `bound`, and the one that undoes it."""
+        order = ops.argsort(index)
+        return order, ops.argsort(order)
+
+    def pieces(self, x: Tensor, order: Tensor, counts: Any) -> Sequence[Tensor]:
+        """Cut `x[order]` along axis 0. `counts` is a list of ints, or a tensor if sizes can be."""
+        x = backend.axes.take(x, order)
+        return [x[sum(counts[:i]) : sum(counts[: i + 1])] for i, _ in enumerate(counts)]
+
+    def devices_for(self, x: Tensor) -> int:
+        """Count the devices that share the rows of `x`, where one tensor spans several."""
+        return 1
+
+    def on_devices(
+        self,
+        devices: int,
+        function: Callable[..., list[Tensor]],
+        own: list[Tensor],
+        shared: list[Tensor],
+    ) -> list[Tensor]:
+        """Call `function(*own, *shared)` on each device, with its part of axis 0 of `own`.
+
+        The outputs are joined along axis 0. `devices` comes from `devices_for`.
+        """
+        return function(*own, *shared)
+
+
+class Role(enum.Enum):
+    OTHER = enum.auto()
+    EXTREME = enum.auto()  # A maximum, minimum, `any` or `all`, which repeated entries leave alone.
+    COUNTING = enum.auto()  # It gives 0, 1, 2 and so on.
+    CASTING = enum.auto()
+    SHAPING = enum.auto()  # It reads only sizes, or keeps every entry and only moves it.
+
+
+class Value(NamedTuple):
+    key: Hashable
+    shape: Shape
+    is_float: bool
+    number: float | None = None  # If it is a scalar constant.
+
+
+class Op(NamedTuple):
+    name: str
+    inputs: list[Value]
+    outputs: list[Value]
+    role: Role = Role.OTHER
+    # The sizes of the axes that it works along without removing them, as a running sum does.
+    along: Sequence[int | None] = ()
+    inner: Sequence["Flow"] = ()  # Its branches, loop bodies or called functions.
+
+
+class Flow(NamedTuple):
+    ops: list[Op]  # Each comes after those that it reads.
+    outputs: list[Value]
+
+
+class Dataflow:
+    def of(self, function: Callable[[Flat], Flat], examples: Flat) -> Flow:
+        """Trace `function` on tensors like `examples`, without adding to the current program."""
+        function(examples)
+        return Flow([], [])

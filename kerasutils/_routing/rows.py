@@ -1,0 +1,187 @@
+"""A branch that is given some rows of a batch, and the rules that it must keep."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from kerasutils._compat.keras_internals import get_mask, set_mask
+from kerasutils._control.replay import floats
+from kerasutils._control.state import may_be_equal, read_tensor
+from kerasutils._core.arguments import path_text, summarize
+from kerasutils._core.heap import reachable_tensors
+from kerasutils._core.structures import Layout, by_path
+from kerasutils._routing.mixing import ROW_COUNTS, mixing_ops
+from kerasutils._routing.portable import Dataflow, Flow, Role
+from kerasutils._trace import recording
+from kerasutils._trace.effect import Region, sketching
+from kerasutils._trace.listening import Visit
+from kerasutils._trace.masks import Mask
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.portable.loops import Flat
+from kerasutils.backends.types import Description, Effect, Outcome, Size, Tensor
+
+
+class Key(NamedTuple):
+    """Names one tensor of a nested structure, or its mask."""
+
+    path: tuple
+    is_mask: bool = False
+
+
+Rows = dict[Key, Tensor]  # Tensors with one row each for the same examples or tokens.
+
+
+def unpack(structure: Any, name: str) -> Rows:
+    leaves = by_path(structure)
+    rows = {Key(path): read_tensor(x, name + path_text(path)) for path, x in leaves.items()}
+    for path, x in leaves.items():
+        if (mask := get_mask(x)) is not None:
+            rows[Key(path, is_mask=True)] = ops.cast(mask, "bool")
+    return rows
+
+
+def pack(layout: Layout, rows: Rows) -> Any:
+    for path in layout.paths:
+        set_mask(rows[Key(path)], rows.get(Key(path, is_mask=True)))
+    return layout.pack([rows[Key(path)] for path in layout.paths])
+
+
+def count_of(rows: Rows) -> Size:
+    return backend.sizes.of(next(iter(rows.values())))[0]
+
+
+def zero_rows(rows: Rows, count: Size) -> Rows:
+    sizes = backend.sizes
+    return {key: sizes.zeros([count, *sizes.of(x)[1:]], x) for key, x in rows.items()}
+
+
+class RowBranch:
+    """A user's function, from rows to rows. Each run notes the form of its result."""
+
+    def __init__(
+        self, label: str, function: Callable[[Any], Any] | None, inputs: Layout, visit: Visit
+    ) -> None:
+        self.label, self.function, self._inputs, self._visit = label, function, inputs, visit
+        self.layout = inputs
+        self.form: dict[Key, Description] = {}  # Of one row.
+        self.effects: list[Effect] = []  # Those that its last sketch had.
+        self._read: list[keras.Variable] = []
+
+    def __call__(self, rows: Rows, is_real: bool = False) -> Rows:
+        """`is_real` says that these are values that chose this branch, and no stand-ins."""
+        if self.function is None:
+            return self._noted(rows)
+        return self._noted(unpack(recording.apply(self._record(rows, is_real)), "the result"), rows)
+
+    def _record(self, rows: Rows, is_real: bool = False) -> Outcome:
+        function: Any = self.function
+        region, inputs = Region(not is_real, routed_as=self.label), pack(self._inputs, rows)
+
+        def run() -> Any:
+            with self._visit.part(self.label, is_traced=not is_real):
+                result = function(inputs)
+            self.layout = Layout(result)
+            return result
+
+        outcome = recording.record(run, region=region)
+        self._read = list(region.read.values())
+        return outcome
+
+    def _noted(self, results: Rows, rows: Rows | None = None) -> Rows:
+        if rows is not None:
+            self._check(results, count_of(rows))
+        self.form = {key: _one_row(x) for key, x in results.items()}
+        return results
+
+    def idle(self, rows: Rows) -> Rows:
+        """Give the results for no rows. The branch runs only to be built and to show its form."""
+        with sketching():
+            try:
+                outcome = self._record(rows := zero_rows(rows, 0))
+            except Exception:  # Some ops take no empty batch, such as a reshape with -1.
+                outcome = self._record(rows := zero_rows(rows, 1))
+        masks = {effect: x for effect, x in outcome.effects.items() if isinstance(effect, Mask)}
+        result = recording.apply(outcome._replace(effects=masks))
+        # New zeros, since even an empty gradient turns NaN on its way back through the branch.
+        return zero_rows(self._noted(unpack(result, "the result"), rows), 0)
+
+    def sources(self) -> tuple[list[keras.Variable], list[Tensor]]:
+        """Give the trainable weights that it has read, and the floats that it closes over."""
+        weights = [v for v in self._read if v.trainable and "float" in v.dtype]
+        function: Any = self.function
+        return weights, floats(x for x in reachable_tensors(function) if ops.is_tensor(x))
+
+    def sketch(self, rows: Rows) -> Flow:
+        """Trace the branch only to note its form and its effects, and give its ops."""
+
+        def look(values: Flat) -> Flat:
+            def run() -> Flat:
+                return list(self(dict(zip(rows, values, strict=True))).values())
+
+            outcome = recording.record(run, carried={})
+            self.effects = [effect for effect in outcome.effects if not isinstance(effect, Mask)]
+            return outcome.result
+
+        with sketching():
+            flow = backend.part(Dataflow).of(look, list(rows.values()))
+        recording.initialize_variables()
+        return flow
+
+    def needs_all_its_rows(self, rows: Rows) -> bool:
+        """Sketch the branch, and say if it takes a maximum or the like over its rows.
+
+        Copies of its rows do not change that. Any other way of mixing them is refused.
+        """
+        sizes = [n for x in rows.values() for n in x.shape[1:] if type(n) is int and n]
+        # A second count clears a branch with some size that is a multiple of the first.
+        for count in [c for c in ROW_COUNTS if all(n % c for n in sizes)][:2]:
+            if not (found := list(mixing_ops(self.sketch(zero_rows(rows, count)), count))):
+                return False
+        for op in found:
+            if op.role is not Role.EXTREME:
+                raise ValueError(
+                    f"{self.label} makes the result for one row depend on the others, or on how "
+                    f"many there are, in the op `{op.name}`. Compiled, a routed branch gets its "
+                    "rows in pieces of a fixed size, so it must treat them independently. Move "
+                    "that step before or after the routing, with a mask that picks the rows."
+                )
+        return True
+
+    def _check(self, results: Rows, count: Size) -> None:
+        if not results:
+            raise ValueError(f"{self.label} returns no tensor. It must return a row for each row.")
+        for key, y in results.items():
+            size = y.shape[0] if len(y.shape) else -1
+            if type(size) is int and (size != count if type(count) is int else size < 2):
+                raise ValueError(
+                    f"{self.label} must return one row for each row that it is given, but "
+                    f"output{path_text(key.path)} is {summarize(y)}. Keep axis 0 as it is."
+                )
+
+
+def _one_row(x: Tensor) -> Description:
+    description: Any = owner_of(x).describe(x)
+    return Description(description.shape[1:], description.dtype)
+
+
+def common_form(branches: Iterable[RowBranch]) -> dict[Key, Description]:
+    """Give the form of a row of the result, with every mask that some branch gives, or raise."""
+    first, *others = branches
+    form = dict(first.form)
+    for other in others:
+        for key in first.form | other.form:
+            if key.is_mask and key in other.form:
+                form.setdefault(key, other.form[key])
+            a, b = form.get(key), other.form.get(key)
+            if key.is_mask and b is None:
+                continue
+            if a is None or b is None or a.dtype != b.dtype or not may_be_equal(a.shape, b.shape):
+                what = f"{'the mask of ' * key.is_mask}output{path_text(key.path)}"
+                raise ValueError(
+                    f"The branches differ: one row of {what} is {a or 'missing'} from "
+                    f"{first.label} and {b or 'missing'} from {other.label}. Routed branches must "
+                    "agree in structure, shapes and dtypes. Pad, project or cast one of them."
+                )
+    return form

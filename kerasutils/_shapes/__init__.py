@@ -1,0 +1,1 @@
+"""Internal: patterns, sizes that are not known yet, and `apply_op`."""

@@ -1,0 +1,197 @@
+"""Following a pattern's plan, on tensors and `KerasTensor`s and on their masks."""
+
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasutils._compat.keras_internals import get_mask
+from kerasutils._core.arguments import as_tensor
+from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.masks import carry_mask
+from kerasutils._core.operations import is_keras_tensor, register
+from kerasutils._core.sizes import (
+    are_fixed,
+    as_size,
+    complete_split,
+    known_sizes,
+    product,
+    sizes_of,
+)
+from kerasutils._shapes.patterns import Groups, Plan, names_in
+from kerasutils._shapes.reductions import check_reduction, reduced, reduced_dtype
+from kerasutils._shapes.sized_operations import SizedOperation
+from kerasutils.backends import Backend, backend_for
+from kerasutils.backends.types import Size, Tensor
+
+Sizes = dict[str, Size]
+
+
+class Steps(NamedTuple):
+    """A plan at some sizes, as the ops that it takes. None is an op that is not needed."""
+
+    split: list[Size] | None
+    reduced: tuple[int, ...]
+    order: list[int] | None
+    repeated: dict[int, Size] | None
+    merged: list[Size] | None
+
+    @classmethod
+    def of(cls, plan: Plan, sizes: Sizes) -> "Steps":
+        old, new = names_in(plan.inputs), names_in(plan.outputs)
+        kept = [name for name in old if name in new]
+        order = [kept.index(name) for name in new if name in kept]
+        splits, merges = (any(len(group) != 1 for group in side) for side in plan)
+        return cls(
+            [sizes[name] for name in old] if splits else None,
+            tuple(axis for axis, name in enumerate(old) if name not in new),
+            None if order == sorted(order) else order,
+            {axis: sizes[name] for axis, name in enumerate(new) if name not in old} or None,
+            _shape(plan.outputs, sizes) if merges else None,
+        )
+
+    def run(self, framework: Backend, x: Tensor, reduction: str | None, keep: Any = None) -> Tensor:
+        split, axes, order, repeated, merged = self
+        if split is not None:
+            x = framework.sizes.reshape(x, split)
+        if reduction is not None:
+            x = reduced(x, axes, reduction, keep)
+        if order is not None:
+            x = framework.sizes.transpose(x, order)
+        if repeated is not None:
+            x = framework.axes.repeat(x, repeated)
+        return x if merged is None else framework.sizes.reshape(x, merged)
+
+
+def _shape(groups: Groups, sizes: Sizes) -> list[Size]:
+    return [product([sizes[name] for name in group]) for group in groups]
+
+
+def solve(shape: list[Size], groups: Groups, given: Sizes) -> Sizes:
+    """Give the size of every name, and check that all fit if that can be told now."""
+    found = dict(given)
+    for axis, (total, group) in enumerate(zip(shape, groups, strict=True)):
+        if len(group) == 1 and given.get(group[0]) is None:
+            found[group[0]] = total
+            continue
+        try:
+            parts = complete_split(total, axis, [given.get(name, -1) for name in group])
+        except ValueError:
+            named = [name for name in group if name in given and name.isidentifier()]
+            known = ", ".join(f"{name}={given[name]}" for name in named)
+            written = " ".join(name.rstrip("'") for name in group)
+            raise ValueError(
+                f"Axis {axis} of the shape {tuple(shape)} does not fit `({written or 1})`"
+                f"{known and ' with '}{known}. Pass other sizes, or call `pad_to_multiple` first."
+            ) from None
+        found |= dict(zip(group, parts, strict=True))
+    return found
+
+
+def follow(x: Tensor, plan: Plan, given: Sizes, reduction: str | None = None) -> Tensor:
+    """Give `x` arranged by `plan`, with its mask. A reduction leaves out what that mask hides."""
+    names, mask = names_in(plan.inputs + plan.outputs), get_mask(x)
+    given = {name: size for name, size in given.items() if name in names}
+    if is_keras_tensor(x, *given.values()):
+        y = _recorded(x, plan, given, reduction)
+    else:
+        sizes = solve(sizes_of(x), plan.inputs, given)
+        split = _split(x, plan.inputs, sizes, given)
+        keep = None
+        if reduction is not None and mask is not None:
+            keep = covering(mask, x)
+            keep = _split(keep, plan.inputs[: len(keep.shape)], sizes, given={})
+        y = Steps.of(plan, sizes)._replace(split=None).run(backend_for(x), split, reduction, keep)
+    if mask is None or plan.pools_leading_axes(len(mask.shape)):
+        return y
+
+    def moved(mask: Tensor) -> Tensor | None:
+        if (own := plan.for_leading_axes(len(mask.shape))) is None:
+            return None
+        if own.inputs == own.outputs:
+            return mask
+        return follow(mask, own, given, None if reduction is None else "any")
+
+    return carry_mask(y, x, moved)
+
+
+def _split(x: Tensor, groups: Groups, sizes: Sizes, given: Sizes) -> Tensor:
+    """Split each axis by itself, so that one which does not fit fails at run time."""
+    kernels, before = backend_for(x).sizes, sizes_of(x)
+    for axis, group in reversed(list(enumerate(groups))):
+        parts = [sizes[name] for name in group]
+        if len(group) != 1 or (group[0] in given and not are_fixed(before[axis], *parts)):
+            x = kernels.split_axis(x, axis, parts)
+    return x
+
+
+def check_covers(mask: Tensor, x: Tensor) -> None:
+    own, sizes = sizes_of(mask), sizes_of(x)
+    pairs = zip(own, sizes, strict=False)
+    if len(own) > len(sizes) or any(are_fixed(a, b) and a not in (1, b) for a, b in pairs):
+        raise ValueError(
+            f"A mask must have the leading sizes of its tensor, or 1. Received: a mask of shape "
+            f"{tuple(mask.shape)} for a tensor of shape {tuple(x.shape)}."
+        )
+
+
+def covering(mask: Tensor, x: Tensor) -> Tensor:
+    """Give `mask` as bools with the leading sizes of `x`, or fail now or at run time."""
+    check_covers(mask, x)
+    framework = backend_for(x)
+    if dtype_of(mask) != "bool":
+        mask = framework.axes.cast(mask, "bool")
+    for axis, (own, size) in enumerate(zip(sizes_of(mask), sizes_of(x), strict=False)):
+        if are_fixed(own, size) and own == size:
+            continue
+        if are_fixed(own) and own == 1:
+            mask = framework.axes.repeat(framework.sizes.split_axis(mask, axis, []), {axis: size})
+        else:
+            mask = framework.sizes.split_axis(mask, axis, [size])
+    return mask
+
+
+def _recorded(x: Tensor, plan: Plan, given: Sizes, reduction: str | None) -> keras.KerasTensor:
+    inputs, outputs = (list(map(list, side)) for side in plan)
+    options = {"x": x, "inputs": inputs, "outputs": outputs, "sizes": given}
+    if reduction is not None:
+        return Reduce.record(**options, reduction=reduction)
+    repeats = len(names_in(plan.outputs)) > len(names_in(plan.inputs))
+    return (RepeatAxes if repeats else Rearrange).record(**options)
+
+
+@register
+class Rearrange(SizedOperation):
+    @property
+    def plan(self) -> Plan:
+        return Plan(*(tuple(map(tuple, self.options[side])) for side in ("inputs", "outputs")))
+
+    @property
+    def reduction(self) -> str | None:
+        return None
+
+    def run(self, **options: Any) -> Tensor:
+        sizes = {name: as_size(size, name) for name, size in options["sizes"].items()}
+        return follow(as_tensor(options["x"], "x"), self.plan, sizes, self.reduction)
+
+    def infer(self, **options: Any) -> keras.KerasTensor:
+        x, given = options["x"], options["sizes"]
+        given = dict(zip(given, known_sizes(given.values()), strict=True))
+        shape = _shape(self.plan.outputs, solve(list(x.shape), self.plan.inputs, given))
+        dtype = dtype_of(x)
+        return keras.KerasTensor(
+            shape, reduced_dtype(dtype, self.reduction) if self.reduction else dtype
+        )
+
+
+@register
+class RepeatAxes(Rearrange):
+    """The same steps, under a name that suits them in a model's summary."""
+
+
+@register
+class Reduce(Rearrange):
+    @property
+    def reduction(self) -> str:
+        # The name comes from a file, and a backend looks its kernel up by it.
+        check_reduction(self.options["reduction"])
+        return self.options["reduction"]

@@ -1,0 +1,34 @@
+"""Writing LiteRT's format, with TensorFlow's converter."""
+
+import contextlib
+import io
+import re
+from typing import Any
+
+from kerasutils.backends.target import targeting
+from kerasutils.backends.types import ExportJob
+from kerasutils.export._formats import saved_model
+
+
+def write(job: ExportJob, flat_model: Any) -> None:
+    """Convert a TensorFlow function from flat inputs to flat outputs, with built-in ops only."""
+    import tensorflow as tf
+
+    def serve(*inputs: Any) -> dict[str, Any]:
+        return dict(zip(job.output_names, flat_model(*inputs), strict=True))
+
+    signature = saved_model.signature(job.inputs)
+    # LiteRT has lists only of fixed-size elements, and fails on an idle branch's empty tensors.
+    with targeting(has_assertions=False, has_tensor_lists=False, has_run_time_sizes=False):
+        concrete = tf.function(serve, autograph=False).get_concrete_function(*signature)
+    # The converter names inputs and outputs only if it is given an object that owns the variables.
+    module = tf.Module()
+    module.weights = list(concrete.variables)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], module)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            job.path.write_bytes(converter.convert())
+    except Exception as error:
+        if missing := sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error)))):
+            raise ValueError(f"LiteRT has no built-in op for {', '.join(missing)}.") from error
+        raise

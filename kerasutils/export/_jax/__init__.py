@@ -1,0 +1,75 @@
+"""Exporting from JAX."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from kerasutils._compat.quiet import ignoring_warnings
+from kerasutils.backends.types import ExportJob, Writer
+from kerasutils.export import portable
+from kerasutils.export._formats import litert, saved_model
+from kerasutils.export._jax.export_shapes import constraints, live_dtype, shape_text
+from kerasutils.export._jax.onnx_writer import write_onnx
+from kerasutils.export._jax.size_facts import with_size_facts
+
+
+def write_saved_model(job: ExportJob) -> None:
+    options = _jax2tf_options(job, list(job.arguments(list(map(shape_text, job.inputs)))))
+    # Keras passes a deprecated argument to jax2tf, which warns, and it warns itself if TensorFlow
+    # sees no GPU, which a file for both platforms does not need.
+    quiet = ignoring_warnings("The `native_serialization` parameter|JAX backend is using")
+    with quiet, _keeping_64_bits(job):
+        saved_model.write(
+            job, jax2tf_kwargs=options | {"native_serialization_platforms": ("cpu", "cuda")}
+        )
+
+
+def write_litert(job: ExportJob) -> None:
+    from jax.experimental import jax2tf
+
+    options = _jax2tf_options(job, list(map(shape_text, job.inputs)))
+    function = jax2tf.convert(job.run_flat, native_serialization_platforms=["cpu"], **options)
+    with _keeping_64_bits(job):
+        litert.write(job, function)
+
+
+def _keeping_64_bits(job: ExportJob) -> contextlib.AbstractContextManager:
+    """jax2tf narrows its arguments even in the mode in which the model keeps 64 bits."""
+    dtypes = [x.example.dtype for x in job.inputs] + [x.dtype for x in job.model.variables]
+    is_wide = any(live_dtype(dtype).itemsize == 8 for dtype in set(dtypes))
+    return jax.enable_x64() if is_wide else contextlib.nullcontext()
+
+
+def _jax2tf_options(job: ExportJob, shapes: list[Any]) -> dict[str, Any]:
+    # jax2tf cannot differentiate some ops, such as pooling, at symbolic sizes. Serving needs none.
+    return {
+        "polymorphic_shapes": shapes,
+        "polymorphic_constraints": constraints(job),
+        "with_gradient": False,
+    }
+
+
+class Export(portable.Export):
+    saved_model = (Writer("jax2tf", with_size_facts(write_saved_model)),)
+    onnx = tuple(
+        Writer(
+            "jax2onnx",
+            with_size_facts(
+                functools.partial(write_onnx, control_flow=control_flow, primitives=primitives)
+            ),
+            keeps_branches=control_flow,
+        )
+        for control_flow in (True, False)
+        for primitives in (False, True)
+    )
+    litert = (Writer("jax2tf and TensorFlow's LiteRT converter", with_size_facts(write_litert)),)
+    masked_step_repeats = "state"
+
+    def full_precision(self) -> contextlib.AbstractContextManager:
+        return jax.default_matmul_precision("highest")
+
+    def for_one_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(function)  # Eagerly, JAX would compile each op apart at each new size.

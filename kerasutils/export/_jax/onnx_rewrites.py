@@ -1,0 +1,157 @@
+"""Rewriting the equations of a jaxpr that jax2onnx cannot convert, or gets wrong.
+
+Each rule takes an equation, and gives a function to call in its place, or None. Each has a strict
+xfail on the bare converter in tests/export/test_converter_faults.py.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+
+from kerasutils.backends import onnx_ops
+from kerasutils.backends.types import Size, Tensor
+from kerasutils.export._jax import onnx_internals, onnx_sizes
+from kerasutils.export._jax.onnx_sizes import Replacement
+
+
+def rewritten(value: Any) -> Any:
+    """Rewrite a jaxpr, or the jaxprs among an op's parameters, such as the branches of a `cond`."""
+    if type(value) is tuple:
+        return tuple(map(rewritten, value))
+    if not isinstance(value, ClosedJaxpr):
+        return value
+    equations = list(map(_rewritten_equation, value.jaxpr.eqns))
+    return ClosedJaxpr(value.jaxpr.replace(eqns=equations), value.consts)
+
+
+def has_float64(jaxpr: Any) -> bool:
+    values = [*jaxpr.invars, *(y for equation in jaxpr.eqns for y in equation.outvars)]
+    inner = (each for equation in jaxpr.eqns for each in jaxprs_in_params(equation.params))
+    return any(str(x.aval.dtype) == "float64" for x in values) or any(map(has_float64, inner))
+
+
+def _rewritten_equation(equation: Any) -> Any:
+    params = {name: rewritten(value) for name, value in equation.params.items()}
+    equation = equation.replace(params=params)
+    rule = _RULES.get(equation.primitive.name)
+    if rule is None or (function := rule(equation)) is None:
+        return equation
+    specs = [x.aval for x in equation.invars]
+    (call,) = jax.make_jaxpr(jax.jit(lambda *inputs: function(*inputs)))(*specs).eqns
+    return call.replace(
+        invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info
+    )
+
+
+def _ours(name: str, equation: Any, **options: Any) -> Replacement:
+    results = [(y.aval.shape, y.aval.dtype.name) for y in equation.outvars]
+    return lambda *inputs: onnx_ops.record(name, inputs, results, **options)
+
+
+def _as_tensors(sizes: Iterable[Size]) -> list[Tensor]:
+    return [jnp.asarray(size, "int32") for size in sizes]
+
+
+def _erfc(equation: Any) -> Replacement:
+    """jax2onnx computes `1 - erf(x)`, which is zero from 4 on."""
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    is_in_gelu = any(frame.function_name == "gelu" for frame in frames)
+    return _ours("ErfcOfGelu" if is_in_gelu else "Erfc", equation)
+
+
+def _jit(equation: Any) -> Replacement | None:
+    """Keras's `argmax` looks for -0.0, and jax2onnx needs opset 26 for the bits of a float."""
+    is_of_floats = all(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in equation.invars)
+    return (
+        _ours("SignBit", equation)
+        if equation.params["name"] == "signbit" and is_of_floats
+        else None
+    )
+
+
+def _sort(equation: Any) -> Replacement | None:
+    """jax2onnx sorts only a fixed length."""
+    if equation.params["num_keys"] != 1:
+        return None
+    return _ours("Sort", equation, axis=equation.params["dimension"])
+
+
+def _top_k(equation: Any) -> Replacement | None:
+    """jax2onnx takes only a fixed `k`."""
+    count, largest = (
+        equation.params["k"],
+        _ours("Largest", equation, axis=equation.params.get("axis", -1)),
+    )
+    return None if isinstance(count, int) else lambda x: largest(x, *_as_tensors([count]))
+
+
+def _tile(equation: Any) -> Replacement:
+    """jax2onnx cannot compute a number of repeats from a size."""
+    return lambda x: _ours("Tiles", equation)(x, *_as_tensors(equation.params["reps"]))
+
+
+def _dynamic_slice(equation: Any) -> Replacement:
+    """jax2onnx does not move a window back until it fits."""
+    window = _ours("Window", equation)
+    return lambda x, *starts: window(x, *starts, *_as_tensors(equation.params["slice_sizes"]))
+
+
+def _scatter(equation: Any) -> Replacement:
+    """In a scan that holds a scatter, jax2onnx gives each broadcast the scan's length."""
+    return functools.partial(onnx_internals.disguised, equation)
+
+
+def _scan(equation: Any) -> Replacement | None:
+    """jax2onnx scans only forward, and after no step its stacks have zeros for the other sizes."""
+    body, is_reversed = equation.params["jaxpr"], equation.params["reverse"]
+    if any(str(y.aval.dtype) in ("int64", "uint64") for y in equation.outvars):
+        raise ValueError("jax2onnx cuts the 64-bit integers that a scan gives to 32 bits.")
+    may_be_empty = jax.core.min_dim(equation.params["length"], 1) != 1
+
+    def in_order(outer: Iterable[Tensor], inner: list[Any]) -> list[Tensor]:
+        # What has an axis more than in the body is scanned or stacked.
+        pairs = zip(outer, inner, strict=True)
+        return [jax.lax.rev(x, [0]) if is_reversed and x.ndim > y.ndim else x for x, y in pairs]
+
+    def scan(*inputs: Tensor) -> list[Tensor]:
+        # Taken before the scan, since jax2onnx reads a size off the latest tensor that has it.
+        sizes = [
+            _as_tensors(y.aval.shape) if may_be_empty and y.aval.ndim > one.ndim else []
+            for y, one in zip(equation.outvars, body.out_avals, strict=True)
+        ]
+        forward = equation.params | {"reverse": False}
+        outputs = equation.primitive.bind(*in_order(inputs, body.in_avals), **forward)
+        outputs = [
+            onnx_ops.record_like("ExactReshape", y, *shape) if shape else y
+            for y, shape in zip(outputs, sizes, strict=True)
+        ]
+        return in_order(outputs, body.out_avals)
+
+    return scan if is_reversed or may_be_empty else None
+
+
+_RULES: dict[str, Callable[[Any], Replacement | None]] = {
+    "dynamic_slice": _dynamic_slice,
+    "erfc": _erfc,
+    "jit": _jit,
+    "scan": _scan,
+    "sort": _sort,
+    "tile": _tile,
+    "top_k": _top_k,
+    # jax2onnx takes both of these only at fixed sizes.
+    "dynamic_update_slice": functools.partial(_ours, "UpdateWindow"),
+    "rem": functools.partial(_ours, "Remainder"),
+    # It computes `exp(x) - 1` and `log(1 + x)`, which lose every digit near zero.
+    "expm1": functools.partial(_ours, "Expm1"),
+    "jax.numpy.expm1": functools.partial(_ours, "Expm1"),  # Its stand-in for that function.
+    "log1p": functools.partial(_ours, "Log1p"),
+    "broadcast_in_dim": onnx_sizes.broadcast,
+    "gather": onnx_sizes.window,
+    "pad": onnx_sizes.pad,
+    **{f"scatter{kind}": _scatter for kind in ("", "-add", "-mul", "-min", "-max")},
+    **dict.fromkeys(onnx_sizes.FILLERS, onnx_sizes.padded_first),
+}

@@ -1,0 +1,1 @@
+"""Mending and finishing an ONNX graph, whichever converter wrote it."""

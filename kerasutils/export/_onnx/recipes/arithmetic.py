@@ -1,0 +1,101 @@
+"""Elementwise functions that ONNX lacks, accurate to rounding over their whole domains."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from kerasutils.export._onnx.graphs import Steps
+
+
+def _in_full_precision(recipe: Callable[..., str]) -> Callable[..., str]:
+    """Compute a function of half-precision inputs in float32, as the frameworks do."""
+
+    @functools.wraps(recipe)
+    def widened(op: Steps, *inputs: str) -> str:
+        if (dtype := op.dtype) not in ("float16", "bfloat16"):
+            return recipe(op, *inputs)
+        op.dtype = "float32"
+        return op.cast(recipe(op, *(op.cast(x, "float32") for x in inputs)), dtype)
+
+    return widened
+
+
+@functools.cache
+def _erfc_polynomial(dtype: str) -> np.polynomial.Polynomial:
+    """Fit `erfc(x) * exp(x**2) / t` by a polynomial in `t = 2 / (2 + x)`, until `erfc` is zero."""
+    degree, end = (22, 26.5) if dtype == "float64" else (9, 10.5)
+
+    def scaled(ts: np.ndarray) -> np.ndarray:
+        return np.array([math.erfc(x) * math.exp(x * x) for x in 2 / ts - 2]) / ts
+
+    fit = np.polynomial.Chebyshev.interpolate(scaled, degree, domain=(2 / (2 + end), 1))
+    return fit.convert(kind=np.polynomial.Polynomial, domain=fit.domain)
+
+
+@_in_full_precision
+def erfc(op: Steps, x: str) -> str:
+    """`1 - erf(x)` would be zero from 4 on."""
+    polynomial = _erfc_polynomial(op.dtype)
+    offset, scale = map(float, polynomial.mapparms())
+    t = op.Div(2.0, op.Add(op.Abs(x), 2.0))
+    centred = op.Add(op.Mul(t, scale), offset)
+    total, *lower = reversed(polynomial.coef.tolist())
+    for coefficient in lower:
+        total = op.Add(op.Mul(centred, total), coefficient)
+    tail = op.Mul(op.Mul(total, t), op.Exp(op.Neg(op.Mul(x, x))))
+    return op.Where(op.Less(x, 0.0), op.Sub(2.0, tail), tail)
+
+
+def erfc_of_gelu(op: Steps, x: str) -> str:
+    """The exact `gelu` needs no tail, and this is how ONNX's own `Gelu` and torch's are defined."""
+    return erfc(op, x) if op.dtype == "float64" else op.Sub(1.0, op.Erf(x))
+
+
+@_in_full_precision
+def expm1(op: Steps, x: str) -> str:
+    """`tanh(x / 2) * (exp(x) + 1)` keeps the digits that `exp(x) - 1` loses near zero."""
+    general = op.Mul(op.Tanh(op.Mul(x, 0.5)), op.Add(op.Exp(x), 1.0))
+    return op.Where(op.Less(op.Abs(x), 1e-20), x, general)  # Its `tanh` would underflow.
+
+
+@_in_full_precision
+def log1p(op: Steps, x: str) -> str:
+    """Near zero, `log(1 + x)` is corrected by how far the sum was rounded."""
+    total = op.Add(x, 1.0)
+    kept, plain = op.Sub(total, 1.0), op.Log(total)
+    near = op.Where(op.Equal(total, 1.0), x, op.Mul(plain, op.Div(x, kept)))
+    return op.Where(op.Less(op.Abs(x), 0.5), near, plain)
+
+
+@_in_full_precision
+def remainder(op: Steps, x: str, divisor: str) -> str:
+    """The remainder with the sign of `x`."""
+    if "float" in op.dtype:
+        return op.Mod(x, divisor, fmod=1)
+    return op.Sub(x, op.Mul(op.Div(x, divisor), divisor))  # `fmod` would round int64 to a float.
+
+
+@_in_full_precision
+def floor_mod(op: Steps, x: str, divisor: str) -> str:
+    """Python's `%`, which has the sign of `divisor`."""
+    if "float" not in op.dtype:
+        return op.Mod(x, divisor)
+    rest = remainder(op, x, divisor)
+    has_other_sign = op.Less(op.Mul(op.Sign(rest), op.Sign(divisor)), 0.0)
+    return op.Where(has_other_sign, op.Add(rest, divisor), rest)
+
+
+def sign_bit(op: Steps, x: str) -> str:
+    """Whether a number that is not NaN has a minus sign. Only its reciprocal shows that of zero."""
+    op.dtype = "float64" if op.dtype == "float64" else "float32"
+    x = op.cast(x, op.dtype)
+    return op.Less(op.Add(x, op.Reciprocal(x)), 0.0)
+
+
+def floor_div(op: Steps, x: str, divisor: str) -> str:
+    """Python's `//` on integers. `Div` rounds toward zero, and `x - x % divisor` may overflow."""
+    quotient = op.Div(x, divisor)
+    is_exact_or_positive = op.Equal(op.Sub(x, op.Mul(quotient, divisor)), op.Mod(x, divisor))
+    return op.Sub(quotient, op.cast(op.Not(is_exact_or_positive), op.dtype))

@@ -1,0 +1,104 @@
+"""Moving elements about, at sizes and positions that are known only at run time."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from kerasutils.export._onnx.graphs import Steps
+
+
+def reshape(op: Steps, x: str, *sizes: str) -> str:
+    """A reshape in which 0 is a size. By default it means "whatever the input has there"."""
+    return op.Reshape(x, op.vector(sizes), allowzero=1)
+
+
+def one_per_step(op: Steps, x: str, axis: int, step: int, offset: int) -> str:
+    """Give `n` zeros, for an axis of the size `step * n + offset`."""
+    return op.ConstantOfShape(op.Div(op.Sub(op.Shape(x, start=axis, end=axis + 1), offset), step))
+
+
+def sizes_differ(op: Steps, x: str, y: str, axis: int, other: int) -> str:
+    return op.Not(op.Equal(op.size(x, axis), op.size(y, other)))
+
+
+def _fitted(op: Steps, x: str, start: str, sizes: str) -> tuple[str, str]:
+    """Move a window's start until it lies inside `x`, as XLA does. Also give the room it has."""
+    room = op.Sub(op.Shape(x), sizes)
+    return op.Max(op.Min(op.cast(start, "int64"), room), 0), room
+
+
+def window(op: Steps, x: str, *starts_and_sizes: str) -> str:
+    rank = len(starts_and_sizes) // 2
+    sizes = op.vector(starts_and_sizes[rank:])
+    start, _ = _fitted(op, x, op.vector(starts_and_sizes[:rank]), sizes)
+    return op.Slice(x, start, op.Add(start, sizes))
+
+
+def update_window(op: Steps, x: str, update: str, *starts: str) -> str:
+    """`starts` is one vector, or a scalar for each axis."""
+    sizes = op.Shape(update)
+    start = op.Concat(*(op.Reshape(op.cast(part, "int64"), [-1]) for part in starts), axis=0)
+    start, room = _fitted(op, x, start, sizes)
+    pads = op.Concat(start, op.Sub(room, start), axis=0)
+    is_new = op.cast(op.Pad(op.Expand(np.int32(1), sizes), pads), "bool")
+    if op.dtype in ("float32", "float64", "float16", "int32", "int64"):
+        return op.Where(is_new, op.Pad(update, pads), x)
+    wide = "float32" if "float" in op.dtype else "int64"  # onnxruntime has no kernel for the rest.
+    return op.cast(
+        op.Where(is_new, op.Pad(op.cast(update, wide), pads), op.cast(x, wide)), op.dtype
+    )
+
+
+def roll(op: Steps, x: str, shifts: str, axes: list[int]) -> str:
+    shifts = op.Reshape(op.cast(shifts, "int64"), [-1])
+    for number, axis in enumerate(axes):
+        size = op.size(x, axis)
+        sources = op.Sub(op.Range(0, size, 1), op.Gather(shifts, number))
+        x = op.Gather(x, op.Mod(sources, op.Max(size, 1)), axis=axis)
+    return x
+
+
+def sort(op: Steps, *tensors: str, axis: int) -> list[str]:
+    """Sort all of `tensors` by the first, stably and with NaN last."""
+    count = op.Reshape(op.size(tensors[0], axis), [1])
+
+    def order_of(keys: str) -> str:
+        return op.several(2, "TopK", keys, count, axis=axis, largest=0)[1]
+
+    if "float" in op.dtype:
+        op.dtype = "float64" if op.dtype == "float64" else "float32"
+        keys = op.cast(tensors[0], op.dtype)
+        is_nan = op.IsNaN(keys)
+        order = order_of(op.Where(is_nan, math.inf, keys))
+        nan_last = order_of(op.GatherElements(op.cast(is_nan, "int32"), order, axis=axis))
+        order = op.GatherElements(order, nan_last, axis=axis)
+    else:
+        order = order_of(op.cast(tensors[0], "int64"))
+    return [op.GatherElements(x, order, axis=axis) for x in tensors]
+
+
+def largest(op: Steps, x: str, count: str, axis: int) -> list[str]:
+    values, indices = op.several(2, "TopK", x, op.vector([count]), axis=axis)
+    return [values, op.cast(indices, "int32")]
+
+
+def tiles(op: Steps, x: str, *repeats: str) -> str:
+    return op.Tile(x, op.vector(repeats)) if repeats else x
+
+
+def segments(op: Steps, data: str, ids: str, count: str, reduction: str) -> str:
+    """Reduce the rows of `data` by id. A negative id drops its row, and one too large fails."""
+    is_float = "float" in op.dtype
+    limits = (ml_dtypes.finfo if is_float else np.iinfo)(op.dtype)
+    neutral = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[reduction]
+    dtype = op.dtype if op.dtype not in ("float16", "bfloat16") else "float32"
+    row_shape = op.Slice(op.Shape(data), op.Shape(op.Shape(ids)), [2**31])
+    ids, count = op.Reshape(op.cast(ids, "int64"), [-1]), op.vector([count])
+    width = op.ReduceProd(op.Concat([1], row_shape, axis=0))
+    rows = op.Reshape(op.cast(data, dtype), op.Concat(op.Shape(ids), width, axis=0), allowzero=1)
+    # Row 0 of the totals is a spare one, for the dropped rows.
+    places = op.Expand(op.Unsqueeze(op.Max(op.Add(ids, 1), 0), [1]), op.Shape(rows))
+    start = op.Expand(np.array(neutral, dtype), op.Concat(op.Add(count, 1), width, axis=0))
+    totals = op.Slice(op.ScatterElements(start, places, rows, reduction=reduction), [1], [2**62])
+    return op.cast(op.Reshape(totals, op.Concat(count, row_shape, axis=0), allowzero=1), op.dtype)

@@ -1,0 +1,35 @@
+"""Exporting from TensorFlow."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+from kerasutils.backends.types import ExportInput, ExportJob, Writer
+from kerasutils.export import portable
+from kerasutils.export._formats import litert, saved_model
+from kerasutils.export._tensorflow.onnx_writer import write_onnx
+
+
+def write_litert(job: ExportJob) -> None:
+    litert.write(job, job.run_flat)
+
+
+class Export(portable.Export):
+    saved_model = (Writer("TensorFlow", saved_model.write, keeps_state=True),)
+    onnx = (Writer("tf2onnx", write_onnx),)
+    litert = (Writer("TensorFlow's LiteRT converter", write_litert),)
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
+
+    def trace_for_all_sizes(self, function: Callable, inputs: list[ExportInput]) -> Callable:
+        # Wrapped, so that no default argument of `function` becomes one of the graph's.
+        traced = tf.function(lambda tensors: function(tensors), autograph=False)
+        return traced.get_concrete_function(saved_model.signature(inputs))

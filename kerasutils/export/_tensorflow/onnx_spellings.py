@@ -1,0 +1,150 @@
+"""Putting our own operators in the place of ops that tf2onnx lacks or gets wrong.
+
+Each has a strict xfail on the bare converter in tests/export/test_converter_faults.py.
+"""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasutils._core.extras import require
+from kerasutils.backends import onnx_ops
+from kerasutils.backends.types import Tensor
+
+_FLOAT32, _INT32, _BOOL = 1, 6, 9  # ONNX's numbers for them.
+# Marks our operators inside tf2onnx, which forgets a node's domain when it copies a branch.
+_PREFIX = f"{onnx_ops.DOMAIN}_"
+
+
+def record(
+    name: str, inputs: list[Tensor], results: list[onnx_ops.Result], options: dict[str, Any]
+) -> list[Tensor]:
+    """Trace one of our operators as a call of Python, which TensorFlow cannot look into."""
+    shapes = [[n if isinstance(n, int) else None for n in sizes] for sizes, _ in results]
+    token = onnx_ops.DOMAIN + json.dumps({"name": name, "options": options, "shapes": shapes})
+    outputs = tf.raw_ops.PyFuncStateless(input=inputs, token=token, Tout=[x for _, x in results])
+    return list(map(tf.ensure_shape, outputs, shapes))
+
+
+def _read(token: bytes) -> dict[str, Any]:
+    """Give what `record` wrote, or nothing for a call of Python that the model makes itself."""
+    before, _, text = token.decode().partition(onnx_ops.DOMAIN)
+    return {} if before else json.loads(text)
+
+
+def prepare(node: Any) -> None:
+    """Change a `NodeDef` of the frozen graph in place, before tf2onnx reads it."""
+    if node.op == "PlaceholderWithDefault":
+        # It only hides the size of a blank, and tf2onnx would make an input of it.
+        node.op, node.attr["T"].type = "Identity", node.attr["dtype"].type
+        del node.attr["dtype"], node.attr["shape"]
+    if node.op == "PyFuncStateless" and (recorded := _read(node.attr["token"].s)):
+        shapes = node.attr["_output_shapes"].list.shape
+        del shapes[:]
+        shapes.extend(tf.TensorShape(shape).as_proto() for shape in recorded["shapes"])
+
+
+def respell(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Rewrite one of tf2onnx's graphs, before it converts the ops."""
+    for node in list(nodes):
+        spell = _SPELLINGS.get(node.type)
+        if spell is not None and (outputs := spell(graph, node)):
+            for old, new in zip(node.output, outputs, strict=True):
+                graph.replace_all_inputs(old, new)
+    return graph.get_nodes()
+
+
+def restore_domain(node: Any) -> None:
+    """Change a `NodeProto` that tf2onnx has written in place, if it is one of our operators."""
+    if node.op_type.startswith(_PREFIX):
+        node.domain, node.op_type = onnx_ops.DOMAIN, node.op_type.removeprefix(_PREFIX)
+
+
+def _dtype_of(graph: Any, tensor: str) -> np.dtype:
+    return require("onnx", "onnx").helper.tensor_dtype_to_np_dtype(graph.get_dtype(tensor))
+
+
+def _ours(
+    name: str, graph: Any, node: Any, count: int | None = None, dtypes: Any = None, **options: Any
+) -> list[str]:
+    """Add our operator `name`, on the first `count` inputs of `node`."""
+    return graph.make_node(
+        _PREFIX + name,
+        node.input[:count],
+        {"dtype": _dtype_of(graph, node.input[0]).name} | options,
+        output_count=len(node.output),
+        shapes=list(map(graph.get_shape, node.output)),
+        dtypes=dtypes or list(map(graph.get_dtype, node.output)),
+        op_name_scope=node.name,
+        infer_shape_dtype=False,
+    ).output
+
+
+def _recorded(graph: Any, node: Any) -> list[str]:
+    recorded = _read(node.get_attr("token").s)
+    return _ours(recorded["name"], graph, node, **recorded["options"]) if recorded else []
+
+
+def _sign_bit(graph: Any, node: Any) -> list[str]:
+    """tf2onnx has no `Bitcast`. `argmax` and `argmin` use one, but only for the sign of a float."""
+
+    def keeps_only_sign(reader: Any) -> bool:
+        masks = [x.get_tensor_value() for x in reader.inputs if x.is_const()]
+        return reader.type == "BitwiseAnd" and masks == [np.iinfo("int32").min]
+
+    x, readers = node.input[0], graph.find_output_consumers(node.output[0])
+    if graph.get_dtype(x) != _FLOAT32 or not all(map(keeps_only_sign, readers)):
+        return []
+    is_negative = _ours("SignBit", graph, node, dtypes=[_BOOL])
+    as_int = graph.make_node("Cast", is_negative, {"to": _INT32}).output
+    return graph.make_node("Neg", as_int).output
+
+
+def _erfc(graph: Any, node: Any) -> list[str]:
+    """tf2onnx has no `Erfc`."""
+    return _ours("ErfcOfGelu" if "/Gelu" in node.name else "Erfc", graph, node)
+
+
+def _floor_div(graph: Any, node: Any) -> list[str]:
+    """Python's `//` rounds down. For integers, tf2onnx rounds toward zero."""
+    return _ours("FloorDiv", graph, node) if _dtype_of(graph, node.input[0]).kind == "i" else []
+
+
+def _select(graph: Any, node: Any) -> list[str]:
+    """Unless told, tf2onnx selects by a product, which lets in a NaN that was not chosen."""
+    if "float" in _dtype_of(graph, node.input[1]).name:
+        node.set_attr("handles_nan", True)
+    return []
+
+
+def _roll(graph: Any, node: Any) -> list[str]:
+    """tf2onnx gives the shift of a single axis one dimension too many."""
+    if not node.inputs[2].is_const():
+        return []
+    return _ours("Roll", graph, node, 2, axes=np.ravel(node.inputs[2].get_tensor_value()).tolist())
+
+
+_SPELLINGS: dict[str, Callable[[Any, Any], list[str]]] = {
+    "PyFuncStateless": _recorded,
+    "Bitcast": _sign_bit,
+    "Erfc": _erfc,
+    "FloorDiv": _floor_div,
+    "Roll": _roll,
+    "Select": _select,
+    "SelectV2": _select,
+    # tf2onnx computes `x - floor(x / y) * y`, which is wrong for negative ints and large floats.
+    "FloorMod": functools.partial(_ours, "FloorMod"),
+    # It has none of these three.
+    "Expm1": functools.partial(_ours, "Expm1"),
+    "Log1p": functools.partial(_ours, "Log1p"),
+    "XlaDynamicUpdateSlice": functools.partial(_ours, "UpdateWindow"),
+    # It counts a negative id from the end, where TensorFlow drops the row.
+    **{
+        f"UnsortedSegment{name}": functools.partial(_ours, "Segments", reduction=reduction)
+        for name, reduction in {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}.items()
+    },
+}

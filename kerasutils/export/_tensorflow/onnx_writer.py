@@ -1,0 +1,63 @@
+"""Writing ONNX from TensorFlow, with tf2onnx."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from kerasutils._core.extras import require
+from kerasutils.backends import onnx_ops
+from kerasutils.backends.target import targeting
+from kerasutils.backends.types import ExportJob
+from kerasutils.export._formats import saved_model
+from kerasutils.export._onnx import files, graphs
+from kerasutils.export._onnx.failures import in_hand, unconverted
+from kerasutils.export._onnx.weights import Conversion
+from kerasutils.export._tensorflow import onnx_internals, onnx_spellings
+from kerasutils.export._tensorflow.onnx_branches import describe_branch_inputs
+from kerasutils.export._tensorflow.onnx_functions import freeze, nodes_in
+
+
+def write_onnx(job: ExportJob) -> None:
+    conversion = Conversion(job)
+    signature = saved_model.signature(job.inputs)
+    signature += [tf.TensorSpec(x.variable.shape, x.dtype) for x in conversion.weights]
+    function = tf.function(lambda *tensors: conversion.run(*tensors), autograph=False)
+    with (
+        targeting(is_onnx=True, has_assertions=False),
+        onnx_ops.recorded_by(onnx_spellings.record),
+    ):
+        concrete = function.get_concrete_function(*signature)
+    inputs = [x.name for x in concrete.inputs[: len(signature)]]
+    outputs = [y.name for y in concrete.outputs]
+    with tf.device("cpu:0"):
+        frozen = freeze(concrete, inputs, outputs)
+        describe_branch_inputs(frozen)
+        for node in nodes_in(frozen):
+            onnx_spellings.prepare(node)
+        model = _converted(frozen, inputs, outputs, job)
+    files.save(model, conversion)
+
+
+def _converted(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJob) -> Any:
+    tf2onnx, onnx = require("tf2onnx", "onnx"), require("onnx", "onnx")
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(frozen, name="")
+        try:
+            converted = tf2onnx.tfonnx.process_tf_graph(
+                graph,
+                opset=18,
+                custom_rewriter=[onnx_spellings.respell],
+                input_names=inputs,
+                output_names=outputs,
+            )
+        except Exception as error:  # It has no class of its own.
+            if not (nodes := in_hand(error, onnx_internals.node_class())):
+                raise
+            raise unconverted("tf2onnx", nodes[-1].type, nodes[-1].name, job.model) from error
+    model = onnx_internals.optimized(converted).make_model(job.model.name)
+    for node in graphs.nodes_in(model.graph):
+        onnx_spellings.restore_domain(node)
+        # It leaves an op that it lacks as it is.
+        if node.domain != onnx_ops.DOMAIN and not onnx.defs.has(node.op_type, node.domain):
+            raise unconverted("tf2onnx", node.op_type, node.name, job.model)
+    return model

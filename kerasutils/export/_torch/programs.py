@@ -1,0 +1,98 @@
+"""Tracing a model with `torch.export`, with its sizes dynamic and its control flow real."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import torch
+from torch.export.passes import move_to_device_pass
+from torch.fx.traceback import preserve_node_meta
+
+from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils.backends.target import current_target
+from kerasutils.backends.torch import regions
+from kerasutils.backends.torch.runtime import default_device
+from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Tensor
+from kerasutils.export._torch import internals
+from kerasutils.export._torch.size_tests import size_tests
+from kerasutils.export._torch.spellings import Respelling
+
+
+class Module(torch.nn.Module):
+    """A function, as the module that torch's exporters ask for."""
+
+    def __init__(self, function: Callable[..., Any], owned: torch.nn.Module | None = None) -> None:
+        super().__init__()
+        self.function = function
+        # Only the older tracer needs the model as a submodule. Keras reads its weights past
+        # torch's registry, so `torch.export` would write each of them twice.
+        self.owned = owned
+
+    def forward(self, inputs: Any, *others: Tensor) -> Any:
+        return self.function(inputs, *others)
+
+
+def examples_of(inputs: list[ExportInput]) -> list[Tensor]:
+    return [torch.tensor(x.example, device=default_device()) for x in inputs]
+
+
+def trace(
+    job: ExportJob,
+    function: Callable[..., Any],
+    arguments: Callable[[Sequence[Tensor]], tuple],
+    tests: list[SizeTest],
+) -> torch.export.ExportedProgram:
+    """Trace `function(*arguments(examples))`. The arguments begin with the job's inputs.
+
+    The comparisons of sizes that it made are added to `tests`, even if torch refuses the program.
+    """
+
+    def run(*values: Any) -> Any:
+        shapes = [x.shape for x in keras.tree.flatten(values)[: len(job.inputs)]]
+        for shape, x in zip(shapes, job.inputs, strict=True):
+            for axis, bounds in x.bounds.items():
+                internals.assume(shape[axis] % bounds.step == bounds.start % bounds.step)
+        with Respelling():
+            outputs = function(*values)
+        tests.extend(size_tests(job, shapes))
+        return outputs
+
+    with _no_input_specs(job.model):
+        program = program_of(run, arguments, job.inputs)
+    if default_device().type != "cpu":  # Most nodes name their device, and every machine has a CPU.
+        program = move_to_device_pass(program, "cpu")
+    return program
+
+
+def program_of(
+    function: Callable[..., Any],
+    arguments: Callable[[Sequence[Tensor]], tuple],
+    inputs: list[ExportInput],
+) -> torch.export.ExportedProgram:
+    examples, dynamic = examples_of(inputs), torch.export.ShapesCollection()
+    for example, x in zip(examples, inputs, strict=True):
+        dynamic[example] = {axis: _dimension(x.bounds.get(axis)) for axis in x.symbols}
+    with internals.sizes_may_be_1(), torch.no_grad(), preserve_node_meta():
+        program = torch.export.export(Module(function), arguments(examples), dynamic_shapes=dynamic)
+    if current_target().has_control_flow:
+        regions.outline(program.graph_module)
+    return program
+
+
+def _dimension(bounds: range | None) -> Any:
+    dynamic = torch.export.Dim.DYNAMIC
+    return dynamic if bounds is None else dynamic(min=bounds[0], max=bounds[-1])
+
+
+@contextlib.contextmanager
+def _no_input_specs(model: keras.Layer) -> Iterator[None]:
+    """Skip Keras's checks, which the example has passed. In Keras 3.12 they fix every size."""
+    specs = [(layer, layer.input_spec) for layer in flatten_layers(model) if layer.input_spec]
+    try:
+        for layer, _ in specs:
+            layer.input_spec = None
+        yield
+    finally:
+        for layer, spec in specs:
+            layer.input_spec = spec

@@ -1,0 +1,90 @@
+"""Scans over padded sequences, against Keras's own recurrent layers and unpadded calls."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+
+import kerasutils as ku
+from kerasutils._compat.keras_internals import get_mask
+from tests.helpers import Fn, assert_close, gradients, randn, to_numpy
+
+X = randn(3, 4, 2)
+MASK = np.array([[1, 1, 0, 0], [0, 1, 0, 1], [0, 0, 0, 0]], bool)
+
+
+@pytest.mark.parametrize(("axis", "reverse"), [(1, False), (-2, True), (0, False)])
+def test_each_step_gets_the_mask_of_its_slice_and_outputs_keep_theirs(mode, axis, reverse):
+    masking, same = L.Masking(), L.Identity()
+
+    def call(x):
+        def body(state, step):
+            return state, {"kept": same(step), "seen": get_mask(step), "lost": step * 2}
+
+        found = ku.smart_scan(body, 0, masking(x), axis=axis % 3, reverse=reverse)[1]
+        assert get_mask(found["lost"]) is None
+        return [found["seen"], get_mask(found["kept"])]
+
+    assert_close(mode(Fn(call))(X * MASK[..., None]), [MASK, MASK])
+
+
+def test_a_mask_that_ends_before_the_axis_holds_for_every_step(mode):
+    masking = L.Masking()
+
+    def call(x):
+        return get_mask(ku.smart_scan(lambda state, y: (state, y), 0, masking(x), axis=2)[1])
+
+    assert_close(mode(Fn(call))(X * MASK[..., None]), np.stack([MASK] * 2, -1))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_masked_rows_stand_still_as_in_an_rnn(mode, reverse):
+    cell = L.SimpleRNNCell(3)
+    rnn = L.RNN(cell, return_sequences=True, return_state=True, go_backwards=reverse)
+    first = randn(3, 3, seed=1)
+    rnn.supports_masking = True
+    outputs, state = to_numpy(rnn(X, initial_state=first, mask=MASK))
+
+    def call(inputs):
+        def body(state, x):
+            y, _ = cell(x, [state[0]])
+            return (y, state[1] + 1), y
+
+        x, first, mask = inputs
+        (last, steps), ys = ku.smart_scan(body, (first, 0), x, axis=1, reverse=reverse, mask=mask)
+        return [last, steps, ys, get_mask(ys)]
+
+    # Before a row's first real step, Keras gives zeros on some backends and the state on others.
+    has_begun = MASK[:, :: -1 if reverse else 1].cumsum(1) > 0
+    outputs = outputs * has_begun[..., None]
+    expected = [state, 4, outputs[:, ::-1] if reverse else outputs, MASK]
+    assert_close(mode(Fn(call, cell))([X, first, MASK]), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_masked_steps_get_no_gradient(compiled):
+    def total(x):
+        def body(total, step):
+            total += step
+            return total, None
+
+        return ku.smart_scan(body, ops.zeros((3, 2)), x, axis=1, mask=MASK.tolist())[0]
+
+    assert_close(
+        gradients(total, X, compiled=compiled), [np.stack([MASK] * 2, -1)], dtype="float32"
+    )
+
+
+@pytest.mark.parametrize(
+    ("init", "mask", "message"),
+    [
+        (np.zeros(3), MASK[0], r"shape \(batch, length\)"),
+        (np.zeros(3), MASK[:, :3], "4 for `xs`, 3 for `mask`"),
+        (np.zeros(2), MASK, "`state` must have the batch as its first axis"),
+        (np.zeros(3), keras.Input((4,)), "KerasTensor"),
+    ],
+)
+def test_a_mask_that_does_not_fit_is_refused(init, mask, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ku.smart_scan(lambda state, x: (state, None), init, X, axis=1, mask=mask)
