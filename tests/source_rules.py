@@ -12,7 +12,7 @@ SOURCES = {
     path.relative_to(ROOT).as_posix(): ast.parse(path.read_text())
     for path in sorted((ROOT / "kerasutils").rglob("*.py"))
 }
-INTERNALS = [name for name in SOURCES if name.endswith("internals.py")]
+INTERNALS = [name for name in SOURCES if name.endswith(("internals.py", "_compat/patching.py"))]
 
 _PRIVATE_NAME = re.compile(r"_(?!_)\w+|__internal__")
 _PRIVATE_MODULE = re.compile(r"\._(?!_)|^(keras\.src|tensorflow\.(python|compiler|core))\b")

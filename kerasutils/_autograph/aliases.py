@@ -22,8 +22,7 @@ from kerasutils._autograph.syntax.sites import RESULT
 from kerasutils._compat.frames import caller_place, frames
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._core import heap
-from kerasutils._indexing.axes import by_integers
-from kerasutils._indexing.entries import is_array, is_mask, read_entries
+from kerasutils._indexing.entries import by_integers, is_array, is_mask, read_entries
 from kerasutils._indexing.updating import updated
 from kerasutils._trace.checks import check
 from kerasutils.backends import backend
@@ -115,13 +114,13 @@ def check_write(text: str, old: Tensor, new: Tensor, index: Any, waiting: Iterab
 
 
 def _overlaps(x: Tensor, index: Any, region: tuple) -> Any:
-    sizes, region = backend.sizes.of(x), as_index(region)
+    sizes, region = backend.ops.of(x), as_index(region)
     written, seen = (read_entries(each, len(sizes)) for each in (index, region))
     firsts = [*written[:1], *seen[:1]]
     are_rows = all(is_array(e) and not is_mask(e) and not len(e.shape) for e in firsts)
     if len(firsts) == 2 and len(seen) == 1 and are_rows:
         return ops.equal(*(by_integers(entry, sizes[0], 0).positions for entry in firsts))
-    zeros = backend.sizes.zeros(sizes, ops.zeros((), "int32"))
+    zeros = backend.ops.zeros(sizes, ops.zeros((), "int32"))
     marks = (updated(zeros, each, 1, "set", is_plain=True) > 0 for each in (index, region))
     return functools.reduce(ops.logical_and, marks)
 

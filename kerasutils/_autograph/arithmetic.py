@@ -25,7 +25,7 @@ from kerasutils._autograph.numbers import (
     storage_dtype,
 )
 from kerasutils._autograph.running import running
-from kerasutils._core.dtypes import as_dtype
+from kerasutils._core.arguments import as_dtype
 from kerasutils.backends import backend, owner_of
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -108,7 +108,7 @@ def _as_divisor(x: Any) -> Any:
     tensor = x.to(storage_dtype(float if x.kind is float else int))
     fail_if(is_zero := tensor == 0, ZeroDivisionError, "is divided by zero")
     # Some runtimes crash on an integer division by zero, even on a path that is not taken.
-    return Number(backend.control.select(is_zero, tensor + 1, tensor), x.kinds - {bool}, x.range)
+    return Number(backend.ops.select(is_zero, tensor + 1, tensor), x.kinds - {bool}, x.range)
 
 
 def _whole(name: str, a: Any, b: Any) -> Number:
@@ -156,11 +156,11 @@ def _rounded(x: Number, op: Any) -> Number:
 def _absolute(x: Any) -> Number:
     a, b = +x, -x
     size = max(-a.range[0], a.range[1])
-    return Number(backend.control.select(a.tensor < 0, b.tensor, a.tensor), a.kinds, (0, size))
+    return Number(backend.ops.select(a.tensor < 0, b.tensor, a.tensor), a.kinds, (0, size))
 
 
 def truncated(x: Number) -> Number:
-    return _rounded(x, lambda t: backend.control.select(t < 0, ops.ceil(t), ops.floor(t)))
+    return _rounded(x, lambda t: backend.ops.select(t < 0, ops.ceil(t), ops.floor(t)))
 
 
 def _round(x: Any, digits: int | None = None) -> Any:

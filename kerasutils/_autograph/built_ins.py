@@ -32,9 +32,7 @@ def _length(x: Any) -> Answer:
     if runs.has_run(x):
         return _giving(runs.length_of(x))
     is_own = is_tensor(x) and (owner_of(x) is backend.values or owner_of(x).is_variable(x))
-    return (
-        _giving(backend.sizes.of(ops.convert_to_tensor(x))[0]) if is_own and len(x.shape) else None
-    )
+    return _giving(backend.ops.of(ops.convert_to_tensor(x))[0]) if is_own and len(x.shape) else None
 
 
 def _extreme(is_min: bool, *arguments: Any) -> Answer:
@@ -52,7 +50,7 @@ def _extreme(is_min: bool, *arguments: Any) -> Answer:
 def _better(is_min: bool, best: Any, other: Any) -> Any:
     if all(type(x) is int or is_size(x) for x in (best, other)):
         # The result stays a size, so that it can still bound a slice or a loop.
-        shorter = backend.loops.shorter
+        shorter = backend.ops.smaller
         return shorter(best, other) if is_min else -shorter(-best, -other)
     pred = as_bool((operator.lt if is_min else operator.gt)(*compared(other, best)))
     return read(runs.selected(pred, other, best))
@@ -79,7 +77,7 @@ def _as_python(kind: type, x: Any) -> Answer:
         number = as_number(x)
     elif is_tensor(x) and (owner_of(x).is_symbolic(x) or owner_of(x).is_variable(x)):
         note_decision()
-        number = Number(ops.stop_gradient(backend.control.to_scalar(x)), None, INT32)
+        number = Number(ops.stop_gradient(backend.ops.to_scalar(x)), None, INT32)
     else:
         return None
     return _giving(truncated(number) if kind is int else Number(number.tensor, [float]))

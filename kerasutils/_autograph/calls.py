@@ -113,7 +113,7 @@ def _while_traced(function: Any, arguments: tuple, options: dict) -> Callable[[]
         function = partial(_viewing, function)
     elif (state := running()) and state.room is not None and _gives_tensors(function, name):
         # Eagerly, `ops.minimum(size, 5)` is a tensor, so `max_steps` cuts a loop over it.
-        return lambda: backend.sizes.as_data(function(*arguments, **options))
+        return lambda: backend.ops.as_data(function(*arguments, **options))
     return partial(function, *arguments, **options)
 
 

@@ -29,7 +29,7 @@ def compared(a: Any, b: Any) -> tuple[Any, Any]:
     if not ((call := running()) and call.is_traced):
         return a, b
     if type(a) is int and type(b) is int:
-        a, b = backend.sizes.marked([a, b])
+        a, b = backend.ops.marked([a, b])
     elif runs.has_run(a) or runs.has_run(b):
         runs.refuse("in a comparison")
     elif _are_shapes_of_one_rank(a, b):
@@ -79,7 +79,7 @@ def contains(item: Any, container: Any) -> Callable[[], Any]:
     if runs.has_run(container):
         runs.refuse("after `in`")
     if type(item) is int:
-        (item,) = backend.sizes.marked([item])
+        (item,) = backend.ops.marked([item])
     is_searched = isinstance(container, list | tuple) or (
         is_dynamic(item) and isinstance(container, set | frozenset | dict | range)
     )

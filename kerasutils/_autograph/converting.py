@@ -14,7 +14,7 @@ from kerasutils._autograph.syntax import compiling
 from kerasutils._autograph.syntax.nodes import RUNTIME
 from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import in_shape_inference
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._control.unused import with_every_gradient
 from kerasutils._core import heap
 from kerasutils._trace.checks import guarded

@@ -11,7 +11,7 @@ from kerasutils._autograph.side_effects import check_iterator
 from kerasutils._autograph.values import children_of, maker_of
 from kerasutils._compat.frames import caller_place
 from kerasutils._core import heap
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import dtype_of
 from kerasutils.backends import owner_of
 
 _PLAIN = {bool, int, float, str, type(None)}

@@ -98,7 +98,7 @@ class _For:
     def _fixed(self, steps: Steps) -> None:
         """Run a known number of steps, as a real loop where Python's `for` would do the same."""
         # Where shapes are inferred from made-up sizes, unrolling costs much and shows nothing more.
-        is_stand_in = not backend.sizes.is_fixed(int(steps.length)) and steps.length > _FEW
+        is_stand_in = not backend.ops.is_fixed(int(steps.length)) and steps.length > _FEW
         may_be_loop = (steps.xs or not self._site.is_item_read) and backend.loops.is_tracing()
         if steps.length < 2 or not (may_be_loop or is_stand_in):
             self.unrolled(steps)
@@ -176,8 +176,8 @@ class _For:
         loop.finish(state[1:])
         for (position, (_, holds_numbers)), stack in zip(added.items(), stacks, strict=True):
             items = scope.growing()[position].target
-            length, each, *sizes = backend.sizes.of(stack)
-            rows = backend.sizes.reshape(stack, [length * each, *sizes])
+            length, each, *sizes = backend.ops.of(stack)
+            rows = backend.ops.reshape(stack, [length * each, *sizes])
             if is_stand_in and not holds_numbers:
                 items[-1:] = [rows[0]] * (length * each)
             else:

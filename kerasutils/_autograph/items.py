@@ -26,8 +26,8 @@ from kerasutils._autograph.running import Refusal, running
 from kerasutils._autograph.values import Slot
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import read_tensor
-from kerasutils._core.dtypes import dtype_of
-from kerasutils._indexing.axes import by_integers
+from kerasutils._core.arguments import dtype_of
+from kerasutils._indexing.entries import by_integers
 from kerasutils.backends import backend, owner_of
 
 _CONTAINERS = {list, tuple, dict, str}
@@ -76,7 +76,7 @@ def _is_run_time_integer(x: Any) -> bool:
 
 def _picked(x: Any, entries: tuple) -> Any:
     """Index by run-time integers. JAX would clamp one out of range, and torch need its value."""
-    sizes, rest = backend.sizes.of(x), list[Any]()
+    sizes, rest = backend.ops.of(x), list[Any]()
     axis, skipped = 0, len(sizes) - sum(e is not None and e is not ... for e in entries)
     positions: dict[int, Any] = {}
     for entry in entries:
@@ -86,7 +86,7 @@ def _picked(x: Any, entries: tuple) -> Any:
             rest.append(as_index(entry))
         axis += skipped if entry is ... else entry is not None
     for axis in reversed(positions):
-        x = backend.indexing.pick(x, axis, positions[axis])
+        x = backend.ops.pick(x, axis, positions[axis])
     is_whole = all(type(e) is slice and e.start is e.stop is e.step is None for e in rest)
     return x if is_whole else x[tuple(rest)]
 
@@ -96,7 +96,7 @@ def _position(index: Any, size: Any) -> Any:
     if type(index) is Number and type(size) is int and is_within(index.range, (0, size - 1)):
         return whole_number(index)
     index = whole_number(index)
-    index = np.asarray(index) if type(index) is int else backend.control.to_scalar(index)
+    index = np.asarray(index) if type(index) is int else backend.ops.to_scalar(index)
     picked = by_integers(index, size, 0)
     if picked.is_wrong is not None:
         fail_with(IndexError(f"The index at {caller_place()} is out of range."), picked.is_wrong)
@@ -131,7 +131,7 @@ def _item_with_runs(items: Any, index: Any) -> Any:
 
 
 def _row(rows: Any, index: Any) -> Any:
-    return backend.indexing.pick(rows, 0, _position(index, backend.sizes.of(rows)[0]))
+    return backend.ops.pick(rows, 0, _position(index, backend.ops.of(rows)[0]))
 
 
 def _item_at_run_time(items: Any, index: Any) -> Any:
@@ -149,7 +149,7 @@ def _item_at_run_time(items: Any, index: Any) -> Any:
     if type(slot) is not Slot:  # They are all equal.
         _row(ops.zeros(len(items)), index)
         return slot
-    return slot.value(_row(backend.loops.stack(list(map(slot.tensor, items))), index))
+    return slot.value(_row(backend.ops.stack(list(map(slot.tensor, items))), index))
 
 
 class _Viewer:

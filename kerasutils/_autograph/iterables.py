@@ -18,7 +18,7 @@ from kerasutils._autograph.numbers import INT32, Number, as_number, is_size, ran
 from kerasutils._autograph.running import current
 from kerasutils._control.selectors import read_selector
 from kerasutils._core.arguments import as_tensor
-from kerasutils._indexing.axes import scalar
+from kerasutils._indexing.entries import scalar
 from kerasutils.backends import backend, framework_of
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Size
@@ -46,7 +46,7 @@ class Steps:
 
     def __iter__(self) -> Iterator[Any]:
         """Give each item, if the length is an int."""
-        rows = [backend.loops.unstack(x) for x in self.xs if self.length]
+        rows = [backend.ops.unstack(x) for x in self.xs if self.length]
         return (self.item(i, [x[i] for x in rows]) for i in range(self.length))
 
 
@@ -70,7 +70,7 @@ def steps_of(x: Any) -> Steps | None:
         return rows[0]
 
     unread = lambda number: [memory.part((slice(number + 1, None),))]  # noqa: E731
-    return Steps(backend.sizes.of(x)[0], [x], row, unread=unread)
+    return Steps(backend.ops.of(x)[0], [x], row, unread=unread)
 
 
 def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
@@ -136,7 +136,7 @@ def _reversed(steps: Steps) -> Steps:
             for m in steps.unread(number)
         ]
 
-    flipped = list(map(backend.sizes.flip, steps.xs))
+    flipped = list(map(backend.ops.flip, steps.xs))
     return steps.replaced(
         xs=flipped, item=lambda i, rows: steps.item(place(i), rows), unread=unread
     )
@@ -158,7 +158,7 @@ def _range(*arguments: Any) -> Steps | range:
     item = lambda i, _: _counted(i, first, stride, span)  # noqa: E731
     if all(type(x) is int or is_size(x) for x in bounds):
         # In sizes, since JAX and torch cannot scan by a tensor.
-        return Steps(-backend.loops.shorter((start - stop) // step, 0), [], item)
+        return Steps(-backend.ops.smaller((start - stop) // step, 0), [], item)
     is_simple = type(step) is int and step == 1
     length = ops.maximum(last - first if is_simple else -((first - last) // stride), 0)
     most = int(span[1] - span[0]) if span[1] - span[0] < 2**16 else None
@@ -197,8 +197,8 @@ def _zipped(parts: list[Any], strict: bool = False) -> Steps:
     lengths = [part.length for part in parts]
     if strict and all(type(n) is int for n in lengths) and len(set(lengths)) > 1:
         raise ValueError(f"zip() has arguments of different lengths: {lengths}")
-    length = functools.reduce(backend.loops.shorter, lengths)
-    sizes = backend.sizes
+    length = functools.reduce(backend.ops.smaller, lengths)
+    sizes = backend.ops
     xs = [
         sizes.split_axis(x, 0, [length]) if strict else sizes.crop_axis(x, 0, length)
         for part in parts

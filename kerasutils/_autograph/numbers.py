@@ -12,9 +12,9 @@ from kerasutils._autograph.failures import fail_if
 from kerasutils._autograph.running import Refusal, current
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import kind_of, read_tensor
-from kerasutils._core.dtypes import as_dtype, dtype_of
+from kerasutils._core.arguments import as_dtype, dtype_of
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor, Unknown
 
 Range = tuple[float, float]  # The least and the most that an int may be.
@@ -96,7 +96,7 @@ def is_size(x: Any) -> bool:
     if owner.is_symbolic_size(x):
         return True
     is_integer = owner.is_symbolic(x) and x.shape == () and dtype_of(x).startswith("int")
-    return is_integer and backend.sizes.is_size(x) and isinstance(owner.value_of(x), Unknown)
+    return is_integer and backend.ops.is_size(x) and isinstance(owner.value_of(x), Unknown)
 
 
 def as_number(x: Any) -> Any:
@@ -106,7 +106,7 @@ def as_number(x: Any) -> Any:
     if isinstance(x, np.integer | np.floating | np.bool_):
         return x.item()
     if is_size(x):
-        return Number(backend.control.to_scalar(x), None, INT32)
+        return Number(backend.ops.to_scalar(x), None, INT32)
     return None
 
 

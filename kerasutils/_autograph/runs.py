@@ -107,7 +107,7 @@ def selected(pred: Any, a: Any, b: Any) -> Any:
 
     def chosen(left: tuple, right: tuple) -> Tensor:
         x, y = (slot.tensor(leaf) for slot, leaf in (left, right))
-        return keep_mask(backend.control.select(pred.tensor, x, y), y)
+        return keep_mask(backend.ops.select(pred.tensor, x, y), y)
 
     left, right = (list(values.slots_of(outline, x)) for x in (a, b))
     if any(leaf is UNUSED for _, leaf in left + right):
@@ -133,7 +133,7 @@ def rows_of(items: Any) -> Tensor | None:
     forms = [values.Slot(x.shape[1:], x.dtype) for x in parts]  # type: ignore[union-attr]
     if not all(f.dtype == forms[0].dtype and may_be_equal(f.shape, forms[0].shape) for f in forms):
         return None
-    return backend.indexing.concatenate(parts, 0) if len(parts) > 1 else parts[0]
+    return backend.ops.concatenate(parts, 0) if len(parts) > 1 else parts[0]
 
 
 def holds_numbers(items: Any) -> bool:
@@ -157,20 +157,20 @@ def concatenated(items: Any, axis: int = 0) -> Tensor:
     def joined(run: Run) -> Tensor:
         rows = stacked([run])
         place = as_axis(axis, len(rows.shape) - 1)
-        sizes = backend.sizes.of(rows := _moved(rows, place))
+        sizes = backend.ops.of(rows := _moved(rows, place))
         sizes[place : place + 2] = [sizes[place] * sizes[place + 1]]
-        return backend.sizes.reshape(rows, sizes)
+        return backend.ops.reshape(rows, sizes)
 
     parts = [joined(x) if type(x) is Run else as_tensor(x, "an item") for x in items]
     place = as_axis(axis, len(parts[0].shape))
-    return backend.indexing.concatenate(parts, place) if len(parts) > 1 else parts[0]
+    return backend.ops.concatenate(parts, place) if len(parts) > 1 else parts[0]
 
 
 def reversed_items(items: Any) -> list[Any]:
     def flipped(run: Run) -> Run:
         if run.rows is None:
             refuse("in reverse")
-        return Run(run.count, [], backend.sizes.flip(run.rows), run.holds_numbers)
+        return Run(run.count, [], backend.ops.flip(run.rows), run.holds_numbers)
 
     return [flipped(item) if type(item) is Run else item for item in reversed(items)]
 
@@ -178,4 +178,4 @@ def reversed_items(items: Any) -> list[Any]:
 def _moved(rows: Tensor, axis: int) -> Tensor:
     order = list(range(1, len(rows.shape)))
     order.insert(axis, 0)
-    return backend.sizes.transpose(rows, order) if axis else rows
+    return backend.ops.transpose(rows, order) if axis else rows

@@ -20,7 +20,7 @@ from kerasutils._autograph.numbers import (
 from kerasutils._autograph.running import Refusal, current
 from kerasutils._compat.frames import caller_place
 from kerasutils._core import heap
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import dtype_of
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils._indexing.operation import update
 from kerasutils._indexing.updating import updated

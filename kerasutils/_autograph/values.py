@@ -19,7 +19,7 @@ from kerasutils._autograph.running import Refusal
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import read_tensor
 from kerasutils._core import heap
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import dtype_of
 from kerasutils.backends import owner_of
 from kerasutils.backends.types import Tensor
 

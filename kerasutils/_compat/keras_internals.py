@@ -239,3 +239,88 @@ def inference_run() -> InferenceRun | None:
 def forget_global_seed_generator() -> None:
     """Have the next unseeded draw make a new generator. Keras 3.12's `set_random_seed` does not."""
     set_global_attribute("global_seed_generator", None)
+
+
+with private_names_of("keras", ">=3.12,<3.17"):
+    from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
+    from keras.src.layers.layer import CallContext
+    from keras.src.trainers.data_adapters import data_adapter_utils
+
+
+@contextlib.contextmanager
+def as_inner_calls() -> Iterator[None]:
+    """Have no call count as the outermost, which would clear the losses of the model's last one."""
+    outer = get_global_attribute("current_call_ctx")
+    set_global_attribute("current_call_ctx", CallContext(entry_layer=None))
+    try:
+        yield
+    finally:
+        set_global_attribute("current_call_ctx", outer)
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Give the weights of `layer` without its sublayers', which every public list includes."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """Give the layers that `layer` owns directly. Only models list theirs in public."""
+    return list(layer._layers)
+
+
+def keep_logits(new: Any, old: Any) -> Any:
+    """Pass on the logits that a softmax leaves on its output, and that a cross-entropy prefers."""
+    if hasattr(old, "_keras_logits"):
+        new._keras_logits = old._keras_logits
+    return new
+
+
+def global_seed_variables() -> list[keras.Variable]:
+    """Give the state of the generator that unseeded draws use, if one has been made."""
+    generator = get_global_attribute("global_seed_generator")
+    return [] if generator is None else [generator.state]
+
+
+def unstacked_batches_type() -> type | None:
+    """Give the list type that marks batches as not stacked for `steps_per_execution` on JAX.
+
+    Before Keras 3.16 there is none, since no batches are stacked.
+    """
+    return getattr(data_adapter_utils, "PartialBatchList", None)
+
+
+_ARITHMETIC = (
+    *("Absolute", "Add", "FloorDivide", "GetItem", "Maximum", "Minimum", "Mod", "Multiply"),
+    *("Negative", "Power", "Square", "Stack", "Subtract"),
+)
+
+
+class Step(NamedTuple):
+    operation: keras.Operation
+    kind: str | None  # The name of its class, if that is a cast or one of `_ARITHMETIC`.
+    arguments: tuple[Any, ...]
+
+
+@functools.cache
+def _kinds() -> dict[type, str]:
+    # The functions of `keras.ops` are public, but the classes that they record are not.
+    with private_names_of("keras", ">=3.12,<3.17"):
+        from keras.src.ops import core, numpy
+
+        kinds = {getattr(numpy, name): name for name in _ARITHMETIC}
+        return kinds | {numpy.Abs: "Absolute", core.Cast: "Cast"}
+
+
+def step_of(x: keras.KerasTensor) -> Step | None:
+    """Give the call that made `x`, if there was one. Nothing public reads a functional graph."""
+    if (history := getattr(x, "_keras_history", None)) is None:
+        return None
+    with private_names_of("keras", ">=3.12,<3.17"):
+        operation = history.operation
+        arguments = operation._inbound_nodes[history.node_index].arguments
+        return Step(operation, _kinds().get(type(operation)), arguments.args)
+
+
+def has_own_mask(x: Any) -> bool:
+    """Whether a tensor that takes attributes has a mask. `get_mask` costs as much as a small op."""
+    return getattr(x, "_keras_mask", None) is not None

@@ -25,7 +25,7 @@ from kerasutils._trace.effect import only_shapes_matter, sketching
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, NeedsLoops, stack_for, zero_slice
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 
 _STATE_RULE = (
@@ -108,7 +108,7 @@ def _traced_while(
 ) -> Flat:
     if not backend.loops.has_loops():
         return _unrolled_while(state, go, goes_on, advance, most, room)
-    limit = None if most is None else ops.cast(backend.control.to_scalar(most), "int32")
+    limit = None if most is None else ops.cast(backend.ops.to_scalar(most), "int32")
     cond_writes = False
 
     def body(state: Flat, slices: Flat) -> Flat:
@@ -230,7 +230,7 @@ def run_scan(
         state, stacks = tied[:count], _with_masks(tied[count : count + len(stacks)], has_mask)
     elif is_plain:
         state, rows = _own_copies(form.tensors), []
-        columns = [backend.loops.unstack(backend.runtime.own_copy(x)) for x in xs]
+        columns = [backend.ops.unstack(backend.runtime.own_copy(x)) for x in xs]
         for row in zip(*columns, strict=True) if xs else [()] * length:
             results = body(state, list(row))
             state = results[:count]
@@ -255,9 +255,9 @@ def _with_masks(stacks: Flat, has_mask: list[bool]) -> Flat:
 
 
 def _stacked(steps: Sequence[Tensor]) -> Tensor:
-    stack, masks = backend.loops.stack(list(steps)), list(map(get_mask, steps))
+    stack, masks = backend.ops.stack(list(steps)), list(map(get_mask, steps))
     if known := [mask for mask in masks if mask is not None]:
-        whole = all_true(backend.sizes.of(known[0]))
+        whole = all_true(backend.ops.of(known[0]))
         set_mask(stack, ops.stack([whole if m is None else ops.cast(m, "bool") for m in masks]))
     return stack
 

@@ -7,8 +7,7 @@ from keras import ops
 from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._control.loop import run_scan
 from kerasutils._control.state import may_be_equal, read_tensor
-from kerasutils._core.arguments import path_text, summarize
-from kerasutils._core.dtypes import as_dtype
+from kerasutils._core.arguments import as_dtype, path_text, summarize
 from kerasutils._core.masks import keep_mask, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace.listening import UNHEARD
@@ -46,7 +45,7 @@ def _where_real(is_real: Tensor, new: Tensor, old: Tensor, name: str) -> Tensor:
             f"With `mask`, `{name}` must have the batch as its first axis, or be a scalar. It is "
             f"{summarize(new)}, and `mask` has {is_real.shape[0]} rows."
         )
-    chosen = backend.control.select(with_trailing_axes(is_real, len(new.shape)), new, old)
+    chosen = backend.ops.select(with_trailing_axes(is_real, len(new.shape)), new, old)
     return keep_mask(chosen, new)
 
 

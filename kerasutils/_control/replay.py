@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from keras import ops
 
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import dtype_of
 from kerasutils._trace.checks import check
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Program, stack_for, zero_slice
@@ -48,7 +48,7 @@ def replayed_scan(program: Program, carry: Flat, xs: Flat, length: Size) -> Flat
     """Run `program` along `xs`. Give the last carry, then the stacked outputs."""
     # XLA refuses to index an empty tensor, even in a loop that takes no step.
     room = ops.maximum(length, 1) if ops.is_tensor(length) else length
-    xs = [x if room is length else backend.sizes.pad_axis(x, 0, room, 0) for x in xs]
+    xs = [x if room is length else backend.ops.pad_axis(x, 0, room, 0) for x in xs]
     results = _replayed(program, carry, xs, room, lambda index, carried: index < length)
     return results[: len(carry)] + [stack[:length] for stack in results[len(carry) :]]
 
@@ -64,10 +64,10 @@ def _replayed(
     loops, count, taken = backend.loops, len(carry), len(carry) + len(xs)
 
     def put_all(stacks: Flat, index: Tensor, values: Flat) -> Flat:
-        return [loops.put(stack, index, x) for stack, x in zip(stacks, values, strict=True)]
+        return [backend.ops.put(stack, index, x) for stack, x in zip(stacks, values, strict=True)]
 
     def take_all(stacks: Flat, index: Tensor) -> Flat:
-        return [loops.take(stack, index) for stack in stacks]
+        return [backend.ops.take(stack, index) for stack in stacks]
 
     def forward(inputs: Flat) -> tuple[Flat, Flat]:
         first, xs, captures = inputs[:count], inputs[count:taken], inputs[taken:]

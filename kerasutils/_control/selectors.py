@@ -7,8 +7,7 @@ import numpy as np
 
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.state import read_tensor
-from kerasutils._core.arguments import summarize
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import dtype_of, summarize
 from kerasutils._trace.checks import has_failed
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.types import Description, Tensor, Unknown
@@ -17,7 +16,7 @@ from kerasutils.backends.types import Description, Tensor, Unknown
 def read_predicate(pred: Any, name: str) -> bool | Tensor:
     """Give a bool if `pred` is known now, and otherwise a rank-0 bool backend tensor."""
     value = 0 if pred is None else read_selector(pred, name)
-    return bool(value) if isinstance(value, int) else backend_for(value).control.cast(value, "bool")
+    return bool(value) if isinstance(value, int) else backend_for(value).ops.cast(value, "bool")
 
 
 def read_selector(x: Any, name: str) -> int | Tensor:
@@ -32,11 +31,11 @@ def read_selector(x: Any, name: str) -> int | Tensor:
         )
     owner = owner_of(x)
     if owner.is_symbolic_size(x):
-        return backend.control.to_scalar(x)
+        return backend.ops.to_scalar(x)
     check_selector(x, name)
     value = owner.value_of(x)
     if isinstance(value, Unknown):
-        return backend_for(x).control.to_scalar(x)
+        return backend_for(x).ops.to_scalar(x)
     _check_size(Description(value.shape, value.dtype.name), name)
     return int(value.item())
 

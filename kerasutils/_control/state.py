@@ -8,8 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import as_tensor, path_text, summarize
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import as_tensor, dtype_of, path_text, summarize
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Region
@@ -31,7 +30,7 @@ def read_tensor(leaf: Any, name: str) -> Tensor:
     if owner.is_variable(leaf):
         return ops.copy(leaf)
     if owner.is_symbolic_size(leaf):
-        return backend.control.to_scalar(leaf)
+        return backend.ops.to_scalar(leaf)
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype == np.float64:
         leaf = leaf.astype(keras.config.floatx())  # As a layer reads NumPy's default floats.
     return as_tensor(leaf, name)

@@ -1,5 +1,6 @@
-"""Checks and wording shared by every public function's errors."""
+"""Reading the arguments of public functions and their dtypes, and showing them in errors."""
 
+import functools
 import math
 import numbers
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from kerasutils.backends import backend, backend_for, owner_of
+from kerasutils.backends.types import Tensor
 
 
 def summarize(x: Any) -> str:
@@ -104,3 +106,40 @@ def as_seed(seed: Any) -> int | None:
     if seed is not None and as_int(seed, "seed", minimum=0) >= 2**31:
         raise ValueError(f"`seed` must be below 2**31, to fit every backend. Received: {seed}.")
     return None if seed is None else int(seed)
+
+
+# Cached, since Keras takes several times as long as the smallest eager op to name a dtype.
+dtype_name = functools.cache(keras.backend.standardize_dtype)
+
+
+def dtype_of(x: Tensor) -> str:
+    return dtype_name(x.dtype)
+
+
+def as_dtype(x: Tensor, dtype: str) -> Tensor:
+    return x if dtype_of(x) == dtype else ops.cast(x, dtype)
+
+
+def as_float(x: Any) -> Any:
+    """Turn a bool or an integer, as a number or a tensor, into the default float."""
+    if type(x) in (bool, int, float):
+        return float(x)
+    dtype = dtype_of(x)
+    if "complex" in dtype:  # The cast would drop the imaginary part.
+        raise TypeError(f"This does not compute with complex numbers. Received: {dtype}.")
+    return x if "float" in dtype else ops.cast(x, keras.config.floatx())
+
+
+def widened(x: Tensor) -> Tensor:
+    """Cast to a dtype that can be summed in: a bfloat16 sum stops growing at 256."""
+    wider = {"bfloat16": "float32", "float16": "float32", "bool": "int32"}.get(dtype_of(x))
+    return ops.cast(x, wider) if wider else x
+
+
+def as_tensor_beside(x: Any, name: str, others: Iterable[Any]) -> Tensor:
+    """Like `as_tensor`, but give a tensor of the framework that computes with `others`."""
+    x = as_tensor(x, name)
+    for framework in map(backend_for, others):
+        if framework is not backend and framework is not backend_for(x):
+            return framework.ops.constant(to_numpy(x))
+    return x

@@ -25,7 +25,7 @@ def with_trailing_axes(x: Tensor, rank: int) -> Tensor:
 
 
 def all_true(sizes: list[Size]) -> Tensor:
-    return ops.equal(backend.sizes.zeros(sizes, ops.zeros((), "int32")), 0)
+    return ops.equal(backend.ops.zeros(sizes, ops.zeros((), "int32")), 0)
 
 
 def spread(mask: Tensor, sizes: list[Size]) -> Tensor:
@@ -52,6 +52,6 @@ def carry_mask(y: Tensor, x: Tensor, change: Callable[[Tensor], Tensor | None]) 
         if is_keras_tensor(y):
             new = new[:, None] & ops.any(ops.ones_like(y, "bool"), tuple(range(2, len(y.shape))))
         else:
-            new = backend_for(y).axes.repeat(new, {1: sizes_of(y)[1]})
+            new = backend_for(y).ops.repeat(new, {1: sizes_of(y)[1]})
     set_mask(y, new)
     return y

@@ -8,9 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils._compat.tensor_internals import step_of
-from kerasutils._core.arguments import as_axis, as_int, as_tensor, summarize, to_numpy
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._compat.keras_internals import step_of
+from kerasutils._core.arguments import as_axis, as_int, as_tensor, dtype_of, summarize, to_numpy
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.types import Size, Tensor, Unknown
@@ -27,7 +26,7 @@ def sizes_of(x: Tensor) -> list[Size]:
             "with `tf.ensure_shape`."
         )
     is_plain = isinstance(x, keras.KerasTensor | np.ndarray)
-    return list(x.shape) if is_plain else backend_for(x).sizes.of(x)
+    return list(x.shape) if is_plain else backend_for(x).ops.of(x)
 
 
 def _is_computed(x: Tensor) -> bool:
@@ -37,7 +36,7 @@ def _is_computed(x: Tensor) -> bool:
 
 
 def are_fixed(*sizes: Size) -> bool:
-    return sum(map(backend.sizes.is_fixed, sizes)) == len(sizes)
+    return sum(map(backend.ops.is_fixed, sizes)) == len(sizes)
 
 
 def product(sizes: list[Size]) -> Size:
@@ -72,7 +71,7 @@ def settled(x: Tensor) -> Any:
     # Under `jit`, arithmetic on a known size gives a tracer, which JAX refuses as a size.
     if (folded := framework.control.fold(x)) is not x:
         return to_numpy(folded)[()]
-    return x if dtype_of(x) == "int32" else framework.axes.cast(x, "int32")
+    return x if dtype_of(x) == "int32" else framework.ops.cast(x, "int32")
 
 
 def as_size(size: Any, name: str, minimum: int = 0) -> Size:
@@ -84,7 +83,7 @@ def as_size(size: Any, name: str, minimum: int = 0) -> Size:
         if is_keras_tensor(size):
             return size
         size = settled(size)
-        if owner_of(size).is_symbolic(size) and not backend_for(size).axes.takes_traced_sizes:
+        if owner_of(size).is_symbolic(size) and not backend_for(size).ops.takes_traced_sizes:
             raise ValueError(
                 f"`{name}` depends on data, which the shapes of compiled code cannot. Pass an int, "
                 "or a size such as `dim_size(x, 1)`."
@@ -129,7 +128,7 @@ def complete_split(total: Size, axis: int, sizes: list[Size]) -> list[Size]:
             )
     elif total is None or given is None:
         return [None if is_rest(size) else size for size in sizes]
-    divide = backend_for(given if type(total) is int else total).sizes.divide
+    divide = backend_for(given if type(total) is int else total).ops.divide
     return [divide(total, given) if is_rest(size) else size for size in sizes]
 
 

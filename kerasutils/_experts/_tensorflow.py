@@ -55,7 +55,7 @@ class Grouped(portable.Grouped):
         is_xla = internals.xla_context() is not None
         if not positions.shape.rank:
             if is_xla:
-                return backend.loops.put(total, positions, self.take(total, positions) + values)
+                return backend.ops.put(total, positions, self.take(total, positions) + values)
             positions, values = positions[None], values[None]
         if is_xla:
             return tf.tensor_scatter_nd_add(total, positions[:, None], values)
@@ -65,4 +65,4 @@ class Grouped(portable.Grouped):
         )
 
     def zeros(self, sizes: list[Size], dtype: str, beside: Tensor) -> Tensor:
-        return backend.sizes.zeros(sizes, tf.TensorSpec((), dtype))
+        return backend.ops.zeros(sizes, tf.TensorSpec((), dtype))

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._core.dtypes import as_dtype, dtype_of
+from kerasutils._core.arguments import as_dtype, dtype_of
 from kerasutils._core.sizes import are_fixed
 from kerasutils._experts.portable import Grouped
 from kerasutils._experts.products import FeedForward, Product, activated, working_dtype
@@ -18,7 +18,7 @@ from kerasutils._trace.checks import has_failed, spoiled
 from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 
 _BAD_SIZES = "`group_sizes` must not be negative, nor add up to more than the rows of `x`."
@@ -27,7 +27,7 @@ _BAD_SIZES = "`group_sizes` must not be negative, nor add up to more than the ro
 def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tensor:
     """Do the work of `ragged_dot`. `sizes` is a tensor of any integers, or an int32 array."""
     x, weights = map(backend.runtime.to_default_device, (x, weights))
-    rows, task = backend.sizes.of(x)[0], Product(working_dtype(dtype, x), dtype)
+    rows, task = backend.ops.of(x)[0], Product(working_dtype(dtype, x), dtype)
     ends, failed = _checked_ends(sizes, rows, x)
 
     def multiply(x: Tensor, ends: Tensor, weights: Tensor) -> Flat:
@@ -40,7 +40,7 @@ def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tenso
     ends = ends[None]
     if (devices := backend.part(Routing).devices_for(x)) > 1:
         share = rows // devices
-        ends = ops.clip(ends - share * backend.sizes.range(devices)[:, None], 0, share)
+        ends = ops.clip(ends - share * backend.ops.range(devices)[:, None], 0, share)
     return spoiled(
         backend.part(Routing).on_devices(devices, multiply, [x, ends], [weights]), failed
     )[0]
@@ -52,7 +52,7 @@ def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Tensor, Tensor | N
         ends = np.cumsum(sizes.clip(0), dtype="int64")
         failed = has_failed(bool((sizes < 0).any() or (ends > rows).any()), _BAD_SIZES)
         return ops.convert_to_tensor(ends.clip(0, rows).astype("int32")), failed
-    sizes, most = ops.convert_to_tensor(sizes), ops.cast(backend.control.to_scalar(rows), "int32")
+    sizes, most = ops.convert_to_tensor(sizes), ops.cast(backend.ops.to_scalar(rows), "int32")
     narrow = as_dtype(sizes, "int32")
     is_wrong = (narrow < 0) | (narrow > most)
     if narrow is not sizes:  # The cast may have wrapped around.
@@ -107,11 +107,11 @@ def mix_experts(
 
 def _sorted_by_expert(weights: Tensor, numbers: Tensor, counts: Tensor) -> Flat:
     """Make a row of each choice. Give the weight of each row, and then the fields of `Groups`."""
-    reshape, (count, choices) = backend.sizes.reshape, backend.sizes.of(numbers)
+    reshape, (count, choices) = backend.ops.reshape, backend.ops.of(numbers)
     order, back = backend.part(Routing).sorting(
         reshape(numbers, [count * choices]), counts.shape[1]
     )
-    scales = backend.axes.take(reshape(weights, [count * choices, 1]), order)
+    scales = backend.ops.take(reshape(weights, [count * choices, 1]), order)
     sizes = counts[0]
     return [scales, sizes, ops.cumsum(sizes), order // choices, reshape(back, [count, choices])]
 

@@ -41,8 +41,8 @@ class Grouped:
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         """Give `x[positions]`, for positions of any rank that are in range."""
         if not len(positions.shape):
-            return backend.loops.take(x, positions)
-        return backend.axes.take(x, positions)
+            return backend.ops.take(x, positions)
+        return backend.ops.take(x, positions)
 
     def add_at(self, total: Tensor, positions: Tensor, values: Tensor) -> Tensor:
         """Give `total` with `values` added at one position of axis 0, or at a vector of them."""
@@ -59,4 +59,4 @@ class Grouped:
 
     def zeros(self, sizes: list[Size], dtype: str, beside: Tensor) -> Tensor:
         """Make zeros on the device of `beside`."""
-        return self.cast(backend.sizes.zeros(sizes, beside), dtype)
+        return self.cast(backend.ops.zeros(sizes, beside), dtype)

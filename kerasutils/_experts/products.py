@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import dtype_of
 from kerasutils._experts.portable import Grouped
 from kerasutils._experts.tasks import Axis, Groups, Output, Task, row_count
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
 
 
@@ -35,7 +35,7 @@ class Product(Task):
         return (self.target,)
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
-        of = backend.sizes.of
+        of = backend.ops.of
         count = row_count(self, groups, inputs) if self.target is Axis.ROWS else of(groups.rows)[0]
         return [Output(self.target, [count, of(inputs[1])[2]], self.result_dtype)]
 
@@ -79,7 +79,7 @@ class FeedForward(Task):
         return 1 + self.is_gated  # The products with the first kernels.
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
-        tokens, scales, first = map(backend.sizes.of, inputs[:3])
+        tokens, scales, first = map(backend.ops.of, inputs[:3])
         kept = Output(Axis.ROWS, [scales[0], first[2]], self.dtype)
         return [Output(Axis.TOKENS, tokens, dtype_of(inputs[0])), *[kept] * self.keeps]
 

@@ -94,7 +94,7 @@ class Gradient(Task):
         return [
             Output(
                 self.reads[i],
-                backend.sizes.of(inputs[i]),
+                backend.ops.of(inputs[i]),
                 backend.part(Grouped).dtype_of(inputs[i]),
             )
             for i in self.wanted
@@ -123,4 +123,4 @@ def gradients_of(
 
 def row_count(task: Task, groups: Groups, inputs: Flat) -> Size:
     along = groups.tokens if groups.tokens is not None else inputs[task.reads.index(Axis.ROWS)]
-    return backend.sizes.of(along)[0]
+    return backend.ops.of(along)[0]

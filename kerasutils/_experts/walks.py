@@ -23,7 +23,7 @@ _UNIT = 8  # A product with fewer rows takes as long, since it waits for the wei
 
 def all_at_once(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
     """Stack the tiles, for batched products. With no loop, this suits a GPU and every runtime."""
-    sizes, take, grouped = backend.sizes, backend.axes.take, backend.part(Grouped)
+    sizes, take, grouped = backend.ops, backend.ops.take, backend.part(Grouped)
     rows, count = row_count(task, groups, inputs), sizes.of(groups.sizes)[0]
     # Each group may leave one tile part empty, so the other tiles must have room for all the rows.
     size = rows // ((_TILES_EACH - 1) * count) + 1
@@ -81,8 +81,8 @@ def in_tiles(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
         def add_tile(
             number: Tensor, group: Tensor, totals: Flat, size: Size, origins: Tensor
         ) -> Flat:
-            take = backend.loops.take
-            rows = take(origins, group) + number * _scalar(size) + backend.sizes.range(size)
+            take = backend.ops.take
+            rows = take(origins, group) + number * _scalar(size) + backend.ops.range(size)
             is_own = rows < take(groups.ends, group)
             rows = ops.where(is_own, rows, 0)
             return _add(task, groups, inputs, outputs, totals, group, rows, is_own[:, None])
@@ -97,8 +97,8 @@ def group_by_group(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Fla
     outputs = wanted_outputs(task, groups, inputs, keeps)
 
     def add_group(_: Tensor, group: Tensor, totals: Flat) -> Flat:
-        size, end = (backend.loops.take(x, group) for x in (groups.sizes, groups.ends))
-        rows = end - size + backend.sizes.range(size)
+        size, end = (backend.ops.take(x, group) for x in (groups.sizes, groups.ends))
+        rows = end - size + backend.ops.range(size)
         return _add(task, groups, inputs, outputs, totals, group, rows, None)
 
     ends = ops.cumsum(ops.minimum(groups.sizes, 1))
@@ -110,9 +110,9 @@ def wanted_outputs(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> lis
 
 
 def _tile_sizes(task: Task, groups: Groups, inputs: Flat) -> list[Size]:
-    rows, count = row_count(task, groups, inputs), backend.sizes.of(groups.sizes)[0]
+    rows, count = row_count(task, groups, inputs), backend.ops.of(groups.sizes)[0]
     # A token chooses a group once at most, so one token needs tiles of one row.
-    longest = rows if groups.rows is None else backend.sizes.of(groups.rows)[0]
+    longest = rows if groups.rows is None else backend.ops.of(groups.rows)[0]
     steps = [count * share * _UNIT for share in _TILES_IN_A_MEAN_GROUP]
     found = [_shorter((rows + step - 1) // step * _UNIT, longest) for step in steps]
     return list(dict.fromkeys(found)) if type(found[0]) is int else found
@@ -131,7 +131,7 @@ def _over(ends: Tensor, step: Callable[[Tensor, Tensor, Flat], Flat], totals: Fl
 
 
 def _positions(groups: Groups, group: Tensor, rows: Tensor) -> dict[Axis, Tensor]:
-    tokens = None if groups.tokens is None else backend.axes.take(groups.tokens, rows)
+    tokens = None if groups.tokens is None else backend.ops.take(groups.tokens, rows)
     return {Axis.GROUPS: group, Axis.ROWS: rows, Axis.TOKENS: tokens}
 
 
@@ -169,16 +169,16 @@ def _add(
 
 
 def _only(is_own: Tensor | None, x: Tensor) -> Tensor:
-    return x if is_own is None else backend.control.select(is_own, x, backend.sizes.zeros([], x))
+    return x if is_own is None else backend.ops.select(is_own, x, backend.ops.zeros([], x))
 
 
 def _shorter(a: Size, b: Size) -> Size:
     # Under torch's older tracer a size is a tensor, which its loops do not expect.
-    return ops.minimum(a, b) if ops.is_tensor(a) else backend.loops.shorter(a, b)
+    return ops.minimum(a, b) if ops.is_tensor(a) else backend.ops.smaller(a, b)
 
 
 def _scalar(size: Size) -> Tensor:
-    return ops.cast(backend.control.to_scalar(size), "int32")
+    return ops.cast(backend.ops.to_scalar(size), "int32")
 
 
 def _summed_in(task: Task) -> str:

@@ -12,8 +12,17 @@ import numpy as np
 from keras import ops
 
 from kerasutils._core.arguments import summarize
-from kerasutils._indexing import axes
-from kerasutils._indexing.entries import IndexingError, axes_taken, is_array, is_mask
+from kerasutils._indexing.entries import (
+    IndexingError,
+    Picked,
+    axes_taken,
+    by_integers,
+    by_slice,
+    is_array,
+    is_mask,
+    scalar,
+    whole,
+)
 from kerasutils.backends import backend
 from kerasutils.backends.types import Size, Tensor
 
@@ -34,7 +43,7 @@ class Selection:
 
     def __init__(self, x: Tensor, entries: list[Any], values: Tensor, is_plain: bool) -> None:
         self.faults: list[Tensor] = []
-        self._own = backend.sizes.of(x)
+        self._own = backend.ops.of(x)
         places = [place for place, entry in enumerate(entries) if is_array(entry)]
         is_split = bool(places) and places[-1] - places[0] >= len(places)
         entries = self._spelled_out(entries)
@@ -64,7 +73,7 @@ class Selection:
         added = layout[: max(len(layout) - len(values.shape), 0)]  # The axes that `values` lacked.
         front, layout = front - layout[:front].count(None), [a for a in layout if a is not None]
 
-        picked = {a: axes.by_integers(index, self._own[a], a) for a, index in arrays.items()}
+        picked = {a: by_integers(index, self._own[a], a) for a, index in arrays.items()}
         self.faults += [each.is_wrong for each in picked.values() if each.is_wrong is not None]
         self.may_repeat = mask is None and _may_repeat([p.positions for p in picked.values()])
         if mask is not None:
@@ -75,7 +84,7 @@ class Selection:
         count = len(self._own)
         while count - 1 in slices and _is_whole(slices[count - 1]):
             count -= 1
-        lengths = backend.sizes.of(self.values)
+        lengths = backend.ops.of(self.values)
         for a in [a for a in slices if a < count]:
             place = layout.index(a)
             length = None if a in added else lengths[place]
@@ -97,10 +106,10 @@ class Selection:
         place = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
         return [*entries[:place], *others, *entries[place + 1 :]]
 
-    def _by_slice(self, part: slice, axis: int, length: Any, is_plain: bool) -> axes.Picked:
+    def _by_slice(self, part: slice, axis: int, length: Any, is_plain: bool) -> Picked:
         if _is_whole(part):
-            return axes.Picked(axes.whole(self._own[axis]))
-        picked = axes.by_slice(part, self._own[axis], length, is_plain)
+            return Picked(whole(self._own[axis]))
+        picked = by_slice(part, self._own[axis], length, is_plain)
         self.faults += [] if picked.is_wrong is None else [picked.is_wrong]
         return picked
 
@@ -112,16 +121,16 @@ class Selection:
         check_mask(mask, self._own[axis:])
 
     def _beside_mask(
-        self, picked: dict[int, axes.Picked], axis: int, mask: Tensor, front: int, depth: int
-    ) -> dict[int, axes.Picked]:
+        self, picked: dict[int, Picked], axis: int, mask: Tensor, front: int, depth: int
+    ) -> dict[int, Picked]:
         """List every position under a traced mask, and move all else to where it is true."""
         if depth > 1:
             raise IndexingError("Beside a mask that is not known yet, an array must be a vector.")
         sizes = self._own[axis : axis + len(mask.shape)]
 
         def flat(x: Any) -> Tensor:
-            x = backend.indexing.broadcast(as_positions(x), sizes)
-            return x if len(sizes) == 1 else backend.sizes.reshape(x, [math.prod(sizes)])
+            x = backend.ops.broadcast(as_positions(x), sizes)
+            return x if len(sizes) == 1 else backend.ops.reshape(x, [math.prod(sizes)])
 
         flags = flat(ops.cast(mask, "int32"))
 
@@ -129,21 +138,19 @@ class Selection:
             if not len(x.shape) or (type(x.shape[along]) is int and x.shape[along] == 1):
                 return x
             x = as_positions(x) if isinstance(x, np.ndarray) else x
-            length = backend.sizes.of(x)[along]
-            self.faults.append(ops.not_equal(ops.sum(flags, 0), axes.scalar(length)))
-            x = backend.sizes.pad_axis(x, along, length + 1, 0)  # It may be empty.
-            sources = ops.minimum(
-                backend.indexing.running_total(flags) - flags, axes.scalar(length)
-            )
+            length = backend.ops.of(x)[along]
+            self.faults.append(ops.not_equal(ops.sum(flags, 0), scalar(length)))
+            x = backend.ops.pad_axis(x, along, length + 1, 0)  # It may be empty.
+            sources = ops.minimum(backend.ops.running_total(flags) - flags, scalar(length))
             order = [along, *(a for a in range(len(x.shape)) if a != along)]
-            rows = backend.axes.take(backend.sizes.transpose(x, order), sources)
-            return backend.sizes.transpose(rows, list(map(order.index, range(len(order)))))
+            rows = backend.ops.take(backend.ops.transpose(x, order), sources)
+            return backend.ops.transpose(rows, list(map(order.index, range(len(order)))))
 
         self.values = spread(self.values, front)
-        picked = {a: axes.Picked(spread(each.positions, 0)) for a, each in picked.items()}
+        picked = {a: Picked(spread(each.positions, 0)) for a, each in picked.items()}
         for a, size in enumerate(sizes):
-            positions = flat(_padded(axes.whole(size), len(sizes) - 1 - a))
-            picked[axis + a] = axes.Picked(positions, None, None if a else flags > 0)
+            positions = flat(_padded(whole(size), len(sizes) - 1 - a))
+            picked[axis + a] = Picked(positions, None, None if a else flags > 0)
         return picked
 
 
@@ -204,7 +211,7 @@ def _may_repeat(arrays: list[Any]) -> bool:
 def _common_sizes(arrays: list[Any], rank: int) -> list[Size]:
     common: list[Size] = [1] * rank
     for array in arrays:
-        sizes = list(array.shape) if isinstance(array, np.ndarray) else backend.sizes.of(array)
+        sizes = list(array.shape) if isinstance(array, np.ndarray) else backend.ops.of(array)
         for place, size in enumerate(sizes, rank - len(sizes)):
             if type(size) is int and size == 1:
                 continue

@@ -12,11 +12,9 @@ from keras import ops
 
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.state import kind_of
-from kerasutils._core.arguments import as_tensor, summarize
-from kerasutils._core.dtypes import as_dtype, dtype_of
+from kerasutils._core.arguments import as_dtype, as_tensor, dtype_of, summarize
 from kerasutils._core.masks import keep_mask, with_trailing_axes
-from kerasutils._indexing.axes import OUT_OF_RANGE, failure
-from kerasutils._indexing.entries import is_array, is_mask, read_entries
+from kerasutils._indexing.entries import OUT_OF_RANGE, failure, is_array, is_mask, read_entries
 from kerasutils._indexing.selection import Selection, as_positions, check_fits, check_mask
 from kerasutils._trace.checks import Failure, has_failed, spoiled
 from kerasutils.backends import backend, owner_of
@@ -28,8 +26,8 @@ Combine = Callable[[Tensor, Tensor], Tensor]  # From the old values and the give
 _COMBINATIONS: dict[str, Combine] = {
     "add": operator.add,
     "multiply": operator.mul,
-    "min": lambda old, new: backend.indexing.minimum(old, new),
-    "max": lambda old, new: backend.indexing.maximum(old, new),
+    "min": lambda old, new: backend.ops.minimum(old, new),
+    "max": lambda old, new: backend.ops.maximum(old, new),
 }
 
 
@@ -40,7 +38,7 @@ def updated(x: Any, index: Any, values: Any, mode: str | Combine, is_plain: bool
     index names it, as `x[index] += values` does. For `is_plain`, see `axes.by_slice`.
     """
     x = as_tensor(x, "x")
-    sizes, dtype = backend.sizes.of(x), dtype_of(x)
+    sizes, dtype = backend.ops.of(x), dtype_of(x)
     entries, values = read_entries(index, len(sizes)), _read_values(values, dtype, mode)
     if in_shape_inference():  # Sizes are stand-ins there, which an index need not fit.
         return keep_mask(ops.copy(x), x)
@@ -51,7 +49,7 @@ def updated(x: Any, index: Any, values: Any, mode: str | Combine, is_plain: bool
 
 def _read_values(values: Any, dtype: str, mode: str | Combine) -> Tensor:
     if owner_of(values).is_symbolic_size(values):
-        values = backend.control.to_scalar(values)
+        values = backend.ops.to_scalar(values)
     if isinstance(values, numbers.Number | list | tuple) and _is_on_host(values):
         values = np.asarray(values)
     if not isinstance(values, np.ndarray):
@@ -74,12 +72,12 @@ def _is_on_host(x: Any) -> bool:
 
 def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool) -> Tensor:
     combine = mode if callable(mode) else _COMBINATIONS.get(mode)
-    sizes, mask = backend.sizes.of(x), entries[0] if len(entries) == 1 else None
+    sizes, mask = backend.ops.of(x), entries[0] if len(entries) == 1 else None
     if is_mask(mask) and len(mask.shape) + len(values.shape) <= len(sizes):  # type: ignore[union-attr]
         check_mask(mask, sizes)
-        check_fits(backend.sizes.of(values), sizes, values)
+        check_fits(backend.ops.of(values), sizes, values)
         counts = with_trailing_axes(ops.convert_to_tensor(mask), len(sizes))
-        return _where([counts], backend.indexing.broadcast(values, sizes), x, combine)
+        return _where([counts], backend.ops.broadcast(values, sizes), x, combine)
 
     selection = Selection(x, entries, values, is_plain)
     shape = selection.sizes + selection.rest
@@ -92,7 +90,7 @@ def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool)
             failure(OUT_OF_RANGE)
         return spoiled([ops.copy(x)], failed)[0]
     failed = None if _is_held() else failed
-    (values,) = spoiled([backend.indexing.broadcast(selection.values, shape)], failed)
+    (values,) = spoiled([backend.ops.broadcast(selection.values, shape)], failed)
     if not selection.positions:
         return combine(x, values) if combine else ops.copy(values)
     is_block = not any(is_array(entry) and len(entry.shape) for entry in entries) and all(
@@ -100,7 +98,7 @@ def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool)
     )
     result = _scattered(x, selection, values, mode, combine, is_block and not selection.counts)
     # Spoiling the whole tensor would copy it, so that is left out where the check will raise.
-    return result if backend.indexing.can_raise() else spoiled([result], failed)[0]
+    return result if backend.checks.can_raise() else spoiled([result], failed)[0]
 
 
 def _is_held() -> bool:
@@ -118,16 +116,16 @@ def _where(counts: list[Tensor], values: Tensor, old: Tensor, combine: Combine |
         return as_dtype(combine(old, values), dtype_of(old)) if combine else values
     is_selected = functools.reduce(operator.and_, counts)
     if combine:  # An element that is not selected must put no NaN into the gradient.
-        harmless = backend.control.select(is_selected, old, ops.stop_gradient(old))
-        values = backend.control.select(is_selected, values, ops.stop_gradient(values))
+        harmless = backend.ops.select(is_selected, old, ops.stop_gradient(old))
+        values = backend.ops.select(is_selected, values, ops.stop_gradient(values))
         values = as_dtype(combine(harmless, values), dtype_of(old))
-    return backend.control.select(is_selected, values, old)
+    return backend.ops.select(is_selected, values, old)
 
 
 def _scattered(
     x: Tensor, selection: Selection, values: Tensor, mode: Any, combine: Any, is_block: bool
 ) -> Tensor:
-    indexing, counts = backend.indexing, selection.counts
+    indexing, counts = backend.ops, selection.counts
     positions = [indexing.broadcast(as_positions(p), selection.sizes) for p in selection.positions]
     if selection.may_repeat and mode in _COMBINATIONS:
         if counts:
@@ -146,11 +144,11 @@ def _scattered(
 
 def _last_one_wins(x: Tensor, positions: list[Tensor], values: Tensor) -> Tensor:
     """Set as NumPy does. The frameworks keep any one of the repeats, or give each a gradient."""
-    indexing, sizes = backend.indexing, backend.sizes.of(positions[0])
-    turns = backend.sizes.reshape(backend.sizes.range(math.prod(sizes)), sizes)
-    table = backend.sizes.zeros(backend.sizes.of(x)[: len(positions)], turns)
+    indexing, sizes = backend.ops, backend.ops.of(positions[0])
+    turns = backend.ops.reshape(backend.ops.range(math.prod(sizes)), sizes)
+    table = backend.ops.zeros(backend.ops.of(x)[: len(positions)], turns)
     last = indexing.gather(indexing.scatter(table, positions, turns, "max"), positions)
     is_last = with_trailing_axes(ops.equal(last, turns), len(values.shape))
-    zeros = backend.sizes.zeros(backend.sizes.of(values), values)
+    zeros = backend.ops.zeros(backend.ops.of(values), values)
     cleared = indexing.scatter(x, positions, zeros, "clear")
     return indexing.scatter(cleared, positions, _where([is_last], values, zeros, None), "add")

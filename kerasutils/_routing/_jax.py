@@ -14,7 +14,7 @@ from kerasutils._routing.portable import Flow, Op, Role, Value
 from kerasutils.backends import backend
 from kerasutils.backends.jax.loops import specs_of
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
 
 

@@ -19,7 +19,7 @@ from kerasutils._routing.rows import Rows, count_of, zero_rows
 from kerasutils._trace import recording
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Program, Step, stack_for
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Effect, Outcome, Size, Tensor
 
 # With even routing, a branch gets this many chunks. More would waste less on filling the last one,
@@ -54,8 +54,8 @@ class _Plan(NamedTuple):
 
 
 def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
-    take = backend.axes.take
-    width = ops.cast(backend.control.to_scalar(size), "int32")
+    take = backend.ops.take
+    width = ops.cast(backend.ops.to_scalar(size), "int32")
     order, back = backend.part(Routing).sorting(index, branches)
     counts = backend.part(Routing).counts(index, branches)
     chunks = (counts + (width - 1)) // width
@@ -67,9 +67,9 @@ def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
     numbers = ops.arange(total, dtype="int32")
     has_ended = ops.cast(numbers[:, None] >= chunk_ends[None], "int32")
     owners = ops.minimum(ops.sum(has_ended, 1), branches - 1)
-    positions = (numbers * width - take(shifts, owners))[:, None] + backend.sizes.range(size)
+    positions = (numbers * width - take(shifts, owners))[:, None] + backend.ops.range(size)
     positions = ops.maximum(ops.minimum(positions, take(row_ends, owners)[:, None] - 1), 0)
-    sources = take(order, backend.sizes.reshape(positions, [total * size]))
+    sources = take(order, backend.ops.reshape(positions, [total * size]))
 
     places = back + take(shifts, ops.minimum(index, branches - 1))
     places = ops.where(index < branches, places, 0)
@@ -88,7 +88,7 @@ def run_in_chunks(
 
     `effects` holds the value with which each starts. Their last values are given, not applied.
     """
-    sizes, count, states = backend.sizes, count_of(rows), list(effects.values())
+    sizes, count, states = backend.ops, count_of(rows), list(effects.values())
 
     def pure(work: Callable[[Rows], Rows]) -> Step:
         def step(values: Flat) -> Flat:
@@ -109,7 +109,7 @@ def run_in_chunks(
     total = whole + len(works)
     plan = _plan(index, len(works), total, size)
     xs = [
-        sizes.reshape(backend.axes.take(x, plan.sources), [total, size, *sizes.of(x)[1:]])
+        sizes.reshape(backend.ops.take(x, plan.sources), [total, size, *sizes.of(x)[1:]])
         for x in rows.values()
     ]
     ys = [stack_for(y, total) for y in like.values()]
@@ -118,7 +118,7 @@ def run_in_chunks(
     else:
         states, ys = _replayed(programs, plan.spans, states, xs, ys)
     ys = [
-        backend.axes.take(sizes.reshape(y, [total * size, *sizes.of(y)[2:]]), plan.places)
+        backend.ops.take(sizes.reshape(y, [total * size, *sizes.of(y)[2:]]), plan.places)
         for y in ys
     ]
     return Outcome(ys, dict(zip(effects, states, strict=True)))
@@ -137,15 +137,15 @@ def _forward(
     steps: Sequence[Step], spans: list, states: Flat, xs: Flat, ys: Flat, keeps_states: bool
 ) -> tuple[Flat, Flat, Flat]:
     """Give the effects' last states, the outputs, and the states with which each chunk began."""
-    loops, count = backend.loops, len(states)
+    count = len(states)
     history = [stack_for(state, xs[0].shape[0]) for state in states if keeps_states]
     carry = [*states, *ys, *history]
     for step, span in zip(steps, spans, strict=True):
 
         def run(number: Tensor, carry: Flat, step: Step = step) -> Flat:
-            results = step([*carry[:count], *(loops.take(x, number) for x in xs)])
+            results = step([*carry[:count], *(backend.ops.take(x, number) for x in xs)])
             pairs = zip(carry[count:], results[count:] + carry[:count], strict=False)
-            return [*results[:count], *(loops.put(stack, number, x) for stack, x in pairs)]
+            return [*results[:count], *(backend.ops.put(stack, number, x) for stack, x in pairs)]
 
         carry = _over(span, run, carry)
     return carry[:count], carry[count : count + len(ys)], carry[count + len(ys) :]
@@ -177,9 +177,11 @@ def _replayed(
         for program, span, own in zip(programs, spans, captures, strict=True):
 
             def run(number: Tensor, totals: Flat, program: Any = program, own: Flat = own) -> Flat:
-                arguments = [loops.take(x, number) for x in history + xs]
-                found = program.pull_back(arguments, own, [loops.take(y, number) for y in upstream])
-                stacks = [loops.put(totals[i], number, found[i]) for i in range(count)]
+                arguments = [backend.ops.take(x, number) for x in history + xs]
+                found = program.pull_back(
+                    arguments, own, [backend.ops.take(y, number) for y in upstream]
+                )
+                stacks = [backend.ops.put(totals[i], number, found[i]) for i in range(count)]
                 return stacks + [a + b for a, b in zip(totals[count:], found[count:], strict=True)]
 
             totals = _over(span, run, [*by_input, *map(ops.zeros_like, floats(own))])

@@ -13,7 +13,7 @@ from kerasutils._routing.portable import Routing
 from kerasutils._routing.rows import RowBranch, Rows, common_form, count_of, zero_rows
 from kerasutils._trace import recording
 from kerasutils.backends import backend
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Effect, Outcome, Tensor
 
 
@@ -21,7 +21,7 @@ def with_a_spare_row(index: Tensor, branches: list[RowBranch], rows: Rows) -> Ro
     """XLA refuses to index an empty tensor, so a batch that may be empty gets a row for nobody."""
     if type(count := count_of(rows)) is int or current_target().is_export:
         return _with_fixed_sizes(index, branches, rows)
-    room, pad = ops.maximum(count, 1), backend.sizes.pad_axis
+    room, pad = ops.maximum(count, 1), backend.ops.pad_axis
     padded = {key: pad(x, 0, room, 0) for key, x in rows.items()}
     results = _with_fixed_sizes(pad(index, 0, room, len(branches)), branches, padded)
     return {key: y[:count] for key, y in results.items()}
@@ -29,7 +29,7 @@ def with_a_spare_row(index: Tensor, branches: list[RowBranch], rows: Rows) -> Ro
 
 def selected(is_chosen: Tensor, chosen: Rows, others: Rows) -> Rows:
     return {
-        key: backend.control.select(with_trailing_axes(is_chosen, len(x.shape)), x, others[key])
+        key: backend.ops.select(with_trailing_axes(is_chosen, len(x.shape)), x, others[key])
         for key, x in chosen.items()
     }
 

@@ -60,12 +60,12 @@ def split_at_run_time(
     ]
     for key, row in form.items():
         if row.shape and None in row.shape:  # An idle branch takes such a size from one that ran.
-            seen = [backend.sizes.of(r[key])[1:] for r in [*results, passed] if r]
+            seen = [backend.ops.of(r[key])[1:] for r in [*results, passed] if r]
             sizes = [
                 n or ops.max(ops.stack(axis)) for n, *axis in zip(row.shape, *seen, strict=True)
             ]
             for i, result in enumerate(results):
-                result[key] = backend.sizes.reshape(result[key], [counts[i], *sizes])
+                result[key] = backend.ops.reshape(result[key], [counts[i], *sizes])
     return _joined(results, counts[-1], back)
 
 
@@ -73,13 +73,13 @@ def with_masks(rows: Rows, form: dict[Key, Any]) -> Rows:
     """Add a mask that hides nothing wherever only other branches give one."""
 
     def mask(key: Key) -> Tensor:
-        return all_true(backend.sizes.of(rows[Key(key.path)])[: len(form[key].shape) + 1])
+        return all_true(backend.ops.of(rows[Key(key.path)])[: len(form[key].shape) + 1])
 
     return {key: rows[key] if key in rows else mask(key) for key in form}
 
 
 def taken(rows: Rows, positions: Tensor) -> Rows:
-    return {key: backend.axes.take(x, positions) for key, x in rows.items()}
+    return {key: backend.ops.take(x, positions) for key, x in rows.items()}
 
 
 def unless_idle(count: Tensor, work: Any, idle: Rows) -> Rows:
@@ -99,7 +99,7 @@ def _pieces(rows: Rows, order: Tensor, counts: Any) -> list[Rows]:
 def _joined(results: Sequence[Rows], left_out: Size, back: Tensor) -> Rows:
     """Undo `_pieces`, with zeros for the rows that were left out."""
     results = [*results, zero_rows(results[0], left_out)]
-    joined = {key: backend.loops.concatenate([part[key] for part in results]) for key in results[0]}
+    joined = {key: backend.ops.concatenate([part[key] for part in results]) for key in results[0]}
     return taken(joined, back)
 
 

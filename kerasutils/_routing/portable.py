@@ -9,7 +9,7 @@ from keras import ops
 
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Shape, Tensor
 
 
@@ -34,12 +34,12 @@ class Routing:
     def pick(self, x: Tensor, columns: Tensor) -> Tensor:
         """Give the entries of each row of float32 `x` that the same row of `columns` names."""
         # Every converter has these ops, at any number of rows.
-        is_named = ops.equal(columns[:, :, None], backend.sizes.range(x.shape[1]))
+        is_named = ops.equal(columns[:, :, None], backend.ops.range(x.shape[1]))
         return ops.sum(ops.cast(is_named, "float32") * x[:, None, :], 2)
 
     def counts(self, index: Tensor, bound: int) -> Tensor:
         """Count how often each number below `bound` occurs among int32 ones from 0 to `bound`."""
-        is_own = ops.equal(index[..., None], backend.sizes.range(bound))
+        is_own = ops.equal(index[..., None], backend.ops.range(bound))
         return ops.sum(ops.cast(is_own, "int32"), tuple(range(len(index.shape))))
 
     def sorting(self, index: Tensor, bound: int) -> tuple[Tensor, Tensor]:
@@ -49,7 +49,7 @@ class Routing:
 
     def pieces(self, x: Tensor, order: Tensor, counts: Any) -> Sequence[Tensor]:
         """Cut `x[order]` along axis 0. `counts` is a list of ints, or a tensor if sizes can be."""
-        x = backend.axes.take(x, order)
+        x = backend.ops.take(x, order)
         return [x[sum(counts[:i]) : sum(counts[: i + 1])] for i, _ in enumerate(counts)]
 
     def devices_for(self, x: Tensor) -> int:

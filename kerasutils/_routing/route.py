@@ -28,7 +28,7 @@ def route_leading_axes(
     `functions` are keyed by what errors call them. If none of them is None, a row whose index is
     `len(functions)` gets zeros, at no cost.
     """
-    sizes, layout, rows = backend.sizes, Layout(inputs), unpack(inputs, "inputs")
+    sizes, layout, rows = backend.ops, Layout(inputs), unpack(inputs, "inputs")
     if not rows:
         raise ValueError("`inputs` holds no tensor, so there are no rows to route.")
     leading = sizes.of(index)
@@ -67,7 +67,7 @@ def _route(index: Tensor, branches: list[RowBranch], rows: Rows) -> tuple[Layout
     is_passed = None
     if passing:  # These rows are left out too, and put in their places at the end.
         numbers = [working.index(b) if b in working else len(working) for b in branches]
-        index = backend.axes.take(ops.convert_to_tensor(numbers, "int32"), index)
+        index = backend.ops.take(ops.convert_to_tensor(numbers, "int32"), index)
         is_passed = ops.equal(index, len(working))
 
     if only_shapes_matter():

@@ -49,11 +49,11 @@ def pack(layout: Layout, rows: Rows) -> Any:
 
 
 def count_of(rows: Rows) -> Size:
-    return backend.sizes.of(next(iter(rows.values())))[0]
+    return backend.ops.of(next(iter(rows.values())))[0]
 
 
 def zero_rows(rows: Rows, count: Size) -> Rows:
-    sizes = backend.sizes
+    sizes = backend.ops
     return {key: sizes.zeros([count, *sizes.of(x)[1:]], x) for key, x in rows.items()}
 
 

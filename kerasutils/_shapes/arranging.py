@@ -1,12 +1,13 @@
 """Following a pattern's plan, on tensors and `KerasTensor`s and on their masks."""
 
+import math
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from kerasutils._compat.keras_internals import get_mask
-from kerasutils._core.arguments import as_tensor
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import as_tensor, dtype_of, summarize
 from kerasutils._core.masks import carry_mask
 from kerasutils._core.operations import is_keras_tensor, register
 from kerasutils._core.sizes import (
@@ -17,11 +18,71 @@ from kerasutils._core.sizes import (
     product,
     sizes_of,
 )
+from kerasutils._shapes.expressions import SizedOperation
 from kerasutils._shapes.patterns import Groups, Plan, names_in
-from kerasutils._shapes.reductions import check_reduction, reduced, reduced_dtype
-from kerasutils._shapes.sized_operations import SizedOperation
 from kerasutils.backends import Backend, backend_for
 from kerasutils.backends.types import Size, Tensor
+
+REDUCTIONS = ("mean", "sum", "max", "min", "prod", "any", "all")
+
+_NARROW = ("bool", "int8", "int16", "uint8", "uint16")
+
+
+def check_reduction(reduction: Any) -> None:
+    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
+        raise (ValueError if isinstance(reduction, str) else TypeError)(
+            f"`reduction` must be one of {REDUCTIONS}. Received: {summarize(reduction)}."
+        )
+
+
+def reduced_dtype(dtype: str, reduction: str) -> str:
+    if reduction in ("any", "all"):
+        return "bool"
+    if reduction == "mean" and (dtype == "bool" or "int" in dtype):
+        return keras.config.floatx()
+    return "int32" if reduction in ("sum", "prod") and dtype in _NARROW else dtype
+
+
+def reduced(x: Tensor, axes: tuple[int, ...], reduction: str, keep: Tensor | None = None) -> Tensor:
+    """Reduce `x` where `keep`, which has its leading axes, is true. With nothing left, give 0."""
+    kernels, given = backend_for(x).ops, dtype_of(x)
+    dtype = reduced_dtype(given, reduction)
+    if dtype != given:
+        x = kernels.cast(x, dtype)
+    if dtype == "bool":  # Not every runtime reduces bools.
+        numbers = kernels.cast(x, "int32")
+        if reduction in ("any", "max"):
+            return reduced(numbers, axes, "sum", keep) > 0
+        zeros = reduced(1 - numbers, axes, "sum", keep)
+        return (
+            zeros < 1 if keep is None else (zeros < 1) & (reduced(numbers, axes, "sum", keep) > 0)
+        )
+    if keep is None:
+        return kernels.reduce(x, axes, reduction) if axes else x
+
+    sizes, covered = sizes_of(x), len(keep.shape)
+    keep = kernels.repeat(keep, dict.fromkeys(range(covered, len(sizes)), 1))
+    # A select, since NaN in the padding would survive a product with 0.
+    x = kernels.where(keep, x, _neutral(reduction, dtype))
+    if reduction == "sum" or any(type(sizes[axis]) is int and not sizes[axis] for axis in axes):
+        return reduced(x, axes, "sum")
+    count = reduced(kernels.cast(keep, "int32"), axes, "sum")
+    if reduction != "mean":
+        return kernels.where(count > 0, reduced(x, axes, reduction), 0)
+    count = count * product([sizes[axis] for axis in axes if axis >= covered])
+    wide = "float32" if dtype in ("float16", "bfloat16") else dtype
+    total = reduced(kernels.cast(x, wide), axes, "sum")
+    return kernels.cast(total / kernels.cast(kernels.where(count > 0, count, 1), wide), dtype)
+
+
+def _neutral(reduction: str, dtype: str) -> float:
+    if reduction not in ("max", "min"):
+        return int(reduction == "prod")
+    low, high = (
+        (np.iinfo(dtype).min, np.iinfo(dtype).max) if "int" in dtype else (-math.inf, math.inf)
+    )
+    return low if reduction == "max" else high
+
 
 Sizes = dict[str, Size]
 
@@ -52,14 +113,14 @@ class Steps(NamedTuple):
     def run(self, framework: Backend, x: Tensor, reduction: str | None, keep: Any = None) -> Tensor:
         split, axes, order, repeated, merged = self
         if split is not None:
-            x = framework.sizes.reshape(x, split)
+            x = framework.ops.reshape(x, split)
         if reduction is not None:
             x = reduced(x, axes, reduction, keep)
         if order is not None:
-            x = framework.sizes.transpose(x, order)
+            x = framework.ops.transpose(x, order)
         if repeated is not None:
-            x = framework.axes.repeat(x, repeated)
-        return x if merged is None else framework.sizes.reshape(x, merged)
+            x = framework.ops.repeat(x, repeated)
+        return x if merged is None else framework.ops.reshape(x, merged)
 
 
 def _shape(groups: Groups, sizes: Sizes) -> list[Size]:
@@ -116,7 +177,7 @@ def follow(x: Tensor, plan: Plan, given: Sizes, reduction: str | None = None) ->
 
 def _split(x: Tensor, groups: Groups, sizes: Sizes, given: Sizes) -> Tensor:
     """Split each axis by itself, so that one which does not fit fails at run time."""
-    kernels, before = backend_for(x).sizes, sizes_of(x)
+    kernels, before = backend_for(x).ops, sizes_of(x)
     for axis, group in reversed(list(enumerate(groups))):
         parts = [sizes[name] for name in group]
         if len(group) != 1 or (group[0] in given and not are_fixed(before[axis], *parts)):
@@ -139,14 +200,14 @@ def covering(mask: Tensor, x: Tensor) -> Tensor:
     check_covers(mask, x)
     framework = backend_for(x)
     if dtype_of(mask) != "bool":
-        mask = framework.axes.cast(mask, "bool")
+        mask = framework.ops.cast(mask, "bool")
     for axis, (own, size) in enumerate(zip(sizes_of(mask), sizes_of(x), strict=False)):
         if are_fixed(own, size) and own == size:
             continue
         if are_fixed(own) and own == 1:
-            mask = framework.axes.repeat(framework.sizes.split_axis(mask, axis, []), {axis: size})
+            mask = framework.ops.repeat(framework.ops.split_axis(mask, axis, []), {axis: size})
         else:
-            mask = framework.sizes.split_axis(mask, axis, [size])
+            mask = framework.ops.split_axis(mask, axis, [size])
     return mask
 
 

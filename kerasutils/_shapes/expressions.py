@@ -5,22 +5,29 @@ size. So the step that needs the size keeps the arithmetic, and does it on plain
 
 An expression is an int, `["size", position, axis]` for an axis of one of the step's inputs, or
 `[name, left, right]` with a name from `ARITHMETIC`. This is part of the saved format.
+
+A step's options are saved as plain JSON, in which a dict with a key such as `__size__` stands for
+something else. Nothing in it is looked up by Keras, so a crafted file can name no object.
 """
 
+import contextlib
 import functools
+import inspect
 import itertools
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
+import numpy as np
 from keras import ops
 
-from kerasutils._compat.tensor_internals import step_of
+from kerasutils._compat.keras_internals import step_of
+from kerasutils._core.arguments import summarize, to_numpy
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import sizes_of
-from kerasutils.backends import backend
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Size, Tensor
 
 Expression = Any
@@ -29,18 +36,14 @@ _MAX_STEPS = 200  # A size that is used twice is written out twice, so this coul
 _MAX_POWER = 4
 
 
-def _minimum(a: Size, b: Size) -> Size:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else backend.sizes.smaller(a, b)
-
-
 ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
     "Add": operator.add,
     "Subtract": operator.sub,
     "Multiply": operator.mul,
     "FloorDivide": operator.floordiv,
     "Mod": operator.mod,
-    "Minimum": _minimum,
-    "Maximum": lambda a, b: -_minimum(-a, -b),
+    "Minimum": lambda a, b: backend.ops.smaller(a, b),
+    "Maximum": lambda a, b: -backend.ops.smaller(-a, -b),
 }
 
 
@@ -48,7 +51,7 @@ ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
 class DimSize(Operation):
     def call(self, x: Tensor) -> Tensor:
         size = sizes_of(ops.convert_to_tensor(x))[self.options["axis"]]
-        return ops.cast(backend.control.to_scalar(size), "int32")
+        return ops.cast(backend.ops.to_scalar(size), "int32")
 
     def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor((), "int32")
@@ -125,3 +128,116 @@ def position_of(x: Tensor, inputs: list[Tensor]) -> int:
     if not any(x is other for other in inputs):
         inputs.append(x)
     return next(position for position, other in enumerate(inputs) if x is other)
+
+
+_INPUT, _SIZE, _ARRAY = "__input__", "__size__", "__array__"
+_TUPLE, _SLICE, _ELLIPSIS = "__tuple__", "__slice__", "__ellipsis__"
+
+
+class SizedOperation(Operation):
+    """Subclasses have `run` and `infer`, which take the options with their tensors and sizes."""
+
+    # A `KerasTensor` that is one of these options is a tensor, even if it follows from sizes. A
+    # config that leaves them out means the step's inputs, in this order.
+    input_options: ClassVar[tuple[str, ...]] = ("x",)
+
+    @classmethod
+    def record(cls, **options: Any) -> Any:
+        inputs: list[Tensor] = []
+        saved: dict[str, Any] = {
+            key: {_INPUT: position_of(value, inputs)}
+            if key in cls.input_options and is_keras_tensor(value)
+            else encode(value, inputs)
+            for key, value in options.items()
+        }
+        return cls(**saved)(*inputs)
+
+    def run(self, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def infer(self, **options: Any) -> Any:
+        """Give the output's spec. A size that is not known is None or a `KerasTensor`."""
+        raise NotImplementedError
+
+    def call(self, *inputs: Tensor) -> Any:
+        return self.run(**self._read_options(inputs))
+
+    def compute_output_spec(self, *inputs: Tensor) -> Any:
+        return self.infer(**self._read_options(inputs))
+
+    def _read_options(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
+        options = decode(self.options, inputs.__getitem__, lambda size: evaluate(size, inputs))
+        return dict(zip(self.input_options, inputs, strict=False)) | options
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SizedOperation":
+        # Keras would put a custom object in the place of a string such as "mean".
+        return cls(**config)
+
+
+def encode(value: Any, inputs: list[Tensor]) -> Any:
+    """Give `value` as JSON, and add the symbolic tensors that it needs to `inputs`."""
+
+    def each(items: Any) -> list[Any]:
+        return [encode(item, inputs) for item in items]
+
+    owner = owner_of(value)
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, tuple) or hasattr(value, "as_list"):
+        return {_TUPLE: each(value)}
+    if isinstance(value, dict) and all(type(k) is str and k[:2] != "__" for k in value):
+        return dict(zip(value, each(value.values()), strict=True))
+    if isinstance(value, slice):
+        return {_SLICE: each((value.start, value.stop, value.step))}
+    if value is Ellipsis:
+        return {_ELLIPSIS: None}
+    if is_keras_tensor(value) and (found := expressions_of(value, inputs)):
+        sizes = [{_SIZE: expression} for expression in found]
+        return {_TUPLE: sizes} if value.shape else sizes[0]
+    if owner.is_symbolic(value):
+        return {_INPUT: position_of(value, inputs)}
+    if owner.is_variable(value):
+        raise TypeError(
+            f"A functional model trains and saves only the variables of its layers. Received: "
+            f"a variable, {summarize(value)}. Use it inside a layer's `call`."
+        )
+    if owner.is_tensor(value) and (array := to_numpy(value)).dtype.kind not in "cOSU":
+        return {_ARRAY: [array.ravel().tolist(), list(array.shape), array.dtype.name]}
+    if not (owner.is_tensor(value) or inspect.isroutine(value)):
+        with contextlib.suppress(TypeError, ValueError):  # It is no dtype either.
+            return keras.backend.standardize_dtype(value)
+    raise TypeError(
+        "A step of a functional model can save tensors, sizes, real numbers, strings, dtypes "
+        f"and slices, in lists, tuples and dicts. Received: {summarize(value)}."
+    )
+
+
+def decode(
+    saved: Any, tensor_at: Callable[[int], Any], size_of: Callable[[Expression], Any]
+) -> Any:
+    def each(items: Any) -> list[Any]:
+        return [decode(item, tensor_at, size_of) for item in items]
+
+    if isinstance(saved, list | tuple):
+        return each(saved)
+    if not isinstance(saved, dict):
+        return saved
+    if _INPUT in saved:
+        return tensor_at(saved[_INPUT])
+    if _SIZE in saved:
+        return size_of(saved[_SIZE])
+    if _TUPLE in saved:
+        return tuple(each(saved[_TUPLE]))
+    if _SLICE in saved:
+        return slice(*each(saved[_SLICE]))
+    if _ELLIPSIS in saved:
+        return Ellipsis
+    if _ARRAY in saved:
+        values, shape, dtype = saved[_ARRAY]
+        return np.array(values, keras.backend.standardize_dtype(dtype)).reshape(shape)
+    return dict(zip(saved, each(saved.values()), strict=True))

@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from kerasutils._compat.keras_internals import no_remat_inside, outermost_call
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import dtype_of
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording

@@ -11,13 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import keras
 
 if TYPE_CHECKING:
-    from kerasutils.backends.portable.axes import Axes
     from kerasutils.backends.portable.checks import Checks
     from kerasutils.backends.portable.control import Control
-    from kerasutils.backends.portable.indexing import Indexing
     from kerasutils.backends.portable.loops import Loops
+    from kerasutils.backends.portable.ops import Ops
     from kerasutils.backends.portable.runtime import Runtime
-    from kerasutils.backends.portable.sizes import Sizes
     from kerasutils.backends.portable.values import Values
 
 FRAMEWORKS = ("tensorflow", "jax", "torch")
@@ -25,7 +23,7 @@ Part = TypeVar("Part")
 
 
 class _Part:
-    """Imports a part on first use: `backend.sizes` is the class `Sizes` of the file `sizes.py`."""
+    """Imports a part on first use: `backend.ops` is the class `Ops` of the file `ops.py`."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -46,9 +44,7 @@ class Backend:
 
     values: "Values" = _part()
     runtime: "Runtime" = _part()
-    sizes: "Sizes" = _part()
-    axes: "Axes" = _part()
-    indexing: "Indexing" = _part()
+    ops: "Ops" = _part()
     control: "Control" = _part()
     checks: "Checks" = _part()
     loops: "Loops" = _part()

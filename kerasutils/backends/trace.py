@@ -53,3 +53,21 @@ class Slot(Generic[Value]):
 
     def holding(self, value: Value) -> contextlib.AbstractContextManager:
         return tracing(slots={**current_trace().slots, self: value})
+
+
+class Target(NamedTuple):
+    is_export: bool = False
+    is_onnx: bool = False
+    has_assertions: bool = True
+    has_control_flow: bool = True
+    has_tensor_lists: bool = True
+    has_run_time_sizes: bool = True  # Whether a size may depend on data, and so be zero.
+
+
+_target = Slot(Target())
+current_target = _target.get
+
+
+def targeting(**changes: bool) -> contextlib.AbstractContextManager:
+    """Change some fields of the current target, and put the enclosing one back afterwards."""
+    return _target.holding(current_target()._replace(**changes))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import keras
 
-from kerasutils._compat.run_internals import unstacked_batches_type
+from kerasutils._compat.keras_internals import unstacked_batches_type
 from kerasutils.backends.types import Tensor
 from kerasutils.callbacks import portable
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from kerasutils._compat.keras_internals import flatten_layers
-from kerasutils._compat.run_internals import global_seed_variables
+from kerasutils._compat.keras_internals import flatten_layers, global_seed_variables
 from kerasutils._core.arguments import to_numpy
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor

@@ -16,7 +16,7 @@ from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.declared import output_names
 from kerasutils._probing.layer_outputs import EveryOutput, first_layer_that_differs
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Writer
 from kerasutils.export._calling import ServedCall, StateScope
 from kerasutils.export._errors import Setback, Stage

@@ -20,8 +20,7 @@ from kerasutils._trace import recording
 from kerasutils._trace.effect import sketching
 from kerasutils.backends import backend, onnx_ops
 from kerasutils.backends.portable.loops import zero_slice
-from kerasutils.backends.target import current_target
-from kerasutils.backends.trace import current_trace, tracing
+from kerasutils.backends.trace import current_target, current_trace, tracing
 from kerasutils.backends.types import Tensor
 from kerasutils.export.portable import Export
 
@@ -127,7 +126,7 @@ def _as_loop(
     cell = _as_if_outside_loops(layer.cell)
     options = {"training": False} if _takes(layer.cell, "training") else {}
     xs = [_swapped(x) for x in (sequences, mask) if x is not None]
-    xs = list(map(backend.sizes.flip, xs)) if layer.go_backwards else xs
+    xs = list(map(backend.ops.flip, xs)) if layer.go_backwards else xs
 
     def call_cell(x: Tensor, flat: list[Tensor]) -> list[Tensor]:
         output, new = cell(x, keras.tree.pack_sequence_as(states, flat), **options)
@@ -143,8 +142,8 @@ def _as_loop(
     flat = keras.tree.flatten(states)
     with sketching():
         output = recording.record(lambda: call_cell(zero_slice(xs[0]), flat), carried={}).result[0]
-    blank = backend.sizes.zeros([_sizes(sequences, 0)[0], *_sizes(output, 1)], output)
-    (last, *flat), _, stacks = run_scan(step, [blank, *flat], xs, backend.sizes.of(xs[0])[0])
+    blank = backend.ops.zeros([_sizes(sequences, 0)[0], *_sizes(output, 1)], output)
+    (last, *flat), _, stacks = run_scan(step, [blank, *flat], xs, backend.ops.of(xs[0])[0])
     outputs = _swapped(stacks[0]) if layer.return_sequences else last
     return last, outputs, keras.tree.pack_sequence_as(states, flat)
 
@@ -158,7 +157,7 @@ def _shown_when_masked(masked: str, before: list[Tensor], states: list[Any]) -> 
 
 
 def _where_rows(is_live: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    return backend.control.select(is_live[(..., *[None] * (len(new.shape) - 1))], new, old)
+    return backend.ops.select(is_live[(..., *[None] * (len(new.shape) - 1))], new, old)
 
 
 def _distribute(
@@ -168,7 +167,7 @@ def _distribute(
     layer, call = wrapper.layer, _as_if_outside_loops(wrapper.layer.call)
     options = {"training": training} if _takes(layer, "training") else {}
     tensors = [inputs, mask] if mask is not None and _takes(layer, "mask") else [inputs]
-    batch, length = backend.sizes.of(inputs)[:2]
+    batch, length = backend.ops.of(inputs)[:2]
 
     def apply(x: Tensor, *mask: Tensor) -> Tensor:
         return call(x, **options, **({"mask": mask[0]} if mask else {}))
@@ -177,8 +176,8 @@ def _distribute(
         xs = list(map(_swapped, tensors))
         return _swapped(run_scan(lambda _, slices: (None, apply(*slices)), None, xs, length)[2][0])
     # All the steps make one batch, which is much faster than a loop.
-    y = apply(*(backend.sizes.reshape(x, [batch * length, *_sizes(x, 2)]) for x in tensors))
-    return backend.sizes.reshape(y, [batch, length, *_sizes(y, 1)])
+    y = apply(*(backend.ops.reshape(x, [batch * length, *_sizes(x, 2)]) for x in tensors))
+    return backend.ops.reshape(y, [batch, length, *_sizes(y, 1)])
 
 
 def _treats_rows_alone(layer: keras.Layer) -> bool:
@@ -189,11 +188,11 @@ def _treats_rows_alone(layer: keras.Layer) -> bool:
 
 
 def _sizes(x: Tensor, first_axis: int) -> list[Any]:
-    return backend.sizes.of(x)[first_axis:]
+    return backend.ops.of(x)[first_axis:]
 
 
 def _swapped(x: Tensor) -> Tensor:
-    return backend.sizes.transpose(x, [1, 0, *range(2, len(x.shape))])
+    return backend.ops.transpose(x, [1, 0, *range(2, len(x.shape))])
 
 
 def _takes(layer: Any, argument: str) -> bool:

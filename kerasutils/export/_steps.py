@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kerasutils._compat.call_internals import Wrapping, wrapped
+from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._trace.listening import Listener, Site, listening
 from kerasutils.backends import owner_of
 from kerasutils.backends.trace import current_trace

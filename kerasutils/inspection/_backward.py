@@ -7,8 +7,7 @@ from collections.abc import Iterable
 import keras
 import numpy as np
 
-from kerasutils._compat.keras_internals import flatten_layers
-from kerasutils._compat.run_internals import keep_logits, own_weights
+from kerasutils._compat.keras_internals import flatten_layers, keep_logits, own_weights
 from kerasutils._core.masks import keep_mask
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor

@@ -6,14 +6,14 @@ from typing import Any, Protocol
 
 import keras
 
-from kerasutils._compat.call_internals import Wrapping, wrapped
 from kerasutils._compat.keras_internals import (
+    as_inner_calls,
     current_scope,
     flatten_layers,
     forget_loss,
     stored_value,
 )
-from kerasutils._compat.run_internals import as_inner_calls
+from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._trace.calls import call_listener
 from kerasutils._trace.writes import initialize_deferred_variables
 from kerasutils.backends import backend

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from jax.core import Tracer
 
-from kerasutils._compat.run_internals import sublayers
+from kerasutils._compat.keras_internals import sublayers
 from kerasutils.backends import owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.inspection import portable

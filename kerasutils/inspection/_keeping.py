@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils._compat.run_internals import sublayers
+from kerasutils._compat.keras_internals import sublayers
 from kerasutils._core.arguments import summarize
 from kerasutils._core.structures import map_flat
 from kerasutils.backends import backend, owner_of

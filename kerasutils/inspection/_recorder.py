@@ -8,8 +8,7 @@ from typing import Any
 
 import keras
 
-from kerasutils._compat.keras_internals import call_context_restored, no_scope
-from kerasutils._compat.run_internals import own_weights
+from kerasutils._compat.keras_internals import call_context_restored, no_scope, own_weights
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.calls import CallListener, really_runs
 from kerasutils._trace.listening import Site

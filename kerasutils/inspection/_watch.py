@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from kerasutils._compat.call_internals import is_anything_wrapped
+from kerasutils._compat.patching import is_anything_wrapped
 from kerasutils._core.arguments import summarize
 from kerasutils._trace.calls import call_listener
 

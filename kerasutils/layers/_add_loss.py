@@ -5,10 +5,9 @@ from typing import Any
 import keras
 
 from kerasutils._compat.keras_internals import LayerWithLosses
-from kerasutils._core.arguments import summarize
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import dtype_of, summarize
 from kerasutils._core.sizes import product, sizes_of
-from kerasutils._shapes.reductions import reduced
+from kerasutils._shapes.arranging import reduced
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
@@ -46,13 +45,11 @@ class AddLoss(LayerWithLosses):
 
     def call(self, x: Any, loss: Tensor) -> Any:
         _check_loss(loss)
-        loss = backend.axes.cast(loss, "float64" if dtype_of(loss) == "float64" else "float32")
+        loss = backend.ops.cast(loss, "float64" if dtype_of(loss) == "float64" else "float32")
         # An empty batch adds 0, where a plain mean would be NaN.
-        count = backend.axes.cast(
-            backend.control.to_scalar(product(sizes_of(loss))), dtype_of(loss)
-        )
+        count = backend.ops.cast(backend.ops.to_scalar(product(sizes_of(loss))), dtype_of(loss))
         total = reduced(loss, tuple(range(len(loss.shape))), "sum")
-        self.add_loss(self.weight * total / backend.axes.where(count > 0, count, 1))
+        self.add_loss(self.weight * total / backend.ops.where(count > 0, count, 1))
         return x
 
     def compute_output_spec(self, x: Any, loss: Tensor) -> Any:

@@ -15,8 +15,7 @@ from kerasutils._compat.keras_internals import (
     no_nodes_left,
     set_mask,
 )
-from kerasutils._core.arguments import as_int, as_several, summarize
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._core.arguments import as_int, as_several, dtype_of, summarize
 from kerasutils._core.masks import all_true, spread, with_trailing_axes
 from kerasutils._core.recurrent import without_cudnn
 from kerasutils._trace.effect import only_shapes_matter
@@ -121,7 +120,7 @@ class Windowed(Wrapper):
         set_mask(y, None)
         y = rearrange(y, " -> ".join(reversed(sides)), b=batch, **sizes)
         for axis, length, lead in zip(axes, lengths, self._leads, strict=True):
-            y = y if fits else backend.sizes.crop_axis(y, axis, length, lead)
+            y = y if fits else backend.ops.crop_axis(y, axis, length, lead)
         set_mask(y, incoming)
         return y
 

@@ -51,7 +51,7 @@ def to_dense(a: SparseTensor) -> Tensor:
     [0.0, 0.0, 1.5]
     """
     pattern = pattern_of(a)
-    if math.prod(filter(backend.sizes.is_fixed, a.shape)) > INT32_MAX:
+    if math.prod(filter(backend.ops.is_fixed, a.shape)) > INT32_MAX:
         raise ValueError(
             f"A dense tensor of shape {a.shape} would have more than {INT32_MAX:,} elements. Keep "
             "it sparse, or use `to_scipy` and slice that."
@@ -59,7 +59,7 @@ def to_dense(a: SparseTensor) -> Tensor:
     flat = ops.cast(pattern.coordinates(0), "int32")
     for axis, size in list(enumerate(a.shape))[1:]:
         flat = flat * size + ops.cast(pattern.coordinates(axis), "int32")
-    return backend.sizes.reshape(segment_sum(a.values, flat, product(list(a.shape))), list(a.shape))
+    return backend.ops.reshape(segment_sum(a.values, flat, product(list(a.shape))), list(a.shape))
 
 
 def to_scipy(a: SparseTensor) -> Any:

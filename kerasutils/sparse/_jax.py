@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import sparse
 
 from kerasutils._compat.keras_internals import in_shape_inference
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.sparse import portable
 from kerasutils.sparse._pattern import Pattern, RowForm

@@ -7,8 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import summarize
-from kerasutils._core.dtypes import as_dtype, as_float, dtype_of, widened
+from kerasutils._core.arguments import as_dtype, as_float, dtype_of, summarize, widened
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.sparse._order import canonical

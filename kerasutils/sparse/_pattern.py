@@ -25,7 +25,7 @@ class Pattern:
     def __init__(self, indices: Tensor, shape: tuple[Size, ...]) -> None:
         self.indices, self.shape = indices, shape
         self.is_known = not backend.values.is_symbolic(indices) and all(
-            map(backend.sizes.is_fixed, shape)
+            map(backend.ops.is_fixed, shape)
         )
         self._cache: dict[Any, Any] = {}
 

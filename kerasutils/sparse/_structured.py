@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import summarize
-from kerasutils._core.dtypes import as_float
+from kerasutils._core.arguments import as_float, summarize
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.sparse._tensor import (

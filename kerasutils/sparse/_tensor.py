@@ -7,8 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import as_tensor, summarize, to_numpy
-from kerasutils._core.dtypes import as_dtype, dtype_of
+from kerasutils._core.arguments import as_dtype, as_tensor, dtype_of, summarize, to_numpy
 from kerasutils._core.sizes import read_size
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Size, Tensor
@@ -50,9 +49,9 @@ class SparseTensor(CoordinateList):
         _refuse_narrowing(values, "values", self._pattern)
         if isinstance(values, keras.Variable):  # Read at each use, so that a kept tensor trains.
             self._values = values
-        elif not all(backend.sizes.is_fixed(x.shape[0]) for x in (self._values, self.indices)):
+        elif not all(backend.ops.is_fixed(x.shape[0]) for x in (self._values, self.indices)):
             # So that a wrong number of them fails at run time, where a single one would broadcast.
-            self._values = split_dim(self._values, 0, backend.sizes.of(self.indices)[:1])
+            self._values = split_dim(self._values, 0, backend.ops.of(self.indices)[:1])
 
     @property
     def indices(self) -> Tensor:
@@ -136,7 +135,7 @@ def _refuse_narrowing(x: Any, name: str, pattern: Pattern | None = None) -> None
 
 def differ(a: Size, b: Size) -> bool:
     """Whether two sizes are known to differ."""
-    return backend.sizes.is_fixed(a) and backend.sizes.is_fixed(b) and a != b
+    return backend.ops.is_fixed(a) and backend.ops.is_fixed(b) and a != b
 
 
 def read_shape(shape: Any) -> tuple[Size, ...]:
@@ -182,7 +181,7 @@ def check_range(indices: np.ndarray, shape: tuple[Size, ...]) -> int:
     largest = 0
     for axis, size in enumerate(shape if len(indices) else ()):
         low, high = int(indices[:, axis].min()), int(indices[:, axis].max())
-        if low < 0 or (backend.sizes.is_fixed(size) and high >= size):
+        if low < 0 or (backend.ops.is_fixed(size) and high >= size):
             raise ValueError(
                 f"The index {low if low < 0 else high} is out of range for axis {axis} of a tensor "
                 f"of shape {shape}. Indices count from 0. If `fit` or `predict` cut a graph into "

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils.backends import backend
-from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow.internals import xla_context
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.sparse import portable
 from kerasutils.sparse._pattern import Pattern

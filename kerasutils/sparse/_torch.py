@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kerasutils._compat.quiet import ignoring_warnings
+from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils.backends import backend
 from kerasutils.backends.torch.internals import in_transform
 from kerasutils.backends.types import Size, Tensor

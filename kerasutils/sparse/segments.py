@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from kerasutils._core.dtypes import as_dtype, dtype_of, widened
+from kerasutils._core.arguments import as_dtype, dtype_of, widened
 from kerasutils.backends import backend
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.sparse.portable import Sparse

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kerasutils._compat.keras_internals import global_state_restored
-from kerasutils._compat.quiet import ignoring_warnings
+from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils.backends import backend
 from kerasutils.backends.trace import Purpose, tracing
 from kerasutils.testing.portable import Harness

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from kerasutils._compat.quiet import ignoring_logs
+from kerasutils._compat.upstream import ignoring_logs
 from kerasutils.backends import backend
 from kerasutils.backends.tensorflow.programs import is_random, op_types
 from kerasutils.backends.types import ExportInput, Tensor

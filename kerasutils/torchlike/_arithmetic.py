@@ -6,8 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._core.arguments import as_tensor, summarize
-from kerasutils._core.dtypes import as_float
+from kerasutils._core.arguments import as_float, as_tensor, summarize
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
@@ -279,7 +278,7 @@ def dot(input: Any, tensor: Any, *, out: Any = None) -> Tensor:
     refuse_untracked(input, tensor)
     a, b = as_tensor(input, "input"), as_tensor(tensor, "tensor")
     sizes = [x.shape[-1] for x in (a, b) if len(x.shape)]
-    if len(sizes) < 2 or (all(map(backend.sizes.is_fixed, sizes)) and sizes[0] != sizes[1]):
+    if len(sizes) < 2 or (all(map(backend.ops.is_fixed, sizes)) and sizes[0] != sizes[1]):
         raise ValueError(
             f"`dot` needs two tensors whose last axes have one size. Received: {summarize(a)} and "
             f"{summarize(b)}."

@@ -7,8 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import as_axis, as_tensor, summarize
-from kerasutils._core.dtypes import as_float, dtype_name
+from kerasutils._core.arguments import as_axis, as_float, as_tensor, dtype_name, summarize
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
@@ -163,11 +162,11 @@ def deliver(result: Tensor, out: Any) -> Any:
         raise TypeError(f"`out` is {summarize(out)}, which cannot hold {summarize(result)}.")
     sizes = zip(result.shape, out.shape, strict=False)
     if len(result.shape) != len(out.shape) or any(
-        backend.sizes.is_fixed(a) and a != b for a, b in sizes
+        backend.ops.is_fixed(a) and a != b for a, b in sizes
     ):
         raise ValueError(
             f"`out` is {summarize(out)} and the result is {summarize(result)}. A variable cannot "
             "be resized."
         )
-    out.assign(backend.sizes.reshape(result, list(out.shape)))
+    out.assign(backend.ops.reshape(result, list(out.shape)))
     return out

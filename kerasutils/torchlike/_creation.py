@@ -185,8 +185,8 @@ def arange(
             return cast(
                 ops.convert_to_tensor(np.arange(start, end, step).astype(dtype), dtype), dtype
             )
-        first = start if type(start) in NUMBERS else cast(backend.control.to_scalar(start), dtype)
-        return cast(cast(backend.sizes.range(sizes[0]), dtype) * step + first, dtype)
+        first = start if type(start) in NUMBERS else cast(backend.ops.to_scalar(start), dtype)
+        return cast(cast(backend.ops.range(sizes[0]), dtype) * step + first, dtype)
 
     if is_known:
         count = len(np.arange(start, end, step))

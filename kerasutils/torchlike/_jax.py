@@ -5,7 +5,7 @@ import functools
 import jax
 
 from kerasutils.backends import backend
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike import portable
 

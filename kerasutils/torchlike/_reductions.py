@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from kerasutils._core.arguments import as_axis, as_tensor, summarize
-from kerasutils._core.dtypes import widened
+from kerasutils._core.arguments import as_axis, as_tensor, summarize, widened
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor

@@ -56,7 +56,7 @@ def where(condition: Any, input: Any, other: Any) -> Tensor:
         input, other = operands(input, other)
         dtype = common_dtype(*(x for x in (input, other) if type(x) not in NUMBERS))
     condition = _read_condition(condition, "condition")
-    return backend.control.select(condition, _as(input, dtype), _as(other, dtype))
+    return backend.ops.select(condition, _as(input, dtype), _as(other, dtype))
 
 
 @recordable
@@ -67,17 +67,17 @@ def masked_fill(input: Any, mask: Any, value: Any) -> Tensor:
     array([0., 1.], dtype=float32)
     """
     x = as_tensor(input, "input")
-    return backend.control.select(_read_condition(mask, "mask"), _as(value, real_dtype(x)), x)
+    return backend.ops.select(_read_condition(mask, "mask"), _as(value, real_dtype(x)), x)
 
 
 def _triangle(input: Any, diagonal: int, keeps: Any) -> Tensor:
     x = as_tensor(input, "input")
     if len(x.shape) < 2:
         raise ValueError(f"A triangle needs at least two dimensions. Received: {summarize(x)}.")
-    rows, columns = map(backend.sizes.range, sizes_of(x)[-2:])
+    rows, columns = map(backend.ops.range, sizes_of(x)[-2:])
     distances = columns[None] - rows[:, None]
-    offset = diagonal if type(diagonal) is int else backend.control.to_scalar(diagonal)
-    return backend.control.select(keeps(distances, offset), x, _as(0, real_dtype(x)))
+    offset = diagonal if type(diagonal) is int else backend.ops.to_scalar(diagonal)
+    return backend.ops.select(keeps(distances, offset), x, _as(0, real_dtype(x)))
 
 
 @recordable
@@ -121,7 +121,7 @@ def gather(input: Any, dim: int, index: Any) -> Tensor:
     check_positions(index, pairs[axis][0] if pairs else 1, "index")
     for i, own, wanted in others:
         if not (are_fixed(own, wanted) and own == wanted):
-            x = backend.sizes.crop_axis(x, i, wanted)
+            x = backend.ops.crop_axis(x, i, wanted)
     return backend.part(Torchlike).take_along(x, index, axis) if pairs else x
 
 

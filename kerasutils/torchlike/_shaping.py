@@ -123,20 +123,20 @@ def narrow_row_set(x: Any, start: int, stop: int, new: Any) -> Tensor:
     x, new = as_tensor(x, "x"), as_tensor(new, "new")
     start, stop = as_int(start, "start"), as_int(stop, "stop")
     rows = x.shape[0] if len(x.shape) else 0
-    if not (len(x.shape) and 0 <= start <= stop) or (backend.sizes.is_fixed(rows) and stop > rows):
+    if not (len(x.shape) and 0 <= start <= stop) or (backend.ops.is_fixed(rows) and stop > rows):
         raise ValueError(f"Rows {start} up to {stop} are out of range for {summarize(x)}.")
     wanted = (stop - start, *x.shape[1:])
     if len(new.shape) != len(wanted) or any(
-        backend.sizes.is_fixed(a) and backend.sizes.is_fixed(b) and a != b
+        backend.ops.is_fixed(a) and backend.ops.is_fixed(b) and a != b
         for a, b in zip(new.shape, wanted, strict=True)
     ):
         raise ValueError(f"`new` must have shape {wanted}. Received: {summarize(new)}.")
     if is_keras_tensor(x, new):
         return NarrowRowSet(start=start, stop=stop)(x, new)
     # Unlike slices, these two fail at run time on a size that turns out wrong.
-    head, new = backend.sizes.crop_axis(x, 0, stop), split_dim(new, 0, wanted[:1])
+    head, new = backend.ops.crop_axis(x, 0, stop), split_dim(new, 0, wanted[:1])
     result = ops.concatenate([head[:start], cast(new, real_dtype(x)), x[stop:]])
-    return result if backend.sizes.is_fixed(rows) else crop_like(result, 0, x)
+    return result if backend.ops.is_fixed(rows) else crop_like(result, 0, x)
 
 
 @register

@@ -37,7 +37,7 @@ def reshape(input: Any, shape: Sequence[Size]) -> Tensor:
         shape = complete_split(product(sizes_of(x)), 0, shape)
     except ValueError:
         raise ValueError(f"Cannot reshape {summarize(x)} to {tuple(shape)}.") from None
-    return backend.sizes.reshape(x, shape)
+    return backend.ops.reshape(x, shape)
 
 
 @recordable
@@ -53,7 +53,7 @@ def permute(input: Any, dims: Sequence[int]) -> Tensor:
         raise ValueError(
             f"`dims` must name each dimension of {summarize(x)} once. Received: {dims}."
         )
-    return backend.sizes.transpose(x, order) if order else x
+    return backend.ops.transpose(x, order) if order else x
 
 
 @recordable

@@ -8,14 +8,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._core.arguments import summarize
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import settled
-from kerasutils._shapes.expressions import evaluate, usable_sizes
-from kerasutils._shapes.op_arguments import with_plain_sizes
-from kerasutils._shapes.op_shapes import output_spec, traced_spec
-from kerasutils._shapes.sized_operations import decode, encode
+from kerasutils._shapes.apply_op import output_spec, traced_spec, with_plain_sizes
+from kerasutils._shapes.expressions import decode, encode, evaluate, usable_sizes
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.utils.pipelines import for_tf_data

@@ -8,13 +8,13 @@ import numpy as np
 from keras import ops
 
 from kerasutils._compat.keras_internals import in_shape_inference
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._core.arguments import as_list, as_tensor, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import are_fixed, read_size, sizes_of
 from kerasutils._core.structures import map_flat
-from kerasutils._shapes.shape_patterns import matched
+from kerasutils._shapes.patterns import matched
 from kerasutils._trace.checks import has_failed, spoiled
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.types import Size
@@ -122,7 +122,7 @@ def _agreed(word: str | int, claims: list[_Claim]) -> Size:
             if is_keras_tensor(size):
                 size = error_if(size, ops.not_equal(size, other.size), message)
         elif not in_shape_inference():
-            a, b = (backend_for(n).control.to_scalar(n) for n in (first.size, other.size))
+            a, b = (backend_for(n).ops.to_scalar(n) for n in (first.size, other.size))
             has_failed(a != b, message)
     return backend.control.comparable(size) if owner_of(size).is_symbolic_size(size) else size
 

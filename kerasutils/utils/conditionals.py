@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import keras
 from keras import ops
 
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._control.cond import Branch, plain_types, run_time_cond, with_variables_read
 from kerasutils._control.selectors import out_of_range, read_predicate, read_selector
 from kerasutils._control.unused import with_every_gradient
@@ -144,7 +144,7 @@ def smart_switch(
             raise ValueError(out_of_range(f"`index` is {index}, which is", len(options)))
         return _run_chosen(options[index], [selector])
     if not keras.backend.standardize_dtype(index.dtype).endswith(("32", "64")):
-        index = backend_for(index).control.cast(index, "int32")
+        index = backend_for(index).ops.cast(index, "int32")
     failed = has_failed(
         (index < 0) | (index >= len(options)), out_of_range("`index` is", len(options))
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._core.arguments import summarize
 from kerasutils.backends import owner_of
 from kerasutils.backends.types import Unknown

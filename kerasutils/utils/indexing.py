@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._core.arguments import as_tensor, summarize
 from kerasutils._indexing.operation import update
 from kerasutils.backends import owner_of

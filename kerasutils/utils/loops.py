@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._control.loop import run_scan, run_while
 from kerasutils._control.masked_steps import held, read_step_mask, repeating_at_masked_steps
 from kerasutils._control.state import read_tensor
@@ -133,7 +133,7 @@ def smart_scan(
         flat = list(inputs.values())
         if len(labels) + is_length_given + (mask is not None) > 1:
             flat = [_of_length(x, length) for x in flat]
-        flat = [backend.sizes.flip(x) if reverse else x for x in flat]
+        flat = [backend.ops.flip(x) if reverse else x for x in flat]
         state, output, stacks = run_scan(step, init, flat, length)
         if mask is not None:
             stacks = repeating_at_masked_steps(stacks, flat[-1], length)
@@ -142,8 +142,8 @@ def smart_scan(
 
 def _of_length(x: Tensor, length: Size) -> Tensor:
     """Lengths that differ at run time must fail then."""
-    is_sure = backend.sizes.is_fixed(length) and x.shape[0] == length
-    return x if is_sure else backend.sizes.split_axis(x, 0, [length])
+    is_sure = backend.ops.is_fixed(length) and x.shape[0] == length
+    return x if is_sure else backend.ops.split_axis(x, 0, [length])
 
 
 def _check_function(function: Any, name: str, arguments: str) -> None:
@@ -159,7 +159,7 @@ def _common_length(inputs: dict[str, Tensor], length: Any) -> Size:
         lengths["`length`"] = read_size(length, "length")
     if not lengths:
         raise ValueError("`smart_scan` needs `xs` or `length`, to know how many steps to take.")
-    fixed = {label: size for label, size in lengths.items() if backend.sizes.is_fixed(size)}
+    fixed = {label: size for label, size in lengths.items() if backend.ops.is_fixed(size)}
     if len(set(fixed.values())) > 1:
         found = ", ".join(f"{size} for {label}" for label, size in fixed.items())
         raise ValueError(f"There must be one number of steps, but it is {found}. Check `axis`.")
@@ -169,7 +169,7 @@ def _common_length(inputs: dict[str, Tensor], length: Any) -> Size:
 def _moved(x: Tensor, source: int, target: int) -> Tensor:
     order = [axis for axis in range(len(x.shape)) if axis != source]
     order.insert(target, source)
-    return x if source == target else backend.sizes.transpose(x, order)
+    return x if source == target else backend.ops.transpose(x, order)
 
 
 def _in_place(stack: Tensor, axis: int, reverse: bool) -> Tensor:
@@ -182,7 +182,7 @@ def _in_place(stack: Tensor, axis: int, reverse: bool) -> Tensor:
         )
 
     def placed(x: Tensor) -> Tensor:
-        return _moved(backend.sizes.flip(x) if reverse else x, 0, axis % rank)
+        return _moved(backend.ops.flip(x) if reverse else x, 0, axis % rank)
 
     y = placed(stack)
     if (mask := get_mask(stack)) is not None:

@@ -8,14 +8,14 @@ from typing import Any
 import keras
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
-from kerasutils._compat.marks import plain_python
-from kerasutils._core.arguments import as_list, as_tensor, summarize
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._compat.upstream import plain_python
+from kerasutils._core.arguments import as_list, as_tensor, as_tensor_beside, dtype_of, summarize
 from kerasutils._core.operations import is_keras_tensor, register
 from kerasutils._core.sizes import are_fixed, is_rest, known_sizes, read_sizes, sizes_of
 from kerasutils._shapes.arranging import follow
-from kerasutils._shapes.expressions import usable_sizes
-from kerasutils._shapes.packing import (
+from kerasutils._shapes.expressions import SizedOperation, usable_sizes
+from kerasutils._shapes.patterns import (
+    Plan,
     Star,
     fixed_packing,
     fixed_unpacking,
@@ -24,9 +24,6 @@ from kerasutils._shapes.packing import (
     star_of,
     total_of,
 )
-from kerasutils._shapes.patterns import Plan
-from kerasutils._shapes.pipelines import as_tensor_beside
-from kerasutils._shapes.sized_operations import SizedOperation
 from kerasutils.backends import backend, backend_for
 from kerasutils.backends.types import Size, Tensor
 
@@ -55,12 +52,12 @@ def pack(tensors: Sequence[Tensor], pattern: str) -> tuple[Tensor, list[tuple[Si
     if type(tensors) is not list or not tensors:
         tensors = as_list(tensors, "tensors", may_be_empty=False)
     # The commonest eager call, with fixed sizes, one dtype and no mask, reuses its steps.
-    shapes = tuple(map(backend.axes.plain_shape, tensors))
+    shapes = tuple(map(backend.ops.plain_shape, tensors))
     if None not in shapes and len({x.dtype for x in tensors}) == 1:
         flat_shapes, insides = fixed_packing(star, shapes)
-        reshape, pairs = backend.sizes.reshape, zip(tensors, flat_shapes, strict=True)
+        reshape, pairs = backend.ops.reshape, zip(tensors, flat_shapes, strict=True)
         flat = [x if sizes is None else reshape(x, sizes) for x, sizes in pairs]
-        return backend.axes.concatenate(flat, star.before), list(insides)
+        return backend.ops.concatenate(flat, star.before), list(insides)
     tensors = [as_tensor_beside(x, "tensors", tensors) for x in tensors]
     return _packed(tensors, star), [star.inside(usable_sizes(x)) for x in tensors]
 
@@ -80,11 +77,11 @@ def unpack(x: Tensor, shapes: Sequence[Sequence[Size]], pattern: str) -> list[Te
         pattern: The names of the axes of `x`, with `*` for the one that is cut.
     """
     star = _read_pattern(pattern)
-    shape = backend.axes.plain_shape(x)
+    shape = backend.ops.plain_shape(x)
     if shape is not None and (key := _plain_shapes(shapes)):
         lengths, part_shapes = fixed_unpacking(star, shape, key)
-        parts = zip(backend.axes.cut(x, lengths, star.before), part_shapes, strict=True)
-        return [y if sizes is None else backend.sizes.reshape(y, sizes) for y, sizes in parts]
+        parts = zip(backend.ops.cut(x, lengths, star.before), part_shapes, strict=True)
+        return [y if sizes is None else backend.ops.reshape(y, sizes) for y, sizes in parts]
     shapes = [read_sizes(sizes, "shapes") for sizes in as_list(shapes, "shapes", False)]
     return _unpacked(as_tensor_beside(x, "x", (n for each in shapes for n in each)), shapes, star)
 
@@ -117,9 +114,9 @@ def _packed(tensors: list[Tensor], star: Star) -> Tensor:
         framework, flat = backend_for(tensors[0]), []
         for x, shape in zip(tensors, shapes, strict=True):
             if (sizes := star.flattened(shape)) is not None:
-                x = framework.sizes.reshape(x, sizes)
-            flat.append(x if dtype_of(x) == dtype else framework.axes.cast(x, dtype))
-        packed = framework.axes.concatenate(flat, star.before)
+                x = framework.ops.reshape(x, sizes)
+            flat.append(x if dtype_of(x) == dtype else framework.ops.cast(x, dtype))
+        packed = framework.ops.concatenate(flat, star.before)
     if masked := [x for x in tensors if get_mask(x) is not None]:
         set_mask(packed, _packed_mask(tensors, masked, star))
     return packed
@@ -149,7 +146,7 @@ def _unpacked(x: Tensor, shapes: list[list[Size]], star: Star) -> list[Tensor]:
     if is_keras_tensor(x, *sizes):
         parts = Unpack.record(x=x, shapes=shapes, before=star.before, after=star.after)
     else:
-        kernels, shape, axis, whole = backend_for(x).sizes, sizes_of(x), star.before, x
+        kernels, shape, axis, whole = backend_for(x).ops, sizes_of(x), star.before, x
         pieces = pieces_of(star, shape, shapes)
         if not (are_fixed(shape[axis], *sizes) or any(map(is_rest, sizes))):
             # This fails at run time unless the pieces fill the axis.

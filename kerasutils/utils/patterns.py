@@ -3,13 +3,11 @@
 import functools
 from typing import Any
 
-from kerasutils._compat.marks import plain_python
-from kerasutils._core.arguments import as_tensor, summarize
+from kerasutils._compat.upstream import plain_python
+from kerasutils._core.arguments import as_tensor, as_tensor_beside, summarize
 from kerasutils._core.sizes import as_size, sizes_of
-from kerasutils._shapes.arranging import Steps, follow, solve
+from kerasutils._shapes.arranging import REDUCTIONS, Steps, check_reduction, follow, solve
 from kerasutils._shapes.patterns import plan_for
-from kerasutils._shapes.pipelines import as_tensor_beside
-from kerasutils._shapes.reductions import REDUCTIONS, check_reduction
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.utils.packing import pack
@@ -94,7 +92,7 @@ def _arranged(
     if isinstance(x, (list, tuple)):
         x = _stacked(x)
     # The commonest eager call, with fixed sizes and no mask, reuses its steps.
-    shape = backend.axes.plain_shape(x)
+    shape = backend.ops.plain_shape(x)
     if shape is not None and (not sizes or {*map(type, sizes.values())} == {int}):
         return _fixed_steps(verb, pattern, shape, *sizes.items()).run(backend, x, reduction)
     x = as_tensor_beside(x, "x", sizes.values())
@@ -113,9 +111,9 @@ def _fixed_steps(verb: str, pattern: str, shape: tuple[int, ...], *sizes: tuple[
 def _stacked(x: Any) -> Tensor:
     if not (isinstance(x, list | tuple) and x and owner_of(x[0]).is_tensor(x[0])):
         return x
-    shape, *others = {*map(backend.axes.plain_shape, x)}
+    shape, *others = {*map(backend.ops.plain_shape, x)}
     if shape and not others and len({each.dtype for each in x}) == 1:
-        return backend.sizes.reshape(backend.axes.concatenate(list(x), 0), [len(x), *shape])
+        return backend.ops.reshape(backend.ops.concatenate(list(x), 0), [len(x), *shape])
     if len(ranks := {len(sizes_of(as_tensor(each, "x"))) for each in x}) > 1:
         raise ValueError(f"The tensors in `x` must have one rank. Received: {sorted(ranks)}.")
     return pack(x, " ".join(["*", *(f"axis{i}" for i in range(*ranks))]))[0]

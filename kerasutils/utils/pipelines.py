@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._core.arguments import summarize
 from kerasutils._trace import recording
 from kerasutils._trace.losses import Loss

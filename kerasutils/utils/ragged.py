@@ -7,9 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._compat.marks import plain_python
-from kerasutils._core.arguments import as_tensor, summarize
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._compat.upstream import plain_python
+from kerasutils._core.arguments import as_tensor, dtype_of, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import are_fixed, sizes_of

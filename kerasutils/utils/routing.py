@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._control.selectors import read_row_index
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.structures import map_flat

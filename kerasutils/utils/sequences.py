@@ -6,14 +6,12 @@ import keras
 import numpy as np
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
-from kerasutils._compat.marks import plain_python
-from kerasutils._core.arguments import summarize
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._compat.upstream import plain_python
+from kerasutils._core.arguments import as_tensor_beside, dtype_of, summarize
 from kerasutils._core.operations import is_keras_tensor, register
 from kerasutils._core.sizes import as_size, known_sizes, sizes_of
 from kerasutils._shapes.arranging import check_covers, covering
-from kerasutils._shapes.pipelines import as_tensor_beside
-from kerasutils._shapes.sized_operations import SizedOperation
+from kerasutils._shapes.expressions import SizedOperation
 from kerasutils.backends import backend_for, owner_of
 from kerasutils.backends.types import Size, Tensor, Unknown
 
@@ -44,9 +42,9 @@ def sequence_mask(lengths: Tensor, maxlen: Size | None = None, dtype: Any = "boo
         return SequenceMask.record(x=lengths, maxlen=maxlen, dtype=dtype)
     lengths = as_tensor_beside(lengths, "lengths", [maxlen])
     framework = backend_for(lengths)
-    cast, counted_in = framework.axes.cast, "int64" if dtype_of(lengths) == "int64" else "int32"
-    ends = framework.axes.repeat(cast(lengths, counted_in), {len(lengths.shape): 1})
-    return cast(cast(framework.sizes.range(maxlen), counted_in) < ends, dtype)
+    cast, counted_in = framework.ops.cast, "int64" if dtype_of(lengths) == "int64" else "int32"
+    ends = framework.ops.repeat(cast(lengths, counted_in), {len(lengths.shape): 1})
+    return cast(cast(framework.ops.range(maxlen), counted_in) < ends, dtype)
 
 
 def _read_lengths(lengths: Any, maxlen: Size) -> Tensor:
@@ -75,9 +73,9 @@ def _longest(lengths: Tensor) -> Size:
             "cannot depend on data. Pass the padded length, as in "
             "`sequence_mask(lengths, dim_size(x, 1))`."
         )
-    lengths = framework.axes.cast(lengths, "int32")
-    longest = framework.axes.reduce(lengths, tuple(range(len(lengths.shape))), "max")
-    return framework.axes.where(longest > 0, longest, 0)
+    lengths = framework.ops.cast(lengths, "int32")
+    longest = framework.ops.reduce(lengths, tuple(range(len(lengths.shape))), "max")
+    return framework.ops.where(longest > 0, longest, 0)
 
 
 @plain_python
@@ -103,7 +101,7 @@ def with_mask(x: Tensor, mask: Tensor | None) -> Tensor:
         set_mask(y[0], None if mask is None else y[1])
         return y[0]
     sizes_of(x)  # Refuses what is not dense.
-    y = backend_for(x).axes.alias(x)
+    y = backend_for(x).ops.alias(x)
     set_mask(y, None if mask is None else covering(mask, x))
     return y
 

@@ -11,9 +11,16 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._compat.marks import plain_python
-from kerasutils._core.arguments import as_axis, as_int, as_several, as_tensor, summarize
-from kerasutils._core.dtypes import dtype_of
+from kerasutils._compat.upstream import plain_python
+from kerasutils._core.arguments import (
+    as_axis,
+    as_int,
+    as_several,
+    as_tensor,
+    as_tensor_beside,
+    dtype_of,
+    summarize,
+)
 from kerasutils._core.masks import carry_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import (
@@ -26,11 +33,9 @@ from kerasutils._core.sizes import (
     read_split_sizes,
     sizes_of,
 )
-from kerasutils._shapes.expressions import DimSize
-from kerasutils._shapes.pipelines import as_tensor_beside
-from kerasutils._shapes.sized_operations import SizedOperation
+from kerasutils._shapes.expressions import DimSize, SizedOperation
 from kerasutils.backends import backend_for
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 
 __all__ = ["crop_like", "dim_size", "merge_dims", "pad_to_multiple", "shape_list", "split_dim"]
@@ -61,7 +66,7 @@ def shape_list(x: Tensor, expected_rank: int | Sequence[int] | None = None) -> l
         many = expected_rank if isinstance(expected_rank, Sequence) else [expected_rank]
         ranks = [as_int(rank, "expected_rank", minimum=0) for rank in many]
         if len(ranks) == 1 and not isinstance(x, np.ndarray):
-            x = backend_for(x).sizes.with_rank(x, ranks[0])
+            x = backend_for(x).ops.with_rank(x, ranks[0])
         if len(sizes_of(x)) not in ranks:
             wanted = " or ".join(map(str, ranks))
             raise ValueError(f"`x` must have rank {wanted}. Received: {summarize(x)}.")
@@ -122,7 +127,7 @@ def split_dim(x: Tensor, axis: int, sizes: Sequence[Size]) -> Tensor:
     if is_keras_tensor(x, *sizes):
         y = SplitDim.record(x=x, axis=axis, sizes=sizes)
     else:
-        y = backend_for(x).sizes.split_axis(x, axis, complete_split(old[axis], axis, sizes))
+        y = backend_for(x).ops.split_axis(x, axis, complete_split(old[axis], axis, sizes))
     return carry_mask(
         y, x, lambda mask: split_dim(mask, axis, sizes) if axis < len(mask.shape) else mask
     )
@@ -152,7 +157,7 @@ def merge_dims(x: Tensor, start: int, end: int) -> Tensor:
         y = MergeDims(start=first, end=last)(x)
     else:
         sizes[first : last + 1] = [product(sizes[first : last + 1])]
-        y = backend_for(x).sizes.reshape(x, sizes)
+        y = backend_for(x).ops.reshape(x, sizes)
 
     def merged(mask: Tensor) -> Tensor | None:
         if first >= len(mask.shape):
@@ -203,7 +208,7 @@ def _read_axes(axis: Any, x: Tensor) -> list[int]:
 
 
 def _pad_axis(x: Tensor, axis: int, multiple: int, value: Any) -> Tensor:
-    sizes, size = backend_for(x).sizes, sizes_of(x)[axis]
+    sizes, size = backend_for(x).ops, sizes_of(x)[axis]
     if is_keras_tensor(x):
         y = PadToMultiple(axis=axis, multiple=multiple, value=value)(x)
     elif multiple == 1 or (type(size) is int and size % multiple == 0):
@@ -252,7 +257,7 @@ def _crop_axis(x: Tensor, axis: int, reference: Tensor) -> Tensor:
     if is_keras_tensor(x, reference, size):
         y = CropLike.record(x=x, axis=axis, reference=reference)
     else:
-        y = backend_for(x).sizes.crop_axis(x, own_axis, size)
+        y = backend_for(x).ops.crop_axis(x, own_axis, size)
 
     def cropped(mask: Tensor) -> Tensor:
         return _crop_axis(mask, own_axis, y) if own_axis < len(mask.shape) else mask

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Description

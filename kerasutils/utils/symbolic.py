@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from kerasutils._compat.marks import plain_python
+from kerasutils._compat.upstream import plain_python
 from kerasutils.backends import owner_of
 
 __all__ = ["are_all_symbolic_tensors", "is_symbolic_tensor"]

@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 from kerasutils.backends import Backend, backend
-from kerasutils.backends.target import current_target, targeting
+from kerasutils.backends.trace import current_target, targeting
 
 
 def public_names(kind):

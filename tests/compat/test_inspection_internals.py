@@ -7,8 +7,8 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils._compat import call_internals, run_internals
-from kerasutils._compat.call_internals import Wrapping, wrapped
+from kerasutils._compat import keras_internals, patching
+from kerasutils._compat.patching import Wrapping, wrapped
 from tests.helpers import Fn, assert_close, randn, to_numpy
 
 
@@ -18,16 +18,16 @@ def test_a_method_is_wrapped_once_and_put_back_by_the_last_to_leave():
     def noting(build):
         return lambda layer, spec: (build(layer, spec), built.append(layer.built))
 
-    wrapping = Wrapping(keras.Layer, call_internals.BUILD, noting)
-    method = getattr(keras.Layer, call_internals.BUILD)
+    wrapping = Wrapping(keras.Layer, patching.BUILD, noting)
+    method = getattr(keras.Layer, patching.BUILD)
     with wrapped([wrapping]):
         with pytest.raises(AttributeError), wrapped([wrapping, wrapping._replace(name="none")]):
             pass
-        assert call_internals.is_anything_wrapped()
+        assert patching.is_anything_wrapped()
         L.Dense(1)(randn(1, 1))
     assert built == [True]
-    assert getattr(keras.Layer, call_internals.BUILD) is method
-    assert not call_internals.is_anything_wrapped()
+    assert getattr(keras.Layer, patching.BUILD) is method
+    assert not patching.is_anything_wrapped()
 
 
 @pytest.mark.parametrize("unroll", [False, True])
@@ -36,7 +36,7 @@ def test_all_but_an_rnns_trial_steps_are_steps(unroll):
 
     class Cell(L.SimpleRNNCell):
         def __call__(self, *args, **kwargs):
-            trials.append(call_internals.is_trial_step())
+            trials.append(patching.is_trial_step())
             return super().__call__(*args, **kwargs)
 
     rnn = L.RNN([L.SimpleRNNCell(1), Cell(1)], unroll=unroll)
@@ -49,7 +49,7 @@ def test_all_but_an_rnns_trial_steps_are_steps(unroll):
 def test_an_inner_call_keeps_the_losses_of_the_last_one():
     layer = L.ActivityRegularization(l1=1.0)
     layer(np.float32([[2]]))
-    with run_internals.as_inner_calls():
+    with keras_internals.as_inner_calls():
         layer(np.float32([[3]]))
     assert to_numpy(layer.losses) == [2, 3]
 
@@ -58,13 +58,13 @@ def test_own_weights_and_sublayers():
     dense, scale = L.Dense(1), keras.Variable(1.0)
     dense.build((1, 1))
     owner = Fn(dense, dense, scale)
-    assert [id(weight) for weight in run_internals.own_weights(owner)] == [id(scale)]
-    assert (run_internals.sublayers(owner), run_internals.sublayers(dense)) == ([dense], [])
+    assert [id(weight) for weight in keras_internals.own_weights(owner)] == [id(scale)]
+    assert (keras_internals.sublayers(owner), keras_internals.sublayers(dense)) == ([dense], [])
 
 
 def test_the_global_seed_is_the_one_that_draws_use():
     keras.random.normal(())
-    (state,) = run_internals.global_seed_variables()
+    (state,) = keras_internals.global_seed_variables()
     before = to_numpy(state).copy()
     first = keras.random.normal(())
     state.assign(before)
@@ -74,12 +74,12 @@ def test_the_global_seed_is_the_one_that_draws_use():
 def test_logits_are_passed_on():
     sure, label = keras.activations.softmax(ops.convert_to_tensor([[30.0, 0.0]])), np.int32([1])
     loss = keras.losses.sparse_categorical_crossentropy
-    assert_close(loss(label, run_internals.keep_logits(sure * 1, sure)), loss(label, sure))
+    assert_close(loss(label, keras_internals.keep_logits(sure * 1, sure)), loss(label, sure))
 
 
 def test_batches_are_stacked_from_keras_3_16():
     is_new = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
-    assert (run_internals.unstacked_batches_type() is not None) == is_new
+    assert (keras_internals.unstacked_batches_type() is not None) == is_new
 
 
 @pytest.mark.backends("tensorflow")

@@ -48,7 +48,7 @@ def test_a_deferred_variable_stores_nothing():
 
 @pytest.mark.backends("tensorflow")
 def test_autograph_leaves_our_functions_alone(tf):
-    from kerasutils._compat.marks import plain_python
+    from kerasutils._compat.upstream import plain_python
 
     names = []
 

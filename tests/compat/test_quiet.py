@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from kerasutils._compat.quiet import ignoring_warnings
+from kerasutils._compat.upstream import ignoring_warnings
 
 
 def test_only_the_named_warning_is_ignored_and_only_inside():

@@ -4,7 +4,7 @@ import keras
 import pytest
 from keras import ops
 
-from kerasutils._compat.tensor_internals import has_own_mask, step_of
+from kerasutils._compat.keras_internals import has_own_mask, step_of
 
 
 def test_a_step_gives_its_kind_and_its_arguments():

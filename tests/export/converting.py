@@ -4,7 +4,7 @@ import keras
 import pytest
 
 from kerasutils.backends import backend
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob
 from kerasutils.export._calling import ServedCall
 from kerasutils.export._sequences import with_real_loops

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from tests.helpers import BACKEND, Fn
 
 NATIVE = "torch" if BACKEND == "torch" else "tf_saved_model"

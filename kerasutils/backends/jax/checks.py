@@ -10,7 +10,7 @@ import numpy as np
 from kerasutils.backends import backend
 from kerasutils.backends.jax import internals
 from kerasutils.backends.portable import checks
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
 
 
@@ -48,3 +48,6 @@ class Checks(checks.Checks):
             extreme = backend.runtime.to_tensor(checks.extreme_of(x.dtype.name), x.dtype.name)
             return jax.lax.select(failed, jax.lax.full_like(x, extreme), x)
         return super().spoil(x, failed)
+
+    def can_raise(self) -> bool:
+        return not (current_target().is_export or internals.is_being_exported())

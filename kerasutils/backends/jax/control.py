@@ -13,7 +13,7 @@ from kerasutils.backends import backend
 from kerasutils.backends.jax import folding
 from kerasutils.backends.jax.comparable import comparable
 from kerasutils.backends.portable import control
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Conditional, Effect, Outcome, Size, Tensor
 
 
@@ -22,9 +22,6 @@ class Control(control.Control):
         if isinstance(pred, Tracer) or not isinstance(pred, jax.Array):
             return None
         return bool(pred) if pred.dtype == np.bool_ and not pred.shape else None
-
-    def to_scalar(self, x: Tensor) -> Tensor:
-        return jax.numpy.asarray(x) if jax.export.is_symbolic_dim(x) else super().to_scalar(x)
 
     def comparable(self, size: Size) -> Any:
         return comparable(size)

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from kerasutils.backends import backend
 from kerasutils.backends.jax.internals import trace_state
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step, zero_slice
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Size, Tensor
 
 with jax.core.eval_context():
@@ -65,8 +66,6 @@ class Loops(loops.Loops):
     def has_loops(self) -> bool:
         return True
 
-    shorter = staticmethod(jax.core.min_dim)
-
     def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         jax.eval_shape(lambda arguments: function(arguments), specs_of(examples))
 
@@ -74,7 +73,7 @@ class Loops(loops.Loops):
         return jax.lax.while_loop(lambda values: values[0], step, _strongly_typed(carry))
 
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
-        if not current_target().is_onnx and self.shorter(length, 1) != 1:
+        if not current_target().is_onnx and backend.ops.smaller(length, 1) != 1:
             # JAX will not index an axis that may be empty, so each gets a row that no step uses.
             xs = [jax.lax.concatenate([x, zero_slice(x)[None]], 0) for x in xs]
             results = self._scan_by_index(step, carry, xs, length, length + 1)
@@ -93,12 +92,6 @@ class Loops(loops.Loops):
     def dry_run(self, step: Step, arguments: Flat) -> Flat:
         specs = jax.eval_shape(lambda values: step(values), specs_of(arguments))
         return [jax.lax.full(spec.shape, 0, spec.dtype) for spec in specs]
-
-    def take(self, stack: Tensor, index: Tensor) -> Tensor:
-        return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
-
-    def put(self, stack: Tensor, index: Tensor, value: Tensor) -> Tensor:
-        return jax.lax.dynamic_update_index_in_dim(stack, value, index, 0)
 
     def stage(self, step: Step, examples: Flat) -> loops.Program | None:
         return None if current_target().is_export else _Program(step, examples)

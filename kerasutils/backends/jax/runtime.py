@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasutils.backends.jax.internals import is_being_exported
 from kerasutils.backends.portable import runtime
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerasutils.backends import backend, onnx_ops
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
 
 # Starts each table that `raise_if` reads in an export, so that a writer can find its message.
@@ -27,7 +27,7 @@ class Checks:
     def any(self, pred: Any) -> Tensor:
         """Reduce a bool, a comparison of symbolic sizes or a bool tensor to a scalar tensor."""
         if not len(getattr(pred, "shape", ())):
-            return ops.cast(backend.control.to_scalar(pred), "bool")
+            return ops.cast(backend.ops.to_scalar(pred), "bool")
         if current_target().is_export:  # Some runtimes find a true element in an empty tensor.
             return ops.sum(ops.cast(pred, "int32"), tuple(range(len(pred.shape)))) > 0
         return ops.any(pred)
@@ -44,7 +44,7 @@ class Checks:
         # Such a format has no assertion, but its runtime refuses an index out of range.
         table = np.frombuffer(TRAP_MARK + message.encode(), "uint8").astype("int32")
         index = ops.reshape(ops.cast(failed, "int32") * len(table), (1,))
-        found = backend.axes.take(ops.convert_to_tensor(table), index)
+        found = backend.ops.take(ops.convert_to_tensor(table), index)
         return failed | ops.not_equal(ops.reshape(found, ()), int(table[0]))
 
     def spoil(self, x: Tensor, failed: Tensor) -> Tensor:
@@ -54,9 +54,13 @@ class Checks:
         if dtype == "bool":
             return x & ~failed
         if "int" in dtype:
-            return backend.control.select(failed, ops.full((), extreme_of(dtype), dtype), x)
+            return backend.ops.select(failed, ops.full((), extreme_of(dtype), dtype), x)
         # A product, so that the gradient is the identity's, and is spoiled too.
         return x * ops.cast(ops.where(failed, math.nan, 1.0), dtype)
+
+    def can_raise(self) -> bool:
+        """Whether a failed check is sure to raise, if any output depends on it."""
+        return False
 
 
 def extreme_of(dtype: str) -> int:

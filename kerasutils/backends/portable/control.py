@@ -4,9 +4,8 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
-from kerasutils.backends import backend
+from kerasutils.backends import backend, backend_for
 from kerasutils.backends.types import Conditional, Outcome, Size, Tensor
 
 
@@ -17,17 +16,10 @@ class Control:
         """Decide an eager bool tensor, the commonest predicate, quickly; otherwise give None."""
         return None
 
-    def to_scalar(self, x: Tensor) -> Tensor:
-        """Turn a one-element tensor, a variable or a symbolic size into a rank-0 tensor."""
-        x = ops.convert_to_tensor(x)
-        return ops.reshape(x, ()) if len(x.shape) else x
-
     def comparable(self, size: Size) -> Any:
         """Give a size that is not fixed in a form whose comparisons are tensors."""
-        return self.cast(self.to_scalar(size), "int32")
-
-    def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return ops.cast(x, dtype)
+        own = backend_for(size).ops
+        return own.cast(own.to_scalar(size), "int32")
 
     def fold(self, pred: Tensor) -> Tensor:
         """Give the value of a traced predicate that `value_of` does not know, or else `pred`."""
@@ -46,18 +38,12 @@ class Control:
         conditional.check(true.result, false.result)
 
         def select(a: Tensor, b: Tensor) -> Tensor:
-            return None if a is None else self.select(conditional.pred, a, b)
+            return None if a is None else backend.ops.select(conditional.pred, a, b)
 
         effects = list(true.effects | false.effects)
         values = map(select, true.carried(effects, false), false.carried(effects, true))
         result = keras.tree.map_structure(select, true.result, false.result)
         return Outcome(result, dict(zip(effects, values, strict=True)))
-
-    def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        # onnxruntime has no `Where` between bools.
-        if keras.backend.standardize_dtype(a.dtype) == "bool":
-            return ops.logical_or(ops.logical_and(pred, a), ops.logical_and(~pred, b))
-        return ops.where(pred, a, b)
 
     def branch_output(self, leaf: Any) -> Any:
         """Turn a leaf of a run-time branch's result into what `cond` can carry."""

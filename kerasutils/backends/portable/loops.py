@@ -47,10 +47,6 @@ class Loops:
         """Whether `repeat` can be used on traced values."""
         return False
 
-    def shorter(self, a: Size, b: Size) -> Size:
-        """Give the smaller of two lengths, as a size that stays open if either is."""
-        return min(a, b) if type(a) is int and type(b) is int else ops.minimum(a, b)
-
     def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         """Trace `function` on tensors like `examples`, only for what its Python finds out."""
         function(examples)
@@ -66,13 +62,13 @@ class Loops:
     def _scan_by_index(self, step: Step, carry: Flat, xs: Flat, length: Size, room: Size) -> Flat:
         """Take `length` steps, and write their outputs into stacks of `room` rows."""
         count, zero = len(carry), ops.convert_to_tensor(0, "int32")
-        end = ops.cast(backend.control.to_scalar(length), "int32")
+        end = ops.cast(backend.ops.to_scalar(length), "int32")
 
         def advance(values: Flat) -> Flat:
             _, index, *carried = values
-            results = step([*carried[:count], *(self.take(x, index) for x in xs)])
+            results = step([*carried[:count], *(backend.ops.take(x, index) for x in xs)])
             pairs = zip(carried[count:], results[count:], strict=True)
-            stacks = [self.put(stack, index, y) for stack, y in pairs]
+            stacks = [backend.ops.put(stack, index, y) for stack, y in pairs]
             return [index + 1 < end, index + 1, *results[:count], *stacks]
 
         outputs = self.dry_run(step, [*carry, *map(zero_slice, xs)])[count:]
@@ -87,24 +83,7 @@ class Loops:
 
     def blanks(self, step: Step, arguments: Flat) -> Flat:
         """Make zeros that can stand for the results of `step`, in a branch or before a loop."""
-        return [backend.sizes.zeros(list(y.shape), y) for y in self.dry_run(step, arguments)]
-
-    def unstack(self, x: Tensor) -> Sequence[Tensor]:
-        return ops.unstack(x)
-
-    def stack(self, tensors: Flat) -> Tensor:
-        return ops.stack(tensors)
-
-    def concatenate(self, tensors: Flat) -> Tensor:
-        return ops.concatenate(tensors)
-
-    def take(self, stack: Tensor, index: Tensor) -> Tensor:
-        """Give `stack[index]`, for a scalar index that is in range."""
-        return ops.take(stack, index, axis=0)
-
-    def put(self, stack: Tensor, index: Tensor, value: Tensor) -> Tensor:
-        """Give `stack` with `value` at `index`."""
-        return ops.scatter_update(stack, ops.reshape(index, (1, 1)), value[None])
+        return [backend.ops.zeros(list(y.shape), y) for y in self.dry_run(step, arguments)]
 
     def stage(self, step: Step, examples: Flat) -> Program | None:
         """Trace `step`, if this is a place where the framework cannot differentiate a loop."""
@@ -126,9 +105,9 @@ class Loops:
 
 def zero_slice(x: Tensor) -> Tensor:
     """Make zeros like `x[0]`, which need not exist."""
-    return backend.sizes.zeros(backend.sizes.of(x)[1:], x)
+    return backend.ops.zeros(backend.ops.of(x)[1:], x)
 
 
 def stack_for(x: Tensor, count: Size) -> Tensor:
     """Make zeros with room for `count` tensors like `x`."""
-    return backend.sizes.zeros([count, *backend.sizes.of(x)], x)
+    return backend.ops.zeros([count, *backend.ops.of(x)], x)

@@ -6,9 +6,30 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils.backends.portable.tensor_spec import TensorSpec
-from kerasutils.backends.target import current_target
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Tensor
+
+
+class TensorSpec(keras.InputSpec):
+    """An `InputSpec` that compares by value and remembers whether its tensor was sparse."""
+
+    def __init__(self, description: Description, name: str | None = None) -> None:
+        super().__init__(dtype=description.dtype, shape=description.shape, name=name)
+        self.sparse = description.sparse
+        self.ragged = description.ragged
+
+    def _fields(self) -> tuple:
+        return (self.shape, self.dtype, self.name, self.sparse, self.ragged)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorSpec) and self._fields() == other._fields()
+
+    def __hash__(self) -> int:
+        return hash(self._fields())
+
+    def __repr__(self) -> str:
+        layout = ", sparse=True" * self.sparse + ", ragged=True" * self.ragged
+        return f"TensorSpec(shape={self.shape}, dtype={self.dtype!r}, name={self.name!r}{layout})"
 
 
 class Runtime:

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from kerasutils.backends.portable import checks
-from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow.internals import is_branch_or_step, xla_context
 from kerasutils.backends.tensorflow.xla_cond import follows_from_sizes
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
 
 

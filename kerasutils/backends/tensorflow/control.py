@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from kerasutils._compat.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
-from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow import programs, replicas, xla_cond
 from kerasutils.backends.tensorflow.internals import (
     EagerTensor,
@@ -16,6 +15,7 @@ from kerasutils.backends.tensorflow.internals import (
     is_branch_or_step,
     xla_context,
 )
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
 
 
@@ -28,14 +28,6 @@ class Control(control.Control):
             if type(value) is np.bool_:
                 return bool(value)
         return None
-
-    def to_scalar(self, x: Tensor) -> Tensor:
-        # Reshaping turns a predicate of the wrong size into an error; `tf.cond` would abort.
-        x = tf.convert_to_tensor(x)
-        return x if x.shape.rank == 0 else tf.reshape(x, [])
-
-    def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return tf.cast(x, dtype)  # Keras's op would be another backend's, in `tf.data`.
 
     def is_traced(self, pred: Tensor) -> bool:
         return tf.is_symbolic_tensor(pred)

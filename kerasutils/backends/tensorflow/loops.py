@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step, stack_for, zero_slice
-from kerasutils.backends.target import current_target
 from kerasutils.backends.tensorflow import internals, programs, replicas
 from kerasutils.backends.tensorflow.programs import Program
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Size, Tensor
 
 
@@ -99,14 +99,6 @@ class Loops(loops.Loops):
             x if y.shape.is_fully_defined() else tf.compat.v1.placeholder_with_default(x, y.shape)
             for x, y in zip(blanks, program.outputs, strict=True)
         ]
-
-    def take(self, stack: Tensor, index: Tensor) -> Tensor:
-        return tf.gather(stack, index)
-
-    def put(self, stack: Tensor, index: Tensor, value: Tensor) -> Tensor:
-        if internals.xla_context():
-            return internals.update_slice(stack, index, value)
-        return tf.tensor_scatter_nd_update(stack, tf.reshape(index, (1, 1)), value[None])
 
     def stage(self, step: Step, examples: Flat) -> loops.Program | None:
         if not internals.xla_context():

@@ -8,9 +8,8 @@ import tensorflow as tf
 
 from kerasutils._compat.frames import frames, module_of
 from kerasutils.backends.portable import runtime
-from kerasutils.backends.target import current_target
-from kerasutils.backends.tensorflow import type_specs
-from kerasutils.backends.tensorflow.internals import xla_context
+from kerasutils.backends.tensorflow.internals import EagerTensor, xla_context
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Tensor
 
 
@@ -29,11 +28,6 @@ class Runtime(runtime.Runtime):
         bits = tf.random.stateless_uniform((), seed, None, None, tf.int32, alg="philox")
         return tf.cast(bits % 2**23, tf.float32) / 2**23
 
-    native_spec = staticmethod(type_specs.native_spec)
-
-    def make_spec(self, description: Description, name: str | None) -> Any:
-        return type_specs.make_spec(description, name)
-
     def outside_trace(self) -> contextlib.AbstractContextManager:
         return tf.init_scope()
 
@@ -48,3 +42,45 @@ class Runtime(runtime.Runtime):
             return False
         is_for_keras = (module_of(frame).startswith("keras.src.export.") for frame in frames())
         return current_target().is_export or any(is_for_keras)
+
+    def make_spec(self, description: Description, name: str | None) -> tf.TypeSpec:
+        shape, dtype, sparse, ragged = description
+        if sparse:
+            return tf.SparseTensorSpec(shape, dtype)
+        if ragged:
+            inner = enumerate(shape or ())
+            rank = max((axis for axis, size in inner if size is None), default=1)
+            return tf.RaggedTensorSpec(shape, dtype, ragged_rank=max(rank, 1))
+        return tf.TensorSpec(shape, dtype, name)
+
+    def native_spec(self, x: Any, dynamic_batch: bool, name: str | None) -> tf.TypeSpec | None:
+        """Keep what a `Description` cannot hold: ragged ranks, names and extension types."""
+        if type(x) is EagerTensor or isinstance(x, tf.Tensor | tf.Variable):
+            return tf.TensorSpec(_shape(x, dynamic_batch), x.dtype, name)
+        if isinstance(x, tf.TypeSpec):
+            spec = x
+        elif isinstance(x, _COMPOSITE):
+            spec = tf.type_spec_from_value(x)
+        else:
+            return None
+        if isinstance(spec, tf.TensorSpec):
+            name = spec.name if name is None else name
+            return tf.TensorSpec(_shape(spec, dynamic_batch), spec.dtype, name)
+        if isinstance(spec, tf.SparseTensorSpec):
+            return tf.SparseTensorSpec(_shape(spec, dynamic_batch), spec.dtype)
+        if isinstance(spec, tf.RaggedTensorSpec):
+            layout = (spec.ragged_rank, spec.row_splits_dtype, spec.flat_values_spec)
+            return tf.RaggedTensorSpec(_shape(spec, dynamic_batch), spec.dtype, *layout)
+        return spec
+
+
+_COMPOSITE = (tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices, tf.experimental.ExtensionType)
+
+
+def _shape(x: Any, dynamic_batch: bool) -> Any:
+    shape = x.shape
+    if not (dynamic_batch and shape.rank):
+        return shape
+    sizes = shape.as_list()
+    sizes[0] = None
+    return sizes

@@ -8,10 +8,10 @@ from keras import ops
 from torch import Tensor
 
 from kerasutils.backends.portable import checks
-from kerasutils.backends.target import current_target
 from kerasutils.backends.torch import internals
 from kerasutils.backends.torch.internals import is_exporting
 from kerasutils.backends.torch.values import is_recording
+from kerasutils.backends.trace import current_target
 
 
 class Checks(checks.Checks):

@@ -11,12 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import wrap_torch_function
 
 from kerasutils._compat.keras_internals import in_shape_inference
+from kerasutils.backends import backend
 from kerasutils.backends.portable import control
-from kerasutils.backends.target import current_target
 from kerasutils.backends.torch.boundary import gradient_gate
 from kerasutils.backends.torch.internals import is_batched, is_exporting, is_tracing
-from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.torch.values import is_recording, is_traced
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Conditional, Outcome
 
 # Some builds of torch have no `distributed`.
@@ -38,13 +38,6 @@ class Control(control.Control):
             return None
         return value if value is True or value is False else None
 
-    def to_scalar(self, x: Any) -> Tensor:
-        if isinstance(x, torch.SymBool):
-            x = torch.sym_ite(x, 1, 0)
-        if isinstance(x, torch.SymInt | int):
-            return torch.full((), x, dtype=torch.int32, device=default_device())
-        return super().to_scalar(x)
-
     def is_traced(self, pred: Tensor) -> bool:
         return is_traced(pred)
 
@@ -56,17 +49,15 @@ class Control(control.Control):
             # Only `export_model` goes on to replace the selects, and needs them as one op.
             target = current_target()
             is_outlined = target.is_export and target.has_control_flow
-            return regions.record_cond(conditional, torch.where if is_outlined else self.select)
+            return regions.record_cond(
+                conditional, torch.where if is_outlined else backend.ops.select
+            )
         if is_batched(pred) and torch.is_grad_enabled():
             conditional = conditional._replace(
                 true_fn=_within(gradient_gate(pred), conditional.true_fn),
                 false_fn=_within(gradient_gate(~pred), conditional.false_fn),
             )
         return super().cond(conditional)
-
-    def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        # `ops.where` would narrow 64-bit results.
-        return super().select(pred, a, b) if a.dtype is torch.bool else torch.where(pred, a, b)
 
     def omits_unused_gradients(self) -> bool:
         return torch.is_grad_enabled() and not is_recording()

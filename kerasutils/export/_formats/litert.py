@@ -5,7 +5,7 @@ import io
 import re
 from typing import Any
 
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob
 from kerasutils.export._formats import saved_model
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from kerasutils._core.extras import require
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Writer
 from kerasutils.export._formats import openvino_repairs
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from kerasutils._compat.quiet import ignoring_warnings
+from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils.backends.types import ExportJob, Writer
 from kerasutils.export import portable
 from kerasutils.export._formats import litert, saved_model

@@ -10,10 +10,10 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from kerasutils._compat.quiet import ignoring_logs, ignoring_warnings
+from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings
 from kerasutils._core.extras import require
 from kerasutils.backends import backend, onnx_ops
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._jax import onnx_internals
 from kerasutils.export._jax.export_shapes import constraints, live_dtype, offset_of, shape_text

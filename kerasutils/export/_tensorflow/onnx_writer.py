@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from kerasutils._core.extras import require
 from kerasutils.backends import onnx_ops
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob
 from kerasutils.export._formats import saved_model
 from kerasutils.export._onnx import files, graphs

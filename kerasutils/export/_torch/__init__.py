@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Writer
 from kerasutils.export import portable
 from kerasutils.export._torch import internals, programs

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from kerasutils._compat.quiet import ignoring_logs, ignoring_warnings
+from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings
 from kerasutils._core.extras import require
 from kerasutils.backends import onnx_ops
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Tensor
 from kerasutils.export._onnx import files
 from kerasutils.export._onnx.failures import in_hand, unconverted

@@ -10,9 +10,9 @@ from torch.export.passes import move_to_device_pass
 from torch.fx.traceback import preserve_node_meta
 
 from kerasutils._compat.keras_internals import flatten_layers
-from kerasutils.backends.target import current_target
 from kerasutils.backends.torch import regions
 from kerasutils.backends.torch.runtime import default_device
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Tensor
 from kerasutils.export._torch import internals
 from kerasutils.export._torch.size_tests import size_tests

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
-from kerasutils._compat.quiet import ignoring_warnings
+from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import call_in_phase
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._compat.run_internals import as_inner_calls
+from kerasutils._compat.keras_internals import as_inner_calls
 from kerasutils._core.arguments import to_numpy
 from kerasutils.layers._shared.masks import call_with_mask
 

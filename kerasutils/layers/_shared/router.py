@@ -6,8 +6,14 @@ import keras
 from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask
-from kerasutils._core.arguments import as_int, as_non_negative, as_tensor, summarize
-from kerasutils._core.dtypes import as_dtype, dtype_of
+from kerasutils._core.arguments import (
+    as_dtype,
+    as_int,
+    as_non_negative,
+    as_tensor,
+    dtype_of,
+    summarize,
+)
 from kerasutils._core.masks import keep_mask, spread
 from kerasutils._core.sizes import product
 from kerasutils._experts.portable import Grouped
@@ -81,10 +87,10 @@ class Routed(Wrapper):
     def choose(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Give the weights and the numbers of each token's experts, as `(..., top_k)`."""
         inputs = ops.cast(as_tensor(inputs, "inputs"), self.compute_dtype)
-        *leading, features = backend.sizes.of(inputs)
-        tokens = backend.sizes.reshape(inputs, [product(leading), features])
+        *leading, features = backend.ops.of(inputs)
+        tokens = backend.ops.reshape(inputs, [product(leading), features])
         _, *chosen = self._choose(tokens, as_tensor(self.router, "router"))
-        weights, numbers = (backend.sizes.reshape(x, [*leading, self.top_k]) for x in chosen)
+        weights, numbers = (backend.ops.reshape(x, [*leading, self.top_k]) for x in chosen)
         return weights, numbers
 
     def _choose(self, tokens: Tensor, router: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,7 +106,7 @@ class Routed(Wrapper):
 
     def _route(self, inputs: Tensor, training: Any) -> Choices:
         """Choose for each token of `inputs`, add the balance loss and note the load."""
-        sizes, routing = backend.sizes, backend.part(Routing)
+        sizes, routing = backend.ops, backend.part(Routing)
         *leading, features = sizes.of(inputs)
         count = product(leading)
         own = [sizes.reshape(inputs, [count, features])]
@@ -110,7 +116,7 @@ class Routed(Wrapper):
         def choose_here(tokens: Tensor, *others: Tensor) -> list[Tensor]:
             *is_real, router = others
             if is_real:  # NaN under the mask must not reach the router.
-                tokens = backend.control.select(is_real[0], tokens, sizes.zeros([], tokens))
+                tokens = backend.ops.select(is_real[0], tokens, sizes.zeros([], tokens))
             probabilities, weights, numbers = self._choose(tokens, router)
             if is_real:
                 numbers = ops.where(is_real[0], numbers, self.num_experts)
@@ -148,8 +154,8 @@ class Routed(Wrapper):
 
     def _laid_out_as(self, inputs: Tensor, answers: Tensor) -> Tensor:
         """Give an answer for each token the leading axes of `inputs`, and its mask."""
-        sizes = [*backend.sizes.of(inputs)[:-1], *backend.sizes.of(answers)[1:]]
-        return keep_mask(backend.sizes.reshape(answers, sizes), inputs)
+        sizes = [*backend.ops.of(inputs)[:-1], *backend.ops.of(answers)[1:]]
+        return keep_mask(backend.ops.reshape(answers, sizes), inputs)
 
     def get_config(self) -> dict[str, Any]:
         return {

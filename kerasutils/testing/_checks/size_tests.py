@@ -10,7 +10,7 @@ from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.errors import Place, place_of, reason_of
 from kerasutils._probing.python_paths import PythonPath, following
 from kerasutils.backends import backend
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import Advice, Failure, Needs
 from kerasutils.testing._example import Example, sketch

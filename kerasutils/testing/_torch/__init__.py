@@ -10,7 +10,7 @@ import torch
 
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import NeedsLoops
-from kerasutils.backends.target import targeting
+from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, Tensor
 from kerasutils.export.portable import Export
 from kerasutils.testing import portable

@@ -7,8 +7,14 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._core.arguments import as_axis, as_probability, as_several, as_tensor, summarize
-from kerasutils._core.dtypes import widened
+from kerasutils._core.arguments import (
+    as_axis,
+    as_probability,
+    as_several,
+    as_tensor,
+    summarize,
+    widened,
+)
 from kerasutils._core.sizes import are_fixed, sizes_of
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
@@ -194,9 +200,7 @@ def scaled_dot_product_attention(
         width = sizes_of(q)[-1]
         is_known = isinstance(width, int)
         scale = (
-            width**-0.5
-            if is_known
-            else ops.rsqrt(cast(backend.control.to_scalar(width), "float32"))
+            width**-0.5 if is_known else ops.rsqrt(cast(backend.ops.to_scalar(width), "float32"))
         )
     scores = matmul(widened(q), transpose(widened(k), -1, -2)) * scale
     if is_causal:
