@@ -11,9 +11,12 @@ from tests.helpers import Fn
 jax = pytest.importorskip("jax")
 pytestmark = pytest.mark.backends("jax")
 
-from kerasutils.export._jax.export_shapes import constraints, shape_text  # noqa: E402
-from kerasutils.export._jax.size_facts import with_size_facts  # noqa: E402
 from kerasutils.export._jax.size_internals import Questions, listened_scope  # noqa: E402
+from kerasutils.export._jax.symbolic_shapes import (  # noqa: E402
+    constraints,
+    shape_text,
+    with_size_facts,
+)
 
 
 @pytest.mark.parametrize(

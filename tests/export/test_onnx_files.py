@@ -11,7 +11,6 @@ from keras import ops
 import kerasutils as ku
 from kerasutils.backends import backend
 from kerasutils.export._onnx import files as onnx_files
-from kerasutils.export._onnx import weights as onnx_weights
 from kerasutils.export.portable import Export
 from tests.export.converting import convert, job_for, operators, serving, write
 from tests.helpers import (
@@ -49,7 +48,7 @@ def test_large_weights_reach_the_file_but_not_the_converter(tmp_path, monkeypatc
 
 @pytest.mark.slow_on("jax", "torch")
 def test_no_stock_layer_needs_its_weights_as_constants(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_weights, "LARGE_WEIGHT", 0)
+    monkeypatch.setattr(onnx_files, "LARGE_WEIGHT", 0)
     layers = [
         *(L.Embedding(9, 4), L.Conv2D(4, 3, 2), L.BatchNormalization(), L.DepthwiseConv2D(2)),
         *(L.SeparableConv2D(4, 2), L.Conv2D(4, 1, groups=2), L.Conv2DTranspose(4, 2, 2)),
@@ -62,7 +61,7 @@ def test_no_stock_layer_needs_its_weights_as_constants(tmp_path, monkeypatch):
 
 @pytest.mark.slow_on("jax", "torch")
 def test_weights_past_the_limit_go_into_one_more_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_weights, "LARGEST_FILE", 100_000)
+    monkeypatch.setattr(onnx_files, "LARGEST_FILE", 100_000)
     model, x = keras.Sequential([L.Dense(130), L.Dense(131)]), randn(3, 130)
     serve = convert(model, x, tmp_path, axes=[0])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]

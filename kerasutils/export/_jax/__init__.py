@@ -11,9 +11,13 @@ from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils.backends.types import ExportJob, Writer
 from kerasutils.export import portable
 from kerasutils.export._formats import litert, saved_model
-from kerasutils.export._jax.export_shapes import constraints, live_dtype, shape_text
 from kerasutils.export._jax.onnx_writer import write_onnx
-from kerasutils.export._jax.size_facts import with_size_facts
+from kerasutils.export._jax.symbolic_shapes import (
+    constraints,
+    live_dtype,
+    shape_text,
+    with_size_facts,
+)
 
 
 def write_saved_model(job: ExportJob) -> None:

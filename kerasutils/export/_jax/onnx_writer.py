@@ -16,12 +16,12 @@ from kerasutils.backends import backend, onnx_ops
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._jax import onnx_internals
-from kerasutils.export._jax.export_shapes import constraints, live_dtype, offset_of, shape_text
 from kerasutils.export._jax.onnx_rewrites import has_float64, rewritten
 from kerasutils.export._jax.onnx_spellings import respell
+from kerasutils.export._jax.symbolic_shapes import constraints, live_dtype, offset_of, shape_text
 from kerasutils.export._onnx import files
 from kerasutils.export._onnx.failures import in_hand, unconverted
-from kerasutils.export._onnx.weights import Conversion
+from kerasutils.export._onnx.files import Conversion
 
 
 class _SharedScope(jax.export.SymbolicScope):

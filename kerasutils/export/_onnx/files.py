@@ -1,12 +1,114 @@
-"""Turning what a converter gave into the finished ONNX file, alike from every backend."""
+"""Turning what a converter gave into the finished ONNX file, alike from every backend.
 
-from typing import Any
+A converter copies its graph many times over. So it gets each large weight as an input, and the
+values go from the live model straight to the disk, one at a time.
+"""
 
+import math
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import keras
+import numpy as np
+
+from kerasutils._compat.keras_internals import stored_value
 from kerasutils._core.extras import require
+from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._onnx import recipes, repairs
-from kerasutils.export._onnx import weights as onnx_weights
 from kerasutils.export._onnx.graphs import drop_unread, rename
-from kerasutils.export._onnx.weights import Conversion
+
+LARGE_WEIGHT = 2**16  # In bytes. Smaller ones stay constants, which a converter can fold.
+LARGEST_FILE = 2**31 - 2**20  # Protobuf cannot read a message of 2 GiB.
+_ALIGNMENT = 2**16  # At such offsets a runtime can map external data into memory, on any system.
+
+
+class Weight(NamedTuple):
+    name: str
+    variable: keras.Variable
+
+    @property
+    def value(self) -> Tensor:
+        return stored_value(self.variable)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(keras.backend.standardize_dtype(self.value.dtype))
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.variable.shape) * self.dtype.itemsize
+
+    def write_to(self, file: BinaryIO) -> None:
+        array = np.ascontiguousarray(keras.ops.convert_to_numpy(self.value))
+        file.write(array.reshape(-1).view("uint8").data)
+
+
+class Conversion:
+    """A job as a converter sees it: a function of the job's inputs, and then of large weights."""
+
+    def __init__(self, job: ExportJob, keeps_weights_out: bool = True) -> None:
+        self.job = job
+        numbered = enumerate(x for x in job.model.weights if x.dtype != "string")
+        weights = [Weight(f"weight_{number}/{x.path}", x) for number, x in numbered]
+        self.weights = [x for x in weights if keeps_weights_out and x.size >= LARGE_WEIGHT]
+        self.input_names = [x.name for x in job.inputs] + [x.name for x in self.weights]
+
+    def run(self, *tensors: Tensor) -> list[Tensor]:
+        count, variables = len(self.job.inputs), [weight.variable for weight in self.weights]
+        values = list(zip(variables, tensors[count:], strict=True))
+        return self.job._replace(values=values).run_flat(*tensors[:count])
+
+
+def _write(model: Any, weights: list[Weight], path: Path) -> None:
+    """Write `model` with `weights` as initializers: in one file, or past 2 GB with a second."""
+    onnx = require("onnx", "onnx")
+    tensors = [
+        onnx.TensorProto(
+            name=weight.name,
+            dims=weight.variable.shape,
+            data_type=onnx.helper.np_dtype_to_tensor_dtype(weight.dtype),
+        )
+        for weight in weights
+    ]
+    if model.ByteSize() + sum(weight.size for weight in weights) <= LARGEST_FILE:
+        _write_whole(model, tensors, weights, path)
+        return
+    with path.with_name(name := f"{path.name}.data").open("wb") as file:
+        for tensor, weight in zip(tensors, weights, strict=True):
+            offset = file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT)
+            weight.write_to(file)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {"location": name, "offset": offset, "length": weight.size}.items():
+                tensor.external_data.add(key=key, value=str(value))
+    model.graph.initializer.extend(tensors)
+    path.write_bytes(model.SerializeToString())
+
+
+def _write_whole(model: Any, tensors: list[Any], weights: list[Weight], path: Path) -> None:
+    """Protobuf would hold three copies of the weights. Its fields may simply follow each other."""
+    graph, heads = model.graph.SerializeToString(), []
+    for tensor, weight in zip(tensors, weights, strict=True):
+        head = tensor.SerializeToString() + _field_head(tensor, "raw_data", weight.size)
+        heads.append(_field_head(model.graph, "initializer", len(head) + weight.size) + head)
+    size = len(graph) + sum(map(len, heads)) + sum(weight.size for weight in weights)
+    model.ClearField("graph")
+    with path.open("wb") as file:
+        file.write(model.SerializeToString() + _field_head(model, "graph", size) + graph)
+        for head, weight in zip(heads, weights, strict=True):
+            file.write(head)
+            weight.write_to(file)
+
+
+def _field_head(message: Any, name: str, size: int) -> bytes:
+    """Give what comes before the `size` bytes of a field: its tag and its length, as varints."""
+    encoded = bytearray()
+    for number in (message.DESCRIPTOR.fields_by_name[name].number << 3 | 2, size):
+        while number > 0x7F:
+            encoded.append(number & 0x7F | 0x80)
+            number >>= 7
+        encoded.append(number)
+    return bytes(encoded)
 
 
 def save(model: Any, conversion: Conversion) -> None:
@@ -23,7 +125,7 @@ def save(model: Any, conversion: Conversion) -> None:
     onnx.checker.check_model(model, full_check=True)
     del model.graph.input[len(conversion.job.inputs) :]
     weights = [weight for weight in conversion.weights if weight.name in needed]
-    onnx_weights.write(model, weights, conversion.job.path)
+    _write(model, weights, conversion.job.path)
 
 
 def _name_ports(graph: Any, conversion: Conversion) -> None:

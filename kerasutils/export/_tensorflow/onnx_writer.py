@@ -11,10 +11,9 @@ from kerasutils.backends.types import ExportJob
 from kerasutils.export._formats import saved_model
 from kerasutils.export._onnx import files, graphs
 from kerasutils.export._onnx.failures import in_hand, unconverted
-from kerasutils.export._onnx.weights import Conversion
+from kerasutils.export._onnx.files import Conversion
 from kerasutils.export._tensorflow import onnx_internals, onnx_spellings
-from kerasutils.export._tensorflow.onnx_branches import describe_branch_inputs
-from kerasutils.export._tensorflow.onnx_functions import freeze, nodes_in
+from kerasutils.export._tensorflow.freezing import describe_branch_inputs, freeze, nodes_in
 
 
 def write_onnx(job: ExportJob) -> None:

@@ -14,7 +14,7 @@ from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Tensor
 from kerasutils.export._onnx import files
 from kerasutils.export._onnx.failures import in_hand, unconverted
-from kerasutils.export._onnx.weights import Conversion
+from kerasutils.export._onnx.files import Conversion
 from kerasutils.export._torch import internals, programs
 from kerasutils.export._torch.onnx_spellings import respell
 from kerasutils.export._torch.spellings import LAYER_KEY

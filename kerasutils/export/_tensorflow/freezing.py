@@ -1,21 +1,63 @@
-"""Telling the branches and loop bodies of a frozen graph what their inputs are.
+"""Freezing a graph into the form that tf2onnx converts, with functions only for control flow."""
 
-tf2onnx converts each branch alone. It gives an input of unknown shape that of its neighbour, and
-cannot see that a weight is a constant, which convolutions and LSTMs need.
-"""
-
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from kerasutils.export._tensorflow.onnx_functions import BRANCH_KEYS
-from kerasutils.export._tensorflow.onnx_internals import graph_of_function
+from kerasutils.export._tensorflow import onnx_internals
+
+BRANCH_KEYS = ("then_branch", "else_branch", "body", "cond")
+
+
+def nodes_in(frozen: tf.compat.v1.GraphDef) -> Iterator[Any]:
+    """Go through the nodes of the graph and of every function in its library."""
+    yield from frozen.node
+    for function in frozen.library.function:
+        yield from function.node_def
+
+
+def freeze(concrete: Any, inputs: list[str], outputs: list[str]) -> tf.compat.v1.GraphDef:
+    """Turn the variables of a concrete function into constants, and inline every call."""
+    frozen = onnx_internals.with_constant_variables(concrete, inputs, outputs)
+    # A function that XLA compiles is never inlined. Keras has one for each grouped convolution.
+    for marked in (*nodes_in(frozen), *frozen.library.function):
+        for key in ("_XlaMustCompile", "_noinline"):
+            marked.attr.pop(key, None)
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(frozen, name="")
+        frozen = onnx_internals.inlined(graph.as_graph_def(add_shapes=True), inputs, outputs)
+    _unshare_branches(frozen)
+    return frozen
+
+
+def _unshare_branches(frozen: tf.compat.v1.GraphDef) -> None:
+    """Give each `If` and `While` functions of its own, in place.
+
+    Two calls of one `tf.function` share its branches, and tf2onnx converts each for one caller.
+    """
+    functions = {function.signature.name: function for function in frozen.library.function}
+    pending = list(frozen.node)
+    used: set[str] = set()
+    while pending:
+        node = pending.pop()
+        for reference in (node.attr[key].func for key in BRANCH_KEYS if key in node.attr):
+            function = functions[reference.name]
+            if reference.name in used:
+                function = frozen.library.function.add()
+                function.CopyFrom(functions[reference.name])
+                reference.name = function.signature.name = f"{reference.name}_copy_{len(used)}"
+                functions[reference.name] = function
+            used.add(reference.name)
+            pending += function.node_def
 
 
 def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
     """Write the shapes and constants that each `If` or `While` passes in, in place.
 
-    No two of them may share a function.
+    tf2onnx converts each branch alone. It gives an input of unknown shape that of its neighbour,
+    and cannot see that a weight is a constant, which convolutions and LSTMs need. No two branches
+    may share a function.
     """
     functions = {function.signature.name: function for function in frozen.library.function}
     if not functions:  # Importing the graph would be work for nothing.
@@ -34,7 +76,7 @@ def describe_branch_inputs(frozen: tf.compat.v1.GraphDef) -> None:
             for name in (op.get_attr(key).name for key in keys):
                 for position, (shape, x) in enumerate(inputs):
                     _describe(functions[name], position, shape, x)
-                visit(graph_of_function(functions[name]))
+                visit(onnx_internals.graph_of_function(functions[name]))
 
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")

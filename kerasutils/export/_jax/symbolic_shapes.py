@@ -1,20 +1,47 @@
-"""Telling JAX what it cannot prove about derived sizes, so that the user need not declare it.
-
-JAX refuses an op unless it can prove it valid at every size. It cannot see that the product of two
-pooled sizes is not negative, and `n - 2` really may be. Wherever the model runs at all, such a
-condition holds. So each one that stops the trace is added to the constraints, and it starts again.
-"""
+"""The inputs of an export as JAX describes them: with symbolic sizes, and constraints on those."""
 
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.errors import InconclusiveDimensionOperation
 
-from kerasutils.backends.types import ExportJob, Size, SizeTest
-from kerasutils.export._jax import export_shapes
+from kerasutils.backends import backend
+from kerasutils.backends.trace import Slot
+from kerasutils.backends.types import ExportInput, ExportJob, Size, SizeTest
 from kerasutils.export._jax.size_internals import listened_scope
+
+facts: Slot[tuple[str, ...]] = Slot(())  # Constraints that size_facts.py has found to be needed.
+
+
+def live_dtype(dtype: Any) -> np.dtype:
+    """Give the dtype in which the live model gets an array of `dtype`."""
+    return backend.runtime.to_tensor(np.zeros(1, dtype)).dtype
+
+
+def shape_text(x: ExportInput) -> str:
+    """Write a declared size as `step * symbol + offset`, so that JAX can divide it."""
+    sizes = list(map(str, x.shape))
+    for axis, bounds in x.bounds.items():
+        sizes[axis] = f"{bounds.step} * {sizes[axis]} + {offset_of(bounds)}"
+    return ", ".join(sizes)
+
+
+def offset_of(bounds: range) -> int:
+    # A symbol is at least 1, so the offset is negative if the first size is below the step.
+    return bounds.start % bounds.step - bounds.step * (bounds.start < bounds.step)
+
+
+def constraints(job: ExportJob) -> tuple[str, ...]:
+    declared = {x.symbols[axis]: bounds for x in job.inputs for axis, bounds in x.bounds.items()}
+    return facts.get() + tuple(
+        f"{symbol} {comparison} {(limit - offset_of(bounds)) // bounds.step}"
+        for symbol, bounds in declared.items()
+        for comparison, limit in ((">=", bounds[0]), ("<=", bounds[-1]))
+    )
+
 
 _MAX_FACTS = 64
 
@@ -28,7 +55,7 @@ def with_size_facts(write: Callable[[ExportJob], Any]) -> Callable[[ExportJob], 
         except InconclusiveDimensionOperation:
             if not (found := _needed_facts(job)):
                 raise
-        with export_shapes.facts.holding(tuple(fact.text for fact in found)):
+        with facts.holding(tuple(fact.text for fact in found)):
             write(job)
         # In a branch that a size guards, the model may run where a fact fails. The check looks.
         return found
@@ -39,11 +66,11 @@ def with_size_facts(write: Callable[[ExportJob], Any]) -> Callable[[ExportJob], 
 def _needed_facts(job: ExportJob) -> list[SizeTest]:
     found: list[SizeTest] = []
     for _ in range(_MAX_FACTS):
-        known = [*export_shapes.constraints(job), *(fact.text for fact in found)]
+        known = [*constraints(job), *(fact.text for fact in found)]
         scope, questions = listened_scope(known)
-        texts = map(export_shapes.shape_text, job.inputs)
+        texts = map(shape_text, job.inputs)
         shapes = [jax.export.symbolic_shape(text, scope=scope) for text in texts]
-        dtypes = (export_shapes.live_dtype(x.example.dtype) for x in job.inputs)
+        dtypes = (live_dtype(x.example.dtype) for x in job.inputs)
         try:
             jax.eval_shape(job.run_flat, *map(jax.ShapeDtypeStruct, shapes, dtypes))
         except InconclusiveDimensionOperation:
