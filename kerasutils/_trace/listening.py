@@ -7,7 +7,7 @@ A conditional, a loop or a route calls `visit` as it begins, runs each branch or
 import collections
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -47,6 +47,10 @@ class Listener:
 
     def chose(self, site: Site, value: Any) -> None:
         """Real values have chosen a branch, a number of steps, or the rows of each branch."""
+
+    def steer(self, site: Site, selector: Any, labels: Sequence[str]) -> Any:
+        """Give the selector that the construct is to go by. See `Visit.steer`."""
+        return selector
 
 
 class Place:
@@ -90,6 +94,17 @@ class Visit:
         for listener in _listeners(is_traced) if label else ():
             listener.entered(self._site, label, is_traced)
         return tracing(place=Place((self._site, label)))
+
+    def steer(self, selector: Any, labels: Sequence[str]) -> Any:
+        """Let a listener overrule a predicate or an index, to force a part that no input takes.
+
+        `selector` is a bool, an int or a tensor of those, and `labels[selector]` the label of the
+        part that it picks, or "" for none. A loop passes only the answer to its first test.
+        """
+        if self._site is not None:
+            for listener in _listeners(is_traced=True):
+                selector = listener.steer(self._site, selector, labels)
+        return selector
 
     def chose(self, value: Any) -> None:
         if self._site is not None:
