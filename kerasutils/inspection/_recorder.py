@@ -1,24 +1,34 @@
-"""The listener that writes down one run."""
+"""The listener that writes down one run, which changes nothing of the model."""
 
 import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import keras
 
-from kerasutils._compat.keras_internals import call_context_restored, no_scope, own_weights
+from kerasutils._compat.keras_internals import (
+    as_inner_calls,
+    call_context_restored,
+    current_scope,
+    flatten_layers,
+    forget_loss,
+    no_scope,
+    own_weights,
+    stored_value,
+)
+from kerasutils._compat.patching import Wrapping, is_anything_wrapped, wrapped
+from kerasutils._core.arguments import summarize
 from kerasutils._core.structures import map_flat
-from kerasutils._trace.calls import CallListener, really_runs
+from kerasutils._trace.calls import CallListener, call_listener, really_runs
 from kerasutils._trace.listening import Site
+from kerasutils._trace.writes import initialize_deferred_variables
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
-from kerasutils.inspection import _keeping
-from kerasutils.inspection._backward import Crossing
-from kerasutils.inspection._origins import Origin
-from kerasutils.inspection._records import Call, Choice, Summary
-from kerasutils.inspection._sightings import Code, Sightings
+from kerasutils.inspection._nonfinite import Code, Crossing, Origin, Sightings
+from kerasutils.inspection._report import Call, Choice, Summary
+from kerasutils.inspection._summaries import as_arrays, matches
 from kerasutils.inspection.portable import Inspection
 
 
@@ -170,6 +180,103 @@ class Recorder(CallListener):
 
     def _end(self, call: Call, made: Seen) -> Any:
         call.outputs = made.summaries
-        if any(_keeping.matches(pattern, call.path) for pattern in self._keep):
-            self.kept[call] = _keeping.as_arrays(made.value)
+        if any(matches(pattern, call.path) for pattern in self._keep):
+            self.kept[call] = as_arrays(made.value)
         return made.value
+
+
+class Witness(Protocol):
+    def read(self, variable: keras.Variable) -> None: ...
+
+    def added_loss(self, loss: Tensor) -> None: ...
+
+
+class _DiscardingScope(keras.StatelessScope):
+    """Takes this thread's writes and losses. Nothing is copied, and nothing has to be put back."""
+
+    def __init__(self, layers: list[keras.Layer], witness: Witness) -> None:
+        super().__init__(collect_losses=True)
+        self._outer, self._owners, self._witness = current_scope(), layers, witness
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        self._witness.read(variable)
+        value = super().get_current_value(variable)
+        if value is None and self._outer is not None:
+            value = self._outer.get_current_value(variable)
+        if value is None and stored_value(variable) is None:
+            initialize_deferred_variables()  # Else each read would draw a new initial value.
+        # Keras hands a regularizer whatever the scope gives, so None will not do.
+        return stored_value(variable) if value is None else value
+
+    def add_loss(self, loss: Tensor) -> None:
+        # A layer knows its losses by `id`, and a freed one of an earlier call may have had this.
+        self.forget(loss)
+        self._witness.added_loss(loss)
+        super().add_loss(loss)
+
+    def forget(self, loss: Tensor) -> None:
+        for layer in self._owners:
+            forget_loss(layer, loss)
+
+
+@contextlib.contextmanager
+def isolated(model: keras.Layer, witness: Witness) -> Iterator[None]:
+    layers = flatten_layers(model)
+    scope = _DiscardingScope(layers, witness)
+    try:
+        with backend.part(Inspection).own_state_restored(model), as_inner_calls(), scope:
+            yield
+    finally:
+        for loss in scope.losses:
+            scope.forget(loss)
+
+
+def as_plain_python(model: keras.Layer) -> contextlib.AbstractContextManager:
+    """Keep layers from tracing their own methods, which would hide the values inside."""
+    return wrapped(
+        [
+            Wrapping(keras.Layer, "rematerialized_call", _if_heard(lambda _, call, *a, **k: call)),
+            *(
+                Wrapping(layer, name, _if_heard(method))
+                for layer in flatten_layers(model)
+                for name, method in backend.part(Inspection).python_methods(layer).items()
+            ),
+        ]
+    )
+
+
+def _if_heard(plain: Callable) -> Callable[[Callable], Callable]:
+    def wrap(usual: Callable) -> Callable:
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (usual if call_listener() is None else plain)(*args, **kwargs)
+
+        return either
+
+    return wrap
+
+
+Value = TypeVar("Value")
+
+
+def watch(x: Value, name: str) -> Value:
+    """Give `x` back, and have `inspect_run` list it under `name` like the output of a layer.
+
+    >>> class Square(keras.Layer):
+    ...     def call(self, x):
+    ...         return ku.watch(x + 1, "shifted") ** 2
+    >>> report = ku.inspect_run(Square(name="square"), np.float32([1, 2]), keep=["shifted"])
+    >>> report.calls[1].path, report.outputs["shifted"][0].tolist()
+    ('square/shifted', [2.0, 3.0])
+
+    In any other run it does nothing, and adds no op to a compiled or exported model.
+
+    Args:
+        x: A tensor, or a nested structure of them, inside a layer's `call`.
+        name: What the report and `keep` call it.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"`name` must be a string. Received: {summarize(name)}.")
+    # `torch.compile` can read the first test, and would have to break its graph at the second.
+    if is_anything_wrapped() and (listener := call_listener()) is not None:
+        return listener.watched(x, name)
+    return x

@@ -1,9 +1,14 @@
 """Finding out whether a custom layer, or a model of them, is right."""
 
-from kerasutils.testing._checker import check_layer, layer_report, parametrize_with_checks
+from kerasutils.testing._checker import (
+    check_layer,
+    check_model,
+    layer_report,
+    model_report,
+    parametrize_with_checks,
+)
 from kerasutils.testing._compare import allclose, array_equal
 from kerasutils.testing._example import Arguments
-from kerasutils.testing._models import check_model, model_report
 from kerasutils.testing._report import ModelReport, Report, Result
 
 __all__ = [

@@ -1,27 +1,170 @@
-"""Taking a model apart into the layers to check, each with the arguments that it really gets."""
+"""Finding the custom layers of a model, each with the arguments that it really gets."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._compat.keras_internals import flatten_layers, get_mask
 from kerasutils._core.arguments import as_int, summarize
 from kerasutils._probing.batches import Axis, Batch
+from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.declared import declared_inputs
-from kerasutils.testing._capture import Call, Run, calls_in
-from kerasutils.testing._case import Case
+from kerasutils._trace.calls import CallListener, hearing_calls
+from kerasutils.backends import backend, owner_of
+from kerasutils.backends.trace import Purpose
+from kerasutils.testing._case import Case, isolated
 from kerasutils.testing._checks.base import first_not_finite, is_stock
 from kerasutils.testing._checks.config import settings
+from kerasutils.testing._checks.saving import custom_objects
 from kerasutils.testing._checks.sizes import other_lengths
-from kerasutils.testing._copies import config_without, copier, dynamic_axes_of, example_of
-from kerasutils.testing._examination import Examination, Unmade
+from kerasutils.testing._examination import Examination, Plan, Unmade, plan_checks
 from kerasutils.testing._example import Arguments, Example
-from kerasutils.testing._isolation import isolated
-from kerasutils.testing._plan import Plan, plan_checks
+from kerasutils.testing._introspection import stock_loop
+from kerasutils.testing.portable import Harness
+
+
+class Call(NamedTuple):
+    layer: keras.Layer
+    args: tuple  # With arrays in place of tensors.
+    kwargs: dict[str, Any]  # With the masks that Keras fills in.
+    outputs: list[np.ndarray]  # Empty if the call raised.
+    loop: str | None  # The stock loop that it was made in.
+
+
+class Run(NamedTuple):
+    calls: list[Call]  # In the order that they ended.
+    has_ended: bool  # If not, the model raised, and its checks will say why.
+
+
+def _is_tensor(x: Any) -> bool:
+    return owner_of(x).is_tensor(x)
+
+
+def _to_host(x: Any) -> Any:
+    return flat_arrays(x)[0] if _is_tensor(x) else x
+
+
+def _filled_masks(layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Give the arguments in which Keras hands `call` the masks of its inputs."""
+    parameters = inspect.signature(layer.call).parameters
+    given = dict(zip(parameters, args, strict=False)) | kwargs
+    inputs = {k: x for k, x in given.items() if any(map(_is_tensor, keras.tree.flatten(x)))}
+    masks = {
+        f"{name}_mask" if len(inputs) > 1 else "mask": keras.tree.map_structure(get_mask, x)
+        for name, x in inputs.items()
+    }
+    return {name: x for name, x in masks.items() if name in parameters and given.get(name) is None}
+
+
+class _Recorder(CallListener):
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+
+    def around(self, layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
+        if any(owner_of(x).is_symbolic(x) for x in keras.tree.flatten((args, kwargs))):
+            return run(*args, **kwargs)
+        arguments = args, kwargs | _filled_masks(layer, args, kwargs)
+        host_args, host_kwargs = keras.tree.map_structure(_to_host, arguments)
+        call = Call(layer, host_args, host_kwargs, [], stock_loop())
+        try:
+            result = run(*args, **kwargs)
+            call.outputs.extend(flat_arrays(list(filter(_is_tensor, keras.tree.flatten(result)))))
+            return result
+        finally:
+            self.calls.append(call)
+
+
+def calls_in(model: keras.Layer, run: Callable[[], Any]) -> Run:
+    """Give the calls that `run` makes of `model` and its layers. The model keeps its state."""
+    hearing = hearing_calls(recorder := _Recorder(), model, Purpose.CHECK)
+    with hearing, contextlib.suppress(Exception), keras.StatelessScope():
+        backend.part(Harness).uncompiled(lambda _: run())([])
+        return Run(recorder.calls, has_ended=True)
+    return Run(recorder.calls, has_ended=False)
+
+
+def config_without(key: str, value: Any, is_default: Callable[[Any], bool] = lambda _: True) -> Any:
+    """Drop an entry from a serialized object, at any depth."""
+    if isinstance(value, list | tuple):
+        return type(value)(config_without(key, item, is_default) for item in value)
+    if not isinstance(value, dict):
+        return value
+    kept = {name: x for name, x in value.items() if name != key or not is_default(x)}
+    return {name: config_without(key, x, is_default) for name, x in kept.items()}
+
+
+def _is_float32_policy(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("config", {}).get("name") == "float32"
+
+
+def copier(layer: keras.Layer, with_weights: bool) -> Callable[[], keras.Layer]:
+    """Make a function that rebuilds `layer` from its config. Raises if that cannot be done."""
+    saved, objects = keras.saving.serialize_keras_object(layer), custom_objects(layer)
+    saved.pop("compile_config", None)
+    if not with_weights:  # Unbuilt, and free to follow the dtype policy.
+        saved = config_without("dtype", config_without("build_config", saved), _is_float32_policy)
+
+    def copy() -> keras.Layer:
+        # Keras takes entries out of the config that it reads.
+        new = keras.saving.deserialize_keras_object(deepcopy(saved), objects, safe_mode=False)
+        if with_weights and [w.shape for w in new.weights] == [w.shape for w in layer.weights]:
+            new.set_weights(layer.get_weights())
+        return new
+
+    try:
+        copy()
+    except Exception:
+        # The other checks can still run on a layer that only refuses Keras's own arguments.
+        kind: Any = type(layer)
+        config, parameters = layer.get_config(), inspect.signature(kind.__init__).parameters
+        plain = functools.partial(kind, **{k: x for k, x in config.items() if k in parameters})
+        with contextlib.suppress(Exception):
+            plain()
+            return plain
+        raise
+    return copy
+
+
+def example_of(call: Call, with_masks: bool = False) -> Arguments:
+    """The checks choose `training`, and attach masks of their own."""
+    parameters = inspect.signature(call.layer.call).parameters
+    dropped = {
+        "training",
+        *([] if with_masks else ["mask", *(f"{name}_mask" for name in parameters)]),
+    }
+    named = dict(zip(parameters, call.args, strict=False))
+    count = next((i for i, name in enumerate(named) if name in dropped), len(call.args))
+    kwargs = dict(list(named.items())[count:]) | call.kwargs
+    return Arguments(*call.args[:count], **{k: x for k, x in kwargs.items() if k not in dropped})
+
+
+def dynamic_axes_of(
+    example: Arguments, trials: Sequence[tuple[str, int, int, Arguments | None]]
+) -> Any:
+    """Find the axes that follow the model's. A trial is a name, its two sizes, and the new call."""
+    layout = example._by_name()
+    leaves = keras.tree.flatten(layout)
+    axes: list[Any] = [{0: None} if isinstance(x, np.ndarray) and x.ndim else None for x in leaves]
+    for name, old, new, other in trials:
+        others: list[Any] = keras.tree.flatten(other._by_name()) if other else leaves
+        for x, y, own in zip(leaves, others, axes, strict=False):
+            for axis, size in enumerate(x.shape if own is not None else ()):
+                # If the model failed before it reached this layer, only a batch axis is guessed.
+                follows = np.shape(y)[axis : axis + 1] == (new,) if other else name == "batch"
+                if size == old and follows and (name != "batch" or axis == 0):
+                    own[axis] = name
+    found = keras.tree.pack_sequence_as(layout, axes)
+    count = len(example.args)
+    return Arguments(
+        *(found[f"arg{i}"] for i in range(count)), **{k: found[k] for k in example.kwargs}
+    )
+
 
 # A model's outputs rightly end a mask, and stay float32 under mixed precision.
 _ONLY_FOR_LAYERS = ("masks", "mixed_precision")

@@ -3,7 +3,6 @@
 from kerasutils.testing._checks import (
     compiled,
     config,
-    export,
     gradients,
     masks,
     numbers,
@@ -11,7 +10,6 @@ from kerasutils.testing._checks import (
     saving,
     shapes,
     sizes,
-    training,
 )
 from kerasutils.testing._checks.base import Check
 
@@ -22,7 +20,7 @@ DEFAULT: dict[str, Check] = {
     "compiled": compiled.compiled,
     "build": shapes.build,
     "gradients": gradients.gradients,
-    "training": training.training,
+    "training": gradients.training,
     "config": config.config,
     "saving": saving.saving,
     "mixed_precision": numbers.mixed_precision,
@@ -31,7 +29,7 @@ DEFAULT: dict[str, Check] = {
 ON_REQUEST: dict[str, Check] = {
     "tensor_training": compiled.tensor_training,
     "torch_compile": compiled.torch_compile,
-    "export": export.export,
+    "export": saving.export,
     "gpu": numbers.gpu,
 }
 # A check may lean on those before it here, so that a fault fails the simplest that can show it.

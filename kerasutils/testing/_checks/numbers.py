@@ -25,8 +25,7 @@ from kerasutils.testing._checks.base import (
     phase,
     step,
 )
-from kerasutils.testing._checks.gradients import gradients_of, skip_without_gradients
-from kerasutils.testing._checks.training import train
+from kerasutils.testing._checks.gradients import gradients_of, skip_without_gradients, train
 from kerasutils.testing._example import Example
 from kerasutils.testing.portable import Harness
 from kerasutils.utils import default_device, is_gpu_available

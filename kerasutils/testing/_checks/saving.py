@@ -1,4 +1,4 @@
-"""Whether the layer survives being saved as a `.keras` file."""
+"""Whether the layer survives being saved as a `.keras` file, and being exported."""
 
 import functools
 import inspect
@@ -11,13 +11,17 @@ import keras
 import numpy as np
 
 from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils.testing._attributes import attributes_of
+from kerasutils.export import export_model
+from kerasutils.export.formats import available_formats
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._causes import NOT_BUILT
 from kerasutils.testing._checks.base import Advice, Failure, Needs, check, is_stock, step
-from kerasutils.testing._checks.steadiness import skip_unless_steady
+from kerasutils.testing._checks.outputs import skip_unless_steady
+from kerasutils.testing._checks.size_tests import check_size_tests
 from kerasutils.testing._example import Example, unwrapped
+from kerasutils.testing._introspection import attributes_of
 
 _OUTSIDE_WEIGHTS = Advice(
     "the weights came back, so the answer depends on state that lives outside them.",
@@ -97,3 +101,44 @@ def _check_reload(
         if not difference(flat_arrays(loaded.weights), flat_arrays(model.weights), 0):
             advice = _OUTSIDE_WEIGHTS
         raise Failure(f"The reloaded model answers differently: {found}.", advice)
+
+
+@check(
+    Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.INFERENCE | Needs.COMPILING | Needs.OPEN_SIZES
+)
+def export(case: Case) -> None:
+    for family in case.families():
+        check_size_tests(case, family[0])
+        model, _ = used_model(case, family)
+        for format in (format.name for format in available_formats() if format.is_checked):
+            with step(f"when it was exported as {format!r}"):
+                _export(case, model, family, format)
+
+
+def _export(case: Case, model: keras.Model, family: list[Example], format: str) -> None:
+    batch = family[0].batch
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            report = export_model(
+                model,
+                Path(folder, "model"),
+                unwrapped(batch.arrays),
+                format=format,
+                dynamic_axes=unwrapped([_axes(batch, i) for i in range(len(batch.arrays))]),
+                more_examples=[unwrapped(other.batch.arrays) for other in family[1:]],
+            )
+    except ImportError as error:
+        raise Failure(f"The check was asked for, but cannot try {format!r}. {error}") from error
+    case.gaps += report.warnings
+    case.notes += report.left_out
+
+
+def _axes(batch: Batch, position: int) -> dict[int, str | None]:
+    """Name the dynamic axes of one input, and fix its first if that is not among them."""
+    fixed: dict[int, str | None] = {0: None} if batch.arrays[position].ndim else {}
+    return fixed | {
+        axis: f"{group.name}{number}"
+        for number, group in enumerate(batch.axes)
+        for i, axis in group.members
+        if i == position
+    }

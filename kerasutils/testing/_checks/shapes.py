@@ -1,5 +1,8 @@
 """Whether the layer is what shape inference and `build` say it is."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import keras
 import numpy as np
 from keras import ops
@@ -8,10 +11,18 @@ from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._core.arguments import summarize
 from kerasutils.testing._case import Case
 from kerasutils.testing._causes import MADE_IN_CALL
-from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, step
-from kerasutils.testing._checks.early_settings import DEFAULTS, check_early_settings
+from kerasutils.testing._checks.base import (
+    Advice,
+    Failure,
+    Needs,
+    Skip,
+    check,
+    is_stock,
+    phase,
+    step,
+)
 from kerasutils.testing._example import Example
-from kerasutils.testing._watch import BLIND, calls_to, is_blind
+from kerasutils.testing._introspection import BLIND, calls_to, is_blind
 
 _LATE = Advice(
     "a weight or sublayer is made or first used in a branch of `call` that building skips.",
@@ -102,3 +113,34 @@ def weights_made(example: Example, layer: keras.Layer, training: bool) -> list[s
         example.run(layer, training)
     owners = [arguments["self"] for _, arguments in calls if arguments["trainable"]]
     return sorted({f"a `{type(owner).__name__}`" for owner in owners if owner.trainable})
+
+
+# What `Layer.__init__` gives each, unless it is told otherwise.
+DEFAULTS = {
+    "supports_masking": False,
+    "supports_jit": True,
+    "trainable": True,
+    "autocast": True,
+    "input_spec": None,
+    "activity_regularizer": None,
+}
+
+
+def check_early_settings(case: Case, names: Iterable[str]) -> None:
+    def early(arguments: dict[str, Any]) -> tuple[keras.Layer, list[str]]:
+        layer = arguments["self"]
+        return layer, [n for n in names if getattr(layer, n, DEFAULTS[n]) is not DEFAULTS[n]]
+
+    with calls_to([keras.Layer.__init__], early) as calls:
+        case.built_layer()
+    for _, (layer, found) in calls:
+        for name in found if not is_stock(layer) else ():
+            if getattr(layer, name) is DEFAULTS[name]:
+                raise Failure(
+                    f"`{type(layer).__name__}` sets `{name}`, but it ends up as {DEFAULTS[name]}.",
+                    Advice(
+                        f"`self.{name}` is set before `super().__init__()`, which resets it.",
+                        "call `super().__init__(**kwargs)` first.",
+                    ),
+                    Needs.NOTHING,
+                )
