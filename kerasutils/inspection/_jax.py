@@ -44,5 +44,16 @@ class Inspection(portable.Inspection):
         value = x.to_concrete_value() if isinstance(x, Tracer) else x
         return None if value is None else np.asarray(value)
 
+    def gradients(
+        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
+    ) -> list[Tensor | None]:
+        def stateless_loss(values: list[Tensor], inputs: list[Tensor]) -> Tensor:
+            with keras.StatelessScope(list(zip(weights, values, strict=True)), collect_losses=True):
+                return loss(inputs)
+
+        values = [weight.value for weight in weights]
+        by_weight, by_input = jax.grad(stateless_loss, (0, 1))(values, inputs)
+        return by_weight + by_input
+
     def tapped(self, x: Tensor, note: Callable[[Tensor], None], is_output: bool) -> Tensor:
         return _tap(note, x) if isinstance(x, Tracer) else x

@@ -6,7 +6,8 @@ its sublayers' outputs. If one of those was not finite, it passes its origin on.
 running layer is the origin.
 
 Minus infinity is the exception, since masks make it on purpose. What comes after one gets an origin
-of its own, which `settle` keeps only if a very negative number in its place would not have helped.
+of its own, which `resolve_origin` keeps only if a very negative number in its place would not have
+helped.
 """
 
 import dataclasses
@@ -35,7 +36,7 @@ from kerasutils.inspection.portable import Inspection
 
 
 @dataclasses.dataclass(eq=False)
-class Crossing:
+class GradientTap:
     """A point where tensors pass into some code, whose backward pass makes their gradients."""
 
     call: Call | None  # Whose code that is. None stands for the loss.
@@ -70,12 +71,12 @@ class Gradients:
         norms = [self._norms[key] for key in own if key in self._norms]
         return math.hypot(*norms) if norms else None
 
-    def first_fault(self, crossings: list[Crossing]) -> Crossing | None:
+    def first_fault(self, taps: list[GradientTap]) -> GradientTap | None:
         """Go back from the loss. Past finite gradients only, the first bad one was made there."""
-        for crossing in reversed(crossings):
-            norms = (self._norms.get(id(weight), 0) for weight in crossing.weights)
-            if not (crossing.is_finite and all(map(math.isfinite, norms))):
-                return crossing
+        for tap in reversed(taps):
+            norms = (self._norms.get(id(weight), 0) for weight in tap.weights)
+            if not (tap.is_finite and all(map(math.isfinite, norms))):
+                return tap
         return None
 
 
@@ -100,7 +101,7 @@ class Origin:
     finding: str
     is_minus_infinity: bool  # And nothing worse.
     suspects: list["Origin"]  # The minus infinities that may have led to it, earliest first.
-    sightings: list[int]  # When it was seen, as a count of the tensors seen before.
+    observations: list[int]  # When it was seen, as a count of the tensors seen before.
     was_absorbed: bool = False  # Whether some call took it, and gave only finite outputs.
 
 
@@ -113,29 +114,29 @@ def likeliest(origins: Iterable[Origin]) -> Origin | None:
 
     def rank(origin: Origin) -> tuple:
         is_given = origin.cause in ("inputs", "targets")
-        return origin.is_minus_infinity, origin.was_absorbed, is_given, origin.sightings[0]
+        return origin.is_minus_infinity, origin.was_absorbed, is_given, origin.observations[0]
 
     return min(origins, key=rank, default=None)
 
 
-def inherited(at_hand: Iterable[Origin]) -> Origin | None:
-    return likeliest(origin for origin in at_hand if not origin.is_minus_infinity)
+def inherited(reachable: Iterable[Origin]) -> Origin | None:
+    return likeliest(origin for origin in reachable if not origin.is_minus_infinity)
 
 
-def suspects_among(at_hand: Iterable[Origin]) -> list[Origin]:
-    found = {suspect for origin in at_hand for suspect in (origin, *origin.suspects)}
-    return sorted(found, key=lambda origin: origin.sightings[0])
+def suspects_among(reachable: Iterable[Origin]) -> list[Origin]:
+    found = {suspect for origin in reachable for suspect in (origin, *origin.suspects)}
+    return sorted(found, key=lambda origin: origin.observations[0])
 
 
-def settle(origin: Origin, rerun: Callable[[Collection[int]], Collection[int]]) -> Origin:
+def resolve_origin(origin: Origin, rerun: Callable[[Collection[int]], Collection[int]]) -> Origin:
     """Give `origin`, or else the minus infinity without which it would have been finite.
 
-    `rerun(sightings)` runs the model with a very negative number for each minus infinity at those
-    sightings, and gives the sightings that are still not finite.
+    `rerun(observations)` runs the model with a very negative number for each minus infinity at
+    those observations, and gives the observations that are still not finite.
     """
 
     def is_cured_without(suspects: list[Origin]) -> bool:
-        return origin.sightings[0] not in rerun({n for s in suspects for n in s.sightings})
+        return origin.observations[0] not in rerun({n for s in suspects for n in s.observations})
 
     if not origin.suspects or not is_cured_without(origin.suspects):
         return origin
@@ -146,12 +147,12 @@ def settle(origin: Origin, rerun: Callable[[Collection[int]], Collection[int]]) 
 
 
 @dataclasses.dataclass
-class Code:
+class RunningCall:
     """The body of a call that is running, or with no call, what lies around the model."""
 
     call: Call | None
-    entry: Crossing
-    at_hand: dict[Origin, None] = dataclasses.field(default_factory=dict)  # A set, in order.
+    entry: GradientTap
+    reachable: dict[Origin, None] = dataclasses.field(default_factory=dict)  # A set, in order.
     read: dict[int, keras.Variable] = dataclasses.field(default_factory=dict)
     stage: Cause = "layer"  # What would be at fault for a new non-finite value.
 
@@ -163,18 +164,18 @@ class _Known(NamedTuple):
     origin: Origin | None
 
 
-class Sightings:
-    def __init__(self, softened: Collection[int]) -> None:
+class NonfiniteTracker:
+    def __init__(self, clamped: Collection[int]) -> None:
         self.origins: list[Origin] = []
-        self._softened, self._count = softened, 0
+        self._clamped, self._count = clamped, 0
         self._known: dict[int, _Known] = {}
 
-    def look(
-        self, x: Any, form: Description, code: Code, model_call: Any, what: str
+    def observe(
+        self, x: Any, form: Description, code: RunningCall, model_call: Any, what: str
     ) -> tuple[Tensor, Summary, Origin | None]:
         """Give the tensor to go on with, its summary, and its origin if it is not finite."""
         self._count += 1
-        if self._count in self._softened:
+        if self._count in self._clamped:
             floor = -1e4 if form.dtype == "float16" else -1e9
             x = keep_mask(ops.where(ops.equal(x, -np.inf), ops.full_like(x, floor), x), x)
         # A variable's value may change while the object stays the same.
@@ -190,12 +191,12 @@ class Sightings:
             summary, origin = summary_of(value, form), None
             if summary.nonfinite:
                 is_given = code.stage in ("inputs", "targets")
-                origin = None if is_given else inherited(code.at_hand)
+                origin = None if is_given else inherited(code.reachable)
                 origin = origin or self._new_origin(summary, code, model_call, what)
             self.remember(value, summary, origin)
         if origin is not None:
-            origin.sightings.append(self._count)
-            code.at_hand[origin] = None
+            origin.observations.append(self._count)
+            code.reachable[origin] = None
         if (get_mask(x) is not None) != summary.has_mask:
             summary = summary._replace(has_mask=not summary.has_mask)
         return x, summary, origin
@@ -207,11 +208,13 @@ class Sightings:
             )
 
     def nonfinite(self) -> set[int]:
-        return {number for origin in self.origins for number in origin.sightings}
+        return {number for origin in self.origins for number in origin.observations}
 
-    def _new_origin(self, summary: Summary, code: Code, model_call: Call, what: str) -> Origin:
+    def _new_origin(
+        self, summary: Summary, code: RunningCall, model_call: Call, what: str
+    ) -> Origin:
         call, kinds = code.call or model_call, " and ".join(kinds_of_nonfinite(summary))
-        cause, suspects = code.stage, suspects_among(code.at_hand)
+        cause, suspects = code.stage, suspects_among(code.reachable)
         if cause in ("inputs", "targets"):
             finding, suspects = f"The {what if cause == 'targets' else cause} hold {kinds}.", []
         elif (weight := _faulty_weight(code, summary)) is not None:
@@ -226,7 +229,7 @@ class Sightings:
         return self.origins[-1]
 
 
-def _faulty_weight(code: Code, result: Summary) -> keras.Variable | None:
+def _faulty_weight(code: RunningCall, result: Summary) -> keras.Variable | None:
     for weight in list(code.read.values()):
         form: Any = owner_of(weight).describe(weight)
         summary = summary_of(stored_value(weight), form)

@@ -26,14 +26,14 @@ from kerasutils._trace.listening import Site
 from kerasutils._trace.writes import initialize_deferred_variables
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
-from kerasutils.inspection._nonfinite import Code, Crossing, Origin, Sightings
+from kerasutils.inspection._nonfinite import GradientTap, NonfiniteTracker, Origin, RunningCall
 from kerasutils.inspection._report import Call, Choice, Summary
 from kerasutils.inspection._summaries import as_arrays, matches
 from kerasutils.inspection.portable import Inspection
 
 
 @dataclasses.dataclass
-class Seen:
+class Observation:
     """A nested structure, as the model is to go on with it, and what was found in it."""
 
     value: Any
@@ -47,21 +47,21 @@ class Recorder(CallListener):
     Args:
         keep: The patterns of the calls whose outputs are to be held.
         taps_gradients: Whether the run is being differentiated.
-        softened: The sightings at which minus infinity is to be replaced.
+        clamped: The observations at which minus infinity is to be replaced.
     """
 
     def __init__(
         self,
         keep: Collection[str] = (),
         taps_gradients: bool = False,
-        softened: Collection[int] = (),
+        clamped: Collection[int] = (),
     ) -> None:
         self.layers: dict[Call, keras.Layer | None] = {}  # Every call, in the order that it began.
         self.kept: dict[Call, Any] = {}
-        self.sightings = Sightings(softened)
-        self.crossings = [Crossing(None)]
+        self.nonfinite_tracker = NonfiniteTracker(clamped)
+        self.taps = [GradientTap(None)]
         # What calls the model, and computes the loss.
-        self.outside = Code(None, self.crossings[0], stage="inputs")
+        self.outside = RunningCall(None, self.taps[0], stage="inputs")
         self.result_origins: list[Origin] = []  # Of the model's outputs and of its losses.
         self.loss: float | None = None
         self._raised: list[tuple[BaseException, Call]] = []
@@ -76,9 +76,9 @@ class Recorder(CallListener):
             return run(*args, **kwargs)
         outer = self._running[-1]
         call = self._begin(layer.name, layer)
-        code = Code(call, entry := self._crossing(call))
-        given = self.see((args, kwargs), f"what it passes to `{call.name}`", entry)
-        call.inputs, code.at_hand = given.summaries, dict.fromkeys(given.origins)
+        code = RunningCall(call, entry := self._new_tap(call))
+        given = self.observe((args, kwargs), f"what it passes to `{call.name}`", entry)
+        call.inputs, code.reachable = given.summaries, dict.fromkeys(given.origins)
         if outer.stage == "inputs":
             outer.stage = "layer"
         self._running.append(code)
@@ -88,14 +88,14 @@ class Recorder(CallListener):
             if not code.read:  # A torch module reads its weights behind Keras's back.
                 for weight in own_weights(layer):
                     self.read(weight)
-            made = self.see(result, "its output", self._crossing(outer.call, is_output=True))
+            made = self.observe(result, "its output", self._new_tap(outer.call, is_output=True))
         except Exception as error:
             self._raised.append((error, call))
             raise
         finally:
             self._running.pop()
             call.parameters = sum(math.prod(weight.shape) for weight in own_weights(layer))
-        outer.at_hand |= dict.fromkeys(made.origins)
+        outer.reachable |= dict.fromkeys(made.origins)
         for origin in () if made.origins else given.origins:
             origin.was_absorbed = True
         return self._end(call, made)
@@ -103,8 +103,8 @@ class Recorder(CallListener):
     def watched(self, x: Any, name: str) -> Any:
         if not really_runs():
             return x
-        crossing = self._crossing(self._running[-1].call)
-        return self._end(self._begin(name, None), self.see(x, f"the value `{name}`", crossing))
+        tap = self._new_tap(self._running[-1].call)
+        return self._end(self._begin(name, None), self.observe(x, f"the value `{name}`", tap))
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -121,7 +121,7 @@ class Recorder(CallListener):
             code.entry.weights.append(variable)
 
     def added_loss(self, loss: Tensor) -> None:
-        self.result_origins += self.see(loss, "a loss that it adds").origins
+        self.result_origins += self.observe(loss, "a loss that it adds").origins
 
     def began(self, site: Site) -> None:
         call = self._running[-1].call
@@ -143,32 +143,32 @@ class Recorder(CallListener):
             error = error.__context__
         return next((call for raised, call in self._raised if id(raised) in chain), None)
 
-    def see(self, value: Any, what: str, crossing: Crossing | None = None) -> Seen:
+    def observe(self, value: Any, what: str, tap: GradientTap | None = None) -> Observation:
         """Look at the tensors in `value`, which the running code has made or was given."""
-        seen, code = Seen(value, [], []), self._running[-1]
+        seen, code = Observation(value, [], []), self._running[-1]
         replaced: dict[int, Tensor] = {}
         model_call = next(iter(self.layers), None)
         for x in keras.tree.flatten(value):
             if (form := owner_of(x).describe(x)) is None:
                 continue
-            y, summary, origin = self.sightings.look(x, form, code, model_call, what)
+            y, summary, origin = self.nonfinite_tracker.observe(x, form, code, model_call, what)
             seen.summaries.append(summary)
             if origin is not None:
                 seen.origins.append(origin)
-            if crossing and self._taps_gradients and "float" in form.dtype and not form.sparse:
-                y = replaced[id(x)] if id(x) in replaced else crossing.tapped(y)
-                self.sightings.remember(y, summary, origin)
+            if tap and self._taps_gradients and "float" in form.dtype and not form.sparse:
+                y = replaced[id(x)] if id(x) in replaced else tap.tapped(y)
+                self.nonfinite_tracker.remember(y, summary, origin)
             if y is not x:
                 replaced[id(x)] = y
         if replaced:
             seen.value = map_flat(lambda leaves: [replaced.get(id(x), x) for x in leaves], value)
         return seen
 
-    def _crossing(self, call: Call | None, is_output: bool = False) -> Crossing:
-        crossing = Crossing(call, is_output)
+    def _new_tap(self, call: Call | None, is_output: bool = False) -> GradientTap:
+        tap = GradientTap(call, is_output)
         if self._taps_gradients:
-            self.crossings.append(crossing)
-        return crossing
+            self.taps.append(tap)
+        return tap
 
     def _begin(self, name: str, layer: keras.Layer | None) -> Call:
         outer = self._running[-1].call
@@ -178,14 +178,14 @@ class Recorder(CallListener):
         self.layers[call] = layer
         return call
 
-    def _end(self, call: Call, made: Seen) -> Any:
+    def _end(self, call: Call, made: Observation) -> Any:
         call.outputs = made.summaries
         if any(matches(pattern, call.path) for pattern in self._keep):
             self.kept[call] = as_arrays(made.value)
         return made.value
 
 
-class Witness(Protocol):
+class _Observer(Protocol):
     def read(self, variable: keras.Variable) -> None: ...
 
     def added_loss(self, loss: Tensor) -> None: ...
@@ -194,12 +194,12 @@ class Witness(Protocol):
 class _DiscardingScope(keras.StatelessScope):
     """Takes this thread's writes and losses. Nothing is copied, and nothing has to be put back."""
 
-    def __init__(self, layers: list[keras.Layer], witness: Witness) -> None:
+    def __init__(self, layers: list[keras.Layer], observer: _Observer) -> None:
         super().__init__(collect_losses=True)
-        self._outer, self._owners, self._witness = current_scope(), layers, witness
+        self._outer, self._owners, self._observer = current_scope(), layers, observer
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
-        self._witness.read(variable)
+        self._observer.read(variable)
         value = super().get_current_value(variable)
         if value is None and self._outer is not None:
             value = self._outer.get_current_value(variable)
@@ -211,7 +211,7 @@ class _DiscardingScope(keras.StatelessScope):
     def add_loss(self, loss: Tensor) -> None:
         # A layer knows its losses by `id`, and a freed one of an earlier call may have had this.
         self.forget(loss)
-        self._witness.added_loss(loss)
+        self._observer.added_loss(loss)
         super().add_loss(loss)
 
     def forget(self, loss: Tensor) -> None:
@@ -220,9 +220,9 @@ class _DiscardingScope(keras.StatelessScope):
 
 
 @contextlib.contextmanager
-def isolated(model: keras.Layer, witness: Witness) -> Iterator[None]:
+def isolated(model: keras.Layer, observer: _Observer) -> Iterator[None]:
     layers = flatten_layers(model)
-    scope = _DiscardingScope(layers, witness)
+    scope = _DiscardingScope(layers, observer)
     try:
         with backend.part(Inspection).own_state_restored(model), as_inner_calls(), scope:
             yield
@@ -235,9 +235,11 @@ def as_plain_python(model: keras.Layer) -> contextlib.AbstractContextManager:
     """Keep layers from tracing their own methods, which would hide the values inside."""
     return wrapped(
         [
-            Wrapping(keras.Layer, "rematerialized_call", _if_heard(lambda _, call, *a, **k: call)),
+            Wrapping(
+                keras.Layer, "rematerialized_call", _if_listening(lambda _, call, *a, **k: call)
+            ),
             *(
-                Wrapping(layer, name, _if_heard(method))
+                Wrapping(layer, name, _if_listening(method))
                 for layer in flatten_layers(model)
                 for name, method in backend.part(Inspection).python_methods(layer).items()
             ),
@@ -245,7 +247,7 @@ def as_plain_python(model: keras.Layer) -> contextlib.AbstractContextManager:
     )
 
 
-def _if_heard(plain: Callable) -> Callable[[Callable], Callable]:
+def _if_listening(plain: Callable) -> Callable[[Callable], Callable]:
     def wrap(usual: Callable) -> Callable:
         def either(*args: Any, **kwargs: Any) -> Any:
             return (usual if call_listener() is None else plain)(*args, **kwargs)

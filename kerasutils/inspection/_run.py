@@ -19,7 +19,7 @@ from kerasutils._trace.calls import CallListener, hearing_calls
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import Tensor
-from kerasutils.inspection._nonfinite import Gradients, Origin, inherited, likeliest, settle
+from kerasutils.inspection._nonfinite import Gradients, Origin, inherited, likeliest, resolve_origin
 from kerasutils.inspection._recorder import Recorder, as_plain_python, isolated
 from kerasutils.inspection._report import RunReport
 from kerasutils.inspection._summaries import Outputs, check_patterns, read_patterns
@@ -70,17 +70,19 @@ def inspect_run(
     """
     patterns = read_patterns(keep)
     differentiates = targets is not None if gradients is None else gradients
-    job = Job(model, inputs, training, targets, sample_weight, differentiates, call_kwargs or {})
+    invocation = _Invocation(
+        model, inputs, training, targets, sample_weight, differentiates, call_kwargs or {}
+    )
     if differentiates and not all(layer.built for layer in flatten_layers(model)):
         with contextlib.suppress(Exception):  # The run that follows raises it again, with a report.
-            job.run(Recorder())  # Weights must exist before they can be differentiated.
+            invocation.run(Recorder())  # Weights must exist before they can be differentiated.
 
     recorder = Recorder(patterns, taps_gradients=differentiates)
     try:
         if differentiates:
-            norms = job.differentiate(recorder)
+            norms = invocation.differentiate(recorder)
         else:
-            job.run(recorder)
+            invocation.run(recorder)
     except Exception as error:
         _attach(_report(recorder, patterns), recorder, error)
         if keras.config.is_traceback_filtering_enabled():
@@ -89,13 +91,13 @@ def inspect_run(
     report = _report(recorder, patterns)
     check_patterns(patterns, model, (call.path for call in report.calls))
     report.loss = recorder.loss
-    _blame_forward(report, recorder, job)
+    _blame_forward(report, recorder, invocation)
     if differentiates:
         _blame_backward(report, recorder, norms)
     return report
 
 
-class Job:
+class _Invocation:
     def __init__(
         self,
         model: keras.Layer,
@@ -139,7 +141,7 @@ class Job:
         ):
             with call_context_restored():
                 outputs = model(*self._args, **self._kwargs)
-            recorder.result_origins += recorder.see(outputs, "its output").origins
+            recorder.result_origins += recorder.observe(outputs, "its output").origins
             return self._loss(recorder, outputs) if self._has_loss else None
 
     def differentiate(self, recorder: Recorder) -> Gradients:
@@ -152,9 +154,8 @@ class Job:
         if not weights:
             self.run(recorder)
             return Gradients([], [])
-        from kerasutils.testing.portable import Harness
 
-        found = backend.part(Harness).gradients(lambda _: self.run(recorder), weights, [])
+        found = backend.part(Inspection).gradients(lambda _: self.run(recorder), weights, [])
         return Gradients(weights, found)
 
     def _phase_for(self, method: Callable) -> dict[str, bool]:
@@ -166,15 +167,15 @@ class Job:
     def _loss(self, recorder: Recorder, outputs: Any) -> Tensor:
         outside = recorder.outside
         # Bad inputs that the model has dealt with are no longer a reason for a bad loss.
-        outside.at_hand, outside.stage = dict.fromkeys(recorder.result_origins), "targets"
-        targets = recorder.see(_as_tensors(self._targets), "targets").value
-        weights = recorder.see(_as_tensors(self._sample_weight), "sample weights").value
+        outside.reachable, outside.stage = dict.fromkeys(recorder.result_origins), "targets"
+        targets = recorder.observe(_as_tensors(self._targets), "targets").value
+        weights = recorder.observe(_as_tensors(self._sample_weight), "sample weights").value
         outside.stage = "loss"
         phase = self._phase_for(self._model.compute_loss)
         loss = self._model.compute_loss(
             _as_tensors(self._inputs), targets, outputs, weights, **phase
         )
-        seen = recorder.see(loss, "the loss")
+        seen = recorder.observe(loss, "the loss")
         recorder.result_origins = seen.origins or recorder.result_origins
         total = ops.sum(loss)
         recorder.loss = float(np.asarray(backend.part(Inspection).stored_values(total)))
@@ -229,17 +230,17 @@ def _blame(report: RunReport, origin: Origin, remark: str = "") -> None:
     origin.call.findings.append(origin.finding + remark)
 
 
-def _blame_forward(report: RunReport, recorder: Recorder, job: Job) -> None:
-    def rerun(softened: Collection[int]) -> Collection[int]:
-        again = Recorder(softened=softened)
+def _blame_forward(report: RunReport, recorder: Recorder, invocation: _Invocation) -> None:
+    def rerun(clamped: Collection[int]) -> Collection[int]:
+        again = Recorder(clamped=clamped)
         with contextlib.suppress(Exception):  # What it saw until then still answers the question.
-            job.run(again)
-        return again.sightings.nonfinite()
+            invocation.run(again)
+        return again.nonfinite_tracker.nonfinite()
 
     if (origin := likeliest(recorder.result_origins)) is not None:
-        _blame(report, settle(origin, rerun))
-    elif (origin := inherited(recorder.sightings.origins)) is not None:
-        _blame(report, settle(origin, rerun), " The model's result is still finite.")
+        _blame(report, resolve_origin(origin, rerun))
+    elif (origin := inherited(recorder.nonfinite_tracker.origins)) is not None:
+        _blame(report, resolve_origin(origin, rerun), " The model's result is still finite.")
 
 
 def _blame_backward(report: RunReport, recorder: Recorder, gradients: Gradients) -> None:
@@ -250,7 +251,7 @@ def _blame_backward(report: RunReport, recorder: Recorder, gradients: Gradients)
     report.weights_without_gradient = gradients.missing()
     if not math.isfinite(report.loss or 0):
         return  # The forward pass is at fault for every gradient.
-    if (fault := gradients.first_fault(recorder.crossings)) is not None:
+    if (fault := gradients.first_fault(recorder.taps)) is not None:
         report.first_nonfinite_gradient = call = fault.call or report.calls[0]
         whose = f"`{call.path}`" if fault.call else f"the loss of `{call.path}`"
         remark = " It reaches no weight." if gradients.are_finite() else ""
@@ -260,7 +261,7 @@ def _blame_backward(report: RunReport, recorder: Recorder, gradients: Gradients)
 
 
 def _attach(report: RunReport, recorder: Recorder, error: Exception) -> None:
-    if (origin := inherited(recorder.sightings.origins)) is not None:
+    if (origin := inherited(recorder.nonfinite_tracker.origins)) is not None:
         _blame(report, origin.suspects[-1] if origin.suspects else origin)
     if (call := recorder.call_that_raised(error)) is not None:
         report.failed = call

@@ -39,6 +39,15 @@ class Inspection(portable.Inspection):
             return np.asarray(memoryview(x))  # `x.numpy()` would copy it.
         return owner_of(x).to_numpy(x)
 
+    def gradients(
+        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
+    ) -> list[Tensor | None]:
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            value = loss(inputs)
+        sources = [weight.value for weight in weights] + inputs
+        return [g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(value, sources)]
+
     def tapped(self, x: Tensor, note: Callable[[Tensor], None], is_output: bool) -> Tensor:
         def backward(gradient: Tensor) -> Tensor:
             note(gradient)

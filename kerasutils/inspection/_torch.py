@@ -29,6 +29,17 @@ class Inspection(portable.Inspection):
             return None
         return object() if x.is_inference() else write_count(x)  # Those count no writes.
 
+    def gradients(
+        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
+    ) -> list[Tensor | None]:
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        sources = [weight.value for weight in weights] + inputs
+        with torch.enable_grad():
+            value = loss([x.clone() for x in inputs])  # Autograd refuses writes to a leaf.
+        if not value.requires_grad:
+            return [None] * len(sources)
+        return list(torch.autograd.grad(value, sources, allow_unused=True))
+
     def tapped(self, x: Tensor, note: Callable[[Tensor], None], is_output: bool) -> Tensor:
         if not (isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()):
             return x

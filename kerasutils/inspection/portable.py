@@ -27,6 +27,12 @@ class Inspection:
         """Give something that is unequal to what it was, once `x` has been changed in place."""
         return None
 
+    def gradients(
+        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
+    ) -> list[Tensor | None]:
+        """Differentiate `loss(inputs)` by each weight, then by each input. None stands for zero."""
+        raise NotImplementedError(f"The {keras.backend.backend()} backend has no gradients.")
+
     def tapped(self, x: Tensor, note: Callable[[Tensor], None], is_output: bool) -> Tensor:
         """Give a tensor equal to the dense float `x`, whose gradient will be passed to `note`."""
         return x

@@ -15,23 +15,23 @@ from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils._core.arguments import as_int, as_non_negative, summarize
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays, tolerance_for
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose, tracing
 from kerasutils.testing._example import Example
-from kerasutils.testing.portable import Harness
+from kerasutils.testing.portable import harness
 
 # All threads share the generators and JAX's settings, so checks take turns.
-_TURN = threading.RLock()
+_GLOBAL_STATE_LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed every global generator, and put all global state back afterwards."""
     seed %= 2**32
-    with _TURN:
+    with _GLOBAL_STATE_LOCK:
         python_state, numpy_state = random.getstate(), np.random.get_state()
         try:
-            with global_state_restored(), backend.part(Harness).seeded(seed):
+            with global_state_restored(), harness().seeded(seed):
                 random.seed(seed)
                 np.random.seed(seed)
                 yield
@@ -45,7 +45,7 @@ def isolated(seed: int) -> Iterator[None]:
     """Like `seeded`, and keep the caller's warning filters from deciding the outcome."""
     with (
         seeded(seed),
-        backend.part(Harness).checking(),
+        harness().checking(),
         ignoring_warnings(),
         tracing(purpose=Purpose.CHECK),
     ):
@@ -85,7 +85,7 @@ class Case:
         # The stock loop that the layer runs in. Keras knows a cell by this attribute.
         is_cell = hasattr(first, "state_size") and not isinstance(first, keras.layers.RNN)
         self.loop = "an RNN cell" if is_cell else None
-        self.gaps: list[str] = []  # What the running check could not try. It then cannot pass.
+        self.untested: list[str] = []  # What the running check could not try. It then cannot pass.
         self.notes: list[str] = []  # What the layer itself ruled out, for a pass to mention.
         self.name, self.kind = type(first).__name__, type(first)
         parameters = list(inspect.signature(first.call).parameters)
@@ -128,7 +128,7 @@ class Case:
             (example or self.example).run(layer, batch=batch)
         return layer
 
-    def used_layer(self, example: Example | None = None) -> keras.Layer:
+    def perturbed_layer(self, example: Example | None = None) -> keras.Layer:
         """Like `built_layer`, with other weights than the first: a zero would hide its branch."""
         layer = self.built_layer()
         if example is not None and example is not self.example:
@@ -137,7 +137,7 @@ class Case:
         perturb(layer, np.random.default_rng(self.seed))
         return layer
 
-    def families(self) -> list[list[Example]]:
+    def example_groups(self) -> list[list[Example]]:
         """Group the examples, so that one functional model takes all those of a group."""
         groups: list[list[Example]] = []
         for example in self.examples:

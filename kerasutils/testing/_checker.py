@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from kerasutils.testing._dissect import examinations_in
-from kerasutils.testing._examination import Examination, examination_of, examinations_of
 from kerasutils.testing._report import ModelReport, Report
+from kerasutils.testing._sublayers import suites_for_model
+from kerasutils.testing._suite import CheckSuite, suite_for_layer, suites_for_cases
 
 
 def check_layer(
@@ -101,7 +101,7 @@ def layer_report(
     >>> [result.name for result in report.failures]
     ['outputs']
     """
-    return examination_of(
+    return suite_for_layer(
         make_layer,
         example,
         more_examples=more_examples,
@@ -130,19 +130,19 @@ def parametrize_with_checks(cases: Iterable[Sequence[Any]]) -> Any:
     """
     import pytest
 
-    def check(examination: Examination, name: str) -> None:
+    def check(suite: CheckSuite, name: str) -> None:
         __tracebackhide__ = True
-        result = examination.result(name)
+        result = suite.result(name)
         if result.status == "skipped":
             pytest.skip(result.message)
         if result.status == "xfailed":
             pytest.xfail(result.message)
-        report = Report(examination.name, keras.backend.backend(), (result,))
+        report = Report(suite.name, keras.backend.backend(), (result,))
         raise_failures([report], report)
 
     parameters = [
         pytest.param(functools.partial(check, each, name), id=f"{each.name}-{name}")
-        for each in examinations_of(cases)
+        for each in suites_for_cases(cases)
         for name in each.plan.names
     ]
     return pytest.mark.parametrize("check", parameters)
@@ -244,7 +244,7 @@ def model_report(
     [('log', 'outputs')]
     """
     selection = {"checks": checks, "also": also, "skip": skip}
-    found = examinations_in(
+    found = suites_for_model(
         model, example, dynamic_axes, selection, expected_failures, seed=seed, tolerance=tolerance
     )
     return ModelReport(tuple(each.report() for each in found))

@@ -10,9 +10,9 @@ from keras import ops
 
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import owner_of
 from kerasutils.backends.types import Tensor
-from kerasutils.testing.portable import Harness
+from kerasutils.testing.portable import harness
 
 
 class Arguments:
@@ -123,14 +123,14 @@ class Example:
     ) -> list[np.ndarray]:
         """Call `layer` eagerly, on this example or on a `batch` that was made from it."""
         if batch is not None and batch is not self.batch:
-            return self.run_afresh(layer, self.tensors(batch), training)
+            return self.run_new_signature(layer, self.tensors(batch), training)
         return flat_arrays(self.call(layer, self.tensors(batch), training=training))
 
-    def run_afresh(
+    def run_new_signature(
         self, layer: keras.Layer, inputs: list[Tensor], training: bool = False
     ) -> list[np.ndarray]:
         """Like `run`, for inputs of new shapes or dtypes, for which JAX must compile again."""
-        if (haste := backend.part(Harness).haste()) is None:
+        if (cache := harness().call_cache()) is None:
             return flat_arrays(self.call(layer, inputs, training=training))
         if not layer.built:
             self.call(layer, [keras.KerasTensor(x.shape, x.dtype) for x in inputs])
@@ -142,7 +142,7 @@ class Example:
                 raise RuntimeError("Weights that are made in a call need an eager one.")
             return outputs
 
-        return flat_arrays(haste.at_once(call, variables)(inputs))
+        return flat_arrays(cache.compile_call(call, variables)(inputs))
 
     def model(self, layer: keras.Layer, dynamic: bool = True) -> keras.Model:
         """Put `layer` in a functional model with flat inputs and outputs."""
@@ -154,13 +154,13 @@ def variables_of(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer.variables, *layer.metrics_variables]
 
 
-def sketch(
+def abstract_eval(
     function: Callable[[list[Tensor]], Any], specs: list[keras.KerasTensor]
 ) -> Exception | None:
     """Call `function` on tensors that have shapes but no data. Give its error, if it raises."""
     errors = []
 
-    class Sketch(keras.Operation):
+    class AbstractCall(keras.Operation):
         def call(self, inputs: list[Tensor]) -> list[Tensor]:
             try:  # On torch, Keras would answer an error by trying again with real data.
                 function(inputs)
@@ -168,7 +168,7 @@ def sketch(
                 errors.append(error)
             return inputs
 
-    Sketch()(specs)
+    AbstractCall()(specs)
     return next(iter(errors), None)
 
 

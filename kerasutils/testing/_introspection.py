@@ -76,7 +76,7 @@ def _numbers(value: Any, path: str, depth: int) -> Iterator[tuple[str, np.ndarra
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState)
 # The words of a Mersenne Twister's state that come out as all zeros and as all ones.
 LOWEST, HIGHEST = 0, 0x12DD9BB3
-_RIGGED_WORDS = 16
+_FORCED_WORDS = 16
 
 
 def _own_generators(layer: keras.Layer) -> list[Any]:
@@ -100,15 +100,15 @@ def python_generators(layer: keras.Layer) -> bytes:
     return pickle.dumps([random.getstate(), np.random.get_state(), _own_generators(layer)])
 
 
-def rig_next_draws(word: int) -> None:
+def force_next_draws(word: int) -> None:
     """Have the next few uniform draws of the global generators give the `LOWEST` or `HIGHEST`."""
     version, state, _ = random.getstate()
-    words = (word,) * _RIGGED_WORDS + state[_RIGGED_WORDS:-1]
+    words = (word,) * _FORCED_WORDS + state[_FORCED_WORDS:-1]
     random.setstate((version, (*words, 0), None))
     np.random.set_state(("MT19937", np.array(words, "uint32"), 0, 0, 0.0))
 
 
-BLIND = "a profiler is running, and hides {} from the check"
+HIDDEN_BY_PROFILER = "a profiler is running, and hides {} from the check"
 _RNN_LOOP = inspect.unwrap(keras.layers.RNN.inner_loop).__code__
 _OP_LOOPS = {
     id(inspect.unwrap(loop).__code__): f"`keras.ops.{loop.__name__}`"
@@ -116,7 +116,7 @@ _OP_LOOPS = {
 }
 
 
-def is_blind() -> bool:
+def is_profiler_active() -> bool:
     """Whether a profiler is running. One that is written in C could not be put back afterwards."""
     return sys.getprofile() is not None
 
@@ -125,7 +125,7 @@ def is_blind() -> bool:
 def calls_to(
     functions: Iterable[Callable[..., Any]], read: Callable[[dict[str, Any]], Any] = dict
 ) -> Iterator[list[tuple[str, Any]]]:
-    """Collect the name of each call and what `read` makes of its arguments, unless `is_blind()`."""
+    """Collect the name of each call and what `read` makes of its arguments."""
     # By id, since hashing a code object at every call is slow.
     watched = {id(inspect.unwrap(function).__code__) for function in functions}
     calls: list[tuple[str, Any]] = []
@@ -134,7 +134,7 @@ def calls_to(
         if event == "call" and id(frame.f_code) in watched:
             calls.append((frame.f_code.co_name, read(frame.f_locals)))
 
-    if is_blind() or not watched:
+    if is_profiler_active() or not watched:
         yield calls
         return
     sys.setprofile(note)

@@ -1,7 +1,7 @@
-"""Compiling and differentiating a layer under test, on JAX.
+"""Compiling a layer under test, on JAX.
 
 Eagerly, JAX compiles each op for each shape and dtype. That takes ten times as long as compiling a
-whole call, so a check first hurries through with whole calls.
+whole call, so a check first runs with each call compiled as one program.
 """
 
 import contextlib
@@ -16,9 +16,9 @@ import keras
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import ExportInput, Tensor
 from kerasutils.testing import portable
-from kerasutils.testing.portable import Compiled, Compiler, FlatFunction, Haste
+from kerasutils.testing.portable import Compiled, CompiledCallCache, Compiler, FlatFunction
 
-_haste: "Slot[_Haste | None]" = Slot(None)
+_call_cache: "Slot[_CompiledCallCache | None]" = Slot(None)
 
 
 @functools.cache
@@ -29,14 +29,14 @@ def _quick_options() -> dict[str, Any]:
     return {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
 
 
-class _Haste(Haste):
+class _CompiledCallCache(CompiledCallCache):
     def __init__(self) -> None:
         self._programs: dict[tuple, Any] = {}
 
-    def at_once(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
+    def compile_call(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
         return _stateful(function, variables, self.jit)
 
-    def train_at_once(self, model: keras.Model) -> None:
+    def compile_train_step(self, model: keras.Model) -> None:
         # Like Keras, it gives up the old state's memory, which fails if two weights share theirs.
         model.train_step = self.jit(model.train_step, donate_argnums=0)
 
@@ -59,16 +59,13 @@ class _Haste(Haste):
         return run
 
 
-def _scope(variables: list[keras.Variable], values: list[Tensor]) -> keras.StatelessScope:
-    return keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
-
-
 def _stateful(
     function: FlatFunction, variables: list[keras.Variable], jit: Callable
 ) -> FlatFunction:
     @jit
     def step(values: list[Tensor], inputs: list[Tensor]) -> Any:
-        with _scope(variables, values) as scope:
+        state = list(zip(variables, values, strict=True))
+        with keras.StatelessScope(state, collect_losses=True) as scope:
             outputs = function(inputs)
         return outputs, [scope.get_current_value(variable) for variable in variables]
 
@@ -106,13 +103,13 @@ class Harness(portable.Harness):
                 jax.config.update(name, value)
 
     @contextlib.contextmanager
-    def hurrying(self) -> Iterator[Haste | None]:
+    def caching_calls(self) -> Iterator[CompiledCallCache | None]:
         # With NNX, Keras goes straight to the `train_step` of a model's class.
-        with _haste.holding(None if keras.config.is_nnx_enabled() else _Haste()):
-            yield _haste.get()
+        with _call_cache.holding(None if keras.config.is_nnx_enabled() else _CompiledCallCache()):
+            yield _call_cache.get()
 
-    def haste(self) -> Haste | None:
-        return _haste.get()
+    def call_cache(self) -> CompiledCallCache | None:
+        return _call_cache.get()
 
     def uncompiled(self, function: FlatFunction) -> FlatFunction:
         return jax.disable_jit()(function)  # Otherwise `lax.cond` traces both branches.
@@ -132,21 +129,9 @@ class Harness(portable.Harness):
         # JAX checks shapes and dtypes as it traces, and looks for kernels only afterwards.
         traced = None
         try:
-            with _haste.holding(None), keras.StatelessScope():
+            with _call_cache.holding(None), keras.StatelessScope():
                 traced = jax.jit(function).trace(inputs)
             traced.lower().compile(_quick_options())
         except Exception:
             return traced is not None
         return False
-
-    def gradients(
-        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
-    ) -> list[Tensor | None]:
-        def stateless_loss(values: list[Tensor], inputs: list[Tensor]) -> Tensor:
-            with _scope(weights, values):
-                return loss(inputs)
-
-        values = [weight.value for weight in weights]
-        grad, haste = jax.grad(stateless_loss, (0, 1)), _haste.get()
-        by_weight, by_input = (haste.jit(grad) if haste else grad)(values, inputs)
-        return by_weight + by_input

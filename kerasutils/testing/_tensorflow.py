@@ -1,8 +1,7 @@
-"""Compiling and differentiating a layer under test, on TensorFlow."""
+"""Compiling a layer under test, on TensorFlow."""
 
 import contextlib
 import functools
-from collections.abc import Callable
 
 import keras
 import tensorflow as tf
@@ -43,15 +42,6 @@ class Harness(portable.Harness):
 
     def with_open_sizes(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
         return backend.part(Export).trace_for_all_sizes(function, inputs)
-
-    def gradients(
-        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
-    ) -> list[Tensor | None]:
-        with tf.GradientTape() as tape:
-            tape.watch(inputs)
-            value = loss(inputs)
-        sources = [weight.value for weight in weights] + inputs
-        return [g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(value, sources)]
 
     def checking(self) -> contextlib.AbstractContextManager:
         # Each check traces a fresh layer, which TensorFlow takes for a mistake in a loop.

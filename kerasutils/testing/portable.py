@@ -1,4 +1,4 @@
-"""What the layer checker needs from a framework: compilers, gradients and its random state."""
+"""What the layer checker needs from a framework: its compilers and its random state."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import keras
 
+from kerasutils.backends import backend
 from kerasutils.backends.types import ExportInput, Tensor
 
 FlatFunction = Callable[[list[Tensor]], list[Tensor]]
@@ -23,17 +24,17 @@ class Compiler(NamedTuple):
     compile: Callable[[FlatFunction, list[keras.Variable]], Compiled]
 
 
-class Haste:
+class CompiledCallCache:
     """A way to run whole calls as programs, on a framework that is slow at one op after another."""
 
     was_used = False
     has_failed = False  # Some call could not be traced, and eagerly it may well work.
 
-    def at_once(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
+    def compile_call(self, function: FlatFunction, variables: list[keras.Variable]) -> FlatFunction:
         """Run `function` as one program. Its Python still runs at each call."""
         raise NotImplementedError
 
-    def train_at_once(self, model: keras.Model) -> None:
+    def compile_train_step(self, model: keras.Model) -> None:
         """Compile the step of an uncompiled model as `fit` would, only sooner."""
         raise NotImplementedError
 
@@ -68,12 +69,6 @@ class Harness:
             return isinstance(error, self._no_kernel_errors)
         return False
 
-    def gradients(
-        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
-    ) -> list[Tensor | None]:
-        """Differentiate `loss(inputs)` by each weight, then by each input. None stands for zero."""
-        raise NotImplementedError(f"The {keras.backend.backend()} backend has no gradients.")
-
     def seeded(self, seed: int) -> contextlib.AbstractContextManager:
         """Make a context that seeds the framework's own generator and turns its gradients on."""
         return contextlib.nullcontext()
@@ -82,9 +77,14 @@ class Harness:
         """Make a context that suits the framework to the checks, which compile again and again."""
         return contextlib.nullcontext()
 
-    def hurrying(self) -> contextlib.AbstractContextManager[Haste | None]:
-        """Make a context in which there is a `haste`, if that helps. `gradients` uses it too."""
+    def caching_calls(self) -> contextlib.AbstractContextManager[CompiledCallCache | None]:
+        """Make a context in which there is a `call_cache`, if that helps."""
         return contextlib.nullcontext()
 
-    def haste(self) -> Haste | None:
+    def call_cache(self) -> CompiledCallCache | None:
         return None
+
+
+def harness() -> Harness:
+    """Give the active backend's own."""
+    return backend.part(Harness)

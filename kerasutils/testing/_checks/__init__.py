@@ -5,8 +5,8 @@ from kerasutils.testing._checks import (
     config,
     gradients,
     masks,
-    numbers,
     outputs,
+    precision,
     saving,
     shapes,
     sizes,
@@ -23,14 +23,14 @@ DEFAULT: dict[str, Check] = {
     "training": gradients.training,
     "config": config.config,
     "saving": saving.saving,
-    "mixed_precision": numbers.mixed_precision,
+    "mixed_precision": precision.mixed_precision,
     "masks": masks.masks,
 }
 ON_REQUEST: dict[str, Check] = {
     "tensor_training": compiled.tensor_training,
     "torch_compile": compiled.torch_compile,
     "export": saving.export,
-    "gpu": numbers.gpu,
+    "gpu": precision.gpu,
 }
 # A check may lean on those before it here, so that a fault fails the simplest that can show it.
 CHECKS = (

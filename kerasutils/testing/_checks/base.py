@@ -20,7 +20,7 @@ class Needs(enum.Flag):
     NOTHING = 0
     CALL = enum.auto()  # An eager call works.
     FINITE = enum.auto()  # It gives no NaN.
-    STEADY = enum.auto()  # In inference, it gives the same each time.
+    DETERMINISTIC = enum.auto()  # In inference, it gives the same each time.
     DRAWS = enum.auto()  # Its random draws can be traced.
     INFERENCE = enum.auto()  # Shape inference works.
     SHAPES = enum.auto()  # It is right too.
@@ -60,7 +60,7 @@ def check(
 
 
 @contextlib.contextmanager
-def step(
+def stage(
     where: str, advice: Advice | None = None, sign: str = "", breaks: Needs | None = None
 ) -> Iterator[None]:
     """Say where an exception came from. `advice` is given if its words match `sign`."""
@@ -75,12 +75,12 @@ def step(
 
 
 @contextlib.contextmanager
-def going_on(case: Case) -> Iterator[None]:
+def continuing_after_skip(case: Case) -> Iterator[None]:
     """Note a part of a check that cannot tell, and go on: another part may still find a fault."""
     try:
         yield
     except Skip as skip:
-        case.gaps.append(str(skip))
+        case.untested.append(str(skip))
 
 
 def is_stock(layer: object) -> bool:

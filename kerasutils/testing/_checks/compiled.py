@@ -10,28 +10,35 @@ import numpy as np
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.comparing import difference
 from kerasutils._probing.layer_outputs import first_layer_that_differs
-from kerasutils.backends import backend
 from kerasutils.testing._case import Case
-from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, going_on, phase
+from kerasutils.testing._checks.base import (
+    Advice,
+    Failure,
+    Needs,
+    Skip,
+    check,
+    continuing_after_skip,
+    phase,
+)
 from kerasutils.testing._checks.records import (
+    AllowedDifferences,
     CallRecord,
-    Freedom,
     difference_on_average,
     record_calls,
 )
 from kerasutils.testing._example import Example
 from kerasutils.testing._introspection import (
-    BLIND,
+    HIDDEN_BY_PROFILER,
     HIGHEST,
     LOWEST,
     calls_to,
-    is_blind,
-    rig_next_draws,
+    force_next_draws,
+    is_profiler_active,
     stock_loop,
 )
-from kerasutils.testing.portable import Compiled, Compiler, Harness
+from kerasutils.testing.portable import Compiled, Compiler, harness
 
-_NEEDS = Needs.CALL | Needs.STEADY | Needs.WEIGHTS
+_NEEDS = Needs.CALL | Needs.DETERMINISTIC | Needs.WEIGHTS
 _LOSS_IN_LOOP = Advice(
     "a stock loop is traced on TensorFlow and JAX, and no loss can leave it. `fit` then fails or "
     "leaves the loss out.",
@@ -44,25 +51,25 @@ _LOSS_IN_LOOP = Advice(
 def compiled(case: Case) -> None:
     for example in case.examples:
         _check_losses_in_loops(case, example)
-    if not backend.part(Harness).compilers:
+    if not harness().compilers:
         for example in case.examples:
-            check_eager_draws(record_calls(case, example, _eager(case, example)), 1e-3)
+            _check_eager_draws(record_calls(case, example, _eager(case, example)), 1e-3)
         raise Skip(
             'this backend runs layers eagerly; on torch, ask for "torch_compile" and "export"'
         )
-    _compare_with_eager(case, backend.part(Harness).compilers)
+    _compare_with_eager(case, harness().compilers)
 
 
 @check(_NEEDS | Needs.COMPILING)
 def torch_compile(case: Case) -> None:
-    if not backend.part(Harness).optional_compilers:
+    if not harness().optional_compilers:
         raise Skip("it concerns only the torch backend")
-    _compare_with_eager(case, backend.part(Harness).optional_compilers)
+    _compare_with_eager(case, harness().optional_compilers)
 
 
 @check(_NEEDS | Needs.COMPILING)
 def tensor_training(case: Case) -> None:
-    compilers = backend.part(Harness).compilers[:1] or (_eager(case, case.example),)
+    compilers = harness().compilers[:1] or (_eager(case, case.example),)
     _compare_with_eager(case, compilers, tensor_training=True)
 
 
@@ -78,19 +85,19 @@ def _check_losses_in_loops(case: Case, example: Example) -> None:
                     deed += ", as an `activity_regularizer` does,"
                 seen = f"`{type(owner).__name__}` {deed} inside {loop}, {phase(training)}."
                 raise Failure(seen, _LOSS_IN_LOOP, Needs.COMPILING | Needs.LOSSES)
-    if is_blind():
-        case.gaps.append(BLIND.format("a loss that is added inside a stock loop"))
+    if is_profiler_active():
+        case.untested.append(HIDDEN_BY_PROFILER.format("a loss that is added inside a stock loop"))
 
 
 def _eager(case: Case, example: Example) -> Compiler:
     """Give the reference. Keeping JAX from tracing is slow, so that is done only if it would."""
     traces = []
-    if backend.part(Harness).always_traced:
+    if harness().always_traced:
         layer = case.built_layer(example)
-        with calls_to(backend.part(Harness).always_traced) as traces:
+        with calls_to(harness().always_traced) as traces:
             for training in (False, True):
                 example.run(layer, training)
-    wrap = backend.part(Harness).uncompiled if traces or is_blind() else lambda function: function
+    wrap = harness().uncompiled if traces or is_profiler_active() else lambda function: function
     return Compiler("eager execution", False, lambda function, _: Compiled(wrap(function)))
 
 
@@ -107,11 +114,11 @@ def _compare_with_eager(
         case.notes.append("the layer sets `supports_jit = False`, so XLA was left out")
     for example in case.examples:
         expected = record_calls(case, example, _eager(case, example))
-        freedom = Freedom.of(case, example)
+        allowed = AllowedDifferences.of(case, example)
         for compiler in compilers:
             actual = record_calls(case, example, compiler, tensor_training)
-            with going_on(case):
-                _compare(actual, expected, f"Under {compiler.name}", tolerance, freedom)
+            with continuing_after_skip(case):
+                _compare(actual, expected, f"Under {compiler.name}", tolerance, allowed)
 
 
 def _compare(
@@ -119,35 +126,35 @@ def _compare(
     expected: list[CallRecord],
     under: str,
     tolerance: float,
-    freedom: Freedom,
+    allowed: AllowedDifferences,
 ) -> None:
     def differs(outputs: list[np.ndarray], variables: list[np.ndarray], b: CallRecord) -> str:
-        found = freedom.difference(outputs[:-1], b.outputs[:-1], tolerance)
+        found = allowed.difference(outputs[:-1], b.outputs[:-1], tolerance)
         if not found and difference(outputs[-1:], b.outputs[-1:], tolerance):
             found = f"the layer's losses sum to {outputs[-1]:.4g}, not {b.outputs[-1]:.4g}"
         return found or difference(variables, b.after, tolerance, noun="variable")
 
-    has_parted = False  # Whether other random numbers have left the two layers in other states.
+    has_diverged = False  # Whether other random numbers have left the two layers in other states.
     for number, (a, b) in enumerate(zip(actual, expected, strict=True), start=1):
-        if has_parted and a.training:
+        if has_diverged and a.training:
             continue
-        if has_parted:
+        if has_diverged:
             a.assign(b.before)
             found = differs(a.repeat(), a.values(), b)
         else:
             found = differs(a.outputs, a.after, b)
-        if found and a.training and (a.draws_differently() or freedom.routes):
-            check_variety(actual, expected, under)
-            found, has_parted = difference_on_average(a, b, tolerance), True
+        if found and a.training and (a.draws_differently() or allowed.routes):
+            _check_variety(actual, expected, under)
+            found, has_diverged = difference_on_average(a, b, tolerance), True
         elif found:
             found += _first_layer(a, b, tolerance)
         if found:
             raise Failure(
                 f"{under}, call {number} ({phase(a.training)}) differs from eager: {found}.",
-                FROZEN if has_python_state(expected) else None,
+                _FROZEN if _has_python_state(expected) else None,
             )
-    check_attributes(actual, expected, under, tolerance)
-    check_global_draws(actual, expected, under, tolerance)
+    _check_attributes(actual, expected, under, tolerance)
+    _check_global_draws(actual, expected, under, tolerance)
 
 
 def _first_layer(actual: CallRecord, expected: CallRecord, tolerance: float) -> str:
@@ -158,7 +165,7 @@ def _first_layer(actual: CallRecord, expected: CallRecord, tolerance: float) -> 
     return ""
 
 
-FROZEN = Advice(
+_FROZEN = Advice(
     "NumPy or Python randomness, or state kept outside the layer's own weights. A trace runs the "
     "Python code once and keeps what it saw.",
     "draw with `keras.random` and a `SeedGenerator` attribute, and keep state in "
@@ -167,7 +174,7 @@ FROZEN = Advice(
 _DRAWS = 200
 
 
-def check_attributes(
+def _check_attributes(
     actual: list[CallRecord], expected: list[CallRecord], under: str, tolerance: float
 ) -> None:
     """Look at Python state directly, since a counter may take many steps to reach the output."""
@@ -177,19 +184,19 @@ def check_attributes(
             [actual[-2].attributes.get(name, np.array(np.nan))], [last], tolerance
         ):
             raise Failure(
-                f"{under}, {name} does not change at each call, as it does eagerly.", FROZEN
+                f"{under}, {name} does not change at each call, as it does eagerly.", _FROZEN
             )
 
 
-def check_variety(actual: list[CallRecord], expected: list[CallRecord], under: str) -> None:
+def _check_variety(actual: list[CallRecord], expected: list[CallRecord], under: str) -> None:
     """Fail if the compiled output never changes, though the eager one often does."""
     if any(_changes(actual[-2], _DRAWS)):
         return
     if sum(_changes(expected[-2], 32)) >= 8:
-        raise Failure(f"{under}, training gives the same output at every call.", FROZEN)
+        raise Failure(f"{under}, training gives the same output at every call.", _FROZEN)
 
 
-def check_global_draws(
+def _check_global_draws(
     actual: list[CallRecord], expected: list[CallRecord], under: str, tolerance: float
 ) -> None:
     """Fail if a global generator changes the eager output, but not the compiled one."""
@@ -201,22 +208,22 @@ def check_global_draws(
             raise Failure(
                 f"{under}, a draw from Python's or NumPy's generator {phase(eager.training)} is "
                 "made only once. Eagerly it is made at each call, and changes the output.",
-                FROZEN,
+                _FROZEN,
             )
 
 
-def check_eager_draws(calls: list[CallRecord], tolerance: float) -> None:
+def _check_eager_draws(calls: list[CallRecord], tolerance: float) -> None:
     """With no compiler at hand, fail on a draw that any compiler would make only once."""
     for call in calls[-2:]:
         if call.drew_globally and _python_draws_matter(call, tolerance):
             raise Failure(
                 f"A draw from Python's or NumPy's generator {phase(call.training)} changes the "
                 "output. On TensorFlow and JAX, and in an export, it would be made only once.",
-                FROZEN,
+                _FROZEN,
             )
 
 
-def has_python_state(calls: list[CallRecord]) -> bool:
+def _has_python_state(calls: list[CallRecord]) -> bool:
     """Whether eager calls draw from a Python generator, or change a number in an attribute."""
     before, after = calls[-3].attributes, calls[-2].attributes
     changes = (difference([x], [before.get(name, x)], 0) for name, x in after.items())
@@ -235,7 +242,7 @@ def _python_draws_matter(call: CallRecord, tolerance: float) -> bool:
     def answer(word: int | None) -> list[np.ndarray]:
         call.assign(call.before)  # Seed generators too, so only other randomness is left.
         if word is not None:
-            rig_next_draws(word)
+            force_next_draws(word)
         return call.repeat()
 
     answers = map(answer, [*[None] * _DRAWS, LOWEST, HIGHEST])

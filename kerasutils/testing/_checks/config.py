@@ -16,8 +16,8 @@ from kerasutils._compat.keras_internals import flatten_layers, is_seed_state
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._causes import INCOMPLETE_CONFIG
-from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, step
-from kerasutils.testing._checks.outputs import skip_unless_steady
+from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, stage
+from kerasutils.testing._checks.outputs import skip_unless_deterministic
 from kerasutils.testing._checks.saving import custom_objects
 from kerasutils.testing._compare import allclose
 from kerasutils.testing._introspection import attributes_of
@@ -31,7 +31,7 @@ _NO_SUPER = Advice(
 @check(Needs.NOTHING, tests=Needs.CONFIG)
 def config(case: Case) -> None:
     layer = case.new_layer()
-    with step("when it was rebuilt from its config"), case.seeded():
+    with stage("when it was rebuilt from its config"), case.seeded():
         saved = keras.saving.serialize_keras_object(source := _as_saved(case, layer))
         rebuilt = _rebuilt(saved, layer)
         # The build config may set attributes that `layer` lacks so far.
@@ -64,13 +64,13 @@ def config(case: Case) -> None:
         raise Skip(
             'the layer cannot be called, so only its attributes were compared; see "outputs"'
         ) from None
-    skip_unless_steady(case.example, layer)
-    with step("once rebuilt from its config"):
+    skip_unless_deterministic(case.example, layer)
+    with stage("once rebuilt from its config"):
         with case.seeded():
             case.example.run(rebuilt)
         perturb(layer, np.random.default_rng(case.seed))
         rebuilt.set_weights(layer.get_weights())
-    check_objects(layer, rebuilt)
+    _check_objects(layer, rebuilt)
     # A config need not carry the state of a seed generator, so both layers get the same.
     seeds = [list(filter(is_seed_state, each.variables)) for each in (layer, rebuilt)]
     if len(seeds[0]) != len(seeds[1]):
@@ -120,7 +120,7 @@ def _check_original(case: Case, original: keras.Layer, fresh: dict[str, str]) ->
         for name in (parameter, f"_{parameter}"):
             if name in ours and ours[name] not in (fresh.get(name), theirs.get(name)):
                 raise _lost(name, ours[name], fresh.get(name), original.get_config())
-    check_objects(original, copy)
+    _check_objects(original, copy)
 
 
 def settings(layer: keras.Layer) -> dict[str, str]:
@@ -197,7 +197,7 @@ _NOT_ARGUMENTS = (
 )
 
 
-def check_objects(layer: keras.Layer, rebuilt: keras.Layer) -> None:
+def _check_objects(layer: keras.Layer, rebuilt: keras.Layer) -> None:
     """Compare initializers, regularizers and their like, which one call's output does not show."""
     theirs = _holdings(rebuilt)
     for name, value in _holdings(layer).items():

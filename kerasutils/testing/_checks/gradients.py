@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ from kerasutils._trace.effect import Region
 from kerasutils.backends import backend
 from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Tensor
+from kerasutils.inspection.portable import Inspection
 from kerasutils.testing._case import Case, is_float, perturb
 from kerasutils.testing._checks.base import (
     Advice,
@@ -24,11 +26,11 @@ from kerasutils.testing._checks.base import (
     check,
     first_not_finite,
     not_finite,
-    step,
+    stage,
 )
 from kerasutils.testing._checks.sizes import other_lengths, works
-from kerasutils.testing._example import Example, sketch, unwrapped
-from kerasutils.testing.portable import Harness
+from kerasutils.testing._example import Example, abstract_eval, unwrapped
+from kerasutils.testing.portable import harness
 
 _RETRIES = 6
 _UNUSED = Advice(
@@ -45,7 +47,7 @@ _STEEP = Advice(
 
 
 def skip_without_gradients() -> None:
-    if not backend.part(Harness).has_gradients:
+    if not harness().has_gradients:
         raise Skip(f"the {keras.backend.backend()} backend has no gradients")
 
 
@@ -70,7 +72,7 @@ def gradients(case: Case) -> None:
         return found
 
     for example in case.examples:
-        with step("when it was differentiated"):
+        with stage("when it was differentiated"):
             position = first_not_finite(differentiate(example, example.tensors()))
         if position is not None:
             of = f"`{weights[position].path}`" if position < len(weights) else "an input"
@@ -108,7 +110,10 @@ def gradients_of(
         terms += [ops.cast(term, "float32") for term in layer.losses]
         return sum(map(ops.sum, terms), ops.zeros((), "float32"))
 
-    return backend.part(Harness).gradients(loss, weights, list(filter(is_float, inputs)))
+    gradients: Callable = functools.partial(backend.part(Inspection).gradients, loss, weights)
+    if (cache := harness().call_cache()) is not None:
+        gradients = cache.compile_call(gradients, weights)
+    return gradients(list(filter(is_float, inputs)))
 
 
 def _report_idle(case: Case, layer: keras.Layer, idle: dict[int, keras.Variable]) -> None:
@@ -140,11 +145,11 @@ def _reads_by_branch(example: Example, layer: keras.Layer) -> list[set[int]]:
         with Watcher():
             example.call(layer, inputs, training=True)
 
-    sketch(call, example.symbolic(dynamic=False))  # If this fails, no weight has an excuse.
+    abstract_eval(call, example.symbolic(dynamic=False))  # If this fails, no weight has an excuse.
     return [set(region.read) for region in regions]
 
 
-class _Trainee(keras.Model):
+class _TrainingModel(keras.Model):
     """Puts a weight before the layer and a loss after it, so that gradients pass through."""
 
     def __init__(self, example: Example, layer: keras.Layer) -> None:
@@ -179,12 +184,12 @@ class _Trainee(keras.Model):
 )
 def training(case: Case) -> None:
     skip_without_gradients()
-    for example, *others in case.families():
+    for example, *others in case.example_groups():
         batches = [example.batch, *(other.batch for other in others or [example])]
         where = "in a training step with `jit_compile={}`".format
-        if backend.part(Harness).haste() is None:  # Otherwise both steps would be the same program.
+        if harness().call_cache() is None:  # Otherwise both steps would be the same program.
             train(case, example, batches, jit_compile=False, where=where(False))
-        if backend.part(Harness).compilers:
+        if harness().compilers:
             batches += _other_sizes(case, example)
             train(case, example, batches, jit_compile=True, where=where(True))
 
@@ -200,7 +205,7 @@ def _other_sizes(case: Case, example: Example) -> list[Batch]:
             is_cut = axis.name == "batch" and size > 1 and batch.can_shrink(axis)
             probes = (changed.resized(axis, n) for n in [size - 1] * is_cut + [size + 1, *sizes])
             if (probe := next(filter(is_fine, probes), None)) is None:
-                case.gaps.append(
+                case.untested.append(
                     f'the layer takes no other size on {batch.describe(axis)}; see "dynamic_sizes"'
                 )
             changed = probe or changed
@@ -211,7 +216,7 @@ def _other_sizes(case: Case, example: Example) -> list[Batch]:
 def train(
     case: Case, example: Example, batches: list[Batch], jit_compile: bool, where: str
 ) -> None:
-    with step(where):
+    with stage(where):
         layer = case.new_layer()
         for inner in flatten_layers(layer):
             # On TensorFlow, Keras cannot add such a loss to others. No author can mend that.
@@ -219,17 +224,17 @@ def train(
                 inner.activity_regularizer = None
                 case.notes.append("in half precision, it trained with no `activity_regularizer`")
         example.call(layer, example.symbolic(dynamic=False))
-        model = _Trainee(example, layer)
-        haste = backend.part(Harness).haste()
-        jit_compile = jit_compile and haste is None
+        model = _TrainingModel(example, layer)
+        cache = harness().call_cache()
+        jit_compile = jit_compile and cache is None
         model.compile(keras.optimizers.SGD(1e-4), jit_compile=jit_compile, auto_scale_loss=False)
-        if haste is not None:
-            haste.train_at_once(model)
+        if cache is not None:
+            cache.compile_train_step(model)
     for batch in batches:  # `fit` would cut inputs that have no batch axis.
         shapes = ", ".join(str(x.shape) for x in batch.arrays)
         is_resized = [x.shape for x in batch.arrays] != [x.shape for x in batches[0].arrays]
         at = f"{where}, once the shapes had changed to {shapes}" if is_resized else where
-        with step(at):
+        with stage(at):
             loss = np.asarray(model.train_on_batch(unwrapped(batch.arrays)))
             weights = flat_arrays(model.weights)
         if first_not_finite([loss, *weights]) is not None:

@@ -16,10 +16,10 @@ from kerasutils.testing._checks.base import (
     Failure,
     Skip,
     check,
+    continuing_after_skip,
     first_not_finite,
-    going_on,
     phase,
-    step,
+    stage,
 )
 from kerasutils.testing._checks.shapes import check_early_settings
 from kerasutils.testing._example import Example
@@ -68,7 +68,7 @@ class Padded(NamedTuple):
             raise Skip(f"the layer refuses {what} ({reason_of(error)})") from error
 
 
-def leak(padded: Padded) -> str:
+def _leak(padded: Padded) -> str:
     """Say how the answer at real positions changes with the values under the mask."""
     mask, doubts = padded.placement.mask, []
     if mask.all():
@@ -131,7 +131,7 @@ def _is_summary(y: np.ndarray, x: np.ndarray, mask: np.ndarray) -> bool:
     return mask.ndim > 1 and (y.size % mask.size != 0 or (y.ndim < x.ndim and y.size < x.size))
 
 
-def discards_mask(padded: Padded) -> bool:
+def _discards_mask(padded: Padded) -> bool:
     """Whether the mask becomes ones, though the layer neither widens it nor fills the gaps."""
     shape, mask = padded.placement.shape, padded.placement.mask
 
@@ -196,12 +196,12 @@ _IGNORED = Advice(
 def masks(case: Case) -> None:
     check_early_settings(case, ["supports_masking"])
     for example in case.examples:
-        with going_on(case):
+        with continuing_after_skip(case):
             _check_example(case, example)
 
 
 def _check_example(case: Case, example: Example) -> None:
-    layer = case.used_layer(example)
+    layer = case.perturbed_layer(example)
     parameters = inspect.signature(layer.call).parameters
     # Keras fills in `mask`, and `query_mask` beside `query`. A `padding_mask` is the caller's.
     filled = {"mask", *(f"{name}_mask" for name in parameters)} & set(parameters)
@@ -226,8 +226,8 @@ def _check_example(case: Case, example: Example) -> None:
                 failures[placement] = failure
                 continue
             working[position] = placement
-            with going_on(case):
-                leaks[position] = leak(padded)
+            with continuing_after_skip(case):
+                leaks[position] = _leak(padded)
     if not working:
         raise next(iter(failures.values()))
     # Where the inputs differ in length, or only a later one is at fault, it may never have a mask.
@@ -274,11 +274,11 @@ def _check_mask(padded: Padded) -> None:
     case, example, layer, placement = padded
     for training in (False, True):
         where = f"on a mask of shape {placement.shape}, {phase(training)}"
-        with step(where, _WRONG_FORM, r"[Ss]hape|broadcast|size of tensor|[Bb]ool"):
+        with stage(where, _WRONG_FORM, r"[Ss]hape|broadcast|size of tensor|[Bb]ool"):
             outputs = example.flat_call(layer, padded.inputs(placement.mask), training=training)
         _check_output_masks(layer, outputs, placement.shape)
-    with going_on(case):
-        if discards_mask(padded):
+    with continuing_after_skip(case):
+        if _discards_mask(padded):
             raise Failure(
                 "The output's mask is all True whatever the input's is, so later layers see "
                 "padding.",

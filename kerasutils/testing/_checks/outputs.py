@@ -10,7 +10,7 @@ import numpy as np
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._trace.calls import CallListener, hearing_calls
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case
 from kerasutils.testing._causes import MADE_IN_CALL
@@ -20,17 +20,22 @@ from kerasutils.testing._checks.base import (
     Needs,
     Skip,
     check,
+    continuing_after_skip,
     first_not_finite,
-    going_on,
     is_stock,
     not_finite,
     phase,
-    step,
+    stage,
 )
 from kerasutils.testing._checks.shapes import weights_made
 from kerasutils.testing._example import Example
-from kerasutils.testing._introspection import BLIND, calls_to, is_blind, python_generators
-from kerasutils.testing.portable import Harness
+from kerasutils.testing._introspection import (
+    HIDDEN_BY_PROFILER,
+    calls_to,
+    is_profiler_active,
+    python_generators,
+)
+from kerasutils.testing.portable import harness
 
 _IN_PLACE = Advice(
     "`x *= ...` or `x[...] = ...` on an input. On torch, that writes to the caller's tensor.",
@@ -46,19 +51,19 @@ _TRAINS_BY_DEFAULT = Advice("`training` defaults to True.", "let it default to F
 @check(Needs.NOTHING, tests=Needs.CALL)
 def outputs(case: Case) -> None:
     for example in case.examples:
-        with step("when called eagerly"):
+        with stage("when called eagerly"):
             layer = case.new_layer() if example is case.example else case.built_layer()
             inferred = _checked_call(case, example, layer, training=False)
             _checked_call(case, example, case.built_layer(example), training=True)
-            check_steady(example, layer, inferred)
-            used = case.used_layer(example)
-            check_steady(example, used, inferred := example.run(used))
+            _check_deterministic(example, layer, inferred)
+            used = case.perturbed_layer(example)
+            _check_deterministic(example, used, inferred := example.run(used))
         _check_plain_call(case, example, used, inferred)
-        with step("when called eagerly"):
+        with stage("when called eagerly"):
             is_random = difference(example.run(used, training=True), inferred, 1e-5)
-            check_seeds(example, used)
-        if is_random and is_blind():
-            case.gaps.append(BLIND.format("a fixed `seed`"))
+            _check_seeds(example, used)
+        if is_random and is_profiler_active():
+            case.untested.append(HIDDEN_BY_PROFILER.format("a fixed `seed`"))
 
 
 def skip_if_given_nan(case: Case) -> None:
@@ -80,7 +85,7 @@ def _checked_call(
     inputs = example.tensors()
     before = flat_arrays(inputs)
     arrays = flat_arrays(example.call(layer, inputs, training=training))
-    with going_on(case):
+    with continuing_after_skip(case):
         if (position := first_not_finite(arrays)) is not None:
             seen = f"Output {position} holds NaN or infinity {phase(training)}."
             if (weight := first_not_finite(flat_arrays(layer.weights))) is not None:
@@ -91,7 +96,7 @@ def _checked_call(
             example.call(layer, inputs := example.tensors(), training=training)
         if difference(flat_arrays(inputs), before, 0):
             seen = f"A call {phase(training)} overwrites its input: {found}."
-            raise Failure(seen, _IN_PLACE, Needs.GRADIENTS | Needs.STEADY)
+            raise Failure(seen, _IN_PLACE, Needs.GRADIENTS | Needs.DETERMINISTIC)
         case.notes.append("one of Keras's own augmentation layers overwrites its input")
     return arrays
 
@@ -118,7 +123,7 @@ def _check_plain_call(
     for how, options in (("no `training`", {}), ("`training=None`", {"training": None})):
         weights = flat_arrays(layer.weights)
         with (
-            step(f"in a call with {how}", breaks=Needs.NOTHING if options else None),
+            stage(f"in a call with {how}", breaks=Needs.NOTHING if options else None),
             calls_to([keras.random.dropout, keras.layers.Dropout.call]) as calls,
         ):
             arrays = flat_arrays(example.call(layer, example.tensors(), **options))
@@ -132,7 +137,7 @@ def _check_plain_call(
             raise Failure(seen, advice, Needs.NOTHING)
 
 
-_UNSTEADY = Advice(
+_NOT_DETERMINISTIC = Advice(
     "a random draw or a state update that does not depend on `training`.",
     "give `call` a `training` argument, and draw or update only when it is true.",
 )
@@ -144,14 +149,14 @@ _DRIFT_CALLS = 200
 _DRAWS = list(filter(inspect.isfunction, vars(keras.random).values()))
 
 
-def skip_unless_steady(example: Example, layer: keras.Layer) -> None:
+def skip_unless_deterministic(example: Example, layer: keras.Layer) -> None:
     if difference(example.run(layer), example.run(layer), 1e-5):
         raise Skip(
             'inference changes from call to call, so there is nothing to compare; see "outputs"'
         )
 
 
-def check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray]) -> None:
+def _check_deterministic(example: Example, layer: keras.Layer, first: list[np.ndarray]) -> None:
     """`first` is what the last call in inference gave."""
     start, generators = flat_arrays(layer.weights), python_generators(layer)
     seeds = [v for v in layer.variables if all(v is not weight for weight in layer.weights)]
@@ -164,8 +169,8 @@ def check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray]) 
     draws_in_python = generators != python_generators(layer)
     has_advanced = bool(difference(flat_arrays(seeds), seed_states, 0))
     draws = is_unseeded or drops or draws_in_python or has_advanced
-    breaks = Needs.STEADY
-    if draws_in_python or (is_unseeded and backend.part(Harness).traces_need_seeds):
+    breaks = Needs.DETERMINISTIC
+    if draws_in_python or (is_unseeded and harness().traces_need_seeds):
         breaks |= Needs.DRAWS
     moved = ", ".join(
         f"`{weight.path}`"
@@ -176,15 +181,17 @@ def check_steady(example: Example, layer: keras.Layer, first: list[np.ndarray]) 
         if found := difference(example.run(layer), first, 1e-5):
             seen = f"Two calls in inference on one input differ: {found}."
             if weights_made(example, layer, training=False):
-                raise Failure(seen, MADE_IN_CALL, Needs.STEADY | Needs.WEIGHTS)
-            raise Failure(seen, _UNSTEADY if draws or moved else None, breaks)
+                raise Failure(seen, MADE_IN_CALL, Needs.DETERMINISTIC | Needs.WEIGHTS)
+            raise Failure(seen, _NOT_DETERMINISTIC if draws or moved else None, breaks)
     # A layer may keep statistics in inference. That is a fault only once it reaches the output.
     deed = f"updates {moved}" if moved else "draws random numbers"
     for count in range(5, _DRIFT_CALLS + 1) if moved or draws else ():
         if found := difference(example.run(layer), first, 1e-3):
-            raise Failure(f"Inference {deed}, and by call {count} {found}.", _UNSTEADY, breaks)
+            raise Failure(
+                f"Inference {deed}, and by call {count} {found}.", _NOT_DETERMINISTIC, breaks
+            )
     if moved and (found := _later_difference(example, layer, start, first)):
-        raise Failure(f"Inference {deed}, and {found}.", _UNSTEADY, breaks)
+        raise Failure(f"Inference {deed}, and {found}.", _NOT_DETERMINISTIC, breaks)
 
 
 def _later_difference(
@@ -207,7 +214,7 @@ def _later_difference(
     return ""
 
 
-def check_seeds(example: Example, layer: keras.Layer) -> None:
+def _check_seeds(example: Example, layer: keras.Layer) -> None:
     def fixed_draws(training: bool) -> set[tuple[str, int]]:
         with calls_to(_DRAWS) as calls:
             example.run(layer, training)

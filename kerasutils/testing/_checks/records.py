@@ -13,12 +13,12 @@ from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.layer_outputs import Output, layer_outputs
 from kerasutils._trace.listening import Listener, Site, listening
 from kerasutils.testing._case import Case
-from kerasutils.testing._checks.base import Skip, phase, step
+from kerasutils.testing._checks.base import Skip, phase, stage
 from kerasutils.testing._example import Example, variables_of
 from kerasutils.testing._introspection import (
-    BLIND,
+    HIDDEN_BY_PROFILER,
     calls_to,
-    is_blind,
+    is_profiler_active,
     numbers_in,
     python_generators,
 )
@@ -57,7 +57,7 @@ def record_calls(
     case: Case, example: Example, compiler: Compiler, tensor_training: bool = False
 ) -> list[CallRecord]:
     """`tensor_training` passes `training` as the last input, so one trace serves both phases."""
-    layer = case.used_layer(example)
+    layer = case.perturbed_layer(example)
     variables = variables_of(layer)
 
     def call(training: bool | None, inputs: list[Any]) -> list[Any]:
@@ -77,7 +77,7 @@ def record_calls(
         return example.tensors() + [ops.convert_to_tensor(training)] * tensor_training
 
     def run(training: bool) -> list[np.ndarray]:
-        with step(f"under {compiler.name}, {phase(training)}"):
+        with stage(f"under {compiler.name}, {phase(training)}"):
             return flat_arrays(compiled(key_of(training)).run(inputs_for(training)))
 
     def look_inside(training: bool) -> dict[Output, np.ndarray]:
@@ -126,12 +126,12 @@ class _Kinds(Listener):
         self.seen.add(site.kind)
 
 
-class Freedom(NamedTuple):
+class AllowedDifferences(NamedTuple):
     is_unsorted: bool  # It calls `top_k(sorted=False)`, whose order is each kernel's own.
     routes: bool  # It may draw in a routed branch, which gets its rows in other batches.
 
     @classmethod
-    def of(cls, case: Case, example: Example) -> "Freedom":
+    def of(cls, case: Case, example: Example) -> "AllowedDifferences":
         layer = case.built_layer(example)
         with listening(kinds := _Kinds()), calls_to([ops.top_k]) as calls:
             example.run(layer, training=True)
@@ -143,9 +143,11 @@ class Freedom(NamedTuple):
     ) -> str:
         found = difference(actual, expected, tolerance)
         if found and not difference(_sorted(actual), _sorted(expected), tolerance):
-            if is_blind():
+            if is_profiler_active():
                 raise Skip(
-                    BLIND.format("whether the outputs' order comes from an unsorted `top_k`")
+                    HIDDEN_BY_PROFILER.format(
+                        "whether the outputs' order comes from an unsorted `top_k`"
+                    )
                 )
             return "" if self.is_unsorted else found
         return found

@@ -17,8 +17,8 @@ from kerasutils.export import export_model
 from kerasutils.export.formats import available_formats
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._causes import NOT_BUILT
-from kerasutils.testing._checks.base import Advice, Failure, Needs, check, is_stock, step
-from kerasutils.testing._checks.outputs import skip_unless_steady
+from kerasutils.testing._checks.base import Advice, Failure, Needs, check, is_stock, stage
+from kerasutils.testing._checks.outputs import skip_unless_deterministic
 from kerasutils.testing._checks.size_tests import check_size_tests
 from kerasutils.testing._example import Example, unwrapped
 from kerasutils.testing._introspection import attributes_of
@@ -40,21 +40,21 @@ def custom_objects(layer: keras.Layer) -> dict[str, Any]:
     return found
 
 
-def used_model(case: Case, family: list[Example]) -> tuple[keras.Model, keras.Layer]:
+def perturbed_model(case: Case, group: list[Example]) -> tuple[keras.Model, keras.Layer]:
     """Make a model for some examples, whose weights and state have left their initial values."""
     layer = case.new_layer()
     try:
-        model = family[0].model(layer)
+        model = group[0].model(layer)
     except Exception:  # The "dynamic_sizes" check reports this.
         layer = case.new_layer()
-        model = family[0].model(layer, dynamic=False)
+        model = group[0].model(layer, dynamic=False)
         case.notes.append(
             "the model has the example's sizes, since the layer takes no unknown ones"
         )
-    for example in family:
+    for example in group:
         example.run(layer, training=True)
     perturb(layer, np.random.default_rng(case.seed))
-    skip_unless_steady(family[0], layer)
+    skip_unless_deterministic(group[0], layer)
     return model, layer
 
 
@@ -64,7 +64,7 @@ def reload(case: Case, path: Path, layer: keras.Layer) -> keras.Model:
         return keras.saving.load_model(path, custom_objects(layer), safe_mode=False)
 
 
-def predictions(family: list[Example], model: keras.Model) -> list[np.ndarray]:
+def predictions(group: list[Example], model: keras.Model) -> list[np.ndarray]:
     def fits(example: Example) -> bool:
         shapes = zip(model.inputs, example.batch.arrays, strict=True)
         return all(n in (None, m) for x, y in shapes for n, m in zip(x.shape, y.shape, strict=True))
@@ -72,25 +72,25 @@ def predictions(family: list[Example], model: keras.Model) -> list[np.ndarray]:
     # A model of fixed sizes refuses the other examples, which its layer may well take.
     layer = model.layers[-1]
     return flat_arrays(
-        [model(unwrapped(e.tensors()), training=False) if fits(e) else e.run(layer) for e in family]
+        [model(unwrapped(e.tensors()), training=False) if fits(e) else e.run(layer) for e in group]
     )
 
 
-@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.INFERENCE | Needs.CONFIG)
+@check(Needs.CALL | Needs.DETERMINISTIC | Needs.WEIGHTS | Needs.INFERENCE | Needs.CONFIG)
 def saving(case: Case) -> None:
-    for family in case.families():
-        model, layer = used_model(case, family)
-        _check_reload(case, model, layer, functools.partial(predictions, family))
+    for group in case.example_groups():
+        model, layer = perturbed_model(case, group)
+        _check_reload(case, model, layer, functools.partial(predictions, group))
     # A model is also saved by itself, and then no functional model builds it on loading.
     if isinstance(layer, keras.Model) and not is_stock(layer):
-        alone = case.used_layer()
+        alone = case.perturbed_layer()
         _check_reload(case, alone, alone, case.example.run)
 
 
 def _check_reload(
     case: Case, model: keras.Model, layer: keras.Layer, answers: Callable[[Any], list[np.ndarray]]
 ) -> None:
-    with tempfile.TemporaryDirectory() as folder, step("when it was saved and loaded"):
+    with tempfile.TemporaryDirectory() as folder, stage("when it was saved and loaded"):
         model.save(Path(folder, "model.keras"))
         loaded = reload(case, Path(folder, "model.keras"), layer)
         count = len(loaded.weights)
@@ -104,19 +104,24 @@ def _check_reload(
 
 
 @check(
-    Needs.CALL | Needs.STEADY | Needs.WEIGHTS | Needs.INFERENCE | Needs.COMPILING | Needs.OPEN_SIZES
+    Needs.CALL
+    | Needs.DETERMINISTIC
+    | Needs.WEIGHTS
+    | Needs.INFERENCE
+    | Needs.COMPILING
+    | Needs.OPEN_SIZES
 )
 def export(case: Case) -> None:
-    for family in case.families():
-        check_size_tests(case, family[0])
-        model, _ = used_model(case, family)
+    for group in case.example_groups():
+        check_size_tests(case, group[0])
+        model, _ = perturbed_model(case, group)
         for format in (format.name for format in available_formats() if format.is_checked):
-            with step(f"when it was exported as {format!r}"):
-                _export(case, model, family, format)
+            with stage(f"when it was exported as {format!r}"):
+                _export(case, model, group, format)
 
 
-def _export(case: Case, model: keras.Model, family: list[Example], format: str) -> None:
-    batch = family[0].batch
+def _export(case: Case, model: keras.Model, group: list[Example], format: str) -> None:
+    batch = group[0].batch
     try:
         with tempfile.TemporaryDirectory() as folder:
             report = export_model(
@@ -125,11 +130,11 @@ def _export(case: Case, model: keras.Model, family: list[Example], format: str) 
                 unwrapped(batch.arrays),
                 format=format,
                 dynamic_axes=unwrapped([_axes(batch, i) for i in range(len(batch.arrays))]),
-                more_examples=[unwrapped(other.batch.arrays) for other in family[1:]],
+                more_examples=[unwrapped(other.batch.arrays) for other in group[1:]],
             )
     except ImportError as error:
         raise Failure(f"The check was asked for, but cannot try {format!r}. {error}") from error
-    case.gaps += report.warnings
+    case.untested += report.warnings
     case.notes += report.left_out
 
 

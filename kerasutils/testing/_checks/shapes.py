@@ -19,10 +19,10 @@ from kerasutils.testing._checks.base import (
     check,
     is_stock,
     phase,
-    step,
+    stage,
 )
 from kerasutils.testing._example import Example
-from kerasutils.testing._introspection import BLIND, calls_to, is_blind
+from kerasutils.testing._introspection import HIDDEN_BY_PROFILER, calls_to, is_profiler_active
 
 _LATE = Advice(
     "a weight or sublayer is made or first used in a branch of `call` that building skips.",
@@ -38,7 +38,7 @@ _ONLY_SHAPE = Advice(
 def shapes(case: Case) -> None:
     for example in case.examples:
         layer = case.new_layer()
-        with step("in shape inference"):
+        with stage("in shape inference"):
             inferred = example.flat_call(layer, example.symbolic(dynamic=False))
         for training in (False, True):
             compare_specs(layer, inferred, example.run(layer, training), phase(training))
@@ -73,7 +73,7 @@ def _dtype_here(dtype: str) -> str:
 
 @check(Needs.CALL | Needs.WEIGHTS, tests=Needs.WEIGHTS)
 def build(case: Case) -> None:
-    def census() -> set[str]:
+    def contents() -> set[str]:
         names = {f"the weight `{weight.path}` ({id(weight):x})" for weight in layer.variables}
         return names | {
             f"the layer `{inner.name}` ({id(inner):x})" for inner in flatten_layers(layer)
@@ -85,11 +85,11 @@ def build(case: Case) -> None:
         case.example.call(layer, case.example.symbolic(dynamic=False))
     except Exception:  # The "shapes" check reports this. An eager call builds the layer too.
         layer = case.built_layer()
-    before = census()
+    before = contents()
     for example in case.examples:
         for training in (False, True):
             made = weights_made(example, layer, training)
-            if late := sorted(name.rpartition(" (")[0] for name in census() - before):
+            if late := sorted(name.rpartition(" (")[0] for name in contents() - before):
                 raise Failure(
                     f"After it was built, a call {phase(training)} added {', '.join(late)}.", _LATE
                 )
@@ -100,14 +100,14 @@ def build(case: Case) -> None:
                     f"for {', '.join(made)}.",
                     MADE_IN_CALL,
                 )
-    if is_blind():
-        raise Skip(BLIND.format("a layer that is made inside `call`"))
+    if is_profiler_active():
+        raise Skip(HIDDEN_BY_PROFILER.format("a layer that is made inside `call`"))
 
 
 def weights_made(example: Example, layer: keras.Layer, training: bool) -> list[str]:
     """Call the layer, and name the kinds of layer that were given a trainable weight."""
     with (
-        step(f"{phase(training)}, after it was built"),
+        stage(f"{phase(training)}, after it was built"),
         calls_to([keras.Layer.add_weight]) as calls,
     ):
         example.run(layer, training)

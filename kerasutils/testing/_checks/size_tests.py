@@ -9,12 +9,11 @@ from kerasutils._probing.batches import Axis
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.errors import Place, place_of, reason_of
 from kerasutils._probing.python_paths import PythonPath, following
-from kerasutils.backends import backend
 from kerasutils.backends.trace import targeting
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import Advice, Failure, Needs
-from kerasutils.testing._example import Example, sketch
-from kerasutils.testing.portable import Harness
+from kerasutils.testing._example import Example, abstract_eval
+from kerasutils.testing.portable import harness
 
 _FROZEN_IF = Advice(
     "a Python `if` tests a dynamic size, or a loop counts up to one. An export runs the Python "
@@ -36,7 +35,7 @@ def check_size_tests(case: Case, example: Example) -> None:
         return
     usual, error = _follow(case, example, {})
     if error is not None:
-        case.gaps.append(
+        case.untested.append(
             "the layer cannot run without data, so its Python was not followed to other sizes "
             f"({reason_of(error)})"
         )
@@ -109,28 +108,30 @@ def _follow(
             example.call(layer, inputs, training=False)
 
     dtypes = [x.dtype for x in example.tensors()]
-    error = sketch(call, list(map(keras.KerasTensor, shapes, dtypes)))
+    error = abstract_eval(call, list(map(keras.KerasTensor, shapes, dtypes)))
     return paths[0], error
 
 
 def _harm(case: Case, example: Example, axis: Axis, size: int, tests: set[Place]) -> str:
     """Say what one trace for all sizes gets wrong. Both sides of a shortcut give one answer."""
-    probe, layer = example.batch.resized(axis, size), case.used_layer(example)
+    probe, layer = example.batch.resized(axis, size), case.perturbed_layer(example)
     try:
         expected = example.run(layer, batch=probe)
     except Exception as error:  # The values may be at fault, such as indices past a cut.
-        case.gaps.append(f"its Python goes another way at size {size}, where {reason_of(error)}")
+        case.untested.append(
+            f"its Python goes another way at size {size}, where {reason_of(error)}"
+        )
         return ""
-    layer = case.used_layer(example)
+    layer = case.perturbed_layer(example)
     call = functools.partial(example.flat_call, layer, training=False)
     try:
         with keras.StatelessScope(), targeting(is_export=True):
-            traced = backend.part(Harness).as_exported(call, example.batch.inputs)
+            traced = harness().as_exported(call, example.batch.inputs)
         actual = flat_arrays(traced(example.tensors(probe)))
     except Exception as error:
         if place_of(error) in tests:
             return f"A trace for all sizes fails with {reason_of(error)}"
-        case.gaps.append(
+        case.untested.append(
             f"its Python goes another way at size {size}, and a trace for all sizes could not "
             f"show whether that matters ({reason_of(error)})"
         )

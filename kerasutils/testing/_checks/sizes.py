@@ -8,13 +8,12 @@ import numpy as np
 
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils.backends import backend
 from kerasutils.testing._case import Case, perturb
-from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, step
+from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, stage
 from kerasutils.testing._checks.shapes import compare_specs
 from kerasutils.testing._checks.size_tests import check_size_tests
 from kerasutils.testing._example import Example
-from kerasutils.testing.portable import Harness
+from kerasutils.testing.portable import harness
 
 _UNKNOWN = Advice(
     "a size that is read from `x.shape`, or kept from `build`, is not known yet.",
@@ -29,14 +28,14 @@ _BAKED_IN = Advice(
 _MISFIT_SIGN = r"[Ss]hape|broadcast|size of tensor"
 
 
-@check(Needs.CALL | Needs.STEADY | Needs.SHAPES | Needs.WEIGHTS, may_break=Needs.OPEN_SIZES)
+@check(Needs.CALL | Needs.DETERMINISTIC | Needs.SHAPES | Needs.WEIGHTS, may_break=Needs.OPEN_SIZES)
 def dynamic_sizes(case: Case) -> None:
     if not case.example.batch.axes:
         raise Skip("no axis is dynamic")
     for example in case.examples:
         check_size_tests(case, example)
         layer = case.new_layer()
-        with step("in a functional model with unknown sizes", _UNKNOWN, _UNKNOWN_SIGN):
+        with stage("in a functional model with unknown sizes", _UNKNOWN, _UNKNOWN_SIGN):
             inferred = example.flat_call(layer, example.symbolic())
         perturb(layer, np.random.default_rng(case.seed))
         batch = example.batch
@@ -54,7 +53,7 @@ def works(example: Example, layer: keras.Layer, batch: Batch) -> bool:
 
 
 def _probe(example: Example, layer: keras.Layer, probe: Batch, where: str) -> list[np.ndarray]:
-    with step(where, _BAKED_IN, _MISFIT_SIGN):
+    with stage(where, _BAKED_IN, _MISFIT_SIGN):
         example.run(layer, training=True, batch=probe)
         return example.run(layer, batch=probe)
 
@@ -74,10 +73,10 @@ def _check_batch_size(
         outputs = _probe(example, layer, probe, where)
         compare_specs(layer, inferred, outputs, where)
         shapes[other] = [y.shape for y in outputs]
-        with step(f"{where}, having been built for {size}", _BAKED_IN, _MISFIT_SIGN):
+        with stage(f"{where}, having been built for {size}", _BAKED_IN, _MISFIT_SIGN):
             built_on_example.set_weights(layer.get_weights())
             again = example.run(built_on_example, batch=probe)
-        if found := _steady_difference(case, example, layer, probe, outputs, again):
+        if found := _repeatable_difference(case, example, layer, probe, outputs, again):
             raise Failure(
                 f"A layer built for size {size} answers differently {where}: {found}.", _BAKED_IN
             )
@@ -98,17 +97,17 @@ def _check_length(
     where = f"when {batch.describe(axis)} has size {probe.size(axis)}"
     compare_specs(layer, inferred, outputs, where)
     # An unknown size fits any output, so a wrong rule shows only when the size is known.
-    with step(f"in shape inference, {where}"):
+    with stage(f"in shape inference, {where}"):
         declared = example.flat_call(layer, example.symbolic(dynamic=False, batch=probe))
     compare_specs(layer, declared, outputs, where)
-    with step(f"{where}, having been built for that size"):
+    with stage(f"{where}, having been built for that size"):
         built_on_probe = case.built_layer(example, probe)
     if [w.shape for w in built_on_probe.weights] != [w.shape for w in layer.weights]:
         case.notes.append(f"the layer sizes its weights by {batch.describe(axis)}, if it is known")
         return
     built_on_probe.set_weights(layer.get_weights())
     again = example.run(built_on_probe, batch=probe)
-    if found := _steady_difference(case, example, layer, probe, outputs, again):
+    if found := _repeatable_difference(case, example, layer, probe, outputs, again):
         raise Failure(
             f"The output {where} depends on the size that the layer saw first: {found}.", _BAKED_IN
         )
@@ -154,13 +153,13 @@ def _is_folded(before: list[np.ndarray], after: list[np.ndarray], axis: int, siz
     )
 
 
-def _steady_difference(
+def _repeatable_difference(
     case: Case, example: Example, layer: keras.Layer, probe: Batch, outputs: list, others: list
 ) -> str:
     """Say how `others` differ from the layer's `outputs`, unless it cannot repeat them itself."""
     found = difference(others, outputs, case.tolerance(layer))
     if found and difference(example.run(layer, batch=probe), outputs, 1e-5):
-        case.gaps.append('inference changes from call to call; see "outputs"')
+        case.untested.append('inference changes from call to call; see "outputs"')
         return ""
     return found
 
@@ -171,11 +170,11 @@ def _check_trace(case: Case, example: Example, layer: keras.Layer) -> None:
     def traced(inputs: list) -> list[np.ndarray]:
         for training in (True, False):
             call = functools.partial(example.flat_call, layer, training=training)
-            outputs = backend.part(Harness).with_open_sizes(call, inputs)(example.tensors())
+            outputs = harness().with_open_sizes(call, inputs)(example.tensors())
         return flat_arrays(outputs)
 
     try:
-        with step("when traced with unknown sizes", _UNKNOWN, _UNKNOWN_SIGN):
+        with stage("when traced with unknown sizes", _UNKNOWN, _UNKNOWN_SIGN):
             actual = traced(example.batch.inputs)
         expected = example.run(layer)
         tolerance = case.tolerance(layer, at_least=1e-3)

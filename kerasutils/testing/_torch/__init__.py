@@ -1,8 +1,8 @@
-"""Compiling and differentiating a layer under test, on torch."""
+"""Compiling a layer under test, on torch."""
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ import torch
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import NeedsLoops
 from kerasutils.backends.trace import targeting
-from kerasutils.backends.types import ExportInput, Tensor
+from kerasutils.backends.types import ExportInput
 from kerasutils.export.portable import Export
 from kerasutils.testing import portable
 from kerasutils.testing._torch.internals import traced_without_guards
@@ -38,17 +38,6 @@ class Harness(portable.Harness):
                 return traced_without_guards(lambda tensors: function(tensors), examples)
         except NeedsLoops:  # An export is slower than a plain trace, but it has loops.
             return backend.part(Export).trace_for_all_sizes(function, inputs)
-
-    def gradients(
-        self, loss: Callable[[list[Tensor]], Tensor], weights: list[keras.Variable], inputs: list
-    ) -> list[Tensor | None]:
-        inputs = [x.detach().requires_grad_() for x in inputs]
-        sources = [weight.value for weight in weights] + inputs
-        with torch.enable_grad():
-            value = loss([x.clone() for x in inputs])  # Autograd refuses writes to a leaf.
-        if not value.requires_grad:
-            return [None] * len(sources)
-        return list(torch.autograd.grad(value, sources, allow_unused=True))
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:

@@ -16,12 +16,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils.testing._dissect import examinations_in
-from kerasutils.testing._examination import Examination, Unmade, examination_of, examinations_of
 from kerasutils.testing._example import unwrapped
+from kerasutils.testing._sublayers import suites_for_model
+from kerasutils.testing._suite import (
+    CheckSuite,
+    PlaceholderSuite,
+    suite_for_layer,
+    suites_for_cases,
+)
 
 
-def read_target(job: dict[str, Any]) -> tuple[list[Examination], list[str]]:
+def read_target(job: dict[str, Any]) -> tuple[list[CheckSuite], list[str]]:
     """Give what is to be checked, and the public layers that a list of cases leaves out."""
     modules, target = list(map(_module, job["imports"])), job["target"]
     selection = {key: job[key] for key in ("checks", "also", "skip")}
@@ -37,7 +42,7 @@ def read_target(job: dict[str, Any]) -> tuple[list[Examination], list[str]]:
         axes = (
             keras.tree.map_structure(lambda _: _axes(job), example) if job["dynamic_axis"] else None
         )
-        return examinations_in(model, example, axes, selection), []
+        return suites_for_model(model, example, axes, selection), []
     source, colon, name = target.rpartition(":")
     module = _module(source if colon else target)
     if job["shape"]:
@@ -46,13 +51,13 @@ def read_target(job: dict[str, Any]) -> tuple[list[Examination], list[str]]:
         )
         arrays = [_random(shape, job["dtype"], seed) for seed, shape in enumerate(job["shape"])]
         axes = unwrapped([_axes(job)] * len(arrays))
-        examination = examination_of(make_layer, unwrapped(arrays), dynamic_axes=axes, **selection)
-        examination.name = target
-        return [examination], []
-    found = examinations_of(_attribute(module, name) if colon else _cases_in(module), **selection)
+        suite = suite_for_layer(make_layer, unwrapped(arrays), dynamic_axes=axes, **selection)
+        suite.name = target
+        return [suite], []
+    found = suites_for_cases(_attribute(module, name) if colon else _cases_in(module), **selection)
     if not found:
         raise ValueError("the list of cases is empty")
-    kinds = {each.case.kind for each in found if not isinstance(each, Unmade)}
+    kinds = {each.case.kind for each in found if not isinstance(each, PlaceholderSuite)}
     packages = job["packages"] or {kind.__module__.partition(".")[0] for kind in kinds} - {"keras"}
     public = {kind: name for package in packages for name, kind in _public_layers(_module(package))}
     return found, [name for kind, name in public.items() if kind not in kinds]

@@ -11,7 +11,6 @@ from keras import ops
 
 from kerasutils._probing.comparing import difference, flat_arrays, floor_of
 from kerasutils._probing.errors import reason_of
-from kerasutils.backends import backend
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._causes import Advice
 from kerasutils.testing._checks.base import (
@@ -19,15 +18,15 @@ from kerasutils.testing._checks.base import (
     Needs,
     Skip,
     check,
+    continuing_after_skip,
     first_not_finite,
-    going_on,
     not_finite,
     phase,
-    step,
+    stage,
 )
 from kerasutils.testing._checks.gradients import gradients_of, skip_without_gradients, train
 from kerasutils.testing._example import Example
-from kerasutils.testing.portable import Harness
+from kerasutils.testing.portable import harness
 from kerasutils.utils import default_device, is_gpu_available
 
 _FIXED_DTYPE = Advice(
@@ -46,11 +45,11 @@ _RANGE = Advice(
 )
 
 
-@check(Needs.CALL | Needs.STEADY)
+@check(Needs.CALL | Needs.DETERMINISTIC)
 def mixed_precision(case: Case) -> None:
     has_trained, answers = False, {}
     for half in ("float16", "bfloat16"):
-        with going_on(case):
+        with continuing_after_skip(case):
             answers[half] = [_run_in_half_precision(case, e, half) for e in case.examples]
             # A wrong dtype shows in either, so training in the narrower one is enough.
             if not has_trained:
@@ -103,7 +102,7 @@ def _given_kernels(case: Case, example: Example, half: str, differentiates: bool
                 return gradients_of(example, layer, [], inputs, np.random.default_rng(0))
             return [example.flat_call(layer, inputs, training=flag) for flag in (False, True)]
 
-        if backend.part(Harness).lacks_kernel(call, inputs):
+        if harness().lacks_kernel(call, inputs):
             reason = reason_of(failure.__cause__)
             raise Skip(f"this device has no {half} kernel for one of the ops ({reason})") from None
         raise
@@ -114,8 +113,8 @@ def _run_in_half_precision(case: Case, example: Example, half: str) -> list[np.n
     (layer, inputs), answers = _layer_and_inputs(case, example, half), []
     for training in (False, True):
         where = f"under mixed_{half}, {phase(training)}"
-        with _given_kernels(case, example, half, False), step(where, _FIXED_DTYPE, _DTYPE_SIGN):
-            arrays = example.run_afresh(layer, list(map(ops.copy, inputs)), training)
+        with _given_kernels(case, example, half, False), stage(where, _FIXED_DTYPE, _DTYPE_SIGN):
+            arrays = example.run_new_signature(layer, list(map(ops.copy, inputs)), training)
         for position, y in enumerate(arrays):
             if layer.compute_dtype == half and is_float(y) and y.dtype.name != half:
                 raise Failure(f"Output {position} is {y.dtype.name} {where}.", _FIXED_DTYPE)
@@ -133,7 +132,7 @@ def _run_in_half_precision(case: Case, example: Example, half: str) -> list[np.n
 def _train_in_half_precision(case: Case, half: str) -> None:
     skip_without_gradients()
     # As `fit` would run it on a CPU.
-    jit = bool(backend.part(Harness).compilers) and backend.part(Harness).compilers[0].is_jit
+    jit = bool(harness().compilers) and harness().compilers[0].is_jit
     example = case.example
     steps = functools.partial(train, case, example, [example.batch] * 2, jit)
     try:
@@ -159,15 +158,15 @@ def _has_half_loss(case: Case, half: str) -> bool:
     return any(loss.dtype.name == half for loss in flat_arrays(layer.losses))
 
 
-@check(Needs.CALL | Needs.STEADY | Needs.WEIGHTS)
+@check(Needs.CALL | Needs.DETERMINISTIC | Needs.WEIGHTS)
 def gpu(case: Case) -> None:
     if not is_gpu_available():
         raise Skip("there is no GPU")
     device = default_device()
-    with step(f"on {device}"):
-        on_gpu = case.used_layer()
+    with stage(f"on {device}"):
+        on_gpu = case.perturbed_layer()
         actual = [example.run(on_gpu) for example in case.examples]
-    with keras.device("cpu:0"), step("on the CPU"):
+    with keras.device("cpu:0"), stage("on the CPU"):
         on_cpu = case.built_layer()
         on_cpu.set_weights(on_gpu.get_weights())
         expected = [example.run(on_cpu) for example in case.examples]

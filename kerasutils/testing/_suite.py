@@ -8,14 +8,14 @@ import keras
 
 from kerasutils._core.arguments import summarize
 from kerasutils._probing.errors import chain_of, place_of, reason_of
-from kerasutils.backends import FRAMEWORKS, backend
+from kerasutils.backends import FRAMEWORKS
 from kerasutils.testing._case import Case, isolated
 from kerasutils.testing._causes import Advice, cause_of
 from kerasutils.testing._checks import CHECKS, DEFAULT
 from kerasutils.testing._checks.base import Check, Failure, Needs, Skip
 from kerasutils.testing._checks.outputs import skip_if_given_nan
 from kerasutils.testing._report import Report, Result
-from kerasutils.testing.portable import Harness
+from kerasutils.testing.portable import harness
 
 
 class Plan(NamedTuple):
@@ -86,13 +86,13 @@ class Fault(NamedTuple):
         return "\n".join(lines)
 
 
-class Examination:
+class CheckSuite:
     """The checks of one layer. Each runs at most once, when its result is first needed."""
 
     def __init__(self, case: Case, plan: Plan, name: str | None = None) -> None:
         self.case, self.plan, self.name = case, plan, name or case.name
         self.checks: Mapping[str, Check] = CHECKS
-        self.inner: Sequence[Examination] = ()  # In a model, those of the layers inside this one.
+        self.inner: Sequence[CheckSuite] = ()  # In a model, those of the layers inside this one.
         self._outcomes: dict[str, Fault | str | None] = {}  # A string is the reason for a skip.
         self._notes: dict[Check, str] = {}
 
@@ -131,10 +131,10 @@ class Examination:
         earlier = order[: order.index(name)]
         # The check of the outputs can break any need.
         wanted = check.needs | Needs.CALL
-        leans_on = [
+        prerequisites = [
             n for n in earlier if (self.checks[n].tests | self.checks[n].may_break) & wanted
         ]
-        for other, fault in self._faults(leans_on):
+        for other, fault in self._faults(prerequisites):
             if fault.breaks & check.needs:
                 return f'it needs "{other}" to pass first'
         if not isinstance(outcome := self._run(check), Fault):
@@ -142,9 +142,9 @@ class Examination:
         for other, fault in self._faults(earlier):
             if outcome.signature is not None and outcome.signature == fault.signature:
                 return f'it meets the same error as "{other}"'
-        return self._laid_inside(name, check, outcome) or outcome
+        return self._blame_inner_layer(name, check, outcome) or outcome
 
-    def _laid_inside(self, name: str, check: Check, own: Fault) -> str | None:
+    def _blame_inner_layer(self, name: str, check: Check, own: Fault) -> str | None:
         for inner in self.inner:
             for other, fault in inner._faults(inner.checks):
                 is_same = own.signature is not None and own.signature == fault.signature
@@ -158,24 +158,24 @@ class Examination:
         return None
 
     def _run(self, check: Check) -> Fault | str | None:
-        with backend.part(Harness).hurrying() as haste:
+        with harness().caching_calls() as cache:
             outcome = self._attempt(check)
         # Only a plain run can tell a fault of this check from one that compiling brought on.
-        is_doubtful = haste and (
-            haste.has_failed or (haste.was_used and isinstance(outcome, Fault))
+        is_doubtful = cache and (
+            cache.has_failed or (cache.was_used and isinstance(outcome, Fault))
         )
         return self._attempt(check) if is_doubtful else outcome
 
     def _attempt(self, check: Check) -> Fault | str | None:
         case = self.case
-        case.gaps, case.notes = [], []
+        case.untested, case.notes = [], []
         try:
             with isolated(case.seed):
-                if check.needs & (Needs.FINITE | Needs.STEADY):
+                if check.needs & (Needs.FINITE | Needs.DETERMINISTIC):
                     skip_if_given_nan(case)
                 check.run(case)
         except Skip as skip:
-            return _listed([*case.gaps, str(skip)])
+            return _listed([*case.untested, str(skip)])
         except Failure as failure:
             seen, advice, error = failure.seen, failure.advice, failure.__cause__
             breaks = check.tests if failure.breaks is None else failure.breaks
@@ -183,7 +183,7 @@ class Examination:
             seen, advice, error, breaks = "The layer raised an error.", None, crash, check.tests
         else:
             self._notes[check] = _listed(case.notes)
-            return _listed(case.gaps) or None
+            return _listed(case.untested) or None
         return Fault(seen, (error and cause_of(error)) or advice, error, breaks)
 
 
@@ -191,14 +191,14 @@ def _listed(remarks: list[str]) -> str:
     return "; ".join(dict.fromkeys(remarks))
 
 
-def examination_of(make_layer: Any, example: Any, **options: Any) -> Examination:
+def suite_for_layer(make_layer: Any, example: Any, **options: Any) -> CheckSuite:
     """`options` are the keyword arguments of `check_layer`."""
     keys = [key for key in ("checks", "also", "expected_failures", "skip") if key in options]
     plan = plan_checks(**{key: options.pop(key) for key in keys})
-    return Examination(Case(make_layer, example, **options), plan)
+    return CheckSuite(Case(make_layer, example, **options), plan)
 
 
-class Unmade(Examination):
+class PlaceholderSuite(CheckSuite):
     """Stands for a layer that could not be made. One check fails, and says why."""
 
     def __init__(self, name: str, check: str, seen: str, error: BaseException | None) -> None:
@@ -211,7 +211,7 @@ class Unmade(Examination):
         return Fault(self._seen, cause_of(self._error), self._error, Needs.CONFIG)
 
 
-def examinations_of(cases: Iterable[Sequence[Any]], **options: Any) -> list[Examination]:
+def suites_for_cases(cases: Iterable[Sequence[Any]], **options: Any) -> list[CheckSuite]:
     """Read a list of cases. A case that cannot be made fails by itself."""
     found = []
     for position, entry in enumerate(cases):
@@ -226,8 +226,8 @@ def examinations_of(cases: Iterable[Sequence[Any]], **options: Any) -> list[Exam
         }
         own |= {"checks": options["checks"]} if options.get("checks") else {}
         try:
-            found.append(examination_of(entry[0], entry[1], **own))
+            found.append(suite_for_layer(entry[0], entry[1], **own))
         except Exception as error:
             name = entry[0].__name__ if isinstance(entry[0], type) else f"case{position}"
-            found.append(Unmade(name, "outputs", "The layer could not be made.", error))
+            found.append(PlaceholderSuite(name, "outputs", "The layer could not be made.", error))
     return found

@@ -16,20 +16,20 @@ from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.declared import declared_inputs
 from kerasutils._trace.calls import CallListener, hearing_calls
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case, isolated
 from kerasutils.testing._checks.base import first_not_finite, is_stock
 from kerasutils.testing._checks.config import settings
 from kerasutils.testing._checks.saving import custom_objects
 from kerasutils.testing._checks.sizes import other_lengths
-from kerasutils.testing._examination import Examination, Plan, Unmade, plan_checks
 from kerasutils.testing._example import Arguments, Example
 from kerasutils.testing._introspection import stock_loop
-from kerasutils.testing.portable import Harness
+from kerasutils.testing._suite import CheckSuite, PlaceholderSuite, Plan, plan_checks
+from kerasutils.testing.portable import harness
 
 
-class Call(NamedTuple):
+class CapturedCall(NamedTuple):
     layer: keras.Layer
     args: tuple  # With arrays in place of tensors.
     kwargs: dict[str, Any]  # With the masks that Keras fills in.
@@ -37,8 +37,8 @@ class Call(NamedTuple):
     loop: str | None  # The stock loop that it was made in.
 
 
-class Run(NamedTuple):
-    calls: list[Call]  # In the order that they ended.
+class CapturedRun(NamedTuple):
+    calls: list[CapturedCall]  # In the order that they ended.
     has_ended: bool  # If not, the model raised, and its checks will say why.
 
 
@@ -64,14 +64,14 @@ def _filled_masks(layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> di
 
 class _Recorder(CallListener):
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[CapturedCall] = []
 
     def around(self, layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
         if any(owner_of(x).is_symbolic(x) for x in keras.tree.flatten((args, kwargs))):
             return run(*args, **kwargs)
         arguments = args, kwargs | _filled_masks(layer, args, kwargs)
         host_args, host_kwargs = keras.tree.map_structure(_to_host, arguments)
-        call = Call(layer, host_args, host_kwargs, [], stock_loop())
+        call = CapturedCall(layer, host_args, host_kwargs, [], stock_loop())
         try:
             result = run(*args, **kwargs)
             call.outputs.extend(flat_arrays(list(filter(_is_tensor, keras.tree.flatten(result)))))
@@ -80,13 +80,13 @@ class _Recorder(CallListener):
             self.calls.append(call)
 
 
-def calls_in(model: keras.Layer, run: Callable[[], Any]) -> Run:
+def calls_in(model: keras.Layer, run: Callable[[], Any]) -> CapturedRun:
     """Give the calls that `run` makes of `model` and its layers. The model keeps its state."""
     hearing = hearing_calls(recorder := _Recorder(), model, Purpose.CHECK)
     with hearing, contextlib.suppress(Exception), keras.StatelessScope():
-        backend.part(Harness).uncompiled(lambda _: run())([])
-        return Run(recorder.calls, has_ended=True)
-    return Run(recorder.calls, has_ended=False)
+        harness().uncompiled(lambda _: run())([])
+        return CapturedRun(recorder.calls, has_ended=True)
+    return CapturedRun(recorder.calls, has_ended=False)
 
 
 def config_without(key: str, value: Any, is_default: Callable[[Any], bool] = lambda _: True) -> Any:
@@ -131,7 +131,7 @@ def copier(layer: keras.Layer, with_weights: bool) -> Callable[[], keras.Layer]:
     return copy
 
 
-def example_of(call: Call, with_masks: bool = False) -> Arguments:
+def example_of(call: CapturedCall, with_masks: bool = False) -> Arguments:
     """The checks choose `training`, and attach masks of their own."""
     parameters = inspect.signature(call.layer.call).parameters
     dropped = {
@@ -170,14 +170,14 @@ def dynamic_axes_of(
 _ONLY_FOR_LAYERS = ("masks", "mixed_precision")
 
 
-def examinations_in(
+def suites_for_model(
     model: keras.Layer,
     example: Any,
     dynamic_axes: Any,
     selection: dict[str, Any],
     expected_failures: Mapping[str, Any] | None = None,
     **options: Any,
-) -> list[Examination]:
+) -> list[CheckSuite]:
     """Give one for each distinct custom layer, innermost first, and last one for the model."""
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras model or layer. Received: {summarize(model)}.")
@@ -193,28 +193,31 @@ def examinations_in(
             raise ValueError(
                 f"`expected_failures` names {min(unknown)!r}, which is no layer's name."
             )
-        found: list[tuple[list[keras.Layer], Examination]] = []
+        found: list[tuple[list[keras.Layer], CheckSuite]] = []
         for calls in runs.distinct_calls():
             layers = [call.layer for call in calls]
-            found.append((layers, _examine_layer(calls, runs, plan_for(layers), options)))
+            found.append((layers, _suite_for_calls(calls, runs, plan_for(layers), options)))
         whole = plan_for([model])._replace(
             names=[n for n in plan.names if n not in _ONLY_FOR_LAYERS]
         )
         found.append(
-            ([model], _examine(model, model.name, True, runs.data, runs.axes, whole, options))
+            (
+                [model],
+                _suite_for_copies(model, model.name, True, runs.data, runs.axes, whole, options),
+            )
         )
-    for layers, examination in found:
+    for layers, suite in found:
         inside = set(map(id, flatten_layers(layers[0])[1:]))
-        examination.inner = [
-            other for own, other in found if inside & set(map(id, own)) and other is not examination
+        suite.inner = [
+            other for own, other in found if inside & set(map(id, own)) and other is not suite
         ]
     called = {id(layer) for layers, _ in found for layer in layers}
     idle = [x for x in flatten_layers(model) if not is_stock(x) and id(x) not in called]
     never = [
-        Unmade(layer.name, "outputs", "the model did not call it on the example", None)
+        PlaceholderSuite(layer.name, "outputs", "the model did not call it on the example", None)
         for layer in idle
     ]
-    return [*never, *(examination for _, examination in found)]
+    return [*never, *(suite for _, suite in found)]
 
 
 class _Runs:
@@ -244,7 +247,7 @@ class _Runs:
             size = batch.size(axis)
             self.trials.append((axis.name or f"axis {number}", size, *self._trial(batch, axis)))
 
-    def _trial(self, batch: Batch, axis: Axis) -> tuple[int, list[Call]]:
+    def _trial(self, batch: Batch, axis: Axis) -> tuple[int, list[CapturedCall]]:
         """Run the model at another size: one that it takes, or else the one that gets furthest."""
         size, runs = batch.size(axis), []
         for new in [size + 1] if axis.name == "batch" else other_lengths(batch, axis):
@@ -254,14 +257,14 @@ class _Runs:
             runs.append((new, calls))
         return max(runs, key=lambda run: len(run[1]))
 
-    def _run(self, batch: Batch, training: bool) -> Run:
+    def _run(self, batch: Batch, training: bool) -> CapturedRun:
         return calls_in(
             self._model, functools.partial(self._example.run, self._model, training, batch)
         )
 
-    def distinct_calls(self) -> list[list[Call]]:
+    def distinct_calls(self) -> list[list[CapturedCall]]:
         """Group the first call of each custom layer with those of layers that are just like it."""
-        groups: dict[str, list[Call]] = {}
+        groups: dict[str, list[CapturedCall]] = {}
         seen = {id(self._model)}
         for call in self.calls:
             if id(call.layer) not in seen and not is_stock(call.layer):
@@ -270,7 +273,7 @@ class _Runs:
         return list(groups.values())
 
 
-def _fingerprint(call: Call) -> str:
+def _fingerprint(call: CapturedCall) -> str:
     try:
         config = config_without("name", call.layer.get_config(), lambda x: isinstance(x, str))
     except Exception:  # The "config" check reports this.
@@ -282,40 +285,42 @@ def _fingerprint(call: Call) -> str:
     return repr((id(type(layer)), config, settings(layer), layer.dtype_policy.name, use))
 
 
-def _arrays_of(call: Call) -> list[np.ndarray]:
+def _arrays_of(call: CapturedCall) -> list[np.ndarray]:
     return [x for x in keras.tree.flatten((call.args, call.kwargs)) if isinstance(x, np.ndarray)]
 
 
-def _examine_layer(calls: list[Call], runs: _Runs, plan: Plan, options: dict) -> Examination:
+def _suite_for_calls(
+    calls: list[CapturedCall], runs: _Runs, plan: Plan, options: dict
+) -> CheckSuite:
     call, name = calls[0], ", ".join(dict.fromkeys(call.layer.name for call in calls))
 
-    def examine(with_masks: bool) -> Examination:
-        def own_example(others: list[Call]) -> Arguments | None:
+    def suite_for(with_masks: bool) -> CheckSuite:
+        def own_example(others: list[CapturedCall]) -> Arguments | None:
             return next((example_of(c, with_masks) for c in others if c.layer is call.layer), None)
 
         trials = [(axis, old, new, own_example(others)) for axis, old, new, others in runs.trials]
         example = example_of(call, with_masks)
         axes = dynamic_axes_of(example, trials)
-        found = _examine(call.layer, name, False, example, axes, plan, options)
-        if not isinstance(found, Unmade):
+        found = _suite_for_copies(call.layer, name, False, example, axes, plan, options)
+        if not isinstance(found, PlaceholderSuite):
             found.case.loop = call.loop
         return found
 
     if not _arrays_of(call):
-        return Unmade(name, "outputs", "it is called with no tensor", None)
-    examination = examine(with_masks=False)
+        return PlaceholderSuite(name, "outputs", "it is called with no tensor", None)
+    suite = suite_for(with_masks=False)
     has_masks = len(keras.tree.flatten(example_of(call, True)._by_name())) > len(
         keras.tree.flatten(example_of(call)._by_name())
     )
-    if has_masks and call.outputs and not isinstance(examination, Unmade):
+    if has_masks and call.outputs and not isinstance(suite, PlaceholderSuite):
         try:
-            examination.case.built_layer()
+            suite.case.built_layer()
         except Exception:  # It needs the mask that the model gives it.
-            return examine(with_masks=True)
-    return examination
+            return suite_for(with_masks=True)
+    return suite
 
 
-def _examine(
+def _suite_for_copies(
     layer: keras.Layer,
     name: str,
     is_whole: bool,
@@ -323,12 +328,12 @@ def _examine(
     axes: Any,
     plan: Plan,
     options: dict,
-) -> Examination:
+) -> CheckSuite:
     try:
         make_layer = copier(layer, with_weights=is_whole)
     except Exception as error:
         seen = "The layer could not be rebuilt from its config, so no copy of it could be checked."
-        return Unmade(name, "config", seen, error)
+        return PlaceholderSuite(name, "config", seen, error)
     case = Case(make_layer, example, dynamic_axes=axes, **options)
     case.original = layer
-    return Examination(case, plan, name)
+    return CheckSuite(case, plan, name)
