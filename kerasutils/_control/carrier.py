@@ -6,8 +6,7 @@ from typing import Any
 
 from kerasutils._control.state import Form
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Effect, sketching
-from kerasutils._trace.masks import Mask, masks_of, masks_restored
+from kerasutils._trace.effect import Effect, Mask, masks_of, masks_restored, sketching
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Outcome, Tensor

@@ -15,9 +15,8 @@ from kerasutils._core.structures import Layout, by_path
 from kerasutils._routing.mixing import ROW_COUNTS, mixing_ops
 from kerasutils._routing.portable import Dataflow, Flow, Role
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Region, sketching
+from kerasutils._trace.effect import Mask, Region, sketching
 from kerasutils._trace.listening import Visit
-from kerasutils._trace.masks import Mask
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Description, Effect, Outcome, Size, Tensor

@@ -1,18 +1,24 @@
-"""What every effect is, and the region that holds effects back.
+"""The effects of traced code, and the region that holds them back.
 
 Traced code may not touch anything outside it, or the change would happen whether or not the code
 runs. So it runs in a `Region`, which holds each effect back as one tensor. A conditional, a loop or
 a route passes those tensors through its own op, and applies them outside. It knows no more of an
 effect than `Effect` says.
 
-To add an effect, subclass `Effect` in a file of this folder. Where the deed is done, call
+To add an effect, subclass `Effect`. Where it happens, call
 `current_trace().region.hold(effect, tensor)` if there is a region, and else do it at once.
 """
 
 import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from kerasutils._compat.keras_internals import in_shape_inference
+import keras
+from keras import ops
+
+from kerasutils._compat.frames import layer_methods
+from kerasutils._compat.keras_internals import get_mask, in_shape_inference, set_mask
+from kerasutils._core.heap import reachable_tensors
 from kerasutils.backends import backend
 from kerasutils.backends.trace import Purpose, current_trace, tracing
 from kerasutils.backends.types import Outcome, Tensor
@@ -110,3 +116,85 @@ def sketching() -> contextlib.AbstractContextManager:
 def only_shapes_matter() -> bool:
     is_sketch = current_trace().purpose is Purpose.SHAPES and backend.loops.is_tracing()
     return is_sketch or in_shape_inference()
+
+
+class Loss(Effect):
+    """The sum of the losses of one layer."""
+
+    def __str__(self) -> str:
+        return f"adds a loss, with `add_loss` of the layer `{self.subject.name}`"
+
+    def neutral(self, outcome: Outcome, other: Outcome) -> Tensor:
+        return ops.zeros((), keras.config.floatx())
+
+    def combine(self, earlier: Tensor, later: Tensor) -> Tensor:
+        return earlier + later
+
+    def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
+        self.subject.add_loss(value)
+
+
+def hold_loss(region: Region, loss: Tensor) -> keras.Layer:
+    """Hold back a loss, from inside `Layer.add_loss`, and give the layer that is adding it."""
+    layer, _ = next(layer_methods())
+    region.hold(Loss(layer), ops.sum(ops.cast(loss, keras.config.floatx())))
+    return layer
+
+
+def can_count_a_loss() -> bool:
+    """Whether `add_loss` would work here, which is anywhere but in a routed branch."""
+    region = current_trace().region
+    return region is None or not region.routed_as
+
+
+class Mask(Effect):
+    """The mask of the output at one position among the flat ones."""
+
+    suits_rows = True
+
+    def __str__(self) -> str:
+        return "gives an output a mask"
+
+    def neutral(self, outcome: Outcome, other: Outcome) -> Tensor:
+        """Make an all-true mask that covers the same axes of this output as the other's does."""
+        output, other_output = (
+            keras.tree.flatten(o.result)[self.subject] for o in (outcome, other)
+        )
+        own_sizes = ops.shape(ops.convert_to_tensor(output))
+        sizes = list(other.effects[self].shape)
+        for axis, (own, theirs) in enumerate(zip(own_sizes, other_output.shape, strict=False)):
+            if axis < len(sizes) and (
+                sizes[axis] is None or theirs is None or sizes[axis] == theirs
+            ):
+                sizes[axis] = own
+        return ops.ones(sizes, "bool")
+
+    def resume(self, value: Tensor, region: Region, inputs: list[Tensor]) -> None:
+        self.apply(value, inputs)
+
+    def after_step(self, outcome: Outcome, before: Outcome) -> Tensor:
+        return outcome.carried([self], before)[0]  # A step that drops the mask hides nothing.
+
+    def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
+        set_mask(outputs[self.subject], value)
+
+
+def masks_of(tensors: Sequence[Any]) -> dict[Effect, Tensor]:
+    masks = enumerate(map(get_mask, tensors))
+    return {Mask(position): ops.cast(mask, "bool") for position, mask in masks if mask is not None}
+
+
+@contextlib.contextmanager
+def masks_restored(function: Callable[..., Any]) -> Iterator[None]:
+    """Undo what `function` does to the masks of the tensors that it closes over.
+
+    Keras keeps a mask on the tensor itself. A layer that returns its input therefore puts its mask
+    on the caller's tensor, where the other branch and all later code would find it.
+    """
+    masks = [(x, get_mask(x)) for x in reachable_tensors(function)]
+    try:
+        yield
+    finally:
+        for x, mask in masks:
+            if get_mask(x) is not mask:
+                set_mask(x, mask)

@@ -16,9 +16,7 @@ from kerasutils._compat.keras_internals import (
     no_scope,
     stored_value,
 )
-from kerasutils._trace.effect import Effect, Region
-from kerasutils._trace.losses import hold_loss
-from kerasutils._trace.masks import masks_of, masks_restored
+from kerasutils._trace.effect import Effect, Region, hold_loss, masks_of, masks_restored
 from kerasutils._trace.writes import initialize_deferred_variables, write_to
 from kerasutils.backends import backend
 from kerasutils.backends.trace import tracing

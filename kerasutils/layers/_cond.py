@@ -6,11 +6,21 @@ import numpy as np
 from kerasutils._control.selectors import check_selector
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils.backends import backend, owner_of
-from kerasutils.layers._shared.calling import call_in_phase, on_default_device
-from kerasutils.layers._shared.inference import common_spec, fresh_specs, infer
-from kerasutils.layers._shared.masks import passes_mask_on, with_masks
-from kerasutils.layers._shared.skipping import LayerBranch, either
-from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument
+from kerasutils.layers._shared.calling import (
+    LayerBranch,
+    call_in_phase,
+    either,
+    on_default_device,
+    passes_mask_on,
+    with_masks,
+)
+from kerasutils.layers._shared.wrapper import (
+    Wrapper,
+    check_layer_argument,
+    common_spec,
+    fresh_specs,
+    infer,
+)
 from kerasutils.layers._variable_reader import VariableReader
 from kerasutils.utils import smart_cond
 

@@ -8,8 +8,7 @@ from kerasutils._core.arguments import as_int, as_probability, as_seed
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.graph import GraphLayer, adjacency
-from kerasutils.sparse.portable import Sparse
-from kerasutils.sparse.segments import segment_softmax
+from kerasutils.sparse.portable import Sparse, segment_softmax
 from kerasutils.utils import in_train_phase, split_dim
 
 _NEGATIVE_SLOPE = 0.2

@@ -9,11 +9,9 @@ from kerasutils._core.arguments import summarize
 from kerasutils._core.masks import with_trailing_axes
 from kerasutils._routing.route import route_leading_axes
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._shared.calling import call_in_phase, on_default_device
-from kerasutils.layers._shared.inference import infer_all
-from kerasutils.layers._shared.masks import with_masks
+from kerasutils.layers._shared.calling import call_in_phase, on_default_device, with_masks
 from kerasutils.layers._shared.router import Routed
-from kerasutils.layers._shared.wrapper import check_layer_list
+from kerasutils.layers._shared.wrapper import check_layer_list, infer_all
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")

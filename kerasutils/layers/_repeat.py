@@ -7,10 +7,13 @@ from kerasutils._compat.keras_internals import get_mask
 from kerasutils._core.arguments import as_int, as_non_negative
 from kerasutils._core.masks import with_trailing_axes
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._shared.calling import call_in_phase, on_default_device
-from kerasutils.layers._shared.inference import common_spec, infer
-from kerasutils.layers._shared.masks import passes_mask_on, with_masks
-from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument
+from kerasutils.layers._shared.calling import (
+    call_in_phase,
+    on_default_device,
+    passes_mask_on,
+    with_masks,
+)
+from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, common_spec, infer
 from kerasutils.utils import smart_scan, smart_while
 
 

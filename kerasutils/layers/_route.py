@@ -9,10 +9,13 @@ from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._control.selectors import check_row_index
 from kerasutils._core.arguments import summarize
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._shared.calling import call_in_phase, on_default_device
-from kerasutils.layers._shared.inference import infer_all
-from kerasutils.layers._shared.masks import passes_mask_on, with_masks
-from kerasutils.layers._shared.wrapper import Wrapper, check_layer_list
+from kerasutils.layers._shared.calling import (
+    call_in_phase,
+    on_default_device,
+    passes_mask_on,
+    with_masks,
+)
+from kerasutils.layers._shared.wrapper import Wrapper, check_layer_list, infer_all
 from kerasutils.utils import smart_route
 
 

@@ -6,8 +6,7 @@ from kerasutils._core.arguments import as_int, as_tensor, to_numpy
 from kerasutils._trace.listening import UNHEARD, visit
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._shared.calling import on_default_device
-from kerasutils.layers._shared.masks import with_masks
+from kerasutils.layers._shared.calling import on_default_device, with_masks
 from kerasutils.layers._shared.router import Routed
 
 

@@ -6,11 +6,20 @@ from kerasutils._core.arguments import as_probability, as_seed, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._shared.calling import call_in_phase, on_default_device
-from kerasutils.layers._shared.inference import common_spec, infer
-from kerasutils.layers._shared.masks import with_masks
-from kerasutils.layers._shared.skipping import LayerBranch, either
-from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
+from kerasutils.layers._shared.calling import (
+    LayerBranch,
+    call_in_phase,
+    either,
+    on_default_device,
+    with_masks,
+)
+from kerasutils.layers._shared.wrapper import (
+    Wrapper,
+    check_layer_argument,
+    check_single_input,
+    common_spec,
+    infer,
+)
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")

@@ -4,11 +4,15 @@ import keras
 from keras import ops
 
 from kerasutils._core.arguments import as_int
-from kerasutils.layers._shared.calling import call_in_phase, on_default_device
-from kerasutils.layers._shared.inference import common_spec, infer
-from kerasutils.layers._shared.masks import passes_mask_on, with_masks
-from kerasutils.layers._shared.skipping import LayerBranch, either
-from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument
+from kerasutils.layers._shared.calling import (
+    LayerBranch,
+    call_in_phase,
+    either,
+    on_default_device,
+    passes_mask_on,
+    with_masks,
+)
+from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, common_spec, infer
 
 _MAX_STEP = 2**31 - 1
 

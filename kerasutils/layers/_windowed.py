@@ -1,28 +1,31 @@
 import contextlib
 import functools
+import math
 import numbers
 import warnings
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerasutils._compat.keras_internals import (
+    as_inner_calls,
     call_context_restored,
     get_mask,
     no_nodes_left,
     set_mask,
 )
-from kerasutils._core.arguments import as_int, as_several, dtype_of, summarize
+from kerasutils._core.arguments import as_int, as_several, dtype_of, summarize, to_numpy
 from kerasutils._core.masks import all_true, spread, with_trailing_axes
 from kerasutils._core.recurrent import without_cudnn
 from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
 from kerasutils.backends.types import Size, Tensor
-from kerasutils.layers._shared.calling import on_default_device
-from kerasutils.layers._shared.masks import call_with_mask, takes_mask
+from kerasutils.layers._shared.calling import call_with_mask, on_default_device, takes_mask
 from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
 from kerasutils.utils import pad_to_multiple, rearrange, shape_list
 
@@ -136,8 +139,6 @@ class Windowed(Wrapper):
         return y
 
     def _announce_padding(self, x: Tensor, training: bool | None) -> None:
-        from kerasutils.layers._shared.padding import sees_padding  # Keeps the import light.
-
         shape = (1, *(n if type(n) is int else 2 for n in shape_list(x)[1:]))
         # Keras itself warns of a layer that takes no mask.
         if takes_mask(self.layer) and sees_padding(
@@ -190,3 +191,40 @@ class Windowed(Wrapper):
 def _read(value: Any, name: str, minimum: int) -> int | tuple[int, ...]:
     sizes = tuple(as_int(size, name, minimum) for size in as_several(value))
     return sizes[0] if isinstance(value, numbers.Integral) else sizes
+
+
+def sees_padding(
+    layer: keras.Layer, shape: tuple[int, ...], rank: int, dtype: str, training: bool | None
+) -> bool:
+    """Whether the values under a mask of this `rank` may change the outputs that it keeps."""
+    # Each framework traces for one thread, so another one runs eagerly whatever this one is doing.
+    with ThreadPoolExecutor(1) as pool:
+        trial = pool.submit(_differs, layer, shape, rank, dtype, training)
+        return trial.exception() is not None or trial.result()
+
+
+def _differs(
+    layer: keras.Layer, shape: tuple[int, ...], rank: int, dtype: str, training: bool | None
+) -> bool:
+    rng = np.random.default_rng(0)
+    # Not its own weights, which may not exist yet, or may start as zeros that hide the padding.
+    weights = [(v, _stand_in(v, rng)) for v in layer.variables]
+    is_real = np.ones(shape[:rank], bool)
+    is_real.flat[-1] = False
+    x = rng.normal(size=shape) if "float" in dtype else np.ones(shape)
+    outputs = []
+    for padding in (0, 3 * x if "float" in dtype else x):
+        padded = x.copy()
+        padded[~is_real] = np.broadcast_to(padding, shape)[~is_real]
+        with keras.StatelessScope(weights, initialize_variables=False), as_inner_calls():
+            inputs = ops.convert_to_tensor(padded.astype(dtype))
+            y = call_with_mask(layer, inputs, ops.convert_to_tensor(is_real), training)
+        outputs.append(to_numpy(y)[is_real].astype(float))
+    return not np.allclose(outputs[0], outputs[1], rtol=1e-4, atol=1e-6)
+
+
+def _stand_in(variable: keras.Variable, rng: np.random.Generator) -> np.ndarray:
+    if not (variable.trainable and "float" in variable.dtype):
+        return np.ones(variable.shape, variable.dtype)
+    scale = math.prod(variable.shape[:-1]) ** -0.5
+    return np.asarray(scale * rng.standard_normal(variable.shape, "float32"), variable.dtype)

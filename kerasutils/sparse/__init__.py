@@ -1,9 +1,15 @@
 """Sparse tensors that work inside a layer on every backend, compiled and exported."""
 
-from kerasutils.sparse._convert import convert_to_sparse, to_dense, to_native, to_scipy
+from kerasutils.sparse._convert import (
+    convert_to_sparse,
+    from_onnx,
+    random,
+    to_dense,
+    to_native,
+    to_onnx,
+    to_scipy,
+)
 from kerasutils.sparse._matrix import normalize_adjacency, sampling_dot, softmax, spmm, transpose
-from kerasutils.sparse._onnx import from_onnx, to_onnx
-from kerasutils.sparse._random import random
 from kerasutils.sparse._structured import (
     map_values,
     structured_add,

@@ -12,7 +12,7 @@ from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.sparse import portable
-from kerasutils.sparse._pattern import Pattern, RowForm
+from kerasutils.sparse.portable import Pattern, RowForm
 
 # With fewer entries than this, the kernel saves less than its set-up costs.
 MIN_NATIVE_ENTRIES = 2_000

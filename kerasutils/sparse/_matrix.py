@@ -10,17 +10,15 @@ from keras import ops
 from kerasutils._core.arguments import as_dtype, as_float, dtype_of, summarize, widened
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.sparse._order import canonical
-from kerasutils.sparse._pattern import Pattern
 from kerasutils.sparse._tensor import (
     SparseTensor,
+    canonical,
     differ,
     from_pattern,
     operand,
     pattern_of,
 )
-from kerasutils.sparse.portable import Sparse
-from kerasutils.sparse.segments import segment_softmax, segment_sum
+from kerasutils.sparse.portable import Pattern, Sparse, segment_softmax, segment_sum
 
 
 def spmm(a: SparseTensor, x: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""The sparse tensor, and the checks on what goes into one."""
+"""The sparse tensor, its canonical form, and the checks on what goes into one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,8 @@ from kerasutils._core.arguments import as_dtype, as_tensor, dtype_of, summarize,
 from kerasutils._core.sizes import read_size
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Size, Tensor
-from kerasutils.sparse._pattern import Pattern
-from kerasutils.sparse.entries import CoordinateList, merged
+from kerasutils.sparse.entries import CoordinateList, merge_positions, merged
+from kerasutils.sparse.portable import Pattern, Sparse, segment_sum
 from kerasutils.utils import constant_value, split_dim
 
 INT32_MAX = 2**31 - 1
@@ -206,3 +206,22 @@ def operand(x: Any, name: str, like: SparseTensor) -> Tensor:
     if isinstance(x, np.ndarray) and x.dtype == np.float64 and "float" in like.dtype:
         x = x.astype(like.dtype)
     return dense_tensor(x, name)
+
+
+def canonical(a: SparseTensor) -> SparseTensor:
+    """Sort the entries. Merging duplicates changes a size, so it needs known indices."""
+    pattern = pattern_of(a)
+    if backend.values.is_symbolic(a.indices):
+        order = ops.argsort(a.indices[:, -1])
+        for axis in reversed(range(len(a.shape) - 1)):  # Each sort is stable.
+            order = backend.part(Sparse).take(
+                order, ops.argsort(backend.part(Sparse).take(a.indices[:, axis], order))
+            )
+        indices, values = (backend.part(Sparse).take(x, order) for x in (a.indices, a.values))
+        return from_pattern(Pattern(indices, pattern.shape), values)
+    positions, places = merge_positions(backend.values.to_numpy(a.indices))
+    if places is None:
+        return a
+    return SparseTensor(
+        positions, segment_sum(a.values, ops.convert_to_tensor(places), len(positions)), a.shape
+    )

@@ -14,7 +14,7 @@ from kerasutils.backends.tensorflow.internals import xla_context
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.sparse import portable
-from kerasutils.sparse._pattern import Pattern
+from kerasutils.sparse.portable import Pattern
 
 # With fewer entries than this, the kernels save less than their set-up costs.
 MIN_NATIVE_ENTRIES = 20_000

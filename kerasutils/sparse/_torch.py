@@ -9,7 +9,7 @@ from kerasutils.backends import backend
 from kerasutils.backends.torch.internals import in_transform
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.sparse import portable
-from kerasutils.sparse._pattern import Pattern, RowForm
+from kerasutils.sparse.portable import Pattern, RowForm
 
 
 def _csr(pattern: Pattern, form: RowForm, values: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from kerasutils._core.masks import keep_mask, spread
 from kerasutils._core.sizes import product
 from kerasutils._experts.portable import Grouped
 from kerasutils._routing.portable import Routing
-from kerasutils._trace.losses import can_count_a_loss
+from kerasutils._trace.effect import can_count_a_loss
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.wrapper import Wrapper, check_single_input
