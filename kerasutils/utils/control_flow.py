@@ -54,7 +54,7 @@ def autograph(function: Any = None, *, max_steps: int | None = None) -> Any:
         )
     if isinstance(function, staticmethod | classmethod):
         return type(function)(autograph(function.__func__, max_steps=max_steps))
-    from kerasutils._autograph.converting import convert, is_converted  # Keeps the import light.
+    from kerasutils._autograph.runtime.functions import convert, is_converted
 
     is_written = inspect.isfunction(function) and not hasattr(function, "__wrapped__")
     if not (is_written or is_converted(function)):
@@ -75,7 +75,7 @@ def skip(function: Function) -> Function:
 
     Its `if`s and loops then need values that are known while tracing.
     """
-    from kerasutils._autograph.converting import SKIPPED
+    from kerasutils._autograph.runtime.functions import SKIPPED
 
     inner = getattr(function, "__func__", function)
     if not inspect.isfunction(inner):

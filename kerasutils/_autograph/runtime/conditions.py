@@ -1,17 +1,19 @@
 """`if`, `and`, `or`, `not` and `assert`. A function that gives a function has it called at once."""
 
 import functools
-from collections.abc import Callable
+import numbers
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from keras import ops
 
-from kerasutils._autograph import failures, runs
-from kerasutils._autograph.blocks import either, run_if
-from kerasutils._autograph.numbers import Number, as_number
-from kerasutils._autograph.running import Refusal, current, running
-from kerasutils._autograph.scope import Scope
-from kerasutils._autograph.syntax.sites import Site
+from kerasutils._autograph.rewrite.nodes import Site
+from kerasutils._autograph.runtime import context, lists
+from kerasutils._autograph.runtime.blocks import Scope, either, run_if
+from kerasutils._autograph.runtime.context import Refusal, current, running
+from kerasutils._autograph.runtime.numbers import Number, as_number, as_operands, is_size
+from kerasutils._autograph.runtime.side_effects import check_iterator
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.selectors import read_predicate
 from kerasutils._core import heap
@@ -34,8 +36,8 @@ def truth(value: Any) -> bool | Tensor:
     if (known := _eager_truth(value)) is not None:
         note_decision()
         return known
-    if runs.has_run(value):
-        value = runs.length_of(value)
+    if lists.has_run(value):
+        value = lists.length_of(value)
     if type(number := as_number(value)) is Number:
         value = number.tensor if number.kind is bool else number.tensor != 0
     elif not is_tensor(value):
@@ -133,7 +135,7 @@ def assertion_fails(test: Any, make_error: Callable[[], AssertionError]) -> bool
         error = make_error()
     except Refusal:  # The message needs a value that is not known yet.
         error = AssertionError()
-    failures.fail_with(error, ops.logical_not(pred))
+    context.fail_with(error, ops.logical_not(pred))
     return False
 
 
@@ -152,3 +154,93 @@ def shown(value: Any, source: str) -> Any:
             if type(x) is Number or owner_of(x).is_symbolic(x):
                 return _Source(f"{{{source}}}")
     return value
+
+
+def is_dynamic(x: Any) -> bool:
+    """Whether `x` is a tensor, a run-time number or a size that is kept open."""
+    return type(x) is Number or is_tensor(x) or owner_of(x).is_symbolic_size(x)
+
+
+def is_scalar(x: Any) -> bool:
+    return isinstance(x, numbers.Real) or (is_dynamic(x) and not len(getattr(x, "shape", ())))
+
+
+def compared(a: Any, b: Any) -> tuple[Any, Any]:
+    """Give two operands in forms that compare as in Python. JAX says that `size == 4` is false."""
+    if not ((call := running()) and call.is_traced):
+        return a, b
+    if type(a) is int and type(b) is int:
+        a, b = backend.ops.marked([a, b])
+    elif lists.has_run(a) or lists.has_run(b):
+        lists.refuse("in a comparison")
+    elif _are_shapes_of_one_rank(a, b):
+        return _Shape(a), tuple(b)
+    if not any(type(x) is Number or is_size(x) for x in (a, b)):
+        return a, b
+    is_symbol = [owner_of(x).is_symbolic_size(x) and not isinstance(x, int) for x in (a, b)]
+    return (0, 0) if all(is_symbol) and str(a) == str(b) else as_operands(a, b)
+
+
+class _Shape(tuple):
+    def __ne__(self, other: Any) -> Any:
+        pairs = zip(self, other, strict=True)
+        return _any_true(x is not y and operator.ne(*compared(x, y)) for x, y in pairs)
+
+    def __eq__(self, other: Any) -> Any:
+        return negated(self != other)
+
+
+def _are_shapes_of_one_rank(a: Any, b: Any) -> bool:
+    are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
+    return are_alike and len(a) == len(b) and all(map(is_scalar, (*a, *b)))
+
+
+def _any_true(values: Iterable[Any]) -> Any:
+    unknown = []
+    for pred in map(as_bool, values):
+        if pred is True:
+            return True
+        if pred is not False:
+            unknown.append(pred)
+    return functools.reduce(operator.or_, unknown) if unknown else False
+
+
+def chained(left: Any, *links: tuple[Callable, Callable]) -> Any:
+    """Give `a < b < c`. Each link has a comparison, and a function for its right side."""
+    (compare, right_fn), *rest = links
+    result = compare(left, right := right_fn())
+    return both(result, lambda: chained(right, *rest)) if rest else result
+
+
+def contains(item: Any, container: Any) -> Callable[[], Any]:
+    plain = functools.partial(operator.contains, container, item)
+    if not is_dynamic(item) and not ((call := running()) and call.is_traced):
+        return plain
+    check_iterator(container)
+    if lists.has_run(container):
+        lists.refuse("after `in`")
+    if type(item) is int:
+        (item,) = backend.ops.marked([item])
+    is_searched = isinstance(container, list | tuple) or (
+        is_dynamic(item) and isinstance(container, set | frozenset | dict | range)
+    )
+    if not (is_scalar(item) and is_searched):
+        return plain
+    dynamic = [x for x in (item, *container) if is_dynamic(x)]
+    if not dynamic or not all(map(is_scalar, dynamic)):
+        return plain
+    tests = (x is item or operator.eq(*compared(item, x)) for x in container if is_scalar(x))
+    return functools.partial(_any_true, tests)
+
+
+def same(a: Any, b: Any) -> Any:
+    """Give `a is b`."""
+    if a is b or (type(a) is not Number and type(b) is not Number):
+        return a is b
+    number, other = (a, b) if type(a) is Number else (b, a)
+    kinds = other.kinds if type(other) is Number else {type(other)}
+    if number.kinds.isdisjoint(kinds):
+        return False
+    if number.kinds | kinds != {bool}:
+        number.refuse("for `is`")
+    return number == other

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from keras import ops
 
-from kerasutils._autograph import merging, values
-from kerasutils._autograph.failures import fail_with
-from kerasutils._autograph.numbers import (
+from kerasutils._autograph.runtime import values
+from kerasutils._autograph.runtime.context import Refusal, fail_with, running
+from kerasutils._autograph.runtime.numbers import (
     INT32,
     Number,
     as_number,
@@ -21,8 +21,7 @@ from kerasutils._autograph.numbers import (
     range_of,
     storage_dtype,
 )
-from kerasutils._autograph.running import Refusal, running
-from kerasutils._autograph.values import UNUSED
+from kerasutils._autograph.runtime.values import UNUSED
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import may_be_equal
 from kerasutils._core.arguments import as_axis, as_tensor
@@ -101,9 +100,9 @@ def selected(pred: Any, a: Any, b: Any) -> Any:
     if type(pred) is bool or a is UNUSED or b is UNUSED:
         return b if a is UNUSED or (pred is False and b is not UNUSED) else a
     try:
-        outline = merging.Merging(zero_has_any_shape=False).merged(a, b)
-    except merging.Conflict as conflict:
-        return merging.refused("The value", conflict, f"the choice at {caller_place()}")
+        outline = values.Merging(zero_has_any_shape=False).merged(a, b)
+    except values.Conflict as conflict:
+        return values.refused("The value", conflict, f"the choice at {caller_place()}")
 
     def chosen(left: tuple, right: tuple) -> Tensor:
         x, y = (slot.tensor(leaf) for slot, leaf in (left, right))

@@ -10,12 +10,19 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._autograph import runs
-from kerasutils._autograph.calls import call
-from kerasutils._autograph.conditions import is_tensor, note_decision
-from kerasutils._autograph.memory import SOMEWHERE, Memory, memory_of, note_memory
-from kerasutils._autograph.numbers import INT32, Number, as_number, is_size, range_of, whole_number
-from kerasutils._autograph.running import current
+from kerasutils._autograph.runtime import lists
+from kerasutils._autograph.runtime.calls import call
+from kerasutils._autograph.runtime.conditions import is_tensor, note_decision
+from kerasutils._autograph.runtime.context import current
+from kerasutils._autograph.runtime.numbers import (
+    INT32,
+    Number,
+    as_number,
+    is_size,
+    range_of,
+    whole_number,
+)
+from kerasutils._autograph.runtime.values import SOMEWHERE, Memory, memory_of, note_memory
 from kerasutils._control.selectors import read_selector
 from kerasutils._core.arguments import as_tensor
 from kerasutils._indexing.entries import scalar
@@ -56,8 +63,8 @@ def steps_of(x: Any) -> Steps | None:
         return x
     if type(x) is range:
         return _known_range(x)
-    if runs.has_run(x):
-        x = runs.as_rows(x, "in a `for`")
+    if lists.has_run(x):
+        x = lists.as_rows(x, "in a `for`")
     is_own = isinstance(x, keras.Variable) or (framework_of(x) is backend and is_tensor(x))
     if not is_own or not len(x.shape):
         return None

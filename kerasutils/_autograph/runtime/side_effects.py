@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from kerasutils._autograph.running import Call, Refusal, current, running
-from kerasutils._autograph.syntax.nodes import RUNTIME
+from kerasutils._autograph.rewrite.nodes import RUNTIME
+from kerasutils._autograph.runtime.context import Call, Refusal, current, running
 from kerasutils._compat.frames import caller_place, is_library
 from kerasutils._core import heap
 from kerasutils.backends import owner_of

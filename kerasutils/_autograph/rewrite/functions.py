@@ -5,25 +5,29 @@ import copy
 import itertools
 from typing import Any
 
-from kerasutils._autograph.syntax import endings, names
-from kerasutils._autograph.syntax.assignments import Assignments
-from kerasutils._autograph.syntax.expressions import Expressions, Reads
-from kerasutils._autograph.syntax.flow import LOOPS, Flow, fold_exits, replaced_by
-from kerasutils._autograph.syntax.nodes import (
+from kerasutils._autograph.rewrite import flow, names
+from kerasutils._autograph.rewrite.expressions import Expressions, Reads, operator_of
+from kerasutils._autograph.rewrite.flow import LOOPS, Flow, fold_exits, replaced_by
+from kerasutils._autograph.rewrite.nodes import (
     BLOCK,
+    RESULT,
+    RETURNED,
+    Site,
+    Statement,
     as_node,
     assign,
     at,
     at_start,
     call,
+    called,
     definition,
     load,
     mangled,
     parameters,
     runtime,
+    span_of,
     thunk,
 )
-from kerasutils._autograph.syntax.sites import RESULT, RETURNED, Site, Statement, span_of
 
 _MAY_CHANGE_OBJECTS = (ast.Call, ast.Subscript, ast.Attribute, ast.AugAssign, ast.Starred)
 
@@ -69,7 +73,7 @@ class FunctionRewriter:
         self.bounds = {x: self.new_name("bound") for x in nodes if isinstance(x, ast.While)}
         self._deciding: dict[ast.expr, list[str]] = {}
         for loop, name in self.bounds.items():
-            for expression in endings.deciding(loop):
+            for expression in flow.deciding(loop):
                 self._deciding.setdefault(expression, []).append(name)
 
     def finished(self, body: list[ast.stmt]) -> ast.FunctionDef:
@@ -198,3 +202,80 @@ class FunctionRewriter:
 
     def rewritten(self) -> ast.FunctionDef:
         raise NotImplementedError
+
+
+_OPERAND = "ag_operand__"
+
+
+class Assignments:
+    def __init__(self, expressions: Expressions, owner: str) -> None:
+        self._expressions, self._owner = expressions, owner
+
+    def plain(self, targets: list[ast.expr], value: ast.expr) -> list[ast.stmt]:
+        """Assign a value that has been rewritten already."""
+        visit = self._expressions.visit
+        if not any(map(_has_item, targets)):
+            return [ast.Assign(list(map(visit, targets)), value)]
+        if len(targets) == 1 and isinstance(targets[0], ast.Subscript):
+            return [self._store(targets[0], value, None, [])]
+        # The values are unpacked first, and then assigned one by one, in Python's order.
+        parts: dict[str, ast.expr] = {}
+        numbers = itertools.count()
+
+        def unpacked(target: ast.expr) -> ast.expr:
+            if isinstance(target, ast.Tuple | ast.List):
+                return ast.Tuple(list(map(unpacked, target.elts)), ast.Store())
+            if isinstance(target, ast.Starred):
+                return ast.Starred(unpacked(target.value), ast.Store())
+            parts[name := f"ag_part_{next(numbers)}__"] = target
+            return ast.Name(name, ast.Store())
+
+        statements: list[ast.stmt] = [ast.Assign(list(map(unpacked, targets)), value)]
+        for position, (name, target) in enumerate(parts.items()):
+            if isinstance(target, ast.Subscript):
+                waiting = list(map(load, list(parts)[position + 1 :]))
+                statements.append(self._store(target, load(name), None, waiting))
+            else:
+                statements.append(ast.Assign([visit(target)], load(name)))
+        return statements
+
+    def augmented(self, node: ast.AugAssign, value: ast.expr) -> list[ast.stmt]:
+        target, visit = node.target, self._expressions.visit
+
+        def combined(old: ast.expr) -> ast.expr:
+            return called(call("augmented", *operator_of(node), old, value))
+
+        if isinstance(target, ast.Subscript):
+            return [self._store(target, thunk(value), operator_of(node), [])]
+        if isinstance(target, ast.Name):
+            name = ast.copy_location(load(target.id), target)
+            return [ast.Assign([target], combined(visit(name)))]
+        old, new = (
+            ast.Attribute(load(_OPERAND), target.attr, c) for c in (ast.Load(), ast.Store())
+        )
+        return [assign(_OPERAND, visit(target.value)), ast.Assign([new], combined(old))]
+
+    def _store(self, target: Any, value: ast.expr, operator: Any, waiting: list) -> ast.stmt:
+        visit, indices = self._expressions.visit, list[ast.expr]()
+        while isinstance(target, ast.Subscript):
+            indices.insert(0, target.slice)
+            target = target.value
+        text, holder = ast.unparse(target), list[Any]()
+        if isinstance(target, ast.Name):
+            holder = [visit(target), thunk(load(target.id))]
+        elif isinstance(target, ast.Attribute):
+            holder = [visit(target.value), mangled(target.attr, self._owner)]
+        place = [text, *(holder or [visit(target), None]), list(map(visit, indices))]
+        if operator:
+            return ast.Expr(called(call("store_augmented", *place, value, *operator)))
+        return ast.Expr(called(call("store", value, *place, waiting)))
+
+
+def _has_item(target: ast.expr) -> bool:
+    if isinstance(target, ast.Tuple | ast.List):
+        return any(map(_has_item, target.elts))
+    return (
+        _has_item(target.value)
+        if isinstance(target, ast.Starred)
+        else type(target) is ast.Subscript
+    )

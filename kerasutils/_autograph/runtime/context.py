@@ -1,4 +1,4 @@
-"""Errors on a path that may not be taken, and the `try` and `with` statements around them."""
+"""The state of one call of a converted function, which its helpers share."""
 
 import contextlib
 import sys
@@ -7,11 +7,46 @@ from typing import Any
 
 import keras
 
-from kerasutils._autograph.running import Refusal, current
-from kerasutils._autograph.syntax.nodes import RUNTIME
+from kerasutils._autograph.rewrite.nodes import RUNTIME
 from kerasutils._compat.frames import caller_place, frames
 from kerasutils._trace.checks import check
+from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
+
+
+class Refusal(ValueError):
+    """Python that cannot mean the same once a value is known only at run time."""
+
+
+class Call:
+    # Whether anything may be traced. Until then, each operator is Python's own.
+    is_traced = False
+    has_runs = False  # Whether some list holds a `runs.Run`.
+    watch: Any = None  # The `side_effects.Watch` of the innermost block that is being traced.
+    raised: BaseException | None = None  # What a `raise` there has just raised.
+    handlers: tuple[Any, ...] = ()  # For each `try` around here, a function for what it catches.
+    deciding: tuple[Any, ...] = ()  # The `Bound` of each loop that the running test may end.
+    room: int | None = None  # How many steps a gradient stores, of a loop that has no bound.
+    numbers_given = 0  # How often a run-time number has gone to code that is not converted.
+    # For `aliases`:
+    iterated: tuple[Any, ...] = ()  # What the running `for` loops have yet to read.
+    written: frozenset[object] = frozenset()
+    kept: list[Any] | None = None
+
+    def __init__(self) -> None:
+        self.functions: dict[int, Any] = {}  # Those that were written outside of this call.
+        self.arguments: list[Any] = []  # Those given by code that is not converted.
+        self.memories: dict[int, Any] = {}
+
+
+CALL = Slot[Call | None](None)
+running = CALL.get
+
+
+def current() -> Call:
+    """Give the running call. A generator may outlive its own, and then has nothing to share."""
+    return running() or Call()
+
 
 _ESCAPED = "_left_a_traced_block"
 

@@ -3,23 +3,20 @@
 import operator
 from typing import Any
 
-from kerasutils._autograph import (
-    arithmetic,
+from kerasutils._autograph.rewrite import expressions
+from kerasutils._autograph.runtime import (
+    boundary,
     calls,
-    comparisons,
     conditions,
-    converting,
-    crossing,
-    failures,
-    for_loops,
-    items,
+    context,
+    functions,
+    indexing,
     iterables,
     loops,
+    numbers,
     side_effects,
-    stores,
     values,
 )
-from kerasutils._autograph.syntax import expressions
 
 
 def users_names(names: dict[str, Any]) -> dict[str, Any]:
@@ -38,21 +35,18 @@ _BY_MODULE = {
         *_IN_PLACE,
         "getitem",
     ],
-    arithmetic: ["operands"],
+    numbers: ["operands"],
     calls: ["call", "call_unless_layer"],
-    comparisons: ["chained", "compared", "contains", "same"],
     conditions: [
         *("as_bool", "assertion_fails", "both", "choose", "choose_value", "negated", "nothing"),
-        *("one_of", "shown", "unless"),
+        *("one_of", "shown", "unless", "chained", "compared", "contains", "same"),
     ],
-    converting: ["nested"],
-    crossing: ["iterated", "settled"],
-    failures: ["Trying", "handling", "managed", "raised"],
-    for_loops: ["for_loop"],
-    items: ["indexed", "transposed", "viewed"],
-    stores: ["augmented", "bind", "store", "store_augmented"],
+    functions: ["nested"],
+    boundary: ["iterated", "settled"],
+    context: ["Trying", "handling", "managed", "raised"],
+    indexing: ["indexed", "transposed", "viewed", "augmented", "bind", "store", "store_augmented"],
     iterables: ["iterable"],
-    loops: ["Bound", "deciding", "while_loop"],
+    loops: ["Bound", "deciding", "while_loop", "for_loop"],
     side_effects: ["check_objects"],
     values: ["UNBOUND", "UNUSED", "read"],
 }

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from kerasutils._autograph import aliases
-from kerasutils._autograph.crossing import released
-from kerasutils._autograph.memory import Memory
-from kerasutils._autograph.running import CALL, Call, current, running
-from kerasutils._autograph.syntax import compiling
-from kerasutils._autograph.syntax.nodes import RUNTIME
+from kerasutils._autograph.rewrite import statements
+from kerasutils._autograph.rewrite.nodes import RUNTIME
+from kerasutils._autograph.runtime import aliases
+from kerasutils._autograph.runtime.boundary import released
+from kerasutils._autograph.runtime.context import CALL, Call, current, running
+from kerasutils._autograph.runtime.values import Memory
 from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._compat.upstream import plain_python
@@ -33,8 +33,8 @@ is_library_code = _library_codes.__contains__
 class _Runtime:
     """What converted code is given: the operators, and the notes on its source."""
 
-    def __init__(self, conversion: compiling.Conversion) -> None:
-        from kerasutils._autograph.operators import OPERATORS  # Some of them convert.
+    def __init__(self, conversion: statements.Conversion) -> None:
+        from kerasutils._autograph.runtime.operators import OPERATORS  # Some of them convert.
 
         vars(self).update(OPERATORS, **conversion._asdict())
         self.code, self.max_steps = conversion.code, None
@@ -51,7 +51,7 @@ def _runtime_for(function: types.FunctionType) -> _Runtime | None:
     code = function.__code__
     if id(code) not in _runtimes:
         found = (
-            None if code.co_flags & _IN_PIECES else compiling.converted(code, function.__globals__)
+            None if code.co_flags & _IN_PIECES else statements.converted(code, function.__globals__)
         )
         weakref.finalize(code, _runtimes.pop, id(code), None)
         _runtimes.setdefault(id(code), found and _Runtime(found))

@@ -4,11 +4,11 @@ from typing import Any
 
 from keras import ops
 
-from kerasutils._autograph import runs
-from kerasutils._autograph.numbers import Number, whole_number
-from kerasutils._autograph.running import Refusal, current
-from kerasutils._autograph.side_effects import check_iterator
-from kerasutils._autograph.values import children_of, maker_of
+from kerasutils._autograph.runtime import lists
+from kerasutils._autograph.runtime.context import Refusal, current
+from kerasutils._autograph.runtime.numbers import Number, whole_number
+from kerasutils._autograph.runtime.side_effects import check_iterator
+from kerasutils._autograph.runtime.values import children_of, maker_of
 from kerasutils._compat.frames import caller_place
 from kerasutils._core import heap
 from kerasutils._core.arguments import dtype_of
@@ -22,8 +22,8 @@ def released(x: Any, floats: str | None = None, seen: tuple[int, ...] = ()) -> A
     if type(x) is Number:
         current().numbers_given += 1
         return x.to(floats) if floats and x.kind is float else x.as_tensor()
-    if type(x) is runs.Run:
-        runs.refuse("in code that is not converted")
+    if type(x) is lists.Run:
+        lists.refuse("in code that is not converted")
     if type(x) in _PLAIN or id(x) in seen or (children := children_of(x)) is None:
         return x
     new = {key: released(value, floats, (*seen, id(x))) for key, value in children.items()}
@@ -49,8 +49,8 @@ def iterated(x: Any) -> Any:
     """Give what Python is about to run over by itself."""
     if current().is_traced:
         check_iterator(x)
-        if runs.has_run(x):
-            runs.refuse("item by item")
+        if lists.has_run(x):
+            lists.refuse("item by item")
     return x
 
 

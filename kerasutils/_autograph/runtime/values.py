@@ -1,27 +1,60 @@
-"""The values of names, and their outlines.
+"""Which tensors would be one piece of memory, or views of one, if they were NumPy's arrays.
 
-An outline is a value with a `Slot` for each tensor or number that a conditional or a loop carries.
+A list or a dict that a run-time path has rebuilt counts as one with those that it stands for.
 """
 
 import collections
 import copy
 import dataclasses
 import functools
+import math
+import weakref
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import keras
 
-from kerasutils._autograph import numbers
-from kerasutils._autograph.memory import Memory, memory_of, note_memory
-from kerasutils._autograph.numbers import KINDS, Number, Range, as_number
-from kerasutils._autograph.running import Refusal
+from kerasutils._autograph.runtime import numbers
+from kerasutils._autograph.runtime.context import Refusal, current
+from kerasutils._autograph.runtime.numbers import INT32, KINDS, Number, Range, as_number
 from kerasutils._compat.frames import caller_place
-from kerasutils._control.state import read_tensor
+from kerasutils._control.state import kind_of, may_be_equal, read_tensor
 from kerasutils._core import heap
-from kerasutils._core.arguments import dtype_of
+from kerasutils._core.arguments import dtype_of, path_text, summarize
 from kerasutils.backends import owner_of
 from kerasutils.backends.types import Tensor
+
+WHOLE, SOMEWHERE = "whole", "somewhere"
+
+
+class Memory(NamedTuple):
+    tokens: frozenset[object]  # One for each piece that it may be.
+    region: Any = WHOLE  # Or `SOMEWHERE`, or the tuple that indexes it in the whole.
+
+    def joined(self, other: "Memory") -> "Memory":
+        is_whole = self.region is WHOLE and other.region is WHOLE
+        return Memory(self.tokens | other.tokens, WHOLE if is_whole else SOMEWHERE)
+
+    def part(self, index: Any = SOMEWHERE) -> "Memory":
+        return Memory(self.tokens, index if self.region is WHOLE else SOMEWHERE)
+
+
+def noted_memory(x: Any) -> Memory | None:
+    entry = current().memories.get(id(x))
+    return entry[1] if entry and entry[0]() is x else None
+
+
+def memory_of(x: Any) -> Memory:
+    return noted_memory(x) or note_memory(x, Memory(frozenset([object()])))
+
+
+def note_memory(x: Any, memory: Memory) -> Memory:
+    try:
+        reference: Any = weakref.ref(x)
+    except TypeError:  # A list or a dict.
+        reference = lambda: x  # noqa: E731
+    current().memories[id(x)] = reference, memory
+    return memory
 
 
 class Undefined:
@@ -178,3 +211,91 @@ def form_of(outline: Any) -> Any:
         region = outline.memory and outline.memory.region
         return outline.dtype, len(outline.shape), outline.kinds, outline.range, str(region)[:5]
     return outline is UNUSED or (type(outline) is Undefined and "undefined")
+
+
+class Conflict(Exception):
+    """Says how two values differ, in words that follow their name and come before "through"."""
+
+
+@dataclasses.dataclass
+class Merging:
+    changed: Container[int] = ()  # The containers whose contents are carried apart from any name.
+    is_loop: bool = False
+    zero_has_any_shape: bool = True
+
+    def merged(self, a: Any, b: Any, path: tuple = ()) -> Any:
+        """Give one outline for two, or raise `Conflict`."""
+        part = f"holds at {path_text(path)}" if path else "is"
+        for x in (a, b):
+            if type(x) is Made:
+                raise Conflict(f"{part} a {x.kind.__name__} that holds the tensors of a path")
+            if type(x) is Undefined and x.reason and x is not UNUSED:
+                return x
+        if a is UNUSED or b is UNUSED:
+            a = b = b if a is UNUSED else a
+            if type(a) is not Node:
+                return a
+        if type(a) is not Node and (a is b or _are_equal_constants(a, b)):
+            return a
+        if a is UNBOUND or b is UNBOUND:
+            raise Conflict("is bound on only one path")
+        left, right = map(self._as_node, (a, b))
+        if left and right and left.children.keys() == right.children.keys():
+            pairs = ((key, x, right.children[key]) for key, x in left.children.items())
+            children = {key: self.merged(x, y, (*path, key)) for key, x, y in pairs}
+            memories = [x.memory for x in (left, right) if x.memory]
+            return Node(left.make, children, memories[0].joined(memories[-1]) if memories else None)
+        if left or right or (slot := self._common_slot(a, b)) is None:
+            raise Conflict(f"{part} {_shown(a)} on one path and {_shown(b)} on another")
+        return slot
+
+    def _as_node(self, x: Any) -> Node | None:
+        if type(x) in (Node, Slot):
+            return x if type(x) is Node else None
+        if id(x) in self.changed:
+            raise Conflict(
+                f"is another {type(x).__name__} than the one changed in place, on a path"
+            )
+        return None if (children := children_of(x)) is None else node_for(x, children)
+
+    def _common_slot(self, x: Any, y: Any) -> Slot | None:
+        a, b = slot_for(x), slot_for(y)
+        if a is None or b is None:
+            return None
+        if a.memory and b.memory:
+            is_alike = a.dtype == b.dtype and may_be_equal(a.shape, b.shape)
+            return Slot(a.shape, a.dtype, a.memory.joined(b.memory)) if is_alike else None
+        if a.memory or b.memory:  # A number takes the dtype of the tensor, if that can hold it.
+            tensor, number, value = (a, b, y) if a.memory else (b, a, x)
+            fits = not len(tensor.shape) or (self.zero_has_any_shape and is_zero(value))
+            return tensor if fits and kind_of(number.dtype) <= kind_of(tensor.dtype) else None
+        both = min(a.range[0], b.range[0]), max(a.range[1], b.range[1])
+        dtype = max(a.dtype, b.dtype, key=kind_of)
+        is_widened = self.is_loop and dtype != "bool"
+        return Slot((), dtype, None, a.kinds | b.kinds, _widened(both) if is_widened else both)
+
+
+def _are_equal_constants(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and type(a) in (int, float, str, bytes) and repr(a) == repr(b)
+
+
+def _widened(both: Range) -> Range:
+    """Give one of a few ranges, so that a loop's is found in a few passes."""
+    low = next(x for x in (0, INT32[0], -math.inf) if x <= both[0])
+    return low, next(x for x in (0, INT32[1], math.inf) if x >= both[1])
+
+
+def _shown(x: Any) -> str:
+    children = x.children if type(x) is Node else None if type(x) is Slot else children_of(x)
+    if children is not None:
+        return f"[{', '.join(map(_shown, children.values()))}]"
+    if x is None or type(x) in KINDS or (slot := slot_for(x)) is None:
+        return summarize(x)
+    return f"{slot.dtype} of shape {tuple(slot.shape)}"
+
+
+def refused(subject: str, conflict: Conflict, where: str) -> Undefined:
+    return Undefined(
+        f"{subject} {conflict} through {where}, which is decided only at run time. Give it one "
+        "structure, shape and dtype on every path."
+    )

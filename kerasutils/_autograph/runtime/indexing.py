@@ -2,32 +2,36 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._autograph import runs
-from kerasutils._autograph.conditions import is_tensor
-from kerasutils._autograph.crossing import as_index
-from kerasutils._autograph.failures import fail_with
-from kerasutils._autograph.memory import memory_of, note_memory
-from kerasutils._autograph.merging import Conflict, Merging
-from kerasutils._autograph.numbers import (
+from kerasutils._autograph.runtime import aliases, lists
+from kerasutils._autograph.runtime.boundary import as_index, released
+from kerasutils._autograph.runtime.conditions import is_tensor
+from kerasutils._autograph.runtime.context import Refusal, current, fail_with, running
+from kerasutils._autograph.runtime.numbers import (
     INT32,
     Number,
     as_number,
+    in_dtype,
     is_size,
     is_within,
+    operands,
     whole_number,
 )
-from kerasutils._autograph.running import Refusal, running
-from kerasutils._autograph.values import Slot
+from kerasutils._autograph.runtime.values import Conflict, Merging, Slot, memory_of, note_memory
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import read_tensor
+from kerasutils._core import heap
 from kerasutils._core.arguments import dtype_of
+from kerasutils._core.operations import is_keras_tensor
 from kerasutils._indexing.entries import by_integers
+from kerasutils._indexing.operation import update
+from kerasutils._indexing.updating import updated
 from kerasutils.backends import backend, owner_of
 
 _CONTAINERS = {list, tuple, dict, str}
@@ -45,7 +49,7 @@ def indexed(x: Any, index: Any) -> tuple[Any, Any]:
     """Give `x` and `index` in forms for which `x[index]` does what Python would."""
     if not ((call := running()) and call.is_traced):
         return x, index
-    if runs.has_run(x):
+    if lists.has_run(x):
         return _Answer(), _item_with_runs(x, index)
     is_traced = type(index) is Number or (is_tensor(index) and owner_of(index).is_symbolic(index))
     if isinstance(x, list | tuple) and is_traced:
@@ -112,22 +116,22 @@ def _is_symbolic(x: Any) -> bool:
 
 
 def _item_with_runs(items: Any, index: Any) -> Any:
-    known = next(i for i, item in enumerate(items) if type(item) is runs.Run)
+    known = next(i for i, item in enumerate(items) if type(item) is lists.Run)
     if type(index) is int and 0 <= index < known:
         return items[index]
     if type(index) is int and index < 0:
-        is_kept = all(-index <= len(x.tail) for x in items if type(x) is runs.Run)
+        is_kept = all(-index <= len(x.tail) for x in items if type(x) is lists.Run)
         if is_kept:
-            return runs.item_from_end(items, -index)
+            return lists.item_from_end(items, -index)
     if type(index) is not slice:
-        return _row(runs.as_rows(items, "at that index"), index)
+        return _row(lists.as_rows(items, "at that index"), index)
     start, stop, step = index.start or 0, index.stop, index.step
     if type(start) is int and 0 <= start <= known and step is None:
         if stop is None or (type(stop) is int and 0 <= stop <= known):
             return items[index]
     elif index.start is None and stop is None and step == -1:
-        return runs.reversed_items(items)
-    return runs.refuse("with that slice")
+        return lists.reversed_items(items)
+    return lists.refuse("with that slice")
 
 
 def _row(rows: Any, index: Any) -> Any:
@@ -183,3 +187,124 @@ def transposed(x: Any, name: str) -> Any:
     if ops.is_tensor(x):
         note_memory(view, memory_of(x).part())
     return view
+
+
+def augmented(name: str, plain: Callable, in_place: Callable, old: Any, value: Any) -> Callable:
+    """Give `old` after `+=` or its like. A tensor is never changed in place, as torch would."""
+    if isinstance(old, list | dict):
+        aliases.check_container(old)
+    old, value = operands(name, old, value)
+    is_fixed = owner_of(old) is backend.values and not backend.values.is_variable(old)
+    return functools.partial(plain if is_fixed else in_place, old, value)
+
+
+def store(
+    value: Any, text: str, root: Any, holder: Any, indices: tuple, waiting: tuple
+) -> Callable:
+    """Assign to `root[i][j]`. `holder` is a function that reads the name, or names an attribute."""
+    x, put, indices = _innermost(root, holder, indices)
+    if _is_written_by_us(x):
+        return functools.partial(_write, text, x, put, indices, value, "set", waiting)
+    return functools.partial(operator.setitem, _to_change(x), indices[0], value)
+
+
+def store_augmented(
+    text: str,
+    root: Any,
+    holder: Any,
+    indices: tuple,
+    value_fn: Callable,
+    name: str,
+    *ways: Callable,
+) -> Callable:
+    x, put, indices = _innermost(root, holder, indices)
+    if not _is_written_by_us(x):
+        new = augmented(name, *ways, operator.getitem(*indexed(x, indices[0])), value_fn())()  # type: ignore[call-arg]
+        return functools.partial(operator.setitem, _to_change(x), indices[0], new)
+    if name == "truediv" and "float" not in dtype_of(x):
+        raise TypeError(f"`{text}` is of {dtype_of(x)}, which cannot hold the result of `/=`.")
+    return functools.partial(_write, text, x, put, indices, value_fn(), ways[0], ())
+
+
+def _is_written_by_us(x: Any) -> bool:
+    """A framework's own variables keep their own ways."""
+    return is_tensor(x) and (isinstance(x, keras.Variable) or not owner_of(x).is_variable(x))
+
+
+def _to_change(x: Any) -> Any:
+    if lists.has_run(x):
+        lists.refuse("to assign an item")
+    aliases.check_container(x)
+    return x
+
+
+def _innermost(root: Any, holder: Any, indices: tuple) -> tuple[Any, Callable | None, tuple]:
+    """Go down to the first tensor, or the last container. Also give what would replace that."""
+    x, put = root, None
+    if isinstance(holder, str):
+        x, put = getattr(root, holder), functools.partial(setattr, root, holder)
+    elif holder is not None:
+        put = functools.partial(bind, holder)
+    while len(indices) > 1 and not _is_written_by_us(x):
+        put = None if isinstance(x, tuple) else functools.partial(_put_item, x, indices[0])
+        x, indices = operator.getitem(*indexed(x, indices[0])), indices[1:]
+    return x, put, indices
+
+
+def _put_item(container: Any, index: Any, value: Any) -> None:
+    _to_change(container)[index] = value
+
+
+def bind(reader: Any, value: Any) -> Any:
+    """Bind the one name that the function `reader` reads."""
+    if reader.__closure__:
+        reader.__closure__[0].cell_contents = value
+    else:
+        reader.__globals__[reader.__code__.co_names[0]] = value
+    return value
+
+
+def _write(
+    text: str, old: Any, put: Callable | None, indices: tuple, value: Any, mode: Any, waiting: tuple
+) -> None:
+    indices = as_index(indices)
+    if type(value) is Number and (mode == "set" or "float" in dtype_of(old)):
+        value = in_dtype(value, dtype_of(old))
+    new = _updated(old, indices, released(value), mode)
+    if isinstance(old, keras.Variable):
+        old.assign(new)
+        return
+    memory = note_memory(new, memory_of(old))
+    is_kept = any(aliases.sharing(memory, aliases.kept_tensors()))
+    if put is None or (is_kept and backend.loops.is_tracing()):
+        raise Refusal(
+            f"The line {caller_place()} writes into `{text}`, but a tensor never changes, and "
+            f"{'this one outlives the call' if put else 'no name here can take a new one'}. Write "
+            "into a `keras.ops.copy` of it, or keep the state in a `keras.Variable`."
+        )
+    put(new)
+    try:
+        if is_kept:
+            current().kept = None
+        aliases.check_write(text, old, new, indices[0], waiting)
+        if not is_kept and not any(x is new for _, x in aliases.holders()):
+            given = heap.walk(current().arguments, heap.held_as_values)
+            if all(x is not new for _, x in given):
+                aliases.check_lost_write(current().arguments, memory)
+    except ValueError:
+        put(old)
+        raise
+
+
+def _updated(x: Any, indices: tuple, value: Any, mode: Any) -> Any:
+    index, *inner = indices
+    if inner:
+        if not makes_view(entries_of(index)):
+            raise Refusal(f"The line {caller_place()} writes into a copy. Join its indices in one.")
+        value, mode = (
+            _updated(operator.getitem(*indexed(x, index)), tuple(inner), value, mode),
+            "set",
+        )
+    if not is_keras_tensor(x, value):
+        return updated(x, index, value, mode, is_plain=True)
+    return update(x, index, value if mode == "set" else mode(x[index], value), "set", True)

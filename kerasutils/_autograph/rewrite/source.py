@@ -9,8 +9,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from kerasutils._autograph.syntax.names import FUNCTIONS
-from kerasutils._autograph.syntax.sites import span_of
+from kerasutils._autograph.rewrite.names import FUNCTIONS
+from kerasutils._autograph.rewrite.nodes import span_of
 
 _LOADED_AT = time.time()
 

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from kerasutils._autograph.syntax import names
-from kerasutils._autograph.syntax.nodes import (
+from kerasutils._autograph.rewrite import names
+from kerasutils._autograph.rewrite.nodes import (
     applied,
     as_node,
     at,

@@ -13,12 +13,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._autograph.crossing import as_index
-from kerasutils._autograph.memory import SOMEWHERE, WHOLE, Memory, memory_of, noted_memory
-from kerasutils._autograph.running import Refusal, current
-from kerasutils._autograph.side_effects import outliving
-from kerasutils._autograph.syntax.nodes import RUNTIME
-from kerasutils._autograph.syntax.sites import RESULT
+from kerasutils._autograph.rewrite.nodes import RESULT, RUNTIME
+from kerasutils._autograph.runtime.boundary import as_index
+from kerasutils._autograph.runtime.context import Refusal, current
+from kerasutils._autograph.runtime.side_effects import outliving
+from kerasutils._autograph.runtime.values import SOMEWHERE, WHOLE, Memory, memory_of, noted_memory
 from kerasutils._compat.frames import caller_place, frames
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._core import heap

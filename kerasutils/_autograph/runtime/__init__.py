@@ -1,0 +1,1 @@
+"""What converted code calls. Each operator is Python's own until it meets a traced value."""

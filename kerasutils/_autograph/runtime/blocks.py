@@ -1,0 +1,424 @@
+"""Where a block can leave a value: in a name, or in a list, dict or object of the call's own."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from keras import ops
+
+from kerasutils._autograph.rewrite.nodes import RESULT, Site
+from kerasutils._autograph.runtime import context, lists, values
+from kerasutils._autograph.runtime.context import Refusal, current
+from kerasutils._autograph.runtime.lists import Run
+from kerasutils._autograph.runtime.numbers import INT32, Number, as_number, is_size
+from kerasutils._autograph.runtime.side_effects import Change, Watch, contents_of, undo
+from kerasutils._autograph.runtime.values import (
+    UNBOUND,
+    UNUSED,
+    Slot,
+    filled,
+    form_of,
+    read,
+    slot_for,
+    slots_of,
+)
+from kerasutils._compat.frames import caller_place
+from kerasutils._control.cond import Branch, run_time_cond
+from kerasutils._core.heap import cells_of
+from kerasutils._core.masks import keep_mask
+from kerasutils._trace import recording
+from kerasutils._trace.effect import only_shapes_matter, sketching
+from kerasutils._trace.listening import UNHEARD, Visit
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import Flat
+from kerasutils.backends.types import Tensor
+
+
+class Place:
+    """Holds one value, or a few that conflict apart from each other."""
+
+    def __init__(self, name: str, target: Any) -> None:
+        self.name, self.target = name, target
+
+    def __str__(self) -> str:
+        return (
+            "The return value"
+            if self.name == RESULT
+            else f"`{self.name}`"
+            if self.name
+            else "The value"
+        )
+
+    def settle(self) -> bool:
+        """Take in what a block has just done, and say if `get` still gives what it gave before."""
+        return True
+
+    def get(self) -> list[Any]:
+        raise NotImplementedError
+
+    def set(self, values: list[Any]) -> None:
+        raise NotImplementedError
+
+
+class Name(Place):
+    """A name. Unless it `is_checked` each time that it is read, it must not be left unusable."""
+
+    def __init__(self, name: str, target: types.CellType, is_checked: bool = True) -> None:
+        super().__init__(name, target)
+        self.is_checked = is_checked
+
+    def get(self) -> list[Any]:
+        return contents_of(self.target) or [UNBOUND]
+
+    def set(self, values: list[Any]) -> None:
+        (value,) = values
+        self.target.cell_contents = value if self.is_checked or value is UNBOUND else read(value)
+
+
+class _Entries(Place):
+    """A dict, or the attributes of an object."""
+
+    def get(self) -> list[Any]:
+        return [contents_of(self.target)]
+
+    def set(self, values: list[Any]) -> None:
+        x, entries = self.target, read(values[0])
+        if isinstance(x, dict):
+            x.clear()
+            x.update(entries)
+            return
+        for key in contents_of(x).keys() - entries.keys():
+            delattr(x, key)
+        for key, value in entries.items():
+            setattr(x, key, value)
+
+
+class Items(Place):
+    """A list. If its length changes, all from `split` on is kept as a count and the last items."""
+
+    def __init__(self, change: Change) -> None:
+        super().__init__(change.name, change.target)
+        self.before: list[Any] = change.before
+        self.split: int | None = None
+
+    def settle(self) -> bool:
+        pairs = enumerate(zip(self.before, self.target, strict=False))
+        moved = [i for i, (a, b) in pairs if a is not b and Run in (type(a), type(b))]
+        if not moved and len(self.before) == len(self.target):
+            return True
+        split = min(*moved[:1], len(self.before), len(self.target))
+        if self.split is not None and self.split <= split:
+            return True
+        self.split = split
+        return False
+
+    def appended_since(self, old: list[Any]) -> list[Any]:
+        """Give the items that a step has added to `old`, if a loop does no more than add some."""
+        pairs = zip(old[self.split :], self.target[self.split :], strict=False)
+        is_kept = len(old) > len(self.before) == self.split and all(a is b for a, b in pairs)
+        return self.target[len(old) :] if is_kept else []
+
+    def get(self) -> list[Any]:
+        if self.split is None:
+            return [list(self.target)]
+        rest = self.target[self.split :]
+        tail = [lists.from_end(rest, place + 1) for place in range(lists.TAIL)]
+        return [self.target[: self.split], as_number(lists.length_of(rest)), *tail]
+
+    def set(self, values: list[Any]) -> None:
+        items = list(read(values[0]))
+        if self.split is not None:
+            count, *tail = values[1:]
+            if type(count) is Number:
+                count = Number(
+                    count.tensor, None, (max(count.range[0], 0), min(count.range[1], INT32[1]))
+                )
+            is_known = type(count) is int and count <= len(tail)
+            items += map(read, reversed(tail[:count])) if is_known else [Run(count, tail)]
+            current().has_runs |= not is_known
+        self.target[:] = items
+
+
+def place_for(change: Change) -> Place:
+    if isinstance(change.target, types.CellType):
+        return Name(change.name, change.target, is_checked=False)
+    return Items(change) if isinstance(change.target, list) else _Entries(*change[:2])
+
+
+Values = list[Any]  # Those of all the places, in a row.
+
+
+class _Forbidden(Exception):
+    """A block has changed an object that cannot be carried."""
+
+
+@dataclasses.dataclass  # So that the search for tensors with masks finds its blocks.
+class Scope:
+    """The places that some blocks change. At first these are the names of their site.
+
+    A run may find more, such as a list that it appends to. `is_settled` is then false, and all
+    values from before are of no use.
+    """
+
+    blocks: list[Callable]
+    site: Site
+    extra: Iterable[Name] = ()
+
+    def __post_init__(self) -> None:
+        cells = {name: cell for block in self.blocks for name, cell in cells_of(block).items()}
+        own = [Name(name, cells[name]) for name in self.site.names if name in cells]
+        self.names = {place.name: place for place in (*self.extra, *own)}
+        self.places: list[Place] = list(self.names.values())
+        self.line = caller_place()
+        self._watch = Watch(self.blocks, (place.target for place in self.places), self.line)
+        self.is_settled = True
+        self.raised: BaseException | None = None  # By the last run, if it did not get to its end.
+        current().is_traced = True
+
+    def get(self) -> Values:
+        """Give the values now, with `UNUSED` for each name that nothing will read."""
+        site, needed = self.site, set[str]()
+        has_jumped = site.flag and (
+            self.names[site.flag].get()[0] if site.flag in self.names else None
+        )
+        needed |= site.live if has_jumped is not True else set()
+        needed |= site.live_after_jumps if site.flag and has_jumped is not False else set()
+        unused = [
+            self.names[name] for name in site.names if name in self.names and name not in needed
+        ]
+        parts = [[UNUSED] if place in unused else place.get() for place in self.places]
+        self._owners = [place for place, part in zip(self.places, parts, strict=True) for _ in part]
+        return [value for part in parts for value in part]
+
+    def set(self, new: Values) -> None:
+        for place in self.places:
+            pairs = zip(self._owners, new, strict=True)
+            place.set([value for owner, value in pairs if owner is place])
+
+    def outlined(self, found: Values) -> Values:
+        return [values.outlined(x, self._watch.seen) for x in found]
+
+    def merged(self, left: Values, right: Values, kind: str) -> Values:
+        """Merge two rows of outlines. A conflict becomes a value that raises when it is read."""
+        changed, merged = {id(place.target) for place in self.places}, []
+        for place, a, b in zip(self._owners, left, right, strict=True):
+            rules = values.Merging(changed, kind == "loop", place.name != RESULT)
+            try:
+                merged.append(rules.merged(a, b))
+            except values.Conflict as conflict:
+                merged.append(values.refused(str(place), conflict, f"the {kind} at {self.line}"))
+        return merged
+
+    def growing(self) -> list[Items]:
+        return [x for x in self.places if isinstance(x, Items) and x.split is not None]
+
+    def run(self, block: Callable[[], Any], start: Values | None = None) -> Values:
+        """Run `block`, from `start` or else the present values, and give what it leaves."""
+        try:
+            return self._run(block, start)
+        except _Forbidden as forbidden:
+            refusal = forbidden.args[0]
+        self._watch.is_strict = True  # Once more, to find the line.
+        try:
+            self._run(block, start)
+        except Refusal:
+            raise
+        except Exception:
+            pass
+        raise refusal
+
+    def _run(self, block: Callable[[], Any], start: Values | None) -> Values:
+        call, saved = current(), [(name, name.get()) for name in self.names.values()]
+        outer, call.watch, self.raised = call.watch, self._watch, None
+        try:
+            if start is not None:
+                self.set(start)
+            try:
+                block()
+            except BaseException as error:
+                if error is not call.raised:
+                    raise
+                call.raised, self.raised = None, error
+                context.fail_with(error, True)
+            for change in self._watch.changes():
+                self._take_in(change)
+            found = self.get()
+            return [UNUSED] * len(found) if self.raised else found
+        except Exception as error:
+            context.mark_escaped(error)
+            raise
+        finally:
+            call.watch = outer
+            for change in self._watch.changes():
+                undo(change)
+            for name, old in saved:
+                name.set(old)
+
+    def _take_in(self, change: Change) -> None:
+        if not self._watch.can_carry(change):
+            raise _Forbidden(self._watch.refusal_of(change))
+        place = next((x for x in self.places if x.target is change.target), None)
+        if place is None:
+            self.places.append(place := place_for(change))
+            self.is_settled = False
+        self.is_settled &= place.settle()
+
+
+Blanks = dict[int, Tensor]  # Zeros, by the position of their slot.
+
+
+def _held_back(function: Callable[[], Values], keeps_effects: bool = False) -> Values:
+    found: list[Values] = []
+    outcome = recording.record(lambda: found.append(function()), carried={})
+    if keeps_effects:
+        recording.apply(outcome)
+    return found[0]
+
+
+def _sketch(scope: Scope, run: Callable[[Flat], Values], examples: Flat) -> Values:
+    """Give the outlines of what `run` leaves."""
+    found: Values = []
+
+    def look(tensors: Flat) -> None:
+        tensors = list(map(keep_mask, tensors, examples))
+        found.extend(scope.outlined(_held_back(lambda: run(tensors))))
+
+    with sketching():
+        backend.loops.sketch(look, examples)
+    recording.initialize_variables()
+    return found
+
+
+def _paired(outlines: Values, found: Values) -> list[tuple[Slot, Any]]:
+    return [pair for each in zip(outlines, found, strict=True) for pair in slots_of(*each)]
+
+
+def _blanks(outlines: Values, lacking: Values, donor: Callable[[Flat], Values], xs: Flat) -> Blanks:
+    """Make zeros for what `lacking` has no tensor for. `donor(xs)` shows any unknown sizes."""
+    pairs = enumerate(_paired(outlines, lacking))
+    slots = {position: slot for position, (slot, x) in pairs if slot.lacks(x)}
+    unknown = [p for p, slot in slots.items() if not all(type(n) is int for n in slot.shape)]
+    blanks = {p: ops.zeros(tuple(s.shape), s.dtype) for p, s in slots.items() if p not in unknown}
+
+    def wanted(tensors: Flat) -> Flat:
+        given = _paired(outlines, _held_back(lambda: donor(tensors)))
+        return [slots[position].tensor(given[position][1]) for position in unknown]
+
+    if unknown:
+        with sketching():
+            blanks |= zip(unknown, backend.loops.blanks(wanted, xs), strict=True)
+    return blanks
+
+
+def _flat(outlines: Values, found: Values, blanks: Blanks) -> Flat:
+    pairs = enumerate(_paired(outlines, found))
+    return [blanks[p] if p in blanks else slot.tensor(x) for p, (slot, x) in pairs]
+
+
+def _filled(outlines: Values, tensors: Flat) -> Values:
+    remaining = iter(tensors)
+    return [filled(outline, remaining) for outline in outlines]
+
+
+def run_if(
+    pred: Tensor,
+    blocks: Sequence[Callable[[], Any]],
+    scope: Scope,
+    labels: Sequence[str] = ("", ""),
+    heard: Visit = UNHEARD,
+) -> None:
+    """Run the first block or the second, and leave the places of `scope` with what it gives."""
+    runs: list[Callable[[], Values]] = [functools.partial(Scope.run, scope, b) for b in blocks]
+    is_once = only_shapes_matter()  # Or the time would double at each level of nesting.
+    scope.is_settled = False
+    while not scope.is_settled:
+        scope.is_settled, results, outlines, errors = True, [], [], []
+        for run in runs:
+            if is_once:
+                results.append(_held_back(run, keeps_effects=True))
+                outlines.append(scope.outlined(results[-1]))
+            else:
+                outlines.append(_sketch(scope, lambda _, run=run: run(), []))  # type: ignore[misc]
+            errors.append(scope.raised)
+    if is_once:
+        runs = [functools.partial(list, found) for found in results]
+    merged = scope.merged(outlines[0], outlines[1], "condition")
+
+    def branch(own: int) -> Branch:
+        blanks = _blanks(merged, outlines[own], lambda _: runs[1 - own](), [])
+        return Branch(labels[own], lambda: _flat(merged, runs[own](), blanks), heard, not own)
+
+    tensors = run_time_cond(pred, branch(0), branch(1), None)
+    if all(errors):  # No path goes on.
+        current().raised = errors[0]
+        raise errors[0]  # type: ignore[misc]
+    scope.set(_filled(merged, tensors))
+
+
+def either(
+    pred: Tensor,
+    true_fn: Callable[[], Any],
+    false_fn: Callable[[], Any],
+    labels: Sequence[str] = ("", ""),
+    heard: Visit = UNHEARD,
+) -> Any:
+    """Choose a value at run time."""
+    result = Name("", types.CellType(UNUSED))
+    blocks = [lambda: result.set([true_fn()]), lambda: result.set([false_fn()])]
+    run_if(pred, blocks, Scope([true_fn, false_fn], Site(), [result]), labels, heard)
+    return read(result.get()[0])
+
+
+@dataclasses.dataclass  # So that the search for tensors with masks finds its scope.
+class LoopBody:
+    """A block as a function from flat tensors to flat tensors.
+
+    Args:
+        block: Takes tensors like `examples`, such as a counter or rows.
+    """
+
+    block: Callable[[Flat], Any]
+    scope: Scope
+    examples: Flat
+
+    def __post_init__(self) -> None:
+        self.scope.is_settled = False
+        while not self.scope.is_settled:
+            self.scope.is_settled, start = True, self.scope.get()
+            # A size that the loop rebinds will be a tensor, and some ops take only that form of it.
+            self.outlines: Values = [
+                slot_for(x) if is_size(x) and not isinstance(x, int) else x
+                for x in self.scope.outlined(start)
+            ]
+            self.first = _flat(self.outlines, start, {})
+            while self._widen():  # A value that has become a tensor may change others.
+                pass
+
+    def _run(self, tensors: Flat) -> Values:
+        start, extra = _filled(self.outlines, tensors), tensors[len(self.first) :]
+        return self.scope.run(lambda: self.block(extra), start)
+
+    def _widen(self) -> bool:
+        """Carry whatever else a step changes, and say if there was any."""
+        arguments = [*self.first, *self.examples]
+        after = _sketch(self.scope, self._run, arguments)
+        if not self.scope.is_settled:
+            return False
+        merged = self.scope.merged(self.outlines, after, "loop")
+        start = _filled(self.outlines, self.first)
+        first = _flat(merged, start, _blanks(merged, start, self._run, arguments))
+        is_wider = list(map(form_of, merged)) != list(map(form_of, self.outlines))
+        self.outlines, self.first = merged, first
+        return is_wider
+
+    def step(self, state: Flat, extra: Flat) -> Flat:
+        pairs = zip(_paired(self.outlines, self._run([*state, *extra])), state, strict=True)
+        return [
+            old if x is UNUSED else ops.zeros_like(old) if slot.lacks(x) else slot.tensor(x)
+            for (slot, x), old in pairs
+        ]
+
+    def finish(self, state: Flat) -> None:
+        self.scope.set(_filled(self.outlines, state))
