@@ -95,7 +95,7 @@ class Expressions(Reads):
     def _joined(self, node: ast.BoolOp, rewrite: Callable[[ast.expr], ast.expr]) -> ast.expr:
         *others, result = map(rewrite, node.values)
         for value in reversed(others):
-            name = "both" if isinstance(node.op, ast.And) else "one_of"
+            name = "logical_and" if isinstance(node.op, ast.And) else "logical_or"
             result = at(node, call(name, value, thunk(result)))
         return result
 
@@ -110,7 +110,7 @@ class Expressions(Reads):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
-            return at(node, call("negated", self.truth(node.operand)))
+            return at(node, call("logical_not", self.truth(node.operand)))
         return self.generic_visit(node)
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
@@ -207,7 +207,7 @@ def _comparison(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
     if is_identity and isinstance(right, ast.Constant) and right.value is None:
         return ast.Compare(left, [op], [right])
     found = called(call("contains", left, right)) if not is_identity else call("same", left, right)
-    return found if isinstance(op, ast.In | ast.Is) else call("negated", found)
+    return found if isinstance(op, ast.In | ast.Is) else call("logical_not", found)
 
 
 def operator_of(node: ast.AugAssign) -> list[ast.expr]:

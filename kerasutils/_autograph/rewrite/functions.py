@@ -12,7 +12,7 @@ from kerasutils._autograph.rewrite.nodes import (
     BLOCK,
     RESULT,
     RETURNED,
-    Site,
+    BlockInfo,
     Statement,
     as_node,
     assign,
@@ -32,11 +32,11 @@ from kerasutils._autograph.rewrite.nodes import (
 _MAY_CHANGE_OBJECTS = (ast.Call, ast.Subscript, ast.Attribute, ast.AugAssign, ast.Starred)
 
 
-class Notes:
+class SourceInfo:
     """What is noted while a function and those inside it are rewritten."""
 
     def __init__(self) -> None:
-        self.sites: list[Site] = []
+        self.sites: list[BlockInfo] = []
         self.statements: list[Statement] = []
         self.numbers = itertools.count()
 
@@ -50,7 +50,7 @@ class FunctionRewriter:
         outer: The names of enclosing functions whose reading is checked.
     """
 
-    def __init__(self, function: Any, owner: str, outer: set[str], notes: Notes) -> None:
+    def __init__(self, function: Any, owner: str, outer: set[str], notes: SourceInfo) -> None:
         self.function, self.owner, self.notes = function, owner, notes
         if not isinstance(function.body[-1], ast.Return):
             function.body.append(at_start(function, ast.Return(None)))
@@ -110,7 +110,7 @@ class FunctionRewriter:
             {mangled(n, self.owner) for n in (binds & set(x)) | ours} for x in (live, after_jumps)
         ]
         own = tuple(sorted(mangled(name, self.owner) for name in binds))
-        site = Site(own, frozenset(listed[0]), live_after_jumps=frozenset(listed[1]), **fields)
+        site = BlockInfo(own, frozenset(listed[0]), live_after_jumps=frozenset(listed[1]), **fields)
         self.notes.sites.append(site)
         return ast.Subscript(runtime("sites"), ast.Constant(len(self.notes.sites) - 1), ast.Load())
 

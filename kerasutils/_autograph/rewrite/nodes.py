@@ -77,7 +77,7 @@ def mangled(name: str, owner: str) -> str:
 RESULT, RETURNED = "ag_result__", "ag_returned__"
 
 
-class Site(NamedTuple):
+class BlockInfo(NamedTuple):
     """One conditional or loop. A jump, such as `return`, sets flags and skips what follows it."""
 
     names: tuple[str, ...] = ()  # Those that it may bind, with its flags.

@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 
 from kerasutils._autograph.rewrite import names
 from kerasutils._autograph.rewrite.flow import LOOPS, TRIES, blocks_of
-from kerasutils._autograph.rewrite.functions import FunctionRewriter, Notes
+from kerasutils._autograph.rewrite.functions import FunctionRewriter, SourceInfo
 from kerasutils._autograph.rewrite.nodes import (
     BLOCK,
     RESULT,
     RETURNED,
     RUNTIME,
-    Site,
+    BlockInfo,
     Statement,
     as_node,
     assign,
@@ -169,7 +169,7 @@ class Rewriter(FunctionRewriter):
         if is_while:
             returned = ast.Return(self.decided(head, self.expressions.truth, is_test=True))
             test = self.block(node, [returned], set())
-            first = [assign(self.bounds[node], call("Bound", runtime("max_steps"))), test]
+            first = [assign(self.bounds[node], call("StepLimit", runtime("max_steps"))), test]
             arguments: list[Any] = [load(test.name), load(self.bounds[node])]
         else:
             start += self.assignments.plain([head], load(_ITEM))
@@ -234,7 +234,7 @@ _NAME = "ag_function__"
 
 class Conversion(NamedTuple):
     code: types.CodeType
-    sites: list[Site]
+    sites: list[BlockInfo]
     statements: list[Statement]
     functions: set[int]  # The ids of the code of the user's own `def`s. All other code is ours.
 
@@ -247,7 +247,7 @@ def converted(old: types.CodeType, module_names: dict) -> Conversion | None:
     if isinstance(function, ast.Lambda):
         body = [at(function.body, ast.Return(function.body))]
         function = at(function, definition(_NAME, function.args, body))
-    function = Rewriter(function, owner, set(), notes := Notes()).rewritten()
+    function = Rewriter(function, owner, set(), notes := SourceInfo()).rewritten()
     vars(function).update(name=_NAME, type_params=[])
     # This frame is never run. It only tells the compiler which names are in the closure, and
     # which class mangles names such as `self.__x`.

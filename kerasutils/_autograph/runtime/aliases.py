@@ -15,9 +15,15 @@ from keras import ops
 
 from kerasutils._autograph.rewrite.nodes import RESULT, RUNTIME
 from kerasutils._autograph.runtime.boundary import as_index
-from kerasutils._autograph.runtime.context import Refusal, current
+from kerasutils._autograph.runtime.context import ConversionError, current
 from kerasutils._autograph.runtime.side_effects import outliving
-from kerasutils._autograph.runtime.values import SOMEWHERE, WHOLE, Memory, memory_of, noted_memory
+from kerasutils._autograph.runtime.values import (
+    SOMEWHERE,
+    WHOLE,
+    Storage,
+    known_storage,
+    storage_of,
+)
 from kerasutils._compat.frames import caller_place, frames
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._core import heap
@@ -84,20 +90,20 @@ def kept_tensors() -> list[heap.Named]:
     return call.kept
 
 
-def sharing(memory: Memory, found: Iterable[heap.Named]) -> Iterator[tuple[str, Any, Memory]]:
+def sharing(storage: Storage, found: Iterable[heap.Named]) -> Iterator[tuple[str, Any, Storage]]:
     for name, x in found:
-        if (other := noted_memory(x)) and not other.tokens.isdisjoint(memory.tokens):
+        if (other := known_storage(x)) and not other.tokens.isdisjoint(storage.tokens):
             yield name, x, other
 
 
 def check_write(text: str, old: Tensor, new: Tensor, index: Any, waiting: Iterable[Any]) -> None:
     """Fail if the write at `index`, which has made `new` of `old`, would show anywhere else."""
-    call, memory = current(), memory_of(old)
+    call, storage = current(), storage_of(old)
     found = itertools.chain(holders(waiting), kept_tensors())
-    others = [(name, other) for name, x, other in sharing(memory, found) if x is not new]
+    others = [(name, other) for name, x, other in sharing(storage, found) if x is not new]
     for rest in call.iterated:
         others += [
-            ("the `for` around it", m) for m in rest() if not m.tokens.isdisjoint(memory.tokens)
+            ("the `for` around it", m) for m in rest() if not m.tokens.isdisjoint(storage.tokens)
         ]
     for name, other in others:
         message = (
@@ -105,11 +111,11 @@ def check_write(text: str, old: Tensor, new: Tensor, index: Any, waiting: Iterab
             f"{name if ' ' in name else f'`{name}`'} too, but here a tensor never changes: only "
             f"`{text}` gets a new one. Make one of them a `keras.ops.copy`, or use `kerasutils.at`."
         )
-        if memory.region is not WHOLE or other.region is WHOLE or other.region is SOMEWHERE:
-            raise Refusal(message)
+        if storage.region is not WHOLE or other.region is WHOLE or other.region is SOMEWHERE:
+            raise ConversionError(message)
         if not in_shape_inference():
             check([], _overlaps(old, index, other.region), message)
-    call.written |= memory.tokens
+    call.written |= storage.tokens
 
 
 def _overlaps(x: Tensor, index: Any, region: tuple) -> Any:
@@ -126,20 +132,20 @@ def _overlaps(x: Tensor, index: Any, region: tuple) -> Any:
 
 def check_container(x: Any) -> None:
     """Refuse to change a list or a dict that a run-time path has split from its other names."""
-    if current().is_traced and (memory := noted_memory(x)):
-        for name, other, _ in sharing(memory, holders()):
+    if current().is_traced and (storage := known_storage(x)):
+        for name, other, _ in sharing(storage, holders()):
             if other is not x:
-                raise Refusal(
+                raise ConversionError(
                     f"The line {caller_place()} changes a {type(x).__name__} in place, which may "
                     f"or may not be the one that `{name}` holds, by a condition that is known only "
                     "at run time. Change it inside the branches, or copy it."
                 )
 
 
-def check_lost_write(arguments: Any, memory: Memory) -> None:
+def check_lost_write(arguments: Any, storage: Storage) -> None:
     """Refuse a write whose only purpose can be to change the tensor of a caller."""
-    for name, _, _ in sharing(memory, heap.walk(arguments, heap.held_as_values)):
-        raise Refusal(
+    for name, _, _ in sharing(storage, heap.walk(arguments, heap.held_as_values)):
+        raise ConversionError(
             f"At {caller_place()}, a function writes into its argument `{name}`, and makes no use "
             "of the result. Its caller's tensor never changes. Return the new one."
         )

@@ -8,21 +8,21 @@ from typing import Any
 
 from keras import ops
 
-from kerasutils._autograph.rewrite.nodes import RESULT, Site
+from kerasutils._autograph.rewrite.nodes import RESULT, BlockInfo
 from kerasutils._autograph.runtime import context, lists, values
-from kerasutils._autograph.runtime.context import Refusal, current
-from kerasutils._autograph.runtime.lists import Run
+from kerasutils._autograph.runtime.context import ConversionError, current
+from kerasutils._autograph.runtime.lists import TracedItems
 from kerasutils._autograph.runtime.numbers import INT32, Number, as_number, is_size
-from kerasutils._autograph.runtime.side_effects import Change, Watch, contents_of, undo
+from kerasutils._autograph.runtime.side_effects import Change, Snapshot, contents_of, undo
 from kerasutils._autograph.runtime.values import (
     UNBOUND,
     UNUSED,
-    Slot,
+    Leaf,
     filled,
     form_of,
+    leaf_for,
+    leaves_of,
     read,
-    slot_for,
-    slots_of,
 )
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.cond import Branch, run_time_cond
@@ -36,7 +36,7 @@ from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Tensor
 
 
-class Place:
+class Location:
     """Holds one value, or a few that conflict apart from each other."""
 
     def __init__(self, name: str, target: Any) -> None:
@@ -62,7 +62,7 @@ class Place:
         raise NotImplementedError
 
 
-class Name(Place):
+class Name(Location):
     """A name. Unless it `is_checked` each time that it is read, it must not be left unusable."""
 
     def __init__(self, name: str, target: types.CellType, is_checked: bool = True) -> None:
@@ -77,7 +77,7 @@ class Name(Place):
         self.target.cell_contents = value if self.is_checked or value is UNBOUND else read(value)
 
 
-class _Entries(Place):
+class _Entries(Location):
     """A dict, or the attributes of an object."""
 
     def get(self) -> list[Any]:
@@ -95,7 +95,7 @@ class _Entries(Place):
             setattr(x, key, value)
 
 
-class Items(Place):
+class Items(Location):
     """A list. If its length changes, all from `split` on is kept as a count and the last items."""
 
     def __init__(self, change: Change) -> None:
@@ -105,7 +105,7 @@ class Items(Place):
 
     def settle(self) -> bool:
         pairs = enumerate(zip(self.before, self.target, strict=False))
-        moved = [i for i, (a, b) in pairs if a is not b and Run in (type(a), type(b))]
+        moved = [i for i, (a, b) in pairs if a is not b and TracedItems in (type(a), type(b))]
         if not moved and len(self.before) == len(self.target):
             return True
         split = min(*moved[:1], len(self.before), len(self.target))
@@ -136,12 +136,12 @@ class Items(Place):
                     count.tensor, None, (max(count.range[0], 0), min(count.range[1], INT32[1]))
                 )
             is_known = type(count) is int and count <= len(tail)
-            items += map(read, reversed(tail[:count])) if is_known else [Run(count, tail)]
-            current().has_runs |= not is_known
+            items += map(read, reversed(tail[:count])) if is_known else [TracedItems(count, tail)]
+            current().has_traced_lists |= not is_known
         self.target[:] = items
 
 
-def place_for(change: Change) -> Place:
+def place_for(change: Change) -> Location:
     if isinstance(change.target, types.CellType):
         return Name(change.name, change.target, is_checked=False)
     return Items(change) if isinstance(change.target, list) else _Entries(*change[:2])
@@ -155,7 +155,7 @@ class _Forbidden(Exception):
 
 
 @dataclasses.dataclass  # So that the search for tensors with masks finds its blocks.
-class Scope:
+class BlockState:
     """The places that some blocks change. At first these are the names of their site.
 
     A run may find more, such as a list that it appends to. `is_settled` is then false, and all
@@ -163,16 +163,16 @@ class Scope:
     """
 
     blocks: list[Callable]
-    site: Site
+    site: BlockInfo
     extra: Iterable[Name] = ()
 
     def __post_init__(self) -> None:
         cells = {name: cell for block in self.blocks for name, cell in cells_of(block).items()}
         own = [Name(name, cells[name]) for name in self.site.names if name in cells]
         self.names = {place.name: place for place in (*self.extra, *own)}
-        self.places: list[Place] = list(self.names.values())
+        self.places: list[Location] = list(self.names.values())
         self.line = caller_place()
-        self._watch = Watch(self.blocks, (place.target for place in self.places), self.line)
+        self._snapshot = Snapshot(self.blocks, (place.target for place in self.places), self.line)
         self.is_settled = True
         self.raised: BaseException | None = None  # By the last run, if it did not get to its end.
         current().is_traced = True
@@ -197,11 +197,11 @@ class Scope:
             pairs = zip(self._owners, new, strict=True)
             place.set([value for owner, value in pairs if owner is place])
 
-    def outlined(self, found: Values) -> Values:
-        return [values.outlined(x, self._watch.seen) for x in found]
+    def spec_of(self, found: Values) -> Values:
+        return [values.spec_of(x, self._snapshot.seen) for x in found]
 
     def merged(self, left: Values, right: Values, kind: str) -> Values:
-        """Merge two rows of outlines. A conflict becomes a value that raises when it is read."""
+        """Merge two rows of specs. A conflict becomes a value that raises when it is read."""
         changed, merged = {id(place.target) for place in self.places}, []
         for place, a, b in zip(self._owners, left, right, strict=True):
             rules = values.Merging(changed, kind == "loop", place.name != RESULT)
@@ -220,10 +220,10 @@ class Scope:
             return self._run(block, start)
         except _Forbidden as forbidden:
             refusal = forbidden.args[0]
-        self._watch.is_strict = True  # Once more, to find the line.
+        self._snapshot.is_strict = True  # Once more, to find the line.
         try:
             self._run(block, start)
-        except Refusal:
+        except ConversionError:
             raise
         except Exception:
             pass
@@ -231,7 +231,7 @@ class Scope:
 
     def _run(self, block: Callable[[], Any], start: Values | None) -> Values:
         call, saved = current(), [(name, name.get()) for name in self.names.values()]
-        outer, call.watch, self.raised = call.watch, self._watch, None
+        outer, call.snapshot, self.raised = call.snapshot, self._snapshot, None
         try:
             if start is not None:
                 self.set(start)
@@ -242,7 +242,7 @@ class Scope:
                     raise
                 call.raised, self.raised = None, error
                 context.fail_with(error, True)
-            for change in self._watch.changes():
+            for change in self._snapshot.changes():
                 self._take_in(change)
             found = self.get()
             return [UNUSED] * len(found) if self.raised else found
@@ -250,15 +250,15 @@ class Scope:
             context.mark_escaped(error)
             raise
         finally:
-            call.watch = outer
-            for change in self._watch.changes():
+            call.snapshot = outer
+            for change in self._snapshot.changes():
                 undo(change)
             for name, old in saved:
                 name.set(old)
 
     def _take_in(self, change: Change) -> None:
-        if not self._watch.can_carry(change):
-            raise _Forbidden(self._watch.refusal_of(change))
+        if not self._snapshot.can_carry(change):
+            raise _Forbidden(self._snapshot.refusal_of(change))
         place = next((x for x in self.places if x.target is change.target), None)
         if place is None:
             self.places.append(place := place_for(change))
@@ -266,7 +266,7 @@ class Scope:
         self.is_settled &= place.settle()
 
 
-Blanks = dict[int, Tensor]  # Zeros, by the position of their slot.
+Padding = dict[int, Tensor]  # Zeros, by the position of their leaf.
 
 
 def _held_back(function: Callable[[], Values], keeps_effects: bool = False) -> Values:
@@ -277,13 +277,13 @@ def _held_back(function: Callable[[], Values], keeps_effects: bool = False) -> V
     return found[0]
 
 
-def _sketch(scope: Scope, run: Callable[[Flat], Values], examples: Flat) -> Values:
-    """Give the outlines of what `run` leaves."""
+def _sketch(scope: BlockState, run: Callable[[Flat], Values], examples: Flat) -> Values:
+    """Give the specs of what `run` leaves."""
     found: Values = []
 
     def look(tensors: Flat) -> None:
         tensors = list(map(keep_mask, tensors, examples))
-        found.extend(scope.outlined(_held_back(lambda: run(tensors))))
+        found.extend(scope.spec_of(_held_back(lambda: run(tensors))))
 
     with sketching():
         backend.loops.sketch(look, examples)
@@ -291,64 +291,64 @@ def _sketch(scope: Scope, run: Callable[[Flat], Values], examples: Flat) -> Valu
     return found
 
 
-def _paired(outlines: Values, found: Values) -> list[tuple[Slot, Any]]:
-    return [pair for each in zip(outlines, found, strict=True) for pair in slots_of(*each)]
+def _paired(specs: Values, found: Values) -> list[tuple[Leaf, Any]]:
+    return [pair for each in zip(specs, found, strict=True) for pair in leaves_of(*each)]
 
 
-def _blanks(outlines: Values, lacking: Values, donor: Callable[[Flat], Values], xs: Flat) -> Blanks:
+def _padding(specs: Values, lacking: Values, donor: Callable[[Flat], Values], xs: Flat) -> Padding:
     """Make zeros for what `lacking` has no tensor for. `donor(xs)` shows any unknown sizes."""
-    pairs = enumerate(_paired(outlines, lacking))
-    slots = {position: slot for position, (slot, x) in pairs if slot.lacks(x)}
-    unknown = [p for p, slot in slots.items() if not all(type(n) is int for n in slot.shape)]
-    blanks = {p: ops.zeros(tuple(s.shape), s.dtype) for p, s in slots.items() if p not in unknown}
+    pairs = enumerate(_paired(specs, lacking))
+    leaves = {position: leaf for position, (leaf, x) in pairs if leaf.lacks(x)}
+    unknown = [p for p, leaf in leaves.items() if not all(type(n) is int for n in leaf.shape)]
+    padding = {p: ops.zeros(tuple(s.shape), s.dtype) for p, s in leaves.items() if p not in unknown}
 
     def wanted(tensors: Flat) -> Flat:
-        given = _paired(outlines, _held_back(lambda: donor(tensors)))
-        return [slots[position].tensor(given[position][1]) for position in unknown]
+        given = _paired(specs, _held_back(lambda: donor(tensors)))
+        return [leaves[position].tensor(given[position][1]) for position in unknown]
 
     if unknown:
         with sketching():
-            blanks |= zip(unknown, backend.loops.blanks(wanted, xs), strict=True)
-    return blanks
+            padding |= zip(unknown, backend.loops.blanks(wanted, xs), strict=True)
+    return padding
 
 
-def _flat(outlines: Values, found: Values, blanks: Blanks) -> Flat:
-    pairs = enumerate(_paired(outlines, found))
-    return [blanks[p] if p in blanks else slot.tensor(x) for p, (slot, x) in pairs]
+def _flat(specs: Values, found: Values, padding: Padding) -> Flat:
+    pairs = enumerate(_paired(specs, found))
+    return [padding[p] if p in padding else leaf.tensor(x) for p, (leaf, x) in pairs]
 
 
-def _filled(outlines: Values, tensors: Flat) -> Values:
+def _filled(specs: Values, tensors: Flat) -> Values:
     remaining = iter(tensors)
-    return [filled(outline, remaining) for outline in outlines]
+    return [filled(spec, remaining) for spec in specs]
 
 
 def run_if(
     pred: Tensor,
     blocks: Sequence[Callable[[], Any]],
-    scope: Scope,
+    scope: BlockState,
     labels: Sequence[str] = ("", ""),
-    heard: Visit = UNHEARD,
+    events: Visit = UNHEARD,
 ) -> None:
     """Run the first block or the second, and leave the places of `scope` with what it gives."""
-    runs: list[Callable[[], Values]] = [functools.partial(Scope.run, scope, b) for b in blocks]
+    runs: list[Callable[[], Values]] = [functools.partial(BlockState.run, scope, b) for b in blocks]
     is_once = only_shapes_matter()  # Or the time would double at each level of nesting.
     scope.is_settled = False
     while not scope.is_settled:
-        scope.is_settled, results, outlines, errors = True, [], [], []
+        scope.is_settled, results, specs, errors = True, [], [], []
         for run in runs:
             if is_once:
                 results.append(_held_back(run, keeps_effects=True))
-                outlines.append(scope.outlined(results[-1]))
+                specs.append(scope.spec_of(results[-1]))
             else:
-                outlines.append(_sketch(scope, lambda _, run=run: run(), []))  # type: ignore[misc]
+                specs.append(_sketch(scope, lambda _, run=run: run(), []))  # type: ignore[misc]
             errors.append(scope.raised)
     if is_once:
         runs = [functools.partial(list, found) for found in results]
-    merged = scope.merged(outlines[0], outlines[1], "condition")
+    merged = scope.merged(specs[0], specs[1], "condition")
 
     def branch(own: int) -> Branch:
-        blanks = _blanks(merged, outlines[own], lambda _: runs[1 - own](), [])
-        return Branch(labels[own], lambda: _flat(merged, runs[own](), blanks), heard, not own)
+        padding = _padding(merged, specs[own], lambda _: runs[1 - own](), [])
+        return Branch(labels[own], lambda: _flat(merged, runs[own](), padding), events, not own)
 
     tensors = run_time_cond(pred, branch(0), branch(1), None)
     if all(errors):  # No path goes on.
@@ -357,17 +357,17 @@ def run_if(
     scope.set(_filled(merged, tensors))
 
 
-def either(
+def choose_traced(
     pred: Tensor,
     true_fn: Callable[[], Any],
     false_fn: Callable[[], Any],
     labels: Sequence[str] = ("", ""),
-    heard: Visit = UNHEARD,
+    events: Visit = UNHEARD,
 ) -> Any:
     """Choose a value at run time."""
     result = Name("", types.CellType(UNUSED))
     blocks = [lambda: result.set([true_fn()]), lambda: result.set([false_fn()])]
-    run_if(pred, blocks, Scope([true_fn, false_fn], Site(), [result]), labels, heard)
+    run_if(pred, blocks, BlockState([true_fn, false_fn], BlockInfo(), [result]), labels, events)
     return read(result.get()[0])
 
 
@@ -380,7 +380,7 @@ class LoopBody:
     """
 
     block: Callable[[Flat], Any]
-    scope: Scope
+    scope: BlockState
     examples: Flat
 
     def __post_init__(self) -> None:
@@ -388,16 +388,16 @@ class LoopBody:
         while not self.scope.is_settled:
             self.scope.is_settled, start = True, self.scope.get()
             # A size that the loop rebinds will be a tensor, and some ops take only that form of it.
-            self.outlines: Values = [
-                slot_for(x) if is_size(x) and not isinstance(x, int) else x
-                for x in self.scope.outlined(start)
+            self.specs: Values = [
+                leaf_for(x) if is_size(x) and not isinstance(x, int) else x
+                for x in self.scope.spec_of(start)
             ]
-            self.first = _flat(self.outlines, start, {})
+            self.first = _flat(self.specs, start, {})
             while self._widen():  # A value that has become a tensor may change others.
                 pass
 
     def _run(self, tensors: Flat) -> Values:
-        start, extra = _filled(self.outlines, tensors), tensors[len(self.first) :]
+        start, extra = _filled(self.specs, tensors), tensors[len(self.first) :]
         return self.scope.run(lambda: self.block(extra), start)
 
     def _widen(self) -> bool:
@@ -406,19 +406,19 @@ class LoopBody:
         after = _sketch(self.scope, self._run, arguments)
         if not self.scope.is_settled:
             return False
-        merged = self.scope.merged(self.outlines, after, "loop")
-        start = _filled(self.outlines, self.first)
-        first = _flat(merged, start, _blanks(merged, start, self._run, arguments))
-        is_wider = list(map(form_of, merged)) != list(map(form_of, self.outlines))
-        self.outlines, self.first = merged, first
+        merged = self.scope.merged(self.specs, after, "loop")
+        start = _filled(self.specs, self.first)
+        first = _flat(merged, start, _padding(merged, start, self._run, arguments))
+        is_wider = list(map(form_of, merged)) != list(map(form_of, self.specs))
+        self.specs, self.first = merged, first
         return is_wider
 
     def step(self, state: Flat, extra: Flat) -> Flat:
-        pairs = zip(_paired(self.outlines, self._run([*state, *extra])), state, strict=True)
+        pairs = zip(_paired(self.specs, self._run([*state, *extra])), state, strict=True)
         return [
-            old if x is UNUSED else ops.zeros_like(old) if slot.lacks(x) else slot.tensor(x)
-            for (slot, x), old in pairs
+            old if x is UNUSED else ops.zeros_like(old) if leaf.lacks(x) else leaf.tensor(x)
+            for (leaf, x), old in pairs
         ]
 
     def finish(self, state: Flat) -> None:
-        self.scope.set(_filled(self.outlines, state))
+        self.scope.set(_filled(self.specs, state))

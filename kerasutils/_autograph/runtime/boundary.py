@@ -5,8 +5,8 @@ from typing import Any
 from keras import ops
 
 from kerasutils._autograph.runtime import lists
-from kerasutils._autograph.runtime.context import Refusal, current
-from kerasutils._autograph.runtime.numbers import Number, whole_number
+from kerasutils._autograph.runtime.context import ConversionError, current
+from kerasutils._autograph.runtime.numbers import Number, as_int32
 from kerasutils._autograph.runtime.side_effects import check_iterator
 from kerasutils._autograph.runtime.values import children_of, maker_of
 from kerasutils._compat.frames import caller_place
@@ -17,22 +17,22 @@ from kerasutils.backends import owner_of
 _PLAIN = {bool, int, float, str, type(None)}
 
 
-def released(x: Any, floats: str | None = None, seen: tuple[int, ...] = ()) -> Any:
+def as_plain(x: Any, floats: str | None = None, seen: tuple[int, ...] = ()) -> Any:
     """Give `x` with a tensor for each run-time number. A float takes the dtype `floats`."""
     if type(x) is Number:
         current().numbers_given += 1
         return x.to(floats) if floats and x.kind is float else x.as_tensor()
-    if type(x) is lists.Run:
+    if type(x) is lists.TracedItems:
         lists.refuse("in code that is not converted")
     if type(x) in _PLAIN or id(x) in seen or (children := children_of(x)) is None:
         return x
-    new = {key: released(value, floats, (*seen, id(x))) for key, value in children.items()}
+    new = {key: as_plain(value, floats, (*seen, id(x))) for key, value in children.items()}
     return x if all(new[key] is value for key, value in children.items()) else maker_of(x)(new)
 
 
-def released_arguments(arguments: tuple, options: dict) -> tuple[tuple, dict]:
+def plain_arguments(arguments: tuple, options: dict) -> tuple[tuple, dict]:
     floats = (dtype_of(x) for x in arguments if ops.is_tensor(x) and "float" in str(x.dtype))
-    return released((arguments, options), next(floats, None))
+    return as_plain((arguments, options), next(floats, None))
 
 
 def as_index(index: Any) -> Any:
@@ -42,14 +42,14 @@ def as_index(index: Any) -> Any:
     if type(index) is slice:
         return slice(*map(as_index, (index.start, index.stop, index.step)))
     current().numbers_given += type(index) is Number
-    return whole_number(index)
+    return as_int32(index)
 
 
 def iterated(x: Any) -> Any:
     """Give what Python is about to run over by itself."""
     if current().is_traced:
         check_iterator(x)
-        if lists.has_run(x):
+        if lists.has_traced_length(x):
             lists.refuse("item by item")
     return x
 
@@ -62,7 +62,7 @@ def settled(x: Any) -> Any:
         if type(part) is Number:
             part.refuse("in a statement that is not converted")
         if owner_of(part).is_symbolic_size(part) and not isinstance(part, int):
-            raise Refusal(
+            raise ConversionError(
                 f"The statement at {caller_place()} is not converted, so it cannot test a size "
                 "that is known only at run time. Write it with `if`."
             )

@@ -17,7 +17,7 @@ import keras
 from keras import ops
 
 from kerasutils._autograph.runtime import aliases, lists
-from kerasutils._autograph.runtime.boundary import iterated, released, released_arguments
+from kerasutils._autograph.runtime.boundary import as_plain, iterated, plain_arguments
 from kerasutils._autograph.runtime.conditions import (
     as_bool,
     compared,
@@ -36,7 +36,7 @@ from kerasutils._autograph.runtime.numbers import (
     truncated,
 )
 from kerasutils._autograph.runtime.side_effects import check_iterator
-from kerasutils._autograph.runtime.values import memory_of, note_memory, read
+from kerasutils._autograph.runtime.values import read, set_storage, storage_of
 from kerasutils._compat.frames import is_from_tensorflow, is_library
 from kerasutils._compat.keras_internals import is_keras_op
 from kerasutils.backends import backend, owner_of
@@ -99,7 +99,7 @@ def _viewing(function: Any, /, *arguments: Any, **options: Any) -> Any:
     if (base := next(filter(ops.is_tensor, bases), None)) is not None:
         for view in result if isinstance(result, list | tuple) else [result]:
             if view is not base and ops.is_tensor(view):
-                note_memory(view, memory_of(base).part())
+                set_storage(view, storage_of(base).part())
     return result
 
 
@@ -113,7 +113,7 @@ def _while_traced(function: Any, arguments: tuple, options: dict) -> Callable[[]
     if (
         name in _JOINS
         and arguments
-        and lists.has_run(arguments[0])
+        and lists.has_traced_length(arguments[0])
         and _is_plain_join(name, arguments, options)
     ):
         return partial(_JOINS[name], *arguments, *options.values())
@@ -123,7 +123,7 @@ def _while_traced(function: Any, arguments: tuple, options: dict) -> Callable[[]
     else:
         for x in (*arguments, *options.values()):
             check_iterator(x)
-        arguments, options = released_arguments(arguments, options)
+        arguments, options = plain_arguments(arguments, options)
     if name in _VIEWS:
         function = partial(_viewing, function)
     elif (state := running()) and state.room is not None and _gives_tensors(function, name):
@@ -157,11 +157,11 @@ def _container_method(function: Any, owner: Any, arguments: tuple, options: dict
         aliases.check_container(owner)
     for x in arguments:
         check_iterator(x) if name in ("extend", "update") else None
-    if lists.has_run(owner) and name == "reverse":
+    if lists.has_traced_length(owner) and name == "reverse":
         return partial(owner.__setitem__, slice(None), lists.reversed_items(owner))
     is_at_front = name == "insert" and type(arguments[0]) is int and arguments[0] == 0
     if (
-        lists.has_run(owner)
+        lists.has_traced_length(owner)
         and not is_at_front
         and name not in ("append", "extend", "copy", "clear")
     ):
@@ -177,7 +177,7 @@ def _giving(value: Any) -> Answer:
 
 
 def _length(x: Any) -> Answer:
-    if lists.has_run(x):
+    if lists.has_traced_length(x):
         return _giving(lists.length_of(x))
     is_own = is_tensor(x) and (owner_of(x) is backend.values or owner_of(x).is_variable(x))
     return _giving(backend.ops.of(ops.convert_to_tensor(x))[0]) if is_own and len(x.shape) else None
@@ -205,9 +205,10 @@ def _better(is_min: bool, best: Any, other: Any) -> Any:
 
 
 def _total(items: Any, start: Any = 0) -> Answer:
-    if lists.has_run(items):
+    if lists.has_traced_length(items):
         items = [
-            ops.sum(lists.as_rows([x], "in a sum"), 0) if type(x) is lists.Run else x for x in items
+            ops.sum(lists.as_rows([x], "in a sum"), 0) if type(x) is lists.TracedItems else x
+            for x in items
         ]
     values = list(iterated(items))
     if not any(type(x) is Number for x in (start, *values)):
@@ -257,17 +258,17 @@ _FORMS: dict[str, tuple[Callable[..., Answer], range]] = {
     "isinstance": (_is_instance, range(2, 3)),
     "type": (_type, range(1, 2)),
     "reversed": (
-        lambda x: _giving(lists.reversed_items(x)) if lists.has_run(x) else None,
+        lambda x: _giving(lists.reversed_items(x)) if lists.has_traced_length(x) else None,
         range(1, 2),
     ),
-    "list": (lambda x: _giving(list(x)) if lists.has_run(x) else None, range(1, 2)),
-    "tuple": (lambda x: _giving(tuple(x)) if lists.has_run(x) else None, range(1, 2)),
+    "list": (lambda x: _giving(list(x)) if lists.has_traced_length(x) else None, range(1, 2)),
+    "tuple": (lambda x: _giving(tuple(x)) if lists.has_traced_length(x) else None, range(1, 2)),
 }
 
 
 def built_in(function: Any, arguments: tuple, options: dict) -> Answer:
     if function is print:
-        return functools.partial(print, *released(arguments), **options)
+        return functools.partial(print, *as_plain(arguments), **options)
     # Looked up now, since `torch.export` puts its own `min` and `max` there while it runs.
     forms = (form for name, form in _FORMS.items() if function is getattr(builtins, name))
     form, counts = next(forms, (None, ()))

@@ -8,10 +8,10 @@ from typing import Any
 
 from keras import ops
 
-from kerasutils._autograph.rewrite.nodes import Site
+from kerasutils._autograph.rewrite.nodes import BlockInfo
 from kerasutils._autograph.runtime import context, lists
-from kerasutils._autograph.runtime.blocks import Scope, either, run_if
-from kerasutils._autograph.runtime.context import Refusal, current, running
+from kerasutils._autograph.runtime.blocks import BlockState, choose_traced, run_if
+from kerasutils._autograph.runtime.context import ConversionError, current, running
 from kerasutils._autograph.runtime.numbers import Number, as_number, as_operands, is_size
 from kerasutils._autograph.runtime.side_effects import check_iterator
 from kerasutils._compat.keras_internals import in_shape_inference
@@ -36,7 +36,7 @@ def truth(value: Any) -> bool | Tensor:
     if (known := _eager_truth(value)) is not None:
         note_decision()
         return known
-    if lists.has_run(value):
+    if lists.has_traced_length(value):
         value = lists.length_of(value)
     if type(number := as_number(value)) is Number:
         value = number.tensor if number.kind is bool else number.tensor != 0
@@ -69,39 +69,41 @@ def as_bool(value: Any) -> bool | Number:
     return pred if type(pred := truth(value)) is bool else Number(pred)
 
 
-def negated(value: Any) -> bool | Number:
+def logical_not(value: Any) -> bool | Number:
     return not pred if type(pred := truth(value)) is bool else Number(ops.logical_not(pred))
 
 
-def choose(test: Any, body: Callable, orelse: Callable, site: Site) -> Callable[[], Any]:
+def choose(test: Any, body: Callable, orelse: Callable, site: BlockInfo) -> Callable[[], Any]:
     if type(pred := truth(test)) is not bool:
-        scope = Scope([body, orelse], site)
+        scope = BlockState([body, orelse], site)
         return functools.partial(run_if, pred, (body, orelse), scope, site.labels, visit("cond"))
     block = body if pred else orelse
-    return functools.partial(_heard, pred, block, site.labels) if open_listeners else block
+    return functools.partial(_events, pred, block, site.labels) if open_listeners else block
 
 
 def choose_value(test: Any, true_fn: Callable, false_fn: Callable) -> Callable[[], Any]:
     if type(pred := truth(test)) is not bool:
-        return functools.partial(either, pred, true_fn, false_fn, _VALUE_LABELS, visit("cond"))
+        return functools.partial(
+            choose_traced, pred, true_fn, false_fn, _VALUE_LABELS, visit("cond")
+        )
     block = true_fn if pred else false_fn
-    return functools.partial(_heard, pred, block, _VALUE_LABELS) if open_listeners else block
+    return functools.partial(_events, pred, block, _VALUE_LABELS) if open_listeners else block
 
 
-def _heard(pred: bool, block: Callable[[], Any], labels: tuple[str, str]) -> Any:
-    (heard := visit("cond")).chose(pred)
-    with heard.part(labels[not pred]):
+def _events(pred: bool, block: Callable[[], Any], labels: tuple[str, str]) -> Any:
+    (events := visit("cond")).chose(pred)
+    with events.part(labels[not pred]):
         return block()
 
 
-def unless(flag: Callable[[], Any], block: Callable, site: Site) -> Callable[[], Any]:
+def unless(flag: Callable[[], Any], block: Callable, site: BlockInfo) -> Callable[[], Any]:
     """Run `block` unless a jump has set the flag that the first function reads."""
     if type(pred := truth(flag())) is bool:
         return nothing if pred else block
-    return functools.partial(run_unless, pred, flag, block, Scope([block, flag], site))
+    return functools.partial(run_unless, pred, flag, block, BlockState([block, flag], site))
 
 
-def run_unless(pred: Tensor, flag: Callable, block: Callable, scope: Scope) -> None:
+def run_unless(pred: Tensor, flag: Callable, block: Callable, scope: BlockState) -> None:
     (cell,) = heap.cells_of(flag).values()
 
     def side(has_jumped: bool, then: Callable[[], Any]) -> None:
@@ -111,16 +113,16 @@ def run_unless(pred: Tensor, flag: Callable, block: Callable, scope: Scope) -> N
     run_if(pred, (lambda: side(True, nothing), lambda: side(False, block)), scope)
 
 
-def both(left: Any, right_fn: Callable[[], Any]) -> Any:
+def logical_and(left: Any, right_fn: Callable[[], Any]) -> Any:
     if type(pred := truth(left)) is bool:
         return right_fn() if pred else left
-    return either(pred, right_fn, lambda: False if _is_flag(left) else left)
+    return choose_traced(pred, right_fn, lambda: False if _is_flag(left) else left)
 
 
-def one_of(left: Any, right_fn: Callable[[], Any]) -> Any:
+def logical_or(left: Any, right_fn: Callable[[], Any]) -> Any:
     if type(pred := truth(left)) is bool:
         return left if pred else right_fn()
-    return either(pred, lambda: True if _is_flag(left) else left, right_fn)
+    return choose_traced(pred, lambda: True if _is_flag(left) else left, right_fn)
 
 
 def _is_flag(x: Any) -> bool:
@@ -133,7 +135,7 @@ def assertion_fails(test: Any, make_error: Callable[[], AssertionError]) -> bool
     current().is_traced = True
     try:
         error = make_error()
-    except Refusal:  # The message needs a value that is not known yet.
+    except ConversionError:  # The message needs a value that is not known yet.
         error = AssertionError()
     context.fail_with(error, ops.logical_not(pred))
     return False
@@ -171,7 +173,7 @@ def compared(a: Any, b: Any) -> tuple[Any, Any]:
         return a, b
     if type(a) is int and type(b) is int:
         a, b = backend.ops.marked([a, b])
-    elif lists.has_run(a) or lists.has_run(b):
+    elif lists.has_traced_length(a) or lists.has_traced_length(b):
         lists.refuse("in a comparison")
     elif _are_shapes_of_one_rank(a, b):
         return _Shape(a), tuple(b)
@@ -187,7 +189,7 @@ class _Shape(tuple):
         return _any_true(x is not y and operator.ne(*compared(x, y)) for x, y in pairs)
 
     def __eq__(self, other: Any) -> Any:
-        return negated(self != other)
+        return logical_not(self != other)
 
 
 def _are_shapes_of_one_rank(a: Any, b: Any) -> bool:
@@ -209,7 +211,7 @@ def chained(left: Any, *links: tuple[Callable, Callable]) -> Any:
     """Give `a < b < c`. Each link has a comparison, and a function for its right side."""
     (compare, right_fn), *rest = links
     result = compare(left, right := right_fn())
-    return both(result, lambda: chained(right, *rest)) if rest else result
+    return logical_and(result, lambda: chained(right, *rest)) if rest else result
 
 
 def contains(item: Any, container: Any) -> Callable[[], Any]:
@@ -217,7 +219,7 @@ def contains(item: Any, container: Any) -> Callable[[], Any]:
     if not is_dynamic(item) and not ((call := running()) and call.is_traced):
         return plain
     check_iterator(container)
-    if lists.has_run(container):
+    if lists.has_traced_length(container):
         lists.refuse("after `in`")
     if type(item) is int:
         (item,) = backend.ops.marked([item])

@@ -14,18 +14,18 @@ from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
 
 
-class Refusal(ValueError):
+class ConversionError(ValueError):
     """Python that cannot mean the same once a value is known only at run time."""
 
 
 class Call:
     # Whether anything may be traced. Until then, each operator is Python's own.
     is_traced = False
-    has_runs = False  # Whether some list holds a `runs.Run`.
-    watch: Any = None  # The `side_effects.Watch` of the innermost block that is being traced.
+    has_traced_lists = False  # Whether some list holds a `runs.TracedItems`.
+    snapshot: Any = None  # The `side_effects.Snapshot` of the innermost block that is being traced.
     raised: BaseException | None = None  # What a `raise` there has just raised.
     handlers: tuple[Any, ...] = ()  # For each `try` around here, a function for what it catches.
-    deciding: tuple[Any, ...] = ()  # The `Bound` of each loop that the running test may end.
+    deciding: tuple[Any, ...] = ()  # The `StepLimit` of each loop that the running test may end.
     room: int | None = None  # How many steps a gradient stores, of a loop that has no bound.
     numbers_given = 0  # How often a run-time number has gone to code that is not converted.
     # For `aliases`:
@@ -36,7 +36,7 @@ class Call:
     def __init__(self) -> None:
         self.functions: dict[int, Any] = {}  # Those that were written outside of this call.
         self.arguments: list[Any] = []  # Those given by code that is not converted.
-        self.memories: dict[int, Any] = {}
+        self.storages: dict[int, Any] = {}
 
 
 CALL = Slot[Call | None](None)
@@ -54,7 +54,7 @@ _ESCAPED = "_left_a_traced_block"
 def raised(error: Any) -> Any:
     """Note what a `raise` raises. If that leaves a traced block, it fails at run time instead."""
     call = current()
-    if call.watch is not None:
+    if call.snapshot is not None:
         call.raised = error = error() if isinstance(error, type) else error
         with contextlib.suppress(AttributeError):  # It is no exception, as Python will now say.
             error.raised_at = caller_place()
@@ -66,7 +66,7 @@ def fail_with(error: BaseException, pred: bool | Tensor) -> None:
     place = getattr(error, "raised_at", None) or caller_place()
     for kinds in current().handlers:
         if isinstance(error, tuple(keras.tree.flatten(kinds()))):
-            raise Refusal(
+            raise ConversionError(
                 f"The line {place} has a `raise`, an `assert` or a division that may fail only at "
                 f"run time, where the {type(error).__name__} can no longer be caught by the `try` "
                 "around it. Write an `if` in place of the `try`."
@@ -88,15 +88,15 @@ def mark_escaped(error: BaseException) -> None:
 
 def _is_final(error: BaseException | None) -> bool:
     """Whether `error` comes from tracing, so that the function itself might never have met it."""
-    return isinstance(error, Refusal) or getattr(error, _ESCAPED, False)
+    return isinstance(error, ConversionError) or getattr(error, _ESCAPED, False)
 
 
 def handling() -> None:
     """Begins each `except`."""
-    if isinstance(error := sys.exception(), Refusal):
+    if isinstance(error := sys.exception(), ConversionError):
         raise
     if _is_final(error):
-        raise Refusal(
+        raise ConversionError(
             f"The `except` at {caller_place()} would catch an error from under a condition that is "
             f"known only at run time, on every path: {error!r}. Put the `try` inside the branch or "
             "the loop, or write an `if` in its place."

@@ -9,9 +9,9 @@ from typing import Any
 from kerasutils._autograph.rewrite import statements
 from kerasutils._autograph.rewrite.nodes import RUNTIME
 from kerasutils._autograph.runtime import aliases
-from kerasutils._autograph.runtime.boundary import released
+from kerasutils._autograph.runtime.boundary import as_plain
 from kerasutils._autograph.runtime.context import CALL, Call, current, running
-from kerasutils._autograph.runtime.values import Memory
+from kerasutils._autograph.runtime.values import Storage
 from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._compat.upstream import plain_python
@@ -160,13 +160,13 @@ def _enter(
     try:
         if backend.loops.is_tracing():
             call.is_traced = True
-            result = guarded(lambda: released(function(*arguments, **options)))
+            result = guarded(lambda: as_plain(function(*arguments, **options)))
         else:
             call.is_traced = call.is_traced or in_shape_inference()
             result = function(*arguments, **options)
-            result = released(result) if call.is_traced else with_every_gradient(result)
+            result = as_plain(result) if call.is_traced else with_every_gradient(result)
         if call.written and result is None:
-            aliases.check_lost_write(given, Memory(call.written))
+            aliases.check_lost_write(given, Storage(call.written))
         return result
     finally:
         # An error that leaves here may pass through the traced code of others, such as a branch.

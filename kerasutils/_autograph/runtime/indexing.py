@@ -10,20 +10,20 @@ import numpy as np
 from keras import ops
 
 from kerasutils._autograph.runtime import aliases, lists
-from kerasutils._autograph.runtime.boundary import as_index, released
+from kerasutils._autograph.runtime.boundary import as_index, as_plain
 from kerasutils._autograph.runtime.conditions import is_tensor
-from kerasutils._autograph.runtime.context import Refusal, current, fail_with, running
+from kerasutils._autograph.runtime.context import ConversionError, current, fail_with, running
 from kerasutils._autograph.runtime.numbers import (
     INT32,
     Number,
+    as_int32,
     as_number,
     in_dtype,
     is_size,
     is_within,
     operands,
-    whole_number,
 )
-from kerasutils._autograph.runtime.values import Conflict, Merging, Slot, memory_of, note_memory
+from kerasutils._autograph.runtime.values import Conflict, Leaf, Merging, set_storage, storage_of
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import read_tensor
 from kerasutils._core import heap
@@ -49,8 +49,8 @@ def indexed(x: Any, index: Any) -> tuple[Any, Any]:
     """Give `x` and `index` in forms for which `x[index]` does what Python would."""
     if not ((call := running()) and call.is_traced):
         return x, index
-    if lists.has_run(x):
-        return _Answer(), _item_with_runs(x, index)
+    if lists.has_traced_length(x):
+        return _Answer(), _item_of_traced_list(x, index)
     is_traced = type(index) is Number or (is_tensor(index) and owner_of(index).is_symbolic(index))
     if isinstance(x, list | tuple) and is_traced:
         return _Answer(), _item_at_run_time(x, index)
@@ -98,8 +98,8 @@ def _picked(x: Any, entries: tuple) -> Any:
 def _position(index: Any, size: Any) -> Any:
     """Give an integer as an int32 scalar from 0 on, and fail if it is out of range."""
     if type(index) is Number and type(size) is int and is_within(index.range, (0, size - 1)):
-        return whole_number(index)
-    index = whole_number(index)
+        return as_int32(index)
+    index = as_int32(index)
     index = np.asarray(index) if type(index) is int else backend.ops.to_scalar(index)
     picked = by_integers(index, size, 0)
     if picked.is_wrong is not None:
@@ -115,12 +115,12 @@ def _is_symbolic(x: Any) -> bool:
     return owner_of(x).is_symbolic(x)
 
 
-def _item_with_runs(items: Any, index: Any) -> Any:
-    known = next(i for i, item in enumerate(items) if type(item) is lists.Run)
+def _item_of_traced_list(items: Any, index: Any) -> Any:
+    known = next(i for i, item in enumerate(items) if type(item) is lists.TracedItems)
     if type(index) is int and 0 <= index < known:
         return items[index]
     if type(index) is int and index < 0:
-        is_kept = all(-index <= len(x.tail) for x in items if type(x) is lists.Run)
+        is_kept = all(-index <= len(x.tail) for x in items if type(x) is lists.TracedItems)
         if is_kept:
             return lists.item_from_end(items, -index)
     if type(index) is not slice:
@@ -141,19 +141,19 @@ def _row(rows: Any, index: Any) -> Any:
 def _item_at_run_time(items: Any, index: Any) -> Any:
     """Pick from a list of numbers, or of tensors that are alike."""
     try:
-        slot = functools.reduce(Merging(zero_has_any_shape=False).merged, items)
+        leaf = functools.reduce(Merging(zero_has_any_shape=False).merged, items)
     except (Conflict, TypeError):
-        slot = None
-    if type(slot) is not Slot and (slot is None or as_number(slot) is None):
-        raise Refusal(
+        leaf = None
+    if type(leaf) is not Leaf and (leaf is None or as_number(leaf) is None):
+        raise ConversionError(
             f"The line {caller_place()} picks from a list by an index that is known only at run "
             "time, so the items must be numbers, or tensors of one shape and dtype. To call one of "
             "several layers, use `kerasutils.smart_switch`."
         )
-    if type(slot) is not Slot:  # They are all equal.
+    if type(leaf) is not Leaf:  # They are all equal.
         _row(ops.zeros(len(items)), index)
-        return slot
-    return slot.value(_row(backend.ops.stack(list(map(slot.tensor, items))), index))
+        return leaf
+    return leaf.value(_row(backend.ops.stack(list(map(leaf.tensor, items))), index))
 
 
 class _Viewer:
@@ -165,7 +165,7 @@ class _Viewer:
     def __getitem__(self, index: Any) -> Any:
         view, entries = operator.getitem(*indexed(self._x, index)), entries_of(index)
         if len(view.shape) and makes_view(entries):
-            note_memory(view, memory_of(self._x).part(entries))
+            set_storage(view, storage_of(self._x).part(entries))
         return view
 
 
@@ -185,7 +185,7 @@ def viewed(x: Any, index: Any) -> tuple[Any, Any]:
 def transposed(x: Any, name: str) -> Any:
     view = getattr(x, name)
     if ops.is_tensor(x):
-        note_memory(view, memory_of(x).part())
+        set_storage(view, storage_of(x).part())
     return view
 
 
@@ -232,7 +232,7 @@ def _is_written_by_us(x: Any) -> bool:
 
 
 def _to_change(x: Any) -> Any:
-    if lists.has_run(x):
+    if lists.has_traced_length(x):
         lists.refuse("to assign an item")
     aliases.check_container(x)
     return x
@@ -270,14 +270,14 @@ def _write(
     indices = as_index(indices)
     if type(value) is Number and (mode == "set" or "float" in dtype_of(old)):
         value = in_dtype(value, dtype_of(old))
-    new = _updated(old, indices, released(value), mode)
+    new = _updated(old, indices, as_plain(value), mode)
     if isinstance(old, keras.Variable):
         old.assign(new)
         return
-    memory = note_memory(new, memory_of(old))
-    is_kept = any(aliases.sharing(memory, aliases.kept_tensors()))
+    storage = set_storage(new, storage_of(old))
+    is_kept = any(aliases.sharing(storage, aliases.kept_tensors()))
     if put is None or (is_kept and backend.loops.is_tracing()):
-        raise Refusal(
+        raise ConversionError(
             f"The line {caller_place()} writes into `{text}`, but a tensor never changes, and "
             f"{'this one outlives the call' if put else 'no name here can take a new one'}. Write "
             "into a `keras.ops.copy` of it, or keep the state in a `keras.Variable`."
@@ -290,7 +290,7 @@ def _write(
         if not is_kept and not any(x is new for _, x in aliases.holders()):
             given = heap.walk(current().arguments, heap.held_as_values)
             if all(x is not new for _, x in given):
-                aliases.check_lost_write(current().arguments, memory)
+                aliases.check_lost_write(current().arguments, storage)
     except ValueError:
         put(old)
         raise
@@ -300,7 +300,9 @@ def _updated(x: Any, indices: tuple, value: Any, mode: Any) -> Any:
     index, *inner = indices
     if inner:
         if not makes_view(entries_of(index)):
-            raise Refusal(f"The line {caller_place()} writes into a copy. Join its indices in one.")
+            raise ConversionError(
+                f"The line {caller_place()} writes into a copy. Join its indices in one."
+            )
         value, mode = (
             _updated(operator.getitem(*indexed(x, index)), tuple(inner), value, mode),
             "set",

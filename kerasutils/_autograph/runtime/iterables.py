@@ -17,12 +17,12 @@ from kerasutils._autograph.runtime.context import current
 from kerasutils._autograph.runtime.numbers import (
     INT32,
     Number,
+    as_int32,
     as_number,
     is_size,
     range_of,
-    whole_number,
 )
-from kerasutils._autograph.runtime.values import SOMEWHERE, Memory, memory_of, note_memory
+from kerasutils._autograph.runtime.values import SOMEWHERE, Storage, set_storage, storage_of
 from kerasutils._control.selectors import read_selector
 from kerasutils._core.arguments import as_tensor
 from kerasutils._indexing.entries import scalar
@@ -32,7 +32,7 @@ from kerasutils.backends.types import Size
 
 
 @dataclasses.dataclass(frozen=True)
-class Steps:
+class LoopItems:
     length: Size
     xs: Flat  # Each step gets one row of each.
     # From the number of the step, an int or an int32 tensor, and those rows.
@@ -41,7 +41,7 @@ class Steps:
     is_by_tensor: bool = False  # Whether that was a tensor in Python too, so `max_steps` applies.
     most: int | None = None  # What such a length cannot pass.
     # From the number of a step, the parts of tensors that later steps will read.
-    unread: Callable[[Any], list[Memory]] = dataclasses.field(default=lambda number: [])
+    unread: Callable[[Any], list[Storage]] = dataclasses.field(default=lambda number: [])
 
     replaced = dataclasses.replace
 
@@ -57,27 +57,27 @@ class Steps:
         return (self.item(i, [x[i] for x in rows]) for i in range(self.length))
 
 
-def steps_of(x: Any) -> Steps | None:
+def loop_items(x: Any) -> LoopItems | None:
     """Give None for what stays a plain Python iterable."""
-    if type(x) is Steps:
+    if type(x) is LoopItems:
         return x
     if type(x) is range:
         return _known_range(x)
-    if lists.has_run(x):
+    if lists.has_traced_length(x):
         x = lists.as_rows(x, "in a `for`")
     is_own = isinstance(x, keras.Variable) or (framework_of(x) is backend and is_tensor(x))
     if not is_own or not len(x.shape):
         return None
     x = as_tensor(x, "x")
-    memory = memory_of(x)
+    storage = storage_of(x)
 
     def row(number: Any, rows: Flat) -> Any:
         if len(x.shape) > 1:
-            note_memory(rows[0], memory.part((number,)))
+            set_storage(rows[0], storage.part((number,)))
         return rows[0]
 
-    unread = lambda number: [memory.part((slice(number + 1, None),))]  # noqa: E731
-    return Steps(backend.ops.of(x)[0], [x], row, unread=unread)
+    unread = lambda number: [storage.part((slice(number + 1, None),))]  # noqa: E731
+    return LoopItems(backend.ops.of(x)[0], [x], row, unread=unread)
 
 
 def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
@@ -86,7 +86,7 @@ def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], 
         is_plain = not current().is_traced and set(map(type, arguments)) == {int}
         return functools.partial(range if is_plain else _range, *arguments)
     parts: list[Any] = (
-        list(map(steps_of, arguments)) if function in (enumerate, reversed, zip) else []
+        list(map(loop_items, arguments)) if function in (enumerate, reversed, zip) else []
     )
     if parts and parts[0] and function is not zip:
         joined = _enumerated if function is enumerate else _reversed
@@ -94,13 +94,13 @@ def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], 
     if parts and function is zip and (all(parts) or not all(map(_is_known, filter(None, parts)))):
         return functools.partial(_zipped, parts, **options)
     plain = (
-        iter(part) if type(part) is Steps else x
+        iter(part) if type(part) is LoopItems else x
         for part, x in zip(parts or arguments, arguments, strict=True)
     )
     return call(function, *plain, **options)
 
 
-def _is_known(steps: Steps) -> bool:
+def _is_known(steps: LoopItems) -> bool:
     return isinstance(steps.length, int)
 
 
@@ -112,14 +112,16 @@ def _counted(number: Any, start: Any, step: Any, span: tuple) -> Any:
     return Number(number if is_plain else start + number * step, None, span)
 
 
-def _known_range(numbers: range, **fields: Any) -> Steps:
+def _known_range(numbers: range, **fields: Any) -> LoopItems:
     ends = (numbers[0], numbers[-1]) if numbers else (0, 0)
     span = min(ends), max(ends)
     length = max(-((numbers.start - numbers.stop) // numbers.step), 0)
-    return Steps(length, [], lambda i, _: _counted(i, numbers.start, numbers.step, span), **fields)
+    return LoopItems(
+        length, [], lambda i, _: _counted(i, numbers.start, numbers.step, span), **fields
+    )
 
 
-def _enumerated(steps: Steps, start: Any = 0) -> Steps:
+def _enumerated(steps: LoopItems, start: Any = 0) -> LoopItems:
     span = 0, steps.length - 1 if type(steps.length) is int else INT32[1]
 
     def item(number: Any, rows: Flat) -> tuple:
@@ -130,12 +132,12 @@ def _enumerated(steps: Steps, start: Any = 0) -> Steps:
     return steps.replaced(item=item)
 
 
-def _reversed(steps: Steps) -> Steps:
+def _reversed(steps: LoopItems) -> LoopItems:
     def place(number: Any) -> Any:
         is_known = type(number) is int and _is_known(steps)
         return int(steps.length) - 1 - number if is_known else scalar(steps.length) - 1 - number
 
-    def unread(number: Any) -> list[Memory]:
+    def unread(number: Any) -> list[Storage]:
         before = (slice(None, place(number)),)
         is_row = len(steps.xs) == 1
         return [
@@ -149,7 +151,7 @@ def _reversed(steps: Steps) -> Steps:
     )
 
 
-def _range(*arguments: Any) -> Steps | range:
+def _range(*arguments: Any) -> LoopItems | range:
     arguments = tuple(x.item() if isinstance(x, np.ndarray | np.generic) else x for x in arguments)
     is_by_tensor = any(is_tensor(x) and not is_size(x) for x in arguments)
     if is_by_tensor:
@@ -160,16 +162,16 @@ def _range(*arguments: Any) -> Steps | range:
     start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
     span = _span(start, stop, step)
     first, last, stride = (
-        x if type(x) is int else scalar(whole_number(x)) for x in (start, stop, step)
+        x if type(x) is int else scalar(as_int32(x)) for x in (start, stop, step)
     )
     item = lambda i, _: _counted(i, first, stride, span)  # noqa: E731
     if all(type(x) is int or is_size(x) for x in bounds):
         # In sizes, since JAX and torch cannot scan by a tensor.
-        return Steps(-backend.ops.smaller((start - stop) // step, 0), [], item)
+        return LoopItems(-backend.ops.smaller((start - stop) // step, 0), [], item)
     is_simple = type(step) is int and step == 1
     length = ops.maximum(last - first if is_simple else -((first - last) // stride), 0)
     most = int(span[1] - span[0]) if span[1] - span[0] < 2**16 else None
-    return Steps(length, [], item, True, is_by_tensor, most)
+    return LoopItems(length, [], item, True, is_by_tensor, most)
 
 
 def _span(*bounds: Any) -> tuple[float, float]:
@@ -195,7 +197,7 @@ def _as_bound(x: Any) -> Any:
     return x if backend.control.is_traced(x) else int(x)
 
 
-def _zipped(parts: list[Any], strict: bool = False) -> Steps:
+def _zipped(parts: list[Any], strict: bool = False) -> LoopItems:
     if None in parts or any(part.is_by_value for part in parts):
         raise TypeError(
             "Where a length is known only at run time, `zip` can join only tensors, and ranges of "
@@ -216,5 +218,7 @@ def _zipped(parts: list[Any], strict: bool = False) -> Steps:
         remaining = iter(rows)
         return tuple(part.item(number, [next(remaining) for _ in part.xs]) for part in parts)
 
-    unread = lambda number: [memory for part in parts for memory in part.unread(number)]  # noqa: E731
-    return Steps(length, xs, item, is_by_tensor=any(p.is_by_tensor for p in parts), unread=unread)
+    unread = lambda number: [storage for part in parts for storage in part.unread(number)]  # noqa: E731
+    return LoopItems(
+        length, xs, item, is_by_tensor=any(p.is_by_tensor for p in parts), unread=unread
+    )

@@ -1,6 +1,6 @@
 """Lists that grow under a run-time condition, or in a traced loop.
 
-Such a list stays a real one, so every name for it sees it grow. One `Run` stands in it for the
+Such a list stays a real one, so every name for it sees it grow. One `TracedItems` stands for the
 items whose number is not known.
 """
 
@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from keras import ops
 
 from kerasutils._autograph.runtime import values
-from kerasutils._autograph.runtime.context import Refusal, fail_with, running
+from kerasutils._autograph.runtime.context import ConversionError, fail_with, running
 from kerasutils._autograph.runtime.numbers import (
     INT32,
     Number,
@@ -33,7 +33,7 @@ TAIL = 3  # How many of the last items are kept, for `items[-1]` and its like.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Run:
+class TracedItems:
     count: Any  # A size or a `Number`.
     tail: list[Any]  # The last item, the one before it, and so on.
     rows: Tensor | None = None  # All of them, stacked, if sizes alone decide their number.
@@ -43,14 +43,14 @@ class Run:
         refuse("as text")
 
 
-def has_run(x: Any) -> bool:
+def has_traced_length(x: Any) -> bool:
     call = running()
-    is_searched = call and call.has_runs and isinstance(x, list | tuple)
-    return bool(is_searched) and any(type(item) is Run for item in x)
+    is_searched = call and call.has_traced_lists and isinstance(x, list | tuple)
+    return bool(is_searched) and any(type(item) is TracedItems for item in x)
 
 
 def refuse(use: str) -> NoReturn:
-    raise Refusal(
+    raise ConversionError(
         f"The line {caller_place()} uses a list {use}, but its length is known only at run time. "
         "Such a list has `append`, `len` and `[-1]`. If sizes alone decide its length, it has "
         "`keras.ops.stack` and `concatenate` too, once the loop has ended. If values do, make a "
@@ -59,7 +59,7 @@ def refuse(use: str) -> NoReturn:
 
 
 def length_of(items: Any) -> Any:
-    counts = [item.count for item in items if type(item) is Run]
+    counts = [item.count for item in items if type(item) is TracedItems]
     counts.append(len(items) - len(counts))
     if Number not in map(type, counts):
         return sum(counts)
@@ -75,7 +75,7 @@ def from_end(items: Any, place: int) -> Any:
     if not items:
         return UNUSED
     *others, last = items
-    if type(last) is not Run:
+    if type(last) is not TracedItems:
         return last if place == 1 else from_end(others, place - 1)
     if place > len(last.tail):
         refuse(f"at `[-{place}]`")
@@ -100,25 +100,25 @@ def selected(pred: Any, a: Any, b: Any) -> Any:
     if type(pred) is bool or a is UNUSED or b is UNUSED:
         return b if a is UNUSED or (pred is False and b is not UNUSED) else a
     try:
-        outline = values.Merging(zero_has_any_shape=False).merged(a, b)
+        spec = values.Merging(zero_has_any_shape=False).merged(a, b)
     except values.Conflict as conflict:
         return values.refused("The value", conflict, f"the choice at {caller_place()}")
 
     def chosen(left: tuple, right: tuple) -> Tensor:
-        x, y = (slot.tensor(leaf) for slot, leaf in (left, right))
+        x, y = (leaf.tensor(value) for leaf, value in (left, right))
         return keep_mask(backend.ops.select(pred.tensor, x, y), y)
 
-    left, right = (list(values.slots_of(outline, x)) for x in (a, b))
-    if any(leaf is UNUSED for _, leaf in left + right):
+    left, right = (list(values.leaves_of(spec, x)) for x in (a, b))
+    if any(value is UNUSED for _, value in left + right):
         refuse("in a way that mixes items of several kinds")
-    return values.filled(outline, map(chosen, left, right))
+    return values.filled(spec, map(chosen, left, right))
 
 
 def rows_of(items: Any) -> Tensor | None:
     """Stack some items along a new first axis, if that has a size."""
     parts = []
     for item in items:
-        if type(item) is Run:
+        if type(item) is TracedItems:
             parts.append(item.rows)
         elif (number := as_number(item)) is not None:
             tensor = number.as_tensor() if type(number) is Number else ops.convert_to_tensor(number)
@@ -129,14 +129,16 @@ def rows_of(items: Any) -> Tensor | None:
             )
     if not parts or any(part is None for part in parts):
         return None
-    forms = [values.Slot(x.shape[1:], x.dtype) for x in parts]  # type: ignore[union-attr]
+    forms = [values.Leaf(x.shape[1:], x.dtype) for x in parts]  # type: ignore[union-attr]
     if not all(f.dtype == forms[0].dtype and may_be_equal(f.shape, forms[0].shape) for f in forms):
         return None
     return backend.ops.concatenate(parts, 0) if len(parts) > 1 else parts[0]
 
 
 def holds_numbers(items: Any) -> bool:
-    return any(x.holds_numbers if type(x) is Run else as_number(x) is not None for x in items)
+    return any(
+        x.holds_numbers if type(x) is TracedItems else as_number(x) is not None for x in items
+    )
 
 
 def as_rows(items: Any, use: str) -> Tensor:
@@ -153,25 +155,25 @@ def stacked(items: Any, axis: int = 0) -> Tensor:
 
 
 def concatenated(items: Any, axis: int = 0) -> Tensor:
-    def joined(run: Run) -> Tensor:
+    def joined(run: TracedItems) -> Tensor:
         rows = stacked([run])
         place = as_axis(axis, len(rows.shape) - 1)
         sizes = backend.ops.of(rows := _moved(rows, place))
         sizes[place : place + 2] = [sizes[place] * sizes[place + 1]]
         return backend.ops.reshape(rows, sizes)
 
-    parts = [joined(x) if type(x) is Run else as_tensor(x, "an item") for x in items]
+    parts = [joined(x) if type(x) is TracedItems else as_tensor(x, "an item") for x in items]
     place = as_axis(axis, len(parts[0].shape))
     return backend.ops.concatenate(parts, place) if len(parts) > 1 else parts[0]
 
 
 def reversed_items(items: Any) -> list[Any]:
-    def flipped(run: Run) -> Run:
+    def flipped(run: TracedItems) -> TracedItems:
         if run.rows is None:
             refuse("in reverse")
-        return Run(run.count, [], backend.ops.flip(run.rows), run.holds_numbers)
+        return TracedItems(run.count, [], backend.ops.flip(run.rows), run.holds_numbers)
 
-    return [flipped(item) if type(item) is Run else item for item in reversed(items)]
+    return [flipped(item) if type(item) is TracedItems else item for item in reversed(items)]
 
 
 def _moved(rows: Tensor, axis: int) -> Tensor:

@@ -10,14 +10,20 @@ from typing import Any
 
 from keras import ops
 
-from kerasutils._autograph.rewrite.nodes import RESULT, Site
+from kerasutils._autograph.rewrite.nodes import RESULT, BlockInfo
 from kerasutils._autograph.runtime import aliases, lists
-from kerasutils._autograph.runtime.blocks import LoopBody, Scope
+from kerasutils._autograph.runtime.blocks import BlockState, LoopBody
 from kerasutils._autograph.runtime.boundary import iterated
-from kerasutils._autograph.runtime.conditions import as_bool, both, negated, run_unless, truth
-from kerasutils._autograph.runtime.context import Refusal, current
+from kerasutils._autograph.runtime.conditions import (
+    as_bool,
+    logical_and,
+    logical_not,
+    run_unless,
+    truth,
+)
+from kerasutils._autograph.runtime.context import ConversionError, current
 from kerasutils._autograph.runtime.indexing import bind
-from kerasutils._autograph.runtime.iterables import Steps, steps_of
+from kerasutils._autograph.runtime.iterables import LoopItems, loop_items
 from kerasutils._autograph.runtime.numbers import Number
 from kerasutils._autograph.runtime.values import UNUSED, Undefined, read
 from kerasutils._compat.frames import caller_place
@@ -31,7 +37,7 @@ LABEL = "the body of the loop"
 Flag = Callable[[], Any] | None  # A function that reads it.
 
 
-class Bound:
+class StepLimit:
     """The `max_steps` of one run of a `while`, which applies once a tensor has had a say."""
 
     def __init__(self, max_steps: int | None) -> None:
@@ -43,7 +49,7 @@ class Bound:
         return max(self.max_steps - steps, 0)
 
 
-def deciding(bounds: tuple[Bound, ...], value_fn: Callable[[], Any]) -> Any:
+def deciding(bounds: tuple[StepLimit, ...], value_fn: Callable[[], Any]) -> Any:
     """Evaluate something that has a say in when some loops end."""
     for bound in bounds:
         if bound.max_steps is not None and not bound.is_by_tensor:
@@ -59,34 +65,39 @@ def deciding(bounds: tuple[Bound, ...], value_fn: Callable[[], Any]) -> Any:
 
 
 def while_loop(
-    test: Callable[[], Any], bound: Bound, body: Callable, site: Site, ended: Flag, cut: Flag
+    test: Callable[[], Any],
+    bound: StepLimit,
+    body: Callable,
+    site: BlockInfo,
+    ended: Flag,
+    cut: Flag,
 ) -> None:
     """`ended` is set by a `break` or a `return`, and `cut` is for us to set at the bound."""
-    heard, steps = visit("loop"), 0
+    events, steps = visit("loop"), 0
 
     def goes_on(*_: Any) -> bool | Tensor:
-        with heard.part(""):
-            return truth(both(negated(ended()), as_truth) if ended else test())
+        with events.part(""):
+            return truth(logical_and(logical_not(ended()), as_truth) if ended else test())
 
     def as_truth() -> Any:
         return as_bool(test())
 
-    def heard_step() -> None:
-        with heard.part(LABEL):
+    def reported_step() -> None:
+        with events.part(LABEL):
             body()
 
-    is_unheard, is_unbounded = heard is UNHEARD, bound.max_steps is None
-    is_plain, step = is_unheard and not ended, body if is_unheard else heard_step
+    is_unreported, is_unbounded = events is UNHEARD, bound.max_steps is None
+    is_plain, step = is_unreported and not ended, body if is_unreported else reported_step
     while (go := truth(test()) if is_plain else goes_on()) is True:
         if not is_unbounded and bound.steps_left(steps) == 0:
             break
         step()
         steps += 1
     if type(go) is bool:
-        heard.chose(steps)
+        events.chose(steps)
     else:
-        scope = Scope([body, test, *filter(None, [ended])], site)
-        loop = TracedWhile(lambda number: body(), goes_on, scope, heard)
+        scope = BlockState([body, test, *filter(None, [ended])], site)
+        loop = TracedWhile(lambda number: body(), goes_on, scope, events)
         go = loop.run(go, most := bound.steps_left(steps), bound.max_steps)
         if most is None and site.must_return:
             for name, place in scope.names.items():
@@ -100,12 +111,12 @@ def while_loop(
 class TracedWhile:
     """`body` and `test` take the number of steps taken."""
 
-    def __init__(self, body: Callable, test: Callable, scope: Scope, heard: Visit) -> None:
+    def __init__(self, body: Callable, test: Callable, scope: BlockState, events: Visit) -> None:
         self._answer: list[Tensor] = []
 
         def block(extra: Flat) -> None:
             self._answer[:] = [ops.convert_to_tensor(False)]  # In case the step raises.
-            with heard.part(LABEL, is_traced=True):
+            with events.part(LABEL, is_traced=True):
                 body(extra[0])
             self._answer[:] = [ops.convert_to_tensor(test(extra[0] + 1), "bool")]
 
@@ -129,11 +140,11 @@ class TracedWhile:
 
 def check_all_is_carried(loop: LoopBody, may_grow: bool) -> None:
     """Refuse a loop that would leave less usable than unrolling does."""
-    for outline in loop.outlines:
-        if type(outline) is Undefined and outline.reason and outline is not UNUSED:
-            read(outline)
+    for spec in loop.specs:
+        if type(spec) is Undefined and spec.reason and spec is not UNUSED:
+            read(spec)
     if loop.scope.growing() and not may_grow:
-        raise Refusal("A list grows.")
+        raise ConversionError("A list grows.")
 
 
 _MAX_UNROLLED = 100  # Of an iterator with no length, which may have no end.
@@ -141,13 +152,13 @@ _FEW = 8  # So many steps cost less to unroll than to sketch.
 
 
 def for_loop(
-    iterable: Any, max_steps: int | None, body: Callable, site: Site, ended: Flag, cut: Flag
+    iterable: Any, max_steps: int | None, body: Callable, site: BlockInfo, ended: Flag, cut: Flag
 ) -> None:
     """`ended` is set by a `break` or a `return`, and `cut` is for us to set at the bound."""
     loop, call = _For(body, site, ended), current()
     if type(iterable) is range and not (call.is_traced or open_listeners):
         loop.unrolled(iterable)
-    elif (steps := steps_of(iterable)) is None:
+    elif (steps := loop_items(iterable)) is None:
         loop.unrolled(iterated(iterable), has_own_steps=True)
     else:
         most = max_steps if steps.is_by_tensor else None
@@ -162,18 +173,18 @@ def for_loop(
 
 
 class _For:
-    def __init__(self, body: Callable, site: Site, ended: Flag) -> None:
+    def __init__(self, body: Callable, site: BlockInfo, ended: Flag) -> None:
         self._body, self._site, self._ended = body, site, ended
-        self._heard = visit("loop")
+        self._events = visit("loop")
         self.number: Any = 0  # Of the step that is running.
 
-    def _scope(self) -> Scope:
-        return Scope([self._body, *filter(None, [self._ended])], self._site)
+    def _scope(self) -> BlockState:
+        return BlockState([self._body, *filter(None, [self._ended])], self._site)
 
     def _has_ended(self) -> Any:
         return self._ended is not None and truth(self._ended())
 
-    def over(self, steps: Steps, most: int | None, room: int | None) -> None:
+    def over(self, steps: LoopItems, most: int | None, room: int | None) -> None:
         if steps.is_by_value:
             self._counted(steps).run(steps.length > 0, steps.most if most is None else most, room)
         elif not isinstance(steps.length, int):
@@ -183,30 +194,30 @@ class _For:
 
     def unrolled(self, items: Iterable[Any], has_own_steps: bool = False, start: int = 0) -> None:
         """With `has_own_steps`, listeners tell apart what happens in each step, as for layers."""
-        has_ended, traced, heard, taken = self._has_ended(), 0, self._heard, start
+        has_ended, traced, events, taken = self._has_ended(), 0, self._events, start
         for item in items if has_ended is not True else ():
             self.number, taken = taken, taken + 1
-            if has_ended is False and heard is UNHEARD:
+            if has_ended is False and events is UNHEARD:
                 self._body(ag_item__=item)
             elif has_ended is False:
-                self._heard_step(item, taken, has_own_steps, is_traced=False)
+                self._reported_step(item, taken, has_own_steps, is_traced=False)
             else:
                 _check_unrolling(items, traced := traced + 1)
-                step = functools.partial(self._heard_step, item, taken, has_own_steps, True)
+                step = functools.partial(self._reported_step, item, taken, has_own_steps, True)
                 run_unless(has_ended, self._ended, step, self._scope())  # type: ignore[arg-type]
             if self._ended and (has_ended := truth(self._ended())) is True:
                 break
         if not traced:
-            heard.chose(taken)
+            events.chose(taken)
 
-    def _heard_step(self, item: Any, count: int, has_own_steps: bool, is_traced: bool) -> None:
+    def _reported_step(self, item: Any, count: int, has_own_steps: bool, is_traced: bool) -> None:
         label = f"step {count} of the loop"
         if self._ended and not has_own_steps:  # An export says which steps no input has reached.
-            self._heard.part(label, is_traced)
-        with self._heard.part(label if has_own_steps else LABEL, is_traced):
+            self._events.part(label, is_traced)
+        with self._events.part(label if has_own_steps else LABEL, is_traced):
             self._body(ag_item__=item)
 
-    def _fixed(self, steps: Steps) -> None:
+    def _fixed(self, steps: LoopItems) -> None:
         """Run a known number of steps, as a real loop where Python's `for` would do the same."""
         # Where shapes are inferred from made-up sizes, unrolling costs much and shows nothing more.
         is_stand_in = not backend.ops.is_fixed(int(steps.length)) and steps.length > _FEW
@@ -215,7 +226,7 @@ class _For:
             self.unrolled(steps)
             return
         # The first step is plain Python, so it may bind new names, and change shapes and dtypes.
-        self._heard_step(steps.item(0, [x[0] for x in steps.xs]), 1, False, is_traced=False)
+        self._reported_step(steps.item(0, [x[0] for x in steps.xs]), 1, False, is_traced=False)
         rest = steps.replaced(
             length=(StandIn if is_stand_in else int)(steps.length - 1),
             xs=[x[1:] for x in steps.xs],
@@ -226,7 +237,7 @@ class _For:
         if not (is_worth_it and self._as_real_loop(rest, is_stand_in)):
             self.unrolled(rest, start=1)
 
-    def _as_real_loop(self, steps: Steps, is_stand_in: bool) -> bool:
+    def _as_real_loop(self, steps: LoopItems, is_stand_in: bool) -> bool:
         """Say False if the steps need Python's own numbers or objects, which unrolling gives."""
         call, numbers_given = current(), current().numbers_given
         try:
@@ -238,12 +249,12 @@ class _For:
                 loop.run(ops.logical_not(self._has_ended()), steps.length, None)
         except Exception as error:
             # A function that wants an int, and got a tensor, raises whatever error it likes.
-            if isinstance(error, Refusal) or call.numbers_given > numbers_given:
+            if isinstance(error, ConversionError) or call.numbers_given > numbers_given:
                 return False
             raise
         return True
 
-    def _counted(self, steps: Steps, start: int = 0) -> TracedWhile:
+    def _counted(self, steps: LoopItems, start: int = 0) -> TracedWhile:
         def step(number: Any) -> None:
             self.number = number + start if start else number
             self._body(ag_item__=steps.item(number, []))
@@ -252,14 +263,14 @@ class _For:
             is_left, has_ended = number < steps.length, self._has_ended()
             return is_left if has_ended is False else is_left & ops.logical_not(has_ended)
 
-        return TracedWhile(step, test, self._scope(), self._heard)
+        return TracedWhile(step, test, self._scope(), self._events)
 
-    def _scanned(self, steps: Steps, is_strict: bool, start: int = 0) -> None:
+    def _scanned(self, steps: LoopItems, is_strict: bool, start: int = 0) -> None:
         scope, added = self._scope(), dict[int, Any]()
 
         def step(extra: Flat) -> None:
             self.number = extra[0] + start if start else extra[0]
-            with self._heard.part(LABEL, is_traced=True):
+            with self._events.part(LABEL, is_traced=True):
                 self._body(ag_item__=steps.item(extra[0], extra[1:]))
 
         def block(extra: Flat) -> None:
@@ -292,13 +303,13 @@ class _For:
             if is_stand_in and not holds_numbers:
                 items[-1:] = [rows[0]] * (length * each)
             else:
-                items[-1] = lists.Run(length * each, items[-1].tail, rows, holds_numbers)
+                items[-1] = lists.TracedItems(length * each, items[-1].tail, rows, holds_numbers)
 
 
 def _check_unrolling(items: Iterable[Any], traced: int) -> None:
     """Check a step that only a tensor can skip. Its item is taken from `items` either way."""
     if traced > _MAX_UNROLLED and not isinstance(items, Sized):
-        raise Refusal(
+        raise ConversionError(
             f"The `for` at {caller_place()} may have no end, since only a tensor can break it. "
             "Write a `while`, or loop over a `range` or a list."
         )
@@ -311,7 +322,7 @@ def _check_unrolling(items: Iterable[Any], traced: int) -> None:
         iterators = {id(x) for x in inner if isinstance(x, Iterator)}
         for name, x in aliases.holders():
             if id(x) in iterators:
-                raise Refusal(
+                raise ConversionError(
                     f"The `for` at {caller_place()} takes from the iterator `{name}`, which is "
                     "used again, but a tensor decides how far it gets. Loop over a list."
                 )

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._autograph.runtime.context import Refusal, current, fail_if, running
+from kerasutils._autograph.runtime.context import ConversionError, current, fail_if, running
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import kind_of, read_tensor
 from kerasutils._core.arguments import as_dtype, dtype_of
@@ -55,7 +55,7 @@ class Number:
         return self.to({bool: "bool", int: "int32", float: keras.config.floatx()}[self.kind])
 
     def refuse(self, use: str) -> NoReturn:
-        raise Refusal(
+        raise ConversionError(
             f"The line {caller_place()} needs a Python {self.kind.__name__} {use}, but a tensor's "
             "branch or loop has made its value known only at run time. Compute with it through "
             "operators and `keras.ops`, or decide it with Python values."
@@ -123,7 +123,7 @@ def in_dtype(x: Any, dtype: str) -> Tensor:
     if type(x) is Number:
         return x.to(dtype)
     if "int" in dtype and not is_within(range_of(x), (np.iinfo(dtype).min, np.iinfo(dtype).max)):
-        raise Refusal(f"The number {x} at {caller_place()} is too large for {dtype}.")
+        raise ConversionError(f"The number {x} at {caller_place()} is too large for {dtype}.")
     return backend.runtime.to_tensor(np.array(x, dtype), dtype)
 
 
@@ -136,7 +136,7 @@ def adapted(number: Number, x: Any) -> tuple[Tensor, Tensor]:
     return tensor, as_dtype(x, dtype_of(tensor))
 
 
-def whole_number(x: Any) -> Any:
+def as_int32(x: Any) -> Any:
     """Read `x` as an index or as an argument of `range`. A `Number` becomes an int32 tensor."""
     if type(x) is not Number:
         return operator.index(x) if isinstance(x, np.integer) else x

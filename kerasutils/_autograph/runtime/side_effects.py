@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from kerasutils._autograph.rewrite.nodes import RUNTIME
-from kerasutils._autograph.runtime.context import Call, Refusal, current, running
+from kerasutils._autograph.runtime.context import Call, ConversionError, current, running
 from kerasutils._compat.frames import caller_place, is_library
 from kerasutils._core import heap
 from kerasutils.backends import owner_of
@@ -50,7 +50,7 @@ def _is_container(x: Any) -> bool:
     return isinstance(x, list | tuple | dict) or hasattr(type(x), "__dataclass_fields__")
 
 
-class Watch:
+class Snapshot:
     """The contents of all that some blocks can reach, from before they first ran."""
 
     def __init__(self, blocks: list[Any], own_cells: Iterable[Any], place: str) -> None:
@@ -94,15 +94,15 @@ class Watch:
         values = (_as_dict(c).get(key) for c in (change.before, now) for key in keys)
         return all(owner_of(value).is_tensor(value) for value in values)
 
-    def refusal(self, deed: str) -> Refusal:
-        return Refusal(
+    def refusal(self, deed: str) -> ConversionError:
+        return ConversionError(
             f"The line {caller_place()} {deed}, under a condition that is known only at run time "
             f"({self.place}). Compiled code runs its Python while it is traced, whichever way the "
             "condition goes. Bind a local name there and act on it afterwards, or keep the state "
             "in a `keras.Variable`."
         )
 
-    def refusal_of(self, change: Change) -> Refusal:
+    def refusal_of(self, change: Change) -> ConversionError:
         x, key = change.target, _changed_keys(change)[0]
         if not change.name:
             return self.refusal(f"assigns to the outer name `{key}`")
@@ -115,18 +115,18 @@ def check_objects(has_kept_a_value: bool = False) -> None:
     if call := running():
         if has_kept_a_value:
             call.kept = None
-        if call.watch is not None and call.watch.is_strict:
-            for change in call.watch.changes():
-                if not call.watch.can_carry(change):
-                    raise call.watch.refusal_of(change)
+        if call.snapshot is not None and call.snapshot.is_strict:
+            for change in call.snapshot.changes():
+                if not call.snapshot.can_carry(change):
+                    raise call.snapshot.refusal_of(change)
 
 
 def check_iterator(x: Any) -> None:
     """Refuse to advance an iterator from outside the block. Most show no state to compare."""
-    watch = current().watch
-    is_old = watch is not None and isinstance(x, Iterator) and id(x) in watch.seen
+    snapshot = current().snapshot
+    is_old = snapshot is not None and isinstance(x, Iterator) and id(x) in snapshot.seen
     if is_old and is_library(type(x).__module__):
-        raise watch.refusal("takes from an iterator that was made outside")
+        raise snapshot.refusal("takes from an iterator that was made outside")
 
 
 def contents_of(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which tensors would be one piece of memory, or views of one, if they were NumPy's arrays.
+"""Which tensors would be one piece of storage, or views of one, if they were NumPy's arrays.
 
 A list or a dict that a run-time path has rebuilt counts as one with those that it stands for.
 """
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import keras
 
 from kerasutils._autograph.runtime import numbers
-from kerasutils._autograph.runtime.context import Refusal, current
+from kerasutils._autograph.runtime.context import ConversionError, current
 from kerasutils._autograph.runtime.numbers import INT32, KINDS, Number, Range, as_number
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import kind_of, may_be_equal, read_tensor
@@ -27,34 +27,34 @@ from kerasutils.backends.types import Tensor
 WHOLE, SOMEWHERE = "whole", "somewhere"
 
 
-class Memory(NamedTuple):
+class Storage(NamedTuple):
     tokens: frozenset[object]  # One for each piece that it may be.
     region: Any = WHOLE  # Or `SOMEWHERE`, or the tuple that indexes it in the whole.
 
-    def joined(self, other: "Memory") -> "Memory":
+    def joined(self, other: "Storage") -> "Storage":
         is_whole = self.region is WHOLE and other.region is WHOLE
-        return Memory(self.tokens | other.tokens, WHOLE if is_whole else SOMEWHERE)
+        return Storage(self.tokens | other.tokens, WHOLE if is_whole else SOMEWHERE)
 
-    def part(self, index: Any = SOMEWHERE) -> "Memory":
-        return Memory(self.tokens, index if self.region is WHOLE else SOMEWHERE)
+    def part(self, index: Any = SOMEWHERE) -> "Storage":
+        return Storage(self.tokens, index if self.region is WHOLE else SOMEWHERE)
 
 
-def noted_memory(x: Any) -> Memory | None:
-    entry = current().memories.get(id(x))
+def known_storage(x: Any) -> Storage | None:
+    entry = current().storages.get(id(x))
     return entry[1] if entry and entry[0]() is x else None
 
 
-def memory_of(x: Any) -> Memory:
-    return noted_memory(x) or note_memory(x, Memory(frozenset([object()])))
+def storage_of(x: Any) -> Storage:
+    return known_storage(x) or set_storage(x, Storage(frozenset([object()])))
 
 
-def note_memory(x: Any, memory: Memory) -> Memory:
+def set_storage(x: Any, storage: Storage) -> Storage:
     try:
         reference: Any = weakref.ref(x)
     except TypeError:  # A list or a dict.
         reference = lambda: x  # noqa: E731
-    current().memories[id(x)] = reference, memory
-    return memory
+    current().storages[id(x)] = reference, storage
+    return storage
 
 
 class Undefined:
@@ -73,15 +73,15 @@ def read(value: Any, name: str = "") -> Any:
     if type(value) is not Undefined:
         return value
     if value.reason:
-        raise Refusal(f"{value.reason} It is needed at {caller_place()}.")
+        raise ConversionError(f"{value.reason} It is needed at {caller_place()}.")
     raise UnboundLocalError(f"cannot access local variable '{name}' before it is assigned")
 
 
 @dataclasses.dataclass
-class Slot:
+class Leaf:
     shape: Any
     dtype: str
-    memory: Memory | None = None  # Of a tensor.
+    storage: Storage | None = None  # Of a tensor.
     kinds: frozenset[type] = frozenset()  # Of a number.
     range: Range = numbers.ANY
 
@@ -90,14 +90,14 @@ class Slot:
         return read_tensor(x, "a value") if number is None else numbers.in_dtype(number, self.dtype)
 
     def value(self, tensor: Tensor) -> Any:
-        if self.memory is None:
+        if self.storage is None:
             return Number(tensor, self.kinds, self.range)
-        note_memory(tensor, self.memory)
+        set_storage(tensor, self.storage)
         return tensor
 
     def lacks(self, x: Any) -> bool:
         """Whether `x` can fill this only with zeros, of sizes that it may not know."""
-        return x is UNUSED or bool(type(x) is not Slot and len(self.shape) and is_zero(x))
+        return x is UNUSED or bool(type(x) is not Leaf and len(self.shape) and is_zero(x))
 
 
 class Node(NamedTuple):
@@ -105,10 +105,10 @@ class Node(NamedTuple):
 
     make: Callable[[dict], Any]
     children: dict
-    memory: Memory | None
+    storage: Storage | None
 
 
-class Made(NamedTuple):
+class Escaped(NamedTuple):
     """An object that holds the tensors of a trace which has ended."""
 
     kind: type
@@ -153,64 +153,64 @@ def is_zero(x: Any) -> bool:
 
 
 def node_for(x: Any, children: dict) -> Node:
-    return Node(maker_of(x), children, None if isinstance(x, tuple) else memory_of(x))
+    return Node(maker_of(x), children, None if isinstance(x, tuple) else storage_of(x))
 
 
-def slot_for(x: Any) -> Slot | None:
-    if type(x) is Slot:
+def leaf_for(x: Any) -> Leaf | None:
+    if type(x) is Leaf:
         return x
     if (number := as_number(x)) is not None:
         kinds = numbers.kinds_of(number)
         dtype = numbers.storage_dtype(max(kinds, key=KINDS.index))
-        return Slot((), dtype, None, kinds, numbers.range_of(number))
+        return Leaf((), dtype, None, kinds, numbers.range_of(number))
     if not owner_of(x).is_tensor(x):
         return None
     tensor = read_tensor(x, "a value")
-    return Slot(tensor.shape, dtype_of(tensor), memory_of(x))
+    return Leaf(tensor.shape, dtype_of(tensor), storage_of(x))
 
 
-def outlined(x: Any, outside: Container[int]) -> Any:
-    """Put a slot for each tensor and run-time number that is not from `outside` the block."""
+def spec_of(x: Any, outside: Container[int]) -> Any:
+    """Put a leaf for each tensor and run-time number that is not from `outside` the block."""
     if id(x) in outside or x is None or type(x) in (*KINDS, str, Undefined):
         return x
     if (children := children_of(x)) is not None:
-        return node_for(x, {key: outlined(value, outside) for key, value in children.items()})
-    if (slot := slot_for(x)) is not None:
-        return slot
+        return node_for(x, {key: spec_of(value, outside) for key, value in children.items()})
+    if (leaf := leaf_for(x)) is not None:
+        return leaf
     held = heap.tensors_among(heap.walk([("", x)], heap.held_by_objects))
     is_safe = isinstance(x, keras.Layer) or all(id(y) in outside for _, y in held)
-    return x if is_safe else Made(type(x))
+    return x if is_safe else Escaped(type(x))
 
 
-def slots_of(outline: Any, x: Any = UNUSED) -> Iterator[tuple[Slot, Any]]:
-    """Give each slot of `outline`, with what `x`, a value or another outline, has in its place."""
-    if type(outline) is Slot:
-        yield outline, x
-    elif type(outline) is Node:
+def leaves_of(spec: Any, x: Any = UNUSED) -> Iterator[tuple[Leaf, Any]]:
+    """Give each leaf of `spec`, with what `x`, a value or another spec, has in its place."""
+    if type(spec) is Leaf:
+        yield spec, x
+    elif type(spec) is Node:
         own = x.children if type(x) is Node else {} if x is UNUSED else children_of(read(x))
-        for key, child in outline.children.items():
-            yield from slots_of(child, own.get(key, UNUSED))  # type: ignore[union-attr]
+        for key, child in spec.children.items():
+            yield from leaves_of(child, own.get(key, UNUSED))  # type: ignore[union-attr]
 
 
-def filled(outline: Any, tensors: Iterator[Tensor]) -> Any:
-    if type(outline) is Slot:
-        return outline.value(next(tensors))
-    if type(outline) is not Node:
-        return outline
-    new = outline.make({key: filled(child, tensors) for key, child in outline.children.items()})
-    if outline.memory:
-        note_memory(new, outline.memory)
+def filled(spec: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(spec) is Leaf:
+        return spec.value(next(tensors))
+    if type(spec) is not Node:
+        return spec
+    new = spec.make({key: filled(child, tensors) for key, child in spec.children.items()})
+    if spec.storage:
+        set_storage(new, spec.storage)
     return new
 
 
-def form_of(outline: Any) -> Any:
-    """Give something that is equal for two outlines if a loop can use either."""
-    if type(outline) is Node:
-        return {key: form_of(child) for key, child in outline.children.items()}
-    if type(outline) is Slot:
-        region = outline.memory and outline.memory.region
-        return outline.dtype, len(outline.shape), outline.kinds, outline.range, str(region)[:5]
-    return outline is UNUSED or (type(outline) is Undefined and "undefined")
+def form_of(spec: Any) -> Any:
+    """Give something that is equal for two specs if a loop can use either."""
+    if type(spec) is Node:
+        return {key: form_of(child) for key, child in spec.children.items()}
+    if type(spec) is Leaf:
+        region = spec.storage and spec.storage.region
+        return spec.dtype, len(spec.shape), spec.kinds, spec.range, str(region)[:5]
+    return spec is UNUSED or (type(spec) is Undefined and "undefined")
 
 
 class Conflict(Exception):
@@ -224,10 +224,10 @@ class Merging:
     zero_has_any_shape: bool = True
 
     def merged(self, a: Any, b: Any, path: tuple = ()) -> Any:
-        """Give one outline for two, or raise `Conflict`."""
+        """Give one spec for two, or raise `Conflict`."""
         part = f"holds at {path_text(path)}" if path else "is"
         for x in (a, b):
-            if type(x) is Made:
+            if type(x) is Escaped:
                 raise Conflict(f"{part} a {x.kind.__name__} that holds the tensors of a path")
             if type(x) is Undefined and x.reason and x is not UNUSED:
                 return x
@@ -243,14 +243,14 @@ class Merging:
         if left and right and left.children.keys() == right.children.keys():
             pairs = ((key, x, right.children[key]) for key, x in left.children.items())
             children = {key: self.merged(x, y, (*path, key)) for key, x, y in pairs}
-            memories = [x.memory for x in (left, right) if x.memory]
-            return Node(left.make, children, memories[0].joined(memories[-1]) if memories else None)
-        if left or right or (slot := self._common_slot(a, b)) is None:
+            storages = [x.storage for x in (left, right) if x.storage]
+            return Node(left.make, children, storages[0].joined(storages[-1]) if storages else None)
+        if left or right or (leaf := self._common_leaf(a, b)) is None:
             raise Conflict(f"{part} {_shown(a)} on one path and {_shown(b)} on another")
-        return slot
+        return leaf
 
     def _as_node(self, x: Any) -> Node | None:
-        if type(x) in (Node, Slot):
+        if type(x) in (Node, Leaf):
             return x if type(x) is Node else None
         if id(x) in self.changed:
             raise Conflict(
@@ -258,21 +258,21 @@ class Merging:
             )
         return None if (children := children_of(x)) is None else node_for(x, children)
 
-    def _common_slot(self, x: Any, y: Any) -> Slot | None:
-        a, b = slot_for(x), slot_for(y)
+    def _common_leaf(self, x: Any, y: Any) -> Leaf | None:
+        a, b = leaf_for(x), leaf_for(y)
         if a is None or b is None:
             return None
-        if a.memory and b.memory:
+        if a.storage and b.storage:
             is_alike = a.dtype == b.dtype and may_be_equal(a.shape, b.shape)
-            return Slot(a.shape, a.dtype, a.memory.joined(b.memory)) if is_alike else None
-        if a.memory or b.memory:  # A number takes the dtype of the tensor, if that can hold it.
-            tensor, number, value = (a, b, y) if a.memory else (b, a, x)
+            return Leaf(a.shape, a.dtype, a.storage.joined(b.storage)) if is_alike else None
+        if a.storage or b.storage:  # A number takes the dtype of the tensor, if that can hold it.
+            tensor, number, value = (a, b, y) if a.storage else (b, a, x)
             fits = not len(tensor.shape) or (self.zero_has_any_shape and is_zero(value))
             return tensor if fits and kind_of(number.dtype) <= kind_of(tensor.dtype) else None
         both = min(a.range[0], b.range[0]), max(a.range[1], b.range[1])
         dtype = max(a.dtype, b.dtype, key=kind_of)
         is_widened = self.is_loop and dtype != "bool"
-        return Slot((), dtype, None, a.kinds | b.kinds, _widened(both) if is_widened else both)
+        return Leaf((), dtype, None, a.kinds | b.kinds, _widened(both) if is_widened else both)
 
 
 def _are_equal_constants(a: Any, b: Any) -> bool:
@@ -286,12 +286,12 @@ def _widened(both: Range) -> Range:
 
 
 def _shown(x: Any) -> str:
-    children = x.children if type(x) is Node else None if type(x) is Slot else children_of(x)
+    children = x.children if type(x) is Node else None if type(x) is Leaf else children_of(x)
     if children is not None:
         return f"[{', '.join(map(_shown, children.values()))}]"
-    if x is None or type(x) in KINDS or (slot := slot_for(x)) is None:
+    if x is None or type(x) in KINDS or (leaf := leaf_for(x)) is None:
         return summarize(x)
-    return f"{slot.dtype} of shape {tuple(slot.shape)}"
+    return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
 
 
 def refused(subject: str, conflict: Conflict, where: str) -> Undefined:
