@@ -1,23 +1,27 @@
-"""The one run-time conditional that all the public ones are made of."""
+"""Reading a predicate, and the one run-time conditional that all the public ones are made of."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
+from kerasutils._compat.frames import layer_methods
 from kerasutils._compat.keras_internals import in_shape_inference
-from kerasutils._control.unused import with_every_gradient
-from kerasutils._core.arguments import path_text, summarize
+from kerasutils._control.state import read_tensor
+from kerasutils._core.arguments import dtype_of, path_text, summarize
+from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import Layout
 from kerasutils._trace import recording
-from kerasutils._trace.checks import Failure
+from kerasutils._trace.checks import Failure, has_failed
 from kerasutils._trace.effect import Region
 from kerasutils._trace.listening import UNHEARD, Visit
+from kerasutils._trace.writes import exact_value
 from kerasutils.backends import backend, backend_for, owner_of
-from kerasutils.backends.types import Conditional, Outcome, Tensor
+from kerasutils.backends.types import Conditional, Description, Outcome, Tensor, Unknown
 
 
 @dataclasses.dataclass
@@ -135,3 +139,135 @@ def _shape_and_dtype(x: Any) -> str:
     # Under `torch.jit.trace`, each size is a tensor.
     shape = tuple(int(size) if ops.is_tensor(size) else size for size in x.shape)
     return f"{keras.backend.standardize_dtype(x.dtype)} of shape {shape}"
+
+
+def read_predicate(pred: Any, name: str) -> bool | Tensor:
+    """Give a bool if `pred` is known now, and otherwise a rank-0 bool backend tensor."""
+    value = 0 if pred is None else read_selector(pred, name)
+    return bool(value) if isinstance(value, int) else backend_for(value).ops.cast(value, "bool")
+
+
+def read_selector(x: Any, name: str) -> int | Tensor:
+    """Give an int if `x` is known now, and otherwise a rank-0 bool or integer backend tensor."""
+    if isinstance(x, int | np.integer | np.bool_):
+        return int(x)
+    if isinstance(x, keras.KerasTensor):
+        raise TypeError(
+            f"`{name}` is a `KerasTensor`, and a functional model can only branch through a layer. "
+            "Write `kerasutils.layers.Cond(true_layer, false_layer)(inputs, pred=pred)`, or move "
+            "the conditional into a custom layer's `call`."
+        )
+    owner = owner_of(x)
+    if owner.is_symbolic_size(x):
+        return backend.ops.to_scalar(x)
+    check_selector(x, name)
+    value = owner.value_of(x)
+    if isinstance(value, Unknown):
+        return backend_for(x).ops.to_scalar(x)
+    _check_size(Description(value.shape, value.dtype.name), name)
+    return int(value.item())
+
+
+def check_selector(x: Any, name: str) -> None:
+    """Refuse a tensor that cannot be one bool or integer, and anything that is no tensor."""
+    owner = owner_of(x)
+    description = owner.describe(x) if owner.is_tensor(x) else None
+    if (
+        description is None
+        or description.sparse
+        or description.ragged
+        or not description.dtype.startswith(("bool", "int", "uint"))
+    ):
+        if callable(x) and description is None:
+            fix = "Pass its result, not the function."
+        else:
+            fix = "Say what you mean with a comparison, such as `x > 0`."
+        raise TypeError(
+            f"`{name}` must be a bool or an int, or a dense tensor or variable that holds one. "
+            f"Received: {summarize(x)}. {fix}"
+        )
+    _check_size(description, name)
+
+
+def _check_size(description: Description, name: str) -> None:
+    if any(size not in (1, None) for size in description.shape or ()):
+        raise ValueError(
+            f"`{name}` must have exactly one element. Received: {description}. Reduce it with "
+            "`keras.ops.any` or `keras.ops.all`. To choose for each row, use "
+            "`kerasutils.smart_route`, and for each element `keras.ops.where`."
+        )
+
+
+def check_row_index(index: Any) -> None:
+    description = owner_of(index).describe(index)
+    if description is None or not description.dtype.startswith(("bool", "int", "uint")):
+        raise TypeError(
+            f"`index` must be an integer or bool tensor, with an entry for each row. Received: "
+            f"{summarize(index)}. Use a comparison or `keras.ops.argmax`."
+        )
+
+
+def read_row_index(index: Any, branches: int) -> tuple[Tensor, Tensor | None]:
+    """Give an index for each row as int32, in range, and whether it has failed to be so."""
+    if isinstance(index, list | tuple | int):
+        index = np.array(index, "int32" if index in ([], ()) else None)
+    check_row_index(index)
+    known = owner_of(index).value_of(index)
+    if not isinstance(known, Unknown) and not in_shape_inference():
+        for value in known[(known < 0) | (known >= branches)][:1]:
+            raise ValueError(out_of_range(f"`index` holds {int(value)}, which is", branches))
+    index = read_tensor(index, "index")
+    is_sure = not isinstance(known, Unknown) or (dtype_of(index) == "bool" and branches > 1)
+    if not dtype_of(index).endswith(("32", "64")):
+        index = keras.ops.cast(index, "int32")
+    if is_sure:
+        return keras.ops.cast(index, "int32"), None
+    is_wrong = (index < 0) | (index >= branches)
+    failed = has_failed(is_wrong, out_of_range("`index` holds a number that is", branches))
+    return keras.ops.cast(index, "int32") * keras.ops.cast(~is_wrong, "int32"), failed
+
+
+def out_of_range(subject: str, branches: int) -> str:
+    return (
+        f"{subject} out of range for {branches} branches. It must be from 0 to {branches - 1}. To "
+        "take the nearest branch instead, pass it through `keras.ops.clip`."
+    )
+
+
+def _zero_with_own_value_as_gradient(value: Tensor) -> tuple[Tensor, Callable]:
+    return ops.zeros(1, "float32"), lambda *args, upstream=None: value
+
+
+def with_gradients(outputs: Any, unused: Sequence[Any], needs_zeros: bool) -> Any:
+    """Tie weights or tensors to `outputs`, with gradients that leave them as they are."""
+    # A float8 layer's scales are replaced by their gradients, so zero would wipe them.
+    nothing = [
+        ops.custom_gradient(_zero_with_own_value_as_gradient)(exact_value(x))
+        for x in unused
+        if getattr(x, "overwrite_with_gradient", False)
+    ]
+    if needs_zeros:  # The sum of no elements is zero even when the weights hold NaN.
+        values = (exact_value(x) if isinstance(x, keras.Variable) else x for x in unused)
+        nothing += [ops.cast(ops.reshape(x, (-1,))[:0], "float32") for x in values]
+    if not nothing:
+        return outputs
+    zero = ops.sum(ops.concatenate(nothing))
+
+    def tie(x: Tensor) -> Tensor:
+        description = owner_of(x).describe(x)
+        if description is None or description.sparse or "float" not in description.dtype:
+            return x
+        return keep_mask(x + ops.cast(zero, description.dtype), x)
+
+    return keras.tree.map_structure(tie, outputs)
+
+
+def with_every_gradient(outputs: Any) -> Any:
+    """Tie the running layer's weights to `outputs`, where other processes wait for each gradient.
+
+    Which of them the code that did not run would have read is not known.
+    """
+    if backend.control.waits_for_every_gradient():
+        for layer, _ in layer_methods():
+            return with_gradients(outputs, layer.trainable_weights, needs_zeros=True)
+    return outputs

@@ -9,14 +9,10 @@ from typing import Any
 
 from keras import ops
 
-from kerasutils._compat.keras_internals import get_mask, set_mask
+from kerasutils._compat.keras_internals import get_mask, in_shape_inference, set_mask
 from kerasutils._control import replay
-from kerasutils._control.carrier import Carrier
-from kerasutils._control.cond import Branch, run_time_cond
-from kerasutils._control.selectors import read_predicate
-from kerasutils._control.sketches import entangled, unknown
-from kerasutils._control.state import Form
-from kerasutils._control.unused import with_every_gradient
+from kerasutils._control.cond import Branch, read_predicate, run_time_cond, with_every_gradient
+from kerasutils._control.state import Carrier, Form
 from kerasutils._core.arguments import summarize
 from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
@@ -25,7 +21,7 @@ from kerasutils._trace.effect import only_shapes_matter, sketching
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, NeedsLoops, stack_for, zero_slice
-from kerasutils.backends.trace import current_target
+from kerasutils.backends.trace import current_target, current_trace
 from kerasutils.backends.types import Size, Tensor
 
 _STATE_RULE = (
@@ -277,3 +273,18 @@ def _traced_scan(carrier: Carrier, xs: Flat, length: Size) -> Flat:
     else:
         results = replay.replayed_scan(program, carry, xs, length)
     return carrier.finish(results)
+
+
+def unknown(tensors: Flat) -> Flat:
+    """Keep constants from being folded. A counter at 0 would hide what later steps do."""
+    if not backend.loops.is_tracing():
+        return tensors
+    return [x if (y := backend.control.hide(x)) is x else keep_mask(y, x) for x in tensors]
+
+
+def entangled(tensors: Flat) -> Flat:
+    """Make results unknown, and show an enclosing route that each may follow from the others."""
+    region, tensors = current_trace().region, unknown(tensors)
+    if region is None or not region.routed_as or in_shape_inference() or not tensors:
+        return tensors
+    return list(map(keep_mask, backend.control.together(tensors), tensors))

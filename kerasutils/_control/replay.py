@@ -5,24 +5,19 @@ limit; a step that was not taken cannot put NaN in the gradient; and since the s
 generator is carried, each step draws the same numbers the second time.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from keras import ops
 
-from kerasutils._core.arguments import dtype_of
 from kerasutils._trace.checks import check
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import Flat, Program, stack_for, zero_slice
+from kerasutils.backends.portable.loops import Flat, Program, floats, stack_for, zero_slice
 from kerasutils.backends.types import Size, Tensor
 
 _TOO_MANY_STEPS = (
     "A loop took more than `max_steps` steps, so it has no gradient: only that many states were "
     "stored. Raise `max_steps`."
 )
-
-
-def floats(tensors: Iterable[Tensor]) -> Flat:
-    return [x for x in tensors if "float" in dtype_of(x) or "complex" in dtype_of(x)]
 
 
 def replayed_while(program: Program, carry: Flat, room: int | None, is_cut: bool) -> Flat:

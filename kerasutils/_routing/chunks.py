@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from kerasutils._control.replay import floats
 from kerasutils._routing.portable import Routing
 from kerasutils._routing.rows import Rows, count_of, zero_rows
 from kerasutils._trace import recording
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import Flat, Program, Step, stack_for
+from kerasutils.backends.portable.loops import Flat, Program, Step, floats, stack_for
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Effect, Outcome, Size, Tensor
 

@@ -6,13 +6,12 @@ from typing import Any
 
 from keras import ops
 
-from kerasutils._control.cond import Branch, run_time_cond
-from kerasutils._control.replay import floats
-from kerasutils._control.unused import with_gradients
+from kerasutils._control.cond import Branch, run_time_cond, with_gradients
 from kerasutils._core.masks import all_true
 from kerasutils._routing.portable import Routing
 from kerasutils._routing.rows import Key, RowBranch, Rows, common_form, zero_rows
 from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import floats
 from kerasutils.backends.types import Description, Size, Tensor
 
 

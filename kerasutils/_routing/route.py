@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerasutils._control.sketches import entangled
+from kerasutils._control.loop import entangled
 from kerasutils._core.arguments import path_text, summarize, to_numpy
 from kerasutils._core.masks import spread
 from kerasutils._core.sizes import product

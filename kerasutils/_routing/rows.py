@@ -7,7 +7,6 @@ import keras
 from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
-from kerasutils._control.replay import floats
 from kerasutils._control.state import may_be_equal, read_tensor
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.heap import reachable_tensors
@@ -18,7 +17,7 @@ from kerasutils._trace import recording
 from kerasutils._trace.effect import Mask, Region, sketching
 from kerasutils._trace.listening import Visit
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.portable.loops import Flat
+from kerasutils.backends.portable.loops import Flat, floats
 from kerasutils.backends.types import Description, Effect, Outcome, Size, Tensor
 
 

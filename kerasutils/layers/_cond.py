@@ -3,7 +3,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasutils._control.selectors import check_selector
+from kerasutils._control.cond import check_selector
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils.backends import backend, owner_of
 from kerasutils.layers._shared.calling import (

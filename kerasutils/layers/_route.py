@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
-from kerasutils._control.selectors import check_row_index
+from kerasutils._control.cond import check_row_index
 from kerasutils._core.arguments import summarize
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import (

@@ -7,9 +7,16 @@ import keras
 from keras import ops
 
 from kerasutils._compat.upstream import plain_python
-from kerasutils._control.cond import Branch, plain_types, run_time_cond, with_variables_read
-from kerasutils._control.selectors import out_of_range, read_predicate, read_selector
-from kerasutils._control.unused import with_every_gradient
+from kerasutils._control.cond import (
+    Branch,
+    out_of_range,
+    plain_types,
+    read_predicate,
+    read_selector,
+    run_time_cond,
+    with_every_gradient,
+    with_variables_read,
+)
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.checks import has_failed, spoiled

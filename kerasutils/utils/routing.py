@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kerasutils._compat.upstream import plain_python
-from kerasutils._control.selectors import read_row_index
+from kerasutils._control.cond import read_row_index
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.structures import map_flat
 from kerasutils._routing.route import route_leading_axes

@@ -1,8 +1,9 @@
 """The framework's own loops, over flat lists of tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+import keras
 from keras import ops
 
 from kerasutils.backends import backend
@@ -111,3 +112,12 @@ def zero_slice(x: Tensor) -> Tensor:
 def stack_for(x: Tensor, count: Size) -> Tensor:
     """Make zeros with room for `count` tensors like `x`."""
     return backend.ops.zeros([count, *backend.ops.of(x)], x)
+
+
+def is_float(x: Tensor) -> bool:
+    """Whether `x` is of a dtype that has a gradient."""
+    return any(kind in keras.backend.standardize_dtype(x.dtype) for kind in ("float", "complex"))
+
+
+def floats(tensors: Iterable[Tensor]) -> Flat:
+    return list(filter(is_float, tensors))

@@ -10,8 +10,7 @@ from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._compat.upstream import ignoring_warnings
-from kerasutils._control.selectors import read_predicate
-from kerasutils._control.unused import with_gradients
+from kerasutils._control.cond import read_predicate, with_gradients
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.utils import is_symbolic_tensor, smart_cond
