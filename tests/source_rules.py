@@ -12,7 +12,7 @@ SOURCES = {
     path.relative_to(ROOT).as_posix(): ast.parse(path.read_text())
     for path in sorted((ROOT / "kerasutils").rglob("*.py"))
 }
-INTERNALS = [name for name in SOURCES if name.endswith(("internals.py", "_compat/patching.py"))]
+INTERNALS = [name for name in SOURCES if name.endswith("internals.py")]
 
 _PRIVATE_NAME = re.compile(r"_(?!_)\w+|__internal__")
 _PRIVATE_MODULE = re.compile(r"\._(?!_)|^(keras\.src|tensorflow\.(python|compiler|core))\b")
@@ -69,6 +69,8 @@ def private_names_in(tree):
                     yield node, name
         elif getattr(node, "attr", "") == "src" and ast.unparse(node) == "keras.src":
             yield node, "keras.src"
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "private_name":
+            yield node, ast.unparse(node)
         for name in filter(_PRIVATE_NAME.fullmatch, _attributes(node)):
             is_known = name in ours or (_is_on_self(node) and name in _all_of(_assigned))
             is_ours = node in own or (is_known and name not in _names_of_keras())

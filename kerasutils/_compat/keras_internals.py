@@ -3,75 +3,70 @@
 import contextlib
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple
 
 import keras
 
 from kerasutils._compat.frames import frames, running_layers
-from kerasutils._compat.upstream import private_names_of
+from kerasutils._compat.patching import swapped_on
+from kerasutils._compat.upstream import private_name, private_names_of
 
-with private_names_of("keras", ">=3.12,<3.17"):
-    # The active scopes have no public accessor.
-    from keras.src.backend.common import global_state
-    from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
+_TRIED = ">=3.12,<3.17"
 
-    # Nor has the mask of a tensor: JAX arrays take no attributes, so Keras keeps a side table.
-    from keras.src.backend.common.masking import get_keras_mask as get_mask
-    from keras.src.backend.common.masking import set_keras_mask as set_mask
-    from keras.src.backend.common.stateless_scope import get_stateless_scope as current_scope
 
-    _flatten_layers = keras.Layer._flatten_layers
+def _private(name: str) -> Any:
+    return private_name(f"keras.src.{name}", _TRIED)
 
-__all__ = [
-    "LayerWithLosses",
-    "call_context_restored",
-    "current_scope",
-    "flatten_layers",
-    "forget_loss",
-    "get_mask",
-    "global_state_restored",
-    "in_shape_inference",
-    "inference_run",
-    "is_keras_op",
-    "is_seed_state",
-    "knows_loss",
-    "no_autocast",
-    "no_nodes_left",
-    "no_remat_inside",
-    "no_scope",
-    "outermost_call",
-    "own_attributes",
-    "set_mask",
-    "stored_value",
-]
+
+# The active scopes have no public accessor.
+_global_state = _private("backend.common:global_state")
+_get_global = _private("backend.common.global_state:get_global_attribute")
+_set_global = _private("backend.common.global_state:set_global_attribute")
+current_scope = _private("backend.common.stateless_scope:get_stateless_scope")
+_CallContext = _private("layers.layer:CallContext")
+
+# Nor has the mask of a tensor: JAX arrays take no attributes, so Keras keeps a side table.
+get_mask = _private("backend.common.masking:get_keras_mask")
+set_mask = _private("backend.common.masking:set_keras_mask")
+
+# Gives a layer and all the layers inside it. Only models list theirs in public.
+flatten_layers = _private("layers.layer:Layer._flatten_layers")
+
+# The one step of `Layer.__call__` that builds. `build` itself is wrapped anew for each layer.
+BUILD = "_maybe_build"
+
+_compute_output_spec = _private("backend:compute_output_spec")
+_data_adapter_utils = _private("trainers.data_adapters:data_adapter_utils")
 
 
 def in_shape_inference() -> bool:
     # Keras's own accessor takes ten times as long, and every eager conditional on torch asks.
     # The tracker is looked up each time, since `clear_session` replaces it.
-    return global_state.GLOBAL_STATE_TRACKER.__dict__.get("symbolic_scope") is not None
+    return _global_state.GLOBAL_STATE_TRACKER.__dict__.get("symbolic_scope") is not None
 
 
 @contextlib.contextmanager
-def _without(name: str) -> Iterator[None]:
-    scope = get_global_attribute(name)
-    set_global_attribute(name, None)
+def _global_swapped(name: str, value: Any) -> Iterator[None]:
+    old = _get_global(name)
+    _set_global(name, value)
     try:
         yield
     finally:
-        set_global_attribute(name, scope)
+        _set_global(name, old)
 
 
 def no_scope() -> contextlib.AbstractContextManager:
     """Step out of every `StatelessScope`, so that reads and writes reach the real variables."""
-    return _without("stateless_scope")
+    return _global_swapped("stateless_scope", None)
 
 
 def no_autocast() -> contextlib.AbstractContextManager:
     """Let variables keep their own dtype. Under mixed precision, Keras 3.12 rounds each write."""
-    return _without("autocast_scope")
+    return _global_swapped("autocast_scope", None)
 
 
 @contextlib.contextmanager
@@ -81,7 +76,7 @@ def call_context_restored(**values: Any) -> Iterator[None]:
     Keras keeps an explicit `training=` for the rest of the outermost call, so without this it
     would reach every later layer too.
     """
-    context = get_global_attribute("current_call_ctx")
+    context = _get_global("current_call_ctx")
     inherited = {} if context is None else vars(context)
     saved = dict(inherited)
     inherited.update(values)
@@ -94,7 +89,7 @@ def call_context_restored(**values: Any) -> Iterator[None]:
 
 def outermost_call() -> object:
     """Give an object that stands for the outermost call of a layer that is running, or None."""
-    return get_global_attribute("current_call_ctx")
+    return _get_global("current_call_ctx")
 
 
 _cleared_in: weakref.WeakKeyDictionary[keras.Layer, weakref.ref] = weakref.WeakKeyDictionary()
@@ -135,31 +130,20 @@ def no_nodes_left(layer: keras.Layer) -> Iterator[None]:
         del layer._inbound_nodes[count:]
 
 
-@contextlib.contextmanager
-def no_remat_inside(layer: keras.Layer) -> Iterator[None]:
+def no_remat_inside(layer: keras.Layer) -> contextlib.AbstractContextManager:
     """Have the layers inside `layer` forget the `RematScope` that they were made in."""
-    modes = [(x, x._remat_mode) for x in flatten_layers(layer)[1:] if x._remat_mode]
-    for inner, _ in modes:
-        inner._remat_mode = None
-    try:
-        yield
-    finally:
-        for inner, mode in modes:
-            inner._remat_mode = mode
+    return swapped_on([x for x in flatten_layers(layer)[1:] if x._remat_mode], "_remat_mode", None)
 
 
 @contextlib.contextmanager
 def global_state_restored() -> Iterator[None]:
     """Start with no global seed generator, and put it, the dtype policy and layer names back."""
-    keys = ("global_seed_generator", "dtype_policy", "object_name_uids")
-    saved = {key: get_global_attribute(key) for key in keys}
-    set_global_attribute("global_seed_generator", None)
-    set_global_attribute("object_name_uids", copy.copy(saved["object_name_uids"]))
-    try:
+    with (
+        _global_swapped("global_seed_generator", None),
+        _global_swapped("dtype_policy", _get_global("dtype_policy")),
+        _global_swapped("object_name_uids", copy.copy(_get_global("object_name_uids"))),
+    ):
         yield
-    finally:
-        for key, value in saved.items():
-            set_global_attribute(key, value)
 
 
 def stored_value(variable: keras.Variable) -> Any:
@@ -198,11 +182,6 @@ def own_attributes(layer: keras.Layer) -> dict[str, Any]:
     }
 
 
-def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """Return `layer` and all the layers inside it. Only models list theirs in public."""
-    return _flatten_layers(layer)
-
-
 class InferenceRun(NamedTuple):
     """One run of a layer in Keras's shape inference on torch, with a number for each None."""
 
@@ -216,13 +195,28 @@ def _run_again(symbolic_call: Callable, *arguments: Any) -> Any:
     return symbolic_call(*arguments)
 
 
+@functools.cache
+def _symbolic_call_code() -> CodeType:
+    """Find the function inside `compute_output_spec` that makes one run."""
+    with private_names_of("keras", _TRIED):
+        for code in inspect.unwrap(_compute_output_spec).__code__.co_consts:
+            if getattr(code, "co_varnames", ())[:4] == ("fn", "args", "kwargs", "fill_value"):
+                return code
+        raise AttributeError("`compute_output_spec` has no `symbolic_call`")
+
+
 def inference_run() -> InferenceRun | None:
-    """Give the outermost run that has an unknown size. Keras keeps it in local variables."""
+    """Give the outermost run that has an unknown size.
+
+    Keras passes the layer plain numbers, and keeps their meaning in local variables. Without that,
+    `dim_size(x, 1) > 4` would build only one branch, and the model would lack the other's weights.
+    """
     frame: Any
     found = None
     place: list[tuple] = []
     for frame in frames(skip=1) if in_shape_inference() else ():
-        if frame.f_code.co_name == "symbolic_call" and "fill_value" in (names := frame.f_locals):
+        if frame.f_code is _symbolic_call_code():
+            names = frame.f_locals
             call = frame.f_back.f_locals["symbolic_call"]
             inputs = keras.tree.flatten((names["args"], names["kwargs"]))
             if any(isinstance(x, keras.KerasTensor) and None in x.shape for x in inputs):
@@ -238,24 +232,12 @@ def inference_run() -> InferenceRun | None:
 
 def forget_global_seed_generator() -> None:
     """Have the next unseeded draw make a new generator. Keras 3.12's `set_random_seed` does not."""
-    set_global_attribute("global_seed_generator", None)
+    _set_global("global_seed_generator", None)
 
 
-with private_names_of("keras", ">=3.12,<3.17"):
-    from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
-    from keras.src.layers.layer import CallContext
-    from keras.src.trainers.data_adapters import data_adapter_utils
-
-
-@contextlib.contextmanager
-def as_inner_calls() -> Iterator[None]:
+def as_inner_calls() -> contextlib.AbstractContextManager:
     """Have no call count as the outermost, which would clear the losses of the model's last one."""
-    outer = get_global_attribute("current_call_ctx")
-    set_global_attribute("current_call_ctx", CallContext(entry_layer=None))
-    try:
-        yield
-    finally:
-        set_global_attribute("current_call_ctx", outer)
+    return _global_swapped("current_call_ctx", _CallContext(entry_layer=None))
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
@@ -277,7 +259,7 @@ def keep_logits(new: Any, old: Any) -> Any:
 
 def global_seed_variables() -> list[keras.Variable]:
     """Give the state of the generator that unseeded draws use, if one has been made."""
-    generator = get_global_attribute("global_seed_generator")
+    generator = _get_global("global_seed_generator")
     return [] if generator is None else [generator.state]
 
 
@@ -286,7 +268,7 @@ def unstacked_batches_type() -> type | None:
 
     Before Keras 3.16 there is none, since no batches are stacked.
     """
-    return getattr(data_adapter_utils, "PartialBatchList", None)
+    return getattr(_data_adapter_utils, "PartialBatchList", None)
 
 
 _ARITHMETIC = (
@@ -304,7 +286,7 @@ class Step(NamedTuple):
 @functools.cache
 def _kinds() -> dict[type, str]:
     # The functions of `keras.ops` are public, but the classes that they record are not.
-    with private_names_of("keras", ">=3.12,<3.17"):
+    with private_names_of("keras", _TRIED):
         from keras.src.ops import core, numpy
 
         kinds = {getattr(numpy, name): name for name in _ARITHMETIC}
@@ -315,7 +297,7 @@ def step_of(x: keras.KerasTensor) -> Step | None:
     """Give the call that made `x`, if there was one. Nothing public reads a functional graph."""
     if (history := getattr(x, "_keras_history", None)) is None:
         return None
-    with private_names_of("keras", ">=3.12,<3.17"):
+    with private_names_of("keras", _TRIED):
         operation = history.operation
         arguments = operation._inbound_nodes[history.node_index].arguments
         return Step(operation, _kinds().get(type(operation)), arguments.args)
@@ -324,3 +306,9 @@ def step_of(x: keras.KerasTensor) -> Step | None:
 def has_own_mask(x: Any) -> bool:
     """Whether a tensor that takes attributes has a mask. `get_mask` costs as much as a small op."""
     return getattr(x, "_keras_mask", None) is not None
+
+
+def without_cudnn(layer: keras.Layer) -> contextlib.AbstractContextManager:
+    """Have the recurrent layers inside `layer` use their plain kernels, which compute the same."""
+    users = [x for x in flatten_layers(layer) if getattr(x, "use_cudnn", False)]
+    return swapped_on(users, "use_cudnn", False)

@@ -1,72 +1,84 @@
-"""What hearing of layer calls needs from Keras's private API.
+"""Replacing an attribute of another package's object for a while. Nothing stays patched."""
 
-Keras has no hook around a layer's call. So a few methods are wrapped for as long as anyone listens,
-and put back when the last listener leaves. tests/compat/test_inspection_internals.py tests it.
-"""
-
-import collections
 import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import keras
-
 from kerasutils._compat.frames import frames
-from kerasutils._compat.upstream import private_names_of
 
-with private_names_of("keras", ">=3.12,<3.17"):
-    # The one step of `Layer.__call__` that builds. `build` itself is wrapped anew for each layer.
-    BUILD = keras.Layer._maybe_build.__name__
+_INHERITED = object()
+
+# Attributes belong to every thread, and threads leave in any order. So each attribute has a list:
+# its original value, then one for each swap that is in force. Each is boxed, to be found again.
+_values: dict[tuple[int, str], list[list[Any]]] = {}
+_lock = threading.RLock()
+
+
+def is_anything_patched() -> bool:
+    return bool(_values)
+
+
+@contextlib.contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of a module, a class or an instance, and put the old one back afterwards."""
+    key, box = (id(owner), name), [value]
+    with _lock:
+        boxes = _values.get(key) or [[_own_value(owner, name)]]
+        _set(owner, name, value)
+        _values[key] = [*boxes, box]
+    try:
+        yield
+    finally:
+        with _lock:
+            boxes = [other for other in _values.pop(key) if other is not box]
+            _set(owner, name, boxes[-1][0])
+            if len(boxes) > 1:
+                _values[key] = boxes
+
+
+@contextlib.contextmanager
+def swapped_on(owners: Iterable[Any], name: str, value: Any) -> Iterator[None]:
+    """Like `swapped`, for the same attribute of several objects."""
+    with contextlib.ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(swapped(owner, name, value))
+        yield
 
 
 class Wrapping(NamedTuple):
-    owner: Any  # A class, or one layer.
+    owner: Any
     name: str
     wrap: Callable[[Callable], Callable]  # From the method that is there to its replacement.
-
-
-# Methods belong to every thread, so the count of their users cannot live in one thread's trace.
-_lock = threading.Lock()
-_users: collections.Counter[tuple[int, str]] = collections.Counter()
-_replaced: dict[tuple[int, str], Any] = {}  # None where the owner had only inherited the method.
-
-
-def is_anything_wrapped() -> bool:
-    return bool(_replaced)
 
 
 @contextlib.contextmanager
 def wrapped(wrappings: Iterable[Wrapping]) -> Iterator[None]:
     """Wrap each method, once however many threads ask, until all of them have left."""
-    done = []
-    try:
+    with contextlib.ExitStack() as stack:
         with _lock:
             for owner, name, wrap in wrappings:
-                if not _users[key := (id(owner), name)]:
-                    method, own = getattr(owner, name), vars(owner).get(name)
-                    _set(owner, name, functools.wraps(method, updated=())(wrap(method)))
-                    _replaced[key] = own
-                _users[key] += 1
-                done.append((owner, name))
+                method = getattr(owner, name)
+                if (id(owner), name) not in _values:
+                    method = functools.wraps(method, updated=())(wrap(method))
+                stack.enter_context(swapped(owner, name, method))
         yield
-    finally:
-        with _lock:
-            for owner, name in done:
-                _users[key := (id(owner), name)] -= 1
-                if not _users[key]:
-                    del _users[key]
-                    _set(owner, name, _replaced.pop(key))
 
 
-def _set(owner: Any, name: str, method: Callable | None) -> None:
-    # A layer's own `__setattr__` would track the method, and `object`'s does not take a class.
+def _own_value(owner: Any, name: str) -> Any:
+    value = getattr(owner, name)
+    is_property = isinstance(getattr(type(owner), name, None), property)
+    return value if is_property else vars(owner).get(name, _INHERITED)
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    # A layer's own `__setattr__` would track the value, and `object`'s does not take a class.
     base: Any = type if isinstance(owner, type) else object
-    if method is None:
+    if value is _INHERITED:
         base.__delattr__(owner, name)
     else:
-        base.__setattr__(owner, name, method)
+        base.__setattr__(owner, name, value)
 
 
 def is_trial_step() -> bool:

@@ -2,12 +2,15 @@
 
 import contextlib
 import logging
+import pkgutil
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @contextlib.contextmanager
@@ -24,7 +27,30 @@ def private_names_of(package: str, tried: str) -> Iterator[None]:
         ) from error
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+def private_name(path: str, tried: str) -> Any:
+    """Look up "package.module:name" now. If it has moved, only the code that uses it will fail."""
+    try:
+        with private_names_of(re.split("[.:]", path)[0], tried):
+            return pkgutil.resolve_name(path)
+    except ImportError as error:
+        return _Moved(error)
+
+
+class _Moved:
+    """Stands for a private name that was not found, and raises whenever it is used."""
+
+    def __init__(self, error: ImportError) -> None:
+        self._error = error
+
+    def _fail(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ImportError(*self._error.args) from self._error.__cause__
+
+    __call__ = __instancecheck__ = __eq__ = __bool__ = _fail
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):  # Tools such as `doctest` look for these on every object.
+            raise AttributeError(name)
+        self._fail()
 
 
 def plain_python(function: Function) -> Function:

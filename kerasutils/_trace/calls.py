@@ -11,8 +11,8 @@ from typing import Any
 
 import keras
 
-from kerasutils._compat.keras_internals import flatten_layers, in_shape_inference
-from kerasutils._compat.patching import BUILD, Wrapping, is_trial_step, wrapped
+from kerasutils._compat.keras_internals import BUILD, flatten_layers, in_shape_inference
+from kerasutils._compat.patching import Wrapping, is_trial_step, wrapped
 from kerasutils._trace.listening import Listener, listening
 from kerasutils.backends.trace import Purpose, Slot, current_trace, tracing
 

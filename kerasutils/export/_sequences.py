@@ -13,9 +13,8 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._compat.keras_internals import flatten_layers, without_cudnn
 from kerasutils._control.loop import run_scan
-from kerasutils._core.recurrent import without_cudnn
 from kerasutils._trace import recording
 from kerasutils._trace.effect import sketching
 from kerasutils.backends import backend, onnx_ops

@@ -18,7 +18,7 @@ from kerasutils._compat.keras_internals import (
     own_weights,
     stored_value,
 )
-from kerasutils._compat.patching import Wrapping, is_anything_wrapped, wrapped
+from kerasutils._compat.patching import Wrapping, is_anything_patched, wrapped
 from kerasutils._core.arguments import summarize
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.calls import CallListener, call_listener, really_runs
@@ -279,6 +279,6 @@ def watch(x: Value, name: str) -> Value:
     if not isinstance(name, str):
         raise TypeError(f"`name` must be a string. Received: {summarize(name)}.")
     # `torch.compile` can read the first test, and would have to break its graph at the second.
-    if is_anything_wrapped() and (listener := call_listener()) is not None:
+    if is_anything_patched() and (listener := call_listener()) is not None:
         return listener.watched(x, name)
     return x

@@ -18,10 +18,10 @@ from kerasutils._compat.keras_internals import (
     get_mask,
     no_nodes_left,
     set_mask,
+    without_cudnn,
 )
 from kerasutils._core.arguments import as_int, as_several, dtype_of, summarize, to_numpy
 from kerasutils._core.masks import all_true, spread, with_trailing_axes
-from kerasutils._core.recurrent import without_cudnn
 from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
 from kerasutils.backends.types import Size, Tensor

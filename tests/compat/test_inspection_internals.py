@@ -18,16 +18,16 @@ def test_a_method_is_wrapped_once_and_put_back_by_the_last_to_leave():
     def noting(build):
         return lambda layer, spec: (build(layer, spec), built.append(layer.built))
 
-    wrapping = Wrapping(keras.Layer, patching.BUILD, noting)
-    method = getattr(keras.Layer, patching.BUILD)
+    wrapping = Wrapping(keras.Layer, keras_internals.BUILD, noting)
+    method = getattr(keras.Layer, keras_internals.BUILD)
     with wrapped([wrapping]):
         with pytest.raises(AttributeError), wrapped([wrapping, wrapping._replace(name="none")]):
             pass
-        assert patching.is_anything_wrapped()
+        assert patching.is_anything_patched()
         L.Dense(1)(randn(1, 1))
     assert built == [True]
-    assert getattr(keras.Layer, patching.BUILD) is method
-    assert not patching.is_anything_wrapped()
+    assert getattr(keras.Layer, keras_internals.BUILD) is method
+    assert not patching.is_anything_patched()
 
 
 @pytest.mark.parametrize("unroll", [False, True])

@@ -421,7 +421,9 @@ def test_inner_layers_can_forget_their_rematerialization():
 
 @pytest.mark.backends("jax")
 def test_jaxs_exporter_and_each_of_its_traces_are_recognised(jax):
-    from kerasutils.backends.jax.internals import is_being_exported, trace_state
+    from jax.extend.core import get_opaque_trace_state as trace_state
+
+    from kerasutils.backends.jax.internals import is_being_exported
 
     def look(x):
         seen.append((is_being_exported(), trace_state() == outside))
@@ -521,3 +523,10 @@ def test_a_layer_with_losses_keeps_those_of_each_call_in_a_stateless_call():
     for _ in range(2):
         losses = model.stateless_call([], [], keras.ops.ones((1, 1)), return_losses=True)[2]
         assert list(map(float, losses)) == [1, 2]
+
+
+def test_cudnn_is_turned_off_for_a_while():
+    layer = keras.layers.Bidirectional(keras.layers.LSTM(2))
+    with keras_internals.without_cudnn(layer):
+        assert layer.forward_layer.use_cudnn is False
+    assert layer.forward_layer.use_cudnn == "auto"

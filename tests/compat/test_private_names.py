@@ -27,6 +27,7 @@ def module_name(path):
         "keras.src.tree",
         "tf.__internal__.FuncGraph",
         "function._function_spec",
+        "private_name('torch:_C', '>=2')",
         "getattr(graph, '_functions_by_name', None)",
         "class A(keras.Layer):\n def f(self): self._convert_input_args = False",
         "class A(keras.Layer):\n def _maybe_build(self): pass",
@@ -46,7 +47,7 @@ def test_no_other_module_uses_a_private_name():
 
 
 def test_nothing_swaps_the_warning_filters():
-    """`backends.quiet.ignoring_warnings` does the job of `catch_warnings`, safely for threads."""
+    """`upstream.ignoring_warnings` does the job of `catch_warnings`, safely for threads."""
     assert [
         f"{path}:{node.lineno}"
         for path, tree in SOURCES.items()
@@ -64,6 +65,7 @@ def lookups(tree):
             node
             for node, _ in private_names_in(tree)
             if node in imports or ast.unparse(node).partition(".")[0] in imported
+            if not isinstance(node, ast.Call) or getattr(node.func, "id", "") != "private_name"
         )
     )
 

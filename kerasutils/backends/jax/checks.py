@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from kerasutils.backends import backend
 from kerasutils.backends.jax import internals
@@ -16,7 +17,7 @@ from kerasutils.backends.types import Tensor
 
 class Checks(checks.Checks):
     def current_program(self) -> Any:
-        return internals.trace_state()
+        return get_opaque_trace_state()
 
     def raise_if(self, failed: Tensor, message: str) -> Tensor | None:
         # A file cannot hold a call to the host.

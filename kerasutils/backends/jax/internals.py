@@ -5,16 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
-from jax.extend.core import get_opaque_trace_state as trace_state
 
 from kerasutils._compat.frames import frames, module_of
-from kerasutils._compat.upstream import private_names_of
+from kerasutils._compat.upstream import private_name
 
-with private_names_of("jax", ">=0.10.2,<0.13"):
-    # The only check on symbolic sizes that waits for the real ones. It has no public name.
-    from jax._src.export.shape_poly import shape_assertion
-
-__all__ = ["Origin", "is_being_exported", "origin_of", "shape_assertion", "trace_state"]
+# The only check on symbolic sizes that waits for the real ones. It has no public name.
+shape_assertion = private_name("jax._src.export.shape_poly:shape_assertion", ">=0.10.2,<0.13")
 
 # Ops with no inputs that stand for something known only when the program runs.
 _RUN_TIME_SOURCES = ("dim_as_value", "axis_index", "optimization_barrier", "platform_index")

@@ -5,16 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from kerasutils.backends import backend
-from kerasutils.backends.jax.internals import trace_state
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step, zero_slice
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Size, Tensor
 
 with jax.core.eval_context():
-    _UNTRACED = trace_state()
+    _UNTRACED = get_opaque_trace_state()
 
 
 def _is_float(x: Tensor) -> bool:
@@ -61,7 +61,9 @@ class _Program:
 class Loops(loops.Loops):
     def is_tracing(self) -> bool:
         # While JAX traces, even an op on a constant gives a tracer.
-        return trace_state() != _UNTRACED and isinstance(jax.lax.neg(1.0), jax.core.Tracer)
+        return get_opaque_trace_state() != _UNTRACED and isinstance(
+            jax.lax.neg(1.0), jax.core.Tracer
+        )
 
     def has_loops(self) -> bool:
         return True

@@ -4,19 +4,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasutils._compat.upstream import private_names_of
+from kerasutils._compat.upstream import private_name, private_names_of
 
 _TRIED = ">=2.20,<2.23"
 
-with private_names_of("tensorflow", _TRIED):
-    # The public way to this class, `type(tf.constant(0))`, would start the runtime at import.
-    EagerTensor = tf.__internal__.EagerTensor
-
-    # `tf.init_scope` stays in graph mode inside a `tf.Graph`, where it would add ops.
-    eager_mode = tf.__internal__.eager_context.eager_mode
-
-    # Gives None unless the function being traced is for XLA, which nothing public tells.
-    xla_context = tf.__internal__.get_enclosing_xla_context
+# The public way to this class, `type(tf.constant(0))`, would start the runtime at import.
+EagerTensor = private_name("tensorflow:__internal__.EagerTensor", _TRIED)
+# `tf.init_scope` stays in graph mode inside a `tf.Graph`, where it would add ops.
+eager_mode = private_name("tensorflow:__internal__.eager_context.eager_mode", _TRIED)
+# Gives None unless the function being traced is for XLA, which nothing public tells.
+xla_context = private_name("tensorflow:__internal__.get_enclosing_xla_context", _TRIED)
 
 
 def is_branch_or_step(graph: Any) -> bool:

@@ -1,51 +1,39 @@
 """Every use of torch's private API. tests/compat/test_private_apis.py fails if one moves."""
 
+from typing import Any
+
 import torch
 
-from kerasutils._compat.upstream import private_names_of
+from kerasutils._compat.upstream import private_name
 
-__all__ = [
-    "assert_true",
-    "has_saved_tensor_hooks",
-    "in_backward",
-    "in_transform",
-    "is_batched",
-    "is_compiling",
-    "is_exporting",
-    "is_fake",
-    "is_tracing",
-    "metadata_check",
-    "unbatched",
-    "write_count",
-    "writes_in_place",
-]
 
-_TRIED = ">=2.13,<2.17"
+def _private(name: str) -> Any:
+    return private_name(f"torch{name}", ">=2.11,<2.17")
 
-with private_names_of("torch", _TRIED):
-    # The one sign of a recording that belongs to its thread.
-    from torch._guards import TracingContext
 
-    # There is no public test for the stand-in tensors of `torch.export`.
-    from torch._subclasses.fake_tensor import is_fake
+# The one sign of a recording that belongs to its thread.
+_TracingContext = _private("._guards:TracingContext")
 
-    # What `torch.jit.is_tracing` calls, at a quarter of its cost. Every eager conditional pays it.
-    is_tracing = torch._C._is_tracing
+# There is no public test for the stand-in tensors of `torch.export`.
+is_fake = _private("._subclasses.fake_tensor:is_fake")
 
-    # Nothing public tells of `vmap`'s tensors, or that one of `torch.func`'s transforms is running.
-    is_batched = torch._C._functorch.is_batchedtensor
-    _unwrapped = torch._C._functorch.get_unwrapped
-    in_transform = torch._C._are_functorch_transforms_active
+# What `torch.jit.is_tracing` calls, at a quarter of its cost. Every eager conditional pays it.
+is_tracing = _private(":_C._is_tracing")
 
-    # The only assertion on a tensor that an exported program keeps, with its message.
-    assert_true = torch._assert_async
+# Nothing public tells of `vmap`'s tensors, or that one of `torch.func`'s transforms is running.
+is_batched = _private(":_C._functorch.is_batchedtensor")
+_unwrapped = _private(":_C._functorch.get_unwrapped")
+in_transform = _private(":_C._are_functorch_transforms_active")
 
-    # The op with which `torch.export` checks the dtype and device of what a cast is given.
-    metadata_check = torch.ops.aten._assert_tensor_metadata.default
+# The only assertion on a tensor that an exported program keeps, with its message.
+assert_true = _private(":_assert_async")
 
-    # Nothing public tells that a checkpoint is open, or that a backward pass is running.
-    _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-    _backward_pass = torch._C._current_graph_task_id
+# The op with which `torch.export` checks the dtype and device of what a cast is given.
+metadata_check = _private(":ops.aten._assert_tensor_metadata.default")
+
+# Nothing public tells that a checkpoint is open, or that a backward pass is running.
+_saved_tensor_hooks = _private(":_C._autograd._top_saved_tensors_default_hooks")
+_backward_pass = _private(":_C._current_graph_task_id")
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -68,7 +56,7 @@ def is_compiling() -> bool:
 
 
 def _is_recorded_here() -> bool:
-    return torch.compiler.is_dynamo_compiling() or TracingContext.try_get() is not None
+    return torch.compiler.is_dynamo_compiling() or _TracingContext.try_get() is not None
 
 
 def unbatched(x: torch.Tensor) -> torch.Tensor:
