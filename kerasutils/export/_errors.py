@@ -2,15 +2,14 @@
 
 import contextlib
 import enum
-import re
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerasutils._compat.frames import is_library, module_of
+from kerasutils._probing.advice import Advice, cause_of
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.errors import (
-    chain_of,
     layer_of,
     notes_of,
     place_of,
@@ -21,20 +20,6 @@ from kerasutils._probing.errors import (
 from kerasutils.backends.types import Writer
 from kerasutils.export._matching import Mismatch
 
-_ADVICE = {
-    r"TracerBoolConversion|as a Python `bool`|guard on data-dependent": (
-        "A Python `if` or `while` needs the value of a tensor. Decorate its function with "
-        "`autograph`, or use `smart_cond` or `smart_while`."
-    ),
-    r"InconclusiveDimension|ncompatible shapes|Cannot concatenate": (
-        "If the model takes only some sizes, such as multiples of 32, declare them in `sizes`. To "
-        "branch on a size, compare `dim_size` in `smart_cond`."
-    ),
-    r"specialized it to be a constant": (
-        "A layer uses a dynamic size as a Python number. Read it with `shape_list` or `dim_size`, "
-        "or fix that axis by naming it None in `dynamic_axes`."
-    ),
-}
 _USUAL_CAUSES = (
     "The usual causes are a size that a layer reads as a Python number, where `dim_size` and "
     "`shape_list` would keep it dynamic, and an op that the converter gets wrong. If the model "
@@ -57,6 +42,7 @@ class Setback(NamedTuple):
     reach: tuple  # Larger for an attempt that got further.
     reason: str
     origin: str  # The layer and the user's line, as far as they are known.
+    advice: Advice | None
     writer: Writer
     batch: Batch
 
@@ -66,18 +52,19 @@ class Setback(NamedTuple):
     ) -> "Setback":
         """`steps` counts what went well in that stage."""
         lines = [line for _, line in user_frames(error)]
-        reason, origin = str(error), ""
+        reason, origin, advice = str(error), "", None
         if not isinstance(error, Mismatch):
             reason = "\n".join([*_our_words(error), reason_of(error), *notes_of(error)])
             layer, place = layer_of(error), place_of(error)
             origin = f"\nIn the layer `{layer.name}` ({type(layer).__name__})." if layer else ""
             origin += f"\nAt {place}" if place else ""
+            advice = cause_of(error, is_export=True)
         for frame, _ in traceback.walk_tb(error.__traceback__):
             # A converter's frames may hold copies of the weights, while the next one makes its own.
             with contextlib.suppress(RuntimeError):  # One that is still running cannot be cleared.
                 if is_library(module_of(frame)):
                     frame.clear()
-        return cls(error, (stage, steps, lines), reason, origin, writer, batch)
+        return cls(error, (stage, steps, lines), reason, origin, advice, writer, batch)
 
     @staticmethod
     def furthest(setbacks: Sequence["Setback"]) -> "Setback":
@@ -93,10 +80,9 @@ class Setback(NamedTuple):
         if isinstance(self.error, Mismatch):
             causes = _USUAL_CAUSES if self.error.probe and self.error.probe.resized else ""
             return ValueError(" ".join(filter(None, [self.reason, blame, causes])))
-        evidence = " ".join(f"{type(cause).__name__} {cause}" for cause in chain_of(self.error))
-        advice = [text for sign, text in _ADVICE.items() if re.search(sign, evidence)]
-        start = " ".join([f"The model could not be converted to {format!r}.", *advice])
-        return ValueError(f"{start} The converter said:\n{self.reason}{self.origin}")
+        start = f"The model could not be converted to {format!r}. The converter said:"
+        advice = f"\n{self.advice}" if self.advice else ""
+        return ValueError(f"{start}\n{self.reason}{self.origin}{advice}")
 
 
 def _our_words(error: Exception) -> list[str]:

@@ -1,5 +1,8 @@
 """Choosing and running the checks of one layer, so that one fault gives one failure."""
 
+import contextlib
+import functools
+import re
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,10 +10,10 @@ from typing import Any, NamedTuple
 import keras
 
 from kerasutils._core.arguments import summarize
-from kerasutils._probing.errors import chain_of, place_of, reason_of
+from kerasutils._probing.advice import DATA_DEPENDENT_SIZE, Advice, cause_of
+from kerasutils._probing.errors import Place, chain_of, place_of, reason_of
 from kerasutils.backends import FRAMEWORKS
 from kerasutils.testing._case import Case, isolated
-from kerasutils.testing._causes import Advice, cause_of
 from kerasutils.testing._checks import CHECKS, DEFAULT
 from kerasutils.testing._checks.base import Check, Failure, Needs, Skip
 from kerasutils.testing._checks.outputs import skip_if_given_nan
@@ -67,6 +70,7 @@ class Fault(NamedTuple):
     advice: Advice | None
     error: BaseException | None
     breaks: Needs
+    place: Place | None = None  # The user's line.
 
     @property
     def signature(self) -> Any:
@@ -75,15 +79,11 @@ class Fault(NamedTuple):
             return None
         first, kind = chain_of(self.error)[-1], reason_of(self.error).partition(":")[0]
         stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(first.__traceback__)]
-        return place_of(self.error) or stack[-1:], kind
+        return self.place or stack[-1:], kind
 
     def __str__(self) -> str:
-        lines = [self.seen]
-        if self.error is not None:
-            lines += [reason_of(self.error), *(f"At {p}" for p in [place_of(self.error)] if p)]
-        if self.advice is not None:
-            lines += [f"Likely cause: {self.advice.cause}", f"Fix: {self.advice.fix}"]
-        return "\n".join(lines)
+        reason, place = self.error and reason_of(self.error), self.place and f"At {self.place}"
+        return "\n".join(str(line) for line in (self.seen, reason, place, self.advice) if line)
 
 
 class CheckSuite:
@@ -148,7 +148,7 @@ class CheckSuite:
         for inner in self.inner:
             for other, fault in inner._faults(inner.checks):
                 is_same = own.signature is not None and own.signature == fault.signature
-                is_apart = own.error is not None and place_of(own.error) is not None and not is_same
+                is_apart = own.place is not None and not is_same
                 if (
                     is_same
                     or fault.breaks & (check.needs | check.tests)
@@ -184,7 +184,23 @@ class CheckSuite:
         else:
             self._notes[check] = _listed(case.notes)
             return _listed(case.untested) or None
-        return Fault(seen, (error and cause_of(error)) or advice, error, breaks)
+        if error is None:
+            return Fault(seen, advice, None, breaks)
+        cause = cause_of(error)
+        # XLA refuses a size long after the Python has run, so its error has no line of the user's.
+        is_xla_size = re.search("must be a compile-time constant|dynamic_padder", str(error))
+        if cause is None and is_xla_size and (place := self._data_dependent_size()):
+            return Fault(seen, DATA_DEPENDENT_SIZE, error, breaks, place)
+        return Fault(seen, cause or advice, error, breaks, place_of(error))
+
+    def _data_dependent_size(self) -> Place | None:
+        example = self.case.example
+        # The check has failed already. This only says more.
+        with contextlib.suppress(Exception), isolated(self.case.seed):
+            layer = self.case.built_layer()
+            call = functools.partial(example.flat_call, layer, training=True)
+            return harness().find_data_dependent_size(layer, call, example.tensors())
+        return None
 
 
 def _listed(remarks: list[str]) -> str:
@@ -208,7 +224,9 @@ class PlaceholderSuite(CheckSuite):
     def _run(self, check: Check) -> Fault | str:
         if self._error is None:
             return self._seen
-        return Fault(self._seen, cause_of(self._error), self._error, Needs.CONFIG)
+        return Fault(
+            self._seen, cause_of(self._error), self._error, Needs.CONFIG, place_of(self._error)
+        )
 
 
 def suites_for_cases(cases: Iterable[Sequence[Any]], **options: Any) -> list[CheckSuite]:

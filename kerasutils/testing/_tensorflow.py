@@ -2,17 +2,23 @@
 
 import contextlib
 import functools
+import inspect
 
 import keras
 import tensorflow as tf
 
+from kerasutils._compat.frames import is_library
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.upstream import ignoring_logs
+from kerasutils._probing.errors import Place
 from kerasutils.backends import backend
 from kerasutils.backends.tensorflow.programs import is_random, op_types
 from kerasutils.backends.types import ExportInput, Tensor
 from kerasutils.export.portable import Export
 from kerasutils.testing import portable
 from kerasutils.testing.portable import Compiled, Compiler, FlatFunction
+
+_SIZED_BY_VALUES = ("Range", "Slice", "StridedSlice", "Tile", "Unique", "UniqueV2", "Where")
 
 
 def _compile(function: FlatFunction, variables: list[keras.Variable], xla: bool) -> Compiled:
@@ -42,6 +48,18 @@ class Harness(portable.Harness):
 
     def with_open_sizes(self, function: FlatFunction, inputs: list[ExportInput]) -> FlatFunction:
         return backend.part(Export).trace_for_all_sizes(function, inputs)
+
+    def find_data_dependent_size(
+        self, layer: keras.Layer, function: FlatFunction, inputs: list[Tensor]
+    ) -> Place | None:
+        methods = (inspect.unwrap(type(inner).call) for inner in flatten_layers(layer))
+        files = {f.__code__.co_filename for f in methods if not is_library(f.__module__)}
+        graph = tf.function(function, autograph=False).get_concrete_function(inputs).graph
+        for op in graph.get_operations():
+            if op.type in _SIZED_BY_VALUES and not op.outputs[0].shape.is_fully_defined():
+                own = [Place(f.filename, f.lineno) for f in op.traceback if f.filename in files]
+                return own[-1] if own else None
+        return None
 
     def checking(self) -> contextlib.AbstractContextManager:
         # Each check traces a fresh layer, which TensorFlow takes for a mistake in a loop.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import keras
 
+from kerasutils._probing.errors import Place
 from kerasutils.backends import backend
 from kerasutils.backends.types import ExportInput, Tensor
 
@@ -68,6 +69,12 @@ class Harness:
         except Exception as error:
             return isinstance(error, self._no_kernel_errors)
         return False
+
+    def find_data_dependent_size(
+        self, layer: keras.Layer, function: FlatFunction, inputs: list[Tensor]
+    ) -> Place | None:
+        """Find the line of `layer` that makes a size from values, in the graph of `function`."""
+        return None
 
     def seeded(self, seed: int) -> contextlib.AbstractContextManager:
         """Make a context that seeds the framework's own generator and turns its gradients on."""

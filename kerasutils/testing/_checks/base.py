@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kerasutils._probing.advice import Advice
 from kerasutils._probing.errors import reason_of
 from kerasutils.testing._case import Case
-from kerasutils.testing._causes import Advice
 
 
 class Needs(enum.Flag):

@@ -13,9 +13,9 @@ import numpy as np
 
 from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import flatten_layers, is_seed_state
+from kerasutils._probing.advice import INCOMPLETE_CONFIG
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.testing._case import Case, perturb
-from kerasutils.testing._causes import INCOMPLETE_CONFIG
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, phase, stage
 from kerasutils.testing._checks.outputs import skip_unless_deterministic
 from kerasutils.testing._checks.saving import custom_objects

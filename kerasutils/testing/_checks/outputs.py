@@ -8,12 +8,12 @@ import keras
 import numpy as np
 
 from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._probing.advice import MADE_IN_CALL
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._trace.calls import CallListener, hearing_calls
 from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case
-from kerasutils.testing._causes import MADE_IN_CALL
 from kerasutils.testing._checks.base import (
     Advice,
     Failure,

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._probing.advice import Advice
 from kerasutils._probing.comparing import difference, flat_arrays, floor_of
 from kerasutils._probing.errors import reason_of
 from kerasutils.testing._case import Case, is_float
-from kerasutils.testing._causes import Advice
 from kerasutils.testing._checks.base import (
     Failure,
     Needs,

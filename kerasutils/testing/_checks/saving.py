@@ -11,12 +11,12 @@ import keras
 import numpy as np
 
 from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._probing.advice import NOT_BUILT
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.export import export_model
 from kerasutils.export.formats import available_formats
 from kerasutils.testing._case import Case, perturb
-from kerasutils.testing._causes import NOT_BUILT
 from kerasutils.testing._checks.base import Advice, Failure, Needs, check, is_stock, stage
 from kerasutils.testing._checks.outputs import skip_unless_deterministic
 from kerasutils.testing._checks.size_tests import check_size_tests

@@ -9,8 +9,8 @@ from keras import ops
 
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._core.arguments import summarize
+from kerasutils._probing.advice import MADE_IN_CALL
 from kerasutils.testing._case import Case
-from kerasutils.testing._causes import MADE_IN_CALL
 from kerasutils.testing._checks.base import (
     Advice,
     Failure,

@@ -1,15 +1,18 @@
-"""The causes that an exception is evidence of. One that fits none of these is given no cause."""
+"""The likely cause of an error and its fix, for checks and exports. Without evidence, none."""
 
 import re
 from typing import Any, NamedTuple
 
-from kerasutils._probing.errors import reason_of, user_frames
-from kerasutils.utils import is_symbolic_tensor
+from kerasutils._probing.errors import chain_of, reason_of, user_frames
+from kerasutils.backends import owner_of
 
 
 class Advice(NamedTuple):
     cause: str
     fix: str
+
+    def __str__(self) -> str:
+        return f"Likely cause: {self.cause}\nFix: {self.fix}"
 
 
 MADE_IN_CALL = Advice(
@@ -25,21 +28,40 @@ NOT_BUILT = Advice(
     "a sublayer is not built yet when the file is loaded, so its weights have nowhere to go.",
     "call each sublayer's `build` in the layer's own `build`.",
 )
+DATA_DEPENDENT_SIZE = Advice(
+    "a size depends on the values of a tensor, as in `x[mask]`, `x[:n]`, `ops.nonzero` or "
+    "`ops.repeat`. A compiled shape may not.",
+    "use `kerasutils.compress` or `kerasutils.repeat_each`, which pad to a known size and say "
+    "which items are real.",
+)
+_BRANCH_FIX = (
+    "decorate the function with `kerasutils.autograph`, or use `smart_cond` or `smart_while`. To "
+    "fail on bad values, use `error_if`."
+)
 _NEEDS_BOOL = r"TracerBoolConversion|as a Python `bool`|guard on data-dependent"
 _LEAK = r"UnexpectedTracer|is out of scope|cannot be accessed from here"
 
 # The first whose patterns are all found in the error is given.
 _BY_WORDS = {
+    (r"guard on data-dependent",): Advice(
+        "Python needs the value of a tensor, as an `if` does, or a size that depends on one.",
+        f"{_BRANCH_FIX} For `x[mask]` and its like, use `compress` or `repeat_each`.",
+    ),
     (_NEEDS_BOOL,): Advice(
         "a Python `if` or `while` needs the value of a tensor, which a trace does not have.",
-        "decorate `call` with `kerasutils.autograph`, or branch with `kerasutils.smart_cond`. To "
-        "fail on bad values, use `kerasutils.error_if`.",
+        _BRANCH_FIX,
     ),
+    (
+        r"NonConcreteBooleanIndex|[Ss]lice (entries|indices) must (be|have) static"
+        r"|size argument of jnp\.\w+ must be static|total number of repeats must be static",
+    ): DATA_DEPENDENT_SIZE,
+    (r"ConcretizationType", r"jnp\.(arange|bincount|unique|compress)"): DATA_DEPENDENT_SIZE,
+    (r"Shapes must be 1D sequences of concrete values", r"Tracer"): DATA_DEPENDENT_SIZE,
     (
         r"Reverse-mode differentiation does not work for lax.while|requires a fixed tensor list",
     ): Advice(
         "a stock loop, such as `keras.ops.while_loop`, has no gradient once it is compiled.",
-        "loop with `kerasutils.smart_while` and `max_steps`, or with `kerasutils.smart_scan`.",
+        "loop with `kerasutils.smart_while` or `kerasutils.smart_scan`.",
     ),
     (_LEAK, r"traced for (while|scan|fori)|FuncGraph\(name=\w*while"): Advice(
         "the body of a stock loop writes a variable, draws or adds a loss, and that leaks.",
@@ -94,9 +116,22 @@ _BY_WORDS = {
     (r"__init__\(\) missing \d+ required|must override `get_config",): INCOMPLETE_CONFIG,
     (r"was never built|variables, but received 0|has not yet been built",): NOT_BUILT,
 }
+# These words point to a cause only where one trace must serve every size.
+_IN_EXPORTS = {
+    (r"InconclusiveDimension|ncompatible shapes|Cannot concatenate",): Advice(
+        "the model takes only some sizes, or Python compares a dynamic one.",
+        "if it takes only sizes such as multiples of 32, declare them in `sizes`. To branch on a "
+        "size, compare `dim_size` in `smart_cond`.",
+    ),
+    (r"specialized it to be a constant",): Advice(
+        "a layer uses a dynamic size as a Python number.",
+        "read it with `shape_list` or `dim_size`, or fix that axis by naming it None in "
+        "`dynamic_axes`.",
+    ),
+}
 
 
-def cause_of(error: BaseException) -> Advice | None:
+def cause_of(error: BaseException, *, is_export: bool = False) -> Advice | None:
     reason = reason_of(error)
     names = [frame.f_locals for frame, _ in user_frames(error)]
     if "None" in reason:
@@ -106,12 +141,15 @@ def cause_of(error: BaseException) -> Advice | None:
                     f"with several inputs and no mask, `mask` arrives as {value}, and not as None.",
                     "test each entry, as in `mask is None or mask[0] is None`.",
                 )
-    if re.search(_NEEDS_BOOL, reason) and any(is_symbolic_tensor(x.get("training")) for x in names):
+    flags = [each.get("training") for each in names]
+    if re.search(_NEEDS_BOOL, reason) and any(owner_of(x).is_symbolic(x) for x in flags):
         return Advice(
             "a Python `if training:`, here or in a sublayer, has no value to go by.",
             "branch with `kerasutils.in_train_phase`, and give sublayers True or False there.",
         )
-    for signs, advice in _BY_WORDS.items():
+    if is_export:  # A converter may wrap the telling error in one of its own, or the reverse.
+        reason = " ".join(f"{type(each).__name__} {each}" for each in chain_of(error))
+    for signs, advice in (_BY_WORDS | _IN_EXPORTS if is_export else _BY_WORDS).items():
         if all(re.search(sign, reason) for sign in signs):
             return advice
     return None
