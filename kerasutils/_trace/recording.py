@@ -17,14 +17,14 @@ from kerasutils._compat.keras_internals import (
     stored_value,
 )
 from kerasutils._trace.effect import Effect, Region, hold_loss, masks_of, masks_restored
-from kerasutils._trace.writes import initialize_deferred_variables, write_to
+from kerasutils._trace.writes import NestedScope, initialize_deferred_variables, write_to
 from kerasutils.backends import backend
 from kerasutils.backends.trace import tracing
 from kerasutils.backends.types import Outcome, Tensor
 
 
-class RecordingScope(keras.StatelessScope):
-    """Hands Keras's writes and losses to a region, while reads see the enclosing scope's values.
+class RecordingScope(NestedScope):
+    """Hands Keras's writes and losses to a region.
 
     Args:
         region: Where the effects go. By default a new one, of code that may not run.
@@ -36,7 +36,7 @@ class RecordingScope(keras.StatelessScope):
         self.region = region or Region()
         is_counted = outer is None or outer.collect_losses or bool(self.region.routed_as)
         super().__init__(collect_losses=is_counted, initialize_variables=False)
-        self.state_mapping, self._outer = self.region.values, outer
+        self.state_mapping = self.region.values
         is_nested = isinstance(outer, RecordingScope)
         # Whether a scope of Keras's or the user's own lies around all the enclosing regions.
         self._is_stateless: bool = outer._is_stateless if is_nested else outer is not None
@@ -88,8 +88,6 @@ class RecordingScope(keras.StatelessScope):
             self.region.refuse_if_routed(deed)
         self.region.read[id(variable)] = variable
         value = super().get_current_value(variable)
-        if value is None and self._outer is not None:
-            value = self._outer.get_current_value(variable)
         if value is None and not self._is_stateless:
             self._initialize(variable)
         if value is None and stored_value(variable) is not None:

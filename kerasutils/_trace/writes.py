@@ -1,5 +1,7 @@
 """Writes to variables, and the random draws that are writes to a seed generator's state."""
 
+from typing import Any
+
 import keras
 from keras import ops
 
@@ -13,6 +15,20 @@ from kerasutils._compat.keras_internals import (
 from kerasutils._trace.effect import Effect, Region
 from kerasutils.backends import backend
 from kerasutils.backends.types import Outcome, Tensor
+
+
+class NestedScope(keras.StatelessScope):
+    """A `StatelessScope` whose reads fall back on the enclosing one, which Keras's would hide."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.outer = current_scope()
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        value = super().get_current_value(variable)
+        if value is None and self.outer is not None:
+            return self.outer.get_current_value(variable)
+        return value
 
 
 class Write(Effect):
