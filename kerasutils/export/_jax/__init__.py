@@ -16,7 +16,7 @@ from kerasutils.export._jax.symbolic_shapes import (
     constraints,
     live_dtype,
     shape_text,
-    with_size_facts,
+    with_inferred_constraints,
 )
 
 
@@ -57,11 +57,11 @@ def _jax2tf_options(job: ExportJob, shapes: list[Any]) -> dict[str, Any]:
 
 
 class Export(portable.Export):
-    saved_model = (Writer("jax2tf", with_size_facts(write_saved_model)),)
+    saved_model = (Writer("jax2tf", with_inferred_constraints(write_saved_model)),)
     onnx = tuple(
         Writer(
             "jax2onnx",
-            with_size_facts(
+            with_inferred_constraints(
                 functools.partial(write_onnx, control_flow=control_flow, primitives=primitives)
             ),
             keeps_branches=control_flow,
@@ -69,7 +69,9 @@ class Export(portable.Export):
         for control_flow in (True, False)
         for primitives in (False, True)
     )
-    litert = (Writer("jax2tf and TensorFlow's LiteRT converter", with_size_facts(write_litert)),)
+    litert = (
+        Writer("jax2tf and TensorFlow's LiteRT converter", with_inferred_constraints(write_litert)),
+    )
     masked_step_repeats = "state"
 
     def full_precision(self) -> contextlib.AbstractContextManager:
