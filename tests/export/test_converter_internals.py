@@ -1,7 +1,13 @@
 """Each private name that the export writers lean on still means what we take it to mean."""
 
+import tomllib
+
 import numpy as np
 import pytest
+
+import kerasutils as ku
+from kerasutils.export._onnx import failures
+from tests.helpers import BACKEND, ROOT, Fn, run_python
 
 
 def export_with_torch(function, size=2):
@@ -92,3 +98,34 @@ def test_jax2onnx_converts_a_disguised_op_as_itself():
     with leaving_no_trace(), onnx_internals.converting_our_operators():
         model = jax2onnx.to_onnx(lambda x: onnx_internals.disguised(equation, x), [(1,)])
     assert [node.op_type for node in model.graph.node] == ["Sin"]
+
+
+@pytest.mark.slow
+@pytest.mark.backends("jax")
+def test_jax2onnx_builds_no_examples_for_us_and_has_all_its_plugins_for_others():
+    pytest.importorskip("jax2onnx")
+    code = """
+import sys, jax, jax2onnx
+from kerasutils.export._jax.onnx_internals import converting_our_operators
+with converting_our_operators():
+    jax2onnx.to_onnx(jax.lax.sin, [(1,)])
+print("jax2onnx.plugins.equinox" in sys.modules)
+jax2onnx.to_onnx(jax.lax.sin, [(1,)])
+print("jax2onnx.plugins.equinox" in sys.modules)
+"""
+    assert run_python("-c", code).stdout.split() == ["False", "True"]
+
+
+@pytest.mark.backends("jax", "tensorflow")
+@pytest.mark.parametrize("installed", ["0.16.1", "2.0.0rc1"])
+def test_a_converter_of_another_version_is_told_which_work(installed, tmp_path, monkeypatch):
+    name = "jax2onnx" if BACKEND == "jax" else "tf2onnx"
+    pytest.importorskip(name)
+    monkeypatch.setattr("importlib.metadata.version", lambda _: installed)
+    with pytest.raises(ImportError, match=f"{name} {installed} is installed") as error:
+        ku.export_model(Fn(lambda x: x + 1), tmp_path / "m.onnx", np.ones((2, 1)), format="onnx")
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert name + failures.SUPPORTED[name] in extras[f"onnx-{BACKEND}"]
+    assert f'pip install "{name}{failures.SUPPORTED[name]}"' in str(error.value)

@@ -2,16 +2,19 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
 
+from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import private_names_of
 from kerasutils._core.extras import require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Tensor
+from kerasutils.export._onnx.failures import SUPPORTED, require_converter
 
 _operator = Primitive("kerasutils_operator")
 _operator.multiple_results = True
@@ -67,13 +70,20 @@ class _Plugin:
 
 @contextlib.contextmanager
 def converting_our_operators() -> Iterator[None]:
-    require("jax2onnx", "onnx")
-    with private_names_of("jax2onnx", ">=0.17,<0.18"):
+    require_converter("jax2onnx")
+    with private_names_of("jax2onnx", SUPPORTED["jax2onnx"]):
+        from jax2onnx.plugins import plugin_system
         from jax2onnx.plugins._loop_extent_meta import AXIS0_OVERRIDE_META_KEY
-        from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY
-    PLUGIN_REGISTRY[_disguise.name] = _Revealer(PLUGIN_REGISTRY, AXIS0_OVERRIDE_META_KEY)
-    PLUGIN_REGISTRY[_operator.name] = _Plugin()
+
+        plugins, has_all = plugin_system.PLUGIN_REGISTRY, plugin_system._already_imported_plugins
+        # It would import its plugins for Flax and Equinox too, and those build example models.
+        if not has_all:
+            folder = Path(plugin_system.__file__).with_name("jax")
+            plugin_system._import_tree(folder, "jax2onnx.plugins.jax")
+    plugins[_disguise.name] = _Revealer(plugins, AXIS0_OVERRIDE_META_KEY)
+    plugins[_operator.name] = _Plugin()
     try:
-        yield
+        with swapped(plugin_system, "_already_imported_plugins", True):
+            yield
     finally:
-        del PLUGIN_REGISTRY[_operator.name], PLUGIN_REGISTRY[_disguise.name]
+        del plugins[_operator.name], plugins[_disguise.name]

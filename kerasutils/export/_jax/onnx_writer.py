@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,7 +19,12 @@ from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._jax import onnx_internals
 from kerasutils.export._jax.onnx_rewrites import has_float64, rewritten
 from kerasutils.export._jax.onnx_spellings import respell
-from kerasutils.export._jax.symbolic_shapes import constraints, live_dtype, offset_of, shape_text
+from kerasutils.export._jax.symbolic_shapes import (
+    abstract_inputs,
+    constraints,
+    live_dtype,
+    offset_of,
+)
 from kerasutils.export._onnx import files
 from kerasutils.export._onnx.failures import in_hand, unconverted
 from kerasutils.export._onnx.files import Conversion
@@ -40,8 +46,7 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
         primitives: Whether to trace first, past the converter's stand-ins for `jnp` functions.
     """
     conversion, scope = Conversion(job), _SharedScope(constraints(job))
-    shapes = [jax.export.symbolic_shape(shape_text(x), scope=scope) for x in job.inputs]
-    avals = [*map(ShapedArray, shapes, (live_dtype(x.example.dtype) for x in job.inputs))]
+    avals = abstract_inputs(job, scope)
     avals += [ShapedArray(x.variable.shape, x.dtype) for x in conversion.weights]
     trace = functools.cache(lambda: jax.make_jaxpr(conversion.run)(*avals))
 
@@ -119,10 +124,13 @@ def _declare(graph: Any, inputs: list[ShapedArray], outputs: list[ShapedArray]) 
 
 def _converted(function: Any, avals: list[ShapedArray], is_double: bool, job: ExportJob) -> Any:
     names = [f"input_{number}" for number in range(len(avals))]  # It keeps the inputs it can name.
+    to_onnx = require("jax2onnx", "onnx").to_onnx
+    if "enable_double_precision" in inspect.signature(to_onnx).parameters:  # Before 0.20.
+        to_onnx = functools.partial(to_onnx, enable_double_precision=is_double)
+    else:  # It refuses 64-bit inputs unless JAX's default has them. `_widened` brings them back.
+        avals = [x.update(dtype=jax.dtypes.canonicalize_dtype(x.dtype)) for x in avals]
     try:
-        return require("jax2onnx", "onnx").to_onnx(
-            function, avals, input_names=names, enable_double_precision=is_double
-        )
+        return to_onnx(function, avals, input_names=names)
     except Exception as error:  # It has no class of its own.
         if not (equations := in_hand(error, JaxprEqn)):
             raise

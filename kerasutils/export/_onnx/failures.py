@@ -1,14 +1,33 @@
-"""Naming the layer of an op that a converter fails on, once the layer's code has long returned."""
+"""Saying why a converter cannot be used: its version, or the layer of an op that it fails on."""
 
+import importlib.metadata
 import inspect
 import re
 import traceback
+from types import ModuleType
 from typing import Any
 
 import keras
+from packaging.specifiers import SpecifierSet
 
 from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._core.extras import require
+
+# We mend what these write by their undocumented parts. pyproject.toml has the same ranges.
+SUPPORTED = {"jax2onnx": ">=0.17,<0.21", "tf2onnx": ">=1.17,<1.18"}
+
+
+def require_converter(name: str) -> ModuleType:
+    """Import a converter, or say which versions of it work."""
+    converter, wanted = require(name, "onnx"), SUPPORTED[name]
+    found = importlib.metadata.version(name)
+    if not SpecifierSet(wanted).contains(found, prereleases=True):
+        raise ImportError(
+            f"kerasutils exports to ONNX with {name}{wanted}, but {name} {found} is installed. "
+            f'Upgrade kerasutils, or run `pip install "{name}{wanted}"`.'
+        )
+    return converter
 
 
 def unconverted(converter: str, op: str, scope: str, model: keras.Layer) -> ValueError:

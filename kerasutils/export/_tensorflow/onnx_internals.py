@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kerasutils._compat.upstream import private_names_of
-from kerasutils._core.extras import require
+from kerasutils.export._onnx.failures import SUPPORTED, require_converter
 
 # All but those that change reshapes, since one turns two in a row into a wrong one. onnxruntime
 # optimizes the file again when it loads it.
@@ -23,8 +23,8 @@ _OPTIMIZERS = (
 
 @contextlib.contextmanager
 def _tf2onnx() -> Iterator[Any]:
-    package = require("tf2onnx", "onnx")
-    with private_names_of("tf2onnx", ">=1.17,<1.18"):
+    package = require_converter("tf2onnx")
+    with private_names_of("tf2onnx", SUPPORTED["tf2onnx"]):
         yield package
 
 
