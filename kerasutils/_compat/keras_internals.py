@@ -39,6 +39,9 @@ flatten_layers = _private("layers.layer:Layer._flatten_layers")
 # The one step of `Layer.__call__` that builds. `build` itself is wrapped anew for each layer.
 BUILD = "_maybe_build"
 
+# The module that `keras.random` and Keras's own layers both draw through.
+backend_random = _private("backend:random")
+
 _compute_output_spec = _private("backend:compute_output_spec")
 _data_adapter_utils = _private("trainers.data_adapters:data_adapter_utils")
 

@@ -16,6 +16,10 @@ class Export:
     # What Keras's recurrent layers give at a masked step: their last "output", or their "state".
     masked_step_repeats = "output"
 
+    def shuffled_apart(self, axis: int, rank: int) -> range:
+        """Give the axes along which `keras.random.shuffle` does not move whole slices."""
+        return range(axis, axis + 1)
+
     def full_precision(self) -> contextlib.AbstractContextManager:
         """Make a context in which a GPU does not round float32 products to TF32."""
         return contextlib.nullcontext()

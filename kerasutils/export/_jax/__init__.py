@@ -74,6 +74,9 @@ class Export(portable.Export):
     )
     masked_step_repeats = "state"
 
+    def shuffled_apart(self, axis: int, rank: int) -> range:
+        return range(rank)
+
     def full_precision(self) -> contextlib.AbstractContextManager:
         return jax.default_matmul_precision("highest")
 

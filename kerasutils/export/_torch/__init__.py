@@ -65,6 +65,9 @@ class Export(portable.Export):
         _writer("torch.onnx's tracer", write_traced_onnx, keeps_branches=False),
     )
 
+    def shuffled_apart(self, axis: int, rank: int) -> range:
+        return range(axis + 1)
+
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:
         backends = torch.backends
