@@ -12,7 +12,7 @@ from keras import ops
 from kerasutils._compat.keras_internals import get_mask, in_shape_inference, set_mask
 from kerasutils._control import replay
 from kerasutils._control.cond import Branch, read_predicate, run_time_cond, with_every_gradient
-from kerasutils._control.state import Carrier, Form
+from kerasutils._control.state import PureStep, StateSpec
 from kerasutils._core.arguments import summarize
 from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
@@ -39,43 +39,43 @@ def run_while(
     cond_fn: Callable[[Any], Any],
     body_fn: Callable[[Any], Any],
     init: Any,
-    most: Size | None,
+    max_steps: Size | None,
     label: str = "`body_fn`",
-    heard: Visit | None = None,
+    events: Visit | None = None,
     room: int | None = None,
 ) -> Any:
-    """Loop for at `most` that many steps. With no such limit, a gradient may store `room` steps."""
-    form = Form(init, "state", _STATE_RULE)
-    heard, is_traced = heard or visit("loop"), False
+    """Loop for at most `max_steps` steps. With no limit, a gradient may store `room` steps."""
+    spec = StateSpec(init, "state", _STATE_RULE)
+    events, is_traced = events or visit("loop"), False
 
     def goes_on(state: Flat) -> bool | Tensor:
-        with heard.part(""):
-            return read_predicate(form.call(cond_fn, state), "cond_fn(state)")
+        with events.part(""):
+            return read_predicate(spec.call(cond_fn, state), "cond_fn(state)")
 
     def advance(state: Flat) -> Flat:
-        with heard.part(label, is_traced):
-            return form.matched(form.call(body_fn, state), adapt=True)
+        with events.part(label, is_traced):
+            return spec.matched(spec.call(body_fn, state), adapt=True)
 
-    state, steps = form.tensors, 0
+    state, steps = spec.tensors, 0
     if only_shapes_matter():
-        goes_on(state := unknown(state))
-        return form.layout.pack(_once(goes_on, lambda: advance(_own_copies(state)), form))
+        goes_on(state := _opaque(state))
+        return spec.layout.pack(_once(goes_on, lambda: advance(_own_copies(state)), spec))
     state = _own_copies(state)
-    is_tracing = backend.loops.is_tracing() or not isinstance(most, int | None)
-    while not (type(most) is int and steps >= most):
+    is_tracing = backend.loops.is_tracing() or not isinstance(max_steps, int | None)
+    while not (type(max_steps) is int and steps >= max_steps):
         go = goes_on(state)
         if is_tracing or (not isinstance(go, bool) and backend.control.is_traced(go)):
-            is_traced, left = True, None if most is None else most - steps
-            return form.layout.pack(
-                _traced_while(form, state, go, goes_on, advance, left, room, body_fn)
+            is_traced, left = True, None if max_steps is None else max_steps - steps
+            return spec.layout.pack(
+                _traced_while(spec, state, go, goes_on, advance, left, room, body_fn)
             )
         if not go:
             break
         state, steps = advance(state), steps + 1
-        form.adopt_dtypes()
-        form.is_at_start = False
-    heard.chose(steps)
-    return with_every_gradient(form.layout.pack(state))
+        spec.adopt_dtypes()
+        spec.is_at_start = False
+    events.chose(steps)
+    return with_every_gradient(spec.layout.pack(state))
 
 
 def _own_copies(tensors: Flat) -> Flat:
@@ -84,27 +84,29 @@ def _own_copies(tensors: Flat) -> Flat:
     return [x if x is old else keep_mask(x, old) for x, old in zip(copies, tensors, strict=True)]
 
 
-def _once(goes_on: Callable[[Flat], bool | Tensor], step: Callable[[], Flat], form: Form) -> Flat:
+def _once(
+    goes_on: Callable[[Flat], bool | Tensor], step: Callable[[], Flat], spec: StateSpec
+) -> Flat:
     """Run a body once, as if in a loop, where only shapes and effects matter."""
     results = recording.apply(recording.record(step))
-    form.adopt_dtypes()
-    form.is_at_start = False
+    spec.adopt_dtypes()
+    spec.is_at_start = False
     return entangled([*results, ops.convert_to_tensor(goes_on(results))])[:-1]
 
 
 def _traced_while(
-    form: Form,
+    spec: StateSpec,
     state: Flat,
     go: bool | Tensor,
     goes_on: Callable[[Flat], bool | Tensor],
     advance: Callable[[Flat], Flat],
-    most: Size | None,
+    max_steps: Size | None,
     room: int | None,
     body_fn: Any,
 ) -> Flat:
     if not backend.loops.has_loops():
-        return _unrolled_while(state, go, goes_on, advance, most, room)
-    limit = None if most is None else ops.cast(backend.ops.to_scalar(most), "int32")
+        return _unrolled_while(state, go, goes_on, advance, max_steps, room)
+    limit = None if max_steps is None else ops.cast(backend.ops.to_scalar(max_steps), "int32")
     cond_writes = False
 
     def body(state: Flat, slices: Flat) -> Flat:
@@ -125,23 +127,23 @@ def _traced_while(
 
     def step(values: Flat) -> Flat:
         _, steps, *carry = values
-        *carry, go = carrier.step([*carry, steps])
-        for has_ended in carrier.endings(carry):
+        *carry, go = pure.step([*carry, steps])
+        for has_ended in pure.endings(carry):
             go = ops.logical_and(go, ops.logical_not(has_ended))
         return [go, steps + 1, *carry]
 
-    carrier, zero = Carrier(form, state, body, body_fn), ops.zeros((), "int32")
+    pure, zero = PureStep(spec, state, body, body_fn), ops.zeros((), "int32")
     go = ops.convert_to_tensor(go, "bool")
     carry = [
         go if limit is None else ops.logical_and(go, zero < limit),
         zero,
-        *carrier.plan([zero]),
+        *pure.plan([zero]),
     ]
     if (program := backend.loops.stage(step, carry)) is None:
-        return carrier.finish(backend.loops.repeat(step, carry, most)[2:])
-    is_cut = type(most) is int
-    results = replay.replayed_while(program, carry, most if is_cut else room, is_cut)
-    return carrier.finish(results[2:])
+        return pure.finish(backend.loops.repeat(step, carry, max_steps)[2:])
+    is_cut = type(max_steps) is int
+    results = replay.replayed_while(program, carry, max_steps if is_cut else room, is_cut)
+    return pure.finish(results[2:])
 
 
 def _unrolled_while(
@@ -149,12 +151,12 @@ def _unrolled_while(
     go: bool | Tensor,
     goes_on: Callable[[Flat], bool | Tensor],
     advance: Callable[[Flat], Flat],
-    most: Size | None,
+    max_steps: Size | None,
     room: int | None,
 ) -> Flat:
     """Write the loop as a row of conditionals, where the framework has no loop to give."""
-    is_cut = most is not None
-    count = most if is_cut or current_target().is_export else room  # A file serves any size.
+    is_cut = max_steps is not None
+    count = max_steps if is_cut or current_target().is_export else room  # A file serves any size.
     if type(count) is not int:
         raise NeedsLoops(
             "Here `smart_while` must be unrolled, as under `torch.jit.trace` or `vectorized_map` "
@@ -177,29 +179,29 @@ def run_scan(
     init: Any,
     xs: Flat,
     length: Size,
-    heard: Visit | None = None,
-) -> tuple[Any, Form, Flat]:
+    events: Visit | None = None,
+) -> tuple[Any, StateSpec, Flat]:
     """Scan along axis 0 of `xs`. Give the last state, the form of one output, and the stacks.
 
     An output with a mask gives a stack with the stack of those masks.
     """
-    form, outputs = Form(init, "state", _STATE_RULE), list[Form]()
-    count, heard, is_fixed = len(form.tensors), heard or visit("loop"), type(length) is int
+    spec, outputs = StateSpec(init, "state", _STATE_RULE), list[StateSpec]()
+    count, events, is_fixed = len(spec.tensors), events or visit("loop"), type(length) is int
     is_plain = is_fixed and not (backend.loops.is_tracing() and backend.loops.has_loops())
     has_mask: list[bool] = []
 
     def body(state: Flat, slices: Flat) -> Flat:
-        with heard.part("", is_traced=not is_plain):
-            result = form.call(lambda state: body_fn(state, slices), state)
+        with events.part("", is_traced=not is_plain):
+            result = spec.call(lambda state: body_fn(state, slices), state)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"`body_fn` must return a pair, `(state, y)`. Received: {summarize(result)}. Write "
                 "`return state, None` if there is nothing to stack."
             )
-        state = form.matched(result[0], adapt=True)
+        state = spec.matched(result[0], adapt=True)
         if is_plain and outputs:
             return state + outputs[0].matched(result[1])
-        outputs[:] = [Form(result[1], "y", _OUTPUT_RULE)]
+        outputs[:] = [StateSpec(result[1], "y", _OUTPUT_RULE)]
         return state + outputs[0].tensors
 
     def traced_body(state: Flat, slices: Flat) -> Flat:
@@ -210,36 +212,36 @@ def run_scan(
 
     if only_shapes_matter() or (is_fixed and not length):
         slices = [x[0] if is_fixed and length else zero_slice(x) for x in xs]
-        first = _own_copies(form.tensors)
+        first = _own_copies(spec.tensors)
         if only_shapes_matter():
-            first, slices = unknown(first), unknown(slices)
+            first, slices = _opaque(first), _opaque(slices)
         with sketching():
             outcome = recording.record(lambda: traced_body(first, slices), carried={})
         recording.initialize_variables()
-        form.adopt_dtypes()
+        spec.adopt_dtypes()
         # With no step to take, the body ran only to show the shapes of its outputs.
         results = recording.apply(outcome) if only_shapes_matter() else outcome.result
-        state = results[:count] if only_shapes_matter() else form.tensors
+        state = results[:count] if only_shapes_matter() else spec.tensors
         stacks = [stack_for(y, length) for y in results[count:]]
         tied = [*state, *stacks, *results[count:]]
         tied = entangled(tied) if only_shapes_matter() else tied
         state, stacks = tied[:count], _with_masks(tied[count : count + len(stacks)], has_mask)
     elif is_plain:
-        state, rows = _own_copies(form.tensors), []
+        state, rows = _own_copies(spec.tensors), []
         columns = [backend.ops.unstack(backend.runtime.own_copy(x)) for x in xs]
         for row in zip(*columns, strict=True) if xs else [()] * length:
             results = body(state, list(row))
             state = results[:count]
-            form.adopt_dtypes()
-            form.is_at_start = False
+            spec.adopt_dtypes()
+            spec.is_at_start = False
             rows.append(_own_copies(results[count:]))
         stacks = list(map(_stacked, zip(*rows, strict=True)))
     else:
-        results = _traced_scan(Carrier(form, form.tensors, traced_body, body_fn), xs, length)
+        results = _traced_scan(PureStep(spec, spec.tensors, traced_body, body_fn), xs, length)
         state, stacks = results[:count], _with_masks(results[count:], has_mask)
     if is_plain:
-        heard.chose(length)
-    return form.layout.pack(state), outputs[0], stacks
+        events.chose(length)
+    return spec.layout.pack(state), outputs[0], stacks
 
 
 def _with_masks(stacks: Flat, has_mask: list[bool]) -> Flat:
@@ -258,24 +260,24 @@ def _stacked(steps: Sequence[Tensor]) -> Tensor:
     return stack
 
 
-def _traced_scan(carrier: Carrier, xs: Flat, length: Size) -> Flat:
+def _traced_scan(pure: PureStep, xs: Flat, length: Size) -> Flat:
     if not backend.loops.has_loops():
         raise NeedsLoops(
             "Here `smart_scan` must be unrolled, so its length must be fixed. "
             "`kerasutils.export_model` writes a real loop."
         )
     slices = list(map(zero_slice, xs))
-    carry = carrier.plan(slices)
-    program = backend.loops.stage(carrier.step, [*carry, *slices])
+    carry = pure.plan(slices)
+    program = backend.loops.stage(pure.step, [*carry, *slices])
     if program is None or (program.suits_native_scan and type(length) is int):
-        step = carrier.step if program is None else lambda x: program(x, program.captures)
-        results = backend.loops.scan(step, carry, xs, length, carrier.outputs)
+        step = pure.step if program is None else lambda x: program(x, program.captures)
+        results = backend.loops.scan(step, carry, xs, length, pure.outputs)
     else:
         results = replay.replayed_scan(program, carry, xs, length)
-    return carrier.finish(results)
+    return pure.finish(results)
 
 
-def unknown(tensors: Flat) -> Flat:
+def _opaque(tensors: Flat) -> Flat:
     """Keep constants from being folded. A counter at 0 would hide what later steps do."""
     if not backend.loops.is_tracing():
         return tensors
@@ -284,7 +286,7 @@ def unknown(tensors: Flat) -> Flat:
 
 def entangled(tensors: Flat) -> Flat:
     """Make results unknown, and show an enclosing route that each may follow from the others."""
-    region, tensors = current_trace().region, unknown(tensors)
+    region, tensors = current_trace().region, _opaque(tensors)
     if region is None or not region.routed_as or in_shape_inference() or not tensors:
         return tensors
     return list(map(keep_mask, backend.control.together(tensors), tensors))

@@ -52,7 +52,7 @@ def _replayed(
     program: Program,
     carry: Flat,
     xs: Flat,
-    most: Size,
+    max_steps: Size,
     goes_on: Callable[[Tensor, Flat], Tensor],
     is_cut: bool = True,
 ) -> Flat:
@@ -75,7 +75,7 @@ def _replayed(
 
         # This run gives only the shapes of the outputs. The compiler drops its ops.
         outputs = program([*first, *map(zero_slice, xs)], captures)[count:]
-        zero, stacks = ops.zeros((), "int32"), [stack_for(x, most) for x in first + outputs]
+        zero, stacks = ops.zeros((), "int32"), [stack_for(x, max_steps) for x in first + outputs]
         _, steps, *rest = loops.repeat(advance, [goes_on(zero, first), zero, *first, *stacks])
         return rest[:count] + rest[2 * count :], [steps, *rest[count : 2 * count]]
 
@@ -99,6 +99,6 @@ def _replayed(
 
         zeros = list(map(ops.zeros_like, floats(inputs[count:])))
         gradients = loops.repeat(go_back, [steps > 0, steps, *upstream[:a], *zeros])[2:]
-        return gradients if is_cut else check(gradients, steps > most, _TOO_MANY_STEPS)
+        return gradients if is_cut else check(gradients, steps > max_steps, _TOO_MANY_STEPS)
 
     return loops.with_gradient(forward, backward, [*carry, *xs, *program.captures])

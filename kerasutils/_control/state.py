@@ -38,7 +38,7 @@ def read_tensor(leaf: Any, name: str) -> Tensor:
     return as_tensor(leaf, name)
 
 
-class Form:
+class StateSpec:
     """A nested structure of tensors, which all later values must match."""
 
     def __init__(self, first: Any, name: str, rule: str) -> None:
@@ -130,21 +130,21 @@ def _form(x: Tensor) -> str:
     return f"{dtype_of(x)} of shape {tuple(x.shape)}"
 
 
-class Carrier:
+class PureStep:
     """Turns a body with effects into a pure step over flat tensors: the state, then the effects."""
 
     def __init__(
-        self, form: Form, state: Flat, body: Callable[[Flat, Flat], Flat], user: Any
+        self, spec: StateSpec, state: Flat, body: Callable[[Flat, Flat], Flat], user: Any
     ) -> None:
         """`body(state, slices)` gives the next state, and then any further outputs."""
-        self._form, self._state, self._body, self._user = form, state, body, user
+        self._form, self._state, self._body, self._user = spec, state, body, user
         self.outputs: list[Any] = []  # The description of each further output, once planned.
         self._first: dict[Effect, Tensor] = masks_of(state)
 
     def plan(self, slices: Flat) -> Flat:
         """Find the effects to carry, and give the first carry."""
         while True:
-            found = self._sketch(slices)
+            found = self._abstract_eval(slices)
             recording.initialize_variables()
             if self._form.adopt_dtypes():
                 self._state = self._form.tensors
@@ -157,7 +157,7 @@ class Carrier:
                 self._form.is_at_start = False
                 return [*self._state, *self._first.values()]
 
-    def _sketch(self, slices: Flat) -> Outcome:
+    def _abstract_eval(self, slices: Flat) -> Outcome:
         found = []
 
         def look(values: Flat) -> None:
@@ -170,7 +170,7 @@ class Carrier:
             )
 
         with sketching():
-            backend.loops.sketch(look, [*self._state, *self._first.values(), *slices])
+            backend.loops.abstract_eval(look, [*self._state, *self._first.values(), *slices])
         return found[0]
 
     def _run(self, values: Flat) -> tuple[Outcome, Flat, dict[Effect, Tensor]]:

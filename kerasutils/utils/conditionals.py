@@ -77,9 +77,9 @@ def smart_cond(
             result = true_fn() if truth else false_fn()
             is_plain = pred is None or type(result) in plain_types
             return result if is_plain else with_variables_read(result)
-    heard = visit("cond")
-    true = _branch("true_fn", true_fn, heard, True)
-    return _cond(pred, "pred", true, _branch("false_fn", false_fn, heard, False), name)
+    events = visit("cond")
+    true = _branch("true_fn", true_fn, events, True)
+    return _cond(pred, "pred", true, _branch("false_fn", false_fn, events, False), name)
 
 
 @plain_python
@@ -102,7 +102,7 @@ def smart_case(
     Returns:
         What the chosen function returns.
     """
-    cases, pairs, heard = [], as_list(pred_fn_pairs, "pred_fn_pairs"), visit("cond")
+    cases, pairs, events = [], as_list(pred_fn_pairs, "pred_fn_pairs"), visit("cond")
     for position, pair in enumerate(pairs):
         label = f"pred_fn_pairs[{position}]"
         if not isinstance(pair, Sequence) or len(pair) != 2:
@@ -110,9 +110,9 @@ def smart_case(
                 f"`{label}` must be a pair, `(predicate, function)`. Received: {summarize(pair)}."
             )
         pred = read_predicate(pair[0], f"{label}[0]")
-        cases.append((pred, _branch(f"{label}[1]", pair[1], heard, position)))
+        cases.append((pred, _branch(f"{label}[1]", pair[1], events, position)))
 
-    last = _branch("default", default, heard, len(pairs))
+    last = _branch("default", default, events, len(pairs))
     undecided = []
     for pred, branch in cases:
         if pred is True:
@@ -143,8 +143,8 @@ def smart_switch(
         What the chosen function returns.
     """
     functions = as_list(branches, "branches", may_be_empty=False)
-    heard = visit("cond")
-    options = [_branch(f"branches[{i}]", each, heard, i) for i, each in enumerate(functions)]
+    events = visit("cond")
+    options = [_branch(f"branches[{i}]", each, events, i) for i, each in enumerate(functions)]
     selector, index = index, read_selector(index, "index")
     if isinstance(index, int):
         if not 0 <= index < len(options):
@@ -175,9 +175,9 @@ def in_train_phase(x: Any, alt: Any, training: Any = None) -> Any:
     Returns:
         The chosen value.
     """
-    heard = visit("cond")
-    true = Branch("`x`", x if callable(x) else lambda: x, heard, True)
-    false = Branch("`alt`", alt if callable(alt) else lambda: alt, heard, False)
+    events = visit("cond")
+    true = Branch("`x`", x if callable(x) else lambda: x, events, True)
+    false = Branch("`alt`", alt if callable(alt) else lambda: alt, events, False)
     return _cond(training, "training", true, false, None)
 
 
@@ -217,10 +217,10 @@ def _bisect(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | None) 
     return Branch(low.label, lambda: run_time_cond(pred, low, high, name))
 
 
-def _branch(name: str, function: Any, heard: Visit, choice: int) -> Branch:
+def _branch(name: str, function: Any, events: Visit, choice: int) -> Branch:
     if not callable(function):
         raise TypeError(
             f"`{name}` must be a function of no arguments. Received: {summarize(function)}. Write "
             "`lambda: value`, so that only the chosen branch is computed."
         )
-    return Branch(f"`{name}`", function, heard, choice)
+    return Branch(f"`{name}`", function, events, choice)

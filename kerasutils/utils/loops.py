@@ -55,9 +55,9 @@ def smart_while(
     """
     _check_function(cond_fn, "cond_fn", "the state")
     _check_function(body_fn, "body_fn", "the state")
-    most = None if max_steps is None else read_size(max_steps, "max_steps")
+    max_steps = None if max_steps is None else read_size(max_steps, "max_steps")
     with backend.runtime.name_scope(name):
-        return run_while(cond_fn, body_fn, init, most)
+        return run_while(cond_fn, body_fn, init, max_steps)
 
 
 @plain_python

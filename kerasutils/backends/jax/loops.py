@@ -68,10 +68,10 @@ class Loops(loops.Loops):
     def has_loops(self) -> bool:
         return True
 
-    def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
+    def abstract_eval(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         jax.eval_shape(lambda arguments: function(arguments), specs_of(examples))
 
-    def repeat(self, step: Step, carry: Flat, most: Size | None = None) -> Flat:
+    def repeat(self, step: Step, carry: Flat, max_steps: Size | None = None) -> Flat:
         return jax.lax.while_loop(lambda values: values[0], step, _strongly_typed(carry))
 
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:

@@ -48,12 +48,12 @@ class Loops:
         """Whether `repeat` can be used on traced values."""
         return False
 
-    def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
+    def abstract_eval(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         """Trace `function` on tensors like `examples`, only for what its Python finds out."""
         function(examples)
 
-    def repeat(self, step: Step, carry: Flat, most: Size | None = None) -> Flat:
-        """Apply `step` for as long as `carry[0]` is true, which is at `most` that many times."""
+    def repeat(self, step: Step, carry: Flat, max_steps: Size | None = None) -> Flat:
+        """Apply `step` for as long as `carry[0]` is true, which is at most `max_steps` times."""
         raise NotImplementedError
 
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
@@ -82,9 +82,15 @@ class Loops:
         with tracing(purpose=Purpose.SHAPES):
             return step(arguments)
 
-    def blanks(self, step: Step, arguments: Flat) -> Flat:
+    def zeros_like_results(self, step: Step, arguments: Flat) -> Flat:
         """Make zeros that can stand for the results of `step`, in a branch or before a loop."""
         return [backend.ops.zeros(list(y.shape), y) for y in self.dry_run(step, arguments)]
+
+    def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
+        self.abstract_eval(function, examples)
+
+    def blanks(self, step: Step, arguments: Flat) -> Flat:
+        return self.zeros_like_results(step, arguments)
 
     def stage(self, step: Step, examples: Flat) -> Program | None:
         """Trace `step`, if this is a place where the framework cannot differentiate a loop."""

@@ -26,8 +26,8 @@ def _shaped_like(results: Flat, carry: Flat) -> Flat:
     ]
 
 
-def _bound(most: Size | None) -> Size | None:
-    return most if internals.xla_context() else None  # Only XLA needs one.
+def _bound(max_steps: Size | None) -> Size | None:
+    return max_steps if internals.xla_context() else None  # Only XLA needs one.
 
 
 class Loops(loops.Loops):
@@ -37,15 +37,17 @@ class Loops(loops.Loops):
     def has_loops(self) -> bool:
         return True
 
-    def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
+    def abstract_eval(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         with replicas.explaining_cross_replica_ops():
             Program(lambda *arguments: function(list(arguments)), _specs(examples))
 
-    def repeat(self, step: Step, carry: Flat, most: Size | None = None) -> Flat:
+    def repeat(self, step: Step, carry: Flat, max_steps: Size | None = None) -> Flat:
         def body(*values: Tensor) -> Flat:
             return _shaped_like(step(list(values)), carry)
 
-        return list(tf.while_loop(lambda go, *_: go, body, carry, maximum_iterations=_bound(most)))
+        return list(
+            tf.while_loop(lambda go, *_: go, body, carry, maximum_iterations=_bound(max_steps))
+        )
 
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
         if not current_target().has_tensor_lists:
@@ -87,7 +89,7 @@ class Loops(loops.Loops):
             *(tf.ensure_shape(s, [None, *y.shape]) for s, y in zip(stacks, specs, strict=True)),
         ]
 
-    def blanks(self, step: Step, arguments: Flat) -> Flat:
+    def zeros_like_results(self, step: Step, arguments: Flat) -> Flat:
         program = Program(lambda *values: step(list(values)), _specs(arguments))
         if internals.xla_context():  # It needs the true sizes, and drops the ops that give them.
             return [tf.zeros_like(y) for y in program(arguments, program.captures)]

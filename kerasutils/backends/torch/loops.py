@@ -20,11 +20,11 @@ class Loops(loops.Loops):
         # Only `export_model` turns the recorded regions into loops.
         return is_exporting() and current_target().is_export and current_target().has_control_flow
 
-    def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
+    def abstract_eval(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         regions.record_unused(function, examples)
 
     def dry_run(self, step: Step, arguments: Flat) -> Flat:
         return regions.record_unused(step, arguments)
 
-    def repeat(self, step: Step, carry: Flat, most: Size | None = None) -> Flat:
+    def repeat(self, step: Step, carry: Flat, max_steps: Size | None = None) -> Flat:
         return regions.record_loop(step, carry)
