@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from kerasutils._experts import portable, walks
-from kerasutils._experts.tasks import Groups, Task, gradients_of
+from kerasutils._experts import portable, tiling
+from kerasutils._experts.tiling import Groups, Task, gradients_of
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Tensor
@@ -54,7 +54,7 @@ class Grouped(portable.Grouped):
         if is_open or backend.runtime.is_for_converter():
             return super().run(task, groups, inputs)
         # On a GPU, XLA asks the host whether to go on after each step of a loop.
-        walk = walks.in_tiles if self.is_on_cpu(inputs[0]) else walks.all_at_once
+        walk = tiling.in_tiles if self.is_on_cpu(inputs[0]) else tiling.all_at_once
         return _run(walk, task, False, groups, list(inputs))
 
     def pull_back(

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from kerasutils._experts import portable, walks
-from kerasutils._experts.tasks import Groups, Task, gradients_of
+from kerasutils._experts import portable, tiling
+from kerasutils._experts.tiling import Groups, Task, gradients_of
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.tensorflow import internals, programs
@@ -21,9 +21,9 @@ class Grouped(portable.Grouped):
             return super().run(task, groups, inputs)
         # An eager op cannot add to a tensor in place, so a loop would copy it at each step.
         if tf.executing_eagerly() or not self.is_on_cpu(inputs[0]):
-            walk = walks.all_at_once
+            walk = tiling.all_at_once
         else:
-            walk = walks.in_tiles if internals.xla_context() else walks.group_by_group
+            walk = tiling.in_tiles if internals.xla_context() else tiling.group_by_group
 
         def forward(inputs: Flat) -> tuple[Flat, Flat]:
             outputs = walk(task, groups, inputs, True)  # A graph drops what no gradient reads.

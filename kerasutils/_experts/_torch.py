@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kerasutils._experts import portable, walks
-from kerasutils._experts.tasks import Axis, Gradient, Groups, Task, gradients_of, row_count
+from kerasutils._experts import portable, tiling
+from kerasutils._experts.tiling import Axis, Gradient, Groups, Task, gradients_of, row_count
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.torch.internals import in_transform, is_compiling
 from kerasutils.backends.torch.values import is_traced
@@ -29,7 +29,7 @@ def _pieces(ends: list[int]) -> Iterator[tuple[int, int, int, bool]]:
 
 def _group_by_group(task: Task, groups: Groups, inputs: list[Any], keeps: bool) -> list[Any]:
     """What is kept stays in a dict of pieces, by first row. One tensor would cost page faults."""
-    outputs, dtype = walks.wanted_outputs(task, groups, inputs, False), getattr(torch, task.dtype)
+    outputs, dtype = tiling.wanted_outputs(task, groups, inputs, False), getattr(torch, task.dtype)
     totals = [inputs[0].new_empty(output.sizes, dtype=dtype) for output in outputs]
     kept: list[dict[int, Tensor]] = [{} for _ in range(task.keeps * keeps)]
     reads, ends = list(zip(task.reads, inputs, strict=True)), groups.ends.tolist()
@@ -79,7 +79,7 @@ class _Picked(NamedTuple):
 def _row_by_row(task: Task, groups: Groups, inputs: Flat) -> Flat:
     """Run a task with one output in one step, which pays when a group has about one row."""
     numbers = torch.repeat_interleave(groups.sizes)
-    count, (output,) = len(numbers), walks.wanted_outputs(task, groups, inputs, False)
+    count, (output,) = len(numbers), tiling.wanted_outputs(task, groups, inputs, False)
     rows = torch.arange(count) if groups.tokens is None else groups.tokens[:count]
     pieces = [
         _Picked(x, numbers)
@@ -128,7 +128,7 @@ class Grouped(portable.Grouped):
     def run(self, task: Task, groups: Groups, inputs: Flat) -> Flat:
         if is_compiling() or in_transform() or is_traced(inputs[0]):
             return super().run(task, groups, inputs)
-        walk = _group_by_group if self.is_on_cpu(inputs[0]) else walks.all_at_once
+        walk = _group_by_group if self.is_on_cpu(inputs[0]) else tiling.all_at_once
         if torch.is_grad_enabled() and any(type(x) is not dict and x.requires_grad for x in inputs):
             return list(_Run.apply(walk, task, groups, *inputs))
         if walk is _group_by_group and _has_few_rows(task, groups, inputs):

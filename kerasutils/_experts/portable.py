@@ -11,7 +11,7 @@ from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Size, Tensor
 
 if TYPE_CHECKING:
-    from kerasutils._experts.tasks import Groups, Task
+    from kerasutils._experts.tiling import Groups, Task
 
 
 class Grouped:
@@ -23,9 +23,9 @@ class Grouped:
 
     def run(self, task: "Task", groups: "Groups", inputs: Flat) -> Flat:
         """Give what `task` writes, by the walk that suits this place, with gradients."""
-        from kerasutils._experts import walks  # It imports this module.
+        from kerasutils._experts import tiling  # It imports this module.
 
-        return walks.all_at_once(task, groups, inputs, keeps=False)
+        return tiling.all_at_once(task, groups, inputs, keeps=False)
 
     def pull_back(
         self, function: Callable[[Flat], Flat], inputs: Flat, upstream: Flat

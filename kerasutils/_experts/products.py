@@ -1,15 +1,141 @@
-"""The tasks that multiply each group of rows by its own weights."""
+"""Products with stacked weights: for rows that come in groups, and for tokens that chose theirs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
-from kerasutils._core.arguments import dtype_of
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils._core.arguments import as_dtype, dtype_of
+from kerasutils._core.sizes import are_fixed
 from kerasutils._experts.portable import Grouped
-from kerasutils._experts.tasks import Axis, Groups, Output, Task, row_count
+from kerasutils._experts.tiling import Axis, Groups, Output, Task, row_count
+from kerasutils._routing.portable import Routing
+from kerasutils._trace.checks import has_failed, spoiled
+from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.trace import current_target
-from kerasutils.backends.types import Tensor
+from kerasutils.backends.types import Size, Tensor
+
+_BAD_SIZES = "`group_sizes` must not be negative, nor add up to more than the rows of `x`."
+
+
+def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tensor:
+    """Do the work of `ragged_dot`. `sizes` is a tensor of any integers, or an int32 array."""
+    x, weights = map(backend.runtime.to_default_device, (x, weights))
+    rows, task = backend.ops.of(x)[0], Product(working_dtype(dtype, x), dtype)
+    ends, failed = _checked_ends(sizes, rows, x)
+
+    def multiply(x: Tensor, ends: Tensor, weights: Tensor) -> Flat:
+        ends = ends[0]
+        starts = ops.concatenate([ends[:1] * 0, ends[:-1]])
+        return backend.part(Grouped).run(task, Groups(ends - starts, ends), [x, weights])
+
+    if _is_empty(x) or _is_empty(weights):
+        return spoiled([_zeros_with_gradients(x, weights, dtype)], failed)[0]
+    ends = ends[None]
+    if (devices := backend.part(Routing).devices_for(x)) > 1:
+        share = rows // devices
+        ends = ops.clip(ends - share * backend.ops.range(devices)[:, None], 0, share)
+    return spoiled(
+        backend.part(Routing).on_devices(devices, multiply, [x, ends], [weights]), failed
+    )[0]
+
+
+def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Give the end of each group, which is in range even if the check of `sizes` has failed."""
+    if isinstance(sizes, np.ndarray) and are_fixed(rows):
+        ends = np.cumsum(sizes.clip(0), dtype="int64")
+        failed = has_failed(bool((sizes < 0).any() or (ends > rows).any()), _BAD_SIZES)
+        return ops.convert_to_tensor(ends.clip(0, rows).astype("int32")), failed
+    sizes, most = ops.convert_to_tensor(sizes), ops.cast(backend.ops.to_scalar(rows), "int32")
+    narrow = as_dtype(sizes, "int32")
+    is_wrong = (narrow < 0) | (narrow > most)
+    if narrow is not sizes:  # The cast may have wrapped around.
+        is_wrong = is_wrong | (ops.abs(ops.cast(sizes, "float32")) >= 2.0**31)
+    ends = ops.cumsum(ops.where(is_wrong, 0, narrow))
+    is_over = (ends > most) | (ends < 0)
+    if backend.part(Grouped).is_on_cpu(x) or current_target().is_export:
+        failed = has_failed(is_wrong | is_over, _BAD_SIZES)
+    else:
+        failed = ops.any(is_wrong | is_over)
+    return ops.where(ops.cumsum(ops.cast(is_over, "int32")) > 0, most, ends), failed
+
+
+def mix_experts(
+    tokens: Tensor,
+    weights: Tensor,
+    numbers: Tensor,
+    counts: Tensor,
+    kernels: Flat,
+    activation: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Give each token the weighted sum of its experts' answers.
+
+    Args:
+        tokens: `(tokens, features)`.
+        weights: `(tokens, choices)`.
+        numbers: The experts, in the same shape. The one after the last stands for none.
+        counts: How often each expert occurs among each device's `numbers`: `(devices, experts)`.
+        kernels: The stacked gate, if there is one, and the stacked up and down projections.
+        activation: Applied to the product with the first kernel.
+    """
+    dtype, grouped = dtype_of(tokens), backend.part(Grouped)
+    if _is_empty(tokens) or only_shapes_matter():
+        return _first_expert(tokens, weights, kernels, activation)
+    on_devices = functools.partial(backend.part(Routing).on_devices, counts.shape[0])
+    scales, *plan = on_devices(_sorted_by_expert, [weights, numbers, counts], [])
+
+    def run(task: Task, own: Flat, shared: Flat) -> Tensor:
+        def here(*values: Tensor) -> Flat:
+            return grouped.run(task, Groups(*values[: len(plan)]), list(values[len(plan) :]))
+
+        return on_devices(here, plan + own, shared)[0]
+
+    working = working_dtype(dtype, tokens)
+    if getattr(keras.activations, getattr(activation, "__name__", ""), None) is activation:
+        return run(FeedForward(working, activation, len(kernels) == 3), [tokens, scales], kernels)
+    # Any other function may read weights or draw random numbers, which a task must not do.
+    parts = [run(Product(working, dtype, Axis.TOKENS), [tokens], [w]) for w in kernels[:-1]]
+    hidden = activated(activation, parts) * grouped.cast(scales, dtype)
+    return run(Product(working, dtype, target=Axis.TOKENS), [hidden], kernels[-1:])
+
+
+def _sorted_by_expert(weights: Tensor, numbers: Tensor, counts: Tensor) -> Flat:
+    """Make a row of each choice. Give the weight of each row, and then the fields of `Groups`."""
+    reshape, (count, choices) = backend.ops.reshape, backend.ops.of(numbers)
+    order, back = backend.part(Routing).sorting(
+        reshape(numbers, [count * choices]), counts.shape[1]
+    )
+    scales = backend.ops.take(reshape(weights, [count * choices, 1]), order)
+    sizes = counts[0]
+    return [scales, sizes, ops.cumsum(sizes), order // choices, reshape(back, [count, choices])]
+
+
+def _first_expert(
+    tokens: Tensor, weights: Tensor, kernels: Flat, activation: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Stand in where no value matters. Unlike a sort, these ops plainly keep the tokens apart."""
+    *firsts, last, scales = (
+        backend.part(Grouped).cast(x, dtype_of(tokens))
+        for x in (*(w[0] for w in kernels), weights[:, :1])
+    )
+    return (activated(activation, [tokens @ w for w in firsts]) @ last) * scales
+
+
+def _is_empty(x: Tensor) -> bool:
+    return any(type(size) is int and size == 0 for size in x.shape)
+
+
+def _zeros_with_gradients(x: Tensor, weights: Tensor, dtype: str) -> Tensor:
+    """Give a product over an inner axis of length 0, which ties zeros to both operands."""
+    cast, working = backend.part(Grouped).cast, working_dtype(dtype, x)
+    nothing = backend.part(Grouped).sum(weights[:, :0], 0)
+    return cast(cast(x[:, :0], working) @ cast(nothing, working), dtype)
 
 
 def working_dtype(dtype: str, x: Tensor) -> str:

@@ -6,20 +6,133 @@ read. Each branch loops over its chunks, and its gradient loops over them again.
 one stack of chunks, so memory follows the rows, and the cost is the same however they are spread.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from keras import ops
 
 from kerasutils._routing.portable import Routing
-from kerasutils._routing.rows import Rows, count_of, zero_rows
+from kerasutils._routing.rows import (
+    RowBranch,
+    Rows,
+    common_form,
+    count_of,
+    selected,
+    taken,
+    unless_idle,
+    with_masks,
+    zero_rows,
+)
 from kerasutils._trace import recording
+from kerasutils._trace.writes import Draw
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Program, Step, floats, stack_for
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Effect, Outcome, Size, Tensor
+
+
+def with_a_spare_row(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
+    """XLA refuses to index an empty tensor, so a batch that may be empty gets a row for nobody."""
+    if type(count := count_of(rows)) is int or current_target().is_export:
+        return _with_fixed_sizes(index, branches, rows)
+    room, pad = ops.maximum(count, 1), backend.ops.pad_axis
+    padded = {key: pad(x, 0, room, 0) for key, x in rows.items()}
+    results = _with_fixed_sizes(pad(index, 0, room, len(branches)), branches, padded)
+    return {key: y[:count] for key, y in results.items()}
+
+
+def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
+    needs_all = [branch.needs_all_its_rows(rows) for branch in branches]
+    in_chunks = backend.loops.has_loops() and not any(needs_all)
+    devices = backend.part(Routing).devices_for(index)
+    size = chunk_size(rows, len(branches), devices) if in_chunks else count_of(rows)
+    example = zero_rows(rows, size)
+    effects = list(dict.fromkeys(effect for branch in branches for effect in branch.effects))
+    form = common_form(branches)
+
+    def first_outputs(values: list[Tensor]) -> list[Tensor]:
+        def run() -> list[Tensor]:
+            return list(
+                with_masks(branches[0](dict(zip(rows, values, strict=True))), form).values()
+            )
+
+        return recording.record(run, carried={}).result
+
+    like = dict(
+        zip(form, backend.loops.dry_run(first_outputs, list(example.values())), strict=True)
+    )
+    works = [lambda rows, b=branch: with_masks(b(rows), form) for branch in branches]
+    if in_chunks:
+
+        def run(index: Tensor, rows: Rows, starts: dict[Effect, Tensor]) -> Outcome | None:
+            return run_in_chunks(index, works, rows, like, starts, size)
+
+        if (outcome := on_each_device(devices, run, index, rows, effects)) is not None:
+            results = dict(zip(like, recording.apply(outcome), strict=True))
+            is_routed = index < len(branches)
+            return selected(is_routed, results, zero_rows(results, count_of(rows)))
+    return _on_whole_batch(index, works, rows, zero_rows(like, count_of(rows)))
+
+
+def _on_whole_batch(index: Tensor, works: list, rows: Rows, results: Rows) -> Rows:
+    """Run each branch that has rows on a whole batch of copies of them."""
+
+    def run(work: Callable[[Rows], Rows], is_own: Tensor, results: Rows) -> Rows:
+        first = taken(rows, ops.reshape(ops.argmax(ops.cast(is_own, "int32")), (1,)))
+        return selected(is_own, work(selected(is_own, rows, first)), results)
+
+    counts = backend.part(Routing).counts(index, len(works))
+    for number, work in enumerate(works):
+        own_rows = functools.partial(run, work, ops.equal(index, number), results)
+        results = unless_idle(counts[number], own_rows, results)
+    return results
+
+
+# Far from any gap between the seeds that people pick, so no device repeats another generator.
+_SEED_GAP = 0x9E3779B1
+
+
+def on_each_device(
+    devices: int,
+    route: Callable[[Tensor, Rows, dict[Effect, Tensor]], Any],
+    index: Tensor,
+    rows: Rows,
+    effects: list[Effect],
+) -> Outcome | None:
+    """Give the joined outcome of `route(index, rows, the effects' first values)`."""
+    nothing = Outcome([], {})
+    starts = dict(zip(effects, nothing.carried(effects, nothing), strict=True))
+    if devices == 1:
+        return route(index, rows, starts)
+
+    def here(index: Tensor, *values: Tensor) -> Flat:
+        own_starts = {effect: x[0] for effect, x in zip(effects, values[len(rows) :], strict=True)}
+        outcome = route(index, dict(zip(rows, values, strict=False)), own_starts)
+        return [*(outcome.effects[effect][None] for effect in effects), *outcome.result]
+
+    parted = [_for_each(devices, effect, start) for effect, start in starts.items()]
+    found = backend.part(Routing).on_devices(devices, here, [index, *rows.values(), *parted], [])
+    ends = {effect: _joined(effect, x) for effect, x in zip(effects, found, strict=False)}
+    return Outcome(found[len(effects) :], ends)
+
+
+def _for_each(devices: int, effect: Effect, start: Tensor) -> Tensor:
+    if not isinstance(effect, Draw):
+        return ops.stack([start] * devices)
+    # A generator's state is a seed and a count of its draws. Each device gets a seed of its own.
+    gaps = np.outer(np.arange(devices) * _SEED_GAP % 2**32, [1, 0])
+    return start[None] + gaps.astype(start.dtype)
+
+
+def _joined(effect: Effect, ends: Tensor) -> Tensor:
+    if isinstance(effect, Draw):  # No device may make the same draws at the next call.
+        return ops.stack([ends[0, 0], ops.max(ends[:, 1])])
+    return functools.reduce(effect.combine, ops.unstack(ends))
+
 
 # With even routing, a branch gets this many chunks. More would waste less on filling the last one,
 # but make each matrix product smaller and slower.

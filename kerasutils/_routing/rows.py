@@ -7,9 +7,11 @@ import keras
 from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
+from kerasutils._control.cond import Branch, run_time_cond
 from kerasutils._control.state import may_be_equal, read_tensor
 from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.heap import reachable_tensors
+from kerasutils._core.masks import all_true, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._routing.mixing import ROW_COUNTS, mixing_ops
 from kerasutils._routing.portable import Dataflow, Flow, Role
@@ -53,6 +55,35 @@ def count_of(rows: Rows) -> Size:
 def zero_rows(rows: Rows, count: Size) -> Rows:
     sizes = backend.ops
     return {key: sizes.zeros([count, *sizes.of(x)[1:]], x) for key, x in rows.items()}
+
+
+def with_masks(rows: Rows, form: dict[Key, Any]) -> Rows:
+    """Add a mask that hides nothing wherever only other branches give one."""
+
+    def mask(key: Key) -> Tensor:
+        return all_true(backend.ops.of(rows[Key(key.path)])[: len(form[key].shape) + 1])
+
+    return {key: rows[key] if key in rows else mask(key) for key in form}
+
+
+def taken(rows: Rows, positions: Tensor) -> Rows:
+    return {key: backend.ops.take(x, positions) for key, x in rows.items()}
+
+
+def unless_idle(count: Tensor, work: Any, idle: Rows) -> Rows:
+    def flat(rows: Rows) -> list[Tensor]:
+        return [rows[key] for key in idle]
+
+    true = Branch("the branch", lambda: flat(work()))
+    false = Branch("no rows", lambda: flat(idle))
+    return dict(zip(idle, run_time_cond(count > 0, true, false, None), strict=True))
+
+
+def selected(is_chosen: Tensor, chosen: Rows, others: Rows) -> Rows:
+    return {
+        key: backend.ops.select(with_trailing_axes(is_chosen, len(x.shape)), x, others[key])
+        for key, x in chosen.items()
+    }
 
 
 class RowBranch:

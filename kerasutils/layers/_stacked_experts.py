@@ -100,7 +100,7 @@ class StackedExperts(Routed):
         )
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
-        from kerasutils._experts.groups import mix_experts  # Keeps the import light.
+        from kerasutils._experts.products import mix_experts  # Keeps the import light.
 
         inputs = on_default_device(with_masks(inputs, mask))
         self._check_inputs(inputs)

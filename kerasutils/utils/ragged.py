@@ -61,7 +61,7 @@ def ragged_dot(x: Any, weights: Any, group_sizes: Any) -> Any:
             sizes = ops.convert_to_tensor(sizes)
         return keep_mask(RaggedDot()(x, weights, sizes), x)
 
-    from kerasutils._experts.groups import grouped_product  # Keeps the import light.
+    from kerasutils._experts.products import grouped_product  # Keeps the import light.
 
     return keep_mask(grouped_product(x, weights, sizes, _wider(x, weights)), x)
 
