@@ -1,7 +1,7 @@
 """Operators of our own, which pass through a converter untouched.
 
 Where the converters lack an op or get it wrong, the trace holds one of these in its place.
-`onnx_recipes` then spells it in standard ONNX, so there is one spelling for all three backends.
+`export/_onnx/repairs.py` then lowers it to standard ONNX, alike for all three backends.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ def can_record() -> bool:
 def record(
     name: str, inputs: Sequence[Tensor], results: Sequence[Result], **options: int | str
 ) -> list[Tensor]:
-    """Trace the operator `name` of `onnx_recipes`. Its constants get the first input's dtype."""
+    """Trace the operator `name`. Its constants get the first input's dtype."""
     recorder = _recorder.get()
     assert recorder is not None, "Only an export to ONNX can record an operator."
     # No converter has attributes of type bool.

@@ -11,6 +11,7 @@ from keras import ops
 import kerasutils as ku
 from kerasutils.backends import backend
 from kerasutils.export._onnx import files as onnx_files
+from kerasutils.export._onnx.graphs import onnx_ir
 from kerasutils.export.portable import Export
 from tests.export.converting import convert, job_for, operators, serving, write
 from tests.helpers import (
@@ -36,7 +37,12 @@ def with_large_weights():
 
 def test_large_weights_reach_the_file_but_not_the_converter(tmp_path, monkeypatch):
     save, sizes = onnx_files.save, []
-    monkeypatch.setattr(onnx_files, "save", lambda m, *x: sizes.append(m.ByteSize()) or save(m, *x))
+
+    def measure_and_save(model, conversion):
+        sizes.append(onnx_ir().to_proto(model).ByteSize())
+        save(model, conversion)
+
+    monkeypatch.setattr(onnx_files, "save", measure_and_save)
     model, x = with_large_weights(), randn(3, 5, 130)
     serve = convert(model, randn(2, 4, 130), tmp_path)
     assert sizes[0] < 150_000 < 4 * model.count_params() < serve.path.stat().st_size

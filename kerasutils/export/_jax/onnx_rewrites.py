@@ -6,7 +6,7 @@ xfail on the bare converter in tests/export/test_converter_faults.py.
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,10 @@ from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Size, Tensor
-from kerasutils.export._jax import onnx_internals, onnx_sizes
-from kerasutils.export._jax.onnx_sizes import Replacement
+from kerasutils.export._jax import onnx_internals
+
+Replacement: TypeAlias = Callable[..., Any]
+_FILLERS = {"conv_general_dilated": 0.0, "reduce_window_sum": 0.0, "reduce_window_max": -jnp.inf}
 
 
 def rewritten(value: Any) -> Any:
@@ -134,6 +136,88 @@ def _scan(equation: Any) -> Replacement | None:
     return scan if is_reversed or may_be_empty else None
 
 
+def _is_dynamic(sizes: Iterable[Size]) -> bool:
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def _is_derived(size: Size) -> bool:
+    return jax.export.is_symbolic_dim(size) and not str(size).isidentifier()
+
+
+def _broadcast(equation: Any) -> Replacement | None:
+    """jax2onnx reads a broadcast's sizes off earlier tensors. For `iota` it computes them."""
+    derived = list(filter(_is_derived, equation.params["shape"]))
+
+    def with_sizes_computed(x: Tensor) -> Tensor:
+        for size in derived:
+            jax.lax.iota("int32", size)
+        return equation.primitive.bind(x, **equation.params)
+
+    return with_sizes_computed if derived else None
+
+
+def _window(equation: Any) -> Replacement | None:
+    """JAX makes a `gather` of a slice such as `x[:, -3:]`, and jax2onnx needs its sizes fixed."""
+    options, layout = equation.params, equation.params["dimension_numbers"]
+
+    def taken(x: Tensor, starts: Tensor) -> Tensor:
+        start_of = {
+            axis: jax.lax.index_in_dim(starts, number, keepdims=False)
+            for number, axis in enumerate(layout.start_index_map)
+        }
+        for axis, size in enumerate(options["slice_sizes"]):
+            if size != x.shape[axis]:
+                positions = jax.lax.iota(starts.dtype, size) + start_of.get(axis, 0)
+                x = jnp.take(x, positions, axis=axis)
+        return jax.lax.squeeze(x, layout.collapsed_slice_dims)
+
+    is_in_bounds = options["mode"] is jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    is_one_window = is_in_bounds and equation.invars[1].aval.ndim == 1
+    return taken if is_one_window and _is_dynamic(options["slice_sizes"]) else None
+
+
+def _pad(equation: Any) -> Replacement | None:
+    """jax2onnx pads only tensors of fixed sizes, by fixed widths."""
+
+    def padded(x: Tensor, filler: Tensor) -> Tensor:
+        for axis, (before, after, between) in enumerate(equation.params["padding_config"]):
+            if between:
+                raise ValueError("jax2onnx cannot pad between the elements of a dynamic axis.")
+            x = _pad_axis(x, axis, before, after, filler)
+        return x
+
+    return padded if _is_dynamic(equation.outvars[0].aval.shape) else None
+
+
+def _padded_first(equation: Any) -> Replacement | None:
+    """Pad the input of a strided "same" convolution or pooling, whose widths depend on its size."""
+    options, widths = equation.params, equation.params["padding"]
+    layout = options.get("dimension_numbers")
+    axes = range(len(widths)) if layout is None else layout.lhs_spec[2:]
+
+    def unpadded(x: Tensor, *others: Tensor) -> Tensor:
+        for axis, (before, after) in zip(axes, widths, strict=True):
+            x = _pad_axis(x, axis, before, after, _FILLERS[equation.primitive.name])
+        return equation.primitive.bind(x, *others, **options | {"padding": ((0, 0),) * len(widths)})
+
+    return unpadded if any(map(_is_dynamic, widths)) else None
+
+
+def _pad_axis(x: Tensor, axis: int, before: Size, after: Size, filler: Any) -> Tensor:
+    def fillers(count: int) -> list[Tensor]:
+        shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        return [jax.lax.full(shape, filler, x.dtype)] if count else []
+
+    if not _is_dynamic((before, after)) and min(before, after) >= 0:
+        return jax.lax.concatenate([*fillers(before), x, *fillers(after)], axis)
+    # Put one filler after the end, and pick it for every position outside `x`.
+    size = x.shape[axis]
+    positions = jax.lax.iota("int32", size + before + after) - jnp.asarray(before, "int32")
+    last = jnp.asarray(size, "int32")
+    positions = jnp.where(positions < 0, last, jnp.minimum(positions, last))
+    return jnp.take(jax.lax.concatenate([x, *fillers(1)], axis), positions, axis=axis)
+
+
 _RULES: dict[str, Callable[[Any], Replacement | None]] = {
     "dynamic_slice": _dynamic_slice,
     "erfc": _erfc,
@@ -149,9 +233,9 @@ _RULES: dict[str, Callable[[Any], Replacement | None]] = {
     "expm1": functools.partial(_ours, "Expm1"),
     "jax.numpy.expm1": functools.partial(_ours, "Expm1"),  # Its stand-in for that function.
     "log1p": functools.partial(_ours, "Log1p"),
-    "broadcast_in_dim": onnx_sizes.broadcast,
-    "gather": onnx_sizes.window,
-    "pad": onnx_sizes.pad,
+    "broadcast_in_dim": _broadcast,
+    "gather": _window,
+    "pad": _pad,
     **{f"scatter{kind}": _scatter for kind in ("", "-add", "-mul", "-min", "-max")},
-    **dict.fromkeys(onnx_sizes.FILLERS, onnx_sizes.padded_first),
+    **dict.fromkeys(_FILLERS, _padded_first),
 }

@@ -17,8 +17,8 @@ from kerasutils.backends import backend, onnx_ops
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._jax import onnx_internals
+from kerasutils.export._jax.onnx_repairs import repair
 from kerasutils.export._jax.onnx_rewrites import has_float64, rewritten
-from kerasutils.export._jax.onnx_spellings import respell
 from kerasutils.export._jax.symbolic_shapes import (
     abstract_inputs,
     constraints,
@@ -28,6 +28,7 @@ from kerasutils.export._jax.symbolic_shapes import (
 from kerasutils.export._onnx import files
 from kerasutils.export._onnx.failures import in_hand, unconverted
 from kerasutils.export._onnx.files import Conversion
+from kerasutils.export._onnx.graphs import onnx_ir
 
 
 class _SharedScope(jax.export.SymbolicScope):
@@ -70,8 +71,8 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
         is_double = live_dtype("float64") == "float64" and has_float64(trace().jaxpr)
         if primitives:
             trace()
-        model = _converted(function, avals, is_double, job)
-    respell(model)
+        model = onnx_ir().from_proto(_converted(function, avals, is_double, job))
+    repair(model)
     _declare(model.graph, avals, trace().out_avals)
     files.save(model, conversion)
 
@@ -110,16 +111,16 @@ def _widened(x: Tensor, aval: ShapedArray) -> Tensor:
 
 def _declare(graph: Any, inputs: list[ShapedArray], outputs: list[ShapedArray]) -> None:
     """Give the ports the dtypes of the trace, where jax2onnx has changed their widths."""
-    helper = require("onnx", "onnx").helper
-    for port, aval in zip(graph.input, inputs, strict=True):
+    ir = onnx_ir()
+    for x, aval in zip(graph.inputs, inputs, strict=True):
         if aval.dtype.itemsize == 8:
-            port.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(aval.dtype)
-    for number, (port, aval) in enumerate(zip(graph.output, outputs, strict=True)):
-        tensor_type, dtype = port.type.tensor_type, helper.np_dtype_to_tensor_dtype(aval.dtype)
-        if helper.tensor_dtype_to_np_dtype(tensor_type.elem_type).itemsize > aval.dtype.itemsize:
-            name = f"{port.name}/narrowed_{number}"
-            graph.node.append(helper.make_node("Cast", [port.name], [name], to=dtype))
-            port.name, tensor_type.elem_type = name, dtype
+            x.type = ir.TensorType(ir.DataType.from_numpy(aval.dtype))
+    for number, (y, aval) in enumerate(zip(list(graph.outputs), outputs, strict=True)):
+        if y.dtype.itemsize > aval.dtype.itemsize:
+            dtype = ir.DataType.from_numpy(aval.dtype)
+            graph.outputs[number] = narrow = ir.val(f"{y.name}/narrow_{number}", dtype, y.shape)
+            graph.append(ir.node("Cast", [y], {"to": dtype}, outputs=[narrow]))
+            y.type = y.shape = None  # It may have been declared wider than it is.
 
 
 def _converted(function: Any, avals: list[ShapedArray], is_double: bool, job: ExportJob) -> Any:

@@ -14,8 +14,8 @@ import numpy as np
 from kerasutils._compat.keras_internals import stored_value
 from kerasutils._core.extras import require
 from kerasutils.backends.types import ExportJob, Tensor
-from kerasutils.export._onnx import recipes, repairs
-from kerasutils.export._onnx.graphs import drop_unread, rename
+from kerasutils.export._onnx import repairs
+from kerasutils.export._onnx.graphs import Model, onnx_ir, passes
 
 LARGE_WEIGHT = 2**16  # In bytes. Smaller ones stay constants, which a converter can fold.
 LARGEST_FILE = 2**31 - 2**20  # Protobuf cannot read a message of 2 GiB.
@@ -111,39 +111,36 @@ def _field_head(message: Any, name: str, size: int) -> bytes:
     return bytes(encoded)
 
 
-def save(model: Any, conversion: Conversion) -> None:
-    """Finish an `onnx.ModelProto`, which is used up, and write it if ONNX's checker passes it."""
-    onnx = require("onnx", "onnx")
-    recipes.expand(model)
+def save(model: Model, conversion: Conversion) -> None:
+    """Finish a converter's model, which is used up, and write it if ONNX's checker passes it."""
+    onnx, count = require("onnx", "onnx"), len(conversion.job.inputs)
     repairs.repair(model)
     _name_ports(model.graph, conversion)
-    needed = drop_unread(model.graph)
+    passes().NameFixPass()(model)
+    passes().ClearMetadataAndDocStringPass()(model)  # They hold the paths of the source files.
+    ports = zip(conversion.weights, model.graph.inputs[count:], strict=True)
+    weights = [weight for weight, port in ports if port.uses()]
+    proto = onnx_ir().to_proto(model)
     # A converter may write an IR version that is older than its own opset.
-    oldest = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
-    model.ir_version = max(model.ir_version, oldest)
+    oldest = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    proto.ir_version = max(proto.ir_version, oldest)
     # The weights are still inputs, of the same types, so the checker makes no copy of them.
-    onnx.checker.check_model(model, full_check=True)
-    del model.graph.input[len(conversion.job.inputs) :]
-    weights = [weight for weight in conversion.weights if weight.name in needed]
-    _write(model, weights, conversion.job.path)
+    onnx.checker.check_model(proto, full_check=True)
+    del proto.graph.input[count:]
+    _write(proto, weights, conversion.job.path)
 
 
 def _name_ports(graph: Any, conversion: Conversion) -> None:
     """Give the inputs and outputs the job's names, and the inputs its dtypes."""
-    helper, job = require("onnx", "onnx").helper, conversion.job
-    rename(graph, {name: f"{name}/inner" for name in (*conversion.input_names, *job.output_names)})
+    ir, job = onnx_ir(), conversion.job
+    for position, (y, name) in enumerate(zip(list(graph.outputs), job.output_names, strict=True)):
+        graph.outputs[position] = port = ir.Value(name=name, type=y.type, shape=y.shape)
+        graph.append(ir.node("Identity", [y], outputs=[port]))
     dtypes = [*(x.example.dtype for x in job.inputs), *(x.dtype for x in conversion.weights)]
-    names = {}
-    for port, name, dtype in zip(graph.input, conversion.input_names, dtypes, strict=True):
-        # JAX narrows 64-bit inputs, so the file converts what its caller gives.
-        tensor_type, given = port.type.tensor_type, helper.np_dtype_to_tensor_dtype(dtype)
-        if given == tensor_type.elem_type:
-            names[port.name] = name
-        else:
-            cast = helper.make_node("Cast", [name], [port.name], to=tensor_type.elem_type)
-            graph.node.insert(0, cast)
-            port.name, tensor_type.elem_type = name, given
-    rename(graph, names)
-    for port, name in zip(graph.output, job.output_names, strict=True):
-        graph.node.append(helper.make_node("Identity", [port.name], [name]))
-        port.name = name
+    for x, name, dtype in zip(graph.inputs, conversion.input_names, dtypes, strict=True):
+        x.name, given = name, ir.DataType.from_numpy(dtype)
+        if given != x.dtype:  # JAX narrows 64-bit inputs, so the file converts what it is given.
+            narrow = ir.Value(name=f"{name}/narrow")
+            x.replace_all_uses_with(narrow)
+            graph.insert_before(graph[0], ir.node("Cast", [x], {"to": x.dtype}, outputs=[narrow]))
+            x.type = ir.TensorType(given)

@@ -1,116 +1,151 @@
-"""Walking and editing an ONNX graph, whichever converter wrote it."""
+"""Replacing the nodes of an ONNX graph, on onnx-ir, whichever converter wrote it."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from kerasutils._core.extras import require
 
+# These are onnx-ir's classes. It is optional, so it is imported only when it is used.
+Model: TypeAlias = Any
+Node: TypeAlias = Any
+Value: TypeAlias = Any
+# Takes a `Builder`, a node's inputs and its attributes. Gives its new outputs, or None to keep it.
+Rule: TypeAlias = Callable[..., Any]
+
+
+def onnx_ir() -> ModuleType:
+    return require("onnx_ir", "onnx")
+
+
+def passes() -> ModuleType:
+    return require("onnx_ir.passes.common", "onnx")
+
+
+def rewrite(model: Model, rules: Mapping[str, Rule], domain: str = "") -> None:
+    """Apply to each node the rule for its op type. Inner graphs and later nodes go first."""
+    numbers = model.meta.setdefault("numbers", itertools.count())
+    nodes = [x for x in model.graph.all_nodes() if x.domain == domain and x.op_type in rules]
+    for node in reversed(nodes):
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        dtype = attributes.pop("dtype") if domain else dtype_of(node.inputs[0])
+        op = Builder(node, dtype, numbers)
+        if (results := rules[node.op_type](op, *node.inputs, **attributes)) is not None:
+            outputs = op.as_outputs(results)
+            onnx_ir().convenience.replace_nodes_and_values(
+                node.graph, node, [node], op.nodes, node.outputs, outputs
+            )
+
+
+def infer_types(model: Model) -> None:
+    passes().ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+
+
+def dtype_of(x: Value) -> str:
+    """Give the NumPy name of the dtype of `x`, or "" if it is not known."""
+    return x.dtype.numpy().name if x is not None and x.dtype else ""
+
+
+def origin(x: Value) -> Value:
+    """Give the value of which `x` is a copy."""
+    while (node := x.producer()) is not None and node.op_type == "Identity":
+        x = node.inputs[0]
+    return x
+
+
+def producer(x: Value, op_type: str) -> Node | None:
+    """Give the node that computes `x`, if it is an `op_type`."""
+    node = origin(x).producer()
+    return node if node is not None and node.op_type == op_type else None
+
+
+def constant(x: Value) -> np.ndarray | None:
+    tensor = onnx_ir().convenience.get_const_tensor(origin(x))
+    return None if tensor is None else tensor.numpy()
+
+
+class Builder:
+    """Makes the nodes that replace `node`. `op.Add(x, 1.0)` adds one and gives its output.
+
+    An input may be a value, None if it is optional, an array, a float (which gets `dtype`), or an
+    int or a list of them (which get int64, as sizes and axes must).
+    """
+
+    def __init__(self, node: Node, dtype: str, numbers: Iterator[int]) -> None:
+        self.node, self.dtype = node, dtype
+        self.nodes: list[Node] = []
+        self._ir, self._numbers = onnx_ir(), numbers
+
+    def __getattr__(self, op_type: str) -> Callable[..., Value]:
+        return functools.partial(self._one, op_type)
+
+    def _one(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
+        return self.several(1, op_type, *inputs, **attributes)[0]
+
+    def several(
+        self, count: int, op_type: str, *inputs: Any, name: str = "", **attributes: Any
+    ) -> list[Value]:
+        """Add a node that has `count` outputs."""
+        values, unique = list(map(self._value, inputs)), self._new_name(op_type)
+        outputs = [self._ir.Value(name=f"{unique}:{i}") for i in range(count)]
+        node = self._ir.node(op_type, values, attributes, outputs=outputs, name=name or unique)
+        self.nodes.append(node)
+        return outputs
+
+    def _new_name(self, kind: str) -> str:
+        return f"{self.node.outputs[0].name}/{kind}_{next(self._numbers)}"
+
+    def _value(self, x: Any) -> Value | None:
+        if x is None or isinstance(x, self._ir.Value):
+            return x
+        dtype = getattr(x, "dtype", self.dtype if isinstance(x, float) else "int64")
+        return self.Constant(value=self._ir.tensor(np.asarray(x, dtype)))
+
+    def again(self, *inputs: Any, **changes: Any) -> list[Value]:
+        """Add a node like the one that is being replaced, on other inputs."""
+        attributes = {name: attribute.value for name, attribute in self.node.attributes.items()}
+        count = len(self.node.outputs)
+        return self.several(count, self.node.op_type, *inputs, **attributes | changes)
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        return self.Cast(x, to=self._ir.DataType.from_numpy(np.dtype(dtype)))
+
+    def size(self, x: Value, axis: int) -> Value:
+        return self.Gather(self.Shape(x), axis)
+
+    def vector(self, scalars: Sequence[Value]) -> Value:
+        """Join integer scalars into an int64 vector."""
+        return self.Concat(*(self.Reshape(self.cast(x, "int64"), [1]) for x in scalars), axis=0)
+
+    def cond(self, pred: Value, true_fn: Callable, false_fn: Callable) -> list[Value]:
+        """Add an `If`, whose branches hold the nodes that the two functions add."""
+        outer, branches = self.nodes, {}
+        for key, function in (("then_branch", true_fn), ("else_branch", false_fn)):
+            self.nodes = []
+            outputs = self.as_outputs(function())
+            branches[key] = self._ir.Graph([], outputs, nodes=self.nodes, name=self._new_name(key))
+        self.nodes = outer
+        return self.several(len(outputs), "If", pred, **branches)
+
+    def as_outputs(self, results: Value | Sequence[Value]) -> list[Value]:
+        """Copy each result that is not new or that comes twice, since it will be renamed."""
+        outputs: list[Value] = []
+        for y in results if isinstance(results, Sequence) else [results]:
+            is_own = y.producer() in self.nodes and y not in outputs
+            outputs.append(y if is_own else self.Identity(y))
+        return outputs
+
 
 def graphs_in(graph: Any) -> Iterator[Any]:
-    """Give `graph`, and the branches and loop bodies inside it at any depth."""
+    """Give a `GraphProto`, and the branches and loop bodies inside it at any depth."""
     yield graph
-    for node in graph.node:
-        for inner in graphs_of(node):
-            yield from graphs_in(inner)
-
-
-def graphs_of(node: Any) -> list[Any]:
-    """Give the branches of an `If`, or the body of a `Loop`."""
-    return [field.g for field in node.attribute if field.HasField("g")]
+    for field in (field for node in graph.node for field in node.attribute if field.HasField("g")):
+        yield from graphs_in(field.g)
 
 
 def nodes_in(graph: Any) -> Iterator[Any]:
     return (node for each in graphs_in(graph) for node in each.node)
-
-
-def options_of(node: Any) -> dict[str, Any]:
-    read = require("onnx", "onnx").helper.get_attribute_value
-    values = {field.name: read(field) for field in node.attribute}
-    return {name: x.decode() if isinstance(x, bytes) else x for name, x in values.items()}
-
-
-def replace_nodes(model: Any, steps_for: Callable[[Any], list[Any]]) -> None:
-    """Replace each node, at any depth, by `steps_for(node)`, unless that is empty."""
-    # Inner graphs go first, since inserting a node copies the graphs that it holds.
-    for graph in reversed(list(graphs_in(model.graph))):
-        for position, node in reversed(list(enumerate(graph.node))):
-            if steps := steps_for(node):
-                del graph.node[position]
-                for step in reversed(steps):
-                    graph.node.insert(position, step)
-
-
-def rename(outermost: Any, names: dict[str, str]) -> None:
-    for graph in graphs_in(outermost):
-        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
-            value.name = names.get(value.name, value.name)
-        for node in graph.node:
-            for tensors in (node.input, node.output):
-                if any(name in names for name in tensors):
-                    tensors[:] = [names.get(name, name) for name in tensors]
-
-
-def drop_unread(graph: Any) -> set[str]:
-    """Remove the nodes and constants that no output needs. Give the names that are needed."""
-    needed = {output.name for output in graph.output}
-    for position, node in reversed(list(enumerate(graph.node))):
-        if needed.isdisjoint(node.output):
-            del graph.node[position]
-        else:
-            needed.update(filter(None, node.input), *map(drop_unread, graphs_of(node)))
-    for values in (graph.initializer, graph.value_info):
-        for position, value in reversed(list(enumerate(values))):
-            if value.name not in needed:
-                del values[position]
-    return needed
-
-
-class Steps:
-    """Writes the nodes that stand for one node. `op.Add(x, 1.0)` adds one and names its result.
-
-    An input may be a tensor's name, an array, a float (which gets `dtype`), or an int or a list of
-    them (which get int64, as sizes and axes must).
-    """
-
-    def __init__(self, replaced: Any, dtype: str = "float32") -> None:
-        self.dtype = dtype
-        self.nodes: list[Any] = []
-        self._outputs = list(replaced.output)
-        self._onnx = require("onnx", "onnx")
-
-    def __getattr__(self, kind: str) -> Callable[..., str]:
-        return functools.partial(self._one, kind)
-
-    def _one(self, kind: str, *inputs: Any, **options: Any) -> str:
-        return self.several(1, kind, *inputs, **options)[0]
-
-    def several(self, count: int, kind: str, *inputs: Any, **options: Any) -> list[str]:
-        """Add a node that has `count` outputs."""
-        names = list(map(self._named, inputs))
-        outputs = [f"{self._outputs[0]}/{kind}_{len(self.nodes)}_{i}" for i in range(count)]
-        self.nodes.append(self._onnx.helper.make_node(kind, names, outputs, **options))
-        return outputs
-
-    def _named(self, x: Any) -> str:
-        if isinstance(x, str):
-            return x
-        dtype = getattr(x, "dtype", self.dtype if isinstance(x, float) else "int64")
-        return self.Constant(value=self._onnx.numpy_helper.from_array(np.asarray(x, dtype)))
-
-    def cast(self, x: str, dtype: str) -> str:
-        return self.Cast(x, to=self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-
-    def size(self, x: str, axis: int) -> str:
-        return self.Gather(self.Shape(x), axis)
-
-    def vector(self, scalars: Any) -> str:
-        """Join integer scalars into an int64 vector."""
-        return self.Concat(*(self.Reshape(self.cast(x, "int64"), [1]) for x in scalars), axis=0)
-
-    def giving(self, *results: str) -> list[Any]:
-        """Give the nodes, with `results` as the outputs of the node that they replace."""
-        make, pairs = self._onnx.helper.make_node, zip(results, self._outputs, strict=True)
-        return [*self.nodes, *(make("Identity", [result], [name]) for result, name in pairs)]

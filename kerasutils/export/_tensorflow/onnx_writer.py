@@ -9,10 +9,11 @@ from kerasutils.backends import onnx_ops
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob
 from kerasutils.export._formats import saved_model
-from kerasutils.export._onnx import files, graphs
+from kerasutils.export._onnx import files
 from kerasutils.export._onnx.failures import in_hand, unconverted
 from kerasutils.export._onnx.files import Conversion
-from kerasutils.export._tensorflow import onnx_internals, onnx_spellings
+from kerasutils.export._onnx.graphs import onnx_ir
+from kerasutils.export._tensorflow import onnx_internals, onnx_rewrites
 from kerasutils.export._tensorflow.freezing import describe_branch_inputs, freeze, nodes_in
 
 
@@ -23,7 +24,7 @@ def write_onnx(job: ExportJob) -> None:
     function = tf.function(lambda *tensors: conversion.run(*tensors), autograph=False)
     with (
         targeting(is_onnx=True, has_assertions=False),
-        onnx_ops.recorded_by(onnx_spellings.record),
+        onnx_ops.recorded_by(onnx_rewrites.record),
     ):
         concrete = function.get_concrete_function(*signature)
     inputs = [x.name for x in concrete.inputs[: len(signature)]]
@@ -32,7 +33,7 @@ def write_onnx(job: ExportJob) -> None:
         frozen = freeze(concrete, inputs, outputs)
         describe_branch_inputs(frozen)
         for node in nodes_in(frozen):
-            onnx_spellings.prepare(node)
+            onnx_rewrites.prepare(node)
         model = _converted(frozen, inputs, outputs, job)
     files.save(model, conversion)
 
@@ -45,7 +46,7 @@ def _converted(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJo
             converted = tf2onnx.tfonnx.process_tf_graph(
                 graph,
                 opset=18,
-                custom_rewriter=[onnx_spellings.respell],
+                custom_rewriter=[onnx_rewrites.rewrite_graph],
                 input_names=inputs,
                 output_names=outputs,
             )
@@ -53,9 +54,9 @@ def _converted(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJo
             if not (nodes := in_hand(error, onnx_internals.node_class())):
                 raise
             raise unconverted("tf2onnx", nodes[-1].type, nodes[-1].name, job.model) from error
-    model = onnx_internals.optimized(converted).make_model(job.model.name)
-    for node in graphs.nodes_in(model.graph):
-        onnx_spellings.restore_domain(node)
+    model = onnx_ir().from_proto(onnx_internals.optimized(converted).make_model(job.model.name))
+    for node in model.graph.all_nodes():
+        onnx_rewrites.restore_domain(node)
         # It leaves an op that it lacks as it is.
         if node.domain != onnx_ops.DOMAIN and not onnx.defs.has(node.op_type, node.domain):
             raise unconverted("tf2onnx", node.op_type, node.name, job.model)

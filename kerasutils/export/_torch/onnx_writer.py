@@ -15,9 +15,10 @@ from kerasutils.backends.types import ExportJob, SizeTest, Tensor
 from kerasutils.export._onnx import files
 from kerasutils.export._onnx.failures import in_hand, unconverted
 from kerasutils.export._onnx.files import Conversion
+from kerasutils.export._onnx.graphs import onnx_ir
 from kerasutils.export._torch import internals, programs
-from kerasutils.export._torch.onnx_spellings import respell
-from kerasutils.export._torch.spellings import LAYER_KEY
+from kerasutils.export._torch.onnx_rewrites import rewrite_graph
+from kerasutils.export._torch.overrides import LAYER_KEY
 
 
 def write_onnx(job: ExportJob) -> list[SizeTest]:
@@ -29,7 +30,7 @@ def write_onnx(job: ExportJob) -> list[SizeTest]:
             job, lambda xs: conversion.run(*xs), lambda xs: ([*xs, *weights],), tests
         )
     for module in program.graph_module.modules():
-        respell(module)
+        rewrite_graph(module)
     files.save(_converted(program, job), conversion)
     return tests
 
@@ -67,7 +68,7 @@ def _converted(program: torch.export.ExportedProgram, job: ExportJob) -> Any:
                 raise
             layer = nodes[-1].meta.get("custom", {}).get(LAYER_KEY, "")
             raise unconverted("torch.onnx", str(nodes[-1].target), layer, job.model) from error
-    return converted.model_proto
+    return converted.model
 
 
 def _floor_divide(size: Any, divisor: Any) -> Any:
@@ -102,6 +103,6 @@ def write_traced_onnx(job: ExportJob) -> list[SizeTest]:
             dynamic_axes={x.name: x.symbols for x in job.inputs},
             dynamo=False,
         )
-    model = require("onnx", "onnx").load(job.path)
+    model = onnx_ir().from_proto(require("onnx", "onnx").load(job.path))
     files.save(model, Conversion(job, keeps_weights_out=False))
     return tests

@@ -19,7 +19,7 @@ from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Tensor
 from kerasutils.export._torch import internals
-from kerasutils.export._torch.spellings import Respelling
+from kerasutils.export._torch.overrides import Overrides
 
 
 class Module(torch.nn.Module):
@@ -56,7 +56,7 @@ def trace(
         for shape, x in zip(shapes, job.inputs, strict=True):
             for axis, bounds in x.bounds.items():
                 internals.assume(shape[axis] % bounds.step == bounds.start % bounds.step)
-        with Respelling():
+        with Overrides():
             outputs = function(*values)
         tests.extend(size_tests(job, shapes))
         return outputs

@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kerasutils.export._onnx.graphs import Steps
+from kerasutils.export._onnx.graphs import Builder, Value
 
 
-def _in_full_precision(recipe: Callable[..., str]) -> Callable[..., str]:
+def _in_full_precision(lowering: Callable[..., Value]) -> Callable[..., Value]:
     """Compute a function of half-precision inputs in float32, as the frameworks do."""
 
-    @functools.wraps(recipe)
-    def widened(op: Steps, *inputs: str) -> str:
+    @functools.wraps(lowering)
+    def widened(op: Builder, *inputs: Value) -> Value:
         if (dtype := op.dtype) not in ("float16", "bfloat16"):
-            return recipe(op, *inputs)
+            return lowering(op, *inputs)
         op.dtype = "float32"
-        return op.cast(recipe(op, *(op.cast(x, "float32") for x in inputs)), dtype)
+        return op.cast(lowering(op, *(op.cast(x, "float32") for x in inputs)), dtype)
 
     return widened
 
@@ -35,7 +35,7 @@ def _erfc_polynomial(dtype: str) -> np.polynomial.Polynomial:
 
 
 @_in_full_precision
-def erfc(op: Steps, x: str) -> str:
+def erfc(op: Builder, x: Value) -> Value:
     """`1 - erf(x)` would be zero from 4 on."""
     polynomial = _erfc_polynomial(op.dtype)
     offset, scale = map(float, polynomial.mapparms())
@@ -48,20 +48,20 @@ def erfc(op: Steps, x: str) -> str:
     return op.Where(op.Less(x, 0.0), op.Sub(2.0, tail), tail)
 
 
-def erfc_of_gelu(op: Steps, x: str) -> str:
+def erfc_of_gelu(op: Builder, x: Value) -> Value:
     """The exact `gelu` needs no tail, and this is how ONNX's own `Gelu` and torch's are defined."""
     return erfc(op, x) if op.dtype == "float64" else op.Sub(1.0, op.Erf(x))
 
 
 @_in_full_precision
-def expm1(op: Steps, x: str) -> str:
+def expm1(op: Builder, x: Value) -> Value:
     """`tanh(x / 2) * (exp(x) + 1)` keeps the digits that `exp(x) - 1` loses near zero."""
     general = op.Mul(op.Tanh(op.Mul(x, 0.5)), op.Add(op.Exp(x), 1.0))
     return op.Where(op.Less(op.Abs(x), 1e-20), x, general)  # Its `tanh` would underflow.
 
 
 @_in_full_precision
-def log1p(op: Steps, x: str) -> str:
+def log1p(op: Builder, x: Value) -> Value:
     """Near zero, `log(1 + x)` is corrected by how far the sum was rounded."""
     total = op.Add(x, 1.0)
     kept, plain = op.Sub(total, 1.0), op.Log(total)
@@ -70,7 +70,7 @@ def log1p(op: Steps, x: str) -> str:
 
 
 @_in_full_precision
-def remainder(op: Steps, x: str, divisor: str) -> str:
+def remainder(op: Builder, x: Value, divisor: Value) -> Value:
     """The remainder with the sign of `x`."""
     if "float" in op.dtype:
         return op.Mod(x, divisor, fmod=1)
@@ -78,7 +78,7 @@ def remainder(op: Steps, x: str, divisor: str) -> str:
 
 
 @_in_full_precision
-def floor_mod(op: Steps, x: str, divisor: str) -> str:
+def floor_mod(op: Builder, x: Value, divisor: Value) -> Value:
     """Python's `%`, which has the sign of `divisor`."""
     if "float" not in op.dtype:
         return op.Mod(x, divisor)
@@ -87,14 +87,14 @@ def floor_mod(op: Steps, x: str, divisor: str) -> str:
     return op.Where(has_other_sign, op.Add(rest, divisor), rest)
 
 
-def sign_bit(op: Steps, x: str) -> str:
+def sign_bit(op: Builder, x: Value) -> Value:
     """Whether a number that is not NaN has a minus sign. Only its reciprocal shows that of zero."""
     op.dtype = "float64" if op.dtype == "float64" else "float32"
     x = op.cast(x, op.dtype)
     return op.Less(op.Add(x, op.Reciprocal(x)), 0.0)
 
 
-def floor_div(op: Steps, x: str, divisor: str) -> str:
+def floor_div(op: Builder, x: Value, divisor: Value) -> Value:
     """Python's `//` on integers. `Div` rounds toward zero, and `x - x % divisor` may overflow."""
     quotient = op.Div(x, divisor)
     is_exact_or_positive = op.Equal(op.Sub(x, op.Mul(quotient, divisor)), op.Mod(x, divisor))

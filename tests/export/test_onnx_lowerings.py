@@ -1,4 +1,4 @@
-"""Each of our spellings in ONNX, against NumPy or SciPy over its whole domain."""
+"""Each of our operators, lowered to ONNX, against NumPy or SciPy over its whole domain."""
 
 import itertools
 
@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from kerasutils.backends import onnx_ops
-from kerasutils.export._onnx import recipes
+from kerasutils.export._onnx import repairs
+from kerasutils.export._onnx.graphs import onnx_ir
 from tests.helpers import assert_close
 
 onnx = pytest.importorskip("onnx")
@@ -28,7 +29,8 @@ def run(name, *arrays, outputs=1, **options):
     node = helper.make_node(name, list(feed), names, **options)
     graph = helper.make_graph([node], "one", inputs, [onnx.ValueInfoProto(name=y) for y in names])
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)])
-    recipes.expand(model)
+    repairs.lower(model := onnx_ir().from_proto(model))
+    model = onnx_ir().to_proto(model)
     results = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
     return results[0] if outputs == 1 else results
 

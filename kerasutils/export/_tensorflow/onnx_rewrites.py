@@ -48,18 +48,18 @@ def prepare(node: Any) -> None:
         shapes.extend(tf.TensorShape(shape).as_proto() for shape in recorded["shapes"])
 
 
-def respell(graph: Any, nodes: list[Any]) -> list[Any]:
+def rewrite_graph(graph: Any, nodes: list[Any]) -> list[Any]:
     """Rewrite one of tf2onnx's graphs, before it converts the ops."""
     for node in list(nodes):
-        spell = _SPELLINGS.get(node.type)
-        if spell is not None and (outputs := spell(graph, node)):
+        rule = _RULES.get(node.type)
+        if rule is not None and (outputs := rule(graph, node)):
             for old, new in zip(node.output, outputs, strict=True):
                 graph.replace_all_inputs(old, new)
     return graph.get_nodes()
 
 
 def restore_domain(node: Any) -> None:
-    """Change a `NodeProto` that tf2onnx has written in place, if it is one of our operators."""
+    """Change a node that tf2onnx has written in place, if it is one of our operators."""
     if node.op_type.startswith(_PREFIX):
         node.domain, node.op_type = onnx_ops.DOMAIN, node.op_type.removeprefix(_PREFIX)
 
@@ -128,7 +128,7 @@ def _roll(graph: Any, node: Any) -> list[str]:
     return _ours("Roll", graph, node, 2, axes=np.ravel(node.inputs[2].get_tensor_value()).tolist())
 
 
-_SPELLINGS: dict[str, Callable[[Any, Any], list[str]]] = {
+_RULES: dict[str, Callable[[Any, Any], list[str]]] = {
     "PyFuncStateless": _recorded,
     "Bitcast": _sign_bit,
     "Erfc": _erfc,

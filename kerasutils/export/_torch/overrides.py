@@ -4,19 +4,19 @@ Each has a strict xfail on the bare exporter in tests/export/test_converter_faul
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.traceback import annotate
+from torch.nn import functional
 
 from kerasutils._compat.frames import layer_methods
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.torch.internals import write_count
 from kerasutils.backends.types import Size, Tensor
-from kerasutils.export._torch import pooling
 from kerasutils.export._torch.internals import retyped
 
 LAYER_KEY = "kerasutils_layer"  # Under this, a node's annotations name its layer.
@@ -45,7 +45,7 @@ for _name in ("add", "sub", "mul", "floordiv", "mod", "pow"):
 _stays_for_keras("__neg__")
 
 
-class Respelling(torch.overrides.TorchFunctionMode):
+class Overrides(torch.overrides.TorchFunctionMode):
     """A context in which the ops that Keras calls keep sizes and positions dynamic."""
 
     def __init__(self) -> None:
@@ -53,18 +53,18 @@ class Respelling(torch.overrides.TorchFunctionMode):
         # Keras puts the sizes of a slice into a tensor, and takes them out again. This holds, by
         # id, each such tensor and its numbers.
         self._sizes: dict[int, tuple[Tensor, Any]] = {}
-        self._spellings = _SPELLINGS | (_ONNX_SPELLINGS if onnx_ops.can_record() else {})
-        self._spellings |= {torch.narrow: self._narrow}
+        self._overrides = _OVERRIDES | (_ONNX_OVERRIDES if onnx_ops.can_record() else {})
+        self._overrides |= {torch.narrow: self._narrow}
 
     def __torch_function__(
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        spelling, kwargs = self._spellings.get(function, function), kwargs or {}
+        override, kwargs = self._overrides.get(function, function), kwargs or {}
         if onnx_ops.can_record() and function.__name__ != "__get__":
             with annotate({LAYER_KEY: next((layer.name for layer, _ in layer_methods()), "")}):
-                result = spelling(*args, **kwargs)
+                result = override(*args, **kwargs)
         else:
-            result = spelling(*args, **kwargs)
+            result = override(*args, **kwargs)
         sizes = self._sizes_given_by(function, *args)
         if sizes is not None and not result.is_floating_point():
             self._sizes[id(result)] = result, sizes
@@ -133,14 +133,84 @@ def _accurate(name: str, input: Tensor) -> Tensor:
     return onnx_ops.record_like(name, input if input.is_floating_point() else input.float())
 
 
-_SPELLINGS: dict[Callable, Callable] = {
+def _each(value: Any, rank: int) -> list[Size]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * (rank // len(values))
+
+
+def _same_widths(x: Tensor, kernel: Any, stride: Any, padding: Any) -> list[Size] | None:
+    """Give the widths for `pad`, if `padding` is Keras's "same" and depends on a size.
+
+    Keras hands the padding to the pooling when it is even at the example's size, which fixes it.
+    """
+    rank, widths = len(x.shape) - 2, list[Size]()
+    if not any(isinstance(before, torch.SymInt) for before in _each(padding, rank)):
+        return None
+    options = (_each(values, rank) for values in (kernel, stride or kernel, padding))
+    for size, window, step, before in zip(x.shape[2:], *options, strict=True):
+        total = torch.sym_max(0, ((size + step - 1) // step - 1) * step + window - size)
+        if not statically_known_true(before == total // 2):
+            return None
+        widths[:0] = before, total - before
+    return widths
+
+
+def _average(
+    pool: Callable,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    *rest: Any,
+    **options: Any,
+) -> Tensor:
+    if (widths := _same_widths(input, kernel_size, stride, padding)) is None:
+        return pool(input, kernel_size, stride or kernel_size, padding, *rest, **options)
+    ones = torch.ones_like(input[:1, :1])
+    padded = [functional.pad(x, widths) for x in (input, ones)]
+    sums, counts = (pool(x, kernel_size, stride or kernel_size, 0) for x in padded)
+    return sums / counts
+
+
+def _maximum(
+    pool: Callable,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    *rest: Any,
+    **options: Any,
+) -> Tensor:
+    if (widths := _same_widths(input, kernel_size, stride, padding)) is not None:
+        input, padding = functional.pad(input, widths, value=-torch.inf), 0
+    return pool(input, kernel_size, stride or kernel_size, padding, *rest, **options)
+
+
+def _as_2d(pool: Callable) -> Callable:
+    """torch's poolings over one axis fix their input's sizes, and those over two do not."""
+
+    def pool_1d(
+        x: Tensor, kernel: Any, stride: Any, padding: Any, *rest: Any, **options: Any
+    ) -> Tensor:
+        sizes = [[neutral, *_each(n, 1)] for neutral, n in ((1, kernel), (1, stride), (0, padding))]
+        return pool(x.unsqueeze(-2), *sizes, *rest, **options).squeeze(-2)
+
+    return pool_1d
+
+
+_OVERRIDES: dict[Callable, Callable] = {
     torch.as_tensor: _as_tensor,
     torch.take_along_dim: _take_along_dim,
     torch.Tensor.take_along_dim: _take_along_dim,
     torch.Tensor.to: _to,
-    **pooling.SPELLINGS,
+    functional.avg_pool1d: functools.partial(_average, _as_2d(functional.avg_pool2d)),
+    functional.avg_pool2d: functools.partial(_average, functional.avg_pool2d),
+    functional.avg_pool3d: functools.partial(_average, functional.avg_pool3d),
+    functional.max_pool1d: functools.partial(_maximum, _as_2d(functional.max_pool2d)),
+    functional.max_pool2d: functools.partial(_maximum, functional.max_pool2d),
+    functional.max_pool3d: functools.partial(_maximum, functional.max_pool3d),
 }
-_ONNX_SPELLINGS: dict[Callable, Callable] = {
+_ONNX_OVERRIDES: dict[Callable, Callable] = {
     getattr(owner, name.lower()): functools.partial(_accurate, name)
     for name in ("Erfc", "Expm1", "Log1p")
     for owner in (torch, torch.special, torch.Tensor)

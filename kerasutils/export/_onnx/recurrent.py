@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from kerasutils.export._onnx.graphs import Steps
+from kerasutils.export._onnx.graphs import Builder, Value
 
 # For each of ONNX's gates, its position among Keras's.
 _GATES = {"RNN": [0], "GRU": [0, 1, 2], "LSTM": [0, 3, 1, 2]}
 
 
-def recurrent(op: Steps, x: str, *others: str, **options: Any) -> list[str]:
+def recurrent(op: Builder, x: Value, *others: Value, **options: Any) -> list[Value]:
     """onnxruntime's kernels abort the process on an empty input, so they never get one.
 
     With no step this fails, as Keras does. An empty batch is given a row of zeros.
@@ -16,7 +16,7 @@ def recurrent(op: Steps, x: str, *others: str, **options: Any) -> list[str]:
     rows = op.Shape(op.Gather(x, 0, axis=1, name="A recurrent layer needs a step."), end=1)
     missing = op.Max(op.Sub(1, rows), 0)
 
-    def filled(tensor: str) -> str:
+    def filled(tensor: Value) -> Value:
         zeros = op.Expand(0.0, op.Concat(missing, op.Shape(tensor, start=1), axis=0))
         return op.Concat(op.cast(tensor, op.dtype), zeros, axis=0)
 
@@ -26,19 +26,19 @@ def recurrent(op: Steps, x: str, *others: str, **options: Any) -> list[str]:
 
 
 def _recurrent(
-    op: Steps,
-    x: str,
-    kernel: str,
-    recurrent_kernel: str,
-    bias: str,
-    *states_and_mask: str,
+    op: Builder,
+    x: Value,
+    kernel: Value,
+    recurrent_kernel: Value,
+    bias: Value,
+    *states_and_mask: Value,
     kind: str,
     units: int,
     activations: str,
     resets_after: int,
     backwards: int,
     masked: str,
-) -> list[str]:
+) -> list[Value]:
     """Give the outputs in the order of the steps, the last of them, and the last states.
 
     Args:
@@ -51,10 +51,10 @@ def _recurrent(
     options = {"hidden_size": units, "activations": activations.split()}
     options |= {"linear_before_reset": resets_after} if kind == "GRU" else {}
 
-    def in_order(sequences: str) -> str:
+    def in_order(sequences: Value) -> Value:
         return op.Slice(sequences, [-1], [-(2**62)], [1], [-1]) if backwards else sequences
 
-    def run(x: str, lengths: str) -> list[str]:
+    def run(x: Value, lengths: Value) -> list[Value]:
         starts = [op.Unsqueeze(state, [0]) for state in first]
         x = op.Transpose(x, perm=[1, 0, 2])
         ys, *last = op.several(1 + len(first), kind, x, *weights, lengths, *starts, **options)
@@ -62,7 +62,7 @@ def _recurrent(
         return [ys, *(op.Squeeze(state, [0]) for state in last)]
 
     if masked == "none":
-        ys, *last = run(in_order(x), "")
+        ys, *last = run(in_order(x), None)
         return [ys, last[0], *last]
 
     # ONNX knows only padding at the end, so each row's live steps are moved to its front.
@@ -85,22 +85,22 @@ def _recurrent(
     return [ys, op.Where(is_shown, last[0], blank), *last]
 
 
-def _pick(op: Steps, sequences: str, steps: str) -> str:
+def _pick(op: Builder, sequences: Value, steps: Value) -> Value:
     return op.GatherND(sequences, op.Unsqueeze(steps, [2]), batch_dims=1)
 
 
 def _weights(
-    op: Steps,
-    kernel: str,
-    recurrent_kernel: str,
-    bias: str,
+    op: Builder,
+    kernel: Value,
+    recurrent_kernel: Value,
+    bias: Value,
     gates: list[int],
     units: int,
     has_two_biases: int,
-) -> list[str]:
+) -> list[Value]:
     """Lay the weights out for ONNX. A runtime does this once, when it loads the file."""
 
-    def reordered(x: str) -> str:
+    def reordered(x: Value) -> Value:
         if gates == sorted(gates):
             return x
         return op.Gather(x, [gate * units + i for gate in gates for i in range(units)])

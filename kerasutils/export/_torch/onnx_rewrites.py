@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 
-def respell(module: torch.fx.GraphModule) -> None:
+def rewrite_graph(module: torch.fx.GraphModule) -> None:
     """Rewrite one graph of an exported program, in place."""
     aten = torch.ops.aten
     # The converter promotes the operands' types only for the short names.

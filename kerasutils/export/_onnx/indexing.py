@@ -5,37 +5,43 @@ import math
 import ml_dtypes
 import numpy as np
 
-from kerasutils.export._onnx.graphs import Steps
+from kerasutils.export._onnx.graphs import Builder, Value
 
 
-def reshape(op: Steps, x: str, *sizes: str) -> str:
+def check(op: Builder, failed: Value, message: str) -> Value:
+    """ONNX has no assertion, but onnxruntime refuses an index out of range and names the node."""
+    found = op.Gather(np.zeros(1, "int32"), op.Reshape(op.cast(failed, "int64"), [1]), name=message)
+    return op.Or(failed, op.cast(op.Squeeze(found, [0]), "bool"))
+
+
+def reshape(op: Builder, x: Value, *sizes: Value) -> Value:
     """A reshape in which 0 is a size. By default it means "whatever the input has there"."""
     return op.Reshape(x, op.vector(sizes), allowzero=1)
 
 
-def one_per_step(op: Steps, x: str, axis: int, step: int, offset: int) -> str:
+def one_per_step(op: Builder, x: Value, axis: int, step: int, offset: int) -> Value:
     """Give `n` zeros, for an axis of the size `step * n + offset`."""
     return op.ConstantOfShape(op.Div(op.Sub(op.Shape(x, start=axis, end=axis + 1), offset), step))
 
 
-def sizes_differ(op: Steps, x: str, y: str, axis: int, other: int) -> str:
+def sizes_differ(op: Builder, x: Value, y: Value, axis: int, other: int) -> Value:
     return op.Not(op.Equal(op.size(x, axis), op.size(y, other)))
 
 
-def _fitted(op: Steps, x: str, start: str, sizes: str) -> tuple[str, str]:
+def _fitted(op: Builder, x: Value, start: Value, sizes: Value) -> tuple[Value, Value]:
     """Move a window's start until it lies inside `x`, as XLA does. Also give the room it has."""
     room = op.Sub(op.Shape(x), sizes)
     return op.Max(op.Min(op.cast(start, "int64"), room), 0), room
 
 
-def window(op: Steps, x: str, *starts_and_sizes: str) -> str:
+def window(op: Builder, x: Value, *starts_and_sizes: Value) -> Value:
     rank = len(starts_and_sizes) // 2
     sizes = op.vector(starts_and_sizes[rank:])
     start, _ = _fitted(op, x, op.vector(starts_and_sizes[:rank]), sizes)
     return op.Slice(x, start, op.Add(start, sizes))
 
 
-def update_window(op: Steps, x: str, update: str, *starts: str) -> str:
+def update_window(op: Builder, x: Value, update: Value, *starts: Value) -> Value:
     """`starts` is one vector, or a scalar for each axis."""
     sizes = op.Shape(update)
     start = op.Concat(*(op.Reshape(op.cast(part, "int64"), [-1]) for part in starts), axis=0)
@@ -50,7 +56,7 @@ def update_window(op: Steps, x: str, update: str, *starts: str) -> str:
     )
 
 
-def roll(op: Steps, x: str, shifts: str, axes: list[int]) -> str:
+def roll(op: Builder, x: Value, shifts: Value, axes: list[int]) -> Value:
     shifts = op.Reshape(op.cast(shifts, "int64"), [-1])
     for number, axis in enumerate(axes):
         size = op.size(x, axis)
@@ -59,11 +65,11 @@ def roll(op: Steps, x: str, shifts: str, axes: list[int]) -> str:
     return x
 
 
-def sort(op: Steps, *tensors: str, axis: int) -> list[str]:
+def sort(op: Builder, *tensors: Value, axis: int) -> list[Value]:
     """Sort all of `tensors` by the first, stably and with NaN last."""
     count = op.Reshape(op.size(tensors[0], axis), [1])
 
-    def order_of(keys: str) -> str:
+    def order_of(keys: Value) -> Value:
         return op.several(2, "TopK", keys, count, axis=axis, largest=0)[1]
 
     if "float" in op.dtype:
@@ -78,16 +84,16 @@ def sort(op: Steps, *tensors: str, axis: int) -> list[str]:
     return [op.GatherElements(x, order, axis=axis) for x in tensors]
 
 
-def largest(op: Steps, x: str, count: str, axis: int) -> list[str]:
+def largest(op: Builder, x: Value, count: Value, axis: int) -> list[Value]:
     values, indices = op.several(2, "TopK", x, op.vector([count]), axis=axis)
     return [values, op.cast(indices, "int32")]
 
 
-def tiles(op: Steps, x: str, *repeats: str) -> str:
+def tiles(op: Builder, x: Value, *repeats: Value) -> Value:
     return op.Tile(x, op.vector(repeats)) if repeats else x
 
 
-def segments(op: Steps, data: str, ids: str, count: str, reduction: str) -> str:
+def segments(op: Builder, data: Value, ids: Value, count: Value, reduction: str) -> Value:
     """Reduce the rows of `data` by id. A negative id drops its row, and one too large fails."""
     is_float = "float" in op.dtype
     limits = (ml_dtypes.finfo if is_float else np.iinfo)(op.dtype)
