@@ -1,15 +1,21 @@
+"""`export_model`, and what surrounds it: its progress line, and the process left as it was."""
+
+import contextlib
+import logging
 import os
+import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasutils._core.arguments import as_non_negative, summarize
-from kerasutils._core.extras import require
+from kerasutils._core.extras import NO_USAGE_DATA, require
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import is_exact, tolerance_for
 from kerasutils._probing.declared import declared_inputs
@@ -17,8 +23,6 @@ from kerasutils.export._drafting import Draft, Drafter
 from kerasutils.export._files import check_replaceable, draft_name, put_in_place
 from kerasutils.export._live import LiveModel
 from kerasutils.export._probes import Prober
-from kerasutils.export._process import process_left_alone
-from kerasutils.export._progress import showing_progress
 from kerasutils.export._report import ExportReport
 from kerasutils.export._sizes import with_fixed_batch
 from kerasutils.export.formats import Format, find_format
@@ -144,9 +148,9 @@ def _report(path: Path, format: Format, draft: Draft, prober: Prober) -> ExportR
         path=path,
         format=format.name,
         writer=draft.writer.name,
-        inputs=tuple(draft.manifest.all_inputs),
-        outputs=tuple(draft.manifest.all_outputs),
-        state=tuple(draft.manifest.state),
+        inputs=tuple(draft.metadata.all_inputs),
+        outputs=tuple(draft.metadata.all_outputs),
+        state=tuple(draft.metadata.state),
         probes=len(verdict.passed),
         sizes={
             example.describe(axis): tuple(sorted({p.batch.size(axis) for p in verdict.passed}))
@@ -157,3 +161,47 @@ def _report(path: Path, format: Format, draft: Draft, prober: Prober) -> ExportR
         left_out=(*prober.left_out(), *verdict.left_out),
         warnings=(*notes, *verdict.warnings),
     )
+
+
+Progress = Callable[[str], None]
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[Progress]:
+    """Give a function that names the step that begins. The line is gone once the export ends."""
+    from rich import console, progress
+
+    terminal = console.Console(stderr=True, force_jupyter=False)
+    if not terminal.is_terminal:
+        yield lambda step: None
+        return
+    with progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeElapsedColumn(),
+        console=terminal,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as display:
+        task = display.add_task("Exporting", total=None)
+        yield lambda step: display.update(task, description=f"Exporting: {step}", refresh=True)
+
+
+@contextlib.contextmanager
+def process_left_alone() -> Iterator[None]:
+    modules, variables, generator = len(sys.modules), set(os.environ), np.random.get_state()
+    # TensorFlow's converters configure logging for good, unless the root logger has a handler.
+    stand_in = logging.StreamHandler()
+    stand_in.setLevel(logging.WARNING)  # It prints what Python prints when there is none.
+    if not logging.root.handlers:
+        logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
+        # Only after an import, since another thread may have drawn numbers or set variables too.
+        if len(sys.modules) != modules:
+            np.random.set_state(generator)  # jax2onnx draws its own examples from it.
+            for name in set(os.environ) - variables - set(NO_USAGE_DATA):
+                del os.environ[name]  # TensorFlow and torch set several for themselves.

@@ -14,8 +14,7 @@ from kerasutils._probing.comparing import is_exact
 from kerasutils._probing.coverage import Way, is_covered
 from kerasutils._probing.python_paths import following
 from kerasutils.backends.types import SizeTest
-from kerasutils.export._calling import State
-from kerasutils.export._live import Answer, LiveModel, Refusal
+from kerasutils.export._live import Answer, LiveModel, Refusal, State
 from kerasutils.export._report import as_runs
 from kerasutils.export._sizes import Sizes
 from kerasutils.export._values import ALWAYS, FOR_BRANCHES, FOR_MASKS, Values, in_many_rows

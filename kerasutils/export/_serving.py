@@ -11,7 +11,7 @@ from kerasutils._core.arguments import summarize, to_numpy
 from kerasutils._probing.batches import unique_names
 from kerasutils.backends import owner_of
 from kerasutils.export._formats.loaders import Artifact
-from kerasutils.export._manifest import Manifest, laid_out
+from kerasutils.export._metadata import Metadata, laid_out
 from kerasutils.export.formats import format_of
 
 
@@ -71,27 +71,27 @@ class ServedModel:
 
     def __init__(self, artifact: Artifact) -> None:
         self._artifact = artifact
-        self._manifest = Manifest(dict.fromkeys(artifact.inputs), artifact.outputs)
+        self._metadata = Metadata(dict.fromkeys(artifact.inputs), artifact.outputs)
         if artifact.note is not None:
-            self._manifest = Manifest.from_text(artifact.note)
-        self.inputs = tuple(self._manifest.inputs)
+            self._metadata = Metadata.from_text(artifact.note)
+        self.inputs = tuple(self._metadata.inputs)
         self.reset()
 
     def reset(self) -> None:
         """Go back to the state that the model had when it was exported."""
         self._artifact.reset()
-        self.state = {part.input: part.initial.copy() for part in self._manifest.state}
+        self.state = {part.input: part.initial.copy() for part in self._metadata.state}
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
-        return laid_out(self._manifest.layout, self.flat_outputs(*arrays, **named))
+        return laid_out(self._metadata.layout, self.flat_outputs(*arrays, **named))
 
     def flat_outputs(self, /, *arrays: Any, **named: Any) -> list[np.ndarray]:
         """Make a call, and give the model's own outputs as a list, in the order of the report."""
-        manifest = self._manifest
+        metadata = self._metadata
         given = self._by_name(arrays, named)
-        inputs = {name: _read(given[name], name, dtype) for name, dtype in manifest.inputs.items()}
-        state = {part.input: self.state[part.input] for part in manifest.state}
-        results = self._artifact.run(inputs | state, manifest.all_outputs)
+        inputs = {name: _read(given[name], name, dtype) for name, dtype in metadata.inputs.items()}
+        state = {part.input: self.state[part.input] for part in metadata.state}
+        results = self._artifact.run(inputs | state, metadata.all_outputs)
         own = len(results) - len(state)
         # Copied, since an output may be the very same array, which its caller may then change.
         self.state = {name: np.array(y) for name, y in zip(state, results[own:], strict=True)}

@@ -6,7 +6,7 @@ import pytest
 from kerasutils.backends import backend
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob
-from kerasutils.export._calling import ServedCall
+from kerasutils.export._live import ServedCall
 from kerasutils.export._sequences import with_real_loops
 from kerasutils.export.portable import Export
 from tests.export.runtimes import skip_without_runtime

@@ -11,9 +11,8 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.export._formats.loaders import load_onnx
-from kerasutils.export._matching import Mismatch
 from kerasutils.export._onnx.graphs import graphs_in
-from kerasutils.export._verify import Verifier
+from kerasutils.export._verify import Mismatch, Verifier
 from tests.helpers import Fn
 
 onnx = pytest.importorskip("onnx")

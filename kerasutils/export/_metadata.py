@@ -15,13 +15,13 @@ from kerasutils._probing.batches import unique_names
 from kerasutils.export._report import StatePart
 
 
-class Manifest(NamedTuple):
+class Metadata(NamedTuple):
     inputs: dict[str, str | None]  # The model's own, each with its dtype if that is known.
     outputs: Sequence[str]  # The model's own.
     layout: Any = None  # The model's result with a 0 for each tensor, or None for a flat list.
     state: Sequence[StatePart] = ()
 
-    def with_state(self, variables: Sequence[keras.Variable]) -> "Manifest":
+    def with_state(self, variables: Sequence[keras.Variable]) -> "Metadata":
         """Name an input and an output after each variable, which starts at its present value."""
         paths, taken = [()] * len(variables), [*self.inputs, *self.outputs]
         inputs = unique_names(paths, [variable.path.lower() for variable in variables], taken)
@@ -42,7 +42,7 @@ class Manifest(NamedTuple):
         return json.dumps(self._asdict() | {"layout": repr(self.layout), "state": state})
 
     @classmethod
-    def from_text(cls, text: str) -> "Manifest":
+    def from_text(cls, text: str) -> "Metadata":
         fields = json.loads(text)
         state = [StatePart(name, new, _decoded(*array)) for name, new, *array in fields["state"]]
         return cls(fields["inputs"], fields["outputs"], ast.literal_eval(fields["layout"]), state)
