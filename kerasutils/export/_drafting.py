@@ -5,7 +5,7 @@ import enum
 import shutil
 import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,9 +30,8 @@ from kerasutils._probing.layer_outputs import EveryOutput, first_layer_that_diff
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Writer
-from kerasutils.export._export import Progress
 from kerasutils.export._live import ServedCall, StateScope, tensors_of
-from kerasutils.export._metadata import Metadata
+from kerasutils.export._metadata import DynamicAxis, Metadata
 from kerasutils.export._probes import Probe, Prober
 from kerasutils.export._sequences import with_real_loops
 from kerasutils.export._serving import ServedModel
@@ -112,6 +111,8 @@ def _our_words(error: Exception) -> list[str]:
     is_ours = error.__cause__ is not None and module_of(frame).startswith("kerasutils.")
     return [plain(str(error))] if is_ours and str(error.__cause__) not in str(error) else []
 
+
+Progress = Callable[[str], None]  # Takes the name of the step that begins.
 
 _ROUNDS = 4  # How often one writer may start again.
 
@@ -263,4 +264,6 @@ def _metadata(
     batch: Batch, outputs: list[str], layout: object, state: list[keras.Variable]
 ) -> Metadata:
     dtypes = [None if x.dtype.kind in "OSU" else x.dtype.name for x in batch.arrays]
-    return Metadata(dict(zip(batch.names, dtypes, strict=True)), outputs, layout).with_state(state)
+    inputs = dict(zip(batch.names, dtypes, strict=True))
+    axes = [DynamicAxis(axis.members, axis.sizes) for axis in batch.axes]
+    return Metadata(inputs, outputs, layout, axes=axes).with_state(state)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,13 @@ from kerasutils._core.extras import NO_USAGE_DATA, require
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import is_exact, tolerance_for
 from kerasutils._probing.declared import declared_inputs
-from kerasutils.export._drafting import Draft, Drafter
+from kerasutils.export._drafting import Draft, Drafter, Progress
 from kerasutils.export._files import check_replaceable, draft_name, put_in_place
 from kerasutils.export._live import LiveModel
 from kerasutils.export._probes import Prober
 from kerasutils.export._report import ExportReport
 from kerasutils.export._sizes import with_fixed_batch
-from kerasutils.export.formats import Format, find_format
+from kerasutils.export.formats import Format, FormatName, find_format
 
 # While they run, the converters patch their frameworks for every thread.
 _one_at_a_time = threading.RLock()
@@ -36,7 +36,7 @@ def export_model(
     filepath: str | os.PathLike,
     example: Any,
     *,
-    format: str,
+    format: FormatName,
     dynamic_axes: Any = None,
     more_examples: Sequence[Any] = (),
     sizes: Mapping[str, Iterable[int]] | None = None,
@@ -51,8 +51,8 @@ def export_model(
     ...     report = ku.export_model(model, f"{folder}/m.onnx", np.ones((2, 5, 3)), format="onnx")
 
     The artifact is loaded with its own runtime and compared with the live model, on the examples,
-    on other values, and at many other sizes of each dynamic axis. Only then does it replace what
-    was at `filepath`. A run-time branch that no input took is named in a warning.
+    on other values, and at many other sizes of each dynamic axis. Only then does it replace an
+    earlier export at `filepath`. It overwrites no other file.
 
     Each variable that a call writes becomes one more input and one more output, which
     `report.state` lists and `load_export` carries from call to call.
@@ -161,9 +161,6 @@ def _report(path: Path, format: Format, draft: Draft, prober: Prober) -> ExportR
         left_out=(*prober.left_out(), *verdict.left_out),
         warnings=(*notes, *verdict.warnings),
     )
-
-
-Progress = Callable[[str], None]
 
 
 @contextlib.contextmanager

@@ -4,53 +4,66 @@ import os
 import shutil
 from pathlib import Path
 
-from kerasutils.export.formats import Format
+from kerasutils.export.formats import Format, format_of
 
 
 def check_replaceable(path: Path, format: Format) -> None:
+    """Raise unless all that an export would overwrite was written by an earlier one at `path`."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
-    if path.suffix in format.companions:
+    is_folder = format.signature is None
+    if path.is_dir() and not (is_folder and (_is_empty(path) or _format_at(path))):
         raise ValueError(
-            f"The format {format.name!r} writes a second file with the suffix {path.suffix!r}. "
-            f"End `filepath` in {format.suffix!r}."
+            f"{str(path)!r} is a folder that holds no earlier export in this format, and "
+            "exporting would replace it whole. Choose another path."
         )
-    for target in (path, *map(path.with_suffix, format.companions), *_overflow(path, format)):
-        if target.is_dir() and not (format.is_folder and _is_empty_or_an_export(target)):
-            raise ValueError(
-                f"{str(target)!r} is a folder that holds no earlier export in this format, and "
-                "exporting would replace it whole. Choose another path."
-            )
+    if path.is_file() and not (_is_empty(path) or _format_at(path)):
+        raise _in_the_way(path, path)
 
 
-def _is_empty_or_an_export(folder: Path) -> bool:
-    return not any(folder.iterdir()) or (folder / "saved_model.pb").exists()
+def _is_empty(path: Path) -> bool:
+    return not (any(path.iterdir()) if path.is_dir() else path.stat().st_size)
 
 
-def _overflow(path: Path, format: Format) -> list[Path]:
-    return [path.with_name(path.name + format.overflow)] if format.overflow else []
+def _format_at(path: Path) -> Format | None:
+    try:
+        return format_of(path)
+    except (ValueError, FileNotFoundError):
+        return None
+
+
+def _in_the_way(target: Path, path: Path) -> ValueError:
+    return ValueError(
+        f"Exporting to {str(path)!r} would overwrite {str(target)!r}, which no earlier export to "
+        "that path wrote. Choose another path, or remove the file."
+    )
+
+
+def _earlier_sidecar(path: Path) -> Path | None:
+    """Give the file that holds the weights of the export at `path`, if there is one."""
+    sidecar = format.sidecar if (format := _format_at(path)) else None
+    is_there = sidecar and sidecar.path(path).is_file() and sidecar.is_own(path)
+    return sidecar.path(path) if sidecar and is_there else None
 
 
 def draft_name(path: Path, format: Format) -> str:
-    """A file that names its overflow needs its final name. The other writers mind the suffix."""
-    return path.name if format.overflow else f"model{format.suffix}"
+    """A file that names its weights needs its final name. The other writers mind the suffix."""
+    return path.name if format.sidecar and format.sidecar.is_named else f"model{format.suffix}"
 
 
 def put_in_place(draft: Path, path: Path, format: Format) -> None:
     """Move each file of `draft` to its place. If one fails, all the old ones come back."""
+    check_replaceable(path, format)  # Again, since an export takes a while.
     moves: dict[Path, Path | None] = {}  # From each target to its new file, or None to remove it.
     if draft.is_dir() and path.is_dir():
         moves |= dict.fromkeys(path.glob("variables/variables.*"))  # There may be fewer shards now.
         moves |= {path / new.relative_to(draft): new for new in draft.rglob("*") if new.is_file()}
     else:
-        moves |= {path.with_suffix(end): draft.with_suffix(end) for end in format.companions}
-        for target, data in zip(_overflow(path, format), _overflow(draft, format), strict=True):
-            if data.exists():
-                moves[target] = data
-            elif (
-                target.exists() and path.exists() and os.fsencode(target.name) in path.read_bytes()
-            ):
-                moves[target] = None  # It holds the weights of the file that is being replaced.
+        moves |= dict.fromkeys(filter(None, [_earlier_sidecar(path)]))
+        if format.sidecar and (weights := format.sidecar.path(draft)).exists():
+            if os.path.lexists(target := format.sidecar.path(path)) and target not in moves:
+                raise _in_the_way(target, path)
+            moves[target] = weights
         moves[path] = draft
     backups: dict[Path, Path | None] = {}
     try:

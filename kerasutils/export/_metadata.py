@@ -15,11 +15,19 @@ from kerasutils._probing.batches import unique_names
 from kerasutils.export._report import StatePart
 
 
+class DynamicAxis(NamedTuple):
+    """One size that may change, as far as the artifact has been verified."""
+
+    members: Sequence[tuple[int, int]]  # All the axes that have this size, as (input, axis).
+    sizes: Sequence[int]  # Those that the caller declared, if any.
+
+
 class Metadata(NamedTuple):
     inputs: dict[str, str | None]  # The model's own, each with its dtype if that is known.
     outputs: Sequence[str]  # The model's own.
     layout: Any = None  # The model's result with a 0 for each tensor, or None for a flat list.
     state: Sequence[StatePart] = ()
+    axes: Sequence[DynamicAxis] = ()
 
     def with_state(self, variables: Sequence[keras.Variable]) -> "Metadata":
         """Name an input and an output after each variable, which starts at its present value."""
@@ -39,13 +47,24 @@ class Metadata(NamedTuple):
 
     def to_text(self) -> str:
         state = [[part.input, part.output, *_encoded(part.initial)] for part in self.state]
-        return json.dumps(self._asdict() | {"layout": repr(self.layout), "state": state})
+        axes = [[members, _range_fields(sizes)] for members, sizes in self.axes]
+        fields = {"layout": repr(self.layout), "state": state, "axes": axes}
+        return json.dumps(self._asdict() | fields)
 
     @classmethod
     def from_text(cls, text: str) -> "Metadata":
         fields = json.loads(text)
         state = [StatePart(name, new, _decoded(*array)) for name, new, *array in fields["state"]]
-        return cls(fields["inputs"], fields["outputs"], ast.literal_eval(fields["layout"]), state)
+        axes = [
+            DynamicAxis(members, range(*sizes["range"]) if isinstance(sizes, dict) else sizes)
+            for members, sizes in fields.get("axes", ())  # Earlier releases recorded none.
+        ]
+        layout = ast.literal_eval(fields["layout"])
+        return cls(fields["inputs"], fields["outputs"], layout, state, axes)
+
+
+def _range_fields(sizes: Sequence[int]) -> Any:
+    return {"range": [sizes.start, sizes.stop, sizes.step]} if isinstance(sizes, range) else sizes
 
 
 def layout_of(result: Any) -> Any:

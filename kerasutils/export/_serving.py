@@ -1,6 +1,8 @@
 """Serving any export as a function of NumPy arrays."""
 
+import contextlib
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,14 @@ import numpy as np
 
 from kerasutils._core.arguments import summarize, to_numpy
 from kerasutils._probing.batches import unique_names
+from kerasutils._probing.errors import reason_of
 from kerasutils.backends import owner_of
-from kerasutils.export._formats.loaders import Artifact
+from kerasutils.export._formats import Arrays, Artifact, Unsafe
 from kerasutils.export._metadata import Metadata, laid_out
 from kerasutils.export.formats import format_of
 
 
-def load_export(filepath: str | os.PathLike) -> "ServedModel":
+def load_export(filepath: str | os.PathLike, *, safe_mode: bool = True) -> "ServedModel":
     """Open what `export_model` wrote, in any format, as a function of NumPy arrays.
 
     >>> import tempfile
@@ -32,19 +35,32 @@ def load_export(filepath: str | os.PathLike) -> "ServedModel":
     >>> served(x).item()
     1.0
 
-    It runs on the CPU, on any Keras backend, and imports only that format's runtime. Like the
-    runtimes' own loaders, it is for files that you trust.
+    It runs on the CPU, on any Keras backend, and imports only that format's runtime.
 
     Args:
         filepath: The file, or a SavedModel's folder.
+        safe_mode: Whether to refuse a file that could run code, such as a `.pt2` with a pickled
+            object in it. Pass False only for a file that you trust.
 
     Returns:
         A `ServedModel`, which carries the model's state from one call to the next.
+
+    Raises:
+        ValueError: If the file is no export, is damaged, or is refused by `safe_mode`.
     """
     if not isinstance(filepath, str | os.PathLike):
         raise TypeError(f"`filepath` must be a path. Received: {summarize(filepath)}.")
-    path = Path(filepath)
-    return ServedModel(format_of(path).load(path))
+    format = format_of(path := Path(filepath))
+    load = format.load_safely if safe_mode and format.load_safely else format.load
+    try:
+        return ServedModel(load(path))
+    except (ImportError, Unsafe):
+        raise
+    except Exception as error:  # The runtimes share no narrower class of error.
+        raise ValueError(
+            f"{str(path)!r} looks like {format.title}, but its runtime cannot load it. It may be "
+            f"cut short or damaged. {reason_of(error)}"
+        ) from error
 
 
 class ServedModel:
@@ -60,7 +76,8 @@ class ServedModel:
     {'sum': array([[2.]], dtype=float32)}
 
     Call it with the model's own inputs: in order, by name, or in the model's list or dict. It
-    answers in the model's structure.
+    answers in the model's structure. Any number of threads may call it. Where it has state, each
+    call goes on from the one that ended last.
 
     Attributes:
         inputs: The names of the inputs that it takes.
@@ -72,15 +89,22 @@ class ServedModel:
     def __init__(self, artifact: Artifact) -> None:
         self._artifact = artifact
         self._metadata = Metadata(dict.fromkeys(artifact.inputs), artifact.outputs)
-        if artifact.note is not None:
-            self._metadata = Metadata.from_text(artifact.note)
+        if artifact.metadata is not None:
+            self._metadata = Metadata.from_text(artifact.metadata)
         self.inputs = tuple(self._metadata.inputs)
+        shapes = artifact.inputs
+        if set(shapes) != set(names := self._metadata.all_inputs):  # A format may not keep names.
+            shapes = dict(zip(names, shapes.values(), strict=True))
+        self._shapes = shapes
+        is_reentrant = artifact.is_reentrant and not self._metadata.state
+        self._turn = contextlib.nullcontext() if is_reentrant else threading.Lock()
         self.reset()
 
     def reset(self) -> None:
         """Go back to the state that the model had when it was exported."""
-        self._artifact.reset()
-        self.state = {part.input: part.initial.copy() for part in self._metadata.state}
+        with self._turn:
+            self._artifact.reset()
+            self.state = {part.input: part.initial.copy() for part in self._metadata.state}
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         return laid_out(self._metadata.layout, self.flat_outputs(*arrays, **named))
@@ -90,12 +114,30 @@ class ServedModel:
         metadata = self._metadata
         given = self._by_name(arrays, named)
         inputs = {name: _read(given[name], name, dtype) for name, dtype in metadata.inputs.items()}
-        state = {part.input: self.state[part.input] for part in metadata.state}
-        results = self._artifact.run(inputs | state, metadata.all_outputs)
-        own = len(results) - len(state)
-        # Copied, since an output may be the very same array, which its caller may then change.
-        self.state = {name: np.array(y) for name, y in zip(state, results[own:], strict=True)}
+        with self._turn:
+            state = {part.input: self.state[part.input] for part in metadata.state}
+            self._check_shapes(inputs | state)
+            results = self._artifact.run(inputs | state, metadata.all_outputs)
+            own = len(results) - len(state)
+            # Copied, since an output may be the very same array, which its caller may then change.
+            self.state = {name: np.array(y) for name, y in zip(state, results[own:], strict=True)}
         return results[:own]
+
+    def _check_shapes(self, arrays: Arrays) -> None:
+        """Not every runtime does. LiteRT makes twice the rows of twice the width."""
+        for name, x in arrays.items():
+            shape, given = self._shapes[name], np.shape(x)
+            fits = (size in (None, own) for size, own in zip(shape, given, strict=True))
+            if len(shape) != len(given) or not all(fits):
+                raise ValueError(f"The input `{name}` must have shape {shape}. Received: {given}.")
+        for members, declared in self._metadata.axes:
+            sizes = [arrays[self.inputs[i]].shape[axis] for i, axis in members]
+            if len(set(sizes)) > 1 or (declared and sizes[0] not in declared):
+                axes = " and ".join(f"axis {a} of `{self.inputs[i]}`" for i, a in members)
+                allowed = f" in {summarize(declared)}" if declared else ""
+                raise ValueError(
+                    f"The export takes one size{allowed} on {axes}. Received: {sizes}."
+                )
 
     def _by_name(self, arrays: tuple, named: dict[str, Any]) -> dict[str, Any]:
         if len(arrays) == 1 and isinstance(arrays[0], dict) and set(arrays[0]) <= set(self.inputs):

@@ -12,7 +12,7 @@ from kerasutils._probing.comparing import compare, floor_of, is_exact
 from kerasutils._probing.coverage import Way
 from kerasutils._probing.errors import reason_of
 from kerasutils.backends.portable.checks import extreme_of
-from kerasutils.export._formats.loaders import Artifact
+from kerasutils.export._formats import Artifact
 from kerasutils.export._live import Answer, Refusal
 from kerasutils.export._probes import Probe, Prober, Refused, is_void, refusal_text
 from kerasutils.export._serving import ServedModel

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from kerasutils.backends.trace import current_target
-from tests.helpers import BACKEND, Fn
+from tests.helpers import BACKEND, ROOT, Fn
 
+RELEASED = ROOT / "tests/fixtures/exports"  # Written by an earlier release. Never rewrite them.
 NATIVE = "torch" if BACKEND == "torch" else "tf_saved_model"
 SUFFIXES = {
     "onnx": ".onnx",

@@ -6,7 +6,7 @@ from keras.layers import GRU, Dense
 
 import kerasutils as ku
 from kerasutils import layers, torchlike
-from tests.export.runtimes import ALL_FORMATS, NATIVE, onnx_first, quick_on
+from tests.export.runtimes import ALL_FORMATS, NATIVE, RELEASED, onnx_first, quick_on
 from tests.helpers import (
     BACKEND,
     Fn,
@@ -231,10 +231,10 @@ def test_a_mismatch_names_the_axis_and_leaves_the_old_file(format, tmp_path):
         return x / (x.shape[1] if type(x.shape[1]) is int else 4)
 
     path = tmp_path / "kept"
-    path.write_text("before")
+    path.write_bytes(before := (RELEASED / "model.onnx").read_bytes())
     with pytest.raises(ValueError, match=r"axis 1 of `\w+` has size \d+: output 0 is off by"):
         ku.export_model(sequence_model(Fn(baked_in)), path, randn(2, 4, 3), format=format)
-    assert [p.read_text() for p in tmp_path.iterdir()] == ["before"]
+    assert [p.read_bytes() for p in tmp_path.iterdir()] == [before]
 
 
 @quick_on("tensorflow", "torch")

@@ -51,9 +51,11 @@ def test_nested_outputs_come_back_nested(export):
 
 
 @every_format
-def test_a_file_without_our_note_opens_too(export, monkeypatch):
+def test_a_file_without_our_metadata_opens_too(export, monkeypatch):
     monkeypatch.setattr(
-        formats, "FORMATS", [f._replace(attach=lambda path, note: None) for f in formats.FORMATS]
+        formats,
+        "FORMATS",
+        [f._replace(attach=lambda path, metadata: None) for f in formats.FORMATS],
     )
     served = ku.load_export(export(L.Rescaling(2), randn(2, 3)).report.path)
     assert_close(served(randn(5, 3)), randn(5, 3) * 2)
@@ -82,7 +84,7 @@ def test_input_as_people_hand_it_over(path, read):
         ([[["one"]]], {}, TypeError, "must be int32"),
         ([[[1.5]]], {}, ValueError, "cannot hold 1.5"),
         ([[[2**40]]], {}, ValueError, f"cannot hold {2**40}"),
-        ([[1]], {}, Exception, "(?i)rank"),
+        ([[1]], {}, ValueError, r"must have shape \(None, 1\)"),
     ],
 )
 def test_a_wrong_call_is_refused_and_leaves_the_state_alone(path, arrays, named, error, message):
@@ -104,7 +106,7 @@ def test_a_state_can_be_put_aside_and_taken_up_again(path):
 def test_what_is_no_export_is_refused(tmp_path):
     skip_without_runtime("onnx")
     (tmp_path / "notes.txt").write_text("no model")
-    with pytest.raises(ValueError, match="cannot load"):
+    with pytest.raises(ValueError, match="in no known format"):
         ku.load_export(tmp_path / "notes.txt")
     with pytest.raises(ValueError, match="holds no SavedModel"):
         ku.load_export(tmp_path)

@@ -15,6 +15,7 @@ from kerasutils.export import formats
 from kerasutils.export.portable import Export
 from tests.export.runtimes import (
     NATIVE,
+    RELEASED,
     every_format,
     only_onnx,
     onnx_first,
@@ -224,8 +225,9 @@ def test_a_replaced_file_keeps_its_permissions(export, format):
 @quick_on("tensorflow")
 def test_a_failure_half_way_brings_the_old_files_back(tmp_path, monkeypatch):
     skip_without_runtime("openvino")
-    for name in ("m.xml", "m.bin"):
-        (tmp_path / name).write_text("old")
+    old = {tmp_path / f"m{x}": (RELEASED / f"model{x}").read_bytes() for x in (".xml", ".bin")}
+    for path, content in old.items():
+        path.write_bytes(content)
 
     def replace(source, target, real=os.replace):
         if target == tmp_path / "m.xml":
@@ -235,7 +237,7 @@ def test_a_failure_half_way_brings_the_old_files_back(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "replace", replace)
     with pytest.raises(OSError, match="disk is full"):
         ku.export_model(L.Dense(2), tmp_path / "m.xml", randn(2, 3), format="openvino")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old", "old"]
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == old
 
 
 @quick_on("tensorflow")

@@ -1,6 +1,7 @@
-"""Writing OpenVINO's format, which every backend reaches through ONNX."""
+"""OpenVINO's format, which every backend reaches through ONNX."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
@@ -8,7 +9,10 @@ from xml.etree import ElementTree
 from kerasutils._core.extras import require
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Writer
-from kerasutils.export._formats import openvino_repairs
+from kerasutils.export._formats import METADATA_KEY, Artifact, openvino_repairs
+
+_DIGEST_KEY = f"{METADATA_KEY}_weights"
+_PRECISION = "INFERENCE_PRECISION_HINT"
 
 
 def through_onnx(writers: tuple[Writer, ...]) -> tuple[Writer, ...]:
@@ -44,3 +48,59 @@ def _keep_precision(path: Path) -> None:
         if facts.find("attribute[@name='precise']") is None:
             ElementTree.SubElement(facts, "attribute", name="precise", version="0")
     tree.write(path, "utf-8", xml_declaration=True)
+
+
+def attach(path: Path, metadata: str) -> None:
+    tree = ElementTree.parse(path)
+    (facts,) = tree.findall("rt_info")
+    ElementTree.SubElement(facts, METADATA_KEY, value=metadata)
+    ElementTree.SubElement(facts, _DIGEST_KEY, value=_digest(weights_file(path)))
+    tree.write(path, "utf-8", xml_declaration=True)
+
+
+def weights_file(path: Path) -> Path:
+    """Give the file beside `path`. Only ".xml" is replaced, or `m.v1` and `m.v2` would share it."""
+    return path.with_name(f"{path.name.removesuffix('.xml')}.bin")
+
+
+def owns_weights(path: Path) -> bool:
+    """Whether the weights beside `path` are its own. Earlier releases recorded no digest."""
+    try:
+        recorded = ElementTree.parse(path).find(f"rt_info/{_DIGEST_KEY}")
+    except ElementTree.ParseError:
+        return False
+    return recorded is None or recorded.get("value") == _digest(weights_file(path))
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def load(path: Path, is_exact: bool = True) -> Artifact:
+    openvino, weights = require("openvino", "openvino"), weights_file(path)
+    if not weights.exists():
+        weights = path.with_suffix(".bin")  # Where earlier releases put them.
+    core = openvino.Core()
+    model = core.read_model(path, weights)
+
+    def fact(key: str) -> str | None:
+        return model.get_rt_info(key).astype(str) if model.has_rt_info(key) else None
+
+    if fact(_DIGEST_KEY) and fact(_DIGEST_KEY) != _digest(weights):
+        raise ValueError(f"{str(weights)!r} does not hold the weights that were exported with it.")
+    compiled = core.compile_model(model, "CPU", {_PRECISION: "f32"} if is_exact else {})
+    may_round = is_exact and core.get_property("CPU", _PRECISION) != openvino.Type.f32
+    return Artifact(
+        # By position, since OpenVINO merges the names of an input and an output that are equal.
+        lambda arrays, _: list(compiled(list(arrays.values())).to_tuple()),
+        {
+            port.any_name: tuple(
+                n.get_length() if n.is_static else None for n in port.partial_shape
+            )
+            for port in model.inputs
+        },
+        (),
+        fact(METADATA_KEY),
+        with_defaults=functools.partial(load, path, False) if may_round else None,
+    )

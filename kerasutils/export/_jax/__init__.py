@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ def write_saved_model(job: ExportJob) -> None:
     # Keras passes a deprecated argument to jax2tf, which warns, and it warns itself if TensorFlow
     # sees no GPU, which a file for both platforms does not need.
     quiet = ignoring_warnings("The `native_serialization` parameter|JAX backend is using")
-    with quiet, _keeping_64_bits(job):
+    with quiet, _keeping_64_bits(job), _without_folders():
         saved_model.write(
             job, jax2tf_kwargs=options | {"native_serialization_platforms": ("cpu", "cuda")}
         )
@@ -36,7 +36,7 @@ def write_litert(job: ExportJob) -> None:
 
     options = _jax2tf_options(job, list(map(shape_text, job.inputs)))
     function = jax2tf.convert(job.run_flat, native_serialization_platforms=["cpu"], **options)
-    with _keeping_64_bits(job):
+    with _keeping_64_bits(job), _without_folders():
         litert.write(job, function)
 
 
@@ -45,6 +45,18 @@ def _keeping_64_bits(job: ExportJob) -> contextlib.AbstractContextManager:
     dtypes = [x.example.dtype for x in job.inputs] + [x.dtype for x in job.model.variables]
     is_wide = any(live_dtype(dtype).itemsize == 8 for dtype in set(dtypes))
     return jax.enable_x64() if is_wide else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _without_folders() -> Iterator[None]:
+    """StableHLO names the source file of each op, which would tell the paths of this machine."""
+    option = "jax_hlo_source_file_canonicalization_regex"
+    before = getattr(jax.config, option)
+    jax.config.update(option, r".*[/\\]")
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _jax2tf_options(job: ExportJob, shapes: list[Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Writer
 from kerasutils.export import portable
+from kerasutils.export._formats import pt2
 from kerasutils.export._torch import internals, programs
 from kerasutils.export._torch.onnx_writer import write_onnx, write_traced_onnx
 from kerasutils.export._torch.programs import trace
@@ -20,7 +21,7 @@ def _trace(job: ExportJob) -> tuple[torch.export.ExportedProgram, list[SizeTest]
 
 def write_program(job: ExportJob) -> list[SizeTest]:
     program, tests = _trace(job)
-    torch.export.save(program, job.path)
+    pt2.write(program, job.path)
     return tests
 
 
@@ -39,7 +40,7 @@ def write_program_with_fewer_guards(job: ExportJob) -> list[SizeTest]:
         internals.drop_guards(program, r" >=? \d+$")
         for symbol, bounds in program.range_constraints.items():
             program.range_constraints[symbol] = type(bounds)(min(bounds.lower, 1), bounds.upper)
-    torch.export.save(program, job.path)
+    pt2.write(program, job.path)
     return tests
 
 
