@@ -28,6 +28,7 @@ from kerasutils._autograph.rewrite.nodes import (
     span_of,
     thunk,
 )
+from kerasutils._autograph.rewrite.source import first_line
 
 _MAY_CHANGE_OBJECTS = (ast.Call, ast.Subscript, ast.Attribute, ast.AugAssign, ast.Starred)
 
@@ -118,9 +119,10 @@ class FunctionRewriter:
         """Note what may be read after the statement or the test `node`."""
         loads = (x for x in ast.walk(node) if isinstance(x, ast.Name) and type(x.ctx) is ast.Load)
         reads = tuple((mangled(x.id, self.owner), x.lineno, x.col_offset) for x in loads)
-        line = min(x.lineno for x in [self.function, *self.function.decorator_list])
         live = frozenset(mangled(name, self.owner) for name in live) if self.owner else live
-        self.notes.statements.append(Statement(line, *span_of(node), live, reads))
+        self.notes.statements.append(
+            Statement(first_line(self.function), *span_of(node), live, reads)
+        )
 
     def decided(self, node: ast.expr, rewrite: Any, is_test: bool = False) -> ast.expr:
         """Rewrite an expression, and have the loops that it may end told if a tensor decides it."""

@@ -4,6 +4,7 @@ import ast
 from typing import Any, NamedTuple
 
 RUNTIME = "ag_operators__"  # Where converted code finds the operators.
+FUNCTION = "ag_function__"  # The name of a function while it is compiled.
 BLOCK = "ag_block_"  # Starts the name of each block, until it takes its function's name.
 
 

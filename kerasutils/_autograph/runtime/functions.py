@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kerasutils._autograph.rewrite import statements
+from kerasutils._autograph.rewrite.internals import has_temporary_class
 from kerasutils._autograph.rewrite.nodes import RUNTIME
 from kerasutils._autograph.runtime import aliases
 from kerasutils._autograph.runtime.boundary import as_plain
@@ -80,11 +81,12 @@ def convert(function: Any, max_steps: int | None) -> Callable[..., Any]:
             f"`autograph` cannot convert {place}, which has a `yield` or is `async`. Decorate a "
             "plain function that it calls."
         )
-    if (runtime := _runtime_for(function)) is None:
+    # When this fails under `%autoreload`, IPython reloads the whole module instead.
+    if has_temporary_class(code) or (runtime := _runtime_for(function)) is None:
         raise ValueError(
-            f"`autograph` cannot read the source of {place}. Define it with `def` in a file or a "
-            "notebook, not at a prompt or through `exec`, and import the file again if it has "
-            "changed."
+            f"`autograph` cannot read the source that {place} was compiled from. Define it in a "
+            "file or a notebook, not at a prompt or through `exec`, and import the file again if "
+            "it has changed."
         )
     return _entry(
         _with_code(function, runtime.code, runtime.bounded(max_steps)), function, max_steps
@@ -129,6 +131,8 @@ def nested(function: Any) -> Callable[..., Any]:
 
 def _entry(function: Any, original: Any, max_steps: int | None) -> Callable[..., Any]:
     def entered(*arguments: Any, **options: Any) -> Any:
+        function = getattr(entered, _INNER)  # `%autoreload` replaces attributes, but no closure.
+        original = entered.__wrapped__  # type: ignore[attr-defined]
         if (call := running()) is not None:
             is_new = original is not function
             return _enter(call, function, original, is_new, max_steps, arguments, options)
