@@ -31,7 +31,7 @@ def check_layer(
     >>> testing.check_layer(lambda: keras.layers.Dense(2), x).ok
     True
 
-    The checks are "outputs", "shapes", "dynamic_sizes", "compiled", "build", "gradients",
+    The checks are "outputs", "shapes", "dynamic_sizes", "compiled", "rows", "build", "gradients",
     "training", "config", "saving", "mixed_precision" and "masks". They are seeded, and leave
     global state as they found it. One fault gives one failure: a check that would only meet it
     again is skipped.

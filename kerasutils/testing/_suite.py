@@ -71,6 +71,7 @@ class Fault(NamedTuple):
     error: BaseException | None
     breaks: Needs
     place: Place | None = None  # The user's line.
+    same_as: tuple[str, ...] = ()
 
     @property
     def signature(self) -> Any:
@@ -142,6 +143,8 @@ class CheckSuite:
         for other, fault in self._faults(earlier):
             if outcome.signature is not None and outcome.signature == fault.signature:
                 return f'it meets the same error as "{other}"'
+            if other in outcome.same_as:
+                return f'it needs "{other}" to pass first'
         return self._blame_inner_layer(name, check, outcome) or outcome
 
     def _blame_inner_layer(self, name: str, check: Check, own: Fault) -> str | None:
@@ -152,7 +155,7 @@ class CheckSuite:
                 if (
                     is_same
                     or fault.breaks & (check.needs | check.tests)
-                    or (other == name and not is_apart)
+                    or (other in (name, *own.same_as) and not is_apart)
                 ):
                     return f'the layer `{inner.name}` inside it fails "{other}"'
         return None
@@ -177,21 +180,24 @@ class CheckSuite:
         except Skip as skip:
             return _listed([*case.untested, str(skip)])
         except Failure as failure:
-            seen, advice, error = failure.seen, failure.advice, failure.__cause__
             breaks = check.tests if failure.breaks is None else failure.breaks
-        except Exception as crash:
-            seen, advice, error, breaks = "The layer raised an error.", None, crash, check.tests
-        else:
-            self._notes[check] = _listed(case.notes)
-            return _listed(case.untested) or None
-        if error is None:
-            return Fault(seen, advice, None, breaks)
+            fault = Fault(failure.seen, failure.advice, failure.__cause__, breaks)
+            return self._diagnosed(fault._replace(same_as=failure.same_as))
+        except Exception as error:
+            return self._diagnosed(Fault("The layer raised an error.", None, error, check.tests))
+        self._notes[check] = _listed(case.notes)
+        return _listed(case.untested) or None
+
+    def _diagnosed(self, fault: Fault) -> Fault:
+        """Add the line and the cause that the fault's error points to."""
+        if (error := fault.error) is None:
+            return fault
         cause = cause_of(error)
         # XLA refuses a size long after the Python has run, so its error has no line of the user's.
         is_xla_size = re.search("must be a compile-time constant|dynamic_padder", str(error))
         if cause is None and is_xla_size and (place := self._data_dependent_size()):
-            return Fault(seen, DATA_DEPENDENT_SIZE, error, breaks, place)
-        return Fault(seen, cause or advice, error, breaks, place_of(error))
+            return fault._replace(advice=DATA_DEPENDENT_SIZE, place=place)
+        return fault._replace(advice=cause or fault.advice, place=place_of(error))
 
     def _data_dependent_size(self) -> Place | None:
         example = self.case.example

@@ -76,6 +76,10 @@ class Harness:
         """Find the line of `layer` that makes a size from values, in the graph of `function`."""
         return None
 
+    def find_detached_gradient(self, loss: Callable[[], Tensor]) -> Place | None:
+        """Find the line of a gradient that `loss` uses and that cannot be differentiated again."""
+        return None
+
     def seeded(self, seed: int) -> contextlib.AbstractContextManager:
         """Make a context that seeds the framework's own generator and turns its gradients on."""
         return contextlib.nullcontext()

@@ -127,7 +127,7 @@ def test_the_pytest_form_has_one_case_for_each_layer_and_check():
     ]
     mark = testing.parametrize_with_checks(cases)
     checks = {parameter.id: parameter.values[0] for parameter in mark.args[1]}
-    assert len(checks) == 13
+    assert len(checks) == 14
     checks["Flatten-outputs"]()
     with pytest.raises(pytest.skip.Exception):
         checks["Flatten-masks"]()

@@ -11,7 +11,7 @@ import numpy as np
 
 from kerasutils._probing.advice import Advice
 from kerasutils._probing.errors import reason_of
-from kerasutils.testing._case import Case
+from kerasutils.testing._case import Case, is_float
 
 
 class Needs(enum.Flag):
@@ -40,13 +40,20 @@ class Check(NamedTuple):
 
 
 class Failure(Exception):
-    """`advice` is only for a cause that was observed."""
+    """`advice` is only for a cause that was observed.
+
+    `same_as` names earlier checks that the same fault may fail. If one did, this one is skipped.
+    """
 
     def __init__(
-        self, seen: str, advice: Advice | None = None, breaks: Needs | None = None
+        self,
+        seen: str,
+        advice: Advice | None = None,
+        breaks: Needs | None = None,
+        same_as: tuple[str, ...] = (),
     ) -> None:
         super().__init__(seen)
-        self.seen, self.advice, self.breaks = seen, advice, breaks
+        self.seen, self.advice, self.breaks, self.same_as = seen, advice, breaks, same_as
 
 
 class Skip(Exception):
@@ -99,6 +106,12 @@ def first_not_finite(arrays: list[np.ndarray]) -> int | None:
         if "float" in array.dtype.name and not np.isfinite(array.astype("float64")).all():
             return position
     return None
+
+
+def first_invalid(outputs: list[np.ndarray]) -> int | None:
+    """Like `first_not_finite`, but minus infinity beside other values is a mask, and valid."""
+    unmasked = [y[y != -np.inf] if is_float(y) and (y != -np.inf).any() else y for y in outputs]
+    return first_not_finite(unmasked)
 
 
 def not_finite(given: list[np.ndarray], failure: Failure) -> Failure | Skip:

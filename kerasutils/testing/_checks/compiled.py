@@ -20,6 +20,7 @@ from kerasutils.testing._checks.base import (
     continuing_after_skip,
     phase,
 )
+from kerasutils.testing._checks.probes import as_python
 from kerasutils.testing._checks.records import (
     AllowedDifferences,
     CallRecord,
@@ -90,14 +91,7 @@ def _check_losses_in_loops(case: Case, example: Example) -> None:
 
 
 def _eager(case: Case, example: Example) -> Compiler:
-    """Give the reference. Keeping JAX from tracing is slow, so that is done only if it would."""
-    traces = []
-    if harness().always_traced:
-        layer = case.built_layer(example)
-        with calls_to(harness().always_traced) as traces:
-            for training in (False, True):
-                example.run(layer, training)
-    wrap = harness().uncompiled if traces or is_profiler_active() else lambda function: function
+    wrap = as_python(case, example)
     return Compiler("eager execution", False, lambda function, _: Compiled(wrap(function)))
 
 

@@ -24,10 +24,13 @@ from kerasutils.testing._checks.base import (
     Needs,
     Skip,
     check,
+    continuing_after_skip,
     first_not_finite,
     not_finite,
+    phase,
     stage,
 )
+from kerasutils.testing._checks.probes import Extreme, preprocessing_apart, run_at_extremes
 from kerasutils.testing._checks.sizes import other_lengths, works
 from kerasutils.testing._example import Example, abstract_eval, unwrapped
 from kerasutils.testing.portable import harness
@@ -40,9 +43,21 @@ _UNUSED = Advice(
     "one of them in `more_examples`.",
 )
 _STEEP = Advice(
-    "the outputs are finite, so an op is infinitely steep here, as a root or a norm is at zero. "
-    "That counts even on the side of a `where` that is not chosen.",
-    "keep the op's input away from that point, as in `ops.sqrt(x + epsilon)`.",
+    "the outputs are finite, so an op is infinitely steep here, as a root or a norm is at zero, or "
+    "an `exp` overflows. That counts even on the side of a `where` that is not chosen.",
+    "keep the op's input away from that point, as in `ops.sqrt(x + epsilon)`. In place of "
+    "`where(x > 0, sqrt(x), x)`, write `kerasutils.smart_route(x > 0, [None, ops.sqrt], x)`, which "
+    "runs each side only on its own elements.",
+)
+_ASSIGNED = Advice(
+    "the weight is state, such as a moving mean, but the optimizer updates it too. On JAX, `fit` "
+    "drops the assignment.",
+    "make it with `trainable=False`. To limit a trained weight, give it a `constraint`.",
+)
+_DETACHED = Advice(
+    "on torch, `keras.ops.grad` detaches its result, as `torch.autograd.grad` does by default.",
+    "use `torch.func.grad`, or `torch.autograd.grad` with `create_graph=True`. If it is meant as a "
+    "constant, put it through `ops.stop_gradient`.",
 )
 
 
@@ -54,31 +69,31 @@ def skip_without_gradients() -> None:
 @check(Needs.CALL | Needs.FINITE | Needs.LOSSES, tests=Needs.GRADIENTS)
 def gradients(case: Case) -> None:
     skip_without_gradients()
-    layer, rng = case.built_layer(), np.random.default_rng(case.seed)
+    layer = case.built_layer()
     for example in case.examples:  # Makes any late weights, which the "build" check reports.
         example.run(layer, training=True)
-    weights = list(filter(is_float, layer.trainable_weights))
+    weights = _float_weights(layer)
     if not weights and not any(map(is_float, case.example.batch.arrays)):
         raise Skip("there is no trainable weight and no float input")
-
     idle = {id(weight): weight for weight in weights}
 
     def differentiate(example: Example, inputs: list[Tensor]) -> list[np.ndarray]:
-        tensors = gradients_of(example, layer, weights, inputs, rng)
-        found = [np.zeros(()) if each is None else flat_arrays(each)[0] for each in tensors]
+        found = gradients_of(case, example, layer, weights, inputs)
         for weight, gradient in zip(weights, found, strict=False):
             if gradient.any():
                 idle.pop(id(weight), None)
         return found
 
     for example in case.examples:
+        _check_assignments(case, example)
         with stage("when it was differentiated"):
             position = first_not_finite(differentiate(example, example.tensors()))
         if position is not None:
-            of = f"`{weights[position].path}`" if position < len(weights) else "an input"
-            failure = Failure(f"The gradient of {of} holds NaN or infinity.", _STEEP)
-            raise not_finite(example.batch.arrays, failure)
+            seen = f"The gradient of {_source(weights, position)} holds NaN or infinity."
+            raise not_finite(example.batch.arrays, Failure(seen, _STEEP))
+        _check_inner_gradients(case, example, layer)
     # One gradient may be zero by chance: behind a zero weight, a dead unit or a random skip.
+    rng = np.random.default_rng(case.seed)
     for retry in range(_RETRIES):
         for example in case.examples if idle else ():
             perturb(layer, rng)
@@ -89,31 +104,90 @@ def gradients(case: Case) -> None:
                 differentiate(example, inputs)
     if idle and not any(is_float(y) for y in case.example.run(layer, training=True)):
         raise Skip("no output is a float, so no loss on the outputs could train the weights")
-    if idle:
-        _report_idle(case, layer, idle)
+    with continuing_after_skip(case):
+        if idle:
+            _report_idle(case, layer, idle)
+    for example in case.examples:
+        for extreme in run_at_extremes(case, example, training=True):
+            if not extreme.overflows:  # The gradient of an infinity means nothing.
+                _check_extreme(case, example, extreme)
+
+
+def _float_weights(layer: keras.Layer) -> list[keras.Variable]:
+    return list(filter(is_float, layer.trainable_weights))
+
+
+def _source(weights: list[keras.Variable], position: int) -> str:
+    return f"`{weights[position].path}`" if position < len(weights) else "an input"
+
+
+def _loss_of(case: Case, example: Example, layer: keras.Layer, inputs: list[Tensor]) -> Tensor:
+    # Weighted at random, since the plain sum of a softmax or a norm has no gradient.
+    rng = np.random.default_rng(case.seed)
+    terms = [
+        ops.multiply(ops.cast(y, "float32"), rng.standard_normal(tuple(y.shape), "float32"))
+        for y in filter(is_float, example.flat_call(layer, inputs, training=True))
+    ]
+    terms += [ops.cast(term, "float32") for term in layer.losses]
+    return sum(map(ops.sum, terms), ops.zeros((), "float32"))
 
 
 def gradients_of(
-    example: Example, layer: keras.Layer, weights: list, inputs: list, rng: np.random.Generator
-) -> list[Tensor | None]:
+    case: Case, example: Example, layer: keras.Layer, weights: list, inputs: list[Tensor]
+) -> list[np.ndarray]:
     """Differentiate a loss on the outputs by `weights`, and then by each float input."""
 
     def loss(floats: list[Tensor]) -> Tensor:
         remaining = iter(floats)
         arguments = [next(remaining) if is_float(x) else x for x in inputs]
-        outputs = filter(is_float, example.flat_call(layer, arguments, training=True))
-        # Weighted at random, since the plain sum of a softmax or a norm has no gradient.
-        terms = [
-            ops.multiply(ops.cast(y, "float32"), rng.standard_normal(tuple(y.shape), "float32"))
-            for y in outputs
-        ]
-        terms += [ops.cast(term, "float32") for term in layer.losses]
-        return sum(map(ops.sum, terms), ops.zeros((), "float32"))
+        return _loss_of(case, example, layer, arguments)
 
     gradients: Callable = functools.partial(backend.part(Inspection).gradients, loss, weights)
     if (cache := harness().call_cache()) is not None:
         gradients = cache.compile_call(gradients, weights)
-    return gradients(list(filter(is_float, inputs)))
+    found = gradients(list(filter(is_float, inputs)))
+    return flat_arrays([np.zeros(()) if gradient is None else gradient for gradient in found])
+
+
+def _check_assignments(case: Case, example: Example) -> None:
+    layer = case.built_layer()
+    # Keras's own `SpectralNormalization` rescales a trainable kernel by design.
+    wrappers = [
+        x for x in flatten_layers(layer) if isinstance(x, keras.layers.SpectralNormalization)
+    ]
+    allowed = {id(weight) for wrapper in wrappers for weight in wrapper.layer.weights}
+    for training in (False, True):
+        with keras.StatelessScope() as scope:  # It gives a value only for what was assigned in it.
+            example.run(layer, training)
+        assigned = [w for w in layer.trainable_weights if scope.get_current_value(w) is not None]
+        if paths := [f"`{w.path}`" for w in assigned if id(w) not in allowed]:
+            seen = f"A call {phase(training)} assigns {', '.join(paths)}, which is trainable."
+            raise Failure(seen, _ASSIGNED, same_as=() if training else ("outputs",))
+
+
+def _check_inner_gradients(case: Case, example: Example, layer: keras.Layer) -> None:
+    loss = functools.partial(_loss_of, case, example, layer, example.tensors())
+    if (place := harness().find_detached_gradient(loss)) is not None:
+        seen = "The output depends on a gradient that is taken inside the layer"
+        raise Failure(f"{seen}, and training takes that for a constant.\nAt {place}", _DETACHED)
+
+
+def _check_extreme(case: Case, example: Example, extreme: Extreme) -> None:
+    layer, weights = extreme.layer, _float_weights(extreme.layer)
+
+    def first_nan() -> int | None:
+        with stage(f"when it was differentiated on {extreme.what}", breaks=Needs.NOTHING):
+            found = gradients_of(case, example, layer, weights, example.tensors(extreme.batch))
+        return next((i for i, gradient in enumerate(found) if (gradient != gradient).any()), None)
+
+    if first_nan() is None:
+        return
+    with preprocessing_apart(layer):
+        position = first_nan()
+    if position is not None:
+        seen = f"The gradient of {_source(weights, position)} holds NaN on {extreme.what}."
+        raise Failure(seen, _STEEP, Needs.NOTHING)
+    case.notes.append(f"a preprocessing layer of Keras's has a NaN gradient on {extreme.what}")
 
 
 def _report_idle(case: Case, layer: keras.Layer, idle: dict[int, keras.Variable]) -> None:
@@ -164,9 +238,10 @@ class _TrainingModel(keras.Model):
             ops.matmul(x[..., None], ops.cast(self.scale, x.dtype))[..., 0] if is_float(x) else x
             for x in keras.tree.flatten(inputs)
         ]
-        outputs = filter(is_float, self.apply_subject(self.subject, inputs, training=training))
-        # Bounded, so that large outputs do not make the steps diverge.
-        terms = (ops.mean(ops.sin(ops.cast(y, "float32"))) for y in outputs)
+        outputs = self.apply_subject(self.subject, inputs, training=training)
+        floats = (ops.cast(y, "float32") for y in outputs if is_float(y))
+        # Bounded, so that large outputs do not make the steps diverge. Minus infinity is a mask.
+        terms = (ops.mean(ops.sin(ops.where(ops.equal(y, -np.inf), 0.0, y))) for y in floats)
         loss = sum(terms, ops.sum(self.scale))
         self.add_loss(loss)
         return loss

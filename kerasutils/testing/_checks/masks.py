@@ -17,7 +17,7 @@ from kerasutils.testing._checks.base import (
     Skip,
     check,
     continuing_after_skip,
-    first_not_finite,
+    first_invalid,
     phase,
     stage,
 )
@@ -80,7 +80,7 @@ def _leak(padded: Padded) -> str:
         parts = [_real_part(y, padded.data, mask) for y in outputs]
         if not any(part.size for part in parts):
             raise Skip("no output shows which of its positions are real")
-        if first_not_finite(parts) is not None:
+        if first_invalid(parts) is not None:
             raise Skip(f"the layer gives NaN or infinity on {what}")
         return parts
 
@@ -234,7 +234,7 @@ def _check_example(case: Case, example: Example) -> None:
     has_one_length = len({placement.shape[:2] for placement in placements}) == 1
     if (found := leaks.get(next(iter(working)))) and has_one_length:
         seen = f"Values under the mask change the answer at real positions {found}."
-        raise Failure(seen, _IGNORED)
+        raise Failure(seen, _IGNORED, same_as=("rows",))
     doubts = [f"values under a mask on input {i} reach the answer" for i in leaks if leaks[i]]
     doubts += [
         f"the layer fails with a mask on input {' and '.join(map(str, sorted(placement.inputs)))}"

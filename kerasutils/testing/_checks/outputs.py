@@ -1,8 +1,6 @@
 """Whether eager calls give sound numbers, repeat in inference, and train only when told to."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
@@ -10,9 +8,6 @@ import numpy as np
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.advice import MADE_IN_CALL
 from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils._trace.calls import CallListener, hearing_calls
-from kerasutils.backends import owner_of
-from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import (
     Advice,
@@ -21,12 +16,13 @@ from kerasutils.testing._checks.base import (
     Skip,
     check,
     continuing_after_skip,
+    first_invalid,
     first_not_finite,
-    is_stock,
     not_finite,
     phase,
     stage,
 )
+from kerasutils.testing._checks.probes import preprocessing_apart, run_at_extremes
 from kerasutils.testing._checks.shapes import weights_made
 from kerasutils.testing._example import Example
 from kerasutils.testing._introspection import (
@@ -45,7 +41,22 @@ _NONE_TRAINS = Advice(
     "a test such as `training is False`. Keras leaves `training` as None in a plain call.",
     "write `if training:`.",
 )
+_UNSTABLE = Advice(
+    "`0 / 0`, `inf / inf` or `0 * inf`, as in a norm with no epsilon or a softmax written by hand.",
+    "add an epsilon to the divisor, or use a stable op such as `ops.softmax` or `ops.logsumexp`. "
+    "If the layer is not meant for such input, refuse it with `kerasutils.error_if`.",
+)
 _TRAINS_BY_DEFAULT = Advice("`training` defaults to True.", "let it default to False.")
+_NOT_DETERMINISTIC = Advice(
+    "a random draw or a state update that does not depend on `training`.",
+    "give `call` a `training` argument, and draw or update only when it is true.",
+)
+_FIXED_SEED = Advice(
+    "an int seed gives the same numbers every time.",
+    "make a `keras.random.SeedGenerator(seed)` in `__init__`, and pass that as `seed`.",
+)
+_DRIFT_CALLS = 200
+_DRAWS = list(filter(inspect.isfunction, vars(keras.random).values()))
 
 
 @check(Needs.NOTHING, tests=Needs.CALL)
@@ -64,6 +75,8 @@ def outputs(case: Case) -> None:
             _check_seeds(example, used)
         if is_random and is_profiler_active():
             case.untested.append(HIDDEN_BY_PROFILER.format("a fixed `seed`"))
+    for example in case.examples:
+        _check_extremes(case, example)
 
 
 def skip_if_given_nan(case: Case) -> None:
@@ -86,13 +99,13 @@ def _checked_call(
     before = flat_arrays(inputs)
     arrays = flat_arrays(example.call(layer, inputs, training=training))
     with continuing_after_skip(case):
-        if (position := first_not_finite(arrays)) is not None:
+        if (position := first_invalid(arrays)) is not None:
             seen = f"Output {position} holds NaN or infinity {phase(training)}."
             if (weight := first_not_finite(flat_arrays(layer.weights))) is not None:
                 seen += f" So does the weight `{layer.weights[weight].path}`."
             raise not_finite(before, Failure(seen, breaks=Needs.FINITE))
     if found := difference(flat_arrays(inputs), before, 0, noun="input"):
-        with hearing_calls(_CopyingForAugmentation(), layer, Purpose.CHECK):
+        with preprocessing_apart(layer):
             example.call(layer, inputs := example.tensors(), training=training)
         if difference(flat_arrays(inputs), before, 0):
             seen = f"A call {phase(training)} overwrites its input: {found}."
@@ -101,15 +114,12 @@ def _checked_call(
     return arrays
 
 
-class _CopyingForAugmentation(CallListener):
-    """In Keras 3.12, `RandomBrightness` and its like write to their inputs on torch."""
-
-    def around(self, layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
-        if is_stock(layer) and _trains_by_default(layer):
-            args = keras.tree.map_structure(
-                lambda x: keras.ops.copy(x) if owner_of(x).is_tensor(x) else x, args
-            )
-        return run(*args, **kwargs)
+def _check_extremes(case: Case, example: Example) -> None:
+    for training in (False, True):
+        for extreme in run_at_extremes(case, example, training):
+            if (name := extreme.values.first_nan()) is not None:
+                seen = f"{name} holds NaN {phase(training)}, on {extreme.what}."
+                raise Failure(seen, _UNSTABLE, Needs.NOTHING)
 
 
 def _check_plain_call(
@@ -135,18 +145,6 @@ def _check_plain_call(
             advice = _TRAINS_BY_DEFAULT if augments else _NONE_TRAINS
             seen = f"A call with {how} differs from inference: {found}."
             raise Failure(seen, advice, Needs.NOTHING)
-
-
-_NOT_DETERMINISTIC = Advice(
-    "a random draw or a state update that does not depend on `training`.",
-    "give `call` a `training` argument, and draw or update only when it is true.",
-)
-_FIXED_SEED = Advice(
-    "an int seed gives the same numbers every time.",
-    "make a `keras.random.SeedGenerator(seed)` in `__init__`, and pass that as `seed`.",
-)
-_DRIFT_CALLS = 200
-_DRAWS = list(filter(inspect.isfunction, vars(keras.random).values()))
 
 
 def skip_unless_deterministic(example: Example, layer: keras.Layer) -> None:

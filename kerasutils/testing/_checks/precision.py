@@ -19,6 +19,7 @@ from kerasutils.testing._checks.base import (
     Skip,
     check,
     continuing_after_skip,
+    first_invalid,
     first_not_finite,
     not_finite,
     phase,
@@ -99,7 +100,7 @@ def _given_kernels(case: Case, example: Example, half: str, differentiates: bool
 
         def call(inputs: list) -> list:
             if differentiates:
-                return gradients_of(example, layer, [], inputs, np.random.default_rng(0))
+                return gradients_of(case, example, layer, [], inputs)
             return [example.flat_call(layer, inputs, training=flag) for flag in (False, True)]
 
         if harness().lacks_kernel(call, inputs):
@@ -118,15 +119,32 @@ def _run_in_half_precision(case: Case, example: Example, half: str) -> list[np.n
         for position, y in enumerate(arrays):
             if layer.compute_dtype == half and is_float(y) and y.dtype.name != half:
                 raise Failure(f"Output {position} is {y.dtype.name} {where}.", _FIXED_DTYPE)
-        if (bad := first_not_finite(arrays)) is not None:
-            keras.config.set_dtype_policy("float32")
-            if first_not_finite(example.run(case.new_layer(), training)) is not None:
-                raise Skip('the outputs are not finite in float32 either; see "outputs"')
-            seen = f"Output {bad} holds NaN or infinity {where}."
-            advice = _RANGE if half == "float16" else None
-            raise not_finite(flat_arrays(inputs), Failure(seen, advice))
+        if first_not_finite(arrays) is not None:
+            _check_finite(case, example, arrays, training, half, flat_arrays(inputs))
         answers.append(arrays)
     return answers[0]
+
+
+def _check_finite(
+    case: Case,
+    example: Example,
+    outputs: list[np.ndarray],
+    training: bool,
+    half: str,
+    given: list[np.ndarray],
+) -> None:
+    """An output may hold a mask's minus infinities, if it holds some in float32 too."""
+    keras.config.set_dtype_policy("float32")
+    exact = example.run(case.new_layer(), training)
+    keras.config.set_dtype_policy(f"mixed_{half}")
+    if first_invalid(exact) is not None:
+        raise Skip('the outputs are not finite in float32 either; see "outputs"')
+    for position, (y, reference) in enumerate(zip(outputs, exact, strict=False)):
+        first_bad = first_not_finite if first_not_finite([reference]) is None else first_invalid
+        if first_bad([y]) is not None:
+            seen = f"Output {position} holds NaN or infinity under mixed_{half}, {phase(training)}."
+            advice = _RANGE if half == "float16" else None
+            raise not_finite(given, Failure(seen, advice, same_as=("outputs",)))
 
 
 def _train_in_half_precision(case: Case, half: str) -> None:
@@ -146,6 +164,7 @@ def _train_in_half_precision(case: Case, half: str) -> None:
         except Failure:
             raise Skip('a training step fails in float32 too; see "training"') from None
         if (error := failure.__cause__) is None:
+            failure.same_as = ("outputs", "gradients")
             raise not_finite(given, failure) from None
         if re.search(_DTYPE_SIGN, reason_of(error)):
             failure.advice = _HALF_LOSS if _has_half_loss(case, half) else _FIXED_DTYPE

@@ -2,16 +2,18 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import torch
 
+from kerasutils._compat.frames import user_place
+from kerasutils._probing.errors import Place
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import NeedsLoops
 from kerasutils.backends.trace import targeting
-from kerasutils.backends.types import ExportInput
+from kerasutils.backends.types import ExportInput, Tensor
 from kerasutils.export.portable import Export
 from kerasutils.testing import portable
 from kerasutils.testing._torch.internals import traced_without_guards
@@ -27,6 +29,28 @@ def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compile
     return Compiled(torch.compile(function, options={"fallback_random": True}, **isolation))
 
 
+class _InnerGradients(torch.overrides.TorchFunctionMode):
+    """Makes each detached gradient a leaf, so that its way to a loss shows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leaves: dict[torch.Tensor, Place] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_detached = func is torch.autograd.grad and not kwargs["create_graph"]
+        if (is_detached or func == torch.Tensor.grad.__get__) and torch.is_grad_enabled():
+            return keras.tree.map_structure(self._through_leaf, result)
+        return result
+
+    def _through_leaf(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or gradient.requires_grad:
+            return gradient
+        file, _, line = user_place().rpartition(":")
+        self.leaves[leaf := gradient.detach().requires_grad_()] = Place(file, int(line))
+        return leaf.clone()  # Autograd refuses writes to a leaf.
+
+
 class Harness(portable.Harness):
     has_gradients = True
     optional_compilers = (Compiler("`torch.compile`", True, _compile),)
@@ -38,6 +62,15 @@ class Harness(portable.Harness):
                 return traced_without_guards(lambda tensors: function(tensors), examples)
         except NeedsLoops:  # An export is slower than a plain trace, but it has loops.
             return backend.part(Export).trace_for_all_sizes(function, inputs)
+
+    def find_detached_gradient(self, loss: Callable[[], Tensor]) -> Place | None:
+        with _InnerGradients() as inner:
+            value = loss()
+        if not (inner.leaves and value.requires_grad):
+            return None
+        found = torch.autograd.grad(value, list(inner.leaves), allow_unused=True)
+        used = zip(inner.leaves.values(), found, strict=True)
+        return next((place for place, slope in used if slope is not None and slope.any()), None)
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:

@@ -1,0 +1,145 @@
+"""Whether, in inference, an example's answer is independent of the others in its batch."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from kerasutils._probing.advice import Advice
+from kerasutils._probing.batches import Axis, Batch
+from kerasutils._probing.comparing import difference
+from kerasutils._trace.listening import Listener, Site, listening
+from kerasutils.testing._case import Case, is_float
+from kerasutils.testing._checks.base import Failure, Needs, Skip, check, continuing_after_skip
+from kerasutils.testing._checks.outputs import skip_unless_deterministic
+from kerasutils.testing._checks.probes import Prober
+from kerasutils.testing._example import Example
+
+_MIXED = Advice(
+    "an op works across axis 0: a softmax, a mean or a maximum with a wrong axis or none, a "
+    "reshape in place of a transpose, or the batch's own statistics.",
+    "name the axes of each reduction, move axes with `ops.transpose`, and use moving statistics in "
+    "inference. To choose for the whole batch, use `kerasutils.smart_cond`. If axis 0 of an input "
+    "is no batch, say so in `dynamic_axes`, as `{0: None}`.",
+)
+# A Python `if` on the whole batch, or a size read as a number, fails one of these too.
+_SAME_AS = ("shapes", "dynamic_sizes", "compiled")
+
+
+class _Probe(NamedTuple):
+    """Another batch, whose first rows are examples of the original one."""
+
+    what: str
+    batch: Batch
+    sources: list[int]  # Which example each of those rows is.
+
+
+class _Choices(Listener):
+    """Hears what each conditional and loop chooses. A route chooses for each row apart."""
+
+    def __init__(self) -> None:
+        self.made: list[tuple[str, Any]] = []
+
+    def chose(self, site: Site, value: Any) -> None:
+        if site.kind != "route":
+            self.made.append((site.line, value))
+
+
+@check(Needs.CALL | Needs.FINITE | Needs.DETERMINISTIC | Needs.WEIGHTS)
+def rows(case: Case) -> None:
+    for example in case.examples:
+        with continuing_after_skip(case):
+            _check_example(case, example)
+
+
+def _check_example(case: Case, example: Example) -> None:
+    layer = case.perturbed_layer(example)
+    skip_unless_deterministic(example, layer)
+    axes = [axis for axis in example.batch.axes if axis.name == "batch"]
+    for axis in axes:  # There are several if the inputs differ in their first size.
+        if _check_axis(case, example, layer, axis):
+            return
+    raise Skip(f"no {'output' if axes else 'input'} has a batch axis")
+
+
+def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) -> bool:
+    """Say whether any output has the axis, and so was checked."""
+    batch = example.batch if example.batch.size(axis) > 1 else example.batch.resized(axis, 2)
+    size, prober = batch.size(axis), Prober(case, example, layer, training=False)
+    # It keeps every example, and so most choices that are made for the whole batch.
+    longer = _Probe(
+        "in a batch with one row more", batch.resized(axis, size + 1), [*range(size), 0]
+    )
+    try:
+        expected, on_longer = (example.run(layer, batch=x) for x in (batch, longer.batch))
+    except Exception:
+        raise Skip('the layer takes no other batch size; see "dynamic_sizes"') from None
+    if not (output_axes := _batch_axes(case, expected, on_longer, size)):
+        return False
+
+    def choices(batch: Batch) -> list[tuple[str, Any]]:
+        with listening(listener := _Choices()):
+            prober.run(layer, batch, "another batch")
+        return listener.made
+
+    def agrees(probe: _Probe, outputs: list[np.ndarray]) -> bool:
+        """Raise if an answer differs, unless the layer chose another way for the whole batch."""
+        actual, wanted = list(expected), list(expected)
+        for position, own in output_axes.items():
+            actual[position] = outputs[position].take(range(len(probe.sources)), own, mode="clip")
+            wanted[position] = expected[position].take(probe.sources, own)
+        found = difference(actual, wanted, case.tolerance(layer, at_least=1e-3))
+        if not found or choices(probe.batch) != choices(batch):
+            return not found
+        if not batch.can_shrink(axis):
+            raise Skip(f"another input may index {batch.describe(axis)}, as a graph's edges do")
+        seen = f"In inference, an example gets another answer {probe.what}: {found}."
+        raise Failure(seen, _MIXED, same_as=_SAME_AS)
+
+    agreed = [agrees(longer, on_longer)]
+    for probe in _same_size_probes(batch, axis):
+        try:
+            outputs = prober.run(layer, probe.batch, f"an example {probe.what}").outputs
+        except Skip as skip:
+            case.notes.append(str(skip))
+            continue
+        if not all(
+            np.array_equal(x, y) for x, y in zip(probe.batch.arrays, batch.arrays, strict=True)
+        ):
+            agreed.append(agrees(probe, outputs))
+    if len(agreed) == 1:
+        raise Skip("the examples are all alike, or the layer takes them in no other company")
+    if not any(agreed):
+        raise Skip("a conditional or a loop chose another way for each other batch")
+    if not all(agreed):
+        case.notes.append("a conditional or a loop chooses for the whole batch")
+    return True
+
+
+def _batch_axes(
+    case: Case, outputs: list[np.ndarray], on_longer: list[np.ndarray], size: int
+) -> dict[int, int]:
+    """Find the axis of each output that grows with the batch. A summary of the batch has none."""
+    found = {}
+    for position, (y, longer) in enumerate(zip(outputs, on_longer, strict=False)):
+        sizes = list(zip(y.shape, longer.shape, strict=False))
+        changes = [(old, new) for old, new in sizes if old != new]
+        if changes == [(size, size + 1)] and y.ndim == longer.ndim:
+            found[position] = sizes.index(changes[0])
+        elif y.shape != longer.shape:
+            case.untested.append(f"output {position} does not have one row for each example")
+    return found
+
+
+def _same_size_probes(batch: Batch, axis: Axis) -> Iterator[_Probe]:
+    """These keep the shapes, for which JAX has compiled each op already."""
+    size, members = batch.size(axis), {position for position, _ in axis.members}
+    for row in (0, size - 1):
+        copies = [x[[row] * size] if i in members else x for i, x in enumerate(batch.arrays)]
+        yield _Probe("among copies of itself", batch._replace(arrays=copies), [row] * size)
+    # This shows what only a large value sets off, such as clipping by the norm of the batch.
+    larger = [x.copy() for x in batch.arrays]
+    for x in filter(is_float, (larger[position] for position in members)):
+        x[1:] = 4 * x[1:] + 1
+    yield _Probe("beside larger ones", batch._replace(arrays=larger), [0])
