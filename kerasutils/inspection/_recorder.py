@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import keras
 
 from kerasutils._compat.keras_internals import (
     as_inner_calls,
     call_context_restored,
-    current_scope,
     flatten_layers,
     forget_loss,
     no_scope,
@@ -23,13 +22,15 @@ from kerasutils._core.arguments import summarize
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.calls import CallListener, call_listener, really_runs
 from kerasutils._trace.listening import Site
-from kerasutils._trace.writes import initialize_deferred_variables
+from kerasutils._trace.writes import NestedScope, initialize_deferred_variables
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.inspection._nonfinite import GradientTap, NonfiniteTracker, Origin, RunningCall
 from kerasutils.inspection._report import Call, Choice, Summary
 from kerasutils.inspection._summaries import as_arrays, matches
 from kerasutils.inspection.portable import Inspection
+
+Value = TypeVar("Value")
 
 
 @dataclasses.dataclass
@@ -185,24 +186,16 @@ class Recorder(CallListener):
         return made.value
 
 
-class _Observer(Protocol):
-    def read(self, variable: keras.Variable) -> None: ...
-
-    def added_loss(self, loss: Tensor) -> None: ...
-
-
-class _DiscardingScope(keras.StatelessScope):
+class _DiscardingScope(NestedScope):
     """Takes this thread's writes and losses. Nothing is copied, and nothing has to be put back."""
 
-    def __init__(self, layers: list[keras.Layer], observer: _Observer) -> None:
+    def __init__(self, layers: list[keras.Layer], recorder: Recorder) -> None:
         super().__init__(collect_losses=True)
-        self._outer, self._owners, self._observer = current_scope(), layers, observer
+        self._owners, self._recorder = layers, recorder
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
-        self._observer.read(variable)
+        self._recorder.read(variable)
         value = super().get_current_value(variable)
-        if value is None and self._outer is not None:
-            value = self._outer.get_current_value(variable)
         if value is None and stored_value(variable) is None:
             initialize_deferred_variables()  # Else each read would draw a new initial value.
         # Keras hands a regularizer whatever the scope gives, so None will not do.
@@ -211,7 +204,7 @@ class _DiscardingScope(keras.StatelessScope):
     def add_loss(self, loss: Tensor) -> None:
         # A layer knows its losses by `id`, and a freed one of an earlier call may have had this.
         self.forget(loss)
-        self._observer.added_loss(loss)
+        self._recorder.added_loss(loss)
         super().add_loss(loss)
 
     def forget(self, loss: Tensor) -> None:
@@ -220,9 +213,9 @@ class _DiscardingScope(keras.StatelessScope):
 
 
 @contextlib.contextmanager
-def isolated(model: keras.Layer, observer: _Observer) -> Iterator[None]:
+def isolated(model: keras.Layer, recorder: Recorder) -> Iterator[None]:
     layers = flatten_layers(model)
-    scope = _DiscardingScope(layers, observer)
+    scope = _DiscardingScope(layers, recorder)
     try:
         with backend.part(Inspection).own_state_restored(model), as_inner_calls(), scope:
             yield
@@ -255,9 +248,6 @@ def _if_listening(plain: Callable) -> Callable[[Callable], Callable]:
         return either
 
     return wrap
-
-
-Value = TypeVar("Value")
 
 
 def watch(x: Value, name: str) -> Value:

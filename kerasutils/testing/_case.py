@@ -82,9 +82,8 @@ class Case:
             raise TypeError(f"`make_layer` must return a Keras layer. It gave: {summarize(first)}.")
         if first is second:
             raise ValueError("`make_layer` gave the same layer twice. It must make a new one.")
-        # The stock loop that the layer runs in. Keras knows a cell by this attribute.
-        is_cell = hasattr(first, "state_size") and not isinstance(first, keras.layers.RNN)
-        self.loop = "an RNN cell" if is_cell else None
+        # Keras knows a recurrent cell by this attribute.
+        self.is_in_rnn = hasattr(first, "state_size") and not isinstance(first, keras.layers.RNN)
         self.untested: list[str] = []  # What the running check could not try. It then cannot pass.
         self.notes: list[str] = []  # What the layer itself ruled out, for a pass to mention.
         self.name, self.kind = type(first).__name__, type(first)

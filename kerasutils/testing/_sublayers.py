@@ -24,9 +24,11 @@ from kerasutils.testing._checks.config import settings
 from kerasutils.testing._checks.saving import custom_objects
 from kerasutils.testing._checks.sizes import other_lengths
 from kerasutils.testing._example import Arguments, Example
-from kerasutils.testing._introspection import stock_loop
 from kerasutils.testing._suite import CheckSuite, PlaceholderSuite, Plan, plan_checks
 from kerasutils.testing.portable import harness
+
+# A model's outputs rightly end a mask, and stay float32 under mixed precision.
+_ONLY_FOR_LAYERS = ("masks", "mixed_precision")
 
 
 class CapturedCall(NamedTuple):
@@ -34,7 +36,7 @@ class CapturedCall(NamedTuple):
     args: tuple  # With arrays in place of tensors.
     kwargs: dict[str, Any]  # With the masks that Keras fills in.
     outputs: list[np.ndarray]  # Empty if the call raised.
-    loop: str | None  # The stock loop that it was made in.
+    is_in_rnn: bool  # Whether it was made in the loop of a recurrent layer.
 
 
 class CapturedRun(NamedTuple):
@@ -65,18 +67,22 @@ def _filled_masks(layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> di
 class _Recorder(CallListener):
     def __init__(self) -> None:
         self.calls: list[CapturedCall] = []
+        self._running: list[keras.Layer] = []
 
     def around(self, layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
         if any(owner_of(x).is_symbolic(x) for x in keras.tree.flatten((args, kwargs))):
             return run(*args, **kwargs)
         arguments = args, kwargs | _filled_masks(layer, args, kwargs)
         host_args, host_kwargs = keras.tree.map_structure(_to_host, arguments)
-        call = CapturedCall(layer, host_args, host_kwargs, [], stock_loop())
+        is_in_rnn = any(isinstance(x, keras.layers.RNN) and not x.unroll for x in self._running)
+        call = CapturedCall(layer, host_args, host_kwargs, [], is_in_rnn)
+        self._running.append(layer)
         try:
             result = run(*args, **kwargs)
             call.outputs.extend(flat_arrays(list(filter(_is_tensor, keras.tree.flatten(result)))))
             return result
         finally:
+            self._running.pop()
             self.calls.append(call)
 
 
@@ -164,10 +170,6 @@ def dynamic_axes_of(
     return Arguments(
         *(found[f"arg{i}"] for i in range(count)), **{k: found[k] for k in example.kwargs}
     )
-
-
-# A model's outputs rightly end a mask, and stay float32 under mixed precision.
-_ONLY_FOR_LAYERS = ("masks", "mixed_precision")
 
 
 def suites_for_model(
@@ -281,7 +283,7 @@ def _fingerprint(call: CapturedCall) -> str:
     arguments = keras.tree.map_structure(summarize, (call.args, call.kwargs))
     # The settings too, since a config may leave out just what tells two layers apart.
     layer = call.layer
-    use = arguments, call.loop, first_not_finite(_arrays_of(call)) is None
+    use = arguments, call.is_in_rnn, first_not_finite(_arrays_of(call)) is None
     return repr((id(type(layer)), config, settings(layer), layer.dtype_policy.name, use))
 
 
@@ -303,7 +305,7 @@ def _suite_for_calls(
         axes = dynamic_axes_of(example, trials)
         found = _suite_for_copies(call.layer, name, False, example, axes, plan, options)
         if not isinstance(found, PlaceholderSuite):
-            found.case.loop = call.loop
+            found.case.is_in_rnn = call.is_in_rnn
         return found
 
     if not _arrays_of(call):

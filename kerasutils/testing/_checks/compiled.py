@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+import random
 from collections.abc import Iterator
 
 import keras
 import numpy as np
+from keras import ops
 
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.comparing import difference
@@ -30,22 +32,37 @@ from kerasutils.testing._checks.records import (
 from kerasutils.testing._example import Example
 from kerasutils.testing._introspection import (
     HIDDEN_BY_PROFILER,
-    HIGHEST,
-    LOWEST,
+    WatchedCall,
     calls_to,
-    force_next_draws,
     is_profiler_active,
-    stock_loop,
 )
 from kerasutils.testing.portable import Compiled, Compiler, harness
 
 _NEEDS = Needs.CALL | Needs.DETERMINISTIC | Needs.WEIGHTS
+_STOCK_LOOPS = (
+    keras.layers.RNN.inner_loop,
+    ops.fori_loop,
+    ops.map,
+    ops.scan,
+    ops.vectorized_map,
+    ops.while_loop,
+)
 _LOSS_IN_LOOP = Advice(
     "a stock loop is traced on TensorFlow and JAX, and no loss can leave it. `fit` then fails or "
     "leaves the loss out.",
     "call `add_loss` after the loop, on its outputs or on a state that sums the loss. Or loop with "
     "`kerasutils.smart_scan`, which counts the loss of each step.",
 )
+_FROZEN = Advice(
+    "NumPy or Python randomness, or state kept outside the layer's own weights. A trace runs the "
+    "Python code once and keeps what it saw.",
+    "draw with `keras.random` and a `SeedGenerator` attribute, and keep state in "
+    "`add_weight(trainable=False)`, changed with `assign`.",
+)
+_DRAWS = 200
+# The words of a Mersenne Twister's state that come out as all zeros and as all ones.
+_LOWEST, _HIGHEST = 0, 0x12DD9BB3
+_FORCED_WORDS = 16
 
 
 @check(_NEEDS, tests=Needs.COMPILING, may_break=Needs.LOSSES)
@@ -77,10 +94,11 @@ def tensor_training(case: Case) -> None:
 def _check_losses_in_loops(case: Case, example: Example) -> None:
     layer = case.built_layer(example)
     for training in (False, True):
-        with calls_to([keras.Layer.add_loss], lambda a: (a["self"], stock_loop())) as calls:
+        with calls_to([keras.Layer.add_loss, *_STOCK_LOOPS]) as calls:
             example.run(layer, training)
-        for _, (owner, loop) in calls:
-            if loop := loop or case.loop:
+        for call in (call for call in calls if call.name == "add_loss"):
+            if loop := _loop_around(case, call):
+                owner = call.arguments["self"]
                 deed = "calls `add_loss`"
                 if owner.activity_regularizer is not None:
                     deed += ", as an `activity_regularizer` does,"
@@ -88,6 +106,15 @@ def _check_losses_in_loops(case: Case, example: Example) -> None:
                 raise Failure(seen, _LOSS_IN_LOOP, Needs.COMPILING | Needs.LOSSES)
     if is_profiler_active():
         case.untested.append(HIDDEN_BY_PROFILER.format("a loss that is added inside a stock loop"))
+
+
+def _loop_around(case: Case, call: WatchedCall) -> str | None:
+    for outer in reversed(call.within):
+        if outer.name != "inner_loop":
+            return f"the body of `keras.ops.{outer.name}`"
+        if not outer.arguments["self"].unroll:
+            return "an RNN cell"
+    return "an RNN cell" if case.is_in_rnn else None
 
 
 def _eager(case: Case, example: Example) -> Compiler:
@@ -159,15 +186,6 @@ def _first_layer(actual: CallRecord, expected: CallRecord, tolerance: float) -> 
     return ""
 
 
-_FROZEN = Advice(
-    "NumPy or Python randomness, or state kept outside the layer's own weights. A trace runs the "
-    "Python code once and keeps what it saw.",
-    "draw with `keras.random` and a `SeedGenerator` attribute, and keep state in "
-    "`add_weight(trainable=False)`, changed with `assign`.",
-)
-_DRAWS = 200
-
-
 def _check_attributes(
     actual: list[CallRecord], expected: list[CallRecord], under: str, tolerance: float
 ) -> None:
@@ -178,7 +196,7 @@ def _check_attributes(
             [actual[-2].attributes.get(name, np.array(np.nan))], [last], tolerance
         ):
             raise Failure(
-                f"{under}, {name} does not change at each call, as it does eagerly.", _FROZEN
+                f"{under}, `{name}` does not change at each call, as it does eagerly.", _FROZEN
             )
 
 
@@ -236,8 +254,16 @@ def _python_draws_matter(call: CallRecord, tolerance: float) -> bool:
     def answer(word: int | None) -> list[np.ndarray]:
         call.assign(call.before)  # Seed generators too, so only other randomness is left.
         if word is not None:
-            force_next_draws(word)
+            _force_next_draws(word)
         return call.repeat()
 
-    answers = map(answer, [*[None] * _DRAWS, LOWEST, HIGHEST])
+    answers = map(answer, [*[None] * _DRAWS, _LOWEST, _HIGHEST])
     return any(difference(b, a, tolerance) for a, b in itertools.pairwise(answers))
+
+
+def _force_next_draws(word: int) -> None:
+    """Have the next few uniform draws of the global generators give the lowest or highest value."""
+    version, state, _ = random.getstate()
+    words = (word,) * _FORCED_WORDS + state[_FORCED_WORDS:-1]
+    random.setstate((version, (*words, 0), None))
+    np.random.set_state(("MT19937", np.array(words, "uint32"), 0, 0, 0.0))

@@ -20,11 +20,19 @@ from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check,
 from kerasutils.testing._checks.outputs import skip_unless_deterministic
 from kerasutils.testing._checks.saving import custom_objects
 from kerasutils.testing._compare import allclose
-from kerasutils.testing._introspection import attributes_of
+from kerasutils.testing._introspection import attributes_in, values_in
 
 _NO_SUPER = Advice(
     "`get_config` does not call `super().get_config()`, or `__init__` does not pass `**kwargs` on.",
     "return `{**super().get_config(), ...}`, and call `super().__init__(**kwargs)`.",
+)
+# These have a config too, but are state, or are compared in another way.
+_NOT_ARGUMENTS = (
+    keras.Layer,
+    keras.Metric,
+    keras.Optimizer,
+    keras.DTypePolicy,
+    keras.random.SeedGenerator,
 )
 
 
@@ -126,12 +134,11 @@ def _check_original(case: Case, original: keras.Layer, fresh: dict[str, str]) ->
 def settings(layer: keras.Layer) -> dict[str, str]:
     """Write down the plain attributes of a layer and of its sublayers."""
     found = {}
-    for attribute in attributes_of(layer):
-        value = attribute.value
+    for name, value in attributes_in(layer).items():
         leaves = _leaves(value.__name__ if inspect.isfunction(value) else value)
         is_plain = all(isinstance(x, bool | int | float | str | None) for x in leaves)
-        if is_plain and leaves and not attribute.is_keras_own and attribute.name != "name":
-            found[attribute.label] = repr(leaves if len(leaves) > 1 else leaves[0])
+        if is_plain and leaves:
+            found[name] = repr(leaves if len(leaves) > 1 else leaves[0])
     return found
 
 
@@ -187,16 +194,6 @@ def _check_base_arguments(layer: keras.Layer, rebuilt: keras.Layer) -> None:
         raise Failure("The config has no entry for `dtype` or `trainable`.", _NO_SUPER)
 
 
-# These have a config too, but are state, or are compared in another way.
-_NOT_ARGUMENTS = (
-    keras.Layer,
-    keras.Metric,
-    keras.Optimizer,
-    keras.DTypePolicy,
-    keras.random.SeedGenerator,
-)
-
-
 def _check_objects(layer: keras.Layer, rebuilt: keras.Layer) -> None:
     """Compare initializers, regularizers and their like, which one call's output does not show."""
     theirs = _holdings(rebuilt)
@@ -214,14 +211,10 @@ def _check_objects(layer: keras.Layer, rebuilt: keras.Layer) -> None:
 
 def _holdings(layer: keras.Layer) -> dict[str, Any]:
     """List what a built layer, its sublayers and its weights hold."""
-    found = {}
-    for attribute in attributes_of(layer):
-        if isinstance(attribute.owner, keras.Model) and re.match(r"loss$|_compile", attribute.name):
-            continue  # It comes from `compile`, and is no argument of the model.
-        found[attribute.label] = value = attribute.value
-        if isinstance(value, list | tuple | Mapping):
-            items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            found |= {f"{attribute.label}[{key!r}]": x for key, x in items}
+    found = values_in(layer)
+    if any(isinstance(x, keras.Model) and x.compiled for x in flatten_layers(layer)):
+        # A loss comes from `compile`, and is no argument of the model.
+        found = {k: x for k, x in found.items() if not re.search(r"\b(loss\b|_compile)", k)}
     for position, weight in enumerate(layer.weights):
         found[f"weights[{position}].regularizer"] = weight.regularizer
         found[f"weights[{position}].constraint"] = weight.constraint

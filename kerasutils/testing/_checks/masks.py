@@ -25,6 +25,26 @@ from kerasutils.testing._checks.shapes import check_early_settings
 from kerasutils.testing._example import Example
 from kerasutils.testing._introspection import numbers_in
 
+_ALL_TRUE = Advice("`compute_mask` makes a new mask of ones.", "return the mask that it was given.")
+_LOST = Advice(
+    "`supports_masking` is not set, or `compute_mask` returns None.",
+    "set `self.supports_masking = True`, and have any `compute_mask` return the mask.",
+)
+_STALE = Advice(
+    "`supports_masking = True` passes the input's mask on as it is.",
+    "write `compute_mask`: crop or pool the mask as `call` does, or return None once the sequence "
+    "is gone.",
+)
+_WRONG_FORM = Advice(
+    "the call works without a mask. A mask is bool, and has no feature axis.",
+    "use `ops.cast(mask, x.dtype)[..., None]`. With several inputs, `mask` is a list.",
+)
+_IGNORED = Advice(
+    "an op mixes positions without the mask. Arithmetic such as `x * 2` gives a tensor with no "
+    "mask, so a sublayer after it sees none.",
+    "give `call` a `mask` argument, and use it there or pass it to the sublayer.",
+)
+
 
 class Placement(NamedTuple):
     """A mask, and the flat inputs that carry it. The first is the one whose padding is changed."""
@@ -66,130 +86,6 @@ class Padded(NamedTuple):
                 return self.example.flat_call(self.layer, inputs, training=training)
         except Exception as error:
             raise Skip(f"the layer refuses {what} ({reason_of(error)})") from error
-
-
-def _leak(padded: Padded) -> str:
-    """Say how the answer at real positions changes with the values under the mask."""
-    mask, doubts = padded.placement.mask, []
-    if mask.all():
-        raise Skip("the masked axis has length 1, so there is no padding to change")
-    tolerance = padded.case.tolerance(padded.layer, at_least=1e-3)
-
-    def answer(data: np.ndarray, training: bool, what: str) -> list[np.ndarray]:
-        outputs = padded.call(padded.inputs(mask, data), training, what)
-        parts = [_real_part(y, padded.data, mask) for y in outputs]
-        if not any(part.size for part in parts):
-            raise Skip("no output shows which of its positions are real")
-        if first_invalid(parts) is not None:
-            raise Skip(f"the layer gives NaN or infinity on {what}")
-        return parts
-
-    for training in (False, True):
-        usual = answer(padded.data, training, "the masked example")
-        for data in _other_paddings(padded.data, mask):
-            try:
-                found = difference(answer(data, training, "other padding"), usual, tolerance)
-            except Skip as doubt:
-                doubts.append(doubt)
-                continue
-            if found and difference(answer(padded.data, training, "a second call"), usual, 1e-5):
-                raise Skip("the answer changes from call to call, whatever the padding")
-            if found:
-                return f"{phase(training)}: {found}"
-    if doubts:
-        raise doubts[0]
-    return ""
-
-
-def _other_paddings(x: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
-    """Give `x` with far-off values under the mask, and with values that it has elsewhere."""
-    far, near, padding = x.copy(), x.copy(), x[~mask]
-    if is_float(x):
-        far[~mask] = np.where(padding == 1.25, 2, padding * -3 + 5)
-    elif x.min() != x.max():  # Integers may be indices, so they stay in the example's range.
-        far[~mask] = np.where(padding == x.max(), x.min(), x.max())
-    else:
-        far[~mask] = padding == 0
-    near[~mask] = np.resize(x[mask], padding.shape)
-    return [far, near]
-
-
-def _real_part(y: Any, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    values, masks = flat_arrays(y)[0], flat_arrays(get_mask(y))
-    if values.shape[: mask.ndim] == mask.shape:
-        masks.append(mask)
-    elif not masks and not _is_summary(values, x, mask):
-        return values.ravel()[:0]  # It may hold the padding in some other layout.
-    for each in masks:
-        is_real = each.reshape(each.shape + (1,) * (values.ndim - each.ndim))
-        values = np.where(is_real, values, np.zeros_like(values))
-    return values
-
-
-def _is_summary(y: np.ndarray, x: np.ndarray, mask: np.ndarray) -> bool:
-    """Whether an output has lost the masked axis, and has not only moved or merged it."""
-    return mask.ndim > 1 and (y.size % mask.size != 0 or (y.ndim < x.ndim and y.size < x.size))
-
-
-def _discards_mask(padded: Padded) -> bool:
-    """Whether the mask becomes ones, though the layer neither widens it nor fills the gaps."""
-    shape, mask = padded.placement.shape, padded.placement.mask
-
-    def run(given: np.ndarray, what: str, data: Any = None) -> tuple[list[np.ndarray], bool]:
-        inputs = padded.inputs(given, data)
-        outputs = padded.call(inputs, False, what)
-        found = [get_mask(y) for y in outputs]
-        # Keras leaves the mask on an input that is returned, but wrappers ask `compute_mask`.
-        if len(inputs) == len(outputs) == 1 and outputs[0] is inputs[0]:
-            found = [padded.layer.compute_mask(inputs[0], found[0])]
-        masks = flat_arrays(found)
-        return flat_arrays(outputs), bool(masks) and all(
-            m.shape == shape and m.all() for m in masks
-        )
-
-    usual, is_all_true = run(mask, "the masked example")
-    # A widened mask is still all False where the input's is.
-    if mask.all() or not is_all_true or not run(np.zeros(shape, bool), "a mask of zeros")[1]:
-        return False
-    if not difference(
-        run(mask, "other padding", _other_paddings(padded.data, mask)[0])[0], usual, 1e-5
-    ):
-        return False
-    # A layer may mask by value instead, as `Masking` does.
-    fills = (np.full_like(padded.data, value) for value in _padding_values(padded))
-    return all(run(mask, f"an input of {x.flat[0]}", x)[1] for x in fills)
-
-
-def _padding_values(padded: Padded) -> list[float]:
-    """Give the numbers that the layer may take for padding: the usual ones, and its own."""
-    method = inspect.unwrap(type(padded.layer).compute_mask)
-    held = [x.item() for x in numbers_in(padded.layer).values() if x.size == 1]
-    names = [method.__globals__.get(name) for name in method.__code__.co_names]
-    values = [0, *held, *method.__code__.co_consts, *names]
-    values += [-1, np.nan] if is_float(padded.data) else []
-    is_fit = (int, float) if is_float(padded.data) else (int,)
-    return list(dict.fromkeys(value for value in values if type(value) in is_fit))
-
-
-_ALL_TRUE = Advice("`compute_mask` makes a new mask of ones.", "return the mask that it was given.")
-_LOST = Advice(
-    "`supports_masking` is not set, or `compute_mask` returns None.",
-    "set `self.supports_masking = True`, and have any `compute_mask` return the mask.",
-)
-_STALE = Advice(
-    "`supports_masking = True` passes the input's mask on as it is.",
-    "write `compute_mask`: crop or pool the mask as `call` does, or return None once the sequence "
-    "is gone.",
-)
-_WRONG_FORM = Advice(
-    "the call works without a mask. A mask is bool, and has no feature axis.",
-    "use `ops.cast(mask, x.dtype)[..., None]`. With several inputs, `mask` is a list.",
-)
-_IGNORED = Advice(
-    "an op mixes positions without the mask. Arithmetic such as `x * 2` gives a tensor with no "
-    "mask, so a sublayer after it sees none.",
-    "give `call` a `mask` argument, and use it there or pass it to the sublayer.",
-)
 
 
 @check()
@@ -304,3 +200,106 @@ def _check_output_masks(layer: keras.Layer, outputs: list[Any], shape: tuple[int
         raise Failure(
             "The output has the input's length but no mask, so later layers see padding.", _LOST
         )
+
+
+def _leak(padded: Padded) -> str:
+    """Say how the answer at real positions changes with the values under the mask."""
+    mask, doubts = padded.placement.mask, []
+    if mask.all():
+        raise Skip("the masked axis has length 1, so there is no padding to change")
+    tolerance = padded.case.tolerance(padded.layer, at_least=1e-3)
+
+    def answer(data: np.ndarray, training: bool, what: str) -> list[np.ndarray]:
+        outputs = padded.call(padded.inputs(mask, data), training, what)
+        parts = [_real_part(y, padded.data, mask) for y in outputs]
+        if not any(part.size for part in parts):
+            raise Skip("no output shows which of its positions are real")
+        if first_invalid(parts) is not None:
+            raise Skip(f"the layer gives NaN or infinity on {what}")
+        return parts
+
+    for training in (False, True):
+        usual = answer(padded.data, training, "the masked example")
+        for data in _other_paddings(padded.data, mask):
+            try:
+                found = difference(answer(data, training, "other padding"), usual, tolerance)
+            except Skip as doubt:
+                doubts.append(doubt)
+                continue
+            if found and difference(answer(padded.data, training, "a second call"), usual, 1e-5):
+                raise Skip("the answer changes from call to call, whatever the padding")
+            if found:
+                return f"{phase(training)}: {found}"
+    if doubts:
+        raise doubts[0]
+    return ""
+
+
+def _other_paddings(x: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
+    """Give `x` with far-off values under the mask, and with values that it has elsewhere."""
+    far, near, padding = x.copy(), x.copy(), x[~mask]
+    if is_float(x):
+        far[~mask] = np.where(padding == 1.25, 2, padding * -3 + 5)
+    elif x.min() != x.max():  # Integers may be indices, so they stay in the example's range.
+        far[~mask] = np.where(padding == x.max(), x.min(), x.max())
+    else:
+        far[~mask] = padding == 0
+    near[~mask] = np.resize(x[mask], padding.shape)
+    return [far, near]
+
+
+def _real_part(y: Any, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    values, masks = flat_arrays(y)[0], flat_arrays(get_mask(y))
+    if values.shape[: mask.ndim] == mask.shape:
+        masks.append(mask)
+    elif not masks and not _is_summary(values, x, mask):
+        return values.ravel()[:0]  # It may hold the padding in some other layout.
+    for each in masks:
+        is_real = each.reshape(each.shape + (1,) * (values.ndim - each.ndim))
+        values = np.where(is_real, values, np.zeros_like(values))
+    return values
+
+
+def _is_summary(y: np.ndarray, x: np.ndarray, mask: np.ndarray) -> bool:
+    """Whether an output has lost the masked axis, and has not only moved or merged it."""
+    return mask.ndim > 1 and (y.size % mask.size != 0 or (y.ndim < x.ndim and y.size < x.size))
+
+
+def _discards_mask(padded: Padded) -> bool:
+    """Whether the mask becomes ones, though the layer neither widens it nor fills the gaps."""
+    shape, mask = padded.placement.shape, padded.placement.mask
+
+    def run(given: np.ndarray, what: str, data: Any = None) -> tuple[list[np.ndarray], bool]:
+        inputs = padded.inputs(given, data)
+        outputs = padded.call(inputs, False, what)
+        found = [get_mask(y) for y in outputs]
+        # Keras leaves the mask on an input that is returned, but wrappers ask `compute_mask`.
+        if len(inputs) == len(outputs) == 1 and outputs[0] is inputs[0]:
+            found = [padded.layer.compute_mask(inputs[0], found[0])]
+        masks = flat_arrays(found)
+        return flat_arrays(outputs), bool(masks) and all(
+            m.shape == shape and m.all() for m in masks
+        )
+
+    usual, is_all_true = run(mask, "the masked example")
+    # A widened mask is still all False where the input's is.
+    if mask.all() or not is_all_true or not run(np.zeros(shape, bool), "a mask of zeros")[1]:
+        return False
+    if not difference(
+        run(mask, "other padding", _other_paddings(padded.data, mask)[0])[0], usual, 1e-5
+    ):
+        return False
+    # A layer may mask by value instead, as `Masking` does.
+    fills = (np.full_like(padded.data, value) for value in _padding_values(padded))
+    return all(run(mask, f"an input of {x.flat[0]}", x)[1] for x in fills)
+
+
+def _padding_values(padded: Padded) -> list[float]:
+    """Give the numbers that the layer may take for padding: the usual ones, and its own."""
+    method = inspect.unwrap(type(padded.layer).compute_mask)
+    held = [x.item() for x in numbers_in(padded.layer).values() if x.size == 1]
+    names = [method.__globals__.get(name) for name in method.__code__.co_names]
+    values = [0, *held, *method.__code__.co_consts, *names]
+    values += [-1, np.nan] if is_float(padded.data) else []
+    is_fit = (int, float) if is_float(padded.data) else (int,)
+    return list(dict.fromkeys(value for value in values if type(value) in is_fit))

@@ -140,7 +140,7 @@ def _check_plain_call(
         if not (found := difference(arrays, inferred, 1e-5)):
             continue
         # Augmentation layers, Keras's own too, train by default, but neither drop nor learn.
-        drops = any(arguments.get("training", True) for _, arguments in calls)
+        drops = any(call.arguments.get("training", True) for call in calls)
         if not augments or drops or difference(flat_arrays(layer.weights), weights, 0):
             advice = _TRAINS_BY_DEFAULT if augments else _NONE_TRAINS
             seen = f"A call with {how} differs from inference: {found}."
@@ -156,15 +156,16 @@ def skip_unless_deterministic(example: Example, layer: keras.Layer) -> None:
 
 def _check_deterministic(example: Example, layer: keras.Layer, first: list[np.ndarray]) -> None:
     """`first` is what the last call in inference gave."""
-    start, generators = flat_arrays(layer.weights), python_generators(layer)
+    read_generators = python_generators(layer)
+    start, generators = flat_arrays(layer.weights), read_generators()
     seeds = [v for v in layer.variables if all(v is not weight for weight in layer.weights)]
     seed_states = flat_arrays(seeds)
     # On torch, `Dropout` draws from the framework's own generator.
     with calls_to([*_DRAWS, keras.layers.Dropout.call]) as calls:
         example.run(layer)
-    is_unseeded = any(arguments.get("seed", 0) is None for _, arguments in calls)
-    drops = any(arguments.get("training") for _, arguments in calls)
-    draws_in_python = generators != python_generators(layer)
+    is_unseeded = any(call.arguments.get("seed", 0) is None for call in calls)
+    drops = any(call.arguments.get("training") for call in calls)
+    draws_in_python = generators != read_generators()
     has_advanced = bool(difference(flat_arrays(seeds), seed_states, 0))
     draws = is_unseeded or drops or draws_in_python or has_advanced
     breaks = Needs.DETERMINISTIC
@@ -216,7 +217,7 @@ def _check_seeds(example: Example, layer: keras.Layer) -> None:
     def fixed_draws(training: bool) -> set[tuple[str, int]]:
         with calls_to(_DRAWS) as calls:
             example.run(layer, training)
-        seeds = [(name, arguments.get("seed")) for name, arguments in calls]
+        seeds = [(call.name, call.arguments.get("seed")) for call in calls]
         return {(name, int(seed)) for name, seed in seeds if isinstance(seed, int | np.integer)}
 
     if not (draws := fixed_draws(True)):

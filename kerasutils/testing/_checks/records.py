@@ -25,6 +25,8 @@ from kerasutils.testing._introspection import (
 from kerasutils.testing.portable import Compiler
 
 _PHASES = (False, True, True, True, True, False)
+_SAMPLES = 32
+_STANDARD_ERRORS = 7  # Chance parts two means this far less than once in a hundred million times.
 
 
 class CallRecord(NamedTuple):
@@ -93,10 +95,11 @@ def record_calls(
         return dict(zip(names, flat_arrays(tensors), strict=True))
 
     calls: list[CallRecord] = []
+    read_generators = python_generators(layer)
     with case.seeded():
         for training in _PHASES:
             before = calls[-1].after if calls else flat_arrays(variables)
-            generators = python_generators(layer)
+            generators = read_generators()
             outputs = run(training)
             record = CallRecord(
                 training,
@@ -104,7 +107,7 @@ def record_calls(
                 before,
                 flat_arrays(variables),
                 numbers_in(layer),
-                drew_globally=python_generators(layer) != generators,
+                drew_globally=read_generators() != generators,
                 variables=variables,
                 draws_differently=compiled(key_of(training)).draws_differently,
                 repeat=functools.partial(run, training),
@@ -112,10 +115,6 @@ def record_calls(
             )
             calls.append(record)
     return calls
-
-
-_SAMPLES = 32
-_STANDARD_ERRORS = 7  # Chance parts two means this far less than once in a hundred million times.
 
 
 class _Kinds(Listener):
@@ -135,7 +134,7 @@ class AllowedDifferences(NamedTuple):
         layer = case.built_layer(example)
         with listening(kinds := _Kinds()), calls_to([ops.top_k]) as calls:
             example.run(layer, training=True)
-        is_unsorted = any(not arguments["sorted"] for _, arguments in calls)
+        is_unsorted = any(not call.arguments["sorted"] for call in calls)
         return cls(is_unsorted, "route" in kinds.seen and any(map(is_seed_state, layer.variables)))
 
     def difference(

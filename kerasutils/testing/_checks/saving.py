@@ -21,7 +21,7 @@ from kerasutils.testing._checks.base import Advice, Failure, Needs, check, is_st
 from kerasutils.testing._checks.outputs import skip_unless_deterministic
 from kerasutils.testing._checks.size_tests import check_size_tests
 from kerasutils.testing._example import Example, unwrapped
-from kerasutils.testing._introspection import attributes_of
+from kerasutils.testing._introspection import values_in
 
 _OUTSIDE_WEIGHTS = Advice(
     "the weights came back, so the answer depends on state that lives outside them.",
@@ -32,7 +32,8 @@ _OUTSIDE_WEIGHTS = Advice(
 def custom_objects(layer: keras.Layer) -> dict[str, Any]:
     """Find the classes and functions that a user would pass to `load_model`."""
     found = {}
-    for value in [*flatten_layers(layer), *(attribute.value for attribute in attributes_of(layer))]:
+    layers = flatten_layers(layer)
+    for value in [*layers, *(inner.dtype_policy for inner in layers), *values_in(layer).values()]:
         target = value if inspect.isfunction(value) else type(value)
         is_saved = target is value or hasattr(target, "get_config")
         if is_saved and not target.__module__.startswith("keras."):

@@ -32,6 +32,15 @@ _ONLY_SHAPE = Advice(
     "`compute_output_shape` always declares the layer's compute dtype.",
     "write `compute_output_spec`, and return a `keras.KerasTensor` of the right dtype.",
 )
+# What `Layer.__init__` gives each, unless it is told otherwise.
+_DEFAULTS = {
+    "supports_masking": False,
+    "supports_jit": True,
+    "trainable": True,
+    "autocast": True,
+    "input_spec": None,
+    "activity_regularizer": None,
+}
 
 
 @check(Needs.CALL | Needs.DRAWS, tests=Needs.INFERENCE | Needs.SHAPES)
@@ -79,7 +88,7 @@ def build(case: Case) -> None:
             f"the layer `{inner.name}` ({id(inner):x})" for inner in flatten_layers(layer)
         }
 
-    check_early_settings(case, [name for name in DEFAULTS if name != "supports_masking"])
+    check_early_settings(case, [name for name in _DEFAULTS if name != "supports_masking"])
     layer = case.new_layer()
     try:
         case.example.call(layer, case.example.symbolic(dynamic=False))
@@ -111,33 +120,22 @@ def weights_made(example: Example, layer: keras.Layer, training: bool) -> list[s
         calls_to([keras.Layer.add_weight]) as calls,
     ):
         example.run(layer, training)
-    owners = [arguments["self"] for _, arguments in calls if arguments["trainable"]]
+    owners = [call.arguments["self"] for call in calls if call.arguments["trainable"]]
     return sorted({f"a `{type(owner).__name__}`" for owner in owners if owner.trainable})
-
-
-# What `Layer.__init__` gives each, unless it is told otherwise.
-DEFAULTS = {
-    "supports_masking": False,
-    "supports_jit": True,
-    "trainable": True,
-    "autocast": True,
-    "input_spec": None,
-    "activity_regularizer": None,
-}
 
 
 def check_early_settings(case: Case, names: Iterable[str]) -> None:
     def early(arguments: dict[str, Any]) -> tuple[keras.Layer, list[str]]:
         layer = arguments["self"]
-        return layer, [n for n in names if getattr(layer, n, DEFAULTS[n]) is not DEFAULTS[n]]
+        return layer, [n for n in names if getattr(layer, n, _DEFAULTS[n]) is not _DEFAULTS[n]]
 
     with calls_to([keras.Layer.__init__], early) as calls:
         case.built_layer()
-    for _, (layer, found) in calls:
+    for layer, found in (call.arguments for call in calls):
         for name in found if not is_stock(layer) else ():
-            if getattr(layer, name) is DEFAULTS[name]:
+            if getattr(layer, name) is _DEFAULTS[name]:
                 raise Failure(
-                    f"`{type(layer).__name__}` sets `{name}`, but it ends up as {DEFAULTS[name]}.",
+                    f"`{type(layer).__name__}` sets `{name}`, but it ends up as {_DEFAULTS[name]}.",
                     Advice(
                         f"`self.{name}` is set before `super().__init__()`, which resets it.",
                         "call `super().__init__(**kwargs)` first.",
