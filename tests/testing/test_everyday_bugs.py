@@ -128,11 +128,7 @@ BUGS = {
     "sharp softmax by hand": (layer_of(lambda x: softmax_by_hand(9 * x)), "outputs", "stable op"),
     "log of a softmax": (layer_of(entropy), "outputs", "holds NaN"),
     "NaN in a loss": (EntropyPenalty, "outputs", "Loss 0 of the layer"),
-    "epsilon outside the root": (
-        layer_of(lambda x: x / (length(x) + 1e-3)),
-        "gradients",
-        "input of zeros",
-    ),
+    "length with no epsilon": (layer_of(length), "gradients", "input of zeros"),
     "sigmoid by hand": (layer_of(lambda x: 1 / (1 + ops.exp(-x))), "gradients", "overflows"),
     "elu by hand": (
         layer_of(lambda x: ops.where(x > 0, x, ops.exp(x) - 1)),
@@ -148,7 +144,7 @@ BUGS = {
     "trainable statistic in inference": (lambda: Centering(True, True), "outputs", "Two calls"),
     "weight clipped in call": (ClipsItsWeight, "gradients", "`constraint`"),
 }
-ON_EVERY_BACKEND = ("softmax over the batch", "epsilon outside the root", "trainable statistic")
+ON_EVERY_BACKEND = ("softmax over the batch", "length with no epsilon", "trainable statistic")
 
 
 @alike
