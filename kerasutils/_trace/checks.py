@@ -1,7 +1,8 @@
 """Checks at run time. Every one of them, from `error_if` to an index out of range, is made here.
 
 A failed check raises where the runtime can. Everywhere, it also spoils the tensors that it guards,
-so that a runtime which cannot raise gives no plausible number.
+so that a runtime which cannot raise gives no plausible number. In a step of `fit`, `evaluate` or
+`predict`, the backend's guard raises it, and leaves the model as it was before that step.
 """
 
 import functools
@@ -9,15 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
+from kerasutils._compat import trainer_internals
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.effect import Effect, Region, only_shapes_matter
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.trace import current_trace, tracing
-from kerasutils.backends.types import Outcome, Tensor, Unknown
+from kerasutils.backends.types import Outcome, Tensor
+
+trainer_internals.install(lambda model, kind: backend.checks.step_guard(model, kind))
 
 
 class Failure(Effect):
@@ -52,22 +55,24 @@ def check(tensors: Sequence[Any], pred: Any, message: str) -> list[Any]:
     """Give `tensors`, and fail with `message` if any element of `pred` is true.
 
     `pred` is a bool, or a bool array or tensor. Whatever among `tensors` is no dense tensor of a
-    framework passes through as it is.
+    framework passes through as it is. With no tensors, the check is made all the same.
     """
-    return spoiled(tensors, has_failed(pred, message))
+    return spoiled(tensors, has_failed(pred, message, must_run=not tensors))
 
 
-def has_failed(pred: Any, message: str) -> Tensor | None:
-    """Make a check. Give a scalar for `spoiled`, or None if nothing needs spoiling."""
+def has_failed(pred: Any, message: str, must_run: bool = False) -> Tensor | None:
+    """Make a check. Give a scalar for `spoiled`, or None if nothing needs spoiling.
+
+    Without `must_run`, a compiler may drop the check along with all that it spoils.
+    """
+    backend.checks.begin()
     if in_shape_inference():  # Sizes and values are stand-ins there.
         return None
     if owner_of(pred).is_symbolic(pred):
         pred = backend_for(pred).control.fold(pred)
     if owner_of(pred).is_symbolic_size(pred):
         pred = backend.checks.any(pred)
-    known = pred if isinstance(pred, bool) else owner_of(pred).value_of(pred)
-    is_known = not isinstance(known, Unknown)
-    if not (isinstance(known, Unknown) or np.any(known)):
+    if (is_known := backend.checks.known_any(pred)) is False:
         return None
     region, framework = current_trace().region, backend_for(pred)
     # A value cannot leave a loop or a branch that is not one of ours.
@@ -81,7 +86,7 @@ def has_failed(pred: Any, message: str) -> Tensor | None:
         return None
     failed = framework.checks.any(True if is_known else pred)
     if not may_not_run or framework.checks.skips_untaken_code():
-        failed = framework.checks.raise_if(failed, message)
+        failed = framework.checks.raise_if(failed, message, must_run)
     if region is not None and failed is not None:
         region.hold(Failure(message), failed)
     return failed
@@ -105,7 +110,7 @@ def spoiled(tensors: Sequence[Any], failed: Tensor | None) -> list[Any]:
 def guarded(function: Callable[[], Any]) -> Any:
     """Call `function`, and have every check that it makes guard its whole result.
 
-    A compiler drops a check that no output depends on, such as that of an `assert`.
+    An exported file drops a check that no output depends on, such as that of an `assert`.
     """
     if not backend.loops.is_tracing():
         return function()

@@ -52,7 +52,7 @@ def error_if(x: Any, pred: Any, message: str) -> Any:
     pred = _read_pred(pred)
     if is_keras_tensor(pred):
         return map_flat(lambda leaves: _recorded(leaves, pred, message), x)
-    if (failed := has_failed(pred, message)) is None:
+    if (failed := has_failed(pred, message, must_run=True)) is None:
         return x
     return map_flat(lambda leaves: spoiled([as_tensor(leaf, "x") for leaf in leaves], failed), x)
 
@@ -123,7 +123,7 @@ def _agreed(word: str | int, claims: list[_Claim]) -> Size:
                 size = error_if(size, ops.not_equal(size, other.size), message)
         elif not in_shape_inference():
             a, b = (backend_for(n).ops.to_scalar(n) for n in (first.size, other.size))
-            has_failed(a != b, message)
+            has_failed(a != b, message, must_run=True)
     return backend.control.comparable(size) if owner_of(size).is_symbolic_size(size) else size
 
 

@@ -8,10 +8,10 @@ from tests.helpers import BACKEND
 
 
 def cannot_raise(request):
-    """Whether this test runs under TensorFlow's XLA, which drops assertions."""
+    """Whether this test runs in a bare function of TensorFlow's XLA, which drops assertions."""
     params = request.node.callspec.params
     name = params.get("mode", params.get("compiled_mode", ""))
-    return BACKEND == "tensorflow" and (name.startswith("xla") or params.get("jit", False))
+    return BACKEND == "tensorflow" and name.startswith("xla")
 
 
 def assert_fails(request, run, message):

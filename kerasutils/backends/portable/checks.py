@@ -7,15 +7,24 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils.backends import backend, onnx_ops
+from kerasutils._compat.trainer_internals import StepGuard, optimizers_of
+from kerasutils.backends import backend, onnx_ops, owner_of
 from kerasutils.backends.trace import current_target
-from kerasutils.backends.types import Tensor
-
-# Starts each table that `raise_if` reads in an export, so that a writer can find its message.
-TRAP_MARK = b"\x01kerasutils check: "
+from kerasutils.backends.types import Tensor, Unknown
 
 
 class Checks:
+    are_in_use = False  # Whether this process has made a check, be it only to infer shapes.
+
+    def begin(self) -> None:
+        """Hear that a check is being made."""
+        self.are_in_use = True
+
+    def known_any(self, pred: Any) -> bool | None:
+        """Whether any element of `pred` is true, or None if that is not known yet."""
+        value = pred if isinstance(pred, bool) else owner_of(pred).value_of(pred)
+        return None if isinstance(value, Unknown) else bool(np.any(value))
+
     def current_program(self) -> Any:
         """Give something that differs between the functions, branches and loops being traced."""
         return None
@@ -32,17 +41,18 @@ class Checks:
             return ops.sum(ops.cast(pred, "int32"), tuple(range(len(pred.shape)))) > 0
         return ops.any(pred)
 
-    def raise_if(self, failed: Tensor, message: str) -> Tensor | None:
+    def raise_if(self, failed: Tensor, message: str, must_run: bool = False) -> Tensor | None:
         """Raise `message` when the scalar `failed` is true, if the runtime can.
 
         Give `failed` again, as a tensor that needs the check to have run, or None if it has passed.
+        With `must_run`, the check is made even if no output depends on that tensor.
         """
         if current_target().has_assertions:
             return failed
         if onnx_ops.can_record():
             return onnx_ops.record_like("Check", failed, message=message)
         # Such a format has no assertion, but its runtime refuses an index out of range.
-        table = np.frombuffer(TRAP_MARK + message.encode(), "uint8").astype("int32")
+        table = np.int32([1, 0])
         index = ops.reshape(ops.cast(failed, "int32") * len(table), (1,))
         found = backend.ops.take(ops.convert_to_tensor(table), index)
         return failed | ops.not_equal(ops.reshape(found, ()), int(table[0]))
@@ -61,6 +71,15 @@ class Checks:
     def can_raise(self) -> bool:
         """Whether a failed check is sure to raise, if any output depends on it."""
         return False
+
+    def step_guard(self, model: keras.Model, kind: str) -> StepGuard:
+        """Make what raises a failed check in a step of `model`, and undoes that step."""
+        return StepGuard(model, kind)
+
+
+def trained_variables(model: keras.Model) -> list[keras.Variable]:
+    """Give the variables that an update writes: the trainable ones, and those of the optimizers."""
+    return model.trainable_variables + [v for x in optimizers_of(model) for v in x.variables]
 
 
 def extreme_of(dtype: str) -> int:

@@ -1,24 +1,39 @@
 """Failing at run time on torch."""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import torch
 from keras import ops
 from torch import Tensor
 
+from kerasutils._compat.keras_internals import stored_value
+from kerasutils._compat.trainer_internals import StepGuard, forward_pass_state, optimizers_of
+from kerasutils.backends import backend
 from kerasutils.backends.portable import checks
 from kerasutils.backends.torch import internals
 from kerasutils.backends.torch.internals import is_exporting
 from kerasutils.backends.torch.values import is_recording
-from kerasutils.backends.trace import current_target
+from kerasutils.backends.trace import Slot, current_target
 
 
 class Checks(checks.Checks):
     def any(self, pred: Any) -> Tensor:
         return super().any(ops.convert_to_tensor(pred) if isinstance(pred, bool) else pred)
 
-    def raise_if(self, failed: Tensor, message: str) -> Tensor | None:
+    def begin(self) -> None:
+        super().begin()
+        if (guard := _guard.get()) is not None:
+            guard.note_check()
+
+    def known_any(self, pred: Any) -> bool | None:
+        if not isinstance(pred, Tensor) or backend.values.is_symbolic(pred):
+            return super().known_any(pred)
+        return bool(backend.values.to_numpy(pred.any()))  # Only one element leaves the device.
+
+    def raise_if(self, failed: Tensor, message: str, must_run: bool = False) -> Tensor | None:
         if not is_recording():  # Under `vmap` or `torch.compile`, the value is there to be read.
             if internals.unbatched(failed).any():
                 raise ValueError(message)
@@ -35,3 +50,82 @@ class Checks(checks.Checks):
             return x * torch.where(failed, math.nan, 1.0).to(x.dtype)
         extreme = checks.extreme_of(str(x.dtype).removeprefix("torch."))
         return torch.where(failed, torch.full((), extreme, dtype=x.dtype, device=x.device), x)
+
+    def step_guard(self, model: keras.Model, kind: str) -> StepGuard:
+        return _StepGuard(model, kind)
+
+
+class _StepGuard(StepGuard):
+    """Copies what a step may write before a check raises, and puts it back if anything raises.
+
+    Weights and optimizer state are large, and are written last. So they are copied only for a model
+    that makes a check after its update, and in a first step that has yet to show whether it does.
+    """
+
+    def __init__(self, model: keras.Model, kind: str) -> None:
+        super().__init__(model, kind)
+        self._steps, self._checks_after_update = 0, False
+        self._state: list[Tensor] = []
+        self._copies: dict[Tensor, tuple[int, Tensor]] = {}  # Each with its count of writes.
+        self._sentinels: dict[Tensor, int] = {}  # A few tensors that every update writes.
+
+    def execute(self, function: Callable, batches: Any) -> Any:
+        def each_after_copying() -> Iterator[Any]:
+            for batch in batches:
+                self._copy()
+                yield batch
+
+        given = list(each_after_copying()) if len(batches) == 1 else each_after_copying()
+        try:
+            with _guard.holding(self):
+                return function(given)
+        except Exception as error:
+            if self._has_updated() and not self._sentinels.keys() <= self._copies.keys():
+                error.add_note("This came after the optimizer's update, which the model keeps.")
+            with torch.no_grad():
+                for x, (count, copy) in self._copies.items():
+                    if internals.write_count(x) != count:
+                        x.copy_(copy)
+            raise
+
+    def note_check(self) -> None:
+        self._checks_after_update = self._checks_after_update or self._has_updated()
+
+    def _has_updated(self) -> bool:
+        return any(internals.write_count(x) != count for x, count in self._sentinels.items())
+
+    def _copy(self) -> None:
+        model, is_first = self.model, not self._steps
+        if self._steps < 2:  # The first step may build the model.
+            self._state = _tensors(forward_pass_state(model)) + list(model.buffers())
+            if self.kind == "train":
+                counters = [v for x in optimizers_of(model) for v in x.variables[:1]]
+                self._sentinels = dict.fromkeys(
+                    _tensors(model.trainable_variables[:1] + counters), 0
+                )
+        self._steps += 1
+        self._sentinels = {x: internals.write_count(x) for x in self._sentinels}
+        tensors = self._state
+        if self._checks_after_update or (is_first and self._may_check_after_update()):
+            tensors = tensors + _tensors(checks.trained_variables(model))
+        old, self._copies = self._copies, {}
+        for x in tensors:
+            count = internals.write_count(x)
+            if old.get(x, (None,))[0] == count:
+                self._copies[x] = old[x]
+            else:  # The first step must not run out of device memory for the sake of a doubt.
+                self._copies[x] = count, x.detach().to("cpu" if is_first else x.device, copy=True)
+
+    def _may_check_after_update(self) -> bool:
+        # Keras has called the metrics already, to build them.
+        has_own_step = type(self.model).train_step is not keras.Model.train_step
+        return self.kind == "train" and (has_own_step or backend.checks.are_in_use)
+
+
+def _tensors(variables: list[keras.Variable]) -> list[Tensor]:
+    """Give what the variables hold, but not tensors of `inference_mode`, which count no writes."""
+    values = map(stored_value, variables)
+    return [x for x in values if x is not None and not x.is_inference()]
+
+
+_guard = Slot[_StepGuard | None](None)

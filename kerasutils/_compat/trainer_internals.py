@@ -1,0 +1,177 @@
+"""The one hook into Keras's trainer, and the only patch that outlasts a call.
+
+Compiled code cannot always raise, and a step that does raise leaves the model half updated, or on
+JAX with no weights at all. Keras has no place for a layer to mend that: a callback has to be passed
+by the user, and runs too late. So importing kerasutils wraps two sets of the trainer's methods:
+
+- `make_train_function` and its two siblings run each step under a `StepGuard`;
+- `fit`, `evaluate` and `predict` publish their arguments as the `current_run`.
+
+A model that makes no check compiles to the program that it would without the hook.
+tests/compat/test_trainer_hook.py fails if a name that is used here moves.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasutils._compat.keras_internals import flatten_layers, global_seed_variables
+
+
+class Run(NamedTuple):
+    """One call of `fit`, `evaluate` or `predict`."""
+
+    method: str
+    model: keras.Model
+    arguments: dict[str, Any]  # By name, with the defaults.
+
+
+_run: ContextVar[Run | None] = ContextVar("kerasutils.run", default=None)
+current_run = _run.get
+
+# Each makes a context for a run to take place in, or raises to refuse the run.
+run_contexts: list[Callable[[Run], contextlib.AbstractContextManager]] = []
+
+
+class StepGuard:
+    """Stands around the steps of one of a model's functions. This base changes nothing.
+
+    Args:
+        model: The model whose function it is.
+        kind: "train", "test" or "predict".
+    """
+
+    def __init__(self, model: keras.Model, kind: str) -> None:
+        self.model, self.kind = model, kind
+
+    def trainer(self) -> Any:
+        """Give the model for Keras to make the function from: itself, or a `GuardedTrainer`."""
+        return self.model
+
+    def step(self, step: Callable, *arguments: Any) -> Any:
+        """Run or trace the model's `train_step` or the like, for a `GuardedTrainer`."""
+        return step(*arguments)
+
+    def execute(self, function: Callable, *arguments: Any) -> Any:
+        """Call the function that Keras made, which takes up to `steps_per_execution` steps."""
+        return function(*arguments)
+
+
+class GuardedTrainer:
+    """Acts as a model, except that its steps go through a guard."""
+
+    def __init__(self, guard: StepGuard) -> None:
+        vars(self)["guard"] = guard
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.guard.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.guard.model, name, value)
+
+    def train_step(self, *arguments: Any) -> Any:
+        return self.guard.step(self.guard.model.train_step, *arguments)
+
+    def test_step(self, *arguments: Any) -> Any:
+        return self.guard.step(self.guard.model.test_step, *arguments)
+
+    def predict_step(self, *arguments: Any) -> Any:
+        return self.guard.step(self.guard.model.predict_step, *arguments)
+
+    def _get_state_sharding_spec(self) -> tuple[list, ...]:
+        """On JAX, the guard passes one more value after the non-trainable variables."""
+        trainable, others, *rest = self.guard.model._get_state_sharding_spec()
+        return trainable, [*others, None], *rest
+
+
+class _GuardedFunction:
+    def __init__(self, guard: StepGuard, function: Callable) -> None:
+        self._guard, self.__wrapped__ = guard, function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._guard.execute(self.__wrapped__, *arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        """On TensorFlow, `predict_function` has the methods of a `tf.function`."""
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+def install(make_guard: Callable[[keras.Model, str], StepGuard]) -> None:
+    """Put the hook in place, for all models."""
+    for kind in ("train", "test", "predict"):
+        _wrap(f"make_{kind}_function", functools.partial(_guarding, make_guard, kind))
+    for method in ("fit", "evaluate", "predict"):
+        _wrap(method, _published)
+
+
+def _wrap(name: str, wrap: Callable[[Callable], Callable]) -> None:
+    trainer = next(kind for kind in keras.Model.__mro__ if name in vars(kind))
+    method = getattr(trainer, name)
+    setattr(trainer, name, functools.wraps(method)(wrap(method)))
+
+
+def _guarding(make_guard: Callable, kind: str, make_function: Callable) -> Callable:
+    name = f"{kind}_function"
+
+    def make_guarded(model: keras.Model, force: bool = False) -> Any:
+        if getattr(model, name) is not None and not force:
+            return make_function(model)
+        try:
+            guard = make_guard(model, kind)
+        except ImportError:  # A private name has moved. Only a check fails, and says so itself.
+            return make_function(model, force)
+        result = make_function(guard.trainer(), force)
+        setattr(model, name, _GuardedFunction(guard, getattr(model, name)))
+        return result
+
+    return make_guarded
+
+
+def _published(method: Callable) -> Callable:
+    signature = inspect.signature(method)
+
+    def run_published(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(model, *args, **kwargs)
+        bound.apply_defaults()
+        run = Run(method.__name__, model, bound.arguments)
+        with contextlib.ExitStack() as stack:
+            stack.callback(_run.reset, _run.set(run))
+            for context in run_contexts:
+                stack.enter_context(context(run))
+            return method(model, *args, **kwargs)
+
+    return run_published
+
+
+def hand_back_jax_state(model: keras.Model, kind: str, state: Sequence[list]) -> None:
+    """Give `state` to the model's variables, which are empty while a JAX trainer holds it."""
+    groups = ["trainable", "non_trainable", "optimizer", "metrics"]
+    if kind != "train":
+        groups.remove("optimizer")
+    model._jax_state = {f"{name}_variables": x for name, x in zip(groups, state, strict=False)}
+    model._jax_state_synced = False
+    model.jax_state_sync()
+
+
+def forward_pass_state(model: keras.Model) -> list[keras.Variable]:
+    """Give the variables that are no weights: statistics, seeds, counters and those of metrics.
+
+    Frozen and quantized weights are in Keras's public list of non-trainable variables too.
+    """
+    weights = set()
+    for layer in flatten_layers(model):
+        weights.update(map(id, layer._trainable_variables))
+        if layer.quantization_mode or isinstance(layer, keras.layers.TorchModuleWrapper):
+            weights.update(map(id, layer._non_trainable_variables))
+    variables = [*model.variables, *model.metrics_variables, *global_seed_variables()]
+    return list({id(v): v for v in variables if id(v) not in weights}.values())
+
+
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
+    """Give the model's optimizer, and any others that its own `train_step` keeps on it."""
+    return [x for x in vars(model).values() if isinstance(x, keras.Optimizer)]

@@ -1,0 +1,95 @@
+"""Editing a function's graph once it has been traced, for which TensorFlow has no public API.
+
+tests/compat/test_trainer_hook.py fails if a name moves.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from kerasutils._compat.upstream import private_name
+
+
+def _private(name: str) -> Any:
+    return private_name(f"tensorflow.python.{name}", ">=2.20,<2.23")
+
+
+_resource_inputs = _private("framework.auto_control_deps_utils:get_read_write_resource_inputs")
+_XLAContext = _private("ops.control_flow_ops:XLAControlFlowContext")
+_ResourceVariable = _private("ops.resource_variable_ops:ResourceVariable")
+_handle_data = _private("ops.resource_variable_ops:get_eager_safe_handle_data")
+
+
+def enclosing_graphs() -> list[Any]:
+    """Give the graphs that are being traced, innermost first, and then the global one."""
+    graphs = [tf.compat.v1.get_default_graph()]
+    while graphs[-1].building_function:
+        graphs.append(graphs[-1].outer_graph)
+    return graphs
+
+
+def has_xla_context(graph: Any) -> bool:
+    """Whether `jit_compile` has marked `graph`: the compiled function's own, or its caller's."""
+    return isinstance(graph._get_control_flow_context(), _XLAContext)
+
+
+@contextlib.contextmanager
+def retracing_functions() -> Iterator[object]:
+    """Have each `tf.function` traced anew. The traces are keyed by the `id` of what this gives."""
+    context = _XLAContext()
+    context.RequiresUniqueFunctionRetracing = lambda: True
+    context.Enter()
+    try:
+        yield context
+    finally:
+        context.Exit()
+
+
+def when_traced(graph: Any, callback: Callable[[], None]) -> None:
+    """Call `callback` when the function's Python has returned, while `graph` is still open."""
+    if graph._scope_exit_callbacks is not None and callback not in graph._scope_exit_callbacks:
+        graph._add_scope_exit_callback(callback)
+
+
+def run_after(op: tf.Operation, earlier: Iterable[tf.Operation]) -> None:
+    op._add_control_inputs([each for each in earlier if each not in op.control_inputs])
+
+
+def out_of_program_order(op: tf.Operation) -> tf.Operation:
+    """Keep TensorFlow from ordering `op` after the ops that were made before it."""
+    if (dependencies := getattr(op.graph, "experimental_acd_manager", None)) is not None:
+        dependencies.run_independently(op)
+    return op
+
+
+def written_handles(op: tf.Operation) -> list[tf.Tensor]:
+    """Give the resources that `op` writes, or that the functions which it calls write."""
+    return list(_resource_inputs(op)[1])
+
+
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """Describe the variable behind `handle`, or give None for another resource, such as a table."""
+    data = _handle_data(handle)
+    if data is None or len(data.shape_and_type) != 1:
+        return None
+    return tf.TensorSpec(data.shape_and_type[0].shape, data.shape_and_type[0].dtype)
+
+
+def plain_variable(value: Any, dtype: tf.DType, device: str = "") -> tf.Variable:
+    """Make a variable of any shape, which no trace owns and no strategy replicates."""
+    with tf.init_scope(), tf.device(device) if device else contextlib.nullcontext():
+        return _ResourceVariable(value, trainable=False, dtype=dtype, shape=tf.TensorShape(None))
+
+
+def nodes_under(op: tf.Operation) -> Iterator[Any]:
+    """Give the `NodeDef` of `op`, and of each op in its branches, loop bodies and functions."""
+    pending, seen = [op.node_def], set()
+    while pending:
+        yield (node := pending.pop())
+        for attribute in node.attr.values():
+            for name in {each.name for each in (attribute.func, *attribute.list.func)} - seen:
+                seen.add(name)
+                if name and (function := op.graph._get_function(name)) is not None:
+                    pending += function.cached_definition.node_def

@@ -1,0 +1,268 @@
+"""A failed check raises from Keras's trainer, and leaves the model as it was before that step."""
+
+import pickle
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+
+import kerasutils as ku
+from tests.helpers import BACKEND, Fn, assert_close, randn, staged, to_numpy
+
+X, Y = randn(8, 3, 2), randn(8, 3, 2, seed=1)
+BAD = X.copy()
+BAD[5, 2, 1] = 99  # In the third batch of two.
+MESSAGE = 'it\'s "too" large'
+COMPILATIONS = {
+    "tensorflow": {"graph": {}, "xla": {"jit_compile": True}, "eager": {"run_eagerly": True}},
+    "jax": {"jit": {}, "eager": {"run_eagerly": True}},
+    "torch": {"eager": {}},
+}[BACKEND]
+STAGED = {"jit_compile": BACKEND != "torch"}
+each_compilation = pytest.mark.parametrize("options", COMPILATIONS.values(), ids=COMPILATIONS)
+
+
+def small(x):
+    return ku.error_if(x, x > 50, MESSAGE)
+
+
+def unused(x):
+    small(x)
+    return x
+
+
+@ku.autograph
+def asserting(x):
+    assert ops.max(x) < 50, MESSAGE
+
+
+class Net(keras.Model):
+    """Writes statistics and a seed before its check, and a counter after it."""
+
+    def __init__(self, check):
+        super().__init__()
+        self.check = check
+        self.norm, self.dropout = L.BatchNormalization(), L.Dropout(0.3, seed=0)
+        self.dense = L.Dense(2, kernel_initializer="ones")
+        self.calls = self.add_weight(shape=(), initializer="zeros", trainable=False)
+
+    def call(self, x, training=None):
+        y = self.dense(self.dropout(self.norm(x, training=training), training=training))
+        hidden = ops.cast(ops.argmax(self.check(x), -1) < 0, "float32")  # Always zero.
+        self.calls.assign_add(1)
+        return y + hidden[..., None]
+
+
+def compiled_net(check=small, kind=Net, optimizer="adam", metrics=("mae",), **options):
+    model = kind(check)
+    model(X[:2])
+    model.compile(optimizer, "mse", metrics=list(metrics), **options)
+    return model
+
+
+def state_of(model):
+    return to_numpy([*model.variables, *model.optimizer.variables, *model.metrics_variables])
+
+
+def fit(model, x, y=Y):
+    return model.fit(x, y[: len(x)], batch_size=2, shuffle=False, verbose=0)
+
+
+def assert_stops_at_the_third_step(make, x=BAD, y=Y, error=ValueError):
+    """Compare with a twin that is given only the batches before the bad one."""
+    model, twin = make(), make()
+    with pytest.raises(error, match=r"too. large"):
+        fit(model, x, y)
+    fit(twin, X[:4])
+    assert_close(state_of(model), state_of(twin))
+    assert_close(fit(model, X).history, fit(twin, X).history)
+    assert_close(state_of(model), state_of(twin))
+
+
+@each_compilation
+def test_fit_raises_and_keeps_the_training_so_far(options):
+    assert_stops_at_the_third_step(lambda: compiled_net(**options))
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@each_compilation
+def test_no_later_step_of_the_same_execution_counts(options):
+    if BACKEND == "torch" and keras.__version__ < "3.14":
+        pytest.skip("Keras takes one step at a time on torch.")
+    assert_stops_at_the_third_step(lambda: compiled_net(steps_per_execution=4, **options))
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@each_compilation
+def test_every_method_raises_and_changes_nothing(options):
+    model = compiled_net(unused, **options)
+    model.train_on_batch(X, Y)
+    before = to_numpy([*model.variables, *model.optimizer.variables])
+    for name in (
+        "fit",
+        "evaluate",
+        "predict",
+        "train_on_batch",
+        "test_on_batch",
+        "predict_on_batch",
+    ):
+        arguments = [BAD] if "predict" in name else [BAD, Y]
+        with pytest.raises(ValueError, match=r"too. large") as caught:
+            getattr(model, name)(*arguments, **({} if "_" in name else {"verbose": 0}))
+        assert_close(to_numpy([*model.variables, *model.optimizer.variables]), before, 0)
+    assert MESSAGE in str(pickle.loads(pickle.dumps(caught.value)))
+    assert np.isfinite(model.predict(X, verbose=0)).all()
+
+
+class Cell(L.SimpleRNNCell):
+    def call(self, x, states):
+        return super().call(unused(x), states)
+
+
+def in_layer(make):
+    layer = make()
+    layer(X)
+    return Fn(layer, layer)
+
+
+def in_remat():
+    with keras.RematScope("full"):
+        return Fn(unused)
+
+
+PLACES = {
+    "branch": lambda: lambda x: ku.smart_cond(ops.max(x) > 9, lambda: unused(x), lambda: x),
+    "loop": lambda: lambda x: ku.smart_scan(lambda s, row: (s, unused(row)), 0, x, axis=1)[1],
+    "assert": lambda: lambda x: asserting(x) or x,
+    "own branch": lambda: lambda x: ops.cond(ops.max(x) > 9, lambda: unused(x), lambda: x),
+    "own loop": lambda: lambda x: ops.fori_loop(0, 2, lambda _, x: unused(x), x),
+    "cell": lambda: L.RNN(Cell(2, kernel_initializer="ones"), return_sequences=True),
+    "each step": lambda: L.TimeDistributed(L.Lambda(small, output_shape=lambda shape: shape)),
+    "remat": in_remat,
+}
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize("place", PLACES)
+def test_wherever_the_check_stands(place, jit):
+    def make():
+        keras.utils.set_random_seed(0)
+        return compiled_net(PLACES[place](), jit_compile=jit)
+
+    assert_stops_at_the_third_step(make, error=(ValueError, AssertionError, RuntimeError))
+
+
+def checked_error(y, predictions):
+    return ops.abs(small(y) - predictions)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@each_compilation
+def test_a_check_in_a_metric_undoes_the_update_before_it(options):
+    def make():
+        return compiled_net(ops.copy, metrics=[checked_error], **options)
+
+    assert_stops_at_the_third_step(make, X, np.where(BAD > 50, BAD, Y))
+
+
+class OwnStep(Net):
+    def train_step(self, *arguments):
+        result = super().train_step(*arguments)
+        small(ops.convert_to_tensor(arguments[-1][0]))
+        return result
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@each_compilation
+def test_a_check_at_the_end_of_a_step_of_ones_own(options):
+    assert_stops_at_the_third_step(lambda: compiled_net(ops.copy, OwnStep, **options))
+
+
+@pytest.mark.slow_on("tensorflow")
+def test_a_loaded_model_with_scaled_losses(tmp_path):
+    inputs = keras.Input((3, 2))
+    keras.Model(inputs, L.Dense(2)(small(inputs))).save(tmp_path / "m.keras")
+
+    def make():
+        model = keras.saving.load_model(tmp_path / "m.keras")
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(momentum=0.5))
+        model.compile(optimizer, "mse", **STAGED)
+        return model
+
+    assert_stops_at_the_third_step(make)
+
+
+@pytest.mark.slow_on("tensorflow")
+def test_the_first_of_two_failures_is_reported():
+    def twice(x):
+        return ku.error_if(y := small(x), ops.isnan(y), "it is NaN")
+
+    with pytest.raises(ValueError, match=r"too. large"):
+        compiled_net(twice, **STAGED).predict_on_batch(BAD)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_a_function_that_was_compiled_before_the_step_reports_to_it():
+    function = staged(unused)
+    function(ops.array(X[:2]))
+    assert_stops_at_the_third_step(lambda: compiled_net(function, **STAGED))
+
+
+@pytest.mark.slow_on("tensorflow")
+def test_a_size_that_does_not_fit_raises_with_its_message():
+    def paired(pair):
+        ku.assert_shapes([(pair[0], "b n"), (pair[1], "b n")])
+        return ops.sum(pair[0], 1) + ops.sum(pair[1], 1)
+
+    inputs = [keras.Input((None,)), keras.Input((None,))]
+    model = keras.Model(inputs, Fn(paired)(inputs))
+    model.compile(**STAGED)
+    for size in (2, 3, 4):
+        model.predict_on_batch([randn(2, size)] * 2)
+    with pytest.raises(ValueError, match=r"`n` .*in axis 1 of tensor 0"):
+        model.predict_on_batch([randn(2, 5), randn(2, 6)])
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("place", ["branch", "assert", "own branch", "own loop"])
+def test_under_bare_xla_every_output_is_spoiled_and_no_write_is_made(tf, place):
+    total, check = keras.Variable(0.0), PLACES[place]()
+
+    @tf.function(jit_compile=True, autograph=False)
+    def run(x):
+        index = ops.argmax(check(x)[0, 0])
+        total.assign_add(1)
+        return index, ops.ones(2)
+
+    good = X[0, 0].argmax().astype("int32"), np.ones(2, "float32")
+    assert_close(run(X), good)
+    assert_close(run(BAD), (np.int32(-(2**31)), np.float32([np.nan] * 2)), equal_nan=True)
+    assert_close(run(X), good)
+    assert float(total) == 2
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("place", ["branch", "assert", "own loop"])
+def test_in_a_plain_graph_nothing_is_written_after_a_failure(tf, place):
+    total, check = keras.Variable(0.0), PLACES[place]()
+
+    @tf.function(autograph=False)
+    def run(x):
+        check(x + 0 * tf.reduce_sum(tf.linalg.expm(tf.eye(64) * x[0, 0, 0])))  # A slow check.
+        total.assign_add(1)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"too.* large"):
+        run(BAD)
+    assert float(total) == 0
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.parametrize("place", ["assert", "own loop"])
+def test_under_bare_jit_an_unused_check_raises(jax, place):
+    run = jax.jit(lambda x: [PLACES[place]()(x), 2 * x][1])
+    with pytest.raises(Exception, match=r"too. large"):
+        to_numpy(run(BAD))
+    assert_close(run(X), 2 * X)
