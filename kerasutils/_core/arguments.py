@@ -141,5 +141,5 @@ def as_tensor_beside(x: Any, name: str, others: Iterable[Any]) -> Tensor:
     x = as_tensor(x, name)
     for framework in map(backend_for, others):
         if framework is not backend and framework is not backend_for(x):
-            return framework.ops.constant(to_numpy(x))
+            return framework.ops.constant(to_numpy(x), None)
     return x

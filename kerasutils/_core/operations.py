@@ -17,7 +17,14 @@ class Operation(keras.Operation):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Operation":
-        return cls(**keras.saving.deserialize_keras_object(config))
+        # Keras's own reader would put a custom object in the place of a string such as "add".
+        return cls(**{key: _with_tuple(value) for key, value in config.items()})
+
+
+def _with_tuple(saved: Any) -> Any:
+    """Undo Keras's way of saving a tuple. Any other option is plain JSON."""
+    is_tuple = isinstance(saved, dict) and saved.get("class_name") == "__tuple__"
+    return tuple(saved["config"]["value"]) if is_tuple else saved
 
 
 def is_keras_tensor(*tensors: Any) -> bool:

@@ -132,25 +132,27 @@ def complete_split(total: Size, axis: int, sizes: list[Size]) -> list[Size]:
     return [divide(total, given) if is_rest(size) else size for size in sizes]
 
 
-def read_pad_value(value: Any, x: Tensor) -> Any:
+def read_pad_value(value: Any, x: Tensor, name: str = "value") -> Any:
     """Give a Python number, or else a scalar tensor, whose gradient must survive."""
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool | int | float):
-        return _fitted(value, dtype_of(x))
+        return _fitted(value, dtype_of(x), name)
     description = owner_of(value).describe(value)
     if description is None or description.shape != () or is_keras_tensor(x, value):
-        raise TypeError(f"`value` must be a number. Received: {summarize(value)}.")
-    return as_tensor(value, "value")
+        raise TypeError(f"`{name}` must be a number. Received: {summarize(value)}.")
+    return as_tensor(value, name)
 
 
-def _fitted(value: float, dtype: str) -> float:
+def _fitted(value: float, dtype: str, name: str) -> float:
     """Give a number that every backend converts to `dtype` alike."""
     if "int" in dtype and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-        raise ValueError(f"`value` is {value}, which {dtype} cannot hold. Cast `x` first.")
+        raise ValueError(f"`{name}` is {value}, which {dtype} cannot hold. Cast `x` first.")
+    if "float" not in dtype and "complex" not in dtype:
+        return bool(value) if dtype == "bool" else int(value)
     if dtype in ("float16", "float32") and abs(value) > float(np.finfo(dtype).max):
         return math.copysign(math.inf, value)
-    return value
+    return math.nan if math.isnan(value) else value  # One object, which can be the key of a cache.
 
 
 def is_shape(value: Any) -> bool:

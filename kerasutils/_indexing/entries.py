@@ -17,8 +17,13 @@ class IndexingError(IndexError, ValueError):
 
 
 def read_entries(index: Any, rank: int) -> list[Any]:
-    """Give None, `...`, slices and arrays. An array whose value is known now is NumPy's."""
+    """Give None, `...`, slices and arrays.
+
+    An array whose value is known now is NumPy's, except that a lone mask stays on its device.
+    """
     entries = [_entry(x) for x in (index if isinstance(index, tuple) else (index,))]
+    if sum(is_array(x) and len(x.shape) > 0 for x in entries) > 1:
+        entries = [known(x) if is_mask(x) else x for x in entries]
     if sum(x is ... for x in entries) > 1:
         raise IndexingError("An index may hold `...` only once.")
     if (count := sum(map(axes_taken, entries))) > rank:
@@ -67,7 +72,10 @@ def _entry(x: Any) -> Any:
             "An index is made of integers, slices, `...`, None, and arrays or tensors of integers "
             f"or bools. Received: {summarize(x)}."
         )
-    return np.asarray(x) if isinstance(x, np.ndarray | np.generic) else known(as_tensor(x, "index"))
+    if isinstance(x, np.ndarray | np.generic):
+        return np.asarray(x)
+    x = as_tensor(x, "index")
+    return x if description.dtype == "bool" and not owner_of(x).is_symbolic(x) else known(x)
 
 
 def _slice(x: slice) -> slice:

@@ -204,8 +204,8 @@ def _may_repeat(arrays: list[Any]) -> bool:
     if not all(isinstance(a, np.ndarray) for a in arrays):
         return True
     _common_sizes(arrays, max(a.ndim for a in arrays))
-    rows = np.stack([a.ravel() for a in np.broadcast_arrays(*arrays)], 1)
-    return len(np.unique(rows, axis=0)) < len(rows)
+    places = np.ravel_multi_index(arrays, [a.max(initial=0) + 1 for a in arrays])
+    return len(np.unique(places)) < places.size
 
 
 def _common_sizes(arrays: list[Any], rank: int) -> list[Size]:

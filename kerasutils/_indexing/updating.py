@@ -18,6 +18,7 @@ from kerasutils._indexing.entries import OUT_OF_RANGE, failure, is_array, is_mas
 from kerasutils._indexing.selection import Selection, as_positions, check_fits, check_mask
 from kerasutils._trace.checks import Failure, has_failed, spoiled
 from kerasutils.backends import backend, owner_of
+from kerasutils.backends.portable.ops import Block
 from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Tensor
 
@@ -26,8 +27,8 @@ Combine = Callable[[Tensor, Tensor], Tensor]  # From the old values and the give
 _COMBINATIONS: dict[str, Combine] = {
     "add": operator.add,
     "multiply": operator.mul,
-    "min": lambda old, new: backend.ops.minimum(old, new),
-    "max": lambda old, new: backend.ops.maximum(old, new),
+    "min": lambda old, new: _with_nan(backend.ops.minimum(old, new), old, new),
+    "max": lambda old, new: _with_nan(backend.ops.maximum(old, new), old, new),
 }
 
 
@@ -35,11 +36,14 @@ def updated(x: Any, index: Any, values: Any, mode: str | Combine, is_plain: bool
     """Give `x` with `values` written at `index`.
 
     `mode` names a method of `at`. A function combines once with each element however often the
-    index names it, as `x[index] += values` does. For `is_plain`, see `axes.by_slice`.
+    index names it, as `x[index] += values` does. For `is_plain`, see `entries.by_slice`.
     """
     x = as_tensor(x, "x")
-    sizes, dtype = backend.ops.of(x), dtype_of(x)
-    entries, values = read_entries(index, len(sizes)), _read_values(values, dtype, mode)
+    dtype = dtype_of(x)
+    values = _read_values(values, x, mode)
+    if (result := _updated_block(x, index, values, mode)) is not None:
+        return result
+    entries = read_entries(index, len(backend.ops.of(x)))
     if in_shape_inference():  # Sizes are stand-ins there, which an index need not fit.
         return keep_mask(ops.copy(x), x)
     if dtype == "bool":  # Few kernels take bools.
@@ -47,7 +51,46 @@ def updated(x: Any, index: Any, values: Any, mode: str | Combine, is_plain: bool
     return keep_mask(_update(x, entries, values, mode, is_plain), x)
 
 
-def _read_values(values: Any, dtype: str, mode: str | Combine) -> Tensor:
+def _with_nan(extreme: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return extreme + _nans(a, b) if "float" in dtype_of(a) else extreme
+
+
+def _nans(a: Tensor, b: Tensor) -> Tensor:
+    """Give NaN where either is, and else 0. TensorFlow's and ONNX's maxima can drop a NaN."""
+    zeros = backend.ops.cast(is_nan := ops.isnan(a) | ops.isnan(b), dtype_of(a))
+    return backend.ops.where(~is_nan, zeros, math.nan)
+
+
+def _updated_block(x: Tensor, index: Any, values: Tensor, mode: str | Combine) -> Tensor | None:
+    """Make the commonest eager update, by Python's ints and slices, with little planning."""
+    if callable(mode) or dtype_of(x) == "bool":
+        return None
+    index = index if type(index) is tuple else (index,)
+    if not (shape := backend.ops.plain_shape(x)) or len(index) > len(shape):
+        return None
+    starts, lengths, selected = [0] * len(shape), list(shape), []
+    for axis, (entry, size) in enumerate(zip(index, shape, strict=False)):
+        if type(entry) is int and -size <= entry < size:
+            starts[axis], lengths[axis] = entry % size, 1
+        elif type(entry) is slice and _is_plain(entry):
+            own = range(size)[entry]
+            starts[axis], lengths[axis] = own.start, len(own)
+            selected.append(len(own))
+        else:
+            return None
+    selected += shape[len(index) :]
+    if not all(lengths) or list(values.shape) != selected[len(selected) - len(values.shape) :]:
+        return None
+    block = Block(tuple(starts), tuple(lengths), tuple(selected))
+    return backend.ops.assign_eagerly(x, block, values, _COMBINATIONS.get(mode))
+
+
+def _is_plain(part: slice) -> bool:
+    return part.step is None and {type(part.start), type(part.stop)} <= {int, type(None)}
+
+
+def _read_values(values: Any, x: Tensor, mode: str | Combine) -> Tensor:
+    dtype = dtype_of(x)
     if owner_of(values).is_symbolic_size(values):
         values = backend.ops.to_scalar(values)
     if isinstance(values, numbers.Number | list | tuple) and _is_on_host(values):
@@ -60,7 +103,7 @@ def _read_values(values: Any, dtype: str, mode: str | Combine) -> Tensor:
             f"{summarize(values)}. Cast one of them first."
         )
     if isinstance(values, np.ndarray):
-        values = ops.convert_to_tensor(values.astype(dtype), dtype)
+        values = backend.ops.constant(values.astype(dtype), x)
     return as_dtype(as_dtype(values, dtype), "int32" if dtype == "bool" else dtype)
 
 
@@ -76,8 +119,10 @@ def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool)
     if is_mask(mask) and len(mask.shape) + len(values.shape) <= len(sizes):  # type: ignore[union-attr]
         check_mask(mask, sizes)
         check_fits(backend.ops.of(values), sizes, values)
-        counts = with_trailing_axes(ops.convert_to_tensor(mask), len(sizes))
-        return _where([counts], backend.ops.broadcast(values, sizes), x, combine)
+        mask = backend.ops.constant(mask, x) if isinstance(mask, np.ndarray) else mask
+        if callable(mode):  # It may be a new function at each call.
+            return _under_mask(x, mask, values, combine)
+        return backend.ops.fused(_under_mask, (x, mask, values), combine)
 
     selection = Selection(x, entries, values, is_plain)
     shape = selection.sizes + selection.rest
@@ -99,6 +144,12 @@ def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool)
     result = _scattered(x, selection, values, mode, combine, is_block and not selection.counts)
     # Spoiling the whole tensor would copy it, so that is left out where the check will raise.
     return result if backend.checks.can_raise() else spoiled([result], failed)[0]
+
+
+def _under_mask(x: Tensor, mask: Tensor, values: Tensor, combine: Combine | None) -> Tensor:
+    sizes = backend.ops.of(x)
+    mask = backend.ops.repeat(mask, dict.fromkeys(range(len(mask.shape), len(sizes)), 1))
+    return _where([mask], backend.ops.broadcast(values, sizes), x, combine)
 
 
 def _is_held() -> bool:
@@ -132,7 +183,11 @@ def _scattered(
             idle = {"add": 0, "multiply": 1}.get(mode)
             old = indexing.gather(x, positions) if idle is None else ops.full((), idle, x.dtype)
             values = _where(counts, values, old, None)
-        return indexing.scatter(x, positions, values, mode)
+        result = indexing.scatter(x, positions, values, mode)
+        if mode in ("min", "max") and "float" in dtype_of(x):
+            nans = _nans(indexing.gather(x, positions), values)
+            result = indexing.scatter(result, positions, nans, "add")
+        return result
     if counts or combine:
         values = _where(counts, values, indexing.gather(x, positions), combine)
     if selection.may_repeat:

@@ -59,18 +59,23 @@ def reduced(x: Tensor, axes: tuple[int, ...], reduction: str, keep: Tensor | Non
         )
     if keep is None:
         return kernels.reduce(x, axes, reduction) if axes else x
+    return kernels.fused(_masked_reduction, (x, keep), axes, reduction)
 
+
+def _masked_reduction(x: Tensor, keep: Tensor, axes: tuple[int, ...], reduction: str) -> Tensor:
+    kernels, dtype = backend_for(x).ops, dtype_of(x)
     sizes, covered = sizes_of(x), len(keep.shape)
     keep = kernels.repeat(keep, dict.fromkeys(range(covered, len(sizes)), 1))
     # A select, since NaN in the padding would survive a product with 0.
     x = kernels.where(keep, x, _neutral(reduction, dtype))
     if reduction == "sum" or any(type(sizes[axis]) is int and not sizes[axis] for axis in axes):
         return reduced(x, axes, "sum")
+    wide = "float32" if dtype in ("float16", "bfloat16") else dtype
     count = reduced(kernels.cast(keep, "int32"), axes, "sum")
     if reduction != "mean":
         return kernels.where(count > 0, reduced(x, axes, reduction), 0)
-    count = count * product([sizes[axis] for axis in axes if axis >= covered])
-    wide = "float32" if dtype in ("float16", "bfloat16") else dtype
+    if others := [sizes[axis] for axis in axes if axis >= covered]:
+        count = count * product(others)
     total = reduced(kernels.cast(x, wide), axes, "sum")
     return kernels.cast(total / kernels.cast(kernels.where(count > 0, count, 1), wide), dtype)
 

@@ -169,11 +169,6 @@ class SizedOperation(Operation):
         options = decode(self.options, inputs.__getitem__, lambda size: evaluate(size, inputs))
         return dict(zip(self.input_options, inputs, strict=False)) | options
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "SizedOperation":
-        # Keras would put a custom object in the place of a string such as "mean".
-        return cls(**config)
-
 
 def encode(value: Any, inputs: list[Tensor]) -> Any:
     """Give `value` as JSON, and add the symbolic tensors that it needs to `inputs`."""

@@ -117,10 +117,6 @@ class ApplyOp(Operation):
             return output_spec(self._op, self._call, inputs)
         return traced_spec(self.call, *inputs)
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "ApplyOp":
-        return cls(**config)  # Keras would look up any object that the arguments name.
-
 
 def _settled(x: Tensor) -> Any:
     """Let an int32 scalar serve as a size, if it follows from sizes by other ops than ours."""

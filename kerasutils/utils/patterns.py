@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from kerasutils._compat.upstream import plain_python
-from kerasutils._core.arguments import as_tensor, as_tensor_beside, summarize
+from kerasutils._core.arguments import as_tensor, as_tensor_beside, dtype_of, summarize
 from kerasutils._core.sizes import as_size, sizes_of
 from kerasutils._shapes.arranging import REDUCTIONS, Steps, check_reduction, follow, solve
 from kerasutils._shapes.patterns import plan_for
@@ -62,6 +62,8 @@ def reduce(
     if type(reduction) is not str or reduction not in REDUCTIONS:
         check_reduction(reduction)
     if mask is not None:
+        if (pooled := _pooled(x, mask, pattern, reduction, sizes)) is not None:
+            return pooled
         x = with_mask(_stacked(x), mask)
     return _arranged("reduce", x, pattern, sizes, reduction)
 
@@ -106,6 +108,23 @@ def _fixed_steps(verb: str, pattern: str, shape: tuple[int, ...], *sizes: tuple[
     given = {name: as_size(size, name) for name, size in sizes}
     plan = plan_for(verb, pattern, len(shape), frozenset(given))
     return Steps.of(plan, solve(list(shape), plan.inputs, given | plan.numbers))
+
+
+def _pooled(x: Any, mask: Any, pattern: str, reduction: str, sizes: dict) -> Tensor | None:
+    """Take the commonest masked reduction, which leaves no mask, by its cached steps."""
+    shape, covered = backend.ops.plain_shape(x), backend.ops.plain_shape(mask)
+    if not (shape and covered) or sizes or type(pattern) is not str or dtype_of(mask) != "bool":
+        return None
+    steps, plan = (
+        _fixed_steps("reduce", pattern, shape),
+        plan_for("reduce", pattern, len(shape), frozenset()),
+    )
+    is_plain = steps.split is None and covered == shape[: len(covered)]
+    return (
+        steps.run(backend, x, reduction, mask)
+        if is_plain and plan.pools_leading_axes(len(covered))
+        else None
+    )
 
 
 def _stacked(x: Any) -> Tensor:

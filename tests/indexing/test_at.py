@@ -199,3 +199,42 @@ def test_a_functional_model_keeps_masks_and_reloads(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     found = loaded([ops.array([[[1.0, 1], [4, 4], [0, 0]]]), ops.array(1, "int32")])
     assert_close(found, [np.float32([[[1, -np.inf], [5, -np.inf], [0, -np.inf]]]), np.float32([3])])
+
+
+@pytest.mark.parametrize("method", ["min", "max"])
+def test_an_extreme_keeps_a_nan(mode, method):
+    x = np.float32([[np.nan, 1, 2, 3]])
+    values = np.float32([0, np.nan, 5])
+    indices = [np.s_[0, [0, 1, 1]], np.s_[0, :3]]
+    run = mode(Fn(lambda x: [ours(x, index, values, method) for index in indices]))
+    with np.errstate(invalid="ignore"):
+        expected = [oracle(x, index, values, method) for index in indices]
+    assert_close(run(x), expected, equal_nan=True)
+
+
+def test_a_custom_object_does_not_replace_a_saved_update(tmp_path):
+    inputs = keras.Input((2,))
+    outputs = ku.error_if(ku.at(inputs)[:, 0].add(5.0), inputs > 9, "add")
+    keras.Model(inputs, outputs).save(tmp_path / "m.keras")
+    model = keras.saving.load_model(tmp_path / "m.keras", custom_objects={"add": np.subtract})
+    assert_close(model(np.ones((1, 2), "float32")), [[6.0, 1.0]])
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("kind", ["mask", "inner mask", "constants"])
+def test_a_mask_or_a_constant_index_never_waits_for_the_device(torch, kind):
+    reads, x = [], ops.array(randn(4, 3))
+    index = {"mask": x < 0, "inner mask": np.s_[1:, x[0] < 0], "constants": np.s_[[0, 0], ::2]}[
+        kind
+    ]
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            reads.append(getattr(function, "__name__", ""))
+            return function(*args, **(kwargs or {}))
+
+    with Reads():
+        y = ku.at(x)[index].add(2.0)
+    assert {"numpy", "tolist", "cpu", "item", "__bool__", "nonzero"}.isdisjoint(reads)
+    index = keras.tree.map_structure(lambda i: i.numpy() if torch.is_tensor(i) else i, index)
+    assert_close(y, oracle(x.numpy(), index, 2.0, "add"))

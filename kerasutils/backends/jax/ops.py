@@ -1,7 +1,9 @@
 """JAX's ops, in forms that jax2onnx converts and that take symbolic sizes."""
 
 import contextlib
+import functools
 import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ from kerasutils._compat.keras_internals import get_mask
 from kerasutils.backends import backend
 from kerasutils.backends.jax.internals import shape_assertion
 from kerasutils.backends.portable import ops
-from kerasutils.backends.portable.ops import DOES_NOT_SPLIT, TOO_SHORT
+from kerasutils.backends.portable.ops import DOES_NOT_SPLIT, TOO_SHORT, Block
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 
@@ -122,8 +124,8 @@ class Ops(ops.Ops):
     def maximum(self, a: Tensor, b: Tensor) -> Tensor:
         return lax.max(a, b)
 
-    def running_total(self, vector: Tensor) -> Tensor:
-        return lax.cumsum(vector)
+    def running_total(self, x: Tensor) -> Tensor:
+        return lax.cumsum(x, x.ndim - 1)
 
     def gather(self, x: Tensor, positions: list[Tensor]) -> Tensor:
         if current_target().is_onnx:  # jax2onnx gathers along one axis only.
@@ -163,6 +165,21 @@ class Ops(ops.Ops):
         block = values.reshape(*(p.size for p in positions), *x.shape[len(positions) :])
         starts += [np.int32(0)] * (x.ndim - len(starts))
         return lax.dynamic_update_slice(x, block, starts, allow_negative_indices=False)
+
+    def fused(self, function: Callable[..., Any], tensors: tuple, *options: Hashable) -> Any:
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tensors))
+        if is_traced or backend.loops.is_tracing():
+            return function(*tensors, *options)
+        return _fused(function, tensors, options)
+
+    def assign_eagerly(
+        self, x: Tensor, block: Block, values: Tensor, combine: Any
+    ) -> Tensor | None:
+        if backend.loops.is_tracing():
+            return None
+        # The starts are data, so that a loop over positions compiles once.
+        tensors = x, np.array(block.starts, "int32"), values
+        return self.fused(_with_block, tensors, block.lengths, block.shape, combine)
 
 
 def not_negative(size: Size) -> Size:
@@ -210,3 +227,21 @@ def _scatter(x: Tensor, positions: list[Tensor], values: Tensor, mode: str) -> T
     name = {"set": "scatter", "clear": "scatter", "multiply": "scatter_mul"}.get(mode)
     scatter = getattr(lax, name or f"scatter_{mode}")
     return scatter(x, rows, values, axes, unique_indices=mode == "set", mode=_IN_RANGE)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _fused(function: Callable[..., Any], tensors: tuple, options: tuple) -> Any:
+    return function(*tensors, *options)
+
+
+def _with_block(
+    x: Tensor, starts: Any, values: Tensor, lengths: tuple, shape: tuple, combine: Any
+) -> Tensor:
+    if combine:
+        values = combine(
+            lax.dynamic_slice(x, list(starts), lengths).reshape(shape),
+            jnp.broadcast_to(values, shape),
+        )
+    return lax.dynamic_update_slice(
+        x, jnp.broadcast_to(values, shape).reshape(lengths), list(starts)
+    )

@@ -6,18 +6,26 @@ own ops take.
 """
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasutils.backends import backend, owner_of
+from kerasutils.backends import owner_of
 from kerasutils.backends.types import Size, Tensor
 
 TOO_SHORT = "An axis is shorter than the size that it is cropped to."
 DOES_NOT_SPLIT = "The size of an axis is not the product of the sizes that it is split into."
+
+
+class Block(NamedTuple):
+    """What an index of ints and slices with no step selects. It is in range, and not empty."""
+
+    starts: tuple[int, ...]
+    lengths: tuple[int, ...]
+    shape: tuple[int, ...]  # `lengths`, without the axes that an int removes.
 
 
 class Ops:
@@ -95,8 +103,9 @@ class Ops:
         """
         return None
 
-    def constant(self, array: np.ndarray) -> Tensor:
-        return backend.runtime.to_tensor(array)
+    def constant(self, array: np.ndarray, beside: Tensor) -> Tensor:
+        """Make a tensor of the same dtype, on the device of `beside`."""
+        return ops.convert_to_tensor(array, array.dtype.name)
 
     def alias(self, x: Tensor) -> Tensor:
         """Give the same values as another object, which can have a Keras mask of its own."""
@@ -166,8 +175,9 @@ class Ops:
     def maximum(self, a: Tensor, b: Tensor) -> Tensor:
         return ops.maximum(a, b)
 
-    def running_total(self, vector: Tensor) -> Tensor:
-        return ops.cumsum(vector, 0, "int32")
+    def running_total(self, x: Tensor) -> Tensor:
+        """Give the cumulative sum of int32 numbers along the last axis."""
+        return ops.cumsum(x, len(x.shape) - 1, "int32")
 
     def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
         """Index one axis by a scalar that is in range."""
@@ -191,4 +201,22 @@ class Ops:
 
         Each of `positions` is a scalar, or counts up by one. They are not broadcast.
         """
+        return None
+
+    # Faster ways for eager calls.
+
+    def fused(self, function: Callable[..., Any], tensors: tuple, *options: Hashable) -> Any:
+        """Call the pure `function(*tensors, *options)`, as one program if that is faster."""
+        return function(*tensors, *options)
+
+    def assign_eagerly(
+        self, x: Tensor, block: Block, values: Tensor, combine: Any
+    ) -> Tensor | None:
+        """Give a copy of `x` with `values`, or `combine(old, values)`, in `block`."""
+        return None
+
+    def repeat_eagerly(
+        self, tensors: list[Tensor], counts: Tensor, size: Size, fills: list[Any]
+    ) -> list[Tensor] | None:
+        """Give what `repeat_each` does, as one list, if it succeeds and there is a faster way."""
         return None

@@ -8,7 +8,7 @@ import tensorflow as tf
 from kerasutils._compat.keras_internals import get_mask
 from kerasutils.backends import backend
 from kerasutils.backends.portable import ops
-from kerasutils.backends.portable.ops import TOO_SHORT
+from kerasutils.backends.portable.ops import TOO_SHORT, Block
 from kerasutils.backends.tensorflow.internals import EagerTensor, update_slice, xla_context
 from kerasutils.backends.tensorflow.xla_cond import follows_from_sizes
 from kerasutils.backends.trace import current_target
@@ -81,7 +81,7 @@ class Ops(ops.Ops):
         is_fixed = isinstance(x, tf.Tensor) and x.shape.is_fully_defined()
         return tuple(x.shape) if is_fixed and get_mask(x) is None else None
 
-    def constant(self, array: np.ndarray) -> Tensor:
+    def constant(self, array: np.ndarray, beside: Tensor) -> Tensor:
         return tf.constant(array)
 
     def alias(self, x: Tensor) -> Tensor:
@@ -96,7 +96,8 @@ class Ops(ops.Ops):
     def reduce(self, x: Tensor, axes: tuple[int, ...], reduction: str) -> Tensor:
         # A bfloat16 sum would stop growing at 256.
         wide = tf.cast(x, tf.float32) if x.dtype in (tf.bfloat16, tf.float16) else x
-        return tf.cast(getattr(tf, f"reduce_{reduction}")(wide, axes), x.dtype)
+        result = getattr(tf, f"reduce_{reduction}")(wide, axes)
+        return result if wide is x else tf.cast(result, x.dtype)
 
     def repeat(self, x: Tensor, new: dict[int, Size]) -> Tensor:
         for axis in new:
@@ -145,6 +146,24 @@ class Ops(ops.Ops):
         result = _SCATTERS[mode](x, rows, values)
         result.set_shape(x.shape)
         return result
+
+    def running_total(self, x: Tensor) -> Tensor:
+        return tf.cumsum(x, x.shape.rank - 1)
+
+    def assign_eagerly(
+        self, x: Tensor, block: Block, values: Tensor, combine: Any
+    ) -> Tensor | None:
+        if not tf.executing_eagerly():
+            return None
+        values = self.broadcast(values, list(block.shape))
+        if block.shape != block.lengths:
+            values = tf.reshape(values, block.lengths)
+        if combine:
+            values = combine(tf.slice(x, block.starts, block.lengths), values)
+        ends = [start + length for start, length in zip(block.starts, block.lengths, strict=True)]
+        return tf.raw_ops.TensorStridedSliceUpdate(
+            input=x, begin=block.starts, end=ends, strides=[1] * len(ends), value=values
+        )
 
 
 _SCATTERS = {

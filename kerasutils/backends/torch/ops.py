@@ -8,12 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
 from kerasutils._compat.keras_internals import has_own_mask, in_shape_inference
+from kerasutils.backends import backend
 from kerasutils.backends.portable import ops
+from kerasutils.backends.portable.ops import Block
 from kerasutils.backends.torch import stand_ins
+from kerasutils.backends.torch.internals import in_transform
 from kerasutils.backends.torch.runtime import default_device
+from kerasutils.backends.torch.values import is_recording
 from kerasutils.backends.types import Size, StandIn, Tensor
 
 
@@ -175,6 +180,44 @@ class Ops(ops.Ops):
             return torch.index_put(flat, [rows], values).reshape(x.shape)
         rows = rows[(..., *[None] * (flat.ndim - 1))].expand_as(values)
         return flat.scatter_reduce(0, rows, values, _REDUCTIONS[mode]).reshape(x.shape)
+
+    def repeat_eagerly(
+        self, tensors: list[Tensor], counts: Tensor, size: Size, fills: list[Any]
+    ) -> list[Tensor] | None:
+        if (
+            counts.ndim > 1
+            or in_transform()
+            or any(map(backend.values.is_symbolic, [counts, *tensors]))
+        ):
+            return None
+        if counts.dtype is not torch.bool or not counts.is_cpu or not len(counts):
+            return None
+        if (count := int(counts.count_nonzero())) > size:
+            return None
+        sources = torch.nonzero_static(counts, size=size, fill_value=0)[:, 0]
+        results = [x.index_select(0, sources.to(x.device)) for x in tensors]
+        for x, fill in zip(results, fills, strict=True):
+            x[count:] = fill
+        valid = counts.new_zeros(size)
+        valid[:count] = True
+        return [*results, valid]
+
+    def assign_eagerly(
+        self, x: Tensor, block: Block, values: Tensor, combine: Any
+    ) -> Tensor | None:
+        if is_recording() or in_transform():
+            return None
+        index = tuple([slice(i, i + n) for i, n in zip(block.starts, block.lengths, strict=True)])
+        result, values = x.clone(), values.to(x.device)
+        if combine:
+            values = combine(x[index].reshape(block.shape), values)
+        result[index] = values.expand(block.shape).reshape(block.lengths)
+        return result
+
+    def constant(self, array: np.ndarray, beside: Tensor) -> Tensor:
+        if array.ndim or array.dtype.kind not in "fi" or is_recording():
+            return super().constant(array, beside).to(beside.device)
+        return beside.new_full((), array.item(), dtype=getattr(torch, array.dtype.name))
 
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "min": "amin", "max": "amax"}
