@@ -12,6 +12,7 @@ nav:
   - Writing layers:
       - autograph.md
       - indexing.md
+      - data-sizes.md
       - conditionals.md
       - loops.md
       - routing.md

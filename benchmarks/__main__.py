@@ -9,6 +9,7 @@ import sys
 
 TOPICS = (
     "overhead",
+    "eager",
     "tracing",
     "training",
     "checks",
@@ -17,6 +18,7 @@ TOPICS = (
     "experts",
     "autograph",
     "shapes",
+    "selecting",
     "pipelines",
     "exports",
     "checker",

@@ -14,6 +14,7 @@ from kerasutils.utils import (
     at,
     autograph,
     bucket_by_length,
+    compress,
     constant_value,
     crop_like,
     default_device,
@@ -34,6 +35,7 @@ from kerasutils.utils import (
     rearrange,
     reduce,
     repeat,
+    repeat_each,
     sequence_mask,
     shape_list,
     smart_case,
@@ -48,7 +50,7 @@ from kerasutils.utils import (
 )
 
 if TYPE_CHECKING:
-    from kerasutils import callbacks
+    from kerasutils import callbacks, export, inspection  # noqa: F401
     from kerasutils.export import export_model, load_export
     from kerasutils.inspection import inspect_run, watch
 
@@ -62,6 +64,7 @@ __all__ = [
     "autograph",
     "bucket_by_length",
     "callbacks",
+    "compress",
     "constant_value",
     "crop_like",
     "default_device",
@@ -86,6 +89,7 @@ __all__ = [
     "rearrange",
     "reduce",
     "repeat",
+    "repeat_each",
     "sequence_mask",
     "shape_list",
     "smart_case",
@@ -109,12 +113,16 @@ _LATER = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load_later(name: str) -> Any:
     for package, names in _LATER.items():
         if name == package or name in names:
             module = importlib.import_module(f"{__name__}.{package}")
             return globals().setdefault(name, module if name == package else getattr(module, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+    __getattr__ = _load_later
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,7 @@ from kerasutils.utils.conditionals import in_train_phase, smart_case, smart_cond
 from kerasutils.utils.constants import constant_value, explain_constant
 from kerasutils.utils.control_flow import autograph
 from kerasutils.utils.devices import default_device, device_of, is_gpu_available
-from kerasutils.utils.indexing import at
+from kerasutils.utils.indexing import at, compress, repeat_each
 from kerasutils.utils.loops import smart_scan, smart_while
 from kerasutils.utils.packing import pack, unpack
 from kerasutils.utils.patterns import rearrange, reduce, repeat
@@ -33,6 +33,7 @@ __all__ = [
     "at",
     "autograph",
     "bucket_by_length",
+    "compress",
     "constant_value",
     "crop_like",
     "default_device",
@@ -53,6 +54,7 @@ __all__ = [
     "rearrange",
     "reduce",
     "repeat",
+    "repeat_each",
     "sequence_mask",
     "shape_list",
     "smart_case",
