@@ -59,11 +59,9 @@ def serving(path):
 
 
 def operators(path):
-    import onnx
+    import onnx_ir
 
-    from kerasutils.export._onnx.graphs import nodes_in
-
-    return [node.op_type for node in nodes_in(onnx.load(path).graph)]
+    return [node.op_type for node in onnx_ir.load(path).graph.all_nodes()]
 
 
 def convert_bare(function, example, folder):

@@ -11,7 +11,6 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.export._formats.onnx import load as load_onnx
-from kerasutils.export._onnx.graphs import graphs_in
 from kerasutils.export._verify import Mismatch, Verifier
 from tests.helpers import Fn
 
@@ -80,6 +79,12 @@ def draw(form, rng, rows, length):
     return (rng.integers(0, 12, shape) if dtype == "int32" else rng.normal(size=shape)).astype(
         dtype
     )
+
+
+def graphs_in(graph):
+    yield graph
+    for field in (field for node in graph.node for field in node.attribute if field.HasField("g")):
+        yield from graphs_in(field.g)
 
 
 def constants_of(model):

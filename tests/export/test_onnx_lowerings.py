@@ -55,13 +55,6 @@ def test_a_function_keeps_its_digits_everywhere(name, oracle, dtype):
 
 
 @each_float
-def test_the_erfc_of_gelu_is_right_to_within_rounding_of_one(dtype):
-    x = every_size(dtype)
-    expected = special.erfc(x.astype("float64"))
-    np.testing.assert_allclose(run("ErfcOfGelu", x), expected, 0, atol=100 * np.finfo(dtype).eps)
-
-
-@each_float
 def test_the_sign_bit_of_every_number(dtype):
     x = every_size(dtype)
     x = np.append(x[~np.isnan(x)], np.finfo(dtype).smallest_subnormal * np.array([1, -1], dtype))
@@ -114,7 +107,7 @@ def test_a_window_is_moved_until_it_fits(dtype):
         window, expected = np.s_[top : top + 2, left : left + 3], x.copy()
         expected[window] = update
         assert_close(run("Window", x, row, column, 2, 3), x[window])
-        assert_close(run("UpdateWindow", x, update, row, column), expected)
+        assert_close(run("UpdateWindow", x, update, row, column, depth=2), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])

@@ -9,7 +9,9 @@ from xml.etree import ElementTree
 from kerasutils._core.extras import require
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Writer
-from kerasutils.export._formats import METADATA_KEY, Artifact, openvino_repairs
+from kerasutils.export._formats import METADATA_KEY, Artifact
+from kerasutils.export._onnx import openvino_repairs
+from kerasutils.export._onnx.graphs import onnx_ir
 
 _DIGEST_KEY = f"{METADATA_KEY}_weights"
 _PRECISION = "INFERENCE_PRECISION_HINT"
@@ -34,9 +36,10 @@ def _write(onnx_writer: Writer, job: ExportJob) -> Sequence[SizeTest] | None:
 
 
 def _repair(path: Path) -> None:
-    model = require("onnx", "onnx").load(path, load_external_data=False)
+    ir = onnx_ir()
+    model = ir.from_proto(require("onnx", "onnx").load(path, load_external_data=False))
     openvino_repairs.repair(model)
-    path.write_bytes(model.SerializeToString())
+    path.write_bytes(ir.to_proto(model).SerializeToString())
 
 
 def _keep_precision(path: Path) -> None:

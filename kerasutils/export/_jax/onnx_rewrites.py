@@ -58,13 +58,6 @@ def _as_tensors(sizes: Iterable[Size]) -> list[Tensor]:
     return [jnp.asarray(size, "int32") for size in sizes]
 
 
-def _erfc(equation: Any) -> Replacement:
-    """jax2onnx computes `1 - erf(x)`, which is zero from 4 on."""
-    frames = getattr(equation.source_info.traceback, "frames", ())
-    is_in_gelu = any(frame.function_name == "gelu" for frame in frames)
-    return _ours("ErfcOfGelu" if is_in_gelu else "Erfc", equation)
-
-
 def _jit(equation: Any) -> Replacement | None:
     """Keras's `argmax` looks for -0.0, and jax2onnx needs opset 26 for the bits of a float."""
     is_of_floats = all(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in equation.invars)
@@ -100,6 +93,13 @@ def _dynamic_slice(equation: Any) -> Replacement:
     """jax2onnx does not move a window back until it fits."""
     window = _ours("Window", equation)
     return lambda x, *starts: window(x, *starts, *_as_tensors(equation.params["slice_sizes"]))
+
+
+def _dynamic_update_slice(equation: Any) -> Replacement:
+    """jax2onnx takes only fixed sizes."""
+    pairs = zip(*(x.aval.shape for x in equation.invars[:2]), strict=True)
+    depth = max((axis + 1 for axis, (n, m) in enumerate(pairs) if n != m), default=0)
+    return _ours("UpdateWindow", equation, depth=depth)
 
 
 def _scatter(equation: Any) -> Replacement:
@@ -220,14 +220,15 @@ def _pad_axis(x: Tensor, axis: int, before: Size, after: Size, filler: Any) -> T
 
 _RULES: dict[str, Callable[[Any], Replacement | None]] = {
     "dynamic_slice": _dynamic_slice,
-    "erfc": _erfc,
+    # It computes `1 - erf(x)`, which is zero from 4 on.
+    "erfc": functools.partial(_ours, "Erfc"),
     "jit": _jit,
     "scan": _scan,
     "sort": _sort,
     "tile": _tile,
     "top_k": _top_k,
-    # jax2onnx takes both of these only at fixed sizes.
-    "dynamic_update_slice": functools.partial(_ours, "UpdateWindow"),
+    "dynamic_update_slice": _dynamic_update_slice,
+    # jax2onnx takes it only at fixed sizes.
     "rem": functools.partial(_ours, "Remainder"),
     # It computes `exp(x) - 1` and `log(1 + x)`, which lose every digit near zero.
     "expm1": functools.partial(_ours, "Expm1"),

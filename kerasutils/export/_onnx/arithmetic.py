@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kerasutils.export._onnx.graphs import Builder, Value
+from kerasutils.export._onnx.graphs import Builder, Node, Value, constant
 
 
 def _in_full_precision(lowering: Callable[..., Value]) -> Callable[..., Value]:
@@ -36,7 +36,9 @@ def _erfc_polynomial(dtype: str) -> np.polynomial.Polynomial:
 
 @_in_full_precision
 def erfc(op: Builder, x: Value) -> Value:
-    """`1 - erf(x)` would be zero from 4 on."""
+    """`1 - erf(x)` would be zero from 4 on. ONNX and torch define the exact `gelu` with it."""
+    if op.dtype != "float64" and _is_in_gelu(op.node):
+        return op.Sub(1.0, op.Erf(x))
     polynomial = _erfc_polynomial(op.dtype)
     offset, scale = map(float, polynomial.mapparms())
     t = op.Div(2.0, op.Add(op.Abs(x), 2.0))
@@ -48,9 +50,26 @@ def erfc(op: Builder, x: Value) -> Value:
     return op.Where(op.Less(x, 0.0), op.Sub(2.0, tail), tail)
 
 
-def erfc_of_gelu(op: Builder, x: Value) -> Value:
-    """The exact `gelu` needs no tail, and this is how ONNX's own `Gelu` and torch's are defined."""
-    return erfc(op, x) if op.dtype == "float64" else op.Sub(1.0, op.Erf(x))
+def _is_in_gelu(node: Node) -> bool:
+    """Whether this `erfc` is of `x` times a constant, and is only multiplied by such a multiple."""
+    (y,), x = node.outputs, _unscaled(node.inputs[0])
+    while len(readers := y.consumers()) == 1 and not y.is_graph_output():
+        others = [other for other in readers[0].inputs if other is not y]
+        if readers[0].op_type not in ("Identity", "Mul", "Div"):
+            break
+        if others and constant(others[0]) is None:
+            return readers[0].op_type == "Mul" and _unscaled(others[0]) is x
+        y = readers[0].outputs[0]
+    return False
+
+
+def _unscaled(x: Value) -> Value:
+    while (node := x.producer()) is not None and node.op_type in ("Identity", "Neg", "Mul", "Div"):
+        variables = [operand for operand in node.inputs if constant(operand) is None]
+        if len(variables) != 1:
+            break
+        (x,) = variables
+    return x
 
 
 @_in_full_precision
@@ -74,7 +93,9 @@ def remainder(op: Builder, x: Value, divisor: Value) -> Value:
     """The remainder with the sign of `x`."""
     if "float" in op.dtype:
         return op.Mod(x, divisor, fmod=1)
-    return op.Sub(x, op.Mul(op.Div(x, divisor), divisor))  # `fmod` would round int64 to a float.
+    # `fmod` would round int64 to a float. XLA's remainder by zero is `x`, as it is here.
+    is_zero = op.cast(op.Equal(divisor, np.zeros((), op.dtype)), op.dtype)
+    return op.Sub(x, op.Mul(op.Div(x, op.Add(divisor, is_zero)), divisor))
 
 
 @_in_full_precision
@@ -99,3 +120,29 @@ def floor_div(op: Builder, x: Value, divisor: Value) -> Value:
     quotient = op.Div(x, divisor)
     is_exact_or_positive = op.Equal(op.Sub(x, op.Mul(quotient, divisor)), op.Mod(x, divisor))
     return op.Sub(quotient, op.cast(op.Not(is_exact_or_positive), op.dtype))
+
+
+def divide(op: Builder, x: Value, divisor: Value, **_: int) -> Value | None:
+    """The processor traps on the lowest integer divided by -1, and takes the process with it."""
+    known = constant(divisor)
+    if op.dtype not in ("int32", "int64") or (known is not None and (known != -1).all()):
+        return None
+    one = np.ones((), op.dtype)
+    sign = op.Where(op.Equal(divisor, -one), -one, one)
+    (y,) = op.again(x, op.Mul(divisor, sign))
+    return op.Mul(y, sign)
+
+
+def sigmoid(op: Builder, x: Value) -> Value | None:
+    """onnxruntime's has no digits below 1e-7, which only a gate can do without."""
+    (y,) = op.node.outputs
+    if not y.is_graph_output() and all(node.op_type == "Mul" for node in y.consumers()):
+        return None
+    return op.Reciprocal(op.Add(op.Exp(op.Neg(x)), 1.0))
+
+
+def reduce_sum(op: Builder, x: Value, *axes: Value, **_: int) -> Value | None:
+    """onnxruntime stops at the largest int32, where the frameworks wrap around."""
+    if op.dtype != "int32":
+        return None
+    return op.cast(op.again(op.cast(x, "int64"), *axes)[0], "int32")

@@ -114,7 +114,7 @@ def _field_head(message: Any, name: str, size: int) -> bytes:
 def save(model: Model, conversion: Conversion) -> None:
     """Finish a converter's model, which is used up, and write it if ONNX's checker passes it."""
     onnx, count = require("onnx", "onnx"), len(conversion.job.inputs)
-    repairs.repair(model)
+    repairs.repair(model, set(model.graph.inputs[count:]))
     _name_ports(model.graph, conversion)
     passes().NameFixPass()(model)
     passes().ClearMetadataAndDocStringPass()(model)  # They hold the paths of the source files.

@@ -138,14 +138,3 @@ class Builder:
             is_own = y.producer() in self.nodes and y not in outputs
             outputs.append(y if is_own else self.Identity(y))
         return outputs
-
-
-def graphs_in(graph: Any) -> Iterator[Any]:
-    """Give a `GraphProto`, and the branches and loop bodies inside it at any depth."""
-    yield graph
-    for field in (field for node in graph.node for field in node.attribute if field.HasField("g")):
-        yield from graphs_in(field.g)
-
-
-def nodes_in(graph: Any) -> Iterator[Any]:
-    return (node for each in graphs_in(graph) for node in each.node)

@@ -14,6 +14,12 @@ def check(op: Builder, failed: Value, message: str) -> Value:
     return op.Or(failed, op.cast(op.Squeeze(found, [0]), "bool"))
 
 
+def nonempty(op: Builder, x: Value, message: str) -> Value:
+    """Give `x`, to an op that would crash if it were empty. Then this fails first."""
+    failed = check(op, op.Equal(op.Size(x), 0), message)
+    return op.Reshape(x, op.Add(op.Shape(x), op.cast(failed, "int64")))
+
+
 def reshape(op: Builder, x: Value, *sizes: Value) -> Value:
     """A reshape in which 0 is a size. By default it means "whatever the input has there"."""
     return op.Reshape(x, op.vector(sizes), allowzero=1)
@@ -28,32 +34,29 @@ def sizes_differ(op: Builder, x: Value, y: Value, axis: int, other: int) -> Valu
     return op.Not(op.Equal(op.size(x, axis), op.size(y, other)))
 
 
-def _fitted(op: Builder, x: Value, start: Value, sizes: Value) -> tuple[Value, Value]:
-    """Move a window's start until it lies inside `x`, as XLA does. Also give the room it has."""
-    room = op.Sub(op.Shape(x), sizes)
-    return op.Max(op.Min(op.cast(start, "int64"), room), 0), room
+def _fitted(op: Builder, x: Value, start: Value, sizes: Value) -> Value:
+    """Move a window's start until it lies inside `x`, as XLA does."""
+    return op.Max(op.Min(op.cast(start, "int64"), op.Sub(op.Shape(x), sizes)), 0)
 
 
 def window(op: Builder, x: Value, *starts_and_sizes: Value) -> Value:
     rank = len(starts_and_sizes) // 2
     sizes = op.vector(starts_and_sizes[rank:])
-    start, _ = _fitted(op, x, op.vector(starts_and_sizes[:rank]), sizes)
+    start = _fitted(op, x, op.vector(starts_and_sizes[:rank]), sizes)
     return op.Slice(x, start, op.Add(start, sizes))
 
 
-def update_window(op: Builder, x: Value, update: Value, *starts: Value) -> Value:
-    """`starts` is one vector, or a scalar for each axis."""
-    sizes = op.Shape(update)
+def update_window(op: Builder, x: Value, update: Value, *starts: Value, depth: int) -> Value:
+    """`starts` is one vector, or a scalar for each axis. From `depth` on, `update` spans `x`."""
+    if not depth:
+        return update
     start = op.Concat(*(op.Reshape(op.cast(part, "int64"), [-1]) for part in starts), axis=0)
-    start, room = _fitted(op, x, start, sizes)
-    pads = op.Concat(start, op.Sub(room, start), axis=0)
-    is_new = op.cast(op.Pad(op.Expand(np.int32(1), sizes), pads), "bool")
-    if op.dtype in ("float32", "float64", "float16", "int32", "int64"):
-        return op.Where(is_new, op.Pad(update, pads), x)
-    wide = "float32" if "float" in op.dtype else "int64"  # onnxruntime has no kernel for the rest.
-    return op.cast(
-        op.Where(is_new, op.Pad(op.cast(update, wide), pads), op.cast(x, wide)), op.dtype
-    )
+    start = _fitted(op, x, start, op.Shape(update))
+    places = op.Slice(start, [0], [depth])
+    for axis in range(depth):
+        offsets = op.Reshape(op.Range(0, op.size(update, axis), 1), [-1] + [1] * (depth - axis))
+        places = op.Add(places, op.Mul(offsets, np.eye(depth, dtype="int64")[axis]))
+    return op.ScatterND(x, places, update)
 
 
 def roll(op: Builder, x: Value, shifts: Value, axes: list[int]) -> Value:

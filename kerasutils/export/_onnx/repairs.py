@@ -3,8 +3,12 @@
 Each fault has a strict xfail on the bare converter in tests/export/test_converter_faults.py.
 """
 
+from collections.abc import Collection
+from typing import Any
+
 from kerasutils.backends.onnx_ops import DOMAIN
-from kerasutils.export._onnx import arithmetic, indexing, recurrent
+from kerasutils.export._onnx import arithmetic, indexing, nonfinite, recurrent
+from kerasutils.export._onnx.einsum import einsum
 from kerasutils.export._onnx.graphs import (
     Builder,
     Model,
@@ -18,11 +22,13 @@ from kerasutils.export._onnx.graphs import (
 )
 
 
-def repair(model: Model) -> None:
-    """Lower our own operators and mend the standard ones, in place."""
+def repair(model: Model, weights: Collection[Value] = ()) -> None:
+    """Lower our own operators and mend the standard ones. `weights` are inputs only for now."""
     lower(model)
     passes().OutputFixPass()(model)
+    passes().RemoveUnusedNodesPass()(model)
     infer_types(model)
+    nonfinite.keep_nan(model, weights)
     rewrite(model, _REPAIRS)
     passes().RemoveUnusedNodesPass()(model)
 
@@ -64,21 +70,33 @@ def _where(op: Builder, condition: Value, x: Value, y: Value) -> Value | None:
     return op.Or(op.And(condition, x), op.And(op.Not(condition), y))
 
 
-def _one_hot(op: Builder, indices: Value, *others: Value, axis: int = -1) -> list[Value]:
-    """ONNX counts a negative index from the end. In Keras it marks no class."""
+def _one_hot(op: Builder, indices: Value, depth: Value, values: Value, axis: int = -1) -> Value:
+    """ONNX counts a negative index from the end, and onnxruntime has kernels for few dtypes."""
     indices = op.cast(indices, "int64")
-    return op.again(op.Where(op.Less(indices, 0), 2**31 - 1, indices), *others)
+    indices = op.Where(op.Less(indices, 0), 2**31 - 1, indices)
+    depth = op.cast(depth, "int64")
+    if dtype_of(values) == "float32":
+        return op.again(indices, depth, values)[0]
+    return op.Gather(values, op.again(indices, depth, [0, 1])[0])
 
 
-def _scatter(op: Builder, x: Value, indices: Value, updates: Value, **_: str) -> list[Value]:
+def _conv_transpose(op: Builder, x: Value, *weights: Value, **_: Any) -> list[Value] | None:
+    """In three dimensions, onnxruntime reads past the end of an empty input."""
+    if x.shape is not None and len(x.shape) < 5:
+        return None
+    return op.again(indexing.nonempty(op, x, "A transposed convolution has no input."), *weights)
+
+
+def _with_wide_indices(
+    op: Builder, x: Value, indices: Value, *others: Value, **_: Any
+) -> list[Value]:
     """torch's converter leaves the indices in int32, where ONNX needs int64."""
-    return op.again(x, op.cast(indices, "int64"), updates)
+    return op.again(x, op.cast(indices, "int64"), *others)
 
 
 _LOWERINGS: dict[str, Rule] = {
     "Check": indexing.check,
     "Erfc": arithmetic.erfc,
-    "ErfcOfGelu": arithmetic.erfc_of_gelu,
     "ExactReshape": indexing.reshape,
     "Expm1": arithmetic.expm1,
     "FloorDiv": arithmetic.floor_div,
@@ -99,8 +117,15 @@ _LOWERINGS: dict[str, Rule] = {
     "Window": indexing.window,
 }
 _REPAIRS: dict[str, Rule] = {
+    "ConvTranspose": _conv_transpose,
+    "Div": arithmetic.divide,
+    "Einsum": einsum,
+    "Mod": arithmetic.divide,
+    "ReduceSum": arithmetic.reduce_sum,
+    "Sigmoid": arithmetic.sigmoid,
     "Loop": _hoist_loop_invariants,
     "OneHot": _one_hot,
-    "ScatterND": _scatter,
+    "GatherND": _with_wide_indices,
+    "ScatterND": _with_wide_indices,
     "Where": _where,
 }

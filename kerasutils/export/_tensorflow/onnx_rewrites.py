@@ -14,6 +14,7 @@ import tensorflow as tf
 from kerasutils._core.extras import require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Tensor
+from kerasutils.export._onnx import nonfinite
 
 _FLOAT32, _INT32, _BOOL = 1, 6, 9  # ONNX's numbers for them.
 # Marks our operators inside tf2onnx, which forgets a node's domain when it copies a branch.
@@ -59,7 +60,8 @@ def rewrite_graph(graph: Any, nodes: list[Any]) -> list[Any]:
 
 
 def restore_domain(node: Any) -> None:
-    """Change a node that tf2onnx has written in place, if it is one of our operators."""
+    """Change a node that tf2onnx has written in place, for the passes that follow."""
+    node.meta[nonfinite.UNORDERED] = True
     if node.op_type.startswith(_PREFIX):
         node.domain, node.op_type = onnx_ops.DOMAIN, node.op_type.removeprefix(_PREFIX)
 
@@ -104,11 +106,6 @@ def _sign_bit(graph: Any, node: Any) -> list[str]:
     return graph.make_node("Neg", as_int).output
 
 
-def _erfc(graph: Any, node: Any) -> list[str]:
-    """tf2onnx has no `Erfc`."""
-    return _ours("ErfcOfGelu" if "/Gelu" in node.name else "Erfc", graph, node)
-
-
 def _floor_div(graph: Any, node: Any) -> list[str]:
     """Python's `//` rounds down. For integers, tf2onnx rounds toward zero."""
     return _ours("FloorDiv", graph, node) if _dtype_of(graph, node.input[0]).kind == "i" else []
@@ -128,20 +125,28 @@ def _roll(graph: Any, node: Any) -> list[str]:
     return _ours("Roll", graph, node, 2, axes=np.ravel(node.inputs[2].get_tensor_value()).tolist())
 
 
+def _update_slice(graph: Any, node: Any) -> list[str]:
+    whole, part, (rank,) = map(graph.get_shape, node.input)
+    pairs = zip(whole or [-1] * rank, part or [-1] * rank, strict=True)
+    depth = max((axis + 1 for axis, (n, m) in enumerate(pairs) if not n == m >= 0), default=0)
+    return _ours("UpdateWindow", graph, node, depth=depth)
+
+
 _RULES: dict[str, Callable[[Any, Any], list[str]]] = {
     "PyFuncStateless": _recorded,
     "Bitcast": _sign_bit,
-    "Erfc": _erfc,
     "FloorDiv": _floor_div,
     "Roll": _roll,
     "Select": _select,
     "SelectV2": _select,
     # tf2onnx computes `x - floor(x / y) * y`, which is wrong for negative ints and large floats.
     "FloorMod": functools.partial(_ours, "FloorMod"),
-    # It has none of these three.
+    # It has none of these.
+    "Erfc": functools.partial(_ours, "Erfc"),
+    "TruncateMod": functools.partial(_ours, "Remainder"),
     "Expm1": functools.partial(_ours, "Expm1"),
     "Log1p": functools.partial(_ours, "Log1p"),
-    "XlaDynamicUpdateSlice": functools.partial(_ours, "UpdateWindow"),
+    "XlaDynamicUpdateSlice": _update_slice,
     # It counts a negative id from the end, where TensorFlow drops the row.
     **{
         f"UnsortedSegment{name}": functools.partial(_ours, "Segments", reduction=reduction)

@@ -4,7 +4,6 @@ Each fault has a strict xfail on the bare runtime in tests/export/test_openvino_
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -14,18 +13,14 @@ from kerasutils.export._onnx.graphs import (
     Value,
     constant,
     infer_types,
-    onnx_ir,
     rewrite,
 )
 
 
-def repair(proto: Any) -> None:
-    """Change an `onnx.ModelProto` in place."""
-    model = onnx_ir().from_proto(proto)
+def repair(model: Model) -> None:
     infer_types(model)
     divide = functools.partial(_divide, _made_from_data(model))
     rewrite(model, {"Div": divide, "Mod": divide, "Gather": _gather})
-    proto.CopyFrom(onnx_ir().to_proto(model))
 
 
 def _gather(op: Builder, x: Value, indices: Value, axis: int = 0) -> list[Value] | None:
