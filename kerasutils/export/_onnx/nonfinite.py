@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from kerasutils.backends.portable.checks import extreme_of
+from kerasutils.backends.trace import current_target
 from kerasutils.export._onnx.graphs import Builder, Model, Node, Value, constant, dtype_of, rewrite
 from kerasutils.export._onnx.indexing import check
 
@@ -56,6 +57,11 @@ def _guard(
     else:
         is_suspect = op.IsNaN(op.ReduceL1(inputs[0], keepdims=0))
     used = [y.is_graph_output() or bool(y.uses()) for y in op.node.outputs]
+    # OpenVINO gives wrong answers with so many conditionals.
+    if not current_target().has_run_time_sizes or (mend is _top_k and op.node.meta.get(UNORDERED)):
+        failed = check(op, is_suspect, f"A NaN has reached {op.node.op_type}, which would hide it.")
+        pairs = zip(outputs, used, strict=True)
+        return [op.Add(y, op.CastLike(failed, y)) if is_used else y for y, is_used in pairs]
 
     def mended() -> list[Value]:
         return list(itertools.compress(mend(op, outputs, *inputs, **attributes), used))
@@ -90,9 +96,6 @@ def _position(op: Builder, outputs: list[Value], x: Value, **attributes: int) ->
 
 def _top_k(op: Builder, _: list[Value], x: Value, count: Value, **attributes: int) -> list[Value]:
     """A NaN is larger than any number."""
-    if op.node.meta.get(UNORDERED):
-        failed = check(op, op.IsNaN(op.ReduceL1(x, keepdims=0)), "NaN cannot be sorted.")
-        return op.again(x, op.Add(count, op.cast(failed, "int64")))
     order = op.again(op.Where(op.IsNaN(x), math.inf, op.Min(x, np.finfo(op.dtype).max)), count)[1]
     return [op.GatherElements(x, order, axis=attributes.get("axis", -1)), order]
 
