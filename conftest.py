@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 from importlib.metadata import version
 from unittest.mock import patch
 
@@ -13,8 +15,12 @@ from hypothesis import HealthCheck, settings
 import kerasutils as ku
 from kerasutils import testing
 
-# They hold no examples, and each imports a framework that may not be installed.
-collect_ignore = ["kerasutils/backends", "tests/distributed/torch_ranks.py"]
+# They hold no examples, and each imports a package that may not be installed.
+collect_ignore = [
+    "kerasutils/backends",
+    "tests/distributed/torch_ranks.py",
+    "tests/import_contracts.py",
+]
 collect_ignore_glob = [f"kerasutils/*/_{name}*" for name in ("jax", "tensorflow", "torch", "onnx/")]
 
 # onnxruntime and OpenVINO report their use to their makers unless these are set at import.
@@ -85,6 +91,33 @@ def pytest_runtest_setup(item):
             pytest.importorskip(module)
     if item.name.startswith("kerasutils.export.") and keras.backend.backend() == "jax":
         pytest.importorskip("jax2onnx")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """On a GPU, give a process of its own to a test that may leave the CUDA context unusable."""
+    is_alone = "KERASUTILS_OWN_PROCESS" in os.environ
+    if is_alone or not pyfuncitem.get_closest_marker("own_process") or not ku.is_gpu_available():
+        return None
+    run = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "-m",
+            "",
+            pyfuncitem.nodeid,
+        ],
+        env={**os.environ, "KERASUTILS_OWN_PROCESS": "1"},
+        cwd=pyfuncitem.config.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout
+    return True
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from keras import ops
 import kerasutils as ku
 from kerasutils import layers, sparse, torchlike
 from kerasutils.backends import backend
-from tests.helpers import assert_close, assert_trains_as_eagerly, gradients, randn
+from tests.helpers import Fn, assert_close, assert_trains_as_eagerly, gradients, randn, staged
 
 only_torch = pytest.mark.backends("torch")
 stand_in_and_gpu = pytest.mark.parametrize(
@@ -144,3 +144,55 @@ def test_cuda_is_the_default_device():
 def test_branches_train_on_a_gpu_while_sizes_vary():
     block = lambda: layers.StochasticDepth(L.Conv1D(3, 3, padding="same"), 0.4, seed=1)  # noqa: E731
     assert_trains_as_eagerly(lambda x: layers.WarmupGate(block(), 1)(x), tolerance=1e-2)
+
+
+@ku.autograph
+def halved_until_small(x):
+    while ops.max(ops.abs(x)) > 0.5:
+        x = x / 2
+    return x
+
+
+ROWS, KERNELS = np.float32([[3, -1], [-2, 4], [1, 1]]), randn(2, 2, 2)
+FEATURES = {
+    "autograph": (halved_until_small, ROWS / 8),
+    "loop": (lambda x: ku.smart_while(lambda x: ops.max(x) < 9, lambda x: 2 * x, x), 4 * ROWS),
+    "scan": (lambda x: ku.smart_scan(lambda s, v: (s + v, s + v), 0 * x[0], x)[1], ROWS.cumsum(0)),
+    "route": (
+        lambda x: ku.smart_route(x[:, 0] > 0, [ops.negative, ops.square], x),
+        np.where(ROWS[:, :1] > 0, ROWS**2, -ROWS),
+    ),
+    "experts": (
+        lambda x: ku.ragged_dot(x, KERNELS, ops.array([1, 2])),
+        np.concatenate([ROWS[:1] @ KERNELS[0], ROWS[1:] @ KERNELS[1]]),
+    ),
+    "at": (
+        lambda x: ku.at(ku.at(x)[x < 0].set(0.0))[1].add(1.0),
+        ROWS.clip(0) + np.float32([[0], [1], [0]]),
+    ),
+    "compress": (lambda x: ku.compress(x, x[:, 0] > 0, 2)[0], ROWS[::2]),
+    "error_if": (lambda x: ku.error_if(x, x > 9, "too large"), ROWS),
+}
+
+
+@stand_in_and_gpu
+@pytest.mark.parametrize("name", FEATURES)
+def test_each_feature_stays_on_the_default_device(name, stands_in):
+    function, expected = FEATURES[name]
+    for run in [function] if stands_in else [function, staged(function)]:
+        result = run(ops.array(ROWS))
+        assert ku.device_of(result) == ku.default_device()
+        assert_close(result, expected, 5e-3)
+    if not stands_in:
+        with keras.device("cpu:0"):
+            on_cpu = gradients(function, ROWS)
+        assert_close(gradients(function, ROWS, compiled=True), on_cpu, 5e-3)
+
+
+@stand_in_and_gpu
+def test_a_run_is_inspected_and_a_failed_check_leaves_the_device_usable(stands_in):
+    model = keras.Sequential([keras.Input((2,)), L.Rescaling(2), Fn(FEATURES["error_if"][0])])
+    with pytest.raises(ValueError, match="too large"):
+        model.predict_on_batch(9 * ROWS)
+    assert "rescaling" in str(ku.inspect_run(model, ROWS))
+    assert_close(model.predict_on_batch(ROWS), 2 * ROWS)
