@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import keras
 
 from kerasutils._compat.keras_internals import flatten_layers, global_seed_variables
+from kerasutils._compat.patching import swapped
 
 
 class Run(NamedTuple):
@@ -29,13 +30,14 @@ class Run(NamedTuple):
     method: str
     model: keras.Model
     arguments: dict[str, Any]  # By name, with the defaults.
+    exits: contextlib.ExitStack  # Closed when the call ends.
 
 
 _run: ContextVar[Run | None] = ContextVar("kerasutils.run", default=None)
 current_run = _run.get
 
-# Each makes a context for a run to take place in, or raises to refuse the run.
-run_contexts: list[Callable[[Run], contextlib.AbstractContextManager]] = []
+# Each is shown a run before it starts, and may replace an argument, or raise.
+before_runs: list[Callable[[Run], None]] = []
 
 
 class StepGuard:
@@ -138,12 +140,12 @@ def _published(method: Callable) -> Callable:
     def run_published(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(model, *args, **kwargs)
         bound.apply_defaults()
-        run = Run(method.__name__, model, bound.arguments)
-        with contextlib.ExitStack() as stack:
-            stack.callback(_run.reset, _run.set(run))
-            for context in run_contexts:
-                stack.enter_context(context(run))
-            return method(model, *args, **kwargs)
+        with contextlib.ExitStack() as exits:
+            run = Run(method.__name__, model, bound.arguments, exits)
+            exits.callback(_run.reset, _run.set(run))
+            for prepare in before_runs:
+                prepare(run)
+            return method(*bound.args, **bound.kwargs)
 
     return run_published
 
@@ -156,6 +158,14 @@ def hand_back_jax_state(model: keras.Model, kind: str, state: Sequence[list]) ->
     model._jax_state = {f"{name}_variables": x for name, x in zip(groups, state, strict=False)}
     model._jax_state_synced = False
     model.jax_state_sync()
+
+
+def skip_weight_averaging(model: keras.Model) -> None:
+    """Keep a failing `fit` on JAX from replacing the weights with their moving averages."""
+    if (run := current_run()) is not None and run.method == "fit" and model.optimizer is not None:
+        run.exits.enter_context(
+            swapped(model.optimizer, "finalize_variable_values", lambda _: None)
+        )
 
 
 def forward_pass_state(model: keras.Model) -> list[keras.Variable]:

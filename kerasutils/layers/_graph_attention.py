@@ -8,7 +8,7 @@ from kerasutils._core.arguments import as_int, as_probability, as_seed
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.graph import GraphLayer, adjacency
-from kerasutils.sparse.portable import Sparse, segment_softmax
+from kerasutils.sparse.portable import segment_softmax
 from kerasutils.utils import in_train_phase, split_dim
 
 _NEGATIVE_SLOPE = 0.2
@@ -78,7 +78,7 @@ class GraphAttention(GraphLayer):
         projected = ops.matmul(ops.cast(features, self.compute_dtype), self.kernel)
         heads = split_dim(projected, 1, (self.num_heads, self.units))
         own, neighbor = (
-            backend.part(Sparse).take(ops.sum(ops.multiply(heads, vector), -1), nodes)
+            backend.ops.take(ops.sum(ops.multiply(heads, vector), -1), nodes)
             for nodes, vector in zip(
                 ends, (self.own_attention, self.neighbor_attention), strict=True
             )

@@ -2,7 +2,6 @@ import contextlib
 import functools
 import math
 import numbers
-import warnings
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,21 +15,23 @@ from kerasutils._compat.keras_internals import (
     as_inner_calls,
     call_context_restored,
     get_mask,
+    in_shape_inference,
     no_nodes_left,
     set_mask,
     without_cudnn,
 )
+from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils._core.arguments import as_int, as_several, dtype_of, summarize, to_numpy
 from kerasutils._core.masks import all_true, spread, with_trailing_axes
-from kerasutils._trace.effect import only_shapes_matter
+from kerasutils._trace.checks import check
 from kerasutils.backends import backend
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.layers._shared.calling import call_with_mask, on_default_device, takes_mask
 from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
 from kerasutils.utils import pad_to_multiple, rearrange, shape_list
 
-# For each `Windowed`, the values of `training` with which its layer has been tried on padding.
-_tried: weakref.WeakKeyDictionary[keras.Layer, set] = weakref.WeakKeyDictionary()
+# For each `Windowed` and each value of `training`, whether the padding changes real positions.
+_sees_padding: weakref.WeakKeyDictionary[keras.Layer, dict] = weakref.WeakKeyDictionary()
 
 
 @keras.saving.register_keras_serializable(package="kerasutils")
@@ -45,14 +46,15 @@ class Windowed(Wrapper):
 
     The axes after the batch are padded with zeros, cut into windows that do not overlap, and put
     together again. `layer` gets a mask that hides the padding and whatever the incoming mask hides.
-    If it takes no mask, it sees zeros there, and Keras warns. If it takes one and still lets the
-    padding change real positions, this layer finds that out on a trial window, and warns.
+    If it takes no mask, it sees zeros there. It is tried once on made-up windows. If the padding
+    changes its outputs at real positions, a size that needs padding fails as `error_if` does.
 
     Args:
         layer: A layer or model that takes and gives shapes `(windows, *window_size, ...)`.
         window_size: The length of a window, or a tuple such as `(height, width)` for images.
         shift: Where the first whole window starts, as one int or one for each axis. What lies
             before it is a window of its own, so no window joins opposite edges.
+        check_padding: If false, the padding may change real positions.
 
     Call arguments:
         inputs: A tensor of shape `(batch, length, ...)`, or `(batch, height, width, ...)`.
@@ -68,9 +70,11 @@ class Windowed(Wrapper):
         window_size: int | Sequence[int],
         *,
         shift: int | Sequence[int] = 0,
+        check_padding: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.check_padding = check_padding
         self.layer = check_layer_argument(layer, "layer")
         self.window_size, self.shift = (
             _read(window_size, "window_size", 1),
@@ -119,7 +123,8 @@ class Windowed(Wrapper):
         # kernels refuse both.
         is_plain = incoming is None and not any(self._leads)
         with contextlib.nullcontext() if is_plain else without_cudnn(self.layer):
-            y = self._by_phase(functools.partial(self._on_windows, x, mask, not fits), training)
+            run = functools.partial(self._on_windows, x, mask, None if fits else lengths)
+            y = self._by_phase(run, training)
         set_mask(y, None)
         y = rearrange(y, " -> ".join(reversed(sides)), b=batch, **sizes)
         for axis, length, lead in zip(axes, lengths, self._leads, strict=True):
@@ -127,29 +132,26 @@ class Windowed(Wrapper):
         set_mask(y, incoming)
         return y
 
-    def _on_windows(self, x: Tensor, mask: Any, is_padded: bool, training: bool | None) -> Tensor:
+    def _on_windows(self, x: Tensor, mask: Any, lengths: Any, training: bool | None) -> Tensor:
+        """Call the layer. `lengths` are the sizes before padding, if there may have been any."""
         y = call_with_mask(self.layer, x, mask, training)
-        if (
-            is_padded
-            and training not in _tried.setdefault(self, set())
-            and not only_shapes_matter()
-        ):
-            _tried[self].add(training)
-            self._announce_padding(x, training)
-        return y
-
-    def _announce_padding(self, x: Tensor, training: bool | None) -> None:
-        shape = (1, *(n if type(n) is int else 2 for n in shape_list(x)[1:]))
-        # Keras itself warns of a layer that takes no mask.
-        if takes_mask(self.layer) and sees_padding(
-            self.layer, shape, len(self._sizes) + 1, dtype_of(x), training
-        ):
-            warnings.warn(
-                f"The layer `{self.layer.name}` accepts the mask that `Windowed` gives it, but the "
-                "padding under that mask can still change its outputs at real positions. Have it "
-                f"use the mask, or give it sizes that are multiples of {self.window_size}.",
-                stacklevel=1,
-            )
+        if lengths is None or not self.check_padding or in_shape_inference():
+            return y
+        verdicts = _sees_padding.setdefault(self, {})
+        if training not in verdicts:
+            shape = tuple(n if type(n) is int else 2 for n in shape_list(x)[1:])
+            trial = _PaddingTrial(self.layer, shape, self._leads, dtype_of(x))
+            verdicts[training] = trial.changes_real_positions(training)
+        if not verdicts[training]:
+            return y
+        sizes = (n if type(n) is int else backend.ops.to_scalar(n) for n in lengths)
+        rest = sum(length % size for length, size in zip(sizes, self._sizes, strict=True))
+        message = (
+            f"The padding that `Windowed` adds changes the outputs of `{self.layer.name}` at real "
+            f"positions. Have that layer use its mask, or give it sizes that are multiples of "
+            f"{self.window_size} and no shift. To accept the change, pass `check_padding=False`."
+        )
+        return check([y], any(self._leads) or rest > 0, message)[0]
 
     def _padded(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         if any(self._leads):
@@ -185,7 +187,13 @@ class Windowed(Wrapper):
         return keras.KerasTensor((*inputs.shape[:rank], *y.shape[rank:]), y.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "window_size": self.window_size, "shift": self.shift}
+        names = ("window_size", "shift", "check_padding")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Wrapper:
+        # A model that was saved without this key was trained with whatever its padding does.
+        return super().from_config({"check_padding": False, **config})
 
 
 def _read(value: Any, name: str, minimum: int) -> int | tuple[int, ...]:
@@ -193,34 +201,61 @@ def _read(value: Any, name: str, minimum: int) -> int | tuple[int, ...]:
     return sizes[0] if isinstance(value, numbers.Integral) else sizes
 
 
-def sees_padding(
-    layer: keras.Layer, shape: tuple[int, ...], rank: int, dtype: str, training: bool | None
-) -> bool:
-    """Whether the values under a mask of this `rank` may change the outputs that it keeps."""
-    # Each framework traces for one thread, so another one runs eagerly whatever this one is doing.
-    with ThreadPoolExecutor(1) as pool:
-        trial = pool.submit(_differs, layer, shape, rank, dtype, training)
-        return trial.exception() is not None or trial.result()
+class _PaddingTrial:
+    """Runs a layer on made-up windows of one `shape`, padded as `Windowed` may pad them."""
+
+    def __init__(
+        self, layer: keras.Layer, shape: tuple[int, ...], leads: tuple[int, ...], dtype: str
+    ) -> None:
+        self._layer, self._dtype, rng = layer, dtype, np.random.default_rng(0)
+        # Not its own weights, which may not exist yet, or may start as zeros that hide the padding.
+        self._weights = [(v, _stand_in(v, rng)) for v in layer.variables]
+        # The real part of each window: the shortest and the longest, along one axis at a time.
+        self._parts = [
+            (*[slice(None)] * axis, slice(start, end))
+            for axis, (size, lead) in enumerate(zip(shape, leads, strict=False))
+            for start, end in sorted({(0, 1), (0, size - 1), (lead, size)})
+            if 0 < end - start < size
+        ]
+        self._is_real = np.zeros((len(self._parts), *shape[: len(leads)]), bool)
+        for window, part in zip(self._is_real, self._parts, strict=True):
+            window[part] = True
+        sizes = (len(self._parts), *shape)
+        self._x = rng.normal(size=sizes) if "float" in dtype else np.ones(sizes)
+
+    def changes_real_positions(self, training: bool | None) -> bool:
+        """Whether the padding may change an output that is kept. A trial that fails says so too."""
+        # Each framework traces for one thread, so another runs eagerly whatever this one is doing.
+        with ThreadPoolExecutor(1) as pool, ignoring_warnings("Layer .* with a mask attached"):
+            trial = pool.submit(self._is_harmless, training)
+            return trial.exception() is not None or not trial.result()
+
+    def _is_harmless(self, training: bool | None) -> bool:
+        zeros = self._x * with_trailing_axes(self._is_real, self._x.ndim)
+        others = self._x + 2 * (self._x - zeros) * ("float" in self._dtype)
+        padded, repadded = (self._run(x, self._is_real, training) for x in (zeros, others))
+        if _are_close(padded[self._is_real], repadded[self._is_real], 1e-5):
+            return True
+        # Zeros are right for a layer that would add them itself, as one convolution does. Dropout
+        # would draw other numbers for a shorter window, but statistics need the training phase.
+        training = bool(training and self._layer.non_trainable_weights)
+        padded = self._run(zeros, self._is_real, training)
+        rounding = 1e-4 if padded.itemsize > 2 else 2e-2
+        return all(
+            _are_close(window[part], self._run(x[part][None], None, training)[0], rounding)
+            for window, x, part in zip(padded, self._x, self._parts, strict=True)
+        )
+
+    def _run(self, x: np.ndarray, mask: np.ndarray | None, training: bool | None) -> np.ndarray:
+        with keras.StatelessScope(self._weights, initialize_variables=False), as_inner_calls():
+            inputs = ops.convert_to_tensor(x.astype(self._dtype))
+            mask = None if mask is None else ops.convert_to_tensor(mask)
+            return to_numpy(call_with_mask(self._layer, inputs, mask, training))
 
 
-def _differs(
-    layer: keras.Layer, shape: tuple[int, ...], rank: int, dtype: str, training: bool | None
-) -> bool:
-    rng = np.random.default_rng(0)
-    # Not its own weights, which may not exist yet, or may start as zeros that hide the padding.
-    weights = [(v, _stand_in(v, rng)) for v in layer.variables]
-    is_real = np.ones(shape[:rank], bool)
-    is_real.flat[-1] = False
-    x = rng.normal(size=shape) if "float" in dtype else np.ones(shape)
-    outputs = []
-    for padding in (0, 3 * x if "float" in dtype else x):
-        padded = x.copy()
-        padded[~is_real] = np.broadcast_to(padding, shape)[~is_real]
-        with keras.StatelessScope(weights, initialize_variables=False), as_inner_calls():
-            inputs = ops.convert_to_tensor(padded.astype(dtype))
-            y = call_with_mask(layer, inputs, ops.convert_to_tensor(is_real), training)
-        outputs.append(to_numpy(y)[is_real].astype(float))
-    return not np.allclose(outputs[0], outputs[1], rtol=1e-4, atol=1e-6)
+def _are_close(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
+    a, b = a.astype(float), b.astype(float)
+    return np.isfinite(a).any() and np.allclose(a, b, tolerance, tolerance / 10, equal_nan=True)
 
 
 def _stand_in(variable: keras.Variable, rng: np.random.Generator) -> np.ndarray:

@@ -41,7 +41,7 @@ def convert_to_sparse(x: Any) -> SparseTensor:
             return canonical(SparseTensor(*backend.part(Sparse).from_native(x)))
         indices, _, shape = host_entries(x)
         flat = ops.convert_to_tensor(np.ravel_multi_index(tuple(indices.T), shape))
-        return SparseTensor(indices, backend.part(Sparse).take(ops.reshape(x, (-1,)), flat), shape)
+        return SparseTensor(indices, backend.ops.take(ops.reshape(x, (-1,)), flat), shape)
     return SparseTensor(*host_entries(x))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import sparse
 
 from kerasutils._compat.keras_internals import in_shape_inference
+from kerasutils.backends import backend
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.sparse import portable
@@ -51,7 +52,7 @@ def _spmm(a: _Matrix, values: Tensor, x: Tensor) -> Tensor:
         return sparse.BCSR((ordered, form.columns, form.offsets), shape=a.shape) @ x
 
     def scattered(kernels: "Sparse") -> Tensor:
-        terms = kernels.take(x, a.columns) * values[:, None]
+        terms = backend.ops.take(x, a.columns) * values[:, None]
         return kernels.segment_sum(terms, a.rows, a.shape[0])
 
     if a.forms is not None:
@@ -109,11 +110,6 @@ def _goes_native(pattern: Pattern, x: Tensor) -> bool:
 
 
 class Sparse(portable.Sparse):
-    def take(self, x: Tensor, positions: Tensor) -> Tensor:
-        if x.shape[0] == 0:  # JAX refuses to pick from nothing, even to pick nothing.
-            return jnp.zeros((*positions.shape, *x.shape[1:]), x.dtype)
-        return jnp.take(x, positions, axis=0)
-
     def segment_sum(self, x: Tensor, segments: Tensor, count: Size) -> Tensor:
         return jax.lax.full((count, *x.shape[1:]), 0, x.dtype).at[segments].add(x)
 

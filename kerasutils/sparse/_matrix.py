@@ -17,6 +17,7 @@ from kerasutils.sparse._tensor import (
     from_pattern,
     operand,
     pattern_of,
+    with_rows,
 )
 from kerasutils.sparse.portable import Pattern, Sparse, segment_softmax, segment_sum
 
@@ -43,7 +44,7 @@ def spmm(a: SparseTensor, x: Any) -> Tensor:
         )
     if len(x.shape) == 1:
         return spmm(a, x[:, None])[:, 0]
-    dtype, (values, x) = _promote(a.values, x)
+    dtype, (values, x) = _promote(a.values, with_rows(x, a.shape[1]))
     return as_dtype(backend.part(Sparse).spmm(pattern, values, x), dtype)
 
 
@@ -70,7 +71,7 @@ def sampling_dot(x: Any, y: Any, pattern: SparseTensor) -> SparseTensor:
             f"`x` and `y` must have shapes ({rows}, k) and ({columns}, k), for a pattern of shape "
             f"{pattern.shape}. Received: {summarize(x)} and {summarize(y)}."
         )
-    dtype, (values, x, y) = _promote(pattern.values, x, y)
+    dtype, (values, x, y) = _promote(pattern.values, with_rows(x, rows), with_rows(y, columns))
     return from_pattern(
         entries, as_dtype(values * backend.part(Sparse).sampled(entries, x, y), dtype)
     )
@@ -130,11 +131,7 @@ def normalize_adjacency(a: SparseTensor) -> SparseTensor:
     degrees = segment_sum(looped.values, rows, count)
     is_empty = ops.cast(ops.equal(degrees, 0), dtype_of(degrees))
     scales = ops.rsqrt(degrees + is_empty) * (1 - is_empty)
-    scaled = (
-        backend.part(Sparse).take(scales, rows)
-        * looped.values
-        * backend.part(Sparse).take(scales, columns)
-    )
+    scaled = backend.ops.take(scales, rows) * looped.values * backend.ops.take(scales, columns)
     return from_pattern(looped._pattern, as_dtype(scaled, dtype))
 
 

@@ -15,8 +15,8 @@ from kerasutils.sparse._tensor import (
     from_pattern,
     operand,
     pattern_of,
+    with_rows,
 )
-from kerasutils.sparse.portable import Sparse
 
 
 def map_values(fn: Callable[[Tensor], Tensor], a: SparseTensor) -> SparseTensor:
@@ -121,7 +121,7 @@ def _combine(op: Callable[[Tensor, Any], Tensor], a: SparseTensor, b: Any) -> Sp
     if not isinstance(b, bool | int | float):
         b = operand(b, "b", like=a)
         if len(b.shape) == 1 and not differ(b.shape[0], a.shape[-1]):
-            b = backend.part(Sparse).take(b, pattern.coordinates(-1))
+            b = backend.ops.take(with_rows(b, a.shape[-1]), pattern.coordinates(-1))
         elif len(b.shape):
             raise ValueError(
                 f"`b` must be a scalar, or hold one value for each of the {a.shape[-1]} columns. "

@@ -8,14 +8,19 @@ import numpy as np
 from keras import ops
 
 from kerasutils._core.arguments import as_dtype, as_tensor, dtype_of, summarize, to_numpy
-from kerasutils._core.sizes import read_size
+from kerasutils._core.sizes import are_fixed, read_size
+from kerasutils._trace.checks import check, has_failed, spoiled
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.sparse.entries import CoordinateList, merge_positions, merged
-from kerasutils.sparse.portable import Pattern, Sparse, segment_sum
-from kerasutils.utils import constant_value, split_dim
+from kerasutils.sparse.portable import Pattern, segment_sum
+from kerasutils.utils import constant_value, shape_list, split_dim
 
 INT32_MAX = 2**31 - 1
+_ABOUT_INDICES = (
+    "Indices count from 0. If `fit` or `predict` cut a graph into batches, use `train_on_batch` or "
+    "`predict_on_batch`."
+)
 _NEEDS_64_BITS = (
     "needs 64-bit integers, and Keras computes with 32-bit ones on this backend. Turn on its "
     "64-bit mode, or use TensorFlow."
@@ -31,8 +36,8 @@ class SparseTensor(CoordinateList):
 
     It lives inside a layer's `call`. Layers and models pass its `indices` and `values` as two
     plain tensors. The entries are kept as given, in any order, and duplicates add up;
-    `convert_to_sparse` sorts and merges them. Indices are checked for range when their values are
-    known, and cannot be in compiled code.
+    `convert_to_sparse` sorts and merges them. An index out of range fails as `error_if`
+    does.
 
     Args:
         indices: Integers of shape `(nnz, rank)`.
@@ -52,6 +57,18 @@ class SparseTensor(CoordinateList):
         elif not all(backend.ops.is_fixed(x.shape[0]) for x in (self._values, self.indices)):
             # So that a wrong number of them fails at run time, where a single one would broadcast.
             self._values = split_dim(self._values, 0, backend.ops.of(self.indices)[:1])
+        if not self._pattern.is_known:
+            self._check_at_run_time()
+
+    def _check_at_run_time(self) -> None:
+        indices = self.indices
+        limits = ops.stack([ops.cast(backend.ops.to_scalar(n), indices.dtype) for n in self.shape])
+        message = f"An index is out of range for the shape of its sparse tensor. {_ABOUT_INDICES}"
+        if (failed := has_failed((indices < 0) | (indices >= limits), message)) is None:
+            return
+        (self._values,) = spoiled([self.values], failed)
+        if backend.values.is_symbolic(indices):  # So that no kernel sees them before the check.
+            self._pattern = Pattern(indices * ops.cast(~failed, indices.dtype), self.shape)
 
     @property
     def indices(self) -> Tensor:
@@ -138,6 +155,15 @@ def differ(a: Size, b: Size) -> bool:
     return backend.ops.is_fixed(a) and backend.ops.is_fixed(b) and a != b
 
 
+def with_rows(x: Tensor, count: Size) -> Tensor:
+    """Give `x`, which must have `count` rows at run time: compiled code would clamp an index."""
+    rows = shape_list(x)[0]
+    if rows is count or are_fixed(rows, count):
+        return x
+    is_wrong = ops.not_equal(*map(backend.ops.to_scalar, (rows, count)))
+    return check([x], is_wrong, "A dense operand does not fit the shape of the sparse one.")[0]
+
+
 def read_shape(shape: Any) -> tuple[Size, ...]:
     if isinstance(shape, str) or not hasattr(shape, "__iter__"):
         raise TypeError(f"`shape` must be a tuple of sizes. Received: {summarize(shape)}.")
@@ -184,8 +210,7 @@ def check_range(indices: np.ndarray, shape: tuple[Size, ...]) -> int:
         if low < 0 or (backend.ops.is_fixed(size) and high >= size):
             raise ValueError(
                 f"The index {low if low < 0 else high} is out of range for axis {axis} of a tensor "
-                f"of shape {shape}. Indices count from 0. If `fit` or `predict` cut a graph into "
-                "batches, use `train_on_batch` or `predict_on_batch`."
+                f"of shape {shape}. {_ABOUT_INDICES}"
             )
         largest = max(largest, high)
     return largest
@@ -214,10 +239,10 @@ def canonical(a: SparseTensor) -> SparseTensor:
     if backend.values.is_symbolic(a.indices):
         order = ops.argsort(a.indices[:, -1])
         for axis in reversed(range(len(a.shape) - 1)):  # Each sort is stable.
-            order = backend.part(Sparse).take(
-                order, ops.argsort(backend.part(Sparse).take(a.indices[:, axis], order))
+            order = backend.ops.take(
+                order, ops.argsort(backend.ops.take(a.indices[:, axis], order))
             )
-        indices, values = (backend.part(Sparse).take(x, order) for x in (a.indices, a.values))
+        indices, values = (backend.ops.take(x, order) for x in (a.indices, a.values))
         return from_pattern(Pattern(indices, pattern.shape), values)
     positions, places = merge_positions(backend.values.to_numpy(a.indices))
     if places is None:

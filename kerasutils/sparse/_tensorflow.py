@@ -131,9 +131,6 @@ def _goes_native(pattern: Pattern, *operands: Tensor) -> bool:
 
 
 class Sparse(portable.Sparse):
-    def take(self, x: Tensor, positions: Tensor) -> Tensor:
-        return tf.gather(x, positions)  # `ops.take` would let a negative index wrap around.
-
     def segment_sum(self, x: Tensor, segments: Tensor, count: Size) -> Tensor:
         return tf.math.unsorted_segment_sum(x, segments, count)
 

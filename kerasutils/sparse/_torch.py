@@ -102,9 +102,6 @@ def _spread(segments: Tensor, x: Tensor) -> Tensor:
 class Sparse(portable.Sparse):
     # Keras's own forms of these three compute in float32 and do not export to ONNX.
 
-    def take(self, x: Tensor, positions: Tensor) -> Tensor:
-        return x.index_select(0, positions)
-
     def segment_sum(self, x: Tensor, segments: Tensor, count: Size) -> Tensor:
         return x.new_zeros((count, *x.shape[1:])).scatter_add(0, _spread(segments, x), x)
 

@@ -81,10 +81,6 @@ class Pattern:
 
 
 class Sparse:
-    def take(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Pick along axis 0."""
-        return ops.take(x, positions, axis=0)
-
     def segment_sum(self, x: Tensor, segments: Tensor, count: Size) -> Tensor:
         return ops.segment_sum(x, segments, count)
 
@@ -94,13 +90,15 @@ class Sparse:
 
     def spmm(self, pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
         """Multiply a sparse matrix by a dense one of the same dtype."""
-        terms = self.take(x, pattern.coordinates(1)) * values[:, None]
+        terms = backend.ops.take(x, pattern.coordinates(1)) * values[:, None]
         return self.segment_sum(terms, pattern.coordinates(0), pattern.shape[0])
 
     def sampled(self, pattern: Pattern, x: Tensor, y: Tensor) -> Tensor:
         """Give `x @ y.T` at each entry."""
         return ops.sum(
-            self.take(x, pattern.coordinates(0)) * self.take(y, pattern.coordinates(1)), 1
+            backend.ops.take(x, pattern.coordinates(0))
+            * backend.ops.take(y, pattern.coordinates(1)),
+            1,
         )
 
     def to_native(self, pattern: Pattern, values: Tensor, is_canonical: bool) -> Any:
@@ -120,6 +118,6 @@ def segment_sum(values: Tensor, segments: Tensor, count: Size) -> Tensor:
 def segment_softmax(logits: Tensor, segments: Tensor, count: Size) -> Tensor:
     wide, kernels = widened(logits), backend.part(Sparse)
     largest = kernels.segment_max(ops.stop_gradient(wide), segments, count)
-    weights = ops.exp(wide - kernels.take(largest, segments))
+    weights = ops.exp(wide - backend.ops.take(largest, segments))
     totals = kernels.segment_sum(weights, segments, count)
-    return as_dtype(weights / kernels.take(totals, segments), dtype_of(logits))
+    return as_dtype(weights / backend.ops.take(totals, segments), dtype_of(logits))

@@ -1,11 +1,12 @@
 """Batches of sequences of different lengths, with little padding and in few shapes."""
 
+import copy
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasutils._compat.frames import frames
+from kerasutils._compat.trainer_internals import Run, before_runs, current_run
 from kerasutils._core.arguments import as_int, summarize
 from kerasutils._shapes.buckets import Sequences, as_array, bucket_ends, joined, rows_of
 from kerasutils.backends import owner_of
@@ -49,7 +50,7 @@ def bucket_by_length(
         seed: An int that makes the shuffling repeatable.
         sample_weight: Like `labels`. The padding weighs 0.
         label_pad_value: The number that follows the end of a sequence's labels.
-        **kwargs: For `PyDataset`, such as `workers`.
+        **kwargs: For `PyDataset`. `workers` has no effect, since the batches come from memory.
     """
     if not (rows := rows_of(sequences, "sequences")):
         raise ValueError("`sequences` is empty. Pass at least one.")
@@ -78,7 +79,8 @@ def bucket_by_length(
 def _read_column(column: Any, name: str, pad_value: Any, lengths: np.ndarray) -> Any:
     if isinstance(column, dict):
         return {key: _read_column(x, name, pad_value, lengths) for key, x in column.items()}
-    if _holds_outputs(column, len(lengths)) and len(column) != len(lengths):
+    is_a_list_of_rows = isinstance(column, list) and len(column) == len(lengths)
+    if not is_a_list_of_rows and _holds_outputs(column, len(lengths), name):
         return tuple(_read_column(x, name, pad_value, lengths) for x in column)
     if len(rows := rows_of(column, name)) != len(lengths):
         raise ValueError(f"There are {len(lengths)} sequences, but {len(rows)} `{name}`.")
@@ -110,6 +112,11 @@ def _batch_shapes(lengths: np.ndarray, batch_size: int, max_buckets: int) -> lis
 class Buckets(keras.utils.PyDataset):
     """What `bucket_by_length` returns."""
 
+    # Keras's workers keep the batches that they read ahead, and serve them again in the next epoch
+    # in place of others.
+    workers = property(lambda self: 1, lambda self, value: None)
+    use_multiprocessing = property(lambda self: False, lambda self, value: None)
+
     def __init__(
         self,
         columns: tuple[Any, ...],
@@ -119,7 +126,8 @@ class Buckets(keras.utils.PyDataset):
     ) -> None:
         super().__init__(**kwargs)
         self._columns, self._shapes, self._generator = columns, shapes, generator
-        self._batches = self._served = self._draw()
+        self._batches = self._served = self._first = self._draw()
+        self._has_been_predicted = False
 
     def _draw(self) -> list[tuple[np.ndarray, int]]:
         """Give the examples and the width of each batch of one epoch."""
@@ -148,35 +156,40 @@ class Buckets(keras.utils.PyDataset):
         )
 
     def on_epoch_begin(self) -> None:
-        self._served = self._batches  # Workers in other processes cannot note this.
+        if (run := current_run()) is not None and run.method == "predict":
+            self._batches, self._has_been_predicted = self._first, True
 
     def on_epoch_end(self) -> None:
-        if self._generator is not None and not _is_only_being_read():
+        is_training = (run := current_run()) is None or run.method == "fit"
+        if is_training and self._generator is not None:
             self._batches = self._draw()
 
     def restore_order(self, predictions: Any) -> Any:
         """Put `predictions`, which follow the batches, in the order of the sequences.
 
-        The order of the batches lasts until the end of the next epoch of training.
+        `predict` always reads the batches in one order, and `fit` does not change it. Only a call
+        of `on_epoch_end` does, in a loop of your own.
 
         Args:
             predictions: What `predict` returns: one row for each example, or a list, tuple or dict
                 of such outputs. Rows of different lengths may come as a list, or ragged.
         """
+        if self._has_been_predicted and self._served is not self._first:
+            raise ValueError(
+                "The batches have been shuffled and read again since `predict`, so `predictions` "
+                "may follow either order. Call `restore_order` right after `predict`."
+            )
         places = np.argsort(np.concatenate([rows for rows, _ in self._served]))
         return _reordered(predictions, places)
 
 
-def _is_only_being_read() -> bool:
-    """Whether `predict` or `evaluate` is running. Keras tells a dataset only that an epoch ended.
+def _train_on_a_copy(run: Run) -> None:
+    """Have `fit` shuffle an order of its own, so that earlier predictions can still be put back."""
+    if run.method == "fit" and isinstance(run.arguments["x"], Buckets):
+        run.arguments["x"] = copy.copy(run.arguments["x"])
 
-    A shuffle there would leave predictions that nothing could put back in order.
-    """
-    return any(
-        frame.f_code.co_name in ("predict", "evaluate")
-        and isinstance(frame.f_locals.get("self"), keras.Model)
-        for frame in frames()
-    )
+
+before_runs.append(_train_on_a_copy)
 
 
 def _reordered(outputs: Any, places: np.ndarray) -> Any:
@@ -185,7 +198,7 @@ def _reordered(outputs: Any, places: np.ndarray) -> Any:
     description = owner_of(outputs).describe(outputs)
     if description is not None and description.ragged:
         outputs = list(map(as_array, outputs))
-    elif _holds_outputs(outputs, len(places)):
+    elif _holds_outputs(outputs, len(places), "predictions"):
         return type(outputs)(_reordered(output, places) for output in outputs)
     if not (isinstance(outputs, list | tuple) or description):
         raise TypeError(f"`predictions` must be an array. Received: {summarize(outputs)}.")
@@ -198,8 +211,17 @@ def _reordered(outputs: Any, places: np.ndarray) -> Any:
     return [outputs[place] for place in places] if is_list else as_array(outputs)[places]
 
 
-def _holds_outputs(value: Any, count: int) -> bool:
+def _holds_outputs(value: Any, count: int, name: str) -> bool:
     """Whether `value` is a list of several outputs of `count` rows each, and so not of rows."""
     if not isinstance(value, list | tuple) or not value:
         return False
-    return all(isinstance(x, dict) or tuple(getattr(x, "shape", ()))[:1] == (count,) for x in value)
+    if not all(
+        isinstance(x, dict) or tuple(getattr(x, "shape", ()))[:1] == (count,) for x in value
+    ):
+        return False
+    if len(value) == count > 1:
+        raise ValueError(
+            f"`{name}` may be the rows of {count} sequences, or {count} outputs with a row for "
+            "each. Join rows with `np.stack`, and pass outputs in a dict."
+        )
+    return True

@@ -86,3 +86,17 @@ def test_a_wrong_width_or_number_of_values_is_refused():
         model.predict_on_batch([x, indices[:edges], values[:edges]])
     with pytest.raises(Exception, match=r"(?i)shape"):
         model.predict_on_batch([x, indices, values[:1]])
+
+
+def test_a_graph_is_neither_cut_into_batches_nor_shuffled():
+    """It has as many edges as nodes, and each batch's edges would lie inside that batch."""
+    edges = np.random.default_rng(0).integers(8, size=(40, 2)).astype("int32")
+    arrays = [randn(40, 3), edges, randn(40)]
+    symbolic = [keras.Input(x.shape[1:], dtype=x.dtype.name) for x in arrays]
+    model = keras.Model(symbolic, layers.GraphConv(3)(symbolic))
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"`predict` would cut.*predict_on_batch"):
+        model.predict(arrays, verbose=0)
+    with pytest.raises(ValueError, match="`fit` would shuffle"):
+        model.fit(arrays, arrays[0], batch_size=40, verbose=0)
+    assert_close(model.predict(arrays, batch_size=40, verbose=0), model(arrays))

@@ -131,9 +131,35 @@ class Centred(keras.Layer):
         return x - self.gain * keras.ops.mean(x, 1, keepdims=True)
 
 
-def test_a_layer_that_ignores_its_mask_is_announced(mode):
-    with pytest.warns(UserWarning, match="`centred` accepts the mask .* change its outputs"):
-        mode(layers.Windowed(Centred(), 4))(randn(2, 6, 3))
+def test_a_layer_that_ignores_its_mask_is_refused_where_there_is_padding(mode):
+    layer, x = layers.Windowed(Centred(), 4), randn(2, 8, 3)
+    assert_close(mode(layer)(x), x)
+    with pytest.raises(Exception, match=r"(?i)padding.that.*changes.the.outputs.of..?centred"):
+        to_numpy(mode(layer)(x[:, :6]))
+
+
+def convolutions(*paddings):
+    stack = [keras.layers.Conv1D(2, 3, padding=p, bias_initializer="ones") for p in paddings]
+    return keras.Sequential([*stack, keras.layers.Dropout(0.5)])
+
+
+@pytest.mark.slow_on("jax")
+@pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
+def test_zeros_are_accepted_only_where_they_give_what_a_short_window_would():
+    x = randn(2, 6, 3)
+    for inner in (convolutions("same"), convolutions("causal", "causal")):
+        assert_close(layers.Windowed(inner, 4)(x), window_by_window(inner, x))
+        layers.Windowed(inner, 4)(x, training=True)
+    for inner, shift in [(convolutions("same", "same"), 0), (convolutions("causal", "causal"), 1)]:
+        with pytest.raises(ValueError, match="check_padding=False"):
+            layers.Windowed(inner, 4, shift=shift)(x)
+
+
+def test_the_padding_may_count_on_request_and_in_a_model_that_was_saved_so():
+    config, x = layers.Windowed(Dense(2), 4).get_config(), randn(2, 6, 3)
+    assert config.pop("check_padding")
+    assert not layers.Windowed.from_config(config).check_padding
+    assert_close(layers.Windowed(Centred(), 4, check_padding=False)(x), x)
 
 
 def test_the_trial_on_padding_loses_no_loss():

@@ -10,7 +10,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils._shapes.buckets import bucket_ends
-from tests.helpers import assert_close, randn
+from tests.helpers import Fn, assert_close, randn
 
 SEQUENCES = [[i + 1] * (1 + i * 7 % 12) for i in range(23)]
 
@@ -81,11 +81,10 @@ def test_predictions_go_back_in_order_whatever_reads_the_batches_meanwhile(optio
     model.compile(keras.optimizers.SGD(0.0), ["mse", "mse"])
     labels = np.zeros(len(SEQUENCES), "float32")
     data = ku.bucket_by_length(SEQUENCES, (labels, labels), batch_size=4, max_buckets=3, **options)
-    before = firsts(data)
-    model.fit(data, verbose=0)
-    assert (firsts(data) != before).any() == options.get("shuffle", True)
+    data.on_epoch_end()
     predictions = model.predict(data, verbose=0)
-    model.evaluate(data, verbose=0)
+    model.fit(data, validation_data=data, epochs=2, verbose=0)
+    model.predict(data, verbose=0)
     firsts(data)
     expected = [np.float32([[f(row)] for row in SEQUENCES]) for f in (np.mean, np.sum)]
     assert_close(data.restore_order(predictions), expected)
@@ -152,3 +151,38 @@ def test_bad_arguments_are_refused(arguments, error, message):
 def test_too_few_predictions_are_refused():
     with pytest.raises(ValueError, match="each of the 23 sequences"):
         ku.bucket_by_length(SEQUENCES, batch_size=4).restore_order(np.ones(20))
+
+
+def test_an_order_that_cannot_be_told_is_refused():
+    data = ku.bucket_by_length(SEQUENCES, batch_size=4, max_buckets=1, seed=0)
+    predictions = keras.Sequential([Fn(lambda x: x[:, 0])]).predict(data, verbose=0)
+    data.on_epoch_end()
+    firsts(data)
+    with pytest.raises(ValueError, match="may follow either order"):
+        data.restore_order(predictions)
+
+
+def test_as_many_rows_as_each_has_entries_are_not_taken_for_outputs():
+    data = ku.bucket_by_length([[1, 1, 1], [2, 2], [3]], batch_size=3, shuffle=False)
+    rows = list(np.eye(3))
+    with pytest.raises(ValueError, match=r"rows of 3 sequences, or 3 outputs.*np\.stack"):
+        data.restore_order(rows)
+    assert_close(data.restore_order(np.stack(rows)), np.eye(3)[::-1])
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"use_multiprocessing": True}])
+def test_each_epoch_of_fit_has_every_example_once_and_in_other_batches(options):
+    epochs = [[], []]
+
+    class Noting(keras.Sequential):
+        def train_step(self, *arguments):
+            epoch = epochs[sum(map(len, epochs[0])) >= len(SEQUENCES)]
+            epoch.append(tuple(sorted(map(int, arguments[-1][0][:, 0]))))
+            return super().train_step(*arguments)
+
+    model = Noting([keras.Input((None,)), Fn(lambda x: x[:, :1]), L.Dense(1)])
+    model.compile("sgd", "mae", run_eagerly=True)
+    labels, shapes = np.zeros((23, 1), "float32"), {"batch_size": 4, "max_buckets": 1}
+    model.fit(ku.bucket_by_length(SEQUENCES, labels, **shapes, **options), epochs=2, verbose=0)
+    assert [sorted(sum(epoch, ())) for epoch in epochs] == [list(range(1, 24))] * 2
+    assert set(epochs[0]) != set(epochs[1])

@@ -10,7 +10,17 @@ from keras import ops
 
 from kerasutils import smart_cond, sparse
 from kerasutils.sparse import SparseTensor
-from tests.helpers import BACKEND, Fn, assert_close, gradients, randn, slow_modes, to_numpy
+from tests.helpers import (
+    BACKEND,
+    Fn,
+    assert_close,
+    fails_loudly,
+    gradients,
+    randn,
+    slow_modes,
+    staged,
+    to_numpy,
+)
 
 few = settings(max_examples=max(settings().max_examples // 3, 1))
 # JAX compiles each eager op, and the other modes of TensorFlow include these two.
@@ -317,3 +327,27 @@ def test_nothing_builds_the_dense_matrix():
 def test_bad_operands_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call(SparseTensor(INDICES, VALUES, (4, 4)))
+
+
+USES = {
+    "spmm": lambda a: sparse.spmm(a, ops.ones((2, 1))),
+    "dense": sparse.to_dense,
+    "softmax": lambda a: sparse.softmax(a).values,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_an_index_out_of_range_fails_when_compiled(use):
+    run = staged(lambda indices: USES[use](SparseTensor(indices, ops.ones(2), (3, 2))))
+    assert np.isfinite(to_numpy(run(ops.array([[2, 1], [0, 0]])))).all()
+    for index in ([0, 2], [3, 0], [-1, 0]):
+        assert fails_loudly(lambda index=index: run(ops.array([[2, 1], index])), "out of range")
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_dense_operand_with_too_few_rows_fails_when_its_size_is_open(tf):
+    a = SparseTensor([[0, 2]], [1.0], (1, 3))
+    run = tf.function(lambda x: sparse.spmm(a, x), [tf.TensorSpec([None, 1])], jit_compile=True)
+    assert_close(run(ops.ones((3, 1))), [[1.0]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="does_not_fit"):
+        run(ops.ones((2, 1)))

@@ -195,6 +195,15 @@ def test_a_loaded_model_with_scaled_losses(tmp_path):
     assert_stops_at_the_third_step(make)
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_the_weights_are_not_replaced_by_their_averages():
+    model = compiled_net(optimizer=keras.optimizers.SGD(use_ema=True))
+    before = model.get_weights()
+    with pytest.raises(ValueError, match=r"too. large"):
+        fit(model, BAD[4:])
+    assert_close(model.get_weights(), before)
+
+
 @pytest.mark.slow_on("tensorflow")
 def test_the_first_of_two_failures_is_reported():
     def twice(x):

@@ -77,3 +77,30 @@ def test_a_mixture_in_a_loop_trains_and_evaluates_as_eagerly(jit):
         return np.float32(losses), model.get_weights()
 
     assert_close(run(jit_compile=jit), run(jit_compile=False, run_eagerly=True), 1e-4)
+
+
+def regularized():
+    return keras.layers.Dense(3, activity_regularizer="l2")
+
+
+CALLED_TWICE = {
+    "mixture": lambda: ku.layers.MixtureOfExperts(
+        [keras.layers.Dense(3) for _ in range(2)], top_k=1, balance_weight=1.0
+    ),
+    "stacked": lambda: ku.layers.StackedExperts(2, 4, top_k=1, balance_weight=1.0),
+    "depth": lambda: ku.layers.StochasticDepth(regularized(), 0.5),
+    "windows": lambda: ku.layers.Windowed(regularized(), 2),
+}
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@pytest.mark.parametrize("name", CALLED_TWICE)
+def test_a_layer_that_a_model_calls_twice_counts_both_losses(name):
+    layer, inputs, x = CALLED_TWICE[name](), keras.Input((2, 3)), randn(4, 2, 3)
+    model = keras.Model(inputs, layer(layer(inputs)))
+    first = layer(x)
+    expected = sum(layer.losses)
+    layer(first)
+    expected += sum(layer.losses)
+    model.compile("sgd", lambda y, predictions: 0 * predictions)
+    assert_close(np.float32(model.test_on_batch(x, x)), expected, 1e-4)

@@ -5,7 +5,10 @@ from typing import Any, ClassVar
 import keras
 from keras import activations, constraints, initializers, regularizers
 
+from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._compat.trainer_internals import Run, before_runs
 from kerasutils._core.arguments import as_int
+from kerasutils.backends import owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.sparse import SparseTensor
 from kerasutils.utils import shape_list
@@ -89,3 +92,24 @@ class GraphLayer(keras.Layer):
 def adjacency(features: Tensor, indices: Tensor, values: Tensor) -> SparseTensor:
     nodes = shape_list(features)[0]
     return SparseTensor(indices, values, (nodes, nodes))
+
+
+def _refuse_a_batched_graph(run: Run) -> None:
+    """Keras would cut or shuffle the rows of nodes and of edges, and not renumber the edges."""
+    options = run.arguments
+    arrays = (owner_of(x).describe(x) for x in keras.tree.flatten(options["x"]))
+    matrices = [x for x in arrays if x is not None and len(x.shape or ()) == 2]
+    edges = [x for x in matrices if x.shape[1] == 2 and "int" in x.dtype]
+    if not edges or len(matrices) < 2:  # With no features, they are pairs to look up in a graph.
+        return
+    is_cut = edges[0].shape[0] > (options["batch_size"] or 32) or options.get("validation_split")
+    has_graph = any(isinstance(layer, GraphLayer) for layer in flatten_layers(run.model))
+    if has_graph and (is_cut or options.get("shuffle")):
+        raise ValueError(
+            f"`{run.method}` would {'cut' if is_cut else 'shuffle'} the rows of these arrays, but "
+            f"{edges[0]} holds the edges of one whole graph. Use `train_on_batch`, `test_on_batch` "
+            "or `predict_on_batch`, or pass a generator of whole graphs."
+        )
+
+
+before_runs.append(_refuse_a_batched_graph)

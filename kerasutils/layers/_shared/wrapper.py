@@ -9,6 +9,7 @@ from keras import ops
 
 from kerasutils._compat.frames import user_place
 from kerasutils._compat.keras_internals import (
+    LayerWithLosses,
     call_context_restored,
     get_mask,
     no_nodes_left,
@@ -25,7 +26,7 @@ from kerasutils.layers._shared.calling import with_masks
 from kerasutils.utils import get_tensor_spec, in_train_phase
 
 
-class Wrapper(keras.Layer):
+class Wrapper(LayerWithLosses):
     """A layer that builds, saves and infers shapes through the layers that it owns.
 
     Subclasses implement `_output_spec`, which calls every owned layer on `KerasTensor`s.
