@@ -180,7 +180,7 @@ def test_each_epoch_of_fit_has_every_example_once_and_in_other_batches(options):
             epoch.append(tuple(sorted(map(int, arguments[-1][0][:, 0]))))
             return super().train_step(*arguments)
 
-    model = Noting([keras.Input((None,)), Fn(lambda x: x[:, :1]), L.Dense(1)])
+    model = Noting([keras.Input((None,)), Fn(lambda x: ops.max(x, 1, keepdims=True)), L.Dense(1)])
     model.compile("sgd", "mae", run_eagerly=True)
     labels, shapes = np.zeros((23, 1), "float32"), {"batch_size": 4, "max_buckets": 1}
     model.fit(ku.bucket_by_length(SEQUENCES, labels, **shapes, **options), epochs=2, verbose=0)

@@ -39,7 +39,10 @@ class Checks(checks.Checks):
                 raise ValueError(message)
             return None
         if is_exporting() and current_target().has_assertions:
-            internals.assert_true(~failed, message)
+            # On the host: an assertion that fails on a GPU ruins CUDA for the whole process. This
+            # op names no device, so moving the program leaves it there.
+            passed = torch.ops.aten.scalar_tensor((~failed).to(torch.int32).item())
+            internals.assert_true(passed, message)
         return super().raise_if(failed, message)
 
     def spoil(self, x: Any, failed: Tensor) -> Tensor:
