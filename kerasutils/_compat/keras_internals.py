@@ -90,6 +90,20 @@ def call_context_restored(**values: Any) -> Iterator[None]:
         inherited.update(saved)
 
 
+def scopes_now() -> Callable[[], contextlib.AbstractContextManager]:
+    """Give a way to run code later as if it ran here, inside the same layers' calls and scopes."""
+    names = ("stateless_scope", "autocast_scope", "torch_device")
+    scopes, call = {name: _get_global(name) for name in names}, copy.copy(outermost_call())
+
+    def resumed() -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for name, value in {**scopes, "current_call_ctx": copy.copy(call)}.items():
+            stack.enter_context(_global_swapped(name, value))
+        return stack
+
+    return resumed
+
+
 def outermost_call() -> object:
     """Give an object that stands for the outermost call of a layer that is running, or None."""
     return _get_global("current_call_ctx")

@@ -4,25 +4,35 @@ With values at hand, each is a plain Python loop. While tracing, the body is tra
 what it writes, and again as the framework's loop, with those effects among what it carries.
 """
 
+import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask, in_shape_inference, set_mask
-from kerasutils._control import replay
+from kerasutils._control import checkpointing
 from kerasutils._control.cond import Branch, read_predicate, run_time_cond, with_every_gradient
-from kerasutils._control.state import PureStep, StateSpec
-from kerasutils._core.arguments import summarize
+from kerasutils._control.state import PureStep, StateSpec, read_tensor
+from kerasutils._core.arguments import as_int, summarize
 from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
 from kerasutils._trace.checks import check
 from kerasutils._trace.effect import only_shapes_matter, sketching
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import Flat, NeedsLoops, stack_for, zero_slice
+from kerasutils.backends.portable.loops import (
+    Flat,
+    NeedsLoops,
+    Program,
+    Step,
+    stack_for,
+    zero_slice,
+)
 from kerasutils.backends.trace import current_target, current_trace
-from kerasutils.backends.types import Size, Tensor
+from kerasutils.backends.types import Effect, Outcome, Size, Tensor
 
 _STATE_RULE = (
     "A loop's state must keep its structure, shapes and dtypes from `init` on. Give `init` its "
@@ -33,6 +43,23 @@ _TOO_LONG_TO_UNROLL = (
     "A loop took more than `max_steps` steps, and here it is unrolled for only that many. Raise "
     "`max_steps`."
 )
+_CANNOT_REPEAT = (
+    "With `checkpoints`, the gradient runs steps again, and this body would not do the same twice: "
+    "it uses a `tf.Variable`, an unseeded `tf.random` op or a `tf.py_function`. Use "
+    "`keras.Variable` and `keras.random`, or leave `checkpoints` out."
+)
+
+
+def read_checkpoints(checkpoints: Any) -> int | None:
+    return None if checkpoints is None else as_int(checkpoints, "checkpoints", minimum=1)
+
+
+def uses_checkpoints(checkpoints: int | None) -> bool:
+    """Whether a loop on values at hand must now be one that can run its steps again."""
+    if checkpoints is None or backend.loops.is_tracing() or in_shape_inference():
+        return False
+    # A listener wants each step's own values.
+    return backend.loops.records_gradients() and not current_trace().listeners
 
 
 def run_while(
@@ -42,9 +69,13 @@ def run_while(
     max_steps: Size | None,
     label: str = "`body_fn`",
     events: Visit | None = None,
-    room: int | None = None,
+    max_unrolled: int | None = None,
+    checkpoints: int | None = None,
 ) -> Any:
-    """Loop for at most `max_steps` steps. With no limit, a gradient may store `room` steps."""
+    """Do the work of `smart_while`. `label` is what listeners call the body.
+
+    Where a loop with no `max_steps` must be unrolled, it fails after `max_unrolled` steps.
+    """
     spec = StateSpec(init, "state", _STATE_RULE)
     events, is_traced = events or visit("loop"), False
 
@@ -56,42 +87,82 @@ def run_while(
         with events.part(label, is_traced):
             return spec.matched(spec.call(body_fn, state), adapt=True)
 
-    state, steps = spec.tensors, 0
-    if only_shapes_matter():
-        goes_on(state := _opaque(state))
-        return spec.layout.pack(_once(goes_on, lambda: advance(_own_copies(state)), spec))
-    state = _own_copies(state)
-    is_tracing = backend.loops.is_tracing() or not isinstance(max_steps, int | None)
-    while not (type(max_steps) is int and steps >= max_steps):
-        go = goes_on(state)
-        if is_tracing or (not isinstance(go, bool) and backend.control.is_traced(go)):
-            is_traced, left = True, None if max_steps is None else max_steps - steps
-            return spec.layout.pack(
-                _traced_while(spec, state, go, goes_on, advance, left, room, body_fn)
-            )
-        if not go:
-            break
-        state, steps = advance(state), steps + 1
+    def step(index: int, state: Flat) -> Flat:
+        state = advance(state)
         spec.adopt_dtypes()
         spec.is_at_start = False
-    events.chose(steps)
-    return with_every_gradient(spec.layout.pack(state))
+        return [*state, index + 1 != max_steps and goes_on(state)]
+
+    def is_symbolic(go: bool | Tensor) -> bool:
+        return not isinstance(go, bool) and backend.control.is_traced(go)
+
+    if only_shapes_matter():
+        goes_on(first := _opaque(spec.tensors))
+        last = recording.apply(recording.record(lambda: advance(_own_copies(first))))
+        spec.adopt_dtypes()
+        spec.is_at_start = False
+        return spec.layout.pack(_following_from(last, [goes_on(last), max_steps, *first]))
+    state, steps, go, is_tracing = _own_copies(spec.tensors), 0, False, False
+    if type(max_steps) is not int or max_steps:
+        go = events.steer(goes_on(state), ("", label))
+        is_tracing = _must_trace(checkpoints) or not isinstance(max_steps, int | None)
+    with _python_steps(step, checkpoints) as run:
+        while not (is_tracing or is_symbolic(go)) and go:
+            *state, go = run(steps, state)
+            steps += 1
+    if not (is_tracing or is_symbolic(go)):
+        events.chose(steps)
+        return with_every_gradient(spec.layout.pack(state))
+    is_traced, left = True, None if max_steps is None else max_steps - steps
+    if not backend.loops.has_loops():
+        return spec.layout.pack(_unrolled_while(state, go, goes_on, advance, left, max_unrolled))
+    loop = functools.partial(_traced_while, spec, state, go, goes_on, advance, left, checkpoints)
+    return spec.layout.pack(_in_a_trace(functools.partial(loop, body_fn), checkpoints))
+
+
+def _must_trace(checkpoints: int | None) -> bool:
+    return backend.loops.is_tracing() or (
+        uses_checkpoints(checkpoints) and backend.loops.has_loops()
+    )
+
+
+def _python_steps(step: Callable[[int, Flat], Flat], checkpoints: int | None) -> Any:
+    """Make a context for a plain loop, which gives the function to call in place of `step`."""
+    if checkpoints is None or not uses_checkpoints(checkpoints) or backend.loops.has_loops():
+        return contextlib.nullcontext(step)
+    from kerasutils._control._torch import checkpointed_steps  # Only torch has no loop to trace.
+
+    return checkpointed_steps(step, checkpoints)
+
+
+def _in_a_trace(loop: Callable[[], Flat], checkpoints: int | None) -> Flat:
+    """Run a loop that is made of traced steps, even if the code around it is not being traced."""
+    if not uses_checkpoints(checkpoints):
+        return loop()
+    effects: list[Effect] = []
+
+    def pure() -> Flat:
+        outcome = recording.record(loop, carried={})
+        effects[:] = outcome.effects
+        return [*outcome.effects.values(), *outcome.result]
+
+    results = backend.loops.call_traced(pure)
+    values = dict(zip(effects, results, strict=False))
+    return recording.apply(Outcome(results[len(effects) :], values))
+
+
+def _staged(step: Step, examples: Flat, checkpoints: int | None, always: bool) -> Program | None:
+    """Trace `step`, unless the framework's own loop and gradient will do."""
+    program = backend.loops.stage(step, examples, always or checkpoints is not None)
+    if program is None and checkpoints is not None and not current_target().is_export:
+        raise ValueError(_CANNOT_REPEAT)
+    return program
 
 
 def _own_copies(tensors: Flat) -> Flat:
     """On torch, `total += x` in a body would change the caller's tensor, or an earlier output."""
     copies = list(map(backend.runtime.own_copy, tensors))
     return [x if x is old else keep_mask(x, old) for x, old in zip(copies, tensors, strict=True)]
-
-
-def _once(
-    goes_on: Callable[[Flat], bool | Tensor], step: Callable[[], Flat], spec: StateSpec
-) -> Flat:
-    """Run a body once, as if in a loop, where only shapes and effects matter."""
-    results = recording.apply(recording.record(step))
-    spec.adopt_dtypes()
-    spec.is_at_start = False
-    return entangled([*results, ops.convert_to_tensor(goes_on(results))])[:-1]
 
 
 def _traced_while(
@@ -101,11 +172,9 @@ def _traced_while(
     goes_on: Callable[[Flat], bool | Tensor],
     advance: Callable[[Flat], Flat],
     max_steps: Size | None,
-    room: int | None,
+    checkpoints: int | None,
     body_fn: Any,
 ) -> Flat:
-    if not backend.loops.has_loops():
-        return _unrolled_while(state, go, goes_on, advance, max_steps, room)
     limit = None if max_steps is None else ops.cast(backend.ops.to_scalar(max_steps), "int32")
     cond_writes = False
 
@@ -139,11 +208,10 @@ def _traced_while(
         zero,
         *pure.plan([zero]),
     ]
-    if (program := backend.loops.stage(step, carry)) is None:
+    is_at_risk = backend.loops.records_gradients() and checkpointing.is_large(carry)
+    if (program := _staged(step, carry, checkpoints, is_at_risk)) is None:
         return pure.finish(backend.loops.repeat(step, carry, max_steps)[2:])
-    is_cut = type(max_steps) is int
-    results = replay.replayed_while(program, carry, max_steps if is_cut else room, is_cut)
-    return pure.finish(results[2:])
+    return pure.finish(checkpointing.run_while(program, carry, max_steps, checkpoints)[2:])
 
 
 def _unrolled_while(
@@ -152,26 +220,29 @@ def _unrolled_while(
     goes_on: Callable[[Flat], bool | Tensor],
     advance: Callable[[Flat], Flat],
     max_steps: Size | None,
-    room: int | None,
+    max_unrolled: int | None,
 ) -> Flat:
     """Write the loop as a row of conditionals, where the framework has no loop to give."""
-    is_cut = max_steps is not None
-    count = max_steps if is_cut or current_target().is_export else room  # A file serves any size.
-    if type(count) is not int:
+    values, count = [ops.convert_to_tensor(go, "bool"), *state], max_steps
+    is_open = max_steps is None and backend.loops.may_be_true(values[0]) is not None
+    if max_steps is None and not (is_open or current_target().is_export):  # A file serves any size.
+        count = max_unrolled
+    if not (is_open or type(count) is int):
         raise NeedsLoops(
-            "Here `smart_while` must be unrolled, as under `torch.jit.trace` or `vectorized_map` "
-            "on torch, so it needs an int as `max_steps`. `kerasutils.export_model` needs none."
+            "Here `smart_while` must be unrolled, as under `torch.jit.trace`, so it needs an int "
+            "as `max_steps`. `kerasutils.export_model` needs none."
         )
-    values = [ops.convert_to_tensor(go, "bool"), *state]
-    for left in reversed(range(count)):
+    for index in itertools.count() if count is None else range(count):
+        if backend.loops.may_be_true(values[0]) is False:
+            return values[1:]
 
-        def step(values: Flat = values, is_last: bool = is_cut and not left) -> Flat:
+        def step(values: Flat = values, is_last: bool = index + 1 == max_steps) -> Flat:
             state = advance(values[1:])
             return [ops.convert_to_tensor(not is_last and goes_on(state), "bool"), *state]
 
         stay = Branch("`init`", lambda values=values: values)  # type: ignore[misc]
         values = run_time_cond(values[0], Branch("`body_fn`", step), stay, None)
-    return values[1:] if is_cut else check(values[1:], values[0], _TOO_LONG_TO_UNROLL)
+    return check(values[1:], values[0], _TOO_LONG_TO_UNROLL) if max_steps is None else values[1:]
 
 
 def run_scan(
@@ -180,6 +251,7 @@ def run_scan(
     xs: Flat,
     length: Size,
     events: Visit | None = None,
+    checkpoints: int | None = None,
 ) -> tuple[Any, StateSpec, Flat]:
     """Scan along axis 0 of `xs`. Give the last state, the form of one output, and the stacks.
 
@@ -187,7 +259,7 @@ def run_scan(
     """
     spec, outputs = StateSpec(init, "state", _STATE_RULE), list[StateSpec]()
     count, events, is_fixed = len(spec.tensors), events or visit("loop"), type(length) is int
-    is_plain = is_fixed and not (backend.loops.is_tracing() and backend.loops.has_loops())
+    is_plain = is_fixed and not (_must_trace(checkpoints) and backend.loops.has_loops())
     has_mask: list[bool] = []
 
     def body(state: Flat, slices: Flat) -> Flat:
@@ -223,21 +295,29 @@ def run_scan(
         results = recording.apply(outcome) if only_shapes_matter() else outcome.result
         state = results[:count] if only_shapes_matter() else spec.tensors
         stacks = [stack_for(y, length) for y in results[count:]]
-        tied = [*state, *stacks, *results[count:]]
-        tied = entangled(tied) if only_shapes_matter() else tied
-        state, stacks = tied[:count], _with_masks(tied[count : count + len(stacks)], has_mask)
+        tied = [*state, *stacks]
+        if only_shapes_matter():
+            tied = _following_from(tied, [length, *results[count:], *first, *xs])
+        state, stacks = tied[:count], _with_masks(tied[count:], has_mask)
     elif is_plain:
         state, rows = _own_copies(spec.tensors), []
         columns = [backend.ops.unstack(backend.runtime.own_copy(x)) for x in xs]
-        for row in zip(*columns, strict=True) if xs else [()] * length:
-            results = body(state, list(row))
-            state = results[:count]
+
+        def step(index: int, state: Flat) -> Flat:
+            results = body(state, [column[index] for column in columns])
             spec.adopt_dtypes()
             spec.is_at_start = False
-            rows.append(_own_copies(results[count:]))
+            return results
+
+        with _python_steps(step, checkpoints) as run:
+            for index in range(length):
+                results = run(index, state)
+                state = results[:count]
+                rows.append(_own_copies(results[count:]))
         stacks = list(map(_stacked, zip(*rows, strict=True)))
     else:
-        results = _traced_scan(PureStep(spec, spec.tensors, traced_body, body_fn), xs, length)
+        pure = PureStep(spec, spec.tensors, traced_body, body_fn)
+        results = _in_a_trace(lambda: _traced_scan(pure, xs, length, checkpoints), checkpoints)
         state, stacks = results[:count], _with_masks(results[count:], has_mask)
     if is_plain:
         events.chose(length)
@@ -260,7 +340,7 @@ def _stacked(steps: Sequence[Tensor]) -> Tensor:
     return stack
 
 
-def _traced_scan(pure: PureStep, xs: Flat, length: Size) -> Flat:
+def _traced_scan(pure: PureStep, xs: Flat, length: Size, checkpoints: int | None) -> Flat:
     if not backend.loops.has_loops():
         raise NeedsLoops(
             "Here `smart_scan` must be unrolled, so its length must be fixed. "
@@ -268,12 +348,14 @@ def _traced_scan(pure: PureStep, xs: Flat, length: Size) -> Flat:
         )
     slices = list(map(zero_slice, xs))
     carry = pure.plan(slices)
-    program = backend.loops.stage(pure.step, [*carry, *slices])
-    if program is None or (program.suits_native_scan and type(length) is int):
+    program = _staged(pure.step, [*carry, *slices], checkpoints, always=False)
+    if program is None or (
+        checkpoints is None and program.suits_native_scan and type(length) is int
+    ):
         step = pure.step if program is None else lambda x: program(x, program.captures)
         results = backend.loops.scan(step, carry, xs, length, pure.outputs)
     else:
-        results = replay.replayed_scan(program, carry, xs, length)
+        results = checkpointing.run_scan(program, carry, xs, length, checkpoints)
     return pure.finish(results)
 
 
@@ -290,3 +372,9 @@ def entangled(tensors: Flat) -> Flat:
     if region is None or not region.routed_as or in_shape_inference() or not tensors:
         return tensors
     return list(map(keep_mask, backend.control.together(tensors), tensors))
+
+
+def _following_from(results: Flat, causes: list[Any]) -> Flat:
+    """Give what a single run of the body stands for: results that depend on all the `causes`."""
+    tensors = [read_tensor(x, "length") for x in causes if x is not None]
+    return entangled([*results, *tensors])[: len(results)]

@@ -33,9 +33,8 @@ class _Start:
 
 
 _starts: weakref.WeakKeyDictionary[keras.Layer, dict[int, _Start]] = weakref.WeakKeyDictionary()
-_is_repeatable = Slot(
-    False
-)  # Whether an enclosing call already sees to the effects of a second run.
+# Whether an enclosing call already sees to the effects of a second run.
+is_repeatable = Slot(False)
 
 
 def rematerialized(
@@ -56,7 +55,7 @@ def rematerialized(
             (args, kwargs), [given.get(i, x) for i, x in enumerate(arguments)]
         )
         values = start | dict(zip(trained, tensors[len(floats) :], strict=True))
-        with no_remat_inside(layer), _is_repeatable.holding(True):
+        with no_remat_inside(layer), is_repeatable.holding(True):
             outcome = recording.record(
                 lambda: call(*own_args, **own_kwargs), values, region=Region(may_not_run=False)
             )
@@ -73,7 +72,7 @@ def rematerialized(
 
 def repeatably(layer: keras.Layer, call: functools.partial) -> Any:
     """Make a call that an enclosing checkpoint may repeat. A repeat starts as the first run did."""
-    if _is_repeatable.get() or (run := backend.runtime.checkpointed_run()) is None:
+    if is_repeatable.get() or (run := backend.runtime.checkpointed_run()) is None:
         return call()
     (number, is_repeat), starts = run, _starts.setdefault(layer, {})
     if is_repeat and number not in starts:
@@ -87,7 +86,7 @@ def repeatably(layer: keras.Layer, call: functools.partial) -> Any:
         call = functools.partial(call, training=start.training)  # Keras has forgotten it by now.
     training = getattr(outermost_call(), "training", None)
     # The enclosing checkpoint saves the memory, so no layer in here needs one of its own.
-    with no_remat_inside(layer), _is_repeatable.holding(True):
+    with no_remat_inside(layer), is_repeatable.holding(True):
         outcome = recording.record(call, start.values, region=Region(may_not_run=False))
     if is_repeat:
         kept = {effect: x for effect, x in outcome.effects.items() if not isinstance(effect, Write)}

@@ -4,6 +4,7 @@ import keras
 from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask
+from kerasutils._control.loop import read_checkpoints
 from kerasutils._core.arguments import as_int, as_non_negative
 from kerasutils._core.masks import with_trailing_axes
 from kerasutils.backends.types import Tensor
@@ -21,7 +22,7 @@ from kerasutils.utils import smart_scan, smart_while
 class Repeat(Wrapper):
     """Applies one layer again and again: the loop for functional models.
 
-    >>> halve = layers.Repeat(keras.layers.Rescaling(0.5), max_steps=100, tolerance=1.5)
+    >>> halve = layers.Repeat(keras.layers.Rescaling(0.5), tolerance=1.5)
     >>> float(halve(np.full((1, 1), 16.0))[0, 0])
     1.0
 
@@ -31,8 +32,10 @@ class Repeat(Wrapper):
 
     Args:
         layer: A layer or model whose outputs have the structure and shapes of its inputs.
-        max_steps: The most steps to take, 1 or more.
+        max_steps: The most steps to take, 1 or more. With None there is no limit, but a change
+            that is NaN ends the loop.
         tolerance: A positive number, or None to take all `max_steps` steps.
+        checkpoints: The most copies of the inputs that the gradient keeps, as for `smart_while`.
 
     Call arguments:
         inputs: A tensor or a nested structure of tensors.
@@ -43,11 +46,20 @@ class Repeat(Wrapper):
     _layer_arguments = ("layer",)
 
     def __init__(
-        self, layer: keras.Layer, max_steps: int, tolerance: float | None = None, **kwargs: Any
+        self,
+        layer: keras.Layer,
+        max_steps: int | None = None,
+        tolerance: float | None = None,
+        *,
+        checkpoints: int | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.layer = check_layer_argument(layer, "layer")
-        self.max_steps = as_int(max_steps, "max_steps", minimum=1)
+        if max_steps is None and not tolerance:
+            raise ValueError("`Repeat` needs `max_steps`, or a `tolerance` above 0, to ever stop.")
+        self.max_steps = None if max_steps is None else as_int(max_steps, "max_steps", minimum=1)
+        self.checkpoints = read_checkpoints(checkpoints)
         self.tolerance = None if tolerance is None else as_non_negative(tolerance, "tolerance")
 
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
@@ -61,9 +73,11 @@ class Repeat(Wrapper):
                 y = apply(state[0])
                 return y, self._is_moving(state[0], y)
 
+            options: dict[str, Any] = {"checkpoints": self.checkpoints}
             if self.tolerance is None:
-                return smart_scan(lambda x, _: (apply(x), None), inputs, length=self.max_steps)[0]
-            return smart_while(lambda state: state[1], step, (inputs, True), self.max_steps)[0]
+                options["length"] = self.max_steps
+                return smart_scan(lambda x, _: (apply(x), None), inputs, **options)[0]
+            return smart_while(lambda x: x[1], step, (inputs, True), self.max_steps, **options)[0]
 
         return self._by_phase(run, training)
 
@@ -73,7 +87,9 @@ class Repeat(Wrapper):
             if x is None:
                 continue
             change = ops.abs(ops.cast(y, "float32") - ops.cast(x, "float32"))
-            is_moving = ops.logical_not(change < self.tolerance)  # NaN has not settled.
+            is_moving = change >= self.tolerance
+            if self.max_steps is not None:  # NaN has not settled, and never may.
+                is_moving = ops.logical_or(is_moving, ops.isnan(change))
             if (mask := get_mask(x)) is not None:
                 is_moving = ops.logical_and(is_moving, with_trailing_axes(mask, len(x.shape)))
             counts.append(ops.sum(ops.cast(is_moving, "float32")))
@@ -87,4 +103,5 @@ class Repeat(Wrapper):
         return common_spec({name: self._to_compute_dtype(x) for name, x in outputs.items()})
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "max_steps": self.max_steps, "tolerance": self.tolerance}
+        options = ("max_steps", "tolerance", "checkpoints")
+        return super().get_config() | {name: getattr(self, name) for name in options}

@@ -110,7 +110,8 @@ def smart_case(
                 f"`{label}` must be a pair, `(predicate, function)`. Received: {summarize(pair)}."
             )
         pred = read_predicate(pair[0], f"{label}[0]")
-        cases.append((pred, _branch(f"{label}[1]", pair[1], events, position)))
+        branch = _branch(f"{label}[1]", pair[1], events, position)
+        cases.append((events.steer(pred, ("", branch.label)), branch))
 
     last = _branch("default", default, events, len(pairs))
     undecided = []
@@ -146,6 +147,7 @@ def smart_switch(
     events = visit("cond")
     options = [_branch(f"branches[{i}]", each, events, i) for i, each in enumerate(functions)]
     selector, index = index, read_selector(index, "index")
+    index = events.steer(index, [option.label for option in options])
     if isinstance(index, int):
         if not 0 <= index < len(options):
             raise ValueError(out_of_range(f"`index` is {index}, which is", len(options)))
@@ -182,7 +184,7 @@ def in_train_phase(x: Any, alt: Any, training: Any = None) -> Any:
 
 
 def _cond(pred: Any, pred_name: str, true: Branch, false: Branch, name: str | None) -> Any:
-    truth = read_predicate(pred, pred_name)
+    truth = true.visit.steer(read_predicate(pred, pred_name), (false.label, true.label))
     if isinstance(truth, bool):
         return _run_chosen(true if truth else false, [pred])
     return run_time_cond(truth, true, false, name)

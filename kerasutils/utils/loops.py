@@ -7,7 +7,7 @@ from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._compat.upstream import plain_python
-from kerasutils._control.loop import run_scan, run_while
+from kerasutils._control.loop import read_checkpoints, run_scan, run_while
 from kerasutils._control.masked_steps import held, read_step_mask, repeating_at_masked_steps
 from kerasutils._control.state import read_tensor
 from kerasutils._core.arguments import as_axis, as_int, path_text, summarize
@@ -29,6 +29,8 @@ def smart_while(
     init: State,
     max_steps: int | None = None,
     name: str | None = None,
+    *,
+    checkpoints: int | None = None,
 ) -> State:
     """Replace the state by `body_fn(state)` for as long as `cond_fn(state)` is true.
 
@@ -38,17 +40,19 @@ def smart_while(
     >>> float(x), int(steps)
     (0.625, 6)
 
-    `assign`, `add_loss`, random draws, masks and `error_if` behave as in a plain `while`. A
-    compiled loop has a gradient only with `max_steps`, and its training then stores that many
-    copies of the state.
+    `assign`, `add_loss`, random draws, masks and `error_if` behave as in a plain `while`. The
+    loop has a gradient however many steps it takes.
 
     Args:
         cond_fn: A function from the state to a predicate, as for `smart_cond`.
         body_fn: A function from the state to the next one, of the same structure, shapes and
             dtypes.
         init: The first state: tensors, arrays or Python numbers, in any nesting.
-        max_steps: The loop stops after this many steps at the latest.
+        max_steps: The loop stops after this many steps at the latest, with no error.
         name: A name for the loop in the graph.
+        checkpoints: The most copies of the state that the gradient keeps. It runs the steps
+            between them again. By default a compiled loop keeps up to 100, and fewer of a large
+            state, while an eager one keeps every step.
 
     Returns:
         The last state, as tensors.
@@ -57,7 +61,9 @@ def smart_while(
     _check_function(body_fn, "body_fn", "the state")
     max_steps = None if max_steps is None else read_size(max_steps, "max_steps")
     with backend.runtime.name_scope(name):
-        return run_while(cond_fn, body_fn, init, max_steps)
+        return run_while(
+            cond_fn, body_fn, init, max_steps, checkpoints=read_checkpoints(checkpoints)
+        )
 
 
 @plain_python
@@ -71,6 +77,7 @@ def smart_scan(
     reverse: bool = False,
     name: str | None = None,
     mask: Any = None,
+    checkpoints: int | None = None,
 ) -> tuple[State, Any]:
     """Carry a state along one axis of `xs`, and stack what each step gives.
 
@@ -94,11 +101,13 @@ def smart_scan(
             state at a step where this is false, and repeats its last output, or gives zeros if it
             has had none. States and outputs have the batch as their first axis, or are scalars,
             which no mask holds back.
+        checkpoints: As for `smart_while`. By default the gradient keeps every step.
 
     Returns:
         The last state, and the stacked outputs, laid out like `y`.
     """
     _check_function(body_fn, "body_fn", "the state and one slice of `xs`")
+    checkpoints = read_checkpoints(checkpoints)
     axis, layout, leaves = as_int(axis, "axis"), Layout(xs), by_path(xs)
     inputs: dict[str, Tensor] = {}
     shared_masks: dict[str, Tensor] = {}  # Those that end before `axis`, and hold for every step.
@@ -134,7 +143,7 @@ def smart_scan(
         if len(labels) + is_length_given + (mask is not None) > 1:
             flat = [_of_length(x, length) for x in flat]
         flat = [backend.ops.flip(x) if reverse else x for x in flat]
-        state, output, stacks = run_scan(step, init, flat, length)
+        state, output, stacks = run_scan(step, init, flat, length, checkpoints=checkpoints)
         if mask is not None:
             stacks = repeating_at_masked_steps(stacks, flat[-1], length)
         return state, output.layout.pack([_in_place(y, axis, reverse) for y in stacks])

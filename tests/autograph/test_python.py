@@ -448,7 +448,7 @@ def test_max_steps_cuts_the_loops_that_a_tensor_ends_and_skips_their_else(mode):
 
 
 @pytest.mark.backends("torch", reason="the others have loops wherever they trace")
-def test_an_unrolled_loop_that_is_not_cut_fails_past_max_steps():
+def test_an_unrolled_loop_that_is_not_cut_takes_all_its_steps():
     def doubles(x):
         count = 4 if x[0] > 0 else 2
         while count > 0:
@@ -459,8 +459,7 @@ def test_an_unrolled_loop_that_is_not_cut_fails_past_max_steps():
     assert_close(traced(ku.autograph(doubles, max_steps=4))(x), x * 16)
     run = traced(ku.autograph(doubles, max_steps=3))
     assert_close(run(-x), x * -4)
-    with pytest.raises(ValueError, match="more than `max_steps` steps"):
-        run(x)
+    assert_close(run(x), x * 16)
 
 
 @pytest.mark.backends("tensorflow", "jax", reason="torch needs a bound under `vmap`")

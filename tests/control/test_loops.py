@@ -183,17 +183,6 @@ def test_steps_that_are_not_taken_leave_no_nan(compiled):
     assert_close(found, [np.float32(1 / 16), np.float32(-1.5)])
 
 
-@traced_only
-def test_without_max_steps_a_gradient_is_refused_by_name_unless_it_is_stopped():
-    def halved(x):
-        return ku.smart_while(lambda x: ops.max(x) > 1, lambda x: x / 2, x)
-
-    with pytest.raises(ValueError, match="max_steps"):
-        gradients(halved, X, compiled=True)
-    (found,) = gradients(lambda x: x * ops.stop_gradient(halved(x)), X, compiled=True)
-    assert_close(found, halved(X))
-
-
 @pytest.mark.parametrize("made_inside", [False, True])
 def test_a_mask_in_the_state_survives(mode, made_inside):
     masking, pool = keras.layers.Masking(), keras.layers.GlobalAveragePooling1D()
@@ -280,11 +269,9 @@ def test_an_eager_loop_compiles_nothing(jax, caplog):
 @pytest.mark.backends("jax", "torch", reason="TensorFlow vectorizes its own loop")
 def test_each_example_takes_its_own_steps_in_a_vectorized_map():
     def function(x):
-        return ops.vectorized_map(
-            lambda v: ku.smart_while(lambda v: v > 1, lambda v: v / 2, v, 5), x
-        )
+        return ops.vectorized_map(lambda v: ku.smart_while(lambda v: v > 1, lambda v: v / 2, v), x)
 
-    assert_close(gradients(function, np.float32([0.5, 3, 100])), [np.float32([1, 1 / 4, 1 / 32])])
+    assert_close(gradients(function, np.float32([0.5, 3, 100])), [np.float32([1, 1 / 4, 1 / 128])])
 
 
 @traced_only

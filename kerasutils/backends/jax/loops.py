@@ -1,24 +1,30 @@
 """JAX's loops. It cannot differentiate one whose number of steps is known only at run time."""
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Var, get_opaque_trace_state
 
 from kerasutils.backends import backend
+from kerasutils.backends.jax.derivatives import transpose, vjp, with_gradient
 from kerasutils.backends.portable import loops
-from kerasutils.backends.portable.loops import Flat, Step, zero_slice
+from kerasutils.backends.portable.loops import (
+    Flat,
+    Step,
+    floats,
+    is_float,
+    with_tangents,
+    zero_slice,
+)
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Size, Tensor
 
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
-
-
-def _is_float(x: Tensor) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def specs_of(tensors: Flat) -> list[jax.core.ShapedArray]:
@@ -36,26 +42,51 @@ def _strongly_typed(tensors: Flat) -> Flat:
 class _Program:
     suits_native_scan = True
 
-    def __init__(self, step: Step, examples: Flat) -> None:
-        traced = jax.make_jaxpr(lambda arguments: _strongly_typed(step(arguments)))(
-            specs_of(examples)
+    def __init__(self, function: Step, inputs: Flat, captures: Sequence[Tensor] = ()) -> None:
+        """`inputs` are the specs of all that `function` takes."""
+        self._function, self._inputs, self.captures = function, inputs, list(captures)
+
+    def __call__(self, *inputs: Iterable[Tensor]) -> Flat:
+        return self._function(list(itertools.chain(*inputs)))
+
+    @functools.cached_property
+    def _cotangents(self) -> Flat:
+        return floats(jax.make_jaxpr(self.__call__)(self._inputs).out_avals)
+
+    @functools.cached_property
+    def pull_back(self) -> "_Program":
+        count = len(self._inputs)
+        return _Program(
+            lambda values: vjp(self, values[:count], values[count:])[1],
+            self._inputs + self._cotangents,
         )
-        self._jaxpr, self.captures = traced.jaxpr, list(traced.consts)
 
-    def __call__(self, arguments: Sequence[Tensor], captures: Sequence[Tensor]) -> Flat:
-        return jax.core.eval_jaxpr(self._jaxpr, captures, *arguments)
+    @functools.cached_property
+    def push_forward(self) -> "_Program":
+        def function(values: Flat) -> Flat:
+            remaining, inputs, tangents = iter(values), list[Tensor](), list[Tensor]()
+            for x in remaining:
+                inputs.append(x)
+                tangents += [next(remaining)] if is_float(x) else []
+            # Not `jax.jvp`, which refuses a body that uses `keras.ops.custom_gradient`.
+            found = transpose(functools.partial(self.pull_back, inputs), self._cotangents, tangents)
+            return with_tangents(self(inputs), found)
 
-    def pull_back(
-        self, arguments: Sequence[Tensor], captures: Sequence[Tensor], upstream: Sequence[Tensor]
-    ) -> Flat:
-        inputs = [*arguments, *captures]
+        return _Program(function, with_tangents(self._inputs, floats(self._inputs)))
 
-        def on_floats(*floats: Tensor) -> Flat:
-            remaining = iter(floats)
-            values = [next(remaining) if _is_float(x) else x for x in inputs]
-            return list(filter(_is_float, self(values[: len(arguments)], values[len(arguments) :])))
-
-        return list(jax.vjp(on_floats, *filter(_is_float, inputs))[1](list(upstream)))
+    def gradients(self, inputs: Flat, outputs: Flat, upstream: Flat) -> Flat:
+        traced = jax.make_jaxpr(functools.partial(vjp, self))(inputs, upstream)
+        jaxpr, count = traced.jaxpr, len(upstream)
+        # The equations that make an output give way to its known value.
+        made = {e.outvars[0] for e in jaxpr.eqns if len(e.outvars) == 1 and not e.effects}
+        pairs = zip(jaxpr.outvars, floats(outputs), strict=False)
+        known = {var: y for var, y in pairs if isinstance(var, Var) and var in made}
+        jaxpr = jaxpr.replace(
+            constvars=[*jaxpr.constvars, *known],
+            eqns=[e for e in jaxpr.eqns if known.keys().isdisjoint(e.outvars)],
+        )
+        consts = [*traced.consts, *known.values()]
+        return jax.core.eval_jaxpr(jaxpr, consts, *inputs, *upstream)[count:]
 
 
 class Loops(loops.Loops):
@@ -95,27 +126,22 @@ class Loops(loops.Loops):
         specs = jax.eval_shape(lambda values: step(values), specs_of(arguments))
         return [jax.lax.full(spec.shape, 0, spec.dtype) for spec in specs]
 
-    def stage(self, step: Step, examples: Flat) -> loops.Program | None:
-        return None if current_target().is_export else _Program(step, examples)
+    def records_gradients(self) -> bool:
+        return get_opaque_trace_state() != _UNTRACED
 
-    def with_gradient(
-        self,
-        forward: Callable[[Flat], tuple[Flat, Any]],
-        backward: Callable[[Flat, Any, Flat], Flat],
-        inputs: Flat,
-    ) -> Flat:
-        @jax.custom_vjp
-        def run(inputs: Flat) -> Flat:
-            return forward(inputs)[0]
+    def stage(self, step: Step, examples: Flat, always: bool = False) -> loops.Program | None:
+        if current_target().is_export:
+            return None
+        count, specs = len(examples), specs_of(examples)
+        traced = jax.make_jaxpr(lambda arguments: _strongly_typed(step(arguments)))(specs)
+        jaxpr = traced.jaxpr  # The program must not hold the captures, which are tracers.
+        return _Program(
+            lambda values: jax.core.eval_jaxpr(jaxpr, values[count:], *values[:count]),
+            specs + specs_of(traced.consts),
+            traced.consts,
+        )
 
-        def run_saving(inputs: Flat) -> tuple[Flat, tuple]:
-            outputs, saved = forward(inputs)
-            return outputs, (inputs, saved)
+    def with_gradient(self, forward: Callable, backward: Callable, inputs: Flat) -> Flat:
+        return with_gradient(forward, backward, _strongly_typed(list(map(jnp.asarray, inputs))))
 
-        def gradient(residuals: tuple, upstream: Flat) -> tuple[list[Tensor | None]]:
-            inputs, saved = residuals
-            found = iter(backward(inputs, saved, list(filter(_is_float, upstream))))
-            return ([next(found) if _is_float(x) else None for x in inputs],)
-
-        run.defvjp(run_saving, gradient)
-        return run(_strongly_typed(list(map(jnp.asarray, inputs))))
+    vjp = staticmethod(vjp)

@@ -1,9 +1,8 @@
 """The framework's own loops, over flat lists of tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-import keras
 from keras import ops
 
 from kerasutils.backends import backend
@@ -21,7 +20,10 @@ class NeedsLoops(ValueError):
 
 
 class Program(Protocol):
-    """A function traced once, which can be run again, and differentiated by running it again."""
+    """A function traced once, which can be run again, and differentiated by running it again.
+
+    Its inputs are its arguments, and then its captures.
+    """
 
     @property
     def captures(self) -> Flat:
@@ -31,12 +33,23 @@ class Program(Protocol):
     def suits_native_scan(self) -> bool:
         """Whether the framework can differentiate its own scan over this."""
 
-    def __call__(self, arguments: Sequence[Tensor], captures: Sequence[Tensor]) -> Flat: ...
+    def __call__(self, *inputs: Iterable[Tensor]) -> Flat:
+        """Run it on the inputs, which may come in several lists."""
 
-    def pull_back(
-        self, arguments: Sequence[Tensor], captures: Sequence[Tensor], upstream: Sequence[Tensor]
-    ) -> Flat:
-        """From a gradient for each float output, give one for each float argument and capture."""
+    @property
+    def pull_back(self) -> "Program":
+        """The vector-Jacobian product.
+
+        It takes the inputs, then a gradient for each float output, and gives one for each float
+        input.
+        """
+
+    @property
+    def push_forward(self) -> "Program":
+        """The Jacobian-vector product. Each float input and output is followed by its tangent."""
+
+    def gradients(self, inputs: Flat, outputs: Flat, upstream: Flat) -> Flat:
+        """Run `pull_back`, without computing again the leading `outputs`, which are known."""
 
 
 class Loops:
@@ -47,6 +60,10 @@ class Loops:
     def has_loops(self) -> bool:
         """Whether `repeat` can be used on traced values."""
         return False
+
+    def may_be_true(self, pred: Tensor) -> bool | None:
+        """Whether a vectorized predicate holds for any example. None if it has no value yet."""
+        return None
 
     def abstract_eval(self, function: Callable[[Flat], Any], examples: Flat) -> None:
         """Trace `function` on tensors like `examples`, only for what its Python finds out."""
@@ -92,8 +109,19 @@ class Loops:
     def blanks(self, step: Step, arguments: Flat) -> Flat:
         return self.zeros_like_results(step, arguments)
 
-    def stage(self, step: Step, examples: Flat) -> Program | None:
-        """Trace `step`, if this is a place where the framework cannot differentiate a loop."""
+    def records_gradients(self) -> bool:
+        """Whether the ops that run now, on values at hand, may be differentiated."""
+        return False
+
+    def call_traced(self, function: Callable[[], Flat]) -> Flat:
+        """Call `function` so that it is traced, even if nothing around it is."""
+        return function()
+
+    def stage(self, step: Step, examples: Flat, always: bool = False) -> Program | None:
+        """Trace `step`, if it can be run twice, and the framework cannot differentiate a loop here.
+
+        With `always`, trace it even where the framework can.
+        """
         return None
 
     def with_gradient(
@@ -105,8 +133,13 @@ class Loops:
         """Run `forward`, which gives its outputs and what to save, and differentiate by `backward`.
 
         `backward(inputs, saved, upstream)` takes a gradient for each float output, and gives one
-        for each float input. It is needed only where `stage` gives a program.
+        for each float input. Forward mode and higher orders come from differentiating `backward`,
+        with `saved` as constants. Neither function may close over a traced float.
         """
+        raise NotImplementedError
+
+    def vjp(self, function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
+        """Give the float outputs, and from a gradient for each, one for each float input."""
         raise NotImplementedError
 
 
@@ -122,8 +155,14 @@ def stack_for(x: Tensor, count: Size) -> Tensor:
 
 def is_float(x: Tensor) -> bool:
     """Whether `x` is of a dtype that has a gradient."""
-    return any(kind in keras.backend.standardize_dtype(x.dtype) for kind in ("float", "complex"))
+    return "float" in str(x.dtype) or "complex" in str(x.dtype)
 
 
 def floats(tensors: Iterable[Tensor]) -> Flat:
     return list(filter(is_float, tensors))
+
+
+def with_tangents(tensors: Iterable[Tensor], tangents: Iterable[Tensor]) -> Flat:
+    """Put the next of `tangents` after each float."""
+    remaining = iter(tangents)
+    return [y for x in tensors for y in ([x, next(remaining)] if is_float(x) else [x])]

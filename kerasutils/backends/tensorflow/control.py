@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from kerasutils._compat.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
+from kerasutils.backends.portable.loops import is_float
 from kerasutils.backends.tensorflow import programs, replicas, xla_cond
 from kerasutils.backends.tensorflow.internals import (
     EagerTensor,
@@ -95,7 +96,7 @@ def _graph_cond(conditional: Conditional) -> Outcome:
 
 def _with_dense_gradient(x: Any) -> Any:
     """Inside a loop, `tf.cond` dies with an AssertionError on the sparse gradient of a gather."""
-    if not (isinstance(x, tf.Tensor) and programs.is_differentiable(x)):
+    if not (isinstance(x, tf.Tensor) and is_float(x)):
         return x
     same = tf.reshape(x, tf.shape(x))
     same.set_shape(x.shape)

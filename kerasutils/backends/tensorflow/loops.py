@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step, stack_for, zero_slice
-from kerasutils.backends.tensorflow import internals, programs, replicas
+from kerasutils.backends.tensorflow import internals, programs, replicas, tape_internals
 from kerasutils.backends.tensorflow.programs import Program
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Size, Tensor
@@ -102,10 +102,16 @@ class Loops(loops.Loops):
             for x, y in zip(blanks, program.outputs, strict=True)
         ]
 
-    def stage(self, step: Step, examples: Flat) -> loops.Program | None:
-        if not internals.xla_context():
+    def records_gradients(self) -> bool:
+        return tape_internals.is_tape_recording()
+
+    def call_traced(self, function: Callable[[], Flat]) -> Flat:
+        return tf.function(function, autograph=False).get_concrete_function()()
+
+    def stage(self, step: Step, examples: Flat, always: bool = False) -> Any:
+        if not (internals.xla_context() or (always and not current_target().is_export)):
             return None
         program = Program(lambda *arguments: step(list(arguments)), _specs(examples))
         return program if program.is_repeatable else None
 
-    with_gradient = staticmethod(programs.with_gradient)
+    with_gradient, vjp = staticmethod(programs.with_gradient), staticmethod(programs.vjp)

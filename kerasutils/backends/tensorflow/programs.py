@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from kerasutils.backends.portable.loops import Flat, Step, floats, is_float, with_tangents
 from kerasutils.backends.tensorflow import internals
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
@@ -47,79 +48,100 @@ def sharing_reads() -> contextlib.AbstractContextManager:
     return _outside.holding(_outside.get() or _Outside(tf.compat.v1.get_default_graph(), {}))
 
 
-class Program:
-    """A traced function whose ops, or those of its gradient, are copied to wherever it runs.
+class Subgraph:
+    """The ops of `graph` from `inputs` to `outputs`, which are copied to wherever it runs.
 
     A call would be simpler. But the gradient of a call takes sizes from the forward call, so XLA
     makes all of that call's inputs compile-time constants, and compiles anew at every step.
+
+    A custom gradient is tied to the tensors that it was made on, and does not follow a copy. So
+    every derivative is added to `graph` itself, and is another subgraph of it.
     """
+
+    def __init__(self, graph: Any, inputs: Flat, outputs: Flat) -> None:
+        self.graph, self.inputs, self.outputs = graph, inputs, outputs
+
+    def __call__(self, *inputs: Iterable[Tensor]) -> Flat:
+        return self._copy(self.outputs, zip(self.inputs, itertools.chain(*inputs), strict=True))
+
+    @functools.cached_property
+    def pull_back(self) -> "Subgraph":
+        with self.graph.as_default():
+            weights = _placeholders(floats(self.outputs))
+            gradients = _gradients(floats(self.outputs), floats(self.inputs), weights)
+        return Subgraph(self.graph, self.inputs + weights, gradients)
+
+    @functools.cached_property
+    def push_forward(self) -> "Subgraph":
+        with self.graph.as_default():
+            # The gradients are linear in the weights, so their own gradient is the transpose.
+            weights = [tf.identity(tf.zeros_like(y)) for y in floats(self.outputs)]
+            tangents = _placeholders(floats(self.inputs))
+            gradients = _gradients(floats(self.outputs), floats(self.inputs), weights)
+            found = _gradients(gradients, weights, tangents)
+        inputs, outputs = with_tangents(self.inputs, tangents), with_tangents(self.outputs, found)
+        return Subgraph(self.graph, inputs, outputs)
+
+    def gradients(self, inputs: Flat, outputs: Flat, upstream: Flat) -> Flat:
+        known = zip(map(_behind_identities, floats(self.outputs)), floats(outputs), strict=False)
+        given = zip(self.pull_back.inputs, inputs + upstream, strict=True)
+        return self._copy(self.pull_back.outputs, [*known, *given])
+
+    def _copy(self, outputs: Flat, given: Iterable[tuple[Tensor, Tensor]]) -> Flat:
+        """Add the ops that compute `outputs` to the current graph."""
+        graph = tf.compat.v1.get_default_graph()
+        internals.share_functions(self.graph, graph)
+        tensors = {inner.name: outer for outer, inner in self.graph.captures}
+        tensors |= {inner.name: value for inner, value in given}
+        copies: dict[tf.Operation, tf.Operation] = {}
+        pending = [y.op for y in outputs if y.name not in tensors]
+        keeps_assertions = internals.xla_context() is None
+        while pending:
+            op = pending[-1]
+            # An op that must run, though nothing reads it, has no outputs.
+            before = [x for x in op.control_inputs if keeps_assertions and not x.outputs]
+            missing = [x.op for x in op.inputs if x.name not in tensors]
+            if op in copies:
+                pending.pop()
+            elif missing := missing + [x for x in before if x not in copies]:
+                pending += missing
+            else:
+                inputs, dtypes = [tensors[x.name] for x in op.inputs], [y.dtype for y in op.outputs]
+                attrs = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
+                with graph.control_dependencies([copies[x] for x in before]):
+                    copies[op] = graph.create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs)
+                for old, new in zip(op.outputs, copies[op].outputs, strict=True):
+                    new.set_shape(old.shape)
+                    tensors[old.name] = new
+        return [tensors[y.name] for y in outputs]
+
+
+class Program(Subgraph):
+    """A traced function. A caller may add to its graph and its outputs, before the first use."""
 
     def __init__(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec] = ()) -> None:
         traced = tf.function(lambda *arguments: function(*arguments), autograph=False)
         with sharing_reads():
             self._concrete = traced.get_concrete_function(*specs)
         self.graph = self._concrete.graph
-        self._arguments = self.graph.inputs[: len(specs)]
-        # Tensors of `graph`. A caller may set others of its tensors before the first run.
-        self.outputs: list[Tensor] = list(self.graph.outputs)
+        self._arguments, self.outputs = self.graph.inputs[: len(specs)], list(self.graph.outputs)
 
-    @property
-    def captures(self) -> list[Tensor]:
+    @functools.cached_property
+    def captures(self) -> Flat:
         """The tensors from outside that the function reads."""
         return list(self.graph.external_captures)
 
-    def __call__(self, arguments: Sequence[Tensor], captures: Sequence[Tensor]) -> list[Tensor]:
-        return self._copy(
-            self.outputs, zip(self._inputs(captures), [*arguments, *captures], strict=True)
-        )
-
-    def pull_back(
-        self, arguments: Sequence[Tensor], captures: Sequence[Tensor], upstream: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """Run again, and give the gradient of each differentiable argument and capture.
-
-        `upstream` holds the gradient of each differentiable output.
-        """
-        inputs = self._inputs(captures)
-        targets, sources = differentiable(self.outputs), differentiable(inputs)
-        with self.graph.as_default():
-            weights = [tf.compat.v1.placeholder(y.dtype, y.shape) for y in targets]
-            found = tf.gradients(targets, sources, weights) if targets and sources else []
-            gradients = list(itertools.starmap(dense, itertools.zip_longest(found, sources)))
-        given = [*arguments, *captures, *upstream]
-        return self._copy(gradients, zip(inputs + weights, given, strict=True))
-
-    def _inputs(self, captures: Sequence[Tensor]) -> list[Tensor]:
-        return [*self._arguments, *self.graph.internal_captures[: len(captures)]]
-
-    def _copy(self, outputs: list[Tensor], given: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
-        """Add the ops that compute `outputs` to the current graph."""
-        graph = tf.compat.v1.get_default_graph()
-        internals.share_functions(self.graph, graph)
-        copies = {inner.name: outer for outer, inner in self.graph.captures}
-        copies |= {inner.name: value for inner, value in given}
-        pending = list(outputs)
-        while pending:
-            op = pending[-1].op
-            if pending[-1].name in copies:
-                pending.pop()
-            elif missing := [x for x in op.inputs if x.name not in copies]:
-                pending += missing
-            else:
-                inputs, dtypes = [copies[x.name] for x in op.inputs], [y.dtype for y in op.outputs]
-                attrs = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
-                copy = graph.create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs)
-                for old, new in zip(op.outputs, copy.outputs, strict=True):
-                    new.set_shape(old.shape)
-                    copies[old.name] = new
-        return [copies[y.name] for y in outputs]
+    @functools.cached_property
+    def inputs(self) -> Flat:  # type: ignore[override]
+        return [*self._arguments, *self.graph.internal_captures[: len(self.captures)]]
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether it keeps clear of TensorFlow's own variables and unseeded random ops."""
-        if any(x.dtype == tf.resource for x in self.captures):
+        """Whether it keeps clear of TensorFlow's own variables, unseeded draws and Python."""
+        if any(x.dtype == tf.resource for x in self.graph.external_captures):
             return False
-        return not any(is_random(kind) for kind in self._kinds if not kind.startswith("Stateless"))
+        stateful = [kind for kind in self._kinds if "Stateless" not in kind]
+        return not any(is_random(kind) or "PyFunc" in kind for kind in stateful)
 
     @property
     def has_native_gradient(self) -> bool:
@@ -149,12 +171,17 @@ def op_types(graph: tf.Graph) -> set[str]:
     return {node.op for body in bodies for node in body}
 
 
-def is_differentiable(x: Tensor) -> bool:
-    return x.dtype.is_floating or x.dtype.is_complex
+def _placeholders(tensors: Flat) -> Flat:
+    return [tf.compat.v1.placeholder(x.dtype, x.shape) for x in tensors]
 
 
-def differentiable(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return list(filter(is_differentiable, tensors))
+def _gradients(targets: Flat, sources: Flat, weights: Flat) -> Flat:
+    found = tf.gradients(targets, sources, weights) if targets and sources else []
+    return list(itertools.starmap(dense, itertools.zip_longest(found, sources)))
+
+
+def _behind_identities(x: Tensor) -> Tensor:
+    return _behind_identities(x.op.inputs[0]) if x.op.type == "Identity" else x
 
 
 def dense(gradient: Any, x: Tensor) -> Tensor:
@@ -165,10 +192,10 @@ def dense(gradient: Any, x: Tensor) -> Tensor:
 
 
 def with_gradient(
-    forward: Callable[[list[Tensor]], tuple[list[Tensor], Any]],
-    backward: Callable[[list[Tensor], Any, list[Tensor]], list[Tensor]],
+    forward: Callable[[Flat], tuple[Flat, Any]],
+    backward: Callable[[Flat, Any, Flat], Flat],
     inputs: Sequence[Tensor],
-) -> list[Tensor]:
+) -> Flat:
     """Run `forward`, which gives its outputs and what to save, and differentiate by `backward`.
 
     `backward(inputs, saved, upstream)` takes the gradient of each differentiable output, and gives
@@ -176,17 +203,26 @@ def with_gradient(
     """
 
     @tf.custom_gradient
-    def run(*inputs: Tensor) -> tuple[list[Tensor], Callable]:
+    def run(*inputs: Tensor) -> tuple[Flat, Callable]:
         # Stopped, or an enclosing tape would have TensorFlow prepare a backward pass of its own.
         outputs, saved = forward([tf.stop_gradient(x) for x in inputs])
 
         def gradient(*upstream: Tensor) -> list[Tensor | None]:
             pairs = zip(upstream, outputs, strict=True)
-            weights = [dense(gradient, y) for gradient, y in pairs if is_differentiable(y)]
+            weights = [dense(gradient, y) for gradient, y in pairs if is_float(y)]
             found = iter(backward(list(inputs), saved, weights))
-            return [next(found) if is_differentiable(x) else None for x in inputs]
+            return [next(found) if is_float(x) else None for x in inputs]
 
         return outputs, gradient
 
     # `tf.custom_gradient` fails on an eager tensor in a graph, so each is captured first.
     return run(*map(tf.identity, inputs))
+
+
+def vjp(function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
+    """Give the float outputs, and from a gradient for each, one for each float input."""
+    sources = floats(inputs := list(map(tf.identity, inputs)))
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(sources)
+        outputs = floats(function(inputs))
+    return outputs, list(map(dense, tape.gradient(outputs, sources, upstream), sources))

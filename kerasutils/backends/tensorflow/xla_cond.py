@@ -9,13 +9,14 @@ With sizes that are unknown in the graph, or a loop in a branch, `tf.cond` fails
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from kerasutils.backends.portable.loops import Flat, floats, is_float
 from kerasutils.backends.tensorflow import internals, programs
-from kerasutils.backends.tensorflow.programs import Program, is_differentiable
+from kerasutils.backends.tensorflow.programs import Program, Subgraph
 from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
 
 _READS_NO_DATA = ("Const", "Shape", "ShapeN", "Size", "Rank")
@@ -35,56 +36,73 @@ def cond(conditional: Conditional) -> Outcome | None:
         calls = [functools.partial(branch, (), branch.captures) for branch in branches]
         outputs = tf.cond(conditional.pred, *calls[::-1], name=conditional.name)
     else:
-        outputs = _replayed(conditional.pred, branches, conditional.name or "cond")
+        keys = list(dict.fromkeys(x.ref() for branch in branches for x in branch.captures))
+        writes = range(len(branches[0].outputs))
+        options = [_Option(b, [keys.index(x.ref()) for x in b.captures], writes) for b in branches]
+        inputs = [key.deref() for key in keys]
+        outputs = _recomputed(
+            conditional.pred, options, inputs, len(writes), conditional.name or "cond"
+        )
     layout, flat = [true.traced.result, [0] * len(effects)], iter(tf.nest.flatten(outputs))
     leaves = [x if x is None else next(flat) for x in tf.nest.flatten(layout, True)]
     result, values = tf.nest.pack_sequence_as(layout, leaves, True)
     return Outcome(result, dict(zip(effects, values, strict=True)))
 
 
-def _replayed(pred: Tensor, branches: list[Program], name: str) -> list[Tensor]:
-    is_settled = follows_from_sizes(pred)
-    captures = {branch: [x.ref() for x in branch.captures] for branch in branches}
-    keys = list(dict.fromkeys(key for branch in branches for key in captures[branch]))
+class _Option(NamedTuple):
+    """A branch, and where its own inputs and outputs lie among those of the conditional."""
 
-    def choose(inputs: list[Tensor], work: Callable[[Program, list], list]) -> list[Tensor]:
-        *values, index = inputs
+    function: Subgraph
+    reads: list[int]
+    writes: Sequence[int]
+
+    def __call__(self, inputs: Flat, count: int) -> Flat:
+        """Only a gradient lacks outputs: those for the inputs that the other branch reads."""
+        found = dict(zip(self.writes, self.function(inputs[i] for i in self.reads), strict=True))
+        return [found[i] if i in found else tf.zeros_like(floats(inputs)[i]) for i in range(count)]
+
+    def pulled_back(self, inputs: Flat, upstream: Sequence[int]) -> "_Option":
+        """The gradients of the outputs at the positions `upstream` come after `inputs`."""
+        sources = [i for i, x in enumerate(inputs) if is_float(x)]
+        weights = [len(inputs) + upstream.index(i) for i in self.writes if i in upstream]
+        writes = [sources.index(i) for i in self.reads if i in sources]
+        return _Option(self.function.pull_back, self.reads + weights, writes)
+
+
+def _recomputed(pred: Tensor, options: list[_Option], inputs: Flat, count: int, name: str) -> Flat:
+    """Make a conditional with `count` outputs, whose gradient is another of its kind."""
+    is_settled, index, differentiable = follows_from_sizes(pred), tf.cast(pred, tf.int32), []
+
+    def forward(values: Flat) -> tuple[Flat, None]:
         if is_settled:
             # To find the constants among its inputs, `tf.switch_case` would evaluate the whole
             # model before it in XLA's interpreter, which takes minutes.
-            values = [internals.opaque(x) if is_differentiable(x) else x for x in values]
-        given = dict(zip(keys, values, strict=True))
-        options = [lambda b=b: work(b, [given[key] for key in captures[b]]) for b in branches]
-        if not is_settled:
-            return tf.nest.flatten(tf.cond(index > 0, *options[::-1], name=name))
-        # XLA treats a value from outside an enclosing branch as a constant only if some op there
-        # demands one, as a size does.
-        return tf.nest.flatten(tf.switch_case(tf.size(tf.zeros([index])), options, name=name))
+            values = [internals.opaque(x) if is_float(x) else x for x in values]
+        calls = [functools.partial(option, values, count) for option in options]
+        if is_settled:
+            # XLA treats a value from outside an enclosing branch as a constant only if some op
+            # there demands one, as a size does.
+            outputs = tf.switch_case(tf.size(tf.zeros([index])), calls, name=name)
+        else:
+            outputs = tf.cond(pred, *calls[::-1], name=name)
+        outputs = tf.nest.flatten(outputs)
+        differentiable[:] = [i for i, y in enumerate(outputs) if is_float(y)]
+        return outputs, None
 
-    def forward(inputs: list[Tensor]) -> tuple[list[Tensor], None]:
-        return choose(inputs, lambda branch, values: branch((), values)), None
+    def backward(values: Flat, _: None, upstream: Flat) -> Flat:
+        pulled = [option.pulled_back(values, differentiable) for option in options]
+        return _recomputed(pred, pulled, values + upstream, len(floats(values)), name)
 
-    def backward(inputs: list[Tensor], _: None, upstream: list[Tensor]) -> list[Tensor]:
-        sources = {k: x for k, x in zip(keys, inputs, strict=False) if is_differentiable(x)}
-
-        def pull_back(branch: Program, values: list[Tensor]) -> list[Tensor]:
-            own = [key for key in captures[branch] if key in sources]
-            found = dict(zip(own, branch.pull_back((), values, upstream), strict=True))
-            return [programs.dense(found.get(key), x) for key, x in sources.items()]
-
-        return choose(inputs, pull_back) if sources else []
-
-    inputs = [*(key.deref() for key in keys), tf.cast(pred, tf.int32)]
     return programs.with_gradient(forward, backward, inputs)
 
 
-def _tensors(structure: Any) -> list[Tensor]:
+def _tensors(structure: Any) -> Flat:
     return [x for x in tf.nest.flatten(structure, expand_composites=True) if x is not None]
 
 
 class _Branch:
     def __init__(self, branch: Callable[[], Outcome]) -> None:
-        def flat_branch() -> tuple[Any, list[Tensor]]:
+        def flat_branch() -> tuple[Any, Flat]:
             outcome = branch()
             self._effects = list(outcome.effects)
             return outcome.result, list(outcome.effects.values())

@@ -21,9 +21,11 @@ is_fake = _private("._subclasses.fake_tensor:is_fake")
 is_tracing = _private(":_C._is_tracing")
 
 # Nothing public tells of `vmap`'s tensors, or that one of `torch.func`'s transforms is running.
-is_batched = _private(":_C._functorch.is_batchedtensor")
+_is_batched = _private(":_C._functorch.is_batchedtensor")
+_is_tracked = _private(":_C._functorch.is_gradtrackingtensor")
 _unwrapped = _private(":_C._functorch.get_unwrapped")
 in_transform = _private(":_C._are_functorch_transforms_active")
+outside_transforms = _private(":_C._DisableFuncTorch")
 
 # The only assertion on a tensor that an exported program keeps, with its message.
 assert_true = _private(":_assert_async")
@@ -59,9 +61,14 @@ def _is_recorded_here() -> bool:
     return torch.compiler.is_dynamo_compiling() or _TracingContext.try_get() is not None
 
 
+def is_batched(x: torch.Tensor) -> bool:
+    """Whether `x` differs between the examples of a `vmap`, which may lie around a `grad`."""
+    return _is_batched(x) or (in_transform() and _is_tracked(x) and is_batched(_unwrapped(x)))
+
+
 def unbatched(x: torch.Tensor) -> torch.Tensor:
-    """Give the tensor that holds every row of `x`, which may come from `vmap`."""
-    while is_batched(x):
+    """Give the plain tensor behind those of `torch.func`, which holds every example of a `vmap`."""
+    while _is_batched(x) or (in_transform() and _is_tracked(x)):
         x = _unwrapped(x)
     return x
 

@@ -9,11 +9,14 @@ from keras import ops
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils.backends.portable import values
 from kerasutils.backends.torch.internals import (
+    in_transform,
     is_batched,
     is_compiling,
     is_exporting,
     is_fake,
     is_tracing,
+    outside_transforms,
+    unbatched,
 )
 from kerasutils.backends.types import Description, Tensor, Unknown
 
@@ -61,7 +64,10 @@ class Values(values.Values):
             return Unknown.variable(None)
         if self.is_symbolic(x):
             return Unknown("it is a torch tensor that is being traced, or that has only a shape")
-        return self.to_numpy(x)
+        if not in_transform():
+            return self.to_numpy(x)
+        with outside_transforms():  # Their tensors have no memory of their own.
+            return self.to_numpy(unbatched(x))
 
     def to_numpy(self, x: Tensor) -> np.ndarray:
         if hasattr(x, "full_tensor"):  # Under `ModelParallel`, each process holds only a part.

@@ -1,0 +1,258 @@
+"""The gradient of a traced loop: it stores a few states, and runs the steps between them again.
+
+Going forward, the number of steps is not known. So every state is stored until the slots are full,
+then every second one, then every fourth. Going back, the free slots subdivide the last stretch in
+the binomial proportions of Griewank and Walther's "Revolve". Up to 67 steps are never run again by
+default, and a million about four times each.
+
+A step is a pure function of what the loop carries, seeds and written variables included. So it
+draws the same numbers when it is run again, and writes nothing.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasutils._core.arguments import dtype_of
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import (
+    Flat,
+    Program,
+    floats,
+    stack_for,
+    with_tangents,
+    zero_slice,
+)
+from kerasutils.backends.types import Size, Tensor
+
+# By default the checkpoints fill this many bytes, but their number stays in this range.
+_BUDGET, _FEWEST, _MOST = 2**27, 8, 100
+_MOST_REPEATS = 32  # Beyond this, the plan takes longer than the best one would.
+
+
+def default_checkpoints(state: Flat) -> Size:
+    """Give the number of copies of `state` to keep. It is a tensor if one of the sizes is."""
+    size = 1.0
+    for x in state:
+        # One of JAX's symbolic sizes has no value yet, even for the compiler.
+        sizes = [n for n in backend.ops.of(x) if type(n) is int or ops.is_tensor(n)]
+        factors = [n if type(n) is int else ops.cast(n, "float32") for n in sizes]
+        size = size + math.prod(factors) * float(np.dtype(dtype_of(x)).itemsize)
+    if isinstance(size, float):
+        return max(_FEWEST, min(int(_BUDGET / size), _MOST))
+    return ops.cast(ops.clip(_BUDGET / size, _FEWEST, _MOST), "int32")
+
+
+def is_large(state: Flat) -> bool:
+    """Whether it would be unsafe to keep a copy of `state` for each step."""
+    return (
+        all(type(n) is int for x in state for n in x.shape) and default_checkpoints(state) < _MOST
+    )
+
+
+def forward_slots(checkpoints: Size) -> Size:
+    """Give the odd number of slots that the forward pass fills. The way back needs the rest."""
+    return (checkpoints - 1) // 3 * 2 + 1
+
+
+def next_checkpoint(steps: Size, slots: Size) -> Tensor:
+    """Say how far to advance, in order to go back over `steps` steps with `slots` stored states.
+
+    The state at the start fills one of the slots. If no step may run more than `r` times, they
+    serve `binomial(slots + r, r)` steps, of which the share `r / (slots + r)` lies before the next
+    checkpoint.
+    """
+    room, length = ops.cast(slots, "float32"), ops.cast(steps, "float32")
+    served = ops.cumprod(1 + room / ops.arange(1, _MOST_REPEATS, dtype="float32"))
+    repeats = 1 + ops.sum(ops.cast(served < length, "float32"))
+    share = ops.cast(length * repeats / (room + repeats), "int32")
+    return ops.where(slots > 1, ops.maximum(ops.minimum(share, steps - 1), 1), steps - 1)
+
+
+def run_while(
+    program: Program, carry: Flat, max_steps: Size | None, checkpoints: int | None
+) -> Flat:
+    """Run `program` while `carry[0]` is true, which it is not after `max_steps` steps."""
+    slots = checkpoints or default_checkpoints(carry)
+    stores_all = type(max_steps) is int and type(slots) is int and max_steps <= slots
+    loop = _Loop(program, len(carry), 0, None, max_steps if stores_all else slots, stores_all)
+    return loop([*carry, *program.captures])
+
+
+def run_scan(
+    program: Program, carry: Flat, xs: Flat, length: Size, checkpoints: int | None
+) -> Flat:
+    """Run `program` along `xs`. Give the last carry, then the stacked outputs."""
+    rows = _at_least_one(length)
+    xs = [x if rows is length else backend.ops.pad_axis(x, 0, rows, 0) for x in xs]
+    stores_all = checkpoints is None or (type(length) is int and length <= checkpoints)
+    loop = _Loop(
+        program, len(carry), len(xs), length, rows if stores_all else checkpoints, stores_all
+    )
+    results = loop([*carry, *xs, *program.captures])
+    return results[: len(carry)] + [stack[:length] for stack in results[len(carry) :]]
+
+
+def _at_least_one(length: Size) -> Size:
+    """XLA refuses to index an empty tensor, even in a loop that takes no step."""
+    return ops.maximum(length, 1) if ops.is_tensor(length) else length
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    """A function from the carry, `xs` and the captures, to the last carry and the stacked `ys`."""
+
+    program: Program  # From the carry, slices of `xs` and the captures, to a carry and `ys`.
+    carried: int  # The number of tensors in the carry.
+    scanned: int  # The number of `xs`.
+    length: Size | None  # With None, the loop goes on while the first carried tensor is true.
+    slots: Size
+    stores_all: bool  # Whether there are surely as many slots as steps.
+
+    def __call__(self, inputs: Flat) -> Flat:
+        return backend.loops.with_gradient(self._forward, self._backward, inputs)
+
+    def _split(self, inputs: Flat) -> tuple[Flat, Flat, Flat]:
+        end = self.carried + self.scanned
+        return inputs[: self.carried], inputs[self.carried : end], inputs[end:]
+
+    def _forward(self, inputs: Flat) -> tuple[Flat, Flat]:
+        """Give the outputs, and what `_reverse` needs."""
+        first, xs, captures = self._split(inputs)
+        period = self.slots if self.stores_all else forward_slots(self.slots)
+
+        def goes_on(index: Tensor, carry: Flat, *_: Any) -> Tensor:
+            return carry[0] if self.length is None else index < self.length
+
+        def step(index: Tensor, carry: Flat, ys: Flat) -> tuple:
+            results = self.program(carry, _take(xs, index), captures)
+            return index + 1, results[: self.carried], _put(ys, index, results[self.carried :])
+
+        def stretch(index: Tensor, carry: Flat, ys: Flat, stride: Tensor, stored: Flat) -> tuple:
+            # Since `period` is odd, the multiples of a stride take different slots, and once the
+            # stride has doubled, new states replace just the odd multiples of the old one.
+            stored = _put(stored, index % period, carry)
+            if self.stores_all:
+                return *step(index, carry, ys), stride, stored
+            stride = ops.where(index >= period * stride, 2 * stride, stride)
+            end = index + ops.where(index + stride >= period * stride, 2 * stride, stride)
+
+            def is_within(index: Tensor, carry: Flat, ys: Flat) -> Tensor:
+                return goes_on(index, carry) & ((index < end) | (period == 1))
+
+            return *_while(is_within, step, index, carry, ys), stride, stored
+
+        # This run gives only the shapes of the outputs. The compiler drops its ops.
+        like = [] if self.length is None else self.program(first, map(zero_slice, xs), captures)
+        ys = [stack_for(y, _at_least_one(self.length)) for y in like[self.carried :]]
+        zero, stored = ops.zeros((), "int32"), [stack_for(x, self.slots) for x in first]
+        steps, last, ys, stride, stored = _while(
+            goes_on, stretch, zero, first, ys, zero + 1, stored
+        )
+        return last + ys, [steps, stride, *last, *stored]
+
+    def _reverse(self, inputs: Flat, saved: Flat, upstream: Flat) -> Flat:
+        """Go back over the steps. The checkpoints form a stack, whose top is at `level`."""
+        (_, xs, captures), (steps, stride) = self._split(inputs), saved[:2]
+        last, stored = saved[2 : 2 + self.carried], saved[2 + self.carried :]
+        period, levels = forward_slots(self.slots), backend.ops.range(self.slots)
+        # Where the gradients of the carry, and then those of `xs`, end.
+        a = len(floats(last))
+        b = a + len(floats(xs))
+
+        def slot(level: Tensor) -> Tensor:
+            return ops.where(level < period, level * stride % period, level)
+
+        def step(index: Tensor, carry: Flat) -> tuple:
+            return index + 1, self.program(carry, _take(xs, index), captures)[: self.carried]
+
+        def restore(goal: Tensor, level: Tensor, indices: Tensor, stored: Flat) -> tuple:
+            """Give the carry before the step `goal`, and the stack without it."""
+
+            def advance(
+                index: Tensor, carry: Flat, level: Tensor, indices: Tensor, stored: Flat
+            ) -> tuple:
+                indices, stored = (
+                    backend.ops.put(indices, level, index),
+                    _put(stored, slot(level), carry),
+                )
+                end = index + next_checkpoint(goal + 1 - index, self.slots - level)
+                return (
+                    *_while(lambda index, _: index < end, step, index, carry),
+                    level + 1,
+                    indices,
+                    stored,
+                )
+
+            top = backend.ops.take(indices, level), _take(stored, slot(level))
+            _, carry, level, indices, stored = _while(
+                lambda index, *_: index < goal, advance, *top, level, indices, stored
+            )
+            return carry, level - 1, indices, stored
+
+        def go_back(end: Tensor, after: Flat, totals: Flat, *stack: Any) -> tuple:
+            index = end - 1
+            carry, *rest = restore(index, *stack) if stack else [_take(stored, index)]
+            weights = totals[:a] + _take(upstream[a:], index)
+            found = self.program.gradients([*carry, *_take(xs, index), *captures], after, weights)
+            by_capture = [x + y for x, y in zip(totals[b:], found[b:], strict=True)]
+            return (
+                index,
+                carry,
+                found[:a] + _put(totals[a:b], index, found[a:b]) + by_capture,
+                *rest,
+            )
+
+        totals = upstream[:a] + list(map(ops.zeros_like, floats(xs + captures)))
+        top = ops.minimum((steps - 1) // stride, period - 1)
+        stack = () if self.stores_all else (top, levels * stride, stored)
+        return _while(lambda end, *_: end > 0, go_back, steps, last, totals, *stack)[2]
+
+    def _backward(self, inputs: Flat, saved: Flat, upstream: Flat) -> Flat:
+        """Do `_reverse`, as a function that has a gradient too.
+
+        The gradient's product with some directions is `upstream`'s product with the tangents that
+        those directions give. And the tangents come from a loop like this one, of twice the size.
+        """
+        a, b = len(inputs), len(inputs) + len(upstream)
+
+        def forward(values: Flat) -> tuple[Flat, Flat]:
+            return self._reverse(values[:a], values[b:], values[a:b]), []
+
+        def backward(values: Flat, _: Flat, directions: Flat) -> Flat:
+            tangents = functools.partial(self._tangents, directions)
+            by_upstream, by_input = backend.loops.vjp(tangents, values[:a], values[a:b])
+            return [*by_input, *by_upstream, *map(ops.zeros_like, floats(values[b:]))]
+
+        return backend.loops.with_gradient(forward, backward, [*inputs, *upstream, *saved])
+
+    def _tangents(self, directions: Flat, inputs: Flat) -> Flat:
+        carried, scanned = (len(group) + len(floats(group)) for group in self._split(inputs)[:2])
+        program = self.program.push_forward
+        loop = dataclasses.replace(self, program=program, carried=carried, scanned=scanned)
+        return floats(loop(with_tangents(inputs, directions)))[1::2]
+
+
+def _while(test: Callable[..., Tensor], step: Callable[..., tuple], *state: Any) -> tuple:
+    """Run the framework's own loop, on arguments that are tensors or lists of them."""
+
+    def flat_step(values: Flat) -> Flat:
+        new = step(*keras.tree.pack_sequence_as(state, values[1:]))
+        return [test(*new), *keras.tree.flatten(new)]
+
+    last = backend.loops.repeat(flat_step, [test(*state), *keras.tree.flatten(state)])
+    return keras.tree.pack_sequence_as(state, last[1:])
+
+
+def _take(stacks: Flat, index: Tensor) -> Flat:
+    return [backend.ops.take(stack, index) for stack in stacks]
+
+
+def _put(stacks: Flat, index: Tensor, values: Flat) -> Flat:
+    return [backend.ops.put(stack, index, x) for stack, x in zip(stacks, values, strict=True)]

@@ -1,0 +1,234 @@
+"""The gradient of a loop that keeps only some of its states, against arithmetic in NumPy."""
+
+import gc
+import itertools
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import kerasutils as ku
+from tests.control.derivatives import COMPILERS, gradient
+from tests.helpers import BACKEND, Fn, assert_close, counter, gradients, randn, staged
+
+X, W = randn(3), np.float32(0.01)
+
+
+def turned(x, w, steps, **options):
+    """The step depends on its number, so one that is run out of turn shows."""
+
+    def body(state):
+        number, x = state
+        return number + 1, x + w * ops.sin(x + ops.cast(number, "float32"))
+
+    return ku.smart_while(lambda state: state[0] < steps, body, (0, x), **options)[1]
+
+
+def turned_gradients(steps):
+    x, by_x, by_w = X.astype(float), np.ones(3), np.zeros(3)
+    for number in range(steps):
+        slope = 1 + W * np.cos(x + number)
+        by_x, by_w, x = by_x * slope, by_w * slope + np.sin(x + number), x + W * np.sin(x + number)
+    return [by_x.astype("float32"), np.float32(by_w.sum())]
+
+
+@pytest.mark.parametrize("checkpoints", [None, 1, 2, 4, 7])
+def test_one_program_differentiates_any_number_of_steps(checkpoints):
+    def both(x, w, steps):
+        def function(inputs):
+            return turned(inputs[:3], inputs[3], steps, checkpoints=checkpoints)
+
+        found = gradient(function)(ops.append(x, w))
+        return [found[:3], found[3]]
+
+    run, long = staged(both), [67, 68, 135, 700] if BACKEND != "torch" else []
+    for steps in [*range(9), 11, 12, 13, 21, *long]:
+        found = run(*map(ops.convert_to_tensor, (X, W, np.int32(steps))))
+        assert_close(found, turned_gradients(steps), 2e-4)
+
+
+@pytest.mark.parametrize("how", COMPILERS)
+def test_a_scan_with_checkpoints_has_the_gradient_of_one_without(how):
+    def scanned(xs, **options):
+        last, ys = ku.smart_scan(lambda h, x: (ops.tanh(h + x), h * x), xs[0], xs, **options)
+        return ops.sin(ys) * last
+
+    xs = ops.convert_to_tensor(randn(11, 2))
+    found = COMPILERS[how](gradient(lambda xs: scanned(xs, checkpoints=3)))(xs)
+    assert_close(found, gradient(scanned)(xs))
+
+
+class Noisy(keras.Layer):
+    """Each step draws, normalises, adds a loss and counts. Dropout inherits `training`."""
+
+    def __init__(self, checkpoints):
+        super().__init__()
+        self.checkpoints, self.tests = checkpoints, counter()
+        self.dense = keras.layers.Dense(3, "tanh", activity_regularizer="l2")
+        self.drop = keras.layers.Dropout(0.3, seed=1)
+        self.norm = keras.layers.BatchNormalization(momentum=0.5)
+
+    def build(self, shape):
+        self.dense.build(shape)
+        self.norm.build(shape)
+
+    def call(self, x):
+        def test(state):
+            self.tests.assign_add(1)
+            return state[0] < 9
+
+        def body(state):
+            return state[0] + 1, self.norm(self.drop(self.dense(state[1] + x)))
+
+        x = ku.smart_while(test, body, (0, x), checkpoints=self.checkpoints)[1]
+        return self.drop(x)  # By now `x` and the seed are no longer what the body read.
+
+
+def test_a_step_that_is_run_again_draws_the_same_and_writes_nothing(jit):
+    def train(checkpoints, **options):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), Noisy(checkpoints)])
+        model.compile(keras.optimizers.SGD(0.01), "mse", **options)
+        losses = [np.float32(model.train_on_batch(randn(8, 3), randn(8, 3, seed=1))) for _ in "ab"]
+        return losses, [variable.numpy() for variable in model.variables]
+
+    if BACKEND == "tensorflow" and jit:  # XLA draws other numbers than an eager op.
+        expected = train(None, jit_compile=True)
+    else:
+        expected = train(None, jit_compile=False, run_eagerly=True)
+    assert_close(train(2, jit_compile=jit, run_eagerly=not jit), expected, 1e-3)
+
+
+def scratch_states(function, x, *others):
+    """Count how many copies of `x` would fit in the memory that the compiled function needs."""
+    compiled = staged(function).lower(x, *others).compile()
+    return compiled.memory_analysis().temp_size_in_bytes / x.nbytes
+
+
+@pytest.mark.backends("jax", reason="it tells the memory of a compiled function")
+@pytest.mark.parametrize(
+    ("size", "options", "most"),
+    [
+        (2**12, {}, 110),
+        (2**12, {"max_steps": 10**6}, 110),
+        (2**12, {"checkpoints": 5}, 15),
+        (2**24, {}, 18),
+    ],
+)
+def test_memory_follows_the_checkpoints_and_not_the_steps(size, options, most):
+    def run(x, steps):
+        return gradient(lambda x: turned(x, W, steps, **options))(x)
+
+    assert 5 <= scratch_states(run, np.empty(size, "float32"), np.int32(0)) <= most
+
+
+@pytest.mark.backends("jax", reason="it tells the memory of a compiled function")
+def test_a_loop_that_is_not_differentiated_keeps_no_checkpoint():
+    x = np.empty(2**12, "float32")
+    assert scratch_states(lambda x, steps: turned(x, W, steps), x, np.int32(0)) < 4
+
+
+@pytest.mark.backends("jax", reason="a compiled loop can count its runs on the host")
+@pytest.mark.parametrize(
+    ("steps", "most"), [(60, 2), (4096, 3.1), pytest.param(50_000, 4, marks=pytest.mark.slow)]
+)
+def test_a_step_runs_only_a_few_times(jax, steps, most):
+    runs = itertools.count()
+
+    @jax.custom_jvp
+    def counted(x):
+        return jax.pure_callback(lambda x: (next(runs), x)[1], x, x)
+
+    counted.defjvps(lambda tangent, *_: tangent)
+
+    def function(x):
+        return ku.smart_while(
+            lambda s: s[0] < steps, lambda s: (s[0] + 1, ops.sin(counted(s[1]))), (0, x)
+        )[1]
+
+    staged(gradient(function))(ops.ones(())).block_until_ready()
+    assert 2 <= next(runs) / steps <= most
+
+
+@pytest.mark.backends("torch", reason="the others trace the body")
+class TestRunningPythonAgain:
+    def test_only_the_checkpoints_stay_alive(self):
+        alive, counts = weakref.WeakSet(), []
+
+        def body(x):
+            alive.add((y := ops.tanh(x)).untyped_storage())
+            counts.append(len(alive))
+            return y
+
+        gradients(lambda x: ku.smart_while(lambda x: True, body, x, 200, checkpoints=6), X)
+        assert max(counts) <= 9
+        assert len(counts) <= 5 * 200
+
+    def test_a_graph_that_is_dropped_frees_its_checkpoints(self):
+        x = ops.convert_to_tensor(X).requires_grad_()
+        body = Fn(ops.tanh)
+        reference = weakref.ref(body)
+        ku.smart_while(lambda x: True, body, x, 5, checkpoints=2)
+        del body
+        gc.collect()
+        assert reference() is None
+
+    def test_the_body_may_take_a_gradient_and_draw_from_torch(self, torch):
+        def function(x, **options):
+            def body(x, _):
+                return x + gradient(ops.sin)(x) * torch.rand(3), None
+
+            torch.manual_seed(0)
+            return ku.smart_scan(body, x, length=7, **options)[0]
+
+        assert_close(gradients(lambda x: function(x, checkpoints=2), X), gradients(function, X))
+
+    def test_a_body_that_has_changed_by_then_is_refused(self):
+        settings = {"rate": 2.0}
+
+        def function(x):
+            y = ku.smart_while(
+                lambda x: True, lambda x: ops.sin(x * settings["rate"]), x, 5, checkpoints=2
+            )
+            settings["rate"] = 3.0
+            return y
+
+        with pytest.raises(ValueError, match="did not do the same"):
+            gradients(function, X)
+
+    def test_a_saved_tensor_that_is_changed_in_place_is_refused(self):
+        def body(state):
+            number, x = state[0], state[1] + 0
+            y = x * x
+            if number:
+                x += 1
+            return number + 1, y
+
+        with pytest.raises(ValueError, match="in place"):
+            gradients(
+                lambda x: ku.smart_while(lambda s: True, body, (0, x), 3, checkpoints=2)[1], X
+            )
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_body_that_cannot_be_repeated_is_refused(tf):
+    def function(x):
+        return ku.smart_while(
+            lambda x: True, lambda x: x * tf.random.normal(()), x, 3, checkpoints=2
+        )
+
+    with pytest.raises(ValueError, match="unseeded"):
+        gradients(function, X)
+
+
+@pytest.mark.parametrize(("checkpoints", "error"), [(0, ValueError), (2.0, TypeError)])
+def test_checkpoints_must_be_a_positive_int(checkpoints, error):
+    for call in (
+        lambda: ku.smart_while(abs, abs, 0, checkpoints=checkpoints),
+        lambda: ku.smart_scan(max, 0, X, checkpoints=checkpoints),
+        lambda: ku.layers.Repeat(keras.layers.Identity(), 2, checkpoints=checkpoints),
+    ):
+        with pytest.raises(error, match="`checkpoints` must be"):
+            call()
