@@ -34,13 +34,18 @@ from kerasutils.torchlike._creation import (
 )
 from kerasutils.torchlike._reductions import cumsum, max, mean, min, prod, softmax, sum
 from kerasutils.torchlike._selecting import argmax, gather, masked_fill, topk, tril, triu, where
-from kerasutils.torchlike._shaping import cat, chunk, clone, flatten, narrow_row_set, stack
-from kerasutils.torchlike._views import (
+from kerasutils.torchlike._shaping import (
     broadcast_to,
+    cat,
+    chunk,
+    clone,
+    flatten,
+    narrow_row_set,
     permute,
     reshape,
     split,
     squeeze,
+    stack,
     transpose,
     unflatten,
     unsqueeze,

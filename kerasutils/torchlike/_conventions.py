@@ -1,6 +1,8 @@
-"""torch's conventions for dtypes, dimensions and `out=`."""
+"""torch's conventions for dtypes, dimensions and `out=`, and saving a call in a model."""
 
 import functools
+import typing
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,7 +12,7 @@ from keras import ops
 from kerasutils._core.arguments import as_axis, as_float, as_tensor, dtype_name, summarize
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils.backends import backend
-from kerasutils.backends.types import Tensor
+from kerasutils.backends.types import Function, Tensor
 
 NUMBERS = (bool, int, float)
 HALVES = ("float16", "bfloat16")
@@ -170,3 +172,46 @@ def deliver(result: Tensor, out: Any) -> Any:
         )
     out.assign(backend.ops.reshape(result, list(out.shape)))
     return out
+
+
+_functions: dict[str, Callable[..., Any]] = {}
+
+
+def recordable(function: Function) -> Function:
+    """The function's name is then a part of the saved format."""
+    _functions[function.__name__] = function
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not is_keras_tensor(*args, *kwargs.values()):
+            return function(*args, **kwargs)
+        refuse_untracked(*args, *kwargs.values())
+        if kwargs.get("dtype") is not None:
+            kwargs["dtype"] = read_dtype(kwargs["dtype"])
+        return TorchlikeCall(function=function.__name__)(*args, **kwargs)
+
+    return typing.cast(Function, run)
+
+
+@register
+class TorchlikeCall(Operation):
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        return _functions[self.options["function"]](*args, **kwargs)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        # On JAX, Keras would trace the numbers of a tuple such as `dims`. So it gets only tensors.
+        leaves = keras.tree.flatten((args, kwargs))
+
+        def on_tensors(*tensors: Any) -> Any:
+            remaining = iter(tensors)
+            filled = [next(remaining) if is_keras_tensor(x) else x for x in leaves]
+            positional, named = keras.tree.pack_sequence_as((args, kwargs), filled)
+            return self.call(*positional, **named)
+
+        operation = keras.Operation(name=self.name)
+        operation.call = on_tensors
+        try:
+            return operation.compute_output_spec(*filter(is_keras_tensor, leaves))
+        except (RuntimeError, TypeError, ValueError) as error:
+            # Keras rewords it as a fault of this class.
+            raise error.__context__ or error from None

@@ -20,9 +20,9 @@ from kerasutils.torchlike._conventions import (
     read_dim,
     read_dtype,
     real_dtype,
+    recordable,
     refuse_untracked,
 )
-from kerasutils.torchlike._recording import recordable
 from kerasutils.torchlike.portable import Torchlike
 
 

@@ -19,11 +19,10 @@ from kerasutils.torchlike._conventions import (
     read_dim,
     read_dtype,
     real_dtype,
+    recordable,
 )
-from kerasutils.torchlike._recording import recordable
 from kerasutils.torchlike._reductions import Extremes
-from kerasutils.torchlike._shaping import flatten
-from kerasutils.torchlike._views import transpose
+from kerasutils.torchlike._shaping import flatten, transpose
 from kerasutils.torchlike.portable import Torchlike
 
 

@@ -50,4 +50,5 @@ def marked(sizes: list[int]) -> list[Size]:
         ]
     # The trial took another path, so a size counts as known if it turned up anywhere there.
     anywhere = {n for visits in trial.seen.values() for each in visits for n in each}
+    anywhere.discard(run.number)
     return [n if n in anywhere else StandIn(n) for n in sizes]

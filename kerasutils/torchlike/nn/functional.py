@@ -20,10 +20,9 @@ from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.torchlike import _reductions
 from kerasutils.torchlike._arithmetic import add, matmul
-from kerasutils.torchlike._conventions import cast, kind_of, real_dtype
-from kerasutils.torchlike._recording import recordable
+from kerasutils.torchlike._conventions import cast, kind_of, real_dtype, recordable
 from kerasutils.torchlike._selecting import check_positions, masked_fill, tril, where
-from kerasutils.torchlike._views import transpose
+from kerasutils.torchlike._shaping import transpose
 
 __all__ = [
     "embedding",

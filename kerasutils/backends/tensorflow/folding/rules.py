@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasutils.backends.tensorflow.folding import kernels
-from kerasutils.backends.tensorflow.folding.facts import (
+from kerasutils.backends.tensorflow.folding.kernels import (
     MAX_ELEMENTS,
     TOO_LARGE,
     Fact,

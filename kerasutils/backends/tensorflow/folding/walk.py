@@ -8,16 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from kerasutils.backends.tensorflow.folding import rules
-from kerasutils.backends.tensorflow.folding.facts import (
+from kerasutils.backends.tensorflow.folding.internals import captures_of
+from kerasutils.backends.tensorflow.folding.kernels import (
     MAX_ELEMENTS,
     TOO_LARGE,
     Fact,
+    NotFoldable,
     Partial,
     as_unknown,
     static_size,
 )
-from kerasutils.backends.tensorflow.folding.internals import captures_of
-from kerasutils.backends.tensorflow.folding.kernels import NotFoldable
 from kerasutils.backends.tensorflow.internals import eager_mode, variable_name
 from kerasutils.backends.types import Unknown
 
