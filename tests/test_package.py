@@ -63,3 +63,30 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert (tmp_path / "kerasutils" / "py.typed").exists()
     run = run_python("-m", "kerasutils", "demo", "--epochs", "1", cwd=tmp_path, PYTHONPATH="")
     assert (run.returncode, f"Backend: {BACKEND}" in run.stdout) == (0, True)
+
+
+TYPED_PROGRAM = """
+import kerasutils as ku
+
+@ku.autograph
+def bare(x: int) -> int: return x
+@ku.autograph(max_steps=3)
+def bounded(x: int) -> int: return x
+
+ku.export_model(None, "model.onnx", bare(1) + bounded(1), format="onnx")
+ku.callbacks.ExplainNaN, ku.inspect_run
+bare("one")  # type: ignore[arg-type]
+bounded("one")  # type: ignore[arg-type]
+ku.export_model(None, "model.onnx", 1, format="oonx")  # type: ignore[arg-type]
+ku.smart_cnod  # type: ignore[attr-defined]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.backends("torch", reason="a type checker loads no backend")
+def test_a_type_checker_sees_mistakes_in_a_users_program(tmp_path):
+    """The project's settings make an `ignore` that is not needed an error."""
+    pytest.importorskip("mypy")
+    (tmp_path / "program.py").write_text(TYPED_PROGRAM)
+    run = run_python("-m", "mypy", "--follow-imports=silent", tmp_path / "program.py", cwd=ROOT)
+    assert run.returncode == 0, run.stdout

@@ -135,6 +135,7 @@ def test_narrow_row_set_is_differentiable_in_both(mode):
     assert_close([by_x, by_new], [X * [[1], [0], [0], [1]], X[1:3]], dtype="float32")
 
 
+@pytest.mark.own_process
 def test_rows_out_of_range_are_refused_at_run_time(jit):
     inputs = keras.Input((3,))
     model = keras.Model(inputs, torchlike.narrow_row_set(inputs, 2, 4, np.zeros((2, 3))))
