@@ -14,8 +14,8 @@ from kerasutils._core.sizes import are_fixed
 from kerasutils._experts.portable import Grouped
 from kerasutils._experts.tiling import Axis, Groups, Output, Task, row_count
 from kerasutils._routing.portable import Routing
+from kerasutils._routing.rows import is_abstract
 from kerasutils._trace.checks import has_failed, spoiled
-from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.trace import current_target
@@ -85,7 +85,7 @@ def mix_experts(
         activation: Applied to the product with the first kernel.
     """
     dtype, grouped = dtype_of(tokens), backend.part(Grouped)
-    if _is_empty(tokens) or only_shapes_matter():
+    if _is_empty(tokens) or is_abstract(tokens):
         return _first_expert(tokens, weights, kernels, activation)
     on_devices = functools.partial(backend.part(Routing).on_devices, counts.shape[0])
     scales, *plan = on_devices(_sorted_by_expert, [weights, numbers, counts], [])

@@ -1,21 +1,24 @@
 """Moving rows on JAX, where one program runs on all the devices of a distribution."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
-from jax.extend.core import Literal, jaxprs_in_params
 from jax.sharding import PartitionSpec
 
 from kerasutils._routing import portable
-from kerasutils._routing.portable import Flow, Op, Role, Value
 from kerasutils.backends import backend
-from kerasutils.backends.jax.loops import specs_of
-from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
+
+
+def _partition(x: Tensor, order: Tensor, counts: tuple[int, ...]) -> Sequence[Tensor]:
+    return jax.lax.split(backend.ops.take(x, order), counts)
+
+
+_stitch = portable.Routing().stitch
 
 
 class Routing(portable.Routing):
@@ -43,6 +46,12 @@ class Routing(portable.Routing):
         # XLA sorts plain numbers several times as fast as it sorts pairs.
         order = jax.lax.sort(index * count + numbers, is_stable=False) % count
         return order, jnp.zeros_like(order).at[order].add(numbers)
+
+    def partition(self, x: Tensor, order: Any, counts: Any) -> Sequence[Tensor]:
+        return backend.ops.fused(_partition, (x, order), tuple(counts))
+
+    def stitch(self, parts: list[Tensor], positions: Any) -> Tensor:
+        return backend.ops.fused(_stitch, (parts, positions))
 
     def devices_for(self, x: Tensor) -> int:
         distribution, rows = keras.distribution.distribution(), x.shape[0]
@@ -83,52 +92,3 @@ class Routing(portable.Routing):
             return mapped(*own, *shared)
         finally:
             keras.distribution.set_distribution(distribution)
-
-
-_ROLES = {
-    **dict.fromkeys(["reduce_max", "reduce_min", "reduce_and", "reduce_or"], Role.EXTREME),
-    "iota": Role.COUNTING,
-    "convert_element_type": Role.CASTING,
-    "reshape": Role.SHAPING,
-    "optimization_barrier": Role.SHAPING,
-}
-
-
-class Dataflow(portable.Dataflow):
-    def of(self, function: Callable[[Flat], Flat], examples: Flat) -> Flow:
-        return _flow(
-            jax.make_jaxpr(lambda arguments: function(arguments))(specs_of(examples)).jaxpr
-        )
-
-
-def _flow(jaxpr: Any) -> Flow:
-    return Flow(list(map(_op, jaxpr.eqns)), list(map(_value, jaxpr.outvars)))
-
-
-def _op(equation: Any) -> Op:
-    name, params = equation.primitive.name, equation.params
-    inputs, outputs = list(map(_value, equation.invars)), list(map(_value, equation.outvars))
-    along = _along(name, params, inputs[0].shape) if inputs else []
-    inner = list(map(_flow, jaxprs_in_params(params)))
-    return Op(name, inputs, outputs, _ROLES.get(name, Role.OTHER), along, inner)
-
-
-def _along(name: str, params: dict, shape: tuple) -> list:
-    if name == "scan":
-        return [params["length"]] if params.get("num_carry", True) else []
-    if name.startswith("cum"):
-        return [shape[params["axis"]]]
-    if name.startswith("reduce_window"):
-        return [n for n, width in zip(shape, params["window_dimensions"], strict=True) if width > 1]
-    if name == "conv_general_dilated":
-        return [shape[axis] for axis in params["dimension_numbers"].lhs_spec[2:]]
-    if name in ("sort", "top_k", "fft"):
-        return [shape[params.get("dimension", params.get("axis", -1))]]
-    return [shape[axis] for axis in params["dimensions"]] if name == "rev" else []
-
-
-def _value(var: Any) -> Value:
-    shape = tuple(n if isinstance(n, int) else None for n in getattr(var.aval, "shape", ()))
-    is_float = hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
-    number = abs(var.val) if isinstance(var, Literal) and not shape else None
-    return Value(id(var), shape, is_float, number)

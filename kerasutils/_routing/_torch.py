@@ -4,14 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
+import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from kerasutils._routing import portable
-from kerasutils._routing.portable import Flow, Op, Role, Value
-from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.torch import regions
 from kerasutils.backends.torch.values import is_recording
 from kerasutils.backends.types import Tensor
 
@@ -45,11 +41,15 @@ class Routing(portable.Routing):
         order = (index.sort() if is_recording() else index.sort(stable=True)).indices.int()
         return order, order.sort().indices.int()
 
-    def pieces(self, x: Tensor, order: Tensor, counts: Any) -> Sequence[Tensor]:
+    def partition(self, x: Tensor, order: Any, counts: Any) -> Sequence[Tensor]:
+        order = _beside(x, order)
         if not (x.requires_grad and torch.is_grad_enabled()):  # Each would get a whole gradient.
-            return [x.index_select(0, positions) for positions in order.split(counts)]
-        # Copied, since autograd lets no branch change such a piece in place.
-        return [piece.clone() for piece in x.index_select(0, order).split(counts)]
+            return [x.index_select(0, positions) for positions in order.split_with_sizes(counts)]
+        # Copied, since autograd lets no branch change such a part in place.
+        return [part.clone() for part in x.index_select(0, order).split_with_sizes(counts)]
+
+    def stitch(self, parts: list[Tensor], positions: Any) -> Tensor:
+        return (x := torch.cat(parts)).index_select(0, _beside(x, positions))
 
     def devices_for(self, x: Tensor) -> int:
         if not _is_spread(x):
@@ -88,55 +88,10 @@ def _is_spread(x: Tensor) -> bool:
     return hasattr(x, "device_mesh")
 
 
-_ROLES = {
-    **dict.fromkeys(["amax", "amin", "max", "min", "any", "all"], Role.EXTREME),
-    **dict.fromkeys(
-        ["together", "reshape", "view", "new_zeros", "new_ones", "new_full"], Role.SHAPING
-    ),
-    **dict.fromkeys(["to", "float"], Role.CASTING),
-    "arange": Role.COUNTING,
-}
-_ALONG_AN_AXIS = ("cumsum", "cumprod", "sort", "argsort", "flip", "roll", "softmax", "log_softmax")
-_ARITHMETIC = ("add", "div", "mul", "rmul", "sub", "truediv")
+def _beside(x: Tensor, positions: np.ndarray) -> Tensor:
+    """Give positions as a tensor that can index `x`."""
+    if not _is_spread(x):
+        return torch.as_tensor(positions, device=x.device)
+    from torch.distributed.tensor import DTensor  # Slow to import.
 
-
-class Dataflow(portable.Dataflow):
-    def of(self, function: Callable[[Flat], Flat], examples: Flat) -> Flow:
-        def noted(arguments: Flat) -> Flow:
-            with _Notes() as notes:
-                outputs = function(arguments)
-            return Flow(notes.ops, notes.values(outputs))
-
-        return regions.record_unused(noted, examples)
-
-
-class _Notes(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.ops: list[Op] = []
-        self._kept: list[torch.Tensor] = []  # So that each id stays its tensor's own.
-
-    def __torch_function__(
-        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
-        if outputs := self.values(args[0] if name == "__setitem__" else result):
-            along: Any = ()
-            if name in _ALONG_AN_AXIS:
-                named = [x for key, x in (kwargs or {}).items() if key in ("dim", "dims", "axis")]
-                axes = keras.tree.flatten([-1, *args[1:], *named][-1])
-                along = [outputs[0].shape[axis] for axis in axes if type(axis) is int]
-            inputs = self.values([args, kwargs])
-            if name.strip("_") in _ARITHMETIC:
-                inputs += [Value(None, (), True, x) for x in args if type(x) in (int, float)]
-            self.ops.append(Op(name, inputs, outputs, _ROLES.get(name, Role.OTHER), along))
-        return result
-
-    def values(self, structure: Any) -> list[Value]:
-        tensors = [x for x in keras.tree.flatten(structure) if isinstance(x, torch.Tensor)]
-        self._kept += tensors
-        return [Value(id(x), _shape(x), x.is_floating_point()) for x in tensors]
-
-
-def _shape(x: torch.Tensor) -> tuple:
-    return tuple(None if isinstance(n, torch.SymInt) else int(n) for n in x.shape)
+    return DTensor.from_local(torch.as_tensor(positions, device=x.device), x.device_mesh)

@@ -19,7 +19,7 @@ from kerasutils._routing.portable import Routing
 from kerasutils._routing.rows import (
     RowBranch,
     Rows,
-    common_form,
+    common_spec,
     count_of,
     selected,
     taken,
@@ -35,7 +35,7 @@ from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Effect, Outcome, Size, Tensor
 
 
-def with_a_spare_row(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
+def with_static_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
     """XLA refuses to index an empty tensor, so a batch that may be empty gets a row for nobody."""
     if type(count := count_of(rows)) is int or current_target().is_export:
         return _with_fixed_sizes(index, branches, rows)
@@ -52,20 +52,20 @@ def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> R
     size = chunk_size(rows, len(branches), devices) if in_chunks else count_of(rows)
     example = zero_rows(rows, size)
     effects = list(dict.fromkeys(effect for branch in branches for effect in branch.effects))
-    form = common_form(branches)
+    spec = common_spec(branches)
 
     def first_outputs(values: list[Tensor]) -> list[Tensor]:
         def run() -> list[Tensor]:
             return list(
-                with_masks(branches[0](dict(zip(rows, values, strict=True))), form).values()
+                with_masks(branches[0](dict(zip(rows, values, strict=True))), spec).values()
             )
 
         return recording.record(run, carried={}).result
 
     like = dict(
-        zip(form, backend.loops.dry_run(first_outputs, list(example.values())), strict=True)
+        zip(spec, backend.loops.dry_run(first_outputs, list(example.values())), strict=True)
     )
-    works = [lambda rows, b=branch: with_masks(b(rows), form) for branch in branches]
+    works = [lambda rows, b=branch: with_masks(b(rows), spec) for branch in branches]
     if in_chunks:
 
         def run(index: Tensor, rows: Rows, starts: dict[Effect, Tensor]) -> Outcome | None:

@@ -1,16 +1,14 @@
-"""What routing needs from a framework: moving rows, and reading a branch's ops."""
+"""What routing needs from a framework: choosing branches for rows, and moving the rows."""
 
-import enum
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from keras import ops
 
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.trace import current_target
-from kerasutils.backends.types import Shape, Tensor
+from kerasutils.backends.types import Tensor
 
 
 class Routing:
@@ -47,10 +45,16 @@ class Routing:
         order = ops.argsort(index)
         return order, ops.argsort(order)
 
-    def pieces(self, x: Tensor, order: Tensor, counts: Any) -> Sequence[Tensor]:
-        """Cut `x[order]` along axis 0. `counts` is a list of ints, or a tensor if sizes can be."""
-        x = backend.ops.take(x, order)
-        return [x[sum(counts[:i]) : sum(counts[: i + 1])] for i, _ in enumerate(counts)]
+    def partition(self, x: Tensor, order: Any, counts: Any) -> Sequence[Tensor]:
+        """Cut `x[order]` into parts of `counts` rows.
+
+        `order` is an array and `counts` a list, or both are tensors where sizes can follow data.
+        """
+        return [backend.ops.take(x, part) for part in np.split(order, np.cumsum(counts[:-1]))]
+
+    def stitch(self, parts: list[Tensor], positions: Any) -> Tensor:
+        """Undo `partition`: join `parts`, and take the rows at `positions`."""
+        return backend.ops.take(backend.ops.concatenate(parts), positions)
 
     def devices_for(self, x: Tensor) -> int:
         """Count the devices that share the rows of `x`, where one tensor spans several."""
@@ -68,40 +72,3 @@ class Routing:
         The outputs are joined along axis 0. `devices` comes from `devices_for`.
         """
         return function(*own, *shared)
-
-
-class Role(enum.Enum):
-    OTHER = enum.auto()
-    EXTREME = enum.auto()  # A maximum, minimum, `any` or `all`, which repeated entries leave alone.
-    COUNTING = enum.auto()  # It gives 0, 1, 2 and so on.
-    CASTING = enum.auto()
-    SHAPING = enum.auto()  # It reads only sizes, or keeps every entry and only moves it.
-
-
-class Value(NamedTuple):
-    key: Hashable
-    shape: Shape
-    is_float: bool
-    number: float | None = None  # If it is a scalar constant.
-
-
-class Op(NamedTuple):
-    name: str
-    inputs: list[Value]
-    outputs: list[Value]
-    role: Role = Role.OTHER
-    # The sizes of the axes that it works along without removing them, as a running sum does.
-    along: Sequence[int | None] = ()
-    inner: Sequence["Flow"] = ()  # Its branches, loop bodies or called functions.
-
-
-class Flow(NamedTuple):
-    ops: list[Op]  # Each comes after those that it reads.
-    outputs: list[Value]
-
-
-class Dataflow:
-    def of(self, function: Callable[[Flat], Flat], examples: Flat) -> Flow:
-        """Trace `function` on tensors like `examples`, without adding to the current program."""
-        function(examples)
-        return Flow([], [])

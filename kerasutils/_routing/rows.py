@@ -1,5 +1,6 @@
 """A branch that is given some rows of a batch, and the rules that it must keep."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -13,13 +14,12 @@ from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.heap import reachable_tensors
 from kerasutils._core.masks import all_true, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
-from kerasutils._routing.mixing import ROW_COUNTS, mixing_ops
-from kerasutils._routing.portable import Dataflow, Flow, Role
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Mask, Region, sketching
+from kerasutils._trace.effect import Mask, Region, only_shapes_matter, sketching
 from kerasutils._trace.listening import Visit
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.portable.loops import Flat, floats
+from kerasutils.backends.portable.loops import Flat, Step, floats
+from kerasutils.backends.trace import Purpose, current_trace
 from kerasutils.backends.types import Description, Effect, Outcome, Size, Tensor
 
 
@@ -57,17 +57,23 @@ def zero_rows(rows: Rows, count: Size) -> Rows:
     return {key: sizes.zeros([count, *sizes.of(x)[1:]], x) for key, x in rows.items()}
 
 
-def with_masks(rows: Rows, form: dict[Key, Any]) -> Rows:
+def with_masks(rows: Rows, spec: dict[Key, Any]) -> Rows:
     """Add a mask that hides nothing wherever only other branches give one."""
 
     def mask(key: Key) -> Tensor:
-        return all_true(backend.ops.of(rows[Key(key.path)])[: len(form[key].shape) + 1])
+        return all_true(backend.ops.of(rows[Key(key.path)])[: len(spec[key].shape) + 1])
 
-    return {key: rows[key] if key in rows else mask(key) for key in form}
+    return {key: rows[key] if key in rows else mask(key) for key in spec}
 
 
 def taken(rows: Rows, positions: Tensor) -> Rows:
     return {key: backend.ops.take(x, positions) for key, x in rows.items()}
+
+
+def is_abstract(x: Tensor) -> bool:
+    """Whether no value matters, as in an enclosing route's proof, even under `vmap`."""
+    is_for_shapes = current_trace().purpose is Purpose.SHAPES
+    return only_shapes_matter() or (is_for_shapes and backend.control.is_traced(x))
 
 
 def unless_idle(count: Tensor, work: Any, idle: Rows) -> Rows:
@@ -87,15 +93,15 @@ def selected(is_chosen: Tensor, chosen: Rows, others: Rows) -> Rows:
 
 
 class RowBranch:
-    """A user's function, from rows to rows. Each run notes the form of its result."""
+    """A user's function, from rows to rows. Each run notes the spec of its result."""
 
     def __init__(
         self, label: str, function: Callable[[Any], Any] | None, inputs: Layout, visit: Visit
     ) -> None:
         self.label, self.function, self._inputs, self._visit = label, function, inputs, visit
         self.layout = inputs
-        self.form: dict[Key, Description] = {}  # Of one row.
-        self.effects: list[Effect] = []  # Those that its last sketch had.
+        self.spec: dict[Key, Description] = {}  # Of one row.
+        self.effects: list[Effect] = []  # Those that its last abstract evaluation had.
         self._read: list[keras.Variable] = []
 
     def __call__(self, rows: Rows, is_real: bool = False) -> Rows:
@@ -121,11 +127,11 @@ class RowBranch:
     def _noted(self, results: Rows, rows: Rows | None = None) -> Rows:
         if rows is not None:
             self._check(results, count_of(rows))
-        self.form = {key: _one_row(x) for key, x in results.items()}
+        self.spec = {key: _one_row(x) for key, x in results.items()}
         return results
 
     def idle(self, rows: Rows) -> Rows:
-        """Give the results for no rows. The branch runs only to be built and to show its form."""
+        """Give the results for no rows. The branch runs only to be built and to show its spec."""
         with sketching():
             try:
                 outcome = self._record(rows := zero_rows(rows, 0))
@@ -142,10 +148,10 @@ class RowBranch:
         function: Any = self.function
         return weights, floats(x for x in reachable_tensors(function) if ops.is_tensor(x))
 
-    def sketch(self, rows: Rows) -> Flow:
-        """Trace the branch only to note its form and its effects, and give its ops."""
+    def abstract_eval(self, rows: Rows, tracer: Callable[[Step, Flat], Any]) -> Any:
+        """Have `tracer` trace the branch, only to note its spec and its effects."""
 
-        def look(values: Flat) -> Flat:
+        def traced(values: Flat) -> Flat:
             def run() -> Flat:
                 return list(self(dict(zip(rows, values, strict=True))).values())
 
@@ -154,29 +160,30 @@ class RowBranch:
             return outcome.result
 
         with sketching():
-            flow = backend.part(Dataflow).of(look, list(rows.values()))
+            found = tracer(traced, list(rows.values()))
         recording.initialize_variables()
-        return flow
+        return found
 
     def needs_all_its_rows(self, rows: Rows) -> bool:
-        """Sketch the branch, and say if it takes a maximum or the like over its rows.
+        """Prove that the branch treats its rows independently, but for a maximum or the like.
 
-        Copies of its rows do not change that. Any other way of mixing them is refused.
+        Give whether it takes one, which copies of its rows do not change.
         """
-        sizes = [n for x in rows.values() for n in x.shape[1:] if type(n) is int and n]
-        # A second count clears a branch with some size that is a multiple of the first.
-        for count in [c for c in ROW_COUNTS if all(n % c for n in sizes)][:2]:
-            if not (found := list(mixing_ops(self.sketch(zero_rows(rows, count)), count))):
-                return False
-        for op in found:
-            if op.role is not Role.EXTREME:
-                raise ValueError(
-                    f"{self.label} makes the result for one row depend on the others, or on how "
-                    f"many there are, in the op `{op.name}`. Compiled, a routed branch gets its "
-                    "rows in pieces of a fixed size, so it must treat them independently. Move "
-                    "that step before or after the routing, with a mask that picks the rows."
-                )
-        return True
+        from kerasutils._routing.independence import portable, proof  # Keeps the import light.
+
+        reader = backend.part(portable.Reader)
+
+        def trace(count: int) -> Any:
+            return self.abstract_eval(rows, functools.partial(reader.trace, rows=count))
+
+        try:
+            return proof.prove(trace, reader.most_rows(count_of(rows)))
+        except proof.NotIndependent as fault:
+            raise ValueError(
+                f"{self.label} {fault}. Compiled, a routed branch gets its rows in chunks of a "
+                "fixed size, so it must treat them independently. Move that step before or after "
+                "the routing, with a mask that picks the rows."
+            ) from None
 
     def _check(self, results: Rows, count: Size) -> None:
         if not results:
@@ -195,15 +202,15 @@ def _one_row(x: Tensor) -> Description:
     return Description(description.shape[1:], description.dtype)
 
 
-def common_form(branches: Iterable[RowBranch]) -> dict[Key, Description]:
-    """Give the form of a row of the result, with every mask that some branch gives, or raise."""
+def common_spec(branches: Iterable[RowBranch]) -> dict[Key, Description]:
+    """Give the spec of a row of the result, with every mask that some branch gives, or raise."""
     first, *others = branches
-    form = dict(first.form)
+    spec = dict(first.spec)
     for other in others:
-        for key in first.form | other.form:
-            if key.is_mask and key in other.form:
-                form.setdefault(key, other.form[key])
-            a, b = form.get(key), other.form.get(key)
+        for key in first.spec | other.spec:
+            if key.is_mask and key in other.spec:
+                spec.setdefault(key, other.spec[key])
+            a, b = spec.get(key), other.spec.get(key)
             if key.is_mask and b is None:
                 continue
             if a is None or b is None or a.dtype != b.dtype or not may_be_equal(a.shape, b.shape):
@@ -213,4 +220,4 @@ def common_form(branches: Iterable[RowBranch]) -> dict[Key, Description]:
                     f"{first.label} and {b or 'missing'} from {other.label}. Routed branches must "
                     "agree in structure, shapes and dtypes. Pad, project or cast one of them."
                 )
-    return form
+    return spec

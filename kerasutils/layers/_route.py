@@ -6,8 +6,8 @@ import keras
 import numpy as np
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
-from kerasutils._control.cond import check_row_index
 from kerasutils._core.arguments import summarize
+from kerasutils._routing.route import check_row_index
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import (
     call_in_phase,

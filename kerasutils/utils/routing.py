@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kerasutils._compat.upstream import plain_python
-from kerasutils._control.cond import read_row_index
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.structures import map_flat
-from kerasutils._routing.route import route_leading_axes
+from kerasutils._routing.route import read_row_index, route_leading_axes
 from kerasutils._trace.checks import spoiled
 from kerasutils.backends import backend
 
@@ -31,7 +30,7 @@ def smart_route(
     row is dropped, however they are spread. An idle branch's weights get a zero gradient.
 
     A branch must treat its rows independently, since compiled code hands them over in several
-    pieces. It may draw random numbers. Any other write, such as that of `BatchNormalization` in
+    chunks. It may draw random numbers. Any other write, such as that of `BatchNormalization` in
     training, and `add_loss` raise a ValueError.
 
     Args:

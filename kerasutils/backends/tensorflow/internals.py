@@ -21,12 +21,13 @@ def is_branch_or_step(graph: Any) -> bool:
     return getattr(graph, "is_control_flow_graph", False)
 
 
-def called_graph(op: tf.Operation, attr: str) -> Any:
+def called_graph(op: tf.Operation, attr: str, position: int | None = None) -> Any:
     """Return the graph of the function that `op` names in `attr`, or None if it is not at hand.
 
-    The public route serialises the whole calling graph first.
+    `position` picks from a list of functions. The public route serialises the whole graph first.
     """
-    graph, name = op.graph, op.get_attr(attr).name
+    named = op.get_attr(attr)
+    graph, name = op.graph, (named if position is None else named[position]).name
     while graph is not None:
         if (function := graph._get_function(name)) is not None:
             return function.graph

@@ -1,0 +1,214 @@
+"""A routed branch is proved to treat its rows independently, or is refused."""
+
+import math
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+
+import kerasutils as ku
+from tests.helpers import BACKEND, SelfAttention, assert_close, randn
+
+X = randn(70, 4, 3)
+TABLE = randn(20_000, 1, 3)
+
+
+def count(x):
+    return ops.shape(x)[0]
+
+
+def numbers(x):
+    return ops.arange(count(x))
+
+
+def with_static_sizes(branch):
+    """Route in the way that cannot hand a branch just its own rows."""
+
+    def route(x):
+        return ku.smart_route(x[:, 0, 0] > 0, [None, branch], x)
+
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        signature = [tf.TensorSpec((None, None, 3))]
+        return tf.function(route, signature, jit_compile=True, autograph=False)(X)
+    if BACKEND == "jax":
+        import jax
+
+        return jax.jit(route)(X)
+    return ops.vectorized_map(route, ops.array(X[None]))[0]
+
+
+def scrambled(x):
+    """Has the right sizes at each step, but the reshapes deal the entries out to other rows."""
+    rows, length, _ = ops.shape(x)
+    return ops.reshape(ops.cumsum(ops.reshape(x, (length, rows, 3)), 0), (rows, length, 3))
+
+
+def merged_in_two_ways(x):
+    a, b = (ops.reshape(y, (-1, 3)) for y in (x, ops.transpose(x, (1, 0, 2))))
+    return ops.reshape(a + b, ops.shape(x))
+
+
+def changed_through_a_view(x):
+    y = x * 1
+    view = y[:, 0]
+    view += ops.mean(x)
+    return y if BACKEND == "torch" else y + view[:, None]
+
+
+MIXING = {
+    "mean": lambda x: x - ops.mean(x, 0),
+    "first row": lambda x: x - x[:1],
+    "running sum": lambda x: ops.cumsum(x, 0),
+    "sort": lambda x: ops.sort(x, 0),
+    "flip": lambda x: ops.flip(x, 0),
+    "roll": lambda x: ops.roll(x, 1, 0),
+    "softmax": lambda x: ops.softmax(x, 0),
+    "pairs": lambda x: ops.einsum("ij,jtd->itd", ops.matmul(x[:, 0], ops.transpose(x[:, 0])), x),
+    "summed operand": lambda x: ops.einsum("itd,jtd->itd", x, x),
+    "position": lambda x: x + ops.cast(numbers(x), "float32")[:, None, None],
+    "NumPy's positions": lambda x: ops.multiply(
+        x, np.linspace(0, 1, count(x), dtype="f")[:, None, None]
+    ),
+    "capacity": lambda x: ops.where((numbers(x) < 20)[:, None, None], x, 0.0),
+    "capacity by slices": lambda x: ops.concatenate([x[:20], x[20:] * 0]),
+    "next row": lambda x: ops.take(x, (numbers(x) + 1) % count(x), axis=0),
+    "row by data": lambda x: ops.take(x, ops.argmax(x[:, 0, :2], -1), axis=0),
+    "shifted": lambda x: ops.pad(x, ((1, 0), (0, 0), (0, 0)))[:-1],
+    "rows of a table": lambda x: x + ops.array(TABLE)[: count(x)],
+    "tiled": lambda x: x + ops.tile(ops.array(TABLE[:2]), (count(x), 1, 1))[: count(x)],
+    "first row written": lambda x: ku.at(x)[0].set(0.0),
+    "pooled": lambda x: ops.transpose(
+        ops.average_pool(ops.transpose(x, (1, 0, 2)), 3, 1, "same"), (1, 0, 2)
+    ),
+    "triangle": lambda x: ops.transpose(ops.tril(ops.transpose(x, (1, 0, 2))), (1, 0, 2)),
+    "scrambled": scrambled,
+    "merged in two ways": merged_in_two_ways,
+    "view": changed_through_a_view,
+    "best row": lambda x: x + ops.cast(ops.argmax(x, 0), "float32"),
+    "count": lambda x: x / count(x),
+    "root of the count": lambda x: x / math.sqrt(count(x)),
+    "power": lambda x: ops.tanh(x) ** count(x),
+    "parity": lambda x: x if count(x) % 2 else -x,
+    "many rows": lambda x: ops.sin(x) if count(x) > 50 else ops.cos(x),
+    "column by count": lambda x: x * x[..., count(x) % 2, None],
+    "scan": lambda x: ku.smart_scan(lambda last, row: (row, last), ops.zeros_like(x[0]), x)[1],
+    "a step for each row": lambda x: ku.smart_scan(lambda x, _: (x / 2, None), x, length=count(x))[
+        0
+    ],
+    "Keras's loop": lambda x: ops.fori_loop(0, count(x), lambda _, x: x / 2, x),
+    "predicate": lambda x: ku.smart_cond(ops.sum(x) > 0, lambda: x, lambda: -x),
+    "in a branch": lambda x: ku.smart_cond(ops.max(x) > 0, lambda: x / ops.std(x), lambda: x),
+    "inner index": lambda x: ku.smart_route(x[:, 0, 0] > ops.mean(x), [ops.abs, ops.sin], x),
+    "groups": lambda x: x + ku.ragged_dot(x[:, 0], ops.ones((2, 3, 3)), [1, 1])[:, None],
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_it_is_refused_with_the_name_of_the_op(name):
+    with pytest.raises(
+        ValueError, match=r"`branches\[1\]` (makes .* on the others|uses).* the op `"
+    ):
+        with_static_sizes(MIXING[name])
+
+
+def test_an_op_that_is_not_known_is_refused(request):
+    def unknown(x):
+        if BACKEND == "jax":
+            return request.getfixturevalue("jax").pure_callback(np.sin, x, x)
+        if BACKEND == "torch":
+            return request.getfixturevalue("torch").cdist(x, x)[..., :3]
+        return request.getfixturevalue("tf").raw_ops.BesselJ0(x=x)
+
+    with pytest.raises(
+        ValueError, match=r"op `(pure_callback|cdist|BesselJ0)`, which is not known"
+    ):
+        with_static_sizes(unknown)
+
+
+def normalised_by_steps(x):
+    return ku.smart_while(lambda x: ops.max(ops.abs(x)) > 1, lambda x: x / 2, x, 5)
+
+
+def looked_up(x):
+    best = ops.argmax(x[:, 0], -1)
+    return x + ops.take_along_axis(x[:, 0], best[:, None], 1)[:, None]
+
+
+def looked_up_by_row_number(x):
+    rows, best = numbers(x), ops.argmax(x[:, 0], -1)
+    if BACKEND != "tensorflow":
+        return x + x[rows, 0, best][:, None, None]
+    import tensorflow as tf
+
+    return x + tf.gather_nd(x[:, 0], tf.stack([rows, best], 1))[:, None, None]
+
+
+def time_major(x):
+    rows, length, _ = ops.shape(x)
+    flat = ops.reshape(ops.transpose(x, (1, 0, 2)), (-1, 3))
+    flat = ops.where(flat > 0, flat, ops.ones(ops.shape(flat))) / ops.cast(length, "float32")
+    return ops.transpose(ops.reshape(flat, (length, rows, 3)), (1, 0, 2))
+
+
+def with_layers():
+    layers = [
+        SelfAttention(),
+        L.Conv1D(211, 2, padding="same"),
+        L.Dense(223),
+        L.LayerNormalization(),
+    ]
+    return keras.Sequential([keras.Input((None, 3)), *layers, L.GRU(3, return_sequences=True)])
+
+
+def with_our_layers():
+    mixture = ku.layers.MixtureOfExperts([L.Dense(3), L.Dense(3)], 1)
+    layers = [ku.layers.Windowed(L.Dense(3), 3), mixture, ku.layers.StackedExperts(2, 4)]
+    return keras.Sequential([keras.Input((None, 3)), *layers])
+
+
+INDEPENDENT = {
+    "maximum": lambda x: x - ops.max(x, 0),
+    "while": normalised_by_steps,
+    "lookup": looked_up,
+    "lookup by row number": looked_up_by_row_number,
+    "other axes": lambda x: [ops.mean(x), ops.cumsum(ops.softmax(ops.flip(x, 1)), 1)][1],
+    "time major": time_major,
+    "constants": lambda x: ops.add(
+        x + ops.zeros((count(x), 1, 3)), np.ones((x.shape[0] or 1, 1, 1), "f")
+    ),
+    "column written": lambda x: ku.at(x)[:, 1].set(x[:, 0]),
+    "patterns": lambda x: ku.rearrange(
+        ops.sort(ku.rearrange(x, "b t d -> (b d) t")), "(b d) t -> b t d", d=3
+    ),
+}
+
+
+def assert_as_eagerly(branch):
+    expected, is_own = X.copy(), X[:, 0, 0] > 0
+    expected[is_own] = ops.convert_to_numpy(branch(ops.array(X[is_own])))
+    assert_close(with_static_sizes(branch), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow_on("jax", "tensorflow")] * (i > 3))
+        for i, name in enumerate(INDEPENDENT)
+    ],
+)
+def test_it_equals_the_eager_result(name):
+    assert_as_eagerly(INDEPENDENT[name])
+
+
+@pytest.mark.backends("tensorflow", "jax")
+def test_layers_of_any_widths_pass():
+    assert_as_eagerly(with_layers())
+
+
+@pytest.mark.slow_on("jax", "tensorflow")
+def test_our_own_layers_pass():
+    assert_as_eagerly(with_our_layers())
