@@ -161,8 +161,7 @@ def _traced(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
         branch(rows)
     if passing:  # These rows are left out too, and put in their places at the end.
         numbers = [working.index(b) if b in working else len(working) for b in branches]
-        table = np.array(numbers, "int32")
-        index = backend.ops.take(backend.ops.constant(table), index)
+        index = backend.ops.take(ops.convert_to_tensor(numbers, "int32"), index)
 
     if is_abstract(index):
         results = _abstractly(index, working, rows)
