@@ -1,6 +1,6 @@
 """Keras's masks, each of which covers the leading axes of its tensor."""
 
-import warnings
+import contextlib
 from collections.abc import Callable
 
 from keras import ops
@@ -10,7 +10,10 @@ from kerasutils._core.arguments import summarize
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils._core.sizes import sizes_of
 from kerasutils.backends import backend, backend_for
+from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Size, Tensor
+
+_may_drop_masks = Slot(False)
 
 
 def keep_mask(new: Tensor, old: Tensor) -> Tensor:
@@ -37,16 +40,17 @@ def spread(mask: Tensor, sizes: list[Size]) -> Tensor:
 
 
 def carry_mask(y: Tensor, x: Tensor, change: Callable[[Tensor], Tensor | None]) -> Tensor:
-    """Give `y`, a reshaped `x`, the mask that `change` makes. With None, warn that it is lost."""
+    """Give `y`, a reshaped `x`, the mask that `change` makes. With None, refuse to lose it."""
     if (mask := get_mask(x)) is None or y is x:
         return y
     if (new := change(mask)) is None:
-        warnings.warn(
-            f"The mask of {summarize(x)} is dropped, since its first {len(mask.shape)} axes, which "
-            f"the mask covers, are not the leading axes of the result, {summarize(y)}. Reshape the "
-            "mask yourself, and pass it to the layers that need it.",
-            stacklevel=3,
-        )
+        if not _may_drop_masks.get():
+            raise ValueError(
+                f"The mask of {summarize(x)} would be lost, since its first {len(mask.shape)} "
+                f"axes, which it covers, are not the leading axes of the result, {summarize(y)}. "
+                "Take it off first with `kerasutils.with_mask(x, None)`, and pass it yourself to "
+                "what needs it."
+            )
     elif len(new.shape) == 1 < len(mask.shape) and len(y.shape) > 2:
         # Keras's layers for sequences fail on a mask that covers only the batch.
         if is_keras_tensor(y):
@@ -55,3 +59,8 @@ def carry_mask(y: Tensor, x: Tensor, change: Callable[[Tensor], Tensor | None]) 
             new = backend_for(y).ops.repeat(new, {1: sizes_of(y)[1]})
     set_mask(y, new)
     return y
+
+
+def masks_as_saved(options: dict) -> contextlib.AbstractContextManager:
+    """Let a reshape drop a mask if its saved model was trained so, without `keeps_mask`."""
+    return contextlib.nullcontext() if options.get("keeps_mask") else _may_drop_masks.holding(True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasutils._compat.keras_internals import get_mask
 from kerasutils._core.arguments import as_tensor, dtype_of, summarize
-from kerasutils._core.masks import carry_mask
+from kerasutils._core.masks import carry_mask, masks_as_saved
 from kerasutils._core.operations import is_keras_tensor, register
 from kerasutils._core.sizes import (
     are_fixed,
@@ -218,7 +218,7 @@ def covering(mask: Tensor, x: Tensor) -> Tensor:
 
 def _recorded(x: Tensor, plan: Plan, given: Sizes, reduction: str | None) -> keras.KerasTensor:
     inputs, outputs = (list(map(list, side)) for side in plan)
-    options = {"x": x, "inputs": inputs, "outputs": outputs, "sizes": given}
+    options = {"x": x, "inputs": inputs, "outputs": outputs, "sizes": given, "keeps_mask": True}
     if reduction is not None:
         return Reduce.record(**options, reduction=reduction)
     repeats = len(names_in(plan.outputs)) > len(names_in(plan.inputs))
@@ -237,7 +237,8 @@ class Rearrange(SizedOperation):
 
     def run(self, **options: Any) -> Tensor:
         sizes = {name: as_size(size, name) for name, size in options["sizes"].items()}
-        return follow(as_tensor(options["x"], "x"), self.plan, sizes, self.reduction)
+        with masks_as_saved(options):
+            return follow(as_tensor(options["x"], "x"), self.plan, sizes, self.reduction)
 
     def infer(self, **options: Any) -> keras.KerasTensor:
         x, given = options["x"], options["sizes"]

@@ -21,7 +21,7 @@ from kerasutils._core.arguments import (
     dtype_of,
     summarize,
 )
-from kerasutils._core.masks import carry_mask
+from kerasutils._core.masks import carry_mask, masks_as_saved
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import (
     complete_split,
@@ -154,7 +154,7 @@ def merge_dims(x: Tensor, start: int, end: int) -> Tensor:
             f"{summarize(x)}."
         )
     if is_keras_tensor(x):
-        y = MergeDims(start=first, end=last)(x)
+        y = MergeDims(start=first, end=last, keeps_mask=True)(x)
     else:
         sizes[first : last + 1] = [product(sizes[first : last + 1])]
         y = backend_for(x).ops.reshape(x, sizes)
@@ -283,7 +283,8 @@ class SplitDim(SizedOperation):
 @register
 class MergeDims(Operation):
     def call(self, x: Tensor) -> Tensor:
-        return merge_dims(x, **self.options)
+        with masks_as_saved(self.options):
+            return merge_dims(x, self.options["start"], self.options["end"])
 
     def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
         start, end = self.options["start"], self.options["end"]

@@ -37,7 +37,7 @@ def test_values_and_sizes_are_checked_in_the_file(format, tmp_path):
     assert_close(served(x, x), 2 * x.sum(1), 1e-4)
     x[0, 0] = 5000, -5000
     assert_close(served(x, x), 2 * x.sum(1), 1e-4)  # The branch with the check is not taken.
-    if format == "openvino" or (BACKEND, format) == ("jax", "tf_saved_model"):
+    if (BACKEND, format) == ("jax", "tf_saved_model"):
         assert np.isnan(served(np.abs(x), np.abs(x))).all()
     else:
         with pytest.raises(Exception, match="total is too large"):
@@ -48,3 +48,26 @@ def test_values_and_sizes_are_checked_in_the_file(format, tmp_path):
         return
     assert format == "openvino"
     assert np.isnan(uneven).all()
+
+
+def positive_model():
+    inputs = keras.Input((2,))
+    return keras.Model(inputs, ku.error_if(inputs, inputs < -50, "a value is negative"))
+
+
+def test_an_onnx_check_fails_on_sizes_which_every_provider_compares_on_the_host(tmp_path):
+    skip_without_runtime("onnx")
+    ku.export_model(positive_model(), tmp_path / "m.onnx", randn(3, 2), format="onnx")
+    nodes = pytest.importorskip("onnx").load(tmp_path / "m.onnx").graph.node
+    assert [node.op_type for node in nodes if "is negative" in node.name] == ["Add"]
+
+
+@pytest.mark.backends("torch")
+def test_a_torch_program_asserts_on_the_host_wherever_it_is_moved(torch, tmp_path):
+    from torch.export.passes import move_to_device_pass
+
+    ku.export_model(positive_model(), tmp_path / "m.pt2", randn(3, 2), format="torch")
+    program = move_to_device_pass(torch.export.load(tmp_path / "m.pt2"), "meta")
+    (assertion,) = (node for node in program.graph.nodes if "a value is negative" in node.args)
+    source = assertion.args[0]
+    assert source.target(1, **source.kwargs).device.type == "cpu"

@@ -139,6 +139,6 @@ def test_a_mask_follows_its_axes(function, pattern, expected, symbolic):
     assert_close(found, expected)
 
 
-def test_a_mask_whose_axes_leave_the_front_is_dropped_with_a_warning():
-    with pytest.warns(UserWarning, match="The mask of .* is dropped"):
-        assert get_mask(ku.repeat(ku.with_mask(X, MASK), "b t d -> b d t 2")) is None
+def test_a_mask_whose_axes_leave_the_front_is_refused():
+    with pytest.raises(ValueError, match=r"The mask of .* would be lost"):
+        ku.repeat(ku.with_mask(X, MASK), "b t d -> b d t 2")

@@ -48,9 +48,16 @@ def test_a_masked_mean_is_the_same_at_every_length_after_a_reload(ids, tmp_path)
 @pytest.mark.parametrize(
     "change", [lambda x: ku.merge_dims(x, 1, 2), lambda x: ku.rearrange(x, "b t c -> b c t")]
 )
-def test_a_mask_that_cannot_be_carried_is_dropped_with_a_warning(change):
-    with pytest.warns(UserWarning, match="The mask of .* is dropped"):
-        assert get_mask(change(L.Masking()(X))) is None
+@pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
+def test_a_mask_that_cannot_be_carried_is_refused_unless_the_model_was_saved_so(change):
+    inputs, masked = keras.Input(X.shape[1:]), L.Masking()(X)
+    model, expected = keras.Model(inputs, change(inputs)), change(ku.with_mask(masked, None))
+    for run in (change, model, lambda _: change(L.Masking()(inputs))):
+        with pytest.raises(ValueError, match=r"would be lost.*with_mask\(x, None\)"):
+            run(masked)
+    config = model.get_config()
+    del config["layers"][-1]["config"]["keeps_mask"]
+    assert_close(keras.Model.from_config(config)(masked), expected)
 
 
 # Keras warns so of every masked recurrent layer, though they use the mask.

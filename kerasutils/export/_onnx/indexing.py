@@ -9,9 +9,13 @@ from kerasutils.export._onnx.graphs import Builder, Value
 
 
 def check(op: Builder, failed: Value, message: str) -> Value:
-    """ONNX has no assertion, but onnxruntime refuses an index out of range and names the node."""
-    found = op.Gather(np.zeros(1, "int32"), op.Reshape(op.cast(failed, "int64"), [1]), name=message)
-    return op.Or(failed, op.cast(op.Squeeze(found, [0]), "bool"))
+    """ONNX has no assertion, but a runtime refuses sizes that do not broadcast, and names the node.
+
+    An index out of range would not do: on CUDA, onnxruntime's `Gather` gives zero for it.
+    """
+    other = op.Range(0, op.Add(2, op.cast(failed, "int64")), 1)
+    zero = op.ReduceMin(op.Add(np.arange(2), other, name=message), keepdims=0)
+    return op.Or(failed, op.cast(zero, "bool"))
 
 
 def nonempty(op: Builder, x: Value, message: str) -> Value:
