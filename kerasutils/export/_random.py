@@ -101,8 +101,8 @@ def _uniform(shape: Sequence[Size], seed: SeedGenerator, dtype: str = "float32")
 
 def _normal(shape: Sequence[Size], seed: SeedGenerator, dtype: str) -> Tensor:
     """The Box-Muller transform."""
-    radius, angle = ops.unstack(_uniform([2, *shape], seed, _wide(dtype)))
-    return ops.sqrt(-2 * ops.log(radius)) * ops.cos(2 * math.pi * angle)
+    u = _uniform([2, *shape], seed, _wide(dtype))
+    return ops.sqrt(-2 * ops.log(u[0])) * ops.cos(2 * math.pi * u[1])
 
 
 def _log_gamma(shape: Sequence[Size], alpha: Any, seed: SeedGenerator, dtype: str) -> Tensor:
@@ -116,8 +116,8 @@ def _log_gamma(shape: Sequence[Size], alpha: Any, seed: SeedGenerator, dtype: st
     bound = ops.log(1 + t) - t * (1 - t * (1 / 2 - t / 3))
     bound = ops.where(ops.abs(t) < 0.1, t * t * t * t * (t * (1 / 5 - t / 6) - 1 / 4), bound)
     accepted, chosen = log_u[0] < 3 * d * bound, ops.zeros_like(t[0])
-    for is_accepted, candidate in zip(ops.unstack(accepted), ops.unstack(t), strict=True):
-        chosen = ops.where(is_accepted, candidate, chosen)
+    for number in range(_CANDIDATES):
+        chosen = ops.where(accepted[number], t[number], chosen)
     return ops.log(d) + 3 * ops.log(1 + chosen) + log_u[1][0] / alpha
 
 
