@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
+from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings
 from kerasutils._core.extras import require
 from kerasutils.backends import backend, onnx_ops
@@ -49,7 +50,13 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
     conversion, scope = Conversion(job), _SharedScope(constraints(job))
     avals = abstract_inputs(job, scope)
     avals += [ShapedArray(x.variable.shape, x.dtype) for x in conversion.weights]
-    trace = functools.cache(lambda: jax.make_jaxpr(conversion.run)(*avals))
+    arange, full = jax.numpy.arange, jax.numpy.full
+
+    @functools.cache
+    def trace() -> ClosedJaxpr:
+        # The stand-ins for these two refuse Keras's `stop=None`, and a symbolic size.
+        with swapped(jax.numpy, "arange", arange), swapped(jax.numpy, "full", full):
+            return jax.make_jaxpr(conversion.run)(*avals)
 
     def function(*tensors: Tensor) -> list[Tensor]:
         _show_symbols(job, tensors, scope)

@@ -54,11 +54,12 @@ def graph_of_function(function_def: Any) -> Any:
 
 
 def optimized(graph: Any) -> Any:
-    """Run the sound optimizers on one of tf2onnx's graphs."""
+    """Run the sound optimizers on one of tf2onnx's graphs, which is used up."""
     with _tf2onnx() as tf2onnx:
         optimizers = {name: getattr(tf2onnx.optimizer, name) for name in _OPTIMIZERS}
         optimize = tf2onnx.optimizer.optimize_graph
-    return optimize(graph, optimizers=optimizers)
+    # To catch errors, it would copy the whole graph before each optimizer.
+    return optimize(graph, catch_errors=False, optimizers=optimizers)
 
 
 def node_class() -> type:

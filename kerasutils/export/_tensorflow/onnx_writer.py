@@ -38,12 +38,11 @@ def write_onnx(job: ExportJob) -> None:
     files.save(model, conversion)
 
 
-def _converted(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJob) -> Any:
-    tf2onnx, onnx = require("tf2onnx", "onnx"), require("onnx", "onnx")
+def _tf2onnx_graph(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJob) -> Any:
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")
         try:
-            converted = tf2onnx.tfonnx.process_tf_graph(
+            return require("tf2onnx", "onnx").tfonnx.process_tf_graph(
                 graph,
                 opset=18,
                 custom_rewriter=[onnx_rewrites.rewrite_graph],
@@ -54,7 +53,17 @@ def _converted(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJo
             if not (nodes := in_hand(error, onnx_internals.node_class())):
                 raise
             raise unconverted("tf2onnx", nodes[-1].type, nodes[-1].name, job.model) from error
-    model = onnx_ir().from_proto(onnx_internals.optimized(converted).make_model(job.model.name))
+
+
+def _converted(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJob) -> Any:
+    onnx, graph = require("onnx", "onnx"), _tf2onnx_graph(frozen, inputs, outputs, job)
+    try:
+        graph = onnx_internals.optimized(graph)
+    except ImportError:
+        raise
+    except Exception:  # An optimizer gave up halfway. The graph is as right without them.
+        graph = _tf2onnx_graph(frozen, inputs, outputs, job)
+    model = onnx_ir().from_proto(graph.make_model(job.model.name))
     for node in model.graph.all_nodes():
         onnx_rewrites.restore_domain(node)
         # It leaves an op that it lacks as it is.
