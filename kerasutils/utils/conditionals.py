@@ -104,13 +104,14 @@ def smart_case(
     """
     cases, pairs, events = [], as_list(pred_fn_pairs, "pred_fn_pairs"), visit("cond")
     for position, pair in enumerate(pairs):
-        label = f"pred_fn_pairs[{position}]"
         if not isinstance(pair, Sequence) or len(pair) != 2:
             raise TypeError(
-                f"`{label}` must be a pair, `(predicate, function)`. Received: {summarize(pair)}."
+                f"`pred_fn_pairs[{position}]` must be a pair, `(predicate, function)`. Received: "
+                f"{summarize(pair)}."
             )
-        pred = read_predicate(pair[0], f"{label}[0]")
-        branch = _branch(f"{label}[1]", pair[1], events, position)
+    for position, pred in enumerate(backend.control.read_together([pair[0] for pair in pairs])):
+        pred = read_predicate(pred, f"pred_fn_pairs[{position}][0]")
+        branch = _branch(f"pred_fn_pairs[{position}][1]", pairs[position][1], events, position)
         cases.append((events.steer(pred, ("", branch.label)), branch))
 
     last = _branch("default", default, events, len(pairs))

@@ -13,8 +13,12 @@ class Control:
     promotes_dtypes = True  # Whether Python's operators take tensors of two different dtypes.
 
     def eager_truth(self, pred: Any) -> bool | None:
-        """Decide an eager bool tensor, the commonest predicate, quickly; otherwise give None."""
+        """Decide an eager tensor, the commonest predicate, quickly; otherwise give None."""
         return None
+
+    def read_together(self, preds: list[Any]) -> list[Any]:
+        """Give `preds`, perhaps with the eager tensors as bools, after one wait for the device."""
+        return preds
 
     def comparable(self, size: Size) -> Any:
         """Give a size that is not fixed in a form whose comparisons are tensors."""

@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from kerasutils._compat.keras_internals import in_shape_inference, stored_value
@@ -26,8 +25,8 @@ class Control(control.Control):
     def eager_truth(self, pred: Any) -> bool | None:
         if type(pred) is EagerTensor:
             value = pred.numpy()
-            if type(value) is np.bool_:
-                return bool(value)
+            if getattr(value, "size", 0) == 1 and value.dtype.kind in "biu":
+                return bool(value.item())
         return None
 
     def is_traced(self, pred: Tensor) -> bool:

@@ -36,7 +36,19 @@ class Control(control.Control):
             value = pred.item()
         except RuntimeError:  # A meta tensor, or not one element. Asking first would cost more.
             return None
-        return value if value is True or value is False else None
+        return bool(value) if isinstance(value, int) else None
+
+    def read_together(self, preds: list[Any]) -> list[Any]:
+        known = {
+            id(x): x.reshape(())
+            for x in preds
+            if type(x) is Tensor and x.dtype is torch.bool and not backend.values.is_symbolic(x)
+            if x.numel() == 1
+        }
+        if len(known) < 2 or len({x.device for x in known.values()}) > 1:
+            return preds
+        values = dict(zip(known, torch.stack(list(known.values())).tolist(), strict=True))
+        return [values.get(id(x), x) for x in preds]
 
     def is_traced(self, pred: Tensor) -> bool:
         return is_traced(pred)

@@ -3,9 +3,12 @@
 import contextlib
 from typing import Any
 
+import keras
+import numpy as np
 import torch
 from keras import ops
 
+from kerasutils.backends import backend
 from kerasutils.backends.portable import runtime
 from kerasutils.backends.torch import internals
 from kerasutils.backends.torch.internals import is_compiling
@@ -31,6 +34,14 @@ class Runtime(runtime.Runtime):
         return super().to_tensor(x, dtype or (x.dtype if isinstance(x, torch.Tensor) else None))
 
     own_copy = staticmethod(torch.clone)
+
+    def draw_uniform(self, generator: keras.random.SeedGenerator) -> Any:
+        if backend.values.is_symbolic(seed := generator.next()):
+            return keras.random.uniform((), dtype="float32", seed=seed)
+        # Keras would wait for the seed, and the caller again for the draw. This is the number that
+        # torch's Mersenne Twister gives on a CPU.
+        bits = np.random.RandomState(sum(seed.tolist()) % 2**32).randint(2**32, dtype="uint32")
+        return np.float32(bits % 2**24 / 2**24)
 
     def checkpointed_run(self) -> tuple[int, bool] | None:
         if is_compiling() or not internals.has_saved_tensor_hooks():
