@@ -75,3 +75,13 @@ def onnx_cond() -> Callable[..., Any]:
         from torch.onnx._internal.exporter._torchlib.ops.hop import higher_order_cond
 
     return higher_order_cond
+
+
+def is_always_decomposed(op: Any) -> bool:
+    """Whether `op` is written in other ops, and may give a view or write, as `reshape` may."""
+    with _private():
+        from torch._export.utils import _is_cia_op, _is_preservable_cia_op
+        from torch._ops import OpOverload
+
+    is_composite = isinstance(op, OpOverload) and _is_cia_op(op)
+    return is_composite and not _is_preservable_cia_op(op) and not op.__name__.startswith("sym_")

@@ -1,12 +1,14 @@
 """Writing ONNX from torch."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings
 from kerasutils._core.extras import require
 from kerasutils.backends import onnx_ops
@@ -17,6 +19,7 @@ from kerasutils.export._onnx.failures import in_hand, unconverted
 from kerasutils.export._onnx.files import Conversion
 from kerasutils.export._onnx.graphs import onnx_ir
 from kerasutils.export._torch import internals, programs
+from kerasutils.export._torch.decomposing import decomposed
 from kerasutils.export._torch.onnx_rewrites import rewrite_graph
 from kerasutils.export._torch.overrides import LAYER_KEY
 
@@ -50,25 +53,41 @@ def _record(
 
 
 def _converted(program: torch.export.ExportedProgram, job: ExportJob) -> Any:
+    with (
+        contextlib.suppress(torch.onnx.OnnxExporterError),  # torch's own decompositions may do.
+        swapped(program, "run_decompositions", functools.partial(decomposed, program)),
+    ):
+        return _translated(program)
+    try:
+        return _translated(program)
+    except torch.onnx.OnnxExporterError as error:
+        if not (nodes := in_hand(error, torch.fx.Node)):
+            raise
+        layer = nodes[-1].meta.get("custom", {}).get(LAYER_KEY, "")
+        raise unconverted("torch.onnx", str(nodes[-1].target), layer, job.model) from error
+
+
+def _translated(program: torch.export.ExportedProgram) -> Any:
     translations = {
         torch.ops.higher_order.cond: _cond_with_versions,
+        torch.ops.aten.sym_numel.default: _count,
         operator.floordiv: _floor_divide,
     }
     with (
         internals.sizes_may_be_1(),
         ignoring_warnings(".*deprecated"),  # The converter calls deprecated parts of torch.
         ignoring_logs("torch.onnx._internal.exporter._registration", "torchvision is not"),
+        # Its own ops and passes set these off.
+        ignoring_logs("onnx_ir._convenience", "Attribute type is ambiguous"),
+        ignoring_logs("onnx_ir.passes.common.initializer_deduplication", "Skipped dedup"),
     ):
-        try:
-            converted = torch.onnx.export(
-                program, verbose=False, custom_translation_table=translations
-            )
-        except torch.onnx.OnnxExporterError as error:
-            if not (nodes := in_hand(error, torch.fx.Node)):
-                raise
-            layer = nodes[-1].meta.get("custom", {}).get(LAYER_KEY, "")
-            raise unconverted("torch.onnx", str(nodes[-1].target), layer, job.model) from error
-    return converted.model
+        return torch.onnx.export(
+            program, verbose=False, custom_translation_table=translations
+        ).model
+
+
+def _count(x: Any) -> Any:
+    return require("onnxscript", "onnx").opset18.Size(x)
 
 
 def _floor_divide(size: Any, divisor: Any) -> Any:

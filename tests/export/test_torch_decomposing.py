@@ -1,0 +1,65 @@
+"""Lowering a torch program node by node gives what the program gave, with no write left."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.backends("torch")
+
+from kerasutils.backends.torch.internals import writes_in_place  # noqa: E402
+from kerasutils.export._torch import internals  # noqa: E402
+from kerasutils.export._torch.decomposing import decomposed  # noqa: E402
+from kerasutils.export._torch.programs import Module  # noqa: E402
+
+
+def several_writes(x):
+    y = x * 2
+    before = y + 1
+    y[:, 0] = 5
+    y += x
+    y[1:, 1:][0] = x[0, :2]
+    y[torch.tensor([0]), torch.tensor([2])] = x.sum()
+    return before, y.T.reshape(-1)
+
+
+def write_seen_by_an_earlier_view(x):
+    y = x * 2
+    row = y[0]
+    y += 1
+    return row * 1, y
+
+
+def write_to_a_piece(x):
+    y = x * 2
+    y.split(1, 1)[0].add_(1)
+    return (y,)
+
+
+def write_whose_view_is_read(x):
+    y = x * 2
+    return y[0].add_(1) * 1, y
+
+
+def several_results(x):
+    return (*torch.meshgrid(x[0], x[1], indexing="ij"), x.to(torch.int32) | 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_in_place"),
+    [
+        (several_writes, True),
+        (several_results, True),
+        (write_seen_by_an_earlier_view, False),
+        (write_to_a_piece, False),
+        (write_whose_view_is_read, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_the_lowered_program_answers_as_eager_torch(function, is_in_place):
+    x = torch.arange(6.0).reshape(2, 3)
+    program = torch.export.export(Module(function), (x,))
+    table = dict(torch.export.default_decompositions().items())
+    lowered = decomposed(program, table)
+    assert (lowered is program) == is_in_place
+    ops = [node.target for node in lowered.graph.nodes]
+    assert not any(writes_in_place(op) or internals.is_always_decomposed(op) for op in ops)
+    torch.testing.assert_close(lowered.module()(x), function(x))
