@@ -11,8 +11,9 @@ from keras import ops
 
 from kerasutils._core.arguments import as_dtype, dtype_of
 from kerasutils._core.sizes import are_fixed
-from kerasutils._experts.portable import Grouped
-from kerasutils._experts.tiling import Axis, Groups, Output, Task, row_count
+from kerasutils._experts import tiling
+from kerasutils._experts.portable import Grouped, total_along
+from kerasutils._experts.tiling import Axis, Groups, Output, TileOp, row_count
 from kerasutils._routing.portable import Routing
 from kerasutils._routing.rows import is_abstract
 from kerasutils._trace.checks import has_failed, spoiled
@@ -27,13 +28,13 @@ _BAD_SIZES = "`group_sizes` must not be negative, nor add up to more than the ro
 def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tensor:
     """Do the work of `ragged_dot`. `sizes` is a tensor of any integers, or an int32 array."""
     x, weights = map(backend.runtime.to_default_device, (x, weights))
-    rows, task = backend.ops.of(x)[0], Product(working_dtype(dtype, x), dtype)
+    rows, op = backend.ops.of(x)[0], Product(working_dtype(dtype, x), dtype)
     ends, failed = _checked_ends(sizes, rows, x)
 
     def multiply(x: Tensor, ends: Tensor, weights: Tensor) -> Flat:
         ends = ends[0]
         starts = ops.concatenate([ends[:1] * 0, ends[:-1]])
-        return backend.part(Grouped).run(task, Groups(ends - starts, ends), [x, weights])
+        return tiling.run(op, Groups(ends - starts, ends), [x, weights])
 
     if _is_empty(x) or _is_empty(weights):
         return spoiled([_zeros_with_gradients(x, weights, dtype)], failed)[0]
@@ -41,9 +42,8 @@ def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tenso
     if (devices := backend.part(Routing).devices_for(x)) > 1:
         share = rows // devices
         ends = ops.clip(ends - share * backend.ops.range(devices)[:, None], 0, share)
-    return spoiled(
-        backend.part(Routing).on_devices(devices, multiply, [x, ends], [weights]), failed
-    )[0]
+    products = backend.part(Routing).on_devices(devices, multiply, [x, ends], [weights])
+    return spoiled(products, failed)[0]
 
 
 def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -84,24 +84,24 @@ def mix_experts(
         kernels: The stacked gate, if there is one, and the stacked up and down projections.
         activation: Applied to the product with the first kernel.
     """
-    dtype, grouped = dtype_of(tokens), backend.part(Grouped)
+    dtype = dtype_of(tokens)
     if _is_empty(tokens) or is_abstract(tokens):
         return _first_expert(tokens, weights, kernels, activation)
     on_devices = functools.partial(backend.part(Routing).on_devices, counts.shape[0])
     scales, *plan = on_devices(_sorted_by_expert, [weights, numbers, counts], [])
 
-    def run(task: Task, own: Flat, shared: Flat) -> Tensor:
+    def run(op: TileOp, own: Flat, shared: Flat) -> Tensor:
         def here(*values: Tensor) -> Flat:
-            return grouped.run(task, Groups(*values[: len(plan)]), list(values[len(plan) :]))
+            return tiling.run(op, Groups(*values[: len(plan)]), list(values[len(plan) :]))
 
         return on_devices(here, plan + own, shared)[0]
 
     working = working_dtype(dtype, tokens)
     if getattr(keras.activations, getattr(activation, "__name__", ""), None) is activation:
         return run(FeedForward(working, activation, len(kernels) == 3), [tokens, scales], kernels)
-    # Any other function may read weights or draw random numbers, which a task must not do.
+    # Any other function may read weights or draw random numbers, which a `TileOp` must not.
     parts = [run(Product(working, dtype, Axis.TOKENS), [tokens], [w]) for w in kernels[:-1]]
-    hidden = activated(activation, parts) * grouped.cast(scales, dtype)
+    hidden = activated(activation, parts) * backend.ops.cast(scales, dtype)
     return run(Product(working, dtype, target=Axis.TOKENS), [hidden], kernels[-1:])
 
 
@@ -121,8 +121,7 @@ def _first_expert(
 ) -> Tensor:
     """Stand in where no value matters. Unlike a sort, these ops plainly keep the tokens apart."""
     *firsts, last, scales = (
-        backend.part(Grouped).cast(x, dtype_of(tokens))
-        for x in (*(w[0] for w in kernels), weights[:, :1])
+        backend.ops.cast(x, dtype_of(tokens)) for x in (*(w[0] for w in kernels), weights[:, :1])
     )
     return (activated(activation, [tokens @ w for w in firsts]) @ last) * scales
 
@@ -133,8 +132,8 @@ def _is_empty(x: Tensor) -> bool:
 
 def _zeros_with_gradients(x: Tensor, weights: Tensor, dtype: str) -> Tensor:
     """Give a product over an inner axis of length 0, which ties zeros to both operands."""
-    cast, working = backend.part(Grouped).cast, working_dtype(dtype, x)
-    nothing = backend.part(Grouped).sum(weights[:, :0], 0)
+    cast, working = backend.ops.cast, working_dtype(dtype, x)
+    nothing = total_along(weights[:, :0], 0)
     return cast(cast(x[:, :0], working) @ cast(nothing, working), dtype)
 
 
@@ -145,7 +144,7 @@ def working_dtype(dtype: str, x: Tensor) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Product(Task):
+class Product(TileOp):
     """`x @ weights[group]`. Rows may be read from their tokens, or be summed into them."""
 
     result_dtype: str
@@ -165,13 +164,13 @@ class Product(Task):
         count = row_count(self, groups, inputs) if self.target is Axis.ROWS else of(groups.rows)[0]
         return [Output(self.target, [count, of(inputs[1])[2]], self.result_dtype)]
 
-    def compute(self, pieces: Flat) -> Flat:
-        return [backend.part(Grouped).product(*pieces)]
+    def compute(self, tiles: Flat) -> Flat:
+        return [backend.part(Grouped).product(*tiles)]
 
-    def slopes(self, pieces: Flat, kept: Flat, upstream: Flat, wanted: tuple[int, ...]) -> Flat:
-        (x, weights), (by_y,), product = pieces, upstream, backend.part(Grouped).product
+    def vjp(self, tiles: Flat, residuals: Flat, upstream: Flat, wanted: tuple[int, ...]) -> Flat:
+        (x, weights), (grad_y,), product = tiles, upstream, backend.part(Grouped).product
         return [
-            product(x, by_y, flip_a=True) if i else product(by_y, weights, flip_b=True)
+            product(x, grad_y, flip_a=True) if i else product(grad_y, weights, flip_b=True)
             for i in wanted
         ]
 
@@ -182,10 +181,10 @@ def activated(activation: Callable[[Tensor], Tensor], parts: Flat) -> Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
-class FeedForward(Task):
+class FeedForward(TileOp):
     """A whole expert, from `[tokens, scales, *first kernels, last kernel]` to a sum for each token.
 
-    It gives what a `Product` for each kernel would. But a piece goes through all of them while it
+    It gives what a `Product` for each kernel would. But a tile goes through all of them while it
     is in the cache, and no tensor with a row for each choice is made, except for the gradient.
     """
 
@@ -194,46 +193,45 @@ class FeedForward(Task):
 
     @property
     def reads(self) -> tuple[Axis, ...]:
-        return Axis.TOKENS, Axis.ROWS, *[Axis.GROUPS] * (self.keeps + 1)
+        return Axis.TOKENS, Axis.ROWS, *[Axis.GROUPS] * (self.residuals + 1)
 
     @property
     def writes(self) -> tuple[Axis, ...]:
         return (Axis.TOKENS,)
 
     @property
-    def keeps(self) -> int:
+    def residuals(self) -> int:
         return 1 + self.is_gated  # The products with the first kernels.
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
         tokens, scales, first = map(backend.ops.of, inputs[:3])
-        kept = Output(Axis.ROWS, [scales[0], first[2]], self.dtype)
-        return [Output(Axis.TOKENS, tokens, dtype_of(inputs[0])), *[kept] * self.keeps]
+        residuals = Output(Axis.ROWS, [scales[0], first[2]], self.dtype)
+        return [Output(Axis.TOKENS, tokens, dtype_of(inputs[0])), *[residuals] * self.residuals]
 
-    def compute(self, pieces: Flat) -> Flat:
-        (x, scales, *firsts, last), product = pieces, backend.part(Grouped).product
-        kept = [product(x, kernel) for kernel in firsts]
-        return [product(activated(self.activation, kept), last) * scales, *kept]
+    def compute(self, tiles: Flat) -> Flat:
+        (x, scales, *firsts, last), product = tiles, backend.part(Grouped).product
+        residuals = [product(x, kernel) for kernel in firsts]
+        return [product(activated(self.activation, residuals), last) * scales, *residuals]
 
-    def slopes(self, pieces: Flat, kept: Flat, upstream: Flat, wanted: tuple[int, ...]) -> Flat:
-        (x, scales, *firsts, last), (by_y,), product = (
-            pieces,
-            upstream,
-            backend.part(Grouped).product,
-        )
+    def vjp(self, tiles: Flat, residuals: Flat, upstream: Flat, wanted: tuple[int, ...]) -> Flat:
+        (x, scales, *firsts, last), (grad_y,) = tiles, upstream
+        product = backend.part(Grouped).product
         # The scales are applied at the ends, where a row is seldom as wide as in the middle.
-        by_hidden, scaled = product(by_y, last, flip_b=True), x * scales
-        (hidden,), by_kept = backend.part(Grouped).pull_back(
-            lambda parts: [activated(self.activation, parts)], kept, [by_hidden]
+        grad_hidden, scaled = product(grad_y, last, flip_b=True), x * scales
+        (hidden,), grad_residuals = backend.part(Grouped).vjp(
+            lambda parts: [activated(self.activation, parts)], residuals, [grad_hidden]
         )
 
-        def slope(i: int) -> Tensor:
+        def gradient(i: int) -> Tensor:
             if i == 0:
-                terms = [product(y, w, flip_b=True) for y, w in zip(by_kept, firsts, strict=True)]
+                terms = [
+                    product(y, w, flip_b=True) for y, w in zip(grad_residuals, firsts, strict=True)
+                ]
                 return sum(terms[1:], terms[0]) * scales
             if i == 1:
-                return backend.part(Grouped).sum(by_hidden * hidden, -1)[..., None]
-            if i < len(pieces) - 1:
-                return product(scaled, by_kept[i - 2], flip_a=True)
-            return product(hidden, by_y * scales, flip_a=True)
+                return total_along(grad_hidden * hidden, -1)[..., None]
+            if i < len(tiles) - 1:
+                return product(scaled, grad_residuals[i - 2], flip_a=True)
+            return product(hidden, grad_y * scales, flip_a=True)
 
-        return list(map(slope, wanted))
+        return list(map(gradient, wanted))

@@ -1,8 +1,9 @@
 """Work on rows that are sorted into groups, where each group has weights of its own.
 
-A task says what to compute from one piece: some rows of one group, and that group's weights. A walk
-cuts the pieces, and adds what the task gives into whole tensors. Reading a piece and adding one
-are each other's gradient, so the gradient of a task is another task.
+A tile is some rows of one group, with that group's weights. A `TileOp` says what to compute from
+one. A schedule cuts the tiles, and adds what the op gives into whole tensors. A tile of a fixed
+size that its group does not fill is padded with zeros, whose results are dropped. Reading a tile
+and adding one are each other's transpose, so the gradient of a `TileOp` is another `TileOp`.
 """
 
 import dataclasses
@@ -11,9 +12,11 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import keras
 from keras import ops
 
-from kerasutils._experts.portable import Grouped
+from kerasutils._core.arguments import dtype_of
+from kerasutils._experts.portable import Grouped, total_along
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Size, Tensor
@@ -43,10 +46,10 @@ class Output(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
-    """Equal tasks do the same, so a compiler may keep what it has made of one."""
+class TileOp:
+    """Equal ops do the same, so a compiler may keep what it has made of one."""
 
-    dtype: str  # Of every piece.
+    dtype: str  # Of every tile.
 
     @property
     def reads(self) -> tuple[Axis, ...]:
@@ -57,76 +60,95 @@ class Task:
         raise NotImplementedError
 
     @property
-    def keeps(self) -> int:
+    def residuals(self) -> int:
         """How many further outputs, along the rows, only spare the gradient some work."""
         return 0
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
-        """Describe what is written, and then what is kept."""
+        """Describe what is written, and then the residuals."""
         raise NotImplementedError
 
-    def compute(self, pieces: Flat) -> Flat:
-        """Give a piece of each output. Pieces may come stacked, along a new first axis."""
+    def compute(self, tiles: Flat) -> Flat:
+        """Give a tile of each output. Tiles may come stacked, along a new first axis."""
         raise NotImplementedError
 
-    def differentiable(self, pieces: Flat) -> Flat:
-        """Give a piece of each written output, without relying on anything kept."""
-        return self.compute(pieces)[: len(self.writes)]
+    def differentiable(self, tiles: Flat) -> Flat:
+        """Give a tile of each written output, without relying on any residual."""
+        return self.compute(tiles)[: len(self.writes)]
 
-    def slopes(self, pieces: Flat, kept: Flat, upstream: Flat, wanted: tuple[int, ...]) -> Flat:
-        """Give the gradients of the `wanted` pieces."""
-        found = backend.part(Grouped).pull_back(self.differentiable, pieces, upstream)[1]
+    def vjp(self, tiles: Flat, residuals: Flat, upstream: Flat, wanted: tuple[int, ...]) -> Flat:
+        """Give the gradients of the `wanted` tiles."""
+        found = backend.part(Grouped).vjp(self.differentiable, tiles, upstream)[1]
         return [found[i] for i in wanted]
 
 
 @dataclasses.dataclass(frozen=True)
-class Gradient(Task):
-    """Reads the inputs of a task, what it kept, and the gradient of what it wrote."""
+class Gradient(TileOp):
+    """Reads the inputs of an op, its residuals, and the gradient of what it wrote."""
 
-    task: Task
+    op: TileOp
     wanted: tuple[int, ...]
 
     @property
     def reads(self) -> tuple[Axis, ...]:
-        return (*self.task.reads, *[Axis.ROWS] * self.task.keeps, *self.task.writes)
+        return (*self.op.reads, *[Axis.ROWS] * self.op.residuals, *self.op.writes)
 
     @property
     def writes(self) -> tuple[Axis, ...]:
-        return tuple(self.task.reads[i] for i in self.wanted)
+        return tuple(self.op.reads[i] for i in self.wanted)
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
         return [
             Output(
                 self.reads[i],
                 backend.ops.of(inputs[i]),
-                backend.part(Grouped).dtype_of(inputs[i]),
+                dtype_of(inputs[i]),
             )
             for i in self.wanted
         ]
 
-    def compute(self, pieces: Flat) -> Flat:
-        return self.task.slopes(*self._parts(pieces), self.wanted)
+    def compute(self, tiles: Flat) -> Flat:
+        return self.op.vjp(*self._parts(tiles), self.wanted)
 
-    def differentiable(self, pieces: Flat) -> Flat:
-        return Task.slopes(self.task, *self._parts(pieces), self.wanted)
+    def differentiable(self, tiles: Flat) -> Flat:
+        return TileOp.vjp(self.op, *self._parts(tiles), self.wanted)
 
-    def _parts(self, pieces: Flat) -> tuple[Flat, Flat, Flat]:
-        first, last = len(self.task.reads), len(self.task.reads) + self.task.keeps
-        return pieces[:first], pieces[first:last], pieces[last:]
-
-
-def gradients_of(
-    task: Task, groups: Groups, known: Flat, upstream: Flat, is_wanted: list[bool]
-) -> list[Tensor | None]:
-    """Give the gradient of each input, or None. `known` is the inputs, then what was kept."""
-    wanted = tuple(i for i, wants in enumerate(is_wanted) if wants)
-    gradient = Gradient(task.dtype, task, wanted)
-    found = iter(backend.part(Grouped).run(gradient, groups, [*known, *upstream]))
-    return [next(found) if wants else None for wants in is_wanted]
+    def _parts(self, tiles: Flat) -> tuple[Flat, Flat, Flat]:
+        first, last = len(self.op.reads), len(self.op.reads) + self.op.residuals
+        return tiles[:first], tiles[first:last], tiles[last:]
 
 
-def row_count(task: Task, groups: Groups, inputs: Flat) -> Size:
-    along = groups.tokens if groups.tokens is not None else inputs[task.reads.index(Axis.ROWS)]
+# Gives what an op writes, and then its residuals if the last argument is true.
+Schedule = Callable[[TileOp, Groups, Flat, bool], Flat]
+
+
+def run(op: TileOp, groups: Groups, inputs: Flat) -> Flat:
+    """Give what `op` writes, by the schedule that suits this place, with gradients."""
+    outputs = backend.part(Grouped).run(op, groups, inputs)
+    # The framework's own gradient of a copy in half precision would add up in half precision.
+    return outputs or batched(op, groups, inputs, False, casts_first=False)
+
+
+def with_gradient(schedule: Schedule, op: TileOp, groups: Groups, inputs: Flat) -> Flat:
+    """Run `schedule`, which the framework need not be able to differentiate."""
+    plan = [x for x in groups if x is not None]
+    count, written = len(plan), len(op.writes)
+
+    def forward(values: Flat) -> tuple[Flat, Flat]:
+        # A compiler drops the residuals if no gradient reads them.
+        outputs = schedule(op, Groups(*values[:count]), values[count:], True)
+        return outputs[:written], outputs[written:]
+
+    def backward(values: Flat, residuals: Flat, upstream: Flat) -> Flat:
+        gradient = Gradient(op.dtype, op, tuple(range(len(op.reads))))
+        known = [*values[count:], *map(ops.stop_gradient, residuals), *upstream]
+        return with_gradient(schedule, gradient, Groups(*values[:count]), known)
+
+    return keras.tree.flatten(backend.loops.with_gradient(forward, backward, [*plan, *inputs]))
+
+
+def row_count(op: TileOp, groups: Groups, inputs: Flat) -> Size:
+    along = groups.tokens if groups.tokens is not None else inputs[op.reads.index(Axis.ROWS)]
     return backend.ops.of(along)[0]
 
 
@@ -136,13 +158,15 @@ _TILES_IN_A_MEAN_GROUP = (2, 8)  # In a loop: the large ones, and the small.
 _UNIT = 8  # A product with fewer rows takes as long, since it waits for the weights.
 
 
-def all_at_once(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
+def batched(
+    op: TileOp, groups: Groups, inputs: Flat, saves: bool, casts_first: bool = True
+) -> Flat:
     """Stack the tiles, for batched products. With no loop, this suits a GPU and every runtime."""
     sizes, take, grouped = backend.ops, backend.ops.take, backend.part(Grouped)
-    rows, count = row_count(task, groups, inputs), sizes.of(groups.sizes)[0]
+    rows, count = row_count(op, groups, inputs), sizes.of(groups.sizes)[0]
     # Each group may leave one tile part empty, so the other tiles must have room for all the rows.
     size = rows // ((_TILES_EACH - 1) * count) + 1
-    total, width = _shorter(rows, _TILES_EACH * count), _scalar(size)
+    total, width = sizes.smaller(rows, _TILES_EACH * count), _scalar(size)
     tiles = (groups.sizes + (width - 1)) // width
     tile_ends = ops.cumsum(tiles)
     # How far a group's rows move, from their sorted positions to their places in the tiles.
@@ -157,7 +181,11 @@ def all_at_once(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
     is_own = positions < take(groups.ends, group)[:, None]
     positions = ops.where(is_own, positions, 0)
     is_own = ops.expand_dims(is_own, 2)  # LiteRT cannot index with None beside two open sizes.
-    pieces = _read(task, groups, inputs, group, positions, is_own)
+    outputs = wanted_outputs(op, groups, inputs, saves)
+    # Cast before they are copied into tiles, unless so few rows read only some of the weights.
+    if casts_first and not (type(total) is int and total < count):
+        inputs = [backend.ops.cast(x, op.dtype) for x in inputs]
+    stacks = _read(op, groups, inputs, group, positions, is_own)
 
     numbers = sizes.range(rows)
     is_grouped = numbers < groups.ends[-1:]
@@ -165,26 +193,25 @@ def all_at_once(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
 
     def whole(output: Output, y: Tensor) -> Tensor:
         if output.axis is Axis.GROUPS:
-            y = _only(is_own[:, :1], grouped.cast(y, _summed_in(task)))
-            return grouped.add_at(grouped.zeros(output.sizes, _summed_in(task), y), group, y)
+            y = _only(is_own[:, :1], backend.ops.cast(y, _summed_in(op)))
+            return grouped.add_at(sizes.zeros(output.sizes, y), group, y)
         stacked, each, features = sizes.of(y)
         y = sizes.reshape(y, [stacked * each, features])
         if output.axis is Axis.ROWS:
             return _only(is_grouped[:, None], take(y, places))
         y = take(y, take(places, groups.rows))
         y = _only(take(ops.cast(is_grouped, "int32"), groups.rows)[:, :, None] > 0, y)
-        return grouped.sum(grouped.cast(y, _summed_in(task)), 1)
+        return total_along(backend.ops.cast(y, _summed_in(op)), 1)
 
-    outputs = wanted_outputs(task, groups, inputs, keeps)
-    pairs = zip(outputs, task.compute(pieces), strict=False)
-    return [grouped.cast(whole(output, y), output.dtype) for output, y in pairs]
+    pairs = zip(outputs, op.compute(stacks), strict=False)
+    return [backend.ops.cast(whole(output, y), output.dtype) for output, y in pairs]
 
 
-def in_tiles(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
+def looped(op: TileOp, groups: Groups, inputs: Flat, saves: bool) -> Flat:
     """Loop over large tiles, then over smaller ones for the rest. This suits XLA on a CPU."""
-    outputs = wanted_outputs(task, groups, inputs, keeps)
-    totals, left = _zeros(task, outputs, inputs), groups.sizes
-    tile_sizes = _tile_sizes(task, groups, inputs)
+    outputs = wanted_outputs(op, groups, inputs, saves)
+    totals, left = _zeros(op, outputs, inputs), groups.sizes
+    tile_sizes = _tile_sizes(op, groups, inputs)
     for size, smaller in zip(tile_sizes, [*tile_sizes[1:], None], strict=True):
         width = ops.maximum(_scalar(size), 1)
         # A group takes a tile that it does not fill, unless smaller ones would cost less.
@@ -200,41 +227,41 @@ def in_tiles(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
             rows = take(origins, group) + number * _scalar(size) + backend.ops.range(size)
             is_own = rows < take(groups.ends, group)
             rows = ops.where(is_own, rows, 0)
-            return _add(task, groups, inputs, outputs, totals, group, rows, is_own[:, None])
+            return _add(op, groups, inputs, outputs, totals, group, rows, is_own[:, None])
 
         totals = _over(tile_ends, functools.partial(add_tile, size=size, origins=origins), totals)
         left = ops.maximum(left - tiles * width, 0)
     return _finished(outputs, totals)
 
 
-def group_by_group(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> Flat:
+def group_by_group(op: TileOp, groups: Groups, inputs: Flat, saves: bool) -> Flat:
     """Loop over the groups that have rows, where a size may depend on data."""
-    outputs = wanted_outputs(task, groups, inputs, keeps)
+    outputs = wanted_outputs(op, groups, inputs, saves)
 
     def add_group(_: Tensor, group: Tensor, totals: Flat) -> Flat:
         size, end = (backend.ops.take(x, group) for x in (groups.sizes, groups.ends))
         rows = end - size + backend.ops.range(size)
-        return _add(task, groups, inputs, outputs, totals, group, rows, None)
+        return _add(op, groups, inputs, outputs, totals, group, rows, None)
 
     ends = ops.cumsum(ops.minimum(groups.sizes, 1))
-    return _finished(outputs, _over(ends, add_group, _zeros(task, outputs, inputs)))
+    return _finished(outputs, _over(ends, add_group, _zeros(op, outputs, inputs)))
 
 
-def wanted_outputs(task: Task, groups: Groups, inputs: Flat, keeps: bool) -> list[Output]:
-    return task.outputs(groups, inputs)[: None if keeps else len(task.writes)]
+def wanted_outputs(op: TileOp, groups: Groups, inputs: Flat, saves: bool) -> list[Output]:
+    return op.outputs(groups, inputs)[: None if saves else len(op.writes)]
 
 
-def _tile_sizes(task: Task, groups: Groups, inputs: Flat) -> list[Size]:
-    rows, count = row_count(task, groups, inputs), backend.ops.of(groups.sizes)[0]
+def _tile_sizes(op: TileOp, groups: Groups, inputs: Flat) -> list[Size]:
+    rows, count = row_count(op, groups, inputs), backend.ops.of(groups.sizes)[0]
     # A token chooses a group once at most, so one token needs tiles of one row.
     longest = rows if groups.rows is None else backend.ops.of(groups.rows)[0]
     steps = [count * share * _UNIT for share in _TILES_IN_A_MEAN_GROUP]
-    found = [_shorter((rows + step - 1) // step * _UNIT, longest) for step in steps]
+    found = [backend.ops.smaller((rows + step - 1) // step * _UNIT, longest) for step in steps]
     return list(dict.fromkeys(found)) if type(found[0]) is int else found
 
 
 def _over(ends: Tensor, step: Callable[[Tensor, Tensor, Flat], Flat], totals: Flat) -> Flat:
-    """Call `step(number, group, totals)` for each piece. `ends` counts those up to each group's."""
+    """Call `step(number, group, totals)` for each tile. `ends` counts those up to each group's."""
 
     def advance(values: Flat) -> Flat:
         _, number, *totals = values
@@ -251,19 +278,20 @@ def _positions(groups: Groups, group: Tensor, rows: Tensor) -> dict[Axis, Tensor
 
 
 def _read(
-    task: Task, groups: Groups, inputs: Flat, group: Tensor, rows: Tensor, is_own: Tensor | None
+    op: TileOp, groups: Groups, inputs: Flat, group: Tensor, rows: Tensor, is_own: Tensor | None
 ) -> Flat:
-    positions, pieces = _positions(groups, group, rows), []
-    for axis, x in zip(task.reads, inputs, strict=True):
-        piece = backend.part(Grouped).cast(
-            backend.part(Grouped).take(x, positions[axis]), task.dtype
-        )
-        pieces.append(piece if axis is Axis.GROUPS else _only(is_own, piece))
-    return pieces
+    positions, tiles = _positions(groups, group, rows), []
+    for axis, x in zip(op.reads, inputs, strict=True):
+        # Where sizes follow data, a slice shares its memory with `x`.
+        is_slice = axis is Axis.GROUPS and is_own is None
+        tile = backend.ops.pick(x, 0, group) if is_slice else backend.ops.take(x, positions[axis])
+        tile = backend.ops.cast(tile, op.dtype)
+        tiles.append(tile if axis is Axis.GROUPS else _only(is_own, tile))
+    return tiles
 
 
 def _add(
-    task: Task,
+    op: TileOp,
     groups: Groups,
     inputs: Flat,
     outputs: list[Output],
@@ -272,13 +300,13 @@ def _add(
     rows: Tensor,
     is_own: Tensor | None,
 ) -> Flat:
-    """Run the task on one piece, and give `totals` with its results added."""
+    """Run the op on one tile, and give `totals` with its results added."""
     positions = _positions(groups, group, rows)
-    results = task.compute(_read(task, groups, inputs, group, rows, is_own))
+    results = op.compute(_read(op, groups, inputs, group, rows, is_own))
+    grouped = backend.part(Grouped)
+    add_at = grouped.add_in_place if is_own is None else grouped.add_at
     return [
-        backend.part(Grouped).add_at(
-            total, positions[axis], y if axis is Axis.GROUPS else _only(is_own, y)
-        )
+        add_at(total, positions[axis], y if axis is Axis.GROUPS else _only(is_own, y))
         for (axis, *_), total, y in zip(outputs, totals, results, strict=False)
     ]
 
@@ -287,22 +315,18 @@ def _only(is_own: Tensor | None, x: Tensor) -> Tensor:
     return x if is_own is None else backend.ops.select(is_own, x, backend.ops.zeros([], x))
 
 
-def _shorter(a: Size, b: Size) -> Size:
-    # Under torch's older tracer a size is a tensor, which its loops do not expect.
-    return ops.minimum(a, b) if ops.is_tensor(a) else backend.ops.smaller(a, b)
-
-
 def _scalar(size: Size) -> Tensor:
     return ops.cast(backend.ops.to_scalar(size), "int32")
 
 
-def _summed_in(task: Task) -> str:
-    return "float64" if task.dtype == "float64" else "float32"
+def _summed_in(op: TileOp) -> str:
+    return "float64" if op.dtype == "float64" else "float32"
 
 
-def _zeros(task: Task, outputs: list[Output], inputs: Flat) -> Flat:
-    return [backend.part(Grouped).zeros(y.sizes, _summed_in(task), inputs[0]) for y in outputs]
+def _zeros(op: TileOp, outputs: list[Output], inputs: Flat) -> Flat:
+    zero = backend.ops.cast(backend.ops.zeros([], inputs[0]), _summed_in(op))
+    return [backend.ops.zeros(y.sizes, zero) for y in outputs]
 
 
 def _finished(outputs: list[Output], totals: Flat) -> Flat:
-    return [backend.part(Grouped).cast(x, y.dtype) for x, y in zip(totals, outputs, strict=True)]
+    return [backend.ops.cast(x, y.dtype) for x, y in zip(totals, outputs, strict=True)]

@@ -6,12 +6,14 @@ read. Each branch loops over its chunks, and its gradient loops over them again.
 one stack of chunks, so memory follows the rows, and the cost is the same however they are spread.
 """
 
+import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -30,7 +32,7 @@ from kerasutils._routing.rows import (
 from kerasutils._trace import recording
 from kerasutils._trace.writes import Draw
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import Flat, Program, Step, floats, stack_for
+from kerasutils.backends.portable.loops import Flat, Step, floats, is_float, stack_for
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Effect, Outcome, Size, Tensor
 
@@ -49,7 +51,7 @@ def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> R
     needs_all = [branch.needs_all_its_rows(rows) for branch in branches]
     in_chunks = backend.loops.has_loops() and not any(needs_all)
     devices = backend.part(Routing).devices_for(index)
-    size = chunk_size(rows, len(branches), devices) if in_chunks else count_of(rows)
+    size = _chunk_size(rows, len(branches), devices) if in_chunks else count_of(rows)
     example = zero_rows(rows, size)
     effects = list(dict.fromkeys(effect for branch in branches for effect in branch.effects))
     spec = common_spec(branches)
@@ -69,9 +71,9 @@ def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> R
     if in_chunks:
 
         def run(index: Tensor, rows: Rows, starts: dict[Effect, Tensor]) -> Outcome | None:
-            return run_in_chunks(index, works, rows, like, starts, size)
+            return _in_chunks(index, works, rows, like, starts, size)
 
-        if (outcome := on_each_device(devices, run, index, rows, effects)) is not None:
+        if (outcome := _on_each_device(devices, run, index, rows, effects)) is not None:
             results = dict(zip(like, recording.apply(outcome), strict=True))
             is_routed = index < len(branches)
             return selected(is_routed, results, zero_rows(results, count_of(rows)))
@@ -96,7 +98,7 @@ def _on_whole_batch(index: Tensor, works: list, rows: Rows, results: Rows) -> Ro
 _SEED_GAP = 0x9E3779B1
 
 
-def on_each_device(
+def _on_each_device(
     devices: int,
     route: Callable[[Tensor, Rows, dict[Effect, Tensor]], Any],
     index: Tensor,
@@ -134,14 +136,13 @@ def _joined(effect: Effect, ends: Tensor) -> Tensor:
     return functools.reduce(effect.combine, ops.unstack(ends))
 
 
-# With even routing, a branch gets this many chunks. More would waste less on filling the last one,
-# but make each matrix product smaller and slower.
-_CHUNKS_EACH = 4
-_FULL_SPEED_VECTORS = 192  # Below about this many, a larger chunk pays for its filling.
+# With even routing, a branch gets this many chunks. More would waste less on filling the last one.
+# But each product would be smaller and slower, and a GPU waits for the host before each chunk.
+_CHUNKS_EACH = 2
 _FEWEST_VECTORS = 16  # A product with fewer takes as long, since it waits for the weights.
 
 
-def chunk_size(rows: Rows, branches: int, devices: int) -> Size:
+def _chunk_size(rows: Rows, branches: int, devices: int) -> Size:
     count = count_of(rows) // devices if devices > 1 else count_of(rows)
     # An image or a sequence is many vectors already. An unknown size is taken to be large.
     vectors = max(
@@ -149,20 +150,15 @@ def chunk_size(rows: Rows, branches: int, devices: int) -> Size:
         for x in rows.values()
     )
     unit = max(_FEWEST_VECTORS // max(vectors, 1), 1)
-    size = (count // (_CHUNKS_EACH * branches * unit) + 1) * unit
-    if type(count) is not int:
-        return size
-    if _FEWEST_VECTORS < size * vectors < _FULL_SPEED_VECTORS:
-        # One chunk fewer, with room for a branch that gets a sixteenth more than its share.
-        step = max(unit // 2, 1)
-        size = math.ceil(count / branches * 17 / 16 / (_CHUNKS_EACH - 1) / step) * step
-    return min(size, count)
+    # With room for a branch that gets a sixteenth more than its share.
+    size = ((count + count // 16) // (_CHUNKS_EACH * branches * unit) + 1) * unit
+    return min(size, count) if type(count) is int else size
 
 
 class _Plan(NamedTuple):
     sources: Tensor  # The row that fills each place of each chunk.
     places: Tensor  # The place of each row.
-    spans: list[tuple[Tensor, Tensor]]  # The first chunk of each branch, and that of the next.
+    ends: Tensor  # Where each branch's chunks end, and those of the next one start.
 
 
 def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
@@ -185,10 +181,10 @@ def _plan(index: Tensor, branches: int, total: int, size: Size) -> _Plan:
 
     places = back + take(shifts, ops.minimum(index, branches - 1))
     places = ops.where(index < branches, places, 0)
-    return _Plan(sources, places, [(chunk_starts[i], chunk_ends[i]) for i in range(branches)])
+    return _Plan(sources, places, chunk_ends)
 
 
-def run_in_chunks(
+def _in_chunks(
     index: Tensor,
     works: Sequence[Callable[[Rows], Rows]],
     rows: Rows,
@@ -213,92 +209,119 @@ def run_in_chunks(
         return step
 
     steps, example = list(map(pure, works)), [*states, *zero_rows(rows, size).values()]
-    programs: list[Any] = [backend.loops.stage(step, example) for step in steps]
+    programs = [backend.loops.stage(step, example) for step in steps]
     if None in programs and not current_target().is_export:
         return None
 
-    whole = count // size if type(count) is int else _CHUNKS_EACH * len(works)
-    total = whole + len(works)
+    total = (count // size if type(count) is int else _CHUNKS_EACH * len(works)) + len(works)
     plan = _plan(index, len(works), total, size)
-    xs = [
-        sizes.reshape(backend.ops.take(x, plan.sources), [total, size, *sizes.of(x)[1:]])
+    xs = {
+        _Operand(True): sizes.reshape(sizes.take(x, plan.sources), [total, size, *sizes.of(x)[1:]])
         for x in rows.values()
-    ]
-    ys = [stack_for(y, total) for y in like.values()]
+    }
+    ys = {_Operand(True): stack_for(y, total) for y in like.values()}
     if None in programs:
-        states, ys, _ = _forward(steps, plan.spans, states, xs, ys, keeps_states=False)
+        loops = [_Loop(step, list(xs), list(ys)) for step in steps]
+        states, stacks, _ = _run_loops(loops, plan.ends, states, xs, ys, saves_states=False)
     else:
-        states, ys = _replayed(programs, plan.spans, states, xs, ys)
-    ys = [
-        backend.ops.take(sizes.reshape(y, [total * size, *sizes.of(y)[2:]]), plan.places)
-        for y in ys
-    ]
-    return Outcome(ys, dict(zip(effects, states, strict=True)))
+        captures = [{_Operand(False): x for x in p.captures} for p in programs if p]
+        loops = [_Loop(p, [*xs, *own], list(ys)) for p, own in zip(programs, captures, strict=True)]
+        inputs = functools.reduce(operator.or_, captures, xs)
+        states, stacks = _with_gradient(loops, plan.ends, states, inputs, ys)
+    flat = [sizes.reshape(y, [total * size, *sizes.of(y)[2:]]) for y in stacks]
+    results = [sizes.take(y, plan.places) for y in flat]
+    return Outcome(results, dict(zip(effects, states, strict=True)))
 
 
-def _over(span: tuple[Tensor, Tensor], step: Callable[[Tensor, Flat], Flat], carry: Flat) -> Flat:
-    start, end = span
+@dataclasses.dataclass(eq=False)
+class _Operand:
+    """Names a stack with an entry for each chunk, or else what all chunks read or add to."""
 
-    def advance(values: Flat) -> Flat:
-        return [values[1] + 1 < end, values[1] + 1, *step(values[1], values[2:])]
-
-    return backend.loops.repeat(advance, [start < end, start, *carry])[2:]
+    is_stacked: bool
 
 
-def _forward(
-    steps: Sequence[Step], spans: list, states: Flat, xs: Flat, ys: Flat, keeps_states: bool
+class _Loop(NamedTuple):
+    """One branch's loop over its chunks, or that of a derivative of the branch."""
+
+    body: Any  # A step or a program. It takes and gives the effects' states, and then these.
+    reads: list[_Operand]
+    writes: list[_Operand]
+
+
+_Operands = dict[_Operand, Tensor]
+
+
+def _run_loops(
+    loops: list[_Loop],
+    ends: Tensor,
+    states: Flat,
+    inputs: _Operands,
+    zeros: _Operands,
+    saves_states: bool,
 ) -> tuple[Flat, Flat, Flat]:
     """Give the effects' last states, the outputs, and the states with which each chunk began."""
-    count = len(states)
-    history = [stack_for(state, xs[0].shape[0]) for state in states if keeps_states]
-    carry = [*states, *ys, *history]
-    for step, span in zip(steps, spans, strict=True):
+    take, put, totals = backend.ops.take, backend.ops.put, dict(zeros)
+    total = next(x.shape[0] for key, x in inputs.items() if key.is_stacked)
+    history = [stack_for(state, total) for state in states if saves_states]
+    a, b = len(states), len(states) + len(history)
 
-        def run(number: Tensor, carry: Flat, step: Step = step) -> Flat:
-            results = step([*carry[:count], *(backend.ops.take(x, number) for x in xs)])
-            pairs = zip(carry[count:], results[count:] + carry[:count], strict=False)
-            return [*results[:count], *(backend.ops.put(stack, number, x) for stack, x in pairs)]
+    def step(loop: _Loop, end: Tensor, carry: Flat) -> Flat:
+        _, number, *carry = carry
+        own = [take(inputs[key], number) if key.is_stacked else inputs[key] for key in loop.reads]
+        results = loop.body(carry[:a] + own)
+        saved = [put(stack, number, x) for stack, x in zip(carry[a:b], carry, strict=False)]
+        outputs = [
+            put(old, number, y) if key.is_stacked else old + y
+            for key, old, y in zip(loop.writes, carry[b:], results[a:], strict=True)
+        ]
+        return [number + 1 < end, number + 1, *results[:a], *saved, *outputs]
 
-        carry = _over(span, run, carry)
-    return carry[:count], carry[count : count + len(ys)], carry[count + len(ys) :]
+    start = ops.convert_to_tensor(0, "int32")
+    for i, loop in enumerate(loops):
+        end, first = ends[i], [*states, *history, *(totals[key] for key in loop.writes)]
+        last = backend.loops.repeat(
+            functools.partial(step, loop, end), [start < end, start, *first]
+        )[2:]
+        start, states, history = end, last[:a], last[a:b]
+        totals.update(zip(loop.writes, last[b:], strict=True))
+    return states, list(totals.values()), history
 
 
-def _replayed(
-    programs: list[Program], spans: list, states: Flat, xs: Flat, ys: Flat
+def _with_gradient(
+    loops: list[_Loop], ends: Tensor, states: Flat, inputs: _Operands, zeros: _Operands
 ) -> tuple[Flat, Flat]:
-    loops = backend.loops
-    groups = [*map(list, spans), states, xs, ys, *(program.captures for program in programs)]
+    """Run loops of programs. Their gradient is more such loops, so it has a gradient in turn."""
+    count, input_keys, output_keys = len(states), list(inputs), list(zeros)
 
-    def regrouped(inputs: Flat) -> tuple[list, Flat, Flat, Flat, list[Flat]]:
-        values = iter(inputs)
-        found = [list(itertools.islice(values, len(group))) for group in groups]
-        states, xs, ys, *captures = found[len(spans) :]
-        return found[: len(spans)], states, xs, ys, captures
+    def unpacked(values: Flat) -> tuple[Tensor, Flat, _Operands, _Operands]:
+        rest = iter(values[1 + count :])
+        operands = [dict(zip(keys, rest, strict=False)) for keys in (input_keys, output_keys)]
+        return values[0], values[1 : 1 + count], operands[0], operands[1]
 
-    def forward(inputs: Flat) -> tuple[Flat, Flat]:
-        spans, states, xs, ys, captures = regrouped(inputs)
-        steps = [lambda x, p=p, c=c: p(x, c) for p, c in zip(programs, captures, strict=True)]
-        states, ys, history = _forward(steps, spans, states, xs, ys, keeps_states=True)
-        return states + ys, history
+    def forward(values: Flat) -> tuple[Flat, Flat]:
+        states, outputs, history = _run_loops(loops, *unpacked(values), saves_states=True)
+        return states + outputs, history
 
-    def backward(inputs: Flat, history: Flat, upstream: Flat) -> Flat:
-        spans, _, xs, ys, captures = regrouped(inputs)
-        by_input = list(map(ops.zeros_like, floats(xs)))
-        by_capture: Flat = []
-        count = len(by_input)
-        for program, span, own in zip(programs, spans, captures, strict=True):
+    def backward(values: Flat, history: Flat, upstream: Flat) -> Flat:
+        ends, _, inputs, zeros = unpacked(values)
+        floating = [key for key, x in (inputs | zeros).items() if is_float(x)]
+        partner = {key: _Operand(key.is_stacked) for key in floating}
+        saved = {_Operand(True): x for x in history}
 
-            def run(number: Tensor, totals: Flat, program: Any = program, own: Flat = own) -> Flat:
-                arguments = [backend.ops.take(x, number) for x in history + xs]
-                found = program.pull_back(
-                    arguments, own, [backend.ops.take(y, number) for y in upstream]
-                )
-                stacks = [backend.ops.put(totals[i], number, found[i]) for i in range(count)]
-                return stacks + [a + b for a, b in zip(totals[count:], found[count:], strict=True)]
+        def partners(keys: Iterable[_Operand]) -> list[_Operand]:
+            return [partner[key] for key in keys if key in partner]
 
-            totals = _over(span, run, [*by_input, *map(ops.zeros_like, floats(own))])
-            by_input, by_capture = totals[:count], by_capture + totals[count:]
-        return [*by_input, *map(ops.zeros_like, floats(ys)), *by_capture]
+        transposed = [
+            _Loop(body.pull_back, [*saved, *reads, *partners(writes)], partners(reads))
+            for body, reads, writes in loops
+        ]
+        known = inputs | saved | dict(zip(partners(zeros), upstream, strict=True))
+        totals = dict(
+            zip(partners(inputs), map(ops.zeros_like, floats(inputs.values())), strict=True)
+        )
+        gradients = _with_gradient(transposed, ends, [], known, totals)[1] if totals else []
+        return [*gradients, *map(ops.zeros_like, floats(zeros.values()))]
 
-    outputs = loops.with_gradient(forward, backward, [x for group in groups for x in group])
-    return outputs[: len(states)], outputs[len(states) :]
+    values = [ends, *states, *inputs.values(), *zeros.values()]
+    outputs = keras.tree.flatten(backend.loops.with_gradient(forward, backward, values))
+    return outputs[:count], outputs[count:]

@@ -230,3 +230,65 @@ def test_it_can_be_vectorized():
     sizes = SPREADS[:2]
     found = ops.vectorized_map(lambda own: ku.ragged_dot(X, WEIGHTS, own), ops.array(sizes))
     assert_close(found, np.stack([by_hand(X, WEIGHTS, own) for own in sizes]))
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # Forward mode calls it.
+def test_torchs_transforms_and_forward_mode_agree_with_a_loop_over_the_groups(torch):
+    x, weights, sizes = *to_tensors([X[:5], WEIGHTS]), ops.array([1, 0, 3])
+
+    def ours(x, weights):
+        return ku.ragged_dot(x, weights, sizes)
+
+    def plain(x, weights):
+        return torch.cat([x[:1] @ weights[0], x[1:4] @ weights[2], x.new_zeros(1, 5)])
+
+    def with_dual_weights(function):
+        with torch.autograd.forward_ad.dual_level():
+            y = function(x, torch.autograd.forward_ad.make_dual(weights, weights))
+            return torch.autograd.forward_ad.unpack_dual(y).tangent
+
+    def rows_of_the_jacobian(function):
+        y = function(own := x.clone().requires_grad_(), weights)
+        return torch.vmap(lambda v: torch.autograd.grad(y, own, v)[0])(ops.array(randn(2, 5, 5)))
+
+    for transform in (
+        lambda function: torch.func.jacfwd(function, 1)(x, weights),
+        lambda function: torch.func.jacrev(function, 0)(x, weights),
+        with_dual_weights,
+        rows_of_the_jacobian,
+    ):
+        assert_close(transform(ours), transform(plain), 1e-4)
+
+
+@pytest.mark.backends("torch")
+def test_the_form_for_a_gpu_casts_weights_once_and_forbids_sums_in_half_precision(
+    torch, as_on_a_gpu
+):
+    settings, copied, were_allowed = torch.backends.cuda.matmul, set(), set()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ == "index_select" and args[0].ndim == 3:
+                copied.add(args[0].dtype)
+            if "matmul" in function.__name__ and args[0].dtype is torch.bfloat16:
+                were_allowed.add(settings.allow_bf16_reduced_precision_reduction)
+            return function(*args, **(kwargs or {}))
+
+    layer = ku.layers.StackedExperts(3, 4, dtype="mixed_bfloat16")
+    layer.build((None, 4))
+    with Watch():
+        y = layer(ops.array(X))
+    assert (copied, were_allowed) == ({torch.bfloat16}, {False})
+    assert settings.allow_bf16_reduced_precision_reduction
+    assert torch.autograd.grad(y.sum(), layer.up_kernel.value)[0].dtype is torch.float32
+
+
+@pytest.mark.backends("tensorflow")
+def test_its_gradient_can_be_taken_outside_a_function_that_xla_compiles(tf):
+    multiply = tf.function(
+        lambda *two: ku.ragged_dot(*two, SPREADS[0]) * UPSTREAM, jit_compile=True
+    )
+    assert_close(
+        gradients(multiply, X, WEIGHTS), slopes_by_hand(X, WEIGHTS, SPREADS[0], UPSTREAM), 1e-4
+    )

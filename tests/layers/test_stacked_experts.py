@@ -284,3 +284,16 @@ def test_it_runs_under_torchs_autocast(torch):
 def test_bad_arguments_are_refused(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # Dynamo warns of each break in its graph.
+def test_it_trains_where_torch_compiles_the_backward_pass_alone(torch):
+    layer, x = StackedExperts(3, 5), ops.array(randn(6, 4)).requires_grad_()
+    uncompiled = torch.compiler.disable(layer)
+
+    def gradient():
+        return torch.autograd.grad(uncompiled(x).square().sum(), x)[0]
+
+    assert_close(torch.compile(gradient, backend="eager")(), gradient())

@@ -64,12 +64,15 @@ class Values(values.Values):
             return Unknown.variable(None)
         if self.is_symbolic(x):
             return Unknown("it is a torch tensor that is being traced, or that has only a shape")
-        if not in_transform():
-            return self.to_numpy(x)
-        with outside_transforms():  # Their tensors have no memory of their own.
-            return self.to_numpy(unbatched(x))
+        return self.to_numpy(x)
 
     def to_numpy(self, x: Tensor) -> np.ndarray:
+        if not in_transform():
+            return self._on_host(x)
+        with outside_transforms():  # Their tensors have no memory of their own.
+            return self._on_host(unbatched(x))
+
+    def _on_host(self, x: Tensor) -> np.ndarray:
         if hasattr(x, "full_tensor"):  # Under `ModelParallel`, each process holds only a part.
             x = x.detach().full_tensor()
         if x.dtype == torch.bfloat16:

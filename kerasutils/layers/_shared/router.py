@@ -16,7 +16,7 @@ from kerasutils._core.arguments import (
 )
 from kerasutils._core.masks import keep_mask, spread
 from kerasutils._core.sizes import product
-from kerasutils._experts.portable import Grouped
+from kerasutils._experts.portable import total_along
 from kerasutils._routing.portable import Routing
 from kerasutils._trace.effect import can_count_a_loss
 from kerasutils.backends import backend
@@ -101,7 +101,7 @@ class Routed(Wrapper):
         probabilities = ops.softmax(logits) if self.num_experts > 1 else ops.exp(logits - logits)
         weights = backend.part(Routing).pick(probabilities, numbers)
         if self._normalizes:
-            weights = weights / backend.part(Grouped).sum(weights, 1)[:, None]
+            weights = weights / total_along(weights, 1)[:, None]
         return probabilities, weights, numbers
 
     def _route(self, inputs: Tensor, training: Any) -> Choices:
@@ -138,14 +138,12 @@ class Routed(Wrapper):
         tracks = self.track_load and self.trainable and not is_inference
         if not (balances or tracks):
             return
-        counts = as_dtype(backend.part(Grouped).sum(counts, 0), "float32")
-        total = ops.maximum(backend.part(Grouped).sum(counts, 0), 1.0)
+        counts = as_dtype(total_along(counts, 0), "float32")
+        total = ops.maximum(total_along(counts, 0), 1.0)
         load = counts / total
         if balances:
             # The mean probability of each expert, times its load, with the constants in one factor.
-            products = backend.part(Grouped).sum(
-                backend.part(Grouped).sum(probabilities, 0) * load, 0
-            )
+            products = total_along(total_along(probabilities, 0) * load, 0)
             self.add_loss(products * (self.balance_weight * self.num_experts * self.top_k) / total)
         if tracks:
             if training is not True:  # A tensor.
