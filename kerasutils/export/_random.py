@@ -46,6 +46,7 @@ def portable_random() -> Iterator[None]:
     wrappings = [
         Wrapping(backend_random, f.__name__, functools.partial(_seeded, f)) for f in _SAMPLERS
     ]
+    wrappings.append(Wrapping(backend.runtime, "draw_uniform", _scalar))
     with _is_portable.holding(True), wrapped(wrappings):
         yield
 
@@ -73,6 +74,11 @@ def _seeded(sampler: Callable, stock: Callable) -> Callable:
         return (sampler if isinstance(seed, SeedGenerator) else stock)(**call.arguments)
 
     return draw
+
+
+def _scalar(stock: Callable) -> Callable:
+    """`StochasticDepth` draws from the framework itself, so as to draw alike under XLA."""
+    return lambda seed: _uniform([], seed) if _is_portable.get() else stock(seed)
 
 
 def _integers(shape: Sequence[Size], seed: SeedGenerator) -> Tensor:

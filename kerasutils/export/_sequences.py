@@ -14,6 +14,7 @@ import keras
 from keras import layers, ops
 
 from kerasutils._compat.keras_internals import flatten_layers, without_cudnn
+from kerasutils._compat.patching import swapped
 from kerasutils._control.loop import run_scan
 from kerasutils._trace import recording
 from kerasutils._trace.effect import sketching
@@ -45,11 +46,11 @@ def with_real_loops(model: keras.Layer) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _in_exports(layer: keras.Layer, name: str, replacement: Callable) -> Iterator[None]:
+def _in_exports(
+    layer: keras.Layer, name: str, replacement: Callable
+) -> contextlib.AbstractContextManager:
     """Replace a method of this one layer, for the calls that an export traces."""
-    method, attributes = getattr(layer, name), vars(layer)
-    own = {name: method} if name in attributes else {}
+    method = getattr(layer, name)
 
     @functools.wraps(method)
     def either(*args: Any, **kwargs: Any) -> Any:
@@ -57,12 +58,7 @@ def _in_exports(layer: keras.Layer, name: str, replacement: Callable) -> Iterato
             return replacement(layer, *args, **kwargs)
         return method(*args, **kwargs)
 
-    attributes[name] = either
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(own)
+    return swapped(layer, name, either)
 
 
 def _recur(
@@ -78,8 +74,10 @@ def _recur(
         masked = "zeros" if layer.zero_output_for_mask else backend.part(Export).masked_step_repeats
     # OpenVINO's kernels ignore the length of each row, and so give the wrong last state.
     has_operator = onnx_ops.can_record() and (mask is None or current_target().has_run_time_sizes)
-    run = _as_operator if has_operator and _operator_options(layer.cell) else _as_loop
-    return run(layer, sequences, states, mask, masked)
+    # A cell that is told to train applies its dropout, which the operator lacks.
+    if has_operator and not training and _operator_options(layer.cell):
+        return _as_operator(layer, sequences, states, mask, masked)
+    return _as_loop(layer, sequences, states, mask, masked, training)
 
 
 def _operator_options(cell: Any) -> dict[str, Any] | None:
@@ -120,10 +118,15 @@ def _as_operator(
 
 
 def _as_loop(
-    layer: layers.RNN, sequences: Tensor, states: list[Any], mask: Tensor | None, masked: str
+    layer: layers.RNN,
+    sequences: Tensor,
+    states: list[Any],
+    mask: Tensor | None,
+    masked: str,
+    training: bool,
 ) -> tuple[Tensor, Tensor, list[Any]]:
     cell = _as_if_outside_loops(layer.cell)
-    options = {"training": False} if _takes(layer.cell, "training") else {}
+    options = {"training": training} if _takes(layer.cell, "training") else {}
     xs = [_swapped(x) for x in (sequences, mask) if x is not None]
     xs = list(map(backend.ops.flip, xs)) if layer.go_backwards else xs
 
@@ -171,7 +174,7 @@ def _distribute(
     def apply(x: Tensor, *mask: Tensor) -> Tensor:
         return call(x, **options, **({"mask": mask[0]} if mask else {}))
 
-    if not all(map(_treats_rows_alone, flatten_layers(layer))):
+    if training or not all(map(_treats_rows_alone, flatten_layers(layer))):
         xs = list(map(_swapped, tensors))
         return _swapped(run_scan(lambda _, slices: (None, apply(*slices)), None, xs, length)[2][0])
     # All the steps make one batch, which is much faster than a loop.
