@@ -11,12 +11,11 @@ from keras import ops
 
 from kerasutils._compat.frames import layer_methods
 from kerasutils._compat.keras_internals import in_shape_inference
-from kerasutils._control.state import read_tensor
-from kerasutils._core.arguments import dtype_of, path_text, summarize
+from kerasutils._core.arguments import path_text, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import Layout
 from kerasutils._trace import recording
-from kerasutils._trace.checks import Failure, has_failed
+from kerasutils._trace.checks import Failure
 from kerasutils._trace.effect import Region
 from kerasutils._trace.listening import UNHEARD, Visit
 from kerasutils._trace.writes import exact_value
@@ -196,35 +195,6 @@ def _check_size(description: Description, name: str) -> None:
             "`keras.ops.any` or `keras.ops.all`. To choose for each row, use "
             "`kerasutils.smart_route`, and for each element `keras.ops.where`."
         )
-
-
-def check_row_index(index: Any) -> None:
-    description = owner_of(index).describe(index)
-    if description is None or not description.dtype.startswith(("bool", "int", "uint")):
-        raise TypeError(
-            f"`index` must be an integer or bool tensor, with an entry for each row. Received: "
-            f"{summarize(index)}. Use a comparison or `keras.ops.argmax`."
-        )
-
-
-def read_row_index(index: Any, branches: int) -> tuple[Tensor, Tensor | None]:
-    """Give an index for each row as int32, in range, and whether it has failed to be so."""
-    if isinstance(index, list | tuple | int):
-        index = np.array(index, "int32" if index in ([], ()) else None)
-    check_row_index(index)
-    known = owner_of(index).value_of(index)
-    if not isinstance(known, Unknown) and not in_shape_inference():
-        for value in known[(known < 0) | (known >= branches)][:1]:
-            raise ValueError(out_of_range(f"`index` holds {int(value)}, which is", branches))
-    index = read_tensor(index, "index")
-    is_sure = not isinstance(known, Unknown) or (dtype_of(index) == "bool" and branches > 1)
-    if not dtype_of(index).endswith(("32", "64")):
-        index = keras.ops.cast(index, "int32")
-    if is_sure:
-        return keras.ops.cast(index, "int32"), None
-    is_wrong = (index < 0) | (index >= branches)
-    failed = has_failed(is_wrong, out_of_range("`index` holds a number that is", branches))
-    return keras.ops.cast(index, "int32") * keras.ops.cast(~is_wrong, "int32"), failed
 
 
 def out_of_range(subject: str, branches: int) -> str:

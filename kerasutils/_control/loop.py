@@ -350,7 +350,7 @@ def _traced_scan(pure: PureStep, xs: Flat, length: Size, checkpoints: int | None
     carry = pure.plan(slices)
     program = _staged(pure.step, [*carry, *slices], checkpoints, always=False)
     if program is None or (
-        checkpoints is None and program.suits_native_scan and type(length) is int
+        checkpoints is None and program.has_native_gradient and type(length) is int
     ):
         step = pure.step if program is None else lambda x: program(x, program.captures)
         results = backend.loops.scan(step, carry, xs, length, pure.outputs)

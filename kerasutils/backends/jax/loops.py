@@ -40,7 +40,7 @@ def _strongly_typed(tensors: Flat) -> Flat:
 
 
 class _Program:
-    suits_native_scan = True
+    has_native_gradient = True
 
     def __init__(self, function: Step, inputs: Flat, captures: Sequence[Tensor] = ()) -> None:
         """`inputs` are the specs of all that `function` takes."""

@@ -30,8 +30,8 @@ class Program(Protocol):
         """The tensors from outside that it reads."""
 
     @property
-    def suits_native_scan(self) -> bool:
-        """Whether the framework can differentiate its own scan over this."""
+    def has_native_gradient(self) -> bool:
+        """Whether the framework can differentiate its own scan or conditional around this."""
 
     def __call__(self, *inputs: Iterable[Tensor]) -> Flat:
         """Run it on the inputs, which may come in several lists."""
@@ -134,7 +134,7 @@ class Loops:
 
         `backward(inputs, saved, upstream)` takes a gradient for each float output, and gives one
         for each float input. Forward mode and higher orders come from differentiating `backward`,
-        with `saved` as constants. Neither function may close over a traced float.
+        with `saved` as constants. Neither function may close over a traced tensor.
         """
         raise NotImplementedError
 

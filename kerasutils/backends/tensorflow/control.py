@@ -1,5 +1,6 @@
 """`tf.cond` for branches whose effects are not known until both have been traced."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ from kerasutils._compat.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
 from kerasutils.backends.portable.loops import is_float
 from kerasutils.backends.tensorflow import programs, replicas, xla_cond
+from kerasutils.backends.tensorflow.derivative_internals import refuse_tangents
 from kerasutils.backends.tensorflow.internals import (
     EagerTensor,
     add_branch_outputs,
@@ -33,6 +35,9 @@ class Control(control.Control):
         return tf.is_symbolic_tensor(pred)
 
     def cond(self, conditional: Conditional) -> Outcome:
+        if programs.in_program() or is_branch_or_step(tf.compat.v1.get_default_graph()):
+            true, false = map(_without_tangents, (conditional.true_fn, conditional.false_fn))
+            conditional = conditional._replace(true_fn=true, false_fn=false)
         with replicas.explaining_cross_replica_ops():
             is_for_xla = xla_context() is not None and not in_shape_inference()
             outcome = xla_cond.cond(conditional) if is_for_xla else None
@@ -63,6 +68,17 @@ class Control(control.Control):
 
     def hide(self, x: Tensor) -> Tensor:
         return tf.compat.v1.placeholder_with_default(x, x.shape)
+
+
+def _without_tangents(branch: Callable[[], Outcome]) -> Callable[[], Outcome]:
+    """Forward mode dies on an assertion at a conditional inside other control flow."""
+
+    def run() -> Outcome:
+        outcome = branch()
+        refuse_tangents(tf.compat.v1.get_default_graph().external_captures)
+        return outcome
+
+    return run
 
 
 def _graph_cond(conditional: Conditional) -> Outcome:

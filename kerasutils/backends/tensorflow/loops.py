@@ -8,10 +8,20 @@ import tensorflow as tf
 
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step, stack_for, zero_slice
-from kerasutils.backends.tensorflow import internals, programs, replicas, tape_internals
+from kerasutils.backends.tensorflow import internals, programs, replicas
+from kerasutils.backends.tensorflow.derivative_internals import (
+    is_being_vectorized,
+    is_tape_recording,
+    refuse_tangents,
+)
 from kerasutils.backends.tensorflow.programs import Program
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Size, Tensor
+
+_CANNOT_VECTORIZE = (
+    "TensorFlow cannot compile a loop or a route with XLA inside `vectorized_map`, nor "
+    "differentiate a `while` there. Use `keras.ops.map`, or loop on the whole batch."
+)
 
 
 def _specs(tensors: Flat) -> list[tf.TensorSpec]:
@@ -42,6 +52,9 @@ class Loops(loops.Loops):
             Program(lambda *arguments: function(list(arguments)), _specs(examples))
 
     def repeat(self, step: Step, carry: Flat, max_steps: Size | None = None) -> Flat:
+        if is_tape_recording() and is_being_vectorized():
+            raise ValueError(_CANNOT_VECTORIZE)
+
         def body(*values: Tensor) -> Flat:
             return _shaped_like(step(list(values)), carry)
 
@@ -52,11 +65,13 @@ class Loops(loops.Loops):
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
         if not current_target().has_tensor_lists:
             return super().scan(step, carry, xs, length, ys)
+        refuse_tangents(carry + xs)
         count, specs = len(carry), [tf.TensorSpec(y.shape, y.dtype) for y in ys]
         inputs = [tf.TensorArray(x.dtype, length, element_shape=x.shape[1:]).unstack(x) for x in xs]
 
         def body(index: Tensor, carried: Flat, arrays: list) -> tuple:
             results = step([*carried, *(array.read(index) for array in inputs)])
+            refuse_tangents(results)
             arrays = [
                 array.write(index, y) for array, y in zip(arrays, results[count:], strict=True)
             ]
@@ -103,12 +118,14 @@ class Loops(loops.Loops):
         ]
 
     def records_gradients(self) -> bool:
-        return tape_internals.is_tape_recording()
+        return is_tape_recording()
 
     def call_traced(self, function: Callable[[], Flat]) -> Flat:
         return tf.function(function, autograph=False).get_concrete_function()()
 
     def stage(self, step: Step, examples: Flat, always: bool = False) -> Any:
+        if internals.xla_context() and is_being_vectorized():
+            raise ValueError(_CANNOT_VECTORIZE)
         if not (internals.xla_context() or (always and not current_target().is_export)):
             return None
         program = Program(lambda *arguments: step(list(arguments)), _specs(examples))

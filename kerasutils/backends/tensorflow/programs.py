@@ -15,8 +15,16 @@ import tensorflow as tf
 
 from kerasutils.backends.portable.loops import Flat, Step, floats, is_float, with_tangents
 from kerasutils.backends.tensorflow import internals
+from kerasutils.backends.tensorflow.derivative_internals import refuse_tangents
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
+
+_READS_NO_DATA = ("Const", "Shape", "ShapeN", "Size", "Rank")
+_LOST_GRADIENT = (
+    "`tf.vectorized_map` drops custom gradients, and this loop, conditional or route of kerasutils "
+    "has one. Take the gradient inside the mapped function, use `tf.map_fn`, or give `jacobian` "
+    "the option `experimental_use_pfor=False`."
+)
 
 
 class _Outside(NamedTuple):
@@ -146,18 +154,41 @@ class Program(Subgraph):
     @property
     def has_native_gradient(self) -> bool:
         """Whether XLA can compile TensorFlow's own gradient of control flow around a copy."""
-        tensors = [x for op in self.graph.get_operations() for x in op.outputs]
         # `IdentityN` marks a custom gradient, which is tied to the tensors of this very graph.
-        is_plain = self._kinds.isdisjoint(["While", "StatelessWhile", "IdentityN"])
-        return is_plain and all(x.shape.is_fully_defined() for x in tensors)
-
-    @property
-    def suits_native_scan(self) -> bool:
-        return self.has_native_gradient and not any(k.endswith(("If", "Case")) for k in self._kinds)
+        if any(kind.endswith(("If", "Case", "While", "IdentityN")) for kind in self._kinds):
+            return False
+        operations = self.graph.get_operations()
+        # XLA needs an axis or a size as a constant. A computed one reaches the gradient as data.
+        read = [x for op in operations if floats(op.inputs) for x in op.inputs if not is_float(x)]
+        if any(x.dtype.is_integer and x.op.type != "Const" and follows_from_sizes(x) for x in read):
+            return False
+        return all(x.shape.is_fully_defined() for op in operations for x in op.outputs)
 
     @functools.cached_property
     def _kinds(self) -> set[str]:
         return op_types(self.graph)
+
+
+def follows_from_sizes(pred: Tensor, without_op: str = "") -> bool:
+    """Whether `pred` is computed from nothing but constants and sizes, and not by that op."""
+    pending, seen = [pred], set()
+    while pending:
+        x = pending.pop()
+        if not tf.is_symbolic_tensor(x) or x.op in seen or x.op.type in _READS_NO_DATA:
+            continue
+        seen.add(x.op)
+        if x.op.type == without_op:
+            return False
+        if x.op.type == "Placeholder":
+            sources = [outer for outer, inner in x.graph.captures if inner is x]
+            if not sources or x.dtype == tf.resource:
+                return False
+            pending += sources
+        elif x.op.op_def.is_stateful or any(y.dtype.is_floating for y in x.op.inputs):
+            return False
+        else:
+            pending += x.op.inputs
+    return True
 
 
 def is_random(op_type: str) -> bool:
@@ -196,16 +227,17 @@ def with_gradient(
     backward: Callable[[Flat, Any, Flat], Flat],
     inputs: Sequence[Tensor],
 ) -> Flat:
-    """Run `forward`, which gives its outputs and what to save, and differentiate by `backward`.
-
-    `backward(inputs, saved, upstream)` takes the gradient of each differentiable output, and gives
-    that of each differentiable input.
-    """
+    """See `Loops.with_gradient`."""
+    is_eager = tf.executing_eagerly()
+    if not is_eager:
+        refuse_tangents(inputs)
 
     @tf.custom_gradient
     def run(*inputs: Tensor) -> tuple[Flat, Callable]:
         # Stopped, or an enclosing tape would have TensorFlow prepare a backward pass of its own.
         outputs, saved = forward([tf.stop_gradient(x) for x in inputs])
+        # A tape around a `tf.function` would differentiate whatever its backward pass reads.
+        saved = tf.nest.map_structure(lambda x: x if x is None else tf.stop_gradient(x), saved)
 
         def gradient(*upstream: Tensor) -> list[Tensor | None]:
             pairs = zip(upstream, outputs, strict=True)
@@ -213,10 +245,18 @@ def with_gradient(
             found = iter(backward(list(inputs), saved, weights))
             return [next(found) if is_float(x) else None for x in inputs]
 
-        return outputs, gradient
+        return outputs if is_eager else _guarded(outputs, inputs), gradient
 
     # `tf.custom_gradient` fails on an eager tensor in a graph, so each is captured first.
     return run(*map(tf.identity, inputs))
+
+
+def _guarded(outputs: Flat, inputs: Sequence[Tensor]) -> Flat:
+    """Refuse a gradient that goes past the custom one. It would stop, and so be zero."""
+    nothing = [tf.cast(tf.reshape(x, [-1])[:0], tf.float32) for x in floats(inputs)]
+    zero = tf.reduce_sum(tf.concat([tf.zeros([0]), *nothing], 0))
+    zero = tf.raw_ops.PreventGradient(input=zero, message=_LOST_GRADIENT)
+    return [y - tf.cast(zero, y.dtype) if is_float(y) else y for y in outputs]
 
 
 def vjp(function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:

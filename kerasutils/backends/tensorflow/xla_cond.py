@@ -14,12 +14,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from kerasutils.backends.portable.loops import Flat, floats, is_float
+from kerasutils.backends.portable.loops import Flat, Step, floats, is_float
 from kerasutils.backends.tensorflow import internals, programs
-from kerasutils.backends.tensorflow.programs import Program, Subgraph
-from kerasutils.backends.types import Conditional, Effect, Outcome, Tensor
-
-_READS_NO_DATA = ("Const", "Shape", "ShapeN", "Size", "Rank")
+from kerasutils.backends.tensorflow.programs import Program, Subgraph, follows_from_sizes
+from kerasutils.backends.types import Conditional, Effect, Outcome
 
 
 def cond(conditional: Conditional) -> Outcome | None:
@@ -32,17 +30,17 @@ def cond(conditional: Conditional) -> Outcome | None:
         branches = [false.completed(effects, true), true.completed(effects, false)]
     if not (branches[0].outputs and all(branch.is_repeatable for branch in branches)):
         return None
+    pred = conditional.pred
     if all(branch.has_native_gradient for branch in branches):
         calls = [functools.partial(branch, (), branch.captures) for branch in branches]
-        outputs = tf.cond(conditional.pred, *calls[::-1], name=conditional.name)
+        outputs = tf.cond(pred, *calls[::-1], name=conditional.name)
     else:
         keys = list(dict.fromkeys(x.ref() for branch in branches for x in branch.captures))
         writes = range(len(branches[0].outputs))
         options = [_Option(b, [keys.index(x.ref()) for x in b.captures], writes) for b in branches]
         inputs = [key.deref() for key in keys]
-        outputs = _recomputed(
-            conditional.pred, options, inputs, len(writes), conditional.name or "cond"
-        )
+        switch = functools.partial(_switch, follows_from_sizes(pred), conditional.name or "cond")
+        outputs = _recomputed(switch, options, [*inputs, tf.cast(pred, tf.int32)], len(writes))
     layout, flat = [true.traced.result, [0] * len(effects)], iter(tf.nest.flatten(outputs))
     leaves = [x if x is None else next(flat) for x in tf.nest.flatten(layout, True)]
     result, values = tf.nest.pack_sequence_as(layout, leaves, True)
@@ -69,31 +67,34 @@ class _Option(NamedTuple):
         return _Option(self.function.pull_back, self.reads + weights, writes)
 
 
-def _recomputed(pred: Tensor, options: list[_Option], inputs: Flat, count: int, name: str) -> Flat:
-    """Make a conditional with `count` outputs, whose gradient is another of its kind."""
-    is_settled, index, differentiable = follows_from_sizes(pred), tf.cast(pred, tf.int32), []
+def _recomputed(switch: Callable, options: list[_Option], inputs: Flat, count: int) -> Flat:
+    """Make a conditional on the last input, whose gradient is another of its kind."""
+    differentiable: list[int] = []
 
     def forward(values: Flat) -> tuple[Flat, None]:
-        if is_settled:
-            # To find the constants among its inputs, `tf.switch_case` would evaluate the whole
-            # model before it in XLA's interpreter, which takes minutes.
-            values = [internals.opaque(x) if is_float(x) else x for x in values]
-        calls = [functools.partial(option, values, count) for option in options]
-        if is_settled:
-            # XLA treats a value from outside an enclosing branch as a constant only if some op
-            # there demands one, as a size does.
-            outputs = tf.switch_case(tf.size(tf.zeros([index])), calls, name=name)
-        else:
-            outputs = tf.cond(pred, *calls[::-1], name=name)
-        outputs = tf.nest.flatten(outputs)
+        outputs = switch([functools.partial(option, count=count) for option in options], values)
         differentiable[:] = [i for i, y in enumerate(outputs) if is_float(y)]
         return outputs, None
 
     def backward(values: Flat, _: None, upstream: Flat) -> Flat:
         pulled = [option.pulled_back(values, differentiable) for option in options]
-        return _recomputed(pred, pulled, values + upstream, len(floats(values)), name)
+        return _recomputed(switch, pulled, [*values, *upstream, values[-1]], len(floats(values)))
 
     return programs.with_gradient(forward, backward, inputs)
+
+
+def _switch(is_settled: bool, name: str, branches: list[Step], values: Flat) -> Flat:
+    """Run the branch that the last of `values` picks. `is_settled` says that sizes decide it."""
+    if is_settled:
+        # To find the constants among its inputs, `tf.switch_case` would evaluate the whole model
+        # before it in XLA's interpreter, which takes minutes.
+        values = [internals.opaque(x) if is_float(x) else x for x in values]
+    calls = [functools.partial(branch, values) for branch in branches]
+    if not is_settled:
+        return tf.nest.flatten(tf.cond(values[-1] > 0, *calls[::-1], name=name))
+    # XLA treats a value from outside an enclosing branch as a constant only if some op there
+    # demands one, as a size does.
+    return tf.nest.flatten(tf.switch_case(tf.size(tf.zeros([values[-1]])), calls, name=name))
 
 
 def _tensors(structure: Any) -> Flat:
@@ -117,25 +118,3 @@ class _Branch:
             values = list(map(tf.identity, self.traced.carried(effects, other.traced)))
         self._program.outputs = _tensors([self.traced.result, values])
         return self._program
-
-
-def follows_from_sizes(pred: Tensor, without_op: str = "") -> bool:
-    """Whether `pred` is computed from nothing but constants and sizes, and not by that op."""
-    pending, seen = [pred], set()
-    while pending:
-        x = pending.pop()
-        if not tf.is_symbolic_tensor(x) or x.op in seen or x.op.type in _READS_NO_DATA:
-            continue
-        seen.add(x.op)
-        if x.op.type == without_op:
-            return False
-        if x.op.type == "Placeholder":
-            sources = [outer for outer, inner in x.graph.captures if inner is x]
-            if not sources or x.dtype == tf.resource:
-                return False
-            pending += sources
-        elif x.op.op_def.is_stateful or any(y.dtype.is_floating for y in x.op.inputs):
-            return False
-        else:
-            pending += x.op.inputs
-    return True
