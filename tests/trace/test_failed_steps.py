@@ -139,7 +139,7 @@ PLACES = {
     "own branch": lambda: lambda x: ops.cond(ops.max(x) > 9, lambda: unused(x), lambda: x),
     "own loop": lambda: lambda x: ops.fori_loop(0, 2, lambda _, x: unused(x), x),
     "cell": lambda: L.RNN(Cell(2, kernel_initializer="ones"), return_sequences=True),
-    "each step": lambda: L.TimeDistributed(L.Lambda(small, output_shape=lambda shape: shape)),
+    "vectorized": lambda: lambda x: ops.vectorized_map(small, x),
     "remat": in_remat,
 }
 

@@ -126,22 +126,33 @@ class _Discharger:
     def __init__(self) -> None:
         self.messages: list[str] = []
 
-    def run(self, jaxpr: Any, failure: Tensor, *inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Give the failure after `jaxpr`, and its outputs."""
+    def run(
+        self, jaxpr: Any, failure: Tensor, *inputs: Tensor, old: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Give the failure after `jaxpr` and its outputs, which end in `old` if it fails."""
         jaxpr, constants = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+        pending = dict(enumerate(old, len(jaxpr.outvars) - len(old)))
+        places = {id(jaxpr.outvars[place]): place for place in pending}
+        last = max(i for i, x in enumerate(jaxpr.eqns) if _is_or_has(x, check_p.name)) if old else 0
 
         def read(atoms: Sequence[Any]) -> list[Tensor]:
             return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
 
-        for equation in jaxpr.eqns:
+        for position, equation in enumerate(jaxpr.eqns):
             source = equation.source_info
             names = source_info_util.current_name_stack() + source.name_stack
             origin = source_info_util.user_context(source.traceback, name_stack=names)
             with origin, equation.ctx.manager:
                 failure, outputs = self._apply(equation, failure, read(equation.invars))
-            values.update(zip(equation.outvars, outputs, strict=True))
-        return failure, read(jaxpr.outvars)
+            for x, value in zip(equation.outvars, outputs, strict=True):
+                # XLA updates a variable in one pass only if later ops read it after the select.
+                place = places.get(id(x)) if position >= last else None
+                values[x] = value if place is None else _unless(failure, value, pending.pop(place))
+        outputs = read(jaxpr.outvars)
+        for place, value in pending.items():
+            outputs[place] = _unless(failure, outputs[place], value)
+        return failure, outputs
 
     def _apply(self, equation: Any, failure: Tensor, inputs: list[Tensor]) -> tuple[Tensor, list]:
         primitive, params = equation.primitive, equation.params
@@ -215,6 +226,12 @@ _CALLS = {
 }
 
 
+def _unless(failure: Tensor, new: Any, old: Tensor) -> Tensor:
+    if new is old:
+        return new
+    return jax.lax.select(failure > 0, old.astype(jax.typeof(new).dtype), new)
+
+
 def _count_whole(outer: Sequence[Any], inner: Sequence[Any]) -> int:
     return sum(x.aval.ndim == aval.ndim for x, aval in zip(outer, inner, strict=True))
 
@@ -247,13 +264,11 @@ class _StepGuard(trainer_internals.StepGuard):
             result, new = jax.block_until_ready(step(state, data))
         else:
             jaxpr, layout = jax.make_jaxpr(lambda: step(state, data), return_shape=True)()
-            if has_checks := _has(jaxpr, check_p.name):
-                failure, flat = self._discharger.run(jaxpr, failure)
+            if _has(jaxpr, check_p.name):
+                failure, flat = self._discharger.run(jaxpr, failure, old=jax.tree.leaves(old))
             else:
                 flat = jaxpr_as_fun(jaxpr)()
             result, new = jax.tree.unflatten(jax.tree.structure(layout), flat)
-            if has_checks:
-                new = _unless(failure > 0, new, old)
         return result, [*new, failure] if self.kind == "predict" else _with_failure(new, failure)
 
     def execute(self, function: Callable, state: Sequence[Any], iterator: Any) -> tuple[Any, Any]:
@@ -275,11 +290,3 @@ class _StepGuard(trainer_internals.StepGuard):
             raise
         finally:
             self._latest = None
-
-
-def _unless(failed: Tensor, new: Any, old: Any) -> Any:
-    leaves, layout = jax.tree.flatten(new)
-    pairs = zip(map(jnp.asarray, leaves), jax.tree.leaves(old), strict=True)
-    return layout.unflatten(
-        x if x is y else jax.lax.select(failed, y.astype(x.dtype), x) for x, y in pairs
-    )

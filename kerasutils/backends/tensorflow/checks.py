@@ -6,9 +6,10 @@ Under XLA, a failure spoils every output and undoes every write.
 """
 
 import ast
+import collections
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -62,7 +63,7 @@ class Checks(checks.Checks):
             return failed
         elif follows_from_sizes(failed) and not is_branch_or_step(failed.graph):
             # XLA knows the sizes, which may not suit the next op. It names the first op it refuses.
-            function.messages[message] = None
+            function.report.number_of(message)
             size = -tf.cast(failed, tf.int32)
             passed = tf.size(tf.fill([size], 0, name=_op_name(message))) == 0
         else:
@@ -91,7 +92,7 @@ class _Report:
     """The checks of some traced functions, and the variables by which they tell of a failure.
 
     Attributes:
-        messages: Those of the checks, in the order of their numbers.
+        messages: Those of the checks under XLA, in the order of their numbers.
         failure: Under XLA, the number of the first check that failed.
         backups: For each plain graph, the variables that it writes before its last check, each with
             another variable that holds its value from before the step.
@@ -99,15 +100,20 @@ class _Report:
     """
 
     def __init__(self) -> None:
-        self.messages: dict[str, None] = {}
+        self.messages: list[str] = []
         self.failure: tf.Variable | None = None
         self.backups: list[list[tuple[Tensor, tf.Variable]]] = []
         self.last_graph: tf.Variable | None = None
 
-    def failure_variable(self) -> tf.Variable:
+    def number_of(self, message: str) -> int:
+        if message not in self.messages:
+            self.messages.append(message)
+        return self.messages.index(message)
+
+    def failure_handle(self) -> Tensor:
         if self.failure is None:  # TensorFlow would keep an int32 on the host, out of XLA's reach.
             self.failure = graphs.plain_variable([_PASSED], tf.int64)
-        return self.failure
+        return self.failure.handle
 
 
 class _Function:
@@ -118,24 +124,17 @@ class _Function:
         self._graph = graph
         self._failures: list[Tensor] = []  # Of the checks in this very graph.
         self._has_inner_checks = False
-        self._added: set[tf.Operation] = set()
-
-    @property
-    def messages(self) -> dict[str, None]:
-        return self.report.messages
+        self._added: set[tf.Operation] = set()  # Under a strategy, each replica finishes the graph.
 
     def note(self, failed: Tensor, message: str) -> Tensor:
         """Note a check under XLA, and give `failed` again."""
-        self.messages[message] = None
-        number = tf.constant([list(self.messages).index(message)], tf.int64)
-        failure = tf.where(failed, number, _PASSED)
+        failure = tf.where(failed, tf.constant([self.report.number_of(message)], tf.int64), _PASSED)
         if failure.graph is self._graph:
             self._failures.append(failure)
         elif self.is_step or not current_target().is_export:  # A file holds only its own variables.
             # No tensor can leave a loop or a branch that is not ours, so this goes by a variable.
             self._has_inner_checks = True
-            handle = self.report.failure_variable().handle
-            write = tf.raw_ops.ResourceScatterMin(resource=handle, indices=[0], updates=failure)
+            write = graphs.assign_minimum(self.report.failure_handle(), failure)
             with tf.control_dependencies([write]):
                 return tf.identity(failed)
         return failed
@@ -144,66 +143,60 @@ class _Function:
         if not backend.checks.are_in_use:
             return
         ops = [op for op in self._graph.get_operations() if op not in self._added]
-        writes = {op: handles for op in ops if (handles := graphs.written_handles(op))}
         if not self.is_compiled:
-            self._order(ops, writes)
+            self._order(ops)
         elif self._failures or self._has_inner_checks:
-            self._undo_on_failure(writes)
+            self._undo_on_failure(ops)
         self._failures, self._has_inner_checks = [], False
-        self._added.update(set(self._graph.get_operations()) - set(ops))
+        self._added = set(self._graph.get_operations()) - set(ops)
 
-    def _order(self, ops: list[tf.Operation], writes: dict[tf.Operation, list[Tensor]]) -> None:
+    def _order(self, ops: list[tf.Operation]) -> None:
         """Have each write and each check wait for the checks that the Python made before it."""
         found: list[tf.Operation] = []
-        early: dict[tf.Operation, list[Tensor]] = {}
-        pending = {}
-        for op in ops if writes else ():
-            is_check = op.op_def.is_stateful and any(map(_is_check, graphs.nodes_under(op)))
-            if is_check or op in writes:
+        for op in filter(lambda op: op.op_def.is_stateful, ops):
+            is_check = any(map(_is_check, graphs.nodes_under(op)))
+            if is_check or graphs.written_handles(op):
                 graphs.run_after(op, found[-1:])
-                pending[op] = writes.get(op, [])
-            if is_check:
-                found.append(op)
-                early, pending = early | pending, {}
-        if self.is_step and (values := _values_before(early)):
-            graphs.run_after(found[0], self._back_up(values))
+            found += [op] * is_check
+        if self.is_step and found and (early := _writers(ops[: ops.index(found[-1]) + 1])):
+            graphs.run_after(found[0], self._back_up(early))
 
-    def _back_up(self, values: list[tuple[Tensor, Tensor]]) -> list[tf.Operation]:
-        """Keep `values` where they outlive the step, for the guard to put back if it raises."""
+    def _back_up(self, writers: dict[Any, list[tf.Operation]]) -> list[tf.Operation]:
+        """Keep old values where they outlive the step, for the guard to put back if it raises."""
         report, outside = self.report, {inner.ref(): x for x, inner in self._graph.captures}
         if report.last_graph is None:
             report.last_graph = graphs.plain_variable(0, tf.int64)
         saves = [_assign(report.last_graph.handle, tf.constant(len(report.backups), tf.int64))]
         report.backups.append([])
-        for inner, value in values:
-            if (handle := outside.get(inner.ref())) is not None:
-                backup = graphs.plain_variable([], value.dtype, handle.device)
-                report.backups[-1].append((handle, backup))
-                saves.append(_assign(backup.handle, value))
-        return list(map(graphs.out_of_program_order, saves))
+        for key in filter(outside.__contains__, writers):
+            old = _read(key.deref(), before=writers[key])
+            backup = graphs.plain_variable([], old.dtype, outside[key].device)
+            report.backups[-1].append((outside[key], backup))
+            saves.append(_assign(backup.handle, old))
+        return saves
 
-    def _undo_on_failure(self, writes: dict[tf.Operation, list[Tensor]]) -> None:
-        graph, failures, own = self._graph, self._failures, None
+    def _undo_on_failure(self, ops: list[tf.Operation]) -> None:
+        graph, writers, failures = self._graph, _writers(ops), self._failures
+        sources = [x.op for x in failures]
         if self.is_step or self._has_inner_checks:
-            own = graph.capture(self.report.failure_variable().handle)
-            earlier = _value_before(own, tf.int64, [op for op in writes if _among(own, writes[op])])
-        values = [(handle, x) for handle, x in _values_before(writes) if handle is not own]
-        with tf.control_dependencies(list(writes)):
-            if own is not None:
-                failures = [*failures, _read(own, tf.int64)]
-            failure = tf.reduce_min(tf.concat(failures, 0), keepdims=True)
-            failed = failure[0] < _PASSED
-            for handle, old in values:
-                kept = tf.where(failed, old, _read(handle, old.dtype))
-                graph.control_outputs.append(_assign(handle, kept))
-        if own is not None:
-            # A failure stays until the guard has read it, so the rest of an execution does nothing.
-            failure = tf.where(earlier < _PASSED, earlier, failure)
-            last = (
-                failure if self.is_step else tf.fill(tf.shape(failure), tf.cast(_PASSED, tf.int64))
-            )
-            with tf.control_dependencies([failure]):
-                graph.control_outputs.append(_assign(own, last))
+            own = graph.capture(self.report.failure_handle())
+            sources += (inner := writers.pop(own.ref(), []))
+            earlier = _read(own, before=inner)
+            failures = [*failures, _read(own, after=inner)]
+        failure = tf.reduce_min(tf.concat(failures, 0), keepdims=True)
+        if self.is_step:  # It stays until the guard has read it, so later steps do nothing.
+            first = tf.where(earlier < _PASSED, earlier, failure)
+            graph.control_outputs.append(_assign(own, first))
+        elif self._has_inner_checks:
+            graph.control_outputs.append(_assign(own, failure * 0 + _PASSED))
+        failed, places = failure[0] < _PASSED, {op: place for place, op in enumerate(ops)}
+        for key, writes in writers.items():
+            handle, last = key.deref(), max(places[op] for op in [*sources, *writes])
+            kept = tf.where(failed, _read(handle, before=writes), _read(handle, after=writes))
+            graph.control_outputs.append(undo := _assign(handle, kept))
+            # XLA updates a variable in one pass only if later ops read it after the select.
+            for reader in handle.consumers():
+                graphs.run_after(reader, [undo] * (places.get(reader, 0) > last))
         if not self.is_step:
             graph.outputs[:] = [backend_for(y).checks.spoil(y, failed) for y in graph.outputs]
 
@@ -232,34 +225,28 @@ def _is_check(node: Any) -> bool:
     return node.op == "Assert" and _ASSERT_NAME in node.name
 
 
-def _among(handle: Tensor, handles: list[Tensor]) -> bool:
-    return any(handle is each for each in handles)
+def _writers(ops: list[tf.Operation]) -> dict[Any, list[tf.Operation]]:
+    """Give the ops that write each variable, in order, by the `ref` of its handle."""
+    writers = collections.defaultdict(list)
+    for op in ops:
+        for handle in graphs.written_handles(op):
+            if graphs.variable_dtype(handle) is not None:
+                writers[handle.ref()].append(op)
+    return writers
 
 
-def _read(handle: Tensor, dtype: tf.DType) -> Tensor:
-    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
-
-
-def _assign(handle: Tensor, value: Tensor) -> tf.Operation:
-    return tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-
-
-def _value_before(handle: Tensor, dtype: tf.DType, writers: list[tf.Operation]) -> Tensor:
-    value = _read(handle, dtype)
+def _read(handle: Tensor, before: Sequence[Any] = (), after: Sequence[Any] = ()) -> Tensor:
+    """Read a variable before or after some writes, which TensorFlow keeps in order."""
+    with tf.control_dependencies(after[-1:]):
+        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=graphs.variable_dtype(handle))
     graphs.out_of_program_order(value.op)
-    for op in writers[:1]:  # TensorFlow orders the others after the first.
-        graphs.run_after(op, [value.op])
+    for write in before[:1]:
+        graphs.run_after(write, [value.op])
     return value
 
 
-def _values_before(writes: dict[tf.Operation, list[Tensor]]) -> list[tuple[Tensor, Tensor]]:
-    """Give the handle of each variable that is written, and its value before the first write."""
-    first = {handle.ref(): op for op, handles in reversed(writes.items()) for handle in handles}
-    return [
-        (key.deref(), _value_before(key.deref(), spec.dtype, [op]))
-        for key, op in first.items()
-        if (spec := graphs.variable_spec(key.deref())) is not None
-    ]
+def _assign(handle: Tensor, value: Tensor) -> tf.Operation:
+    return graphs.out_of_program_order(tf.raw_ops.AssignVariableOp(resource=handle, value=value))
 
 
 class _StepGuard(trainer_internals.StepGuard):
@@ -307,14 +294,15 @@ class _StepGuard(trainer_internals.StepGuard):
                     [] if report.last_graph is None else report.backups[int(report.last_graph)]
                 )
                 for handle, backup in backups:
-                    _assign(handle, backup.value())
+                    tf.raw_ops.AssignVariableOp(resource=handle, value=backup)
                 raise CheckError(ast.literal_eval(f'b"{found[1]}"').decode()) from error
             if refused := [text for text in report.messages if _op_name(text) in error.message]:
                 raise CheckError(max(refused, key=len)) from error
             raise
         if report.failure is None or not tf.executing_eagerly():
             return result
-        if (number := report.failure.numpy()[0]) == _PASSED:
+        failure = tf.raw_ops.ReadVariableOp(resource=report.failure.handle, dtype=tf.int64)
+        if (number := failure.numpy()[0]) == _PASSED:
             return result
         report.failure.assign([_PASSED])
-        raise CheckError(list(report.messages)[number])
+        raise CheckError(report.messages[number])

@@ -69,12 +69,10 @@ def written_handles(op: tf.Operation) -> list[tf.Tensor]:
     return list(_resource_inputs(op)[1])
 
 
-def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
-    """Describe the variable behind `handle`, or give None for another resource, such as a table."""
-    data = _handle_data(handle)
-    if data is None or len(data.shape_and_type) != 1:
-        return None
-    return tf.TensorSpec(data.shape_and_type[0].shape, data.shape_and_type[0].dtype)
+def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+    """Give the dtype of the variable behind `handle`, or None for a resource such as a table."""
+    contents = getattr(_handle_data(handle), "shape_and_type", ())
+    return tf.as_dtype(contents[0].dtype) if len(contents) == 1 else None
 
 
 def plain_variable(value: Any, dtype: tf.DType, device: str = "") -> tf.Variable:
@@ -93,3 +91,12 @@ def nodes_under(op: tf.Operation) -> Iterator[Any]:
                 seen.add(name)
                 if name and (function := op.graph._get_function(name)) is not None:
                     pending += function.cached_definition.node_def
+
+
+def assign_minimum(handle: tf.Tensor, values: tf.Tensor) -> tf.Operation:
+    """Lower a variable of one element to the least of `values`, also in `tf.vectorized_map`."""
+    least = tf.reshape(tf.reduce_min(values), [1])
+    op = tf.raw_ops.ResourceScatterMin(resource=handle, indices=[0], updates=least)
+    # TensorFlow's fallback for an op that it cannot vectorize fails on one that has no outputs.
+    op.pfor_converter = lambda rows: assign_minimum(rows.input(0)[0], rows.input(2)[0])
+    return op
