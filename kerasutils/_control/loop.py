@@ -19,7 +19,7 @@ from kerasutils._control.state import PureStep, StateSpec, read_tensor
 from kerasutils._core.arguments import as_int, summarize
 from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
-from kerasutils._trace.checks import check
+from kerasutils._trace.checks import check, unless_failed
 from kerasutils._trace.effect import only_shapes_matter, sketching
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
@@ -202,7 +202,7 @@ def _traced_while(
         return [go, steps + 1, *carry]
 
     pure, zero = PureStep(spec, state, body, body_fn), ops.zeros((), "int32")
-    go = ops.convert_to_tensor(go, "bool")
+    go = unless_failed(ops.convert_to_tensor(go, "bool"))
     carry = [
         go if limit is None else ops.logical_and(go, zero < limit),
         zero,

@@ -92,6 +92,15 @@ def has_failed(pred: Any, message: str, must_run: bool = False) -> Tensor | None
     return failed
 
 
+def unless_failed(go: Tensor) -> Tensor:
+    """Give `go`, or False if an earlier check failed. A loop may never end on what it refused."""
+    region, failures = current_trace().region, backend.checks.failures_so_far()
+    while region and region.program == backend.checks.current_program() and not region.routed_as:
+        failures += [x for effect, x in region.held.items() if isinstance(effect, Failure)]
+        region = region.outer
+    return functools.reduce(lambda go, failed: go & ~failed, failures, go)
+
+
 def spoiled(tensors: Sequence[Any], failed: Tensor | None) -> list[Any]:
     """Give `tensors`, or if `failed`, values that cannot be mistaken for them."""
     if failed is None:

@@ -80,6 +80,7 @@ class Region:
 
     def __init__(self, may_not_run: bool = True, routed_as: str | None = None) -> None:
         outer: Region | None = current_trace().region
+        self.outer = outer
         self.may_not_run: bool = may_not_run or (outer is not None and outer.may_not_run)
         self.routed_as: str | None = routed_as or (outer.routed_as if outer else None)
         self.held: dict[Effect, Tensor] = {}

@@ -63,6 +63,25 @@ def test_a_failure_ends_a_loop_that_would_go_on_for_ever(mode, request):
     assert_fails(request, lambda: run(GOOD), "it diverged")
 
 
+@ku.autograph
+def halvings(x):
+    assert ops.min(x) > 0, "a value is negative"
+    while ops.min(x) != 1:
+        x = x / 2
+    return x
+
+
+def until_one(x):
+    return ku.smart_while(lambda x: ops.min(x) != 1, lambda x: x / 2, positive(x))
+
+
+@pytest.mark.parametrize("function", [halvings, until_one])
+def test_a_later_loop_does_not_start_on_what_a_check_has_refused(mode, function, request):
+    run = mode(Fn(function))
+    assert_close(run(4 * GOOD), GOOD)
+    assert_fails(request, lambda: run(BAD), "a value is negative")
+
+
 def test_it_works_in_a_loop_of_the_frameworks_own_inside_a_branch(mode, request):
     def inner(x):
         return ops.fori_loop(0, 2, lambda i, x: positive(x), x)

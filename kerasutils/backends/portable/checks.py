@@ -57,6 +57,10 @@ class Checks:
         found = backend.ops.take(ops.convert_to_tensor(table), index)
         return failed | ops.not_equal(ops.reshape(found, ()), int(table[0]))
 
+    def failures_so_far(self) -> list[Tensor]:
+        """Give whether each check in the function being traced has failed, if that goes on."""
+        return []
+
     def spoil(self, x: Tensor, failed: Tensor) -> Tensor:
         """Give `x`, or if `failed`, NaN, the integer furthest from zero, or False."""
         x = ops.convert_to_tensor(x)

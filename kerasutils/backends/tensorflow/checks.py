@@ -72,6 +72,10 @@ class Checks(checks.Checks):
         with tf.control_dependencies([assertion]):
             return tf.identity(failed)
 
+    def failures_so_far(self) -> list[Tensor]:
+        function = getattr(self.current_program(), "kerasutils_checks", None)
+        return [] if function is None else [x[0] < _PASSED for x in function.failures]
+
     def spoil(self, x: Tensor, failed: Tensor) -> Tensor:
         x = tf.convert_to_tensor(x)
         if x.dtype.is_floating or x.dtype.is_complex:
@@ -122,7 +126,7 @@ class _Function:
     def __init__(self, graph: Any) -> None:
         self.report, self.is_step, self.is_compiled = _Report(), False, False
         self._graph = graph
-        self._failures: list[Tensor] = []  # Of the checks in this very graph.
+        self.failures: list[Tensor] = []  # Of the checks in this very graph.
         self._has_inner_checks = False
         self._added: set[tf.Operation] = set()  # Under a strategy, each replica finishes the graph.
 
@@ -130,7 +134,7 @@ class _Function:
         """Note a check under XLA, and give `failed` again."""
         failure = tf.where(failed, tf.constant([self.report.number_of(message)], tf.int64), _PASSED)
         if failure.graph is self._graph:
-            self._failures.append(failure)
+            self.failures.append(failure)
         elif self.is_step or not current_target().is_export:  # A file holds only its own variables.
             # No tensor can leave a loop or a branch that is not ours, so this goes by a variable.
             self._has_inner_checks = True
@@ -145,9 +149,9 @@ class _Function:
         ops = [op for op in self._graph.get_operations() if op not in self._added]
         if not self.is_compiled:
             self._order(ops)
-        elif self._failures or self._has_inner_checks:
+        elif self.failures or self._has_inner_checks:
             self._undo_on_failure(ops)
-        self._failures, self._has_inner_checks = [], False
+        self.failures, self._has_inner_checks = [], False
         self._added = set(self._graph.get_operations()) - set(ops)
 
     def _order(self, ops: list[tf.Operation]) -> None:
@@ -176,7 +180,7 @@ class _Function:
         return saves
 
     def _undo_on_failure(self, ops: list[tf.Operation]) -> None:
-        graph, writers, failures = self._graph, _writers(ops), self._failures
+        graph, writers, failures = self._graph, _writers(ops), self.failures
         sources = [x.op for x in failures]
         if self.is_step or self._has_inner_checks:
             own = graph.capture(self.report.failure_handle())
