@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import dis
 import functools
+import numbers
 import random
 import sys
 import types
@@ -22,8 +23,9 @@ from kerasutils.backends.types import Tensor
 Named = tuple[str, Any]  # An object, and how the user's code would spell it.
 
 RANDOM_STATES = (random.Random, np.random.RandomState, np.random.Generator)
-_MAX_ITEMS = 1000  # A longer container holds data, not a layer's inputs or state.
 _PLAIN = {bool, int, float, str, type(None)}
+_IMMUTABLE = (numbers.Number, str, bytes, frozenset, range)
+_METHODS = (types.MethodType, types.BuiltinMethodType)
 
 
 def walk(roots: Iterable[Named], held_by: Callable[[str, Any], list[Named]]) -> Iterator[Named]:
@@ -49,9 +51,7 @@ def reachable_tensors(function: Callable[..., Any]) -> Iterator[Tensor]:
 def held_as_values(name: str, x: Any) -> list[Named]:
     """Look into containers and closures."""
     if isinstance(x, list | tuple | dict | collections.deque):
-        items = x.items() if isinstance(x, dict) else enumerate(x)
-        if len(x) > _MAX_ITEMS:
-            return []
+        items = items_of(x) if isinstance(x, dict) else enumerate(x)
         return [(f"{name}[{_shown(key)}]", v) for key, v in items if type(v) not in _PLAIN]
     if isinstance(x, functools.partial):
         return [(name, part) for part in (x.func, x.args, x.keywords)]
@@ -67,11 +67,19 @@ def held_as_values(name: str, x: Any) -> list[Named]:
 
 def held_by_objects(name: str, x: Any) -> list[Named]:
     """Look into the attributes of layers and of the user's own objects too."""
-    if isinstance(x, types.MethodType | types.BuiltinMethodType):
+    if isinstance(x, _METHODS):
         return [(name, x.__self__), (name, getattr(x, "__func__", None))]
     if isinstance(x, types.ModuleType | type):
         return []
-    return held_as_values(name, x) + [(f"{name}.{k}", v) for k, v in attributes_of(x).items()]
+    if isinstance(x, np.ndarray):
+        return [(name, part) for part in (x.base, *(x.flat if x.dtype == object else ()))]
+    held = held_as_values(name, x)
+    if isinstance(x, set | frozenset | dict):
+        keys = (key for key, _ in items_of(x)) if isinstance(x, dict) else x
+        held += [(name, key) for key in keys if type(key) not in _PLAIN]
+    if isinstance(x, list | dict | set):  # The contents of a subclass do not show its attributes.
+        return [*held, (name, vars(x))] if has_attributes(x) else held
+    return held + [(f"{name}.{key}", value) for key, value in attributes_of(x).items()]
 
 
 def held_by_code(package: str, name: str, x: Any) -> list[Named]:
@@ -79,7 +87,7 @@ def held_by_code(package: str, name: str, x: Any) -> list[Named]:
     if isinstance(x, types.FunctionType):
         if not is_users(x.__globals__, package):
             return [(name, x.__dict__.get("__wrapped__"))]
-        return held_by_objects(name, x) + _globals_named_by(x)
+        return held_by_objects(name, x) + _globals_named_by(x, package)
     if isinstance(x, types.ModuleType | type):
         own = attributes_of(x).items() if is_users(_module_names(x), package) else ()
         return [(f"{name}.{k}", v) for k, v in own] + [
@@ -94,19 +102,45 @@ def cells_of(function: Any) -> dict[str, types.CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
+def items_of(x: dict) -> Iterable[tuple[Any, Any]]:
+    """Give the items of a dict without running the code of a subclass, where that can be done."""
+    is_plain = issubclass(type(x), dict) and not isinstance(x, collections.OrderedDict)
+    return dict.items(x) if is_plain else x.items()
+
+
+def is_immutable(x: Any) -> bool:
+    """Whether `x` never changes. In a library, only such an object has a hash of its contents."""
+    has_own_hash = type(x).__hash__ not in (None, object.__hash__)
+    return isinstance(x, _IMMUTABLE) or (has_own_hash and is_library(type(x).__module__))
+
+
+def has_attributes(x: Any) -> bool:
+    """Whether `x` has attributes for the user's code to set. A framework's are its own."""
+    if isinstance(x, keras.Layer | types.FunctionType):
+        return True
+    package = package_of_value(x)
+    if isinstance(x, type | types.ModuleType):
+        return not is_library(package)
+    if is_library(package) and (package not in sys.stdlib_module_names or is_immutable(x)):
+        return False
+    return hasattr(x, "__dict__") or bool(_slots_of(type(x)))
+
+
 def attributes_of(x: Any) -> dict[str, Any]:
-    """Give the attributes that the user's code may have set."""
     if isinstance(x, keras.Layer):
         return own_attributes(x)
-    if isinstance(x, types.FunctionType | types.SimpleNamespace):
-        return dict(vars(x))
-    if is_library(_module_names(x).get("__name__")):
+    if not has_attributes(x):
         return {}
-    slots = {} if isinstance(x, type) else getattr(type(x), "__slots__", ())
-    own = {key: getattr(x, key) for key in slots if hasattr(x, key)} | dict(
-        getattr(x, "__dict__", {})
-    )
+    own = dict(getattr(x, "__dict__", {}))
+    for name, slot in _slots_of(type(x)).items():
+        with contextlib.suppress(AttributeError):  # It is empty.
+            own[name] = slot.__get__(x)
     return {k: v for k, v in own.items() if not k.startswith("__") or type(v) is types.FunctionType}
+
+
+def _slots_of(kind: type) -> dict[str, Any]:
+    members = (x for base in kind.__mro__ if "__slots__" in vars(base) for x in vars(base).items())
+    return {name: x for name, x in members if isinstance(x, types.MemberDescriptorType)}
 
 
 def is_users(module_names: dict, package: str) -> bool:
@@ -120,32 +154,50 @@ def package_of(module_names: dict) -> str:
     return (module_names.get("__name__") or "").partition(".")[0]
 
 
+def is_users_value(x: Any, package: str) -> bool:
+    return is_users(_module_names(x), package)
+
+
+def package_of_value(x: Any) -> str:
+    """Give the package that defines a function or a class, or else the type of `x`."""
+    return package_of(_module_names(x))
+
+
 def _module_names(x: Any) -> dict:
     if isinstance(x, types.ModuleType):
         return vars(x)
-    name = getattr(x if isinstance(x, type) else type(x), "__module__", "")
+    is_code = callable(x) and hasattr(x, "__qualname__")
+    name = getattr(x if is_code else type(x), "__module__", None) or "builtins"
     return vars(sys.modules[name]) if name in sys.modules else {"__name__": name}
 
 
-def _globals_named_by(function: types.FunctionType) -> list[Named]:
+def _globals_named_by(function: types.FunctionType, package: str) -> list[Named]:
+    """Of a library, give only the objects that `function` may name, such as `os.environ`."""
     outer, attributes = _names_in(function.__code__)
     found = [(name, function.__globals__[name]) for name in outer if name in function.__globals__]
-    # Of a library, only the random state behind a function such as `np.random.rand` matters.
-    modules = [(name, x) for name, x in found if x is random]
-    modules += [("np.random", np.random) for _, x in found if x is np and "random" in attributes]
-    methods = ((name, vars(module).get(a)) for name, module in modules for a in attributes)
-    states = ((name, getattr(method, "__self__", None)) for name, method in methods)
-    return found + [(name, x) for name, x in states if isinstance(x, RANDOM_STATES)]
+    cells = [x for name, cell in cells_of(function).items() for x in held_as_values(name, cell)]
+
+    def named_in(name: str, x: Any) -> list[Named]:
+        if not isinstance(x, types.ModuleType) or is_users(vars(x), package):
+            return []
+        own = ((key, vars(x)[key]) for key in attributes if key in vars(x))
+        # A function such as `np.random.rand` is a method of the object that holds its state.
+        return [
+            (name, v.__self__) if isinstance(v, _METHODS) else (f"{name}.{k}", v) for k, v in own
+        ]
+
+    return list(walk([*found, *cells], named_in))
 
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """Give the globals that `code` names, and all the other names."""
     outer = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
+    texts = (x for x in code.co_consts if type(x) is str)  # As in `getattr(sys, "path")`.
     inner = [_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
     return (
         frozenset(outer).union(*(x[0] for x in inner)),
-        frozenset(code.co_names).union(*(x[1] for x in inner)),
+        frozenset(code.co_names).union(texts, *(x[1] for x in inner)),
     )
 
 

@@ -61,6 +61,7 @@ class Target(NamedTuple):
     has_assertions: bool = True
     has_control_flow: bool = True
     has_tensor_lists: bool = True
+    has_64_bits: bool = True
     has_run_time_sizes: bool = True  # Whether a size may depend on data, and so be zero.
 
 

@@ -308,7 +308,7 @@ def test_compiled_gradients(program):
     def floats(function):
         return lambda x: keras.tree.flatten(function(x))[-1]
 
-    converted = ku.autograph(program, max_steps=10)
+    converted = ku.autograph(program)
     found = gradients(floats(converted), INPUTS[3], compiled=True)
     assert_close(found, gradients(floats(program), INPUTS[3]), 1e-4)
 

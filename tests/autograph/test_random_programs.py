@@ -4,7 +4,6 @@ Their tensors hold small whole numbers, so that no rounding can send the two dow
 """
 
 import contextlib
-import linecache
 import random
 
 import numpy as np
@@ -13,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kerasutils as ku
-from tests.autograph.tracing import assert_same_numbers, eager, traced
+from tests.autograph.tracing import assert_same_numbers, eager, function_from, traced
 from tests.helpers import BACKEND
 
 TESTS = [
@@ -110,10 +109,8 @@ def statements(rng, depth, is_in_loop):
 
 def program_for(seed):
     lines = [*statements(random.Random(seed), 2, False), RESULT]
-    source, file = HEAD + "".join(f"    {line}\n" for line in lines), f"<program {seed}>"
-    linecache.cache[file] = len(source), None, source.splitlines(True), file
-    exec(compile(source, file, "exec"), names := {"__name__": "programs", "contextlib": contextlib})
-    return names["program"], source
+    source = HEAD + "".join(f"    {line}\n" for line in lines)
+    return function_from(source, {"contextlib": contextlib}), source
 
 
 def check(seed, way):

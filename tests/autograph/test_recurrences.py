@@ -9,7 +9,7 @@ from keras import ops
 
 import kerasutils as ku
 from tests.autograph.tracing import assert_fails
-from tests.helpers import Fn, assert_close, assert_trains_as_eagerly, gradients, randn
+from tests.helpers import BACKEND, Fn, assert_close, assert_trains_as_eagerly, gradients, randn
 
 
 def by_last_output(x):
@@ -65,7 +65,7 @@ class Recurrence(keras.Layer):
         self.cell = keras.layers.GRUCell(shape[-1])
         self.cell.build((None, shape[-1]))
 
-    @ku.autograph(max_steps=12)
+    @ku.autograph
     def call(self, x):
         state, outputs, steps = [ops.zeros_like(x[:, 0])], [], 0
         for t in range(ops.shape(x)[1]):
@@ -119,5 +119,82 @@ def shrink(x):
 @pytest.mark.backends("tensorflow", "jax", reason="torch trains eagerly")
 @pytest.mark.parametrize("program", [fills_a_cache, lambda x: shrink(x) * 2])
 def test_writes_and_a_helper_s_loop_have_their_eager_gradients(program):
-    converted, x = ku.autograph(program, max_steps=8), randn(3, 2)
+    converted, x = ku.autograph(program), randn(3, 2)
     assert_close(gradients(converted, x, compiled=True), gradients(converted, x), 1e-4)
+
+
+def by_a_tensor(x):
+    y, steps = x, 0
+    while steps < 40 + 0 * ops.sum(y):
+        y, steps = noted(y) * 0.9 + x, steps + 1
+        if steps == 38:
+            break
+    return y / steps
+
+
+def by_python(x):
+    y, steps = x, 0
+    while steps < 40:
+        y, steps = noted(y) * 0.9 + x, steps + 1
+    return y
+
+
+def by_a_range(x):
+    y = x
+    for t in range(40):
+        y = noted(y) * 0.9 + x / (t + 1)
+    return y
+
+
+def by_rows(x):
+    y = x
+    for row in ops.tile(x, (20, 1)):
+        y = noted(y) * 0.9 + row
+    return y
+
+
+def by_appending(x):
+    ys = [x]
+    for _ in range(9):
+        ys.append(ops.tanh(ys[-1]) + x)
+    return ops.stack(ys)
+
+
+noted = mock.Mock(side_effect=ops.tanh)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "program",
+    [
+        by_a_tensor,
+        *(
+            pytest.param(x, marks=pytest.mark.slow_on("tensorflow", "jax"))
+            for x in (by_python, by_a_range, by_rows, by_appending)
+        ),
+    ],
+)
+def test_with_checkpoints_the_gradient_runs_steps_again(program, compiled):
+    expected = gradients(program, x := randn(2, 2))
+    noted.reset_mock()
+    found = gradients(
+        ku.autograph(program, checkpoints=4), x, compiled=compiled and BACKEND != "torch"
+    )
+    assert_close(found, expected, 1e-4)
+    if program is not by_appending:  # torch calls the body again, and the others replay its trace.
+        assert noted.call_count > 70 if BACKEND == "torch" else noted.call_count < 15
+
+
+@pytest.mark.backends("torch", reason="the others trace such a loop")
+def test_a_step_that_may_run_again_changes_no_object():
+    @ku.autograph(checkpoints=2)
+    def program(x):
+        for t in range(9):
+            x = ops.tanh(x)
+            if t == 5:
+                log.append(t)
+        return x
+
+    log = []
+    with pytest.raises(ValueError, match="changes `log` in some of its steps"):
+        gradients(program, randn(2))

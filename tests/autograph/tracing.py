@@ -1,10 +1,23 @@
 """The cheapest way to have a backend trace a function, with no layer around it."""
 
+import itertools
+import linecache
+
 import keras
 import numpy as np
 from keras import ops
 
 from tests.helpers import BACKEND, to_numpy, to_tensors
+
+_PROGRAMS = itertools.count()
+
+
+def function_from(source, names=()):
+    """Give the function `program` of some source, which can be read back as a file's can."""
+    file = f"<program {next(_PROGRAMS)}>"
+    linecache.cache[file] = len(source), None, source.splitlines(True), file
+    exec(compile(source, file, "exec"), names := {**dict(names), "__name__": "programs"})
+    return names["program"]
 
 
 def traced(function):

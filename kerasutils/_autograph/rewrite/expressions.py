@@ -1,7 +1,7 @@
 """Rewriting expressions, so that each operator can tell whether it has met a traced value."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from kerasutils._autograph.rewrite import names
@@ -32,6 +32,7 @@ COMPARISONS = {
     ast.GtE: "ge",
 }
 _ITERATORS = ("range", "enumerate", "zip", "reversed")
+_METADATA = ("shape", "dtype", "ndim", "len")
 
 
 class Reads(ast.NodeTransformer):
@@ -59,11 +60,14 @@ class Expressions(Reads):
         checked: The names whose reading is checked.
         cells: The names that `:=` can bind from inside a function of ours.
         first: The first parameter, which a bare `super()` stands on.
+        private: The names whose items are assigned. Each read that may keep one's value is noted.
     """
 
-    def __init__(self, checked: set[str], cells: set[str], first: str | None) -> None:
+    def __init__(
+        self, checked: set[str], cells: set[str], first: str | None, private: Container[str] = ()
+    ) -> None:
         super().__init__(checked)
-        self._cells, self._first = cells, first
+        self._cells, self._first, self.private = cells, first, private
         self._is_message = False
 
     def truth(self, node: ast.expr) -> ast.expr:
@@ -93,11 +97,13 @@ class Expressions(Reads):
         return self._cells.issuperset(bound)
 
     def _joined(self, node: ast.BoolOp, rewrite: Callable[[ast.expr], ast.expr]) -> ast.expr:
-        *others, result = map(rewrite, node.values)
-        for value in reversed(others):
-            name = "logical_and" if isinstance(node.op, ast.And) else "logical_or"
-            result = at(node, call(name, value, thunk(result)))
-        return result
+        first, *others = map(rewrite, node.values)
+        name = "logical_and" if isinstance(node.op, ast.And) else "logical_or"
+        return at(node, call(name, first, *map(thunk, others)))
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        new, is_read = super().visit_Name(node), isinstance(node.ctx, ast.Load)
+        return at(node, call("shared", new)) if is_read and node.id in self.private else new
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         return self._joined(node, self.visit) if self.may_wait(node) else self.generic_visit(node)
@@ -111,6 +117,8 @@ class Expressions(Reads):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return at(node, call("logical_not", self.truth(node.operand)))
+        if isinstance(node.op, ast.USub) and not isinstance(node.operand, ast.Constant):
+            return at(node, called(call("negative", self.operand(node.operand))))
         return self.generic_visit(node)
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
@@ -121,18 +129,18 @@ class Expressions(Reads):
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         if self._is_message and isinstance(node.op, ast.Mod):
             return at(node, ast.BinOp(self.visit(node.left), node.op, self._shown(node.right)))
-        name, operands = OPERATORS[type(node.op)], map(self._operand, (node.left, node.right))
-        return at(node, applied(name, call("operands", name, *operands)))
+        name, operands = OPERATORS[type(node.op)], map(self.operand, (node.left, node.right))
+        return at(node, called(call("binary", name, runtime(name), *operands)))
 
-    def _operand(self, node: ast.expr) -> ast.expr:
+    def operand(self, node: ast.expr) -> ast.expr:
         """Rewrite a value that nothing keeps, so that it needs no note of what it is a view of."""
         if isinstance(node, ast.Subscript):
             return self.visit_Subscript(node, "indexed")
-        return self.visit(node)
+        return super().visit_Name(node) if isinstance(node, ast.Name) else self.visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         if len(node.ops) == 1:
-            left, right = map(self._operand, (node.left, *node.comparators))
+            left, right = map(self.operand, (node.left, *node.comparators))
             return at(node, _comparison(left, node.ops[0], right))
         if not self.may_wait(node):
             return self.generic_visit(node)
@@ -144,21 +152,26 @@ class Expressions(Reads):
 
     def visit_Subscript(self, node: ast.Subscript, hook: str = "viewed") -> Any:
         if not isinstance(node.ctx, ast.Load):
-            return self.generic_visit(node)
-        return at(
-            node, applied("getitem", call(hook, self.visit(node.value), self.visit(node.slice)))
-        )
+            node.value, node.slice = (
+                call("changing_item", self.visit(node.value)),
+                self.visit(node.slice),
+            )
+            return node
+        value = self.operand(node.value) if type(node.value) is ast.Name else self.visit(node.value)
+        return at(node, applied("getitem", call(hook, value, self.visit(node.slice))))
 
     def visit_Slice(self, node: ast.Slice) -> Any:
         return call("slice", *(x and self.visit(x) for x in (node.lower, node.upper, node.step)))
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
-        self.generic_visit(node)
-        if node.attr in ("T", "mT") and isinstance(node.ctx, ast.Load):
+        node.value = self.operand(node.value) if node.attr in _METADATA else self.visit(node.value)
+        if not isinstance(node.ctx, ast.Load):
+            node.value = call("changing", node.value, node.attr)
+        elif node.attr in ("T", "mT"):
             return at(node, call("transposed", node.value, node.attr))
         return node
 
-    def visit_Call(self, node: ast.Call) -> Any:
+    def visit_Call(self, node: ast.Call, hook: str = "call") -> Any:
         name, is_bare = getattr(node.func, "id", None), not (node.args or node.keywords)
         if name == "super" and is_bare and self._first:  # A block has no first parameter.
             node.args = [load("__class__"), load(self._first)]
@@ -166,12 +179,33 @@ class Expressions(Reads):
         if name in ("locals", "vars") and is_bare:
             return at(node, call("users_names", node))
         method, receiver = getattr(node.func, "attr", None), getattr(node.func, "value", None)
+        if method == "item" and is_bare:  # TensorFlow's tensors have no such method.
+            return at(node, called(call("item", self.operand(receiver))))  # type: ignore[arg-type]
+        if name in ("any", "all") and self._is_one_generator(node):
+            return at(
+                node, called(call("quantify", self.visit(node.func), self._lazy(node.args[0])))
+            )
         is_self = getattr(getattr(receiver, "func", receiver), "id", "") in (self._first, "super")
         rewrite = self._shown if self._is_message and method == "format" else self.visit
-        hook = "call_unless_layer" if method == "call" and not is_self else "call"
+        rewrite = self.operand if (name or method) in _METADATA else rewrite
+        hook = "call_unless_layer" if method == "call" and not is_self else hook
         new = call(hook, self.visit(node.func), *map(rewrite, node.args))
         new.keywords = [at(x, ast.keyword(x.arg, rewrite(x.value))) for x in node.keywords]
         return at(node, called(new))
+
+    def _is_one_generator(self, node: ast.Call) -> bool:
+        is_generator = len(node.args) == 1 and isinstance(node.args[0], ast.GeneratorExp)
+        return is_generator and not node.keywords and not names.bound(node)
+
+    def _lazy(self, node: Any) -> ast.expr:
+        """Give a generator of each item's filter and value as functions, which can be skipped."""
+        filters, node.generators[-1].ifs = node.generators[-1].ifs, []
+        test = at(node, ast.BoolOp(ast.And(), filters))
+        node.generators = list(map(self.visit, node.generators))
+        node.elt = as_node(
+            [thunk(self.truth(test)) if filters else None, thunk(self.visit(node.elt))]
+        )
+        return node
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> Any:
         node.value = self._shown(node.value) if self._is_message else self.visit(node.value)
@@ -187,8 +221,8 @@ class Expressions(Reads):
         return at(node, call("shown", self.visit(node), source))
 
     def visit_comprehension(self, node: ast.comprehension) -> Any:
-        node.iter = at(node.iter, call("iterated", self.visit(node.iter)))
-        node.ifs = list(map(self.visit, node.ifs))
+        node.iter = at(node.iter, call("comprehended", self.visit(node.iter)))
+        node.ifs = [at(x, call("static_filter", self.truth(x))) for x in node.ifs]
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> Any:

@@ -10,7 +10,17 @@ from kerasutils._autograph.rewrite.nodes import RESULT
 Names = frozenset[str]
 LOOPS = (ast.While, ast.For)
 TRIES = (ast.Try, ast.TryStar)
+# The most conditionals that a flat piece of source may nest. Each level takes some thirty frames.
+MAX_NESTING = 8
 _NONE: Names = frozenset()
+
+
+class Chain(ast.stmt):
+    """A long `if ... elif ...`, as one statement. The guard of each case is its test."""
+
+    _fields = ("cases", "orelse")
+    cases: list[Any]
+    orelse: list[ast.stmt]
 
 
 def blocks_of(node: Any) -> Iterator[list[ast.stmt]]:
@@ -21,18 +31,42 @@ def blocks_of(node: Any) -> Iterator[list[ast.stmt]]:
             yield from (getattr(part, field) for field in fields if hasattr(part, field))
 
 
-def fold_exits(block: list[ast.stmt]) -> None:
-    """Move what follows `if c: return x` into its `else`, so that one conditional is enough."""
-    pending = [block]
+def restructure(function: Any) -> None:
+    """Make one conditional of `if c: return x` and what follows it, and one of a long chain."""
+    pending = [function.body]
+    # With a jump out of `finally`, statements that jump stay Python's, and a `Chain` cannot.
+    may_chain = not any(map(_jumps_from_finally, names.in_scope(*function.body)))
     while pending:
         block = pending.pop()
+        block[:] = [_as_chain(node) or node for node in block] if may_chain else block
+        may_fold = sum(map(_is_exit, block)) <= MAX_NESTING
         for position, node in enumerate(block):
-            if isinstance(node, ast.If) and position + 1 < len(block):
-                jumps = [_always_jumps(node.body), _always_jumps(node.orelse)]
-                if any(jumps) and not all(jumps):
-                    (node.orelse if jumps[0] else node.body).extend(block[position + 1 :])
-                    del block[position + 1 :]
+            if may_fold and _is_exit(node):
+                (node.orelse if _always_jumps(node.body) else node.body).extend(
+                    block[position + 1 :]
+                )
+                del block[position + 1 :]
             pending += blocks_of(node)
+
+
+def _jumps_from_finally(node: Any) -> bool:
+    return any(isinstance(x, names.JUMPS) for x in names.in_scope(*getattr(node, "finalbody", ())))
+
+
+def _is_exit(node: Any) -> bool:
+    return isinstance(node, ast.If) and _always_jumps(node.body) != _always_jumps(node.orelse)
+
+
+def _as_chain(first: Any) -> Chain | None:
+    cases, rest = [], [first]
+    while len(rest) == 1 and isinstance(node := rest[0], ast.If) and not names.bound(node.test):
+        cases.append(ast.match_case(ast.MatchSingleton(None), node.test, node.body))
+        rest = node.orelse
+    if len(cases) <= MAX_NESTING:
+        return None
+    chain = ast.copy_location(Chain.__new__(Chain), first)
+    chain.cases, chain.orelse = cases, rest
+    return chain
 
 
 def _always_jumps(block: list[ast.stmt]) -> bool:
@@ -62,6 +96,8 @@ class Flow:
         self.own = names.own_names(function)
         self.sees_all = names.looks_at_its_names(function.body)
         self._always = frozenset(self.own if self.sees_all else names.captured(function.body))
+        # The names whose items are assigned, and which no other function can read.
+        self.private = (names.written(*function.body) & self.own) - self._always
         self.jumps: dict[ast.stmt, set[type]] = {}  # Those that leave the statement.
         self.changes: dict[ast.stmt, set[str]] = {}  # The function's own names that it may bind.
         self.live_after: dict[ast.stmt, Names] = {}
@@ -112,11 +148,12 @@ class Flow:
         if isinstance(node, ast.With):  # It may swallow an error.
             inside = self._block(node.body, live, exits._replace(by_error=exits.by_error | live))
             return inside | names.reads(*node.items)
-        if isinstance(node, ast.If | ast.Match):
+        if isinstance(node, ast.If | ast.Match | Chain):
             paths = [self._block(block, live, exits) for block in blocks_of(node)]
             inside = _NONE.union(*paths, live if isinstance(node, ast.Match) else ())
             if self._is_recording:
-                self.live_after_head[node] = inside | self._always
+                later_tests = names.reads(*_heads(node)) if isinstance(node, Chain) else ()
+                self.live_after_head[node] = inside.union(self._always, later_tests)
             return inside | names.reads(*_heads(node))
         if isinstance(node, ast.Raise):
             return frozenset(names.reads(node))
@@ -195,10 +232,10 @@ def _statements(
         elif isinstance(node, _ASSIGNMENTS) and node.value:
             yield from ((names.bound(to), (*tests, value)) for to, value in _parts(node))
         test = getattr(node, "test", getattr(node, "iter", None))
+        heads = _heads(node) if isinstance(node, Chain) else [test] if test else []
         for inner in blocks_of(node):
             is_in_another = isinstance(node, LOOPS) and inner is node.body
-            around = (*tests, test) if test else tests
-            yield from _statements(inner, around, is_own_loop and not is_in_another)
+            yield from _statements(inner, (*tests, *heads), is_own_loop and not is_in_another)
 
 
 def _parts(node: Any) -> list[tuple[ast.AST, ast.expr]]:

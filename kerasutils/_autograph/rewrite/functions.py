@@ -7,7 +7,7 @@ from typing import Any
 
 from kerasutils._autograph.rewrite import flow, names
 from kerasutils._autograph.rewrite.expressions import Expressions, Reads, operator_of
-from kerasutils._autograph.rewrite.flow import LOOPS, Flow, fold_exits, replaced_by
+from kerasutils._autograph.rewrite.flow import LOOPS, Chain, Flow, replaced_by, restructure
 from kerasutils._autograph.rewrite.nodes import (
     BLOCK,
     RESULT,
@@ -55,12 +55,14 @@ class FunctionRewriter:
         self.function, self.owner, self.notes = function, owner, notes
         if not isinstance(function.body[-1], ast.Return):
             function.body.append(at_start(function, ast.Return(None)))
-        fold_exits(function.body)
+        restructure(function)
         self.flow, nodes = Flow(function), list(names.in_scope(*function.body))
         self._globals = names.declared(ast.Global, function.body)
         self._nonlocals = names.declared(ast.Nonlocal, function.body)
         # Only what a block binds can become unusable, or needs binding here to be this function's.
-        compound = [x for x in nodes if isinstance(x, (ast.If, *LOOPS)) and x in self.flow.changes]
+        compound = [
+            x for x in nodes if isinstance(x, (ast.If, Chain, *LOOPS)) and x in self.flow.changes
+        ]
         later = [x for x in nodes if isinstance(x, ast.NamedExpr | ast.AnnAssign)]
         self._in_blocks = self.flow.changes_in(compound) | (names.bound(*later) & self.flow.own)
         may_jump = (x for x in function.body if self.flow.jumps[x] and type(x) is not ast.Return)
@@ -68,7 +70,9 @@ class FunctionRewriter:
             self._in_blocks = self.flow.changes_in(function.body)
         self.checked = (outer - self.flow.own) | self._in_blocks
         first = next(iter(names.parameters_of(function)), None)
-        self.expressions = Expressions(self.checked, self.flow.own | self._nonlocals, first)
+        self.expressions = Expressions(
+            self.checked, self.flow.own | self._nonlocals, first, self.flow.private
+        )
         self.assignments = Assignments(self.expressions, owner)
         self.flags: set[str] = set()
         self.bounds = {x: self.new_name("bound") for x in nodes if isinstance(x, ast.While)}
@@ -141,11 +145,7 @@ class FunctionRewriter:
         self.note(node, self.flow.live_after[node] - replaced_by(node))
         may_change = any(isinstance(x, _MAY_CHANGE_OBJECTS) for x in ast.walk(node))
         may_change |= not names.bound(node) <= self.flow.own
-        stores = (x for x in ast.walk(node) if isinstance(getattr(x, "ctx", None), ast.Store))
-        keeps = any(
-            type(x) is ast.Attribute or getattr(x, "id", 0) in self._globals for x in stores
-        )
-        check = [ast.Expr(call("check_objects", *[True] * keeps))] * may_change
+        check = [ast.Expr(call("check_objects"))] * may_change
         return [at(node, new) for new in (*self._simple(node), *check)]
 
     def _simple(self, node: Any) -> list[Any]:
@@ -168,6 +168,8 @@ class FunctionRewriter:
             return [node]
         if isinstance(node, ast.Assert):
             return [self._assert(node)]
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            return [ast.Expr(expressions.visit_Call(node.value, "call_for_effect"))]
         return [expressions.visit(node) if isinstance(node, ast.Expr) else node]
 
     def _delete(self, target: Any) -> list[ast.stmt]:
@@ -176,10 +178,6 @@ class FunctionRewriter:
         if isinstance(target, ast.Name) and target.id in self._in_blocks:
             was_bound = ast.Expr(call("read", load(target.id), target.id))
             return [was_bound, assign(target.id, runtime("UNBOUND"))]
-        if isinstance(target, ast.Subscript):
-            target.value = call("iterated", self.expressions.visit(target.value))
-            target.slice = self.expressions.visit(target.slice)
-            return [ast.Delete([target])]
         return [ast.Delete([self.expressions.visit(target)])]
 
     def _assert(self, node: ast.Assert) -> ast.stmt:
@@ -255,7 +253,8 @@ class Assignments:
         old, new = (
             ast.Attribute(load(_OPERAND), target.attr, c) for c in (ast.Load(), ast.Store())
         )
-        return [assign(_OPERAND, visit(target.value)), ast.Assign([new], combined(old))]
+        owner = call("changing", visit(target.value), target.attr)
+        return [assign(_OPERAND, owner), ast.Assign([new], combined(old))]
 
     def _store(self, target: Any, value: ast.expr, operator: Any, waiting: list) -> ast.stmt:
         visit, indices = self._expressions.visit, list[ast.expr]()
@@ -264,10 +263,11 @@ class Assignments:
             target = target.value
         text, holder = ast.unparse(target), list[Any]()
         if isinstance(target, ast.Name):
-            holder = [visit(target), thunk(load(target.id))]
+            holder = [self._expressions.operand(target), thunk(load(target.id))]
         elif isinstance(target, ast.Attribute):
             holder = [visit(target.value), mangled(target.attr, self._owner)]
         place = [text, *(holder or [visit(target), None]), list(map(visit, indices))]
+        place.append(getattr(target, "id", None) in self._expressions.private)
         if operator:
             return ast.Expr(called(call("store_augmented", *place, value, *operator)))
         return ast.Expr(called(call("store", value, *place, waiting)))

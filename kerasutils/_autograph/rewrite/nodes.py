@@ -85,7 +85,7 @@ class BlockInfo(NamedTuple):
     live: frozenset[str] = frozenset()  # Those that may be read after it, or by its next step.
     flag: str | None = None  # What is true once a jump has left it.
     live_after_jumps: frozenset[str] = frozenset()
-    labels: tuple[str, str] = ("", "")  # What listeners call its branches.
+    labels: tuple[str, ...] = ("", "")  # What listeners call its branches.
     is_item_read: bool = True  # Of a `for`.
     must_return: bool = False  # Of a `while True` with no `break`.
 

@@ -64,7 +64,7 @@ def _texts(file: str, module_names: dict) -> Iterator[tuple[str, str]]:
         with contextlib.suppress(OSError, SyntaxError, UnicodeError), tokenize.open(path) as stream:
             yield path, stream.read()
     if "get_ipython" in module_names:
-        cached = ("".join(entry[2]) for entry in [*linecache.cache.values()] if len(entry) == 4)  # type: ignore[misc]
+        cached = ("".join(entry[2]) for entry in [*linecache.cache.values()] if len(entry) == 4)
         cells = [*module_names.get("_ih", ()), *(x for x in cached if x.startswith("get_ipython("))]
         for cell in reversed(cells):
             yield from ((file, x) for x in _cell_texts(cell, module_names["get_ipython"]()))

@@ -12,11 +12,12 @@ that may jump runs `unless` its flag is set.
 
 import ast
 import copy
+import itertools
 import types
 from typing import Any, NamedTuple
 
 from kerasutils._autograph.rewrite import names, source
-from kerasutils._autograph.rewrite.flow import LOOPS, TRIES, blocks_of
+from kerasutils._autograph.rewrite.flow import LOOPS, MAX_NESTING, TRIES, Chain, blocks_of
 from kerasutils._autograph.rewrite.functions import FunctionRewriter, SourceInfo
 from kerasutils._autograph.rewrite.nodes import (
     RESULT,
@@ -58,9 +59,18 @@ class Rewriter(FunctionRewriter):
             new += self._statement(node, flags, is_plain)
             if isinstance(node, names.JUMPS):
                 break
-            if (rest := block[position + 1 :]) and self._sets_flags(node):
-                return new + self._unless([flags.left], node, rest, flags)
+            if self._sets_flags(node):
+                return new + self._after_jump(block[position:], flags)
         return new
+
+    def _after_jump(self, block: list[Any], flags: _Flags) -> list[Any]:
+        """Guard what follows `block[0]`, in a row of pieces, so that many jumps do not nest."""
+        jumps = [position for position, node in enumerate(block) if self._sets_flags(node)]
+        edges = [position + 1 for position in jumps[::MAX_NESTING] if position + 1 < len(block)]
+        pieces = itertools.pairwise([*edges, len(block)])
+        return [
+            x for a, b in pieces for x in self._unless([flags.left], block[:a], block[a:b], flags)
+        ]
 
     def _sets_flags(self, node: ast.stmt) -> bool:
         # A jump out of `finally` drops an error, which no flag can. There, all jumps stay Python's.
@@ -83,13 +93,13 @@ class Rewriter(FunctionRewriter):
         after_jumps, flag = self.flow.exits[last].after(jumps), flags.left if jumps else None
         return self.site(binds, self.flow.live_after[last], after_jumps, flag=flag, **fields)
 
-    def _unless(self, tested: list[str], node: Any, rest: list[Any], flags: _Flags) -> list[Any]:
-        """Run `rest`, which follows `node`, unless one of some flags is set."""
+    def _unless(self, tested: list[str], before: list, rest: list[Any], flags: _Flags) -> list[Any]:
+        """Run `rest`, which follows `before`, unless one of some flags is set."""
         block, binds = self._as_block(rest[0], rest, flags), self._binds(rest, flags)
-        statements = [block]
+        statements, node = [block], before[-1]
         for flag in tested:
             binds = binds | {flag}
-            site = self._site([node, *rest], binds, flags)
+            site = self._site([*before, *rest], binds, flags)
             guard = call("unless", thunk(load(flag)), load(block.name), site)
             last = at_start(node, ast.Expr(called(guard)))
             statements.append(block := self.block(node, [last], binds))
@@ -100,6 +110,8 @@ class Rewriter(FunctionRewriter):
             return self._jump(node, flags, is_plain)
         if isinstance(node, names.SCOPES):
             return [self.nested(node)]
+        if isinstance(node, Chain):
+            return self._chain(node, flags)
         if isinstance(node, (ast.If, *LOOPS)):
             head = node.iter if isinstance(node, ast.For) else node.test
             self.note(head, self.flow.live_after_head[node])
@@ -123,9 +135,7 @@ class Rewriter(FunctionRewriter):
 
     def _if(self, node: ast.If, flags: _Flags) -> list[Any]:
         arms = (node.body, node.orelse)
-        # No input is expected to take a branch that only raises.
-        is_error = [bool(arm) and isinstance(arm[-1], ast.Raise) for arm in arms]
-        labels = tuple("" if is_error[i] else label for i, label in enumerate(_LABELS))
+        labels = tuple(map(_label, arms, _LABELS))
         site = self._site([node], self._binds(node.body + node.orelse, flags), flags, labels=labels)
         test = self.decided(node.test, self.expressions.truth, is_test=True)
         then = self._as_block(node, node.body, flags)
@@ -133,6 +143,19 @@ class Rewriter(FunctionRewriter):
         functions = [load(block.name) if block else runtime("nothing") for block in blocks]
         choice = called(call("choose", test, *functions, site))
         return [*filter(None, blocks), at_start(node, ast.Expr(choice))]
+
+    def _chain(self, node: Chain, flags: _Flags) -> list[Any]:
+        arms, tests = [*(case.body for case in node.cases), node.orelse], []
+        labels = [*(f"the branch at line {case.guard.lineno}" for case in node.cases), _LABELS[1]]
+        binds = self._binds([statement for arm in arms for statement in arm], flags)
+        site = self._site([node], binds, flags, labels=tuple(map(_label, arms, labels)))
+        for case in node.cases:
+            self.note(case.guard, self.flow.live_after_head[node])
+            test = self.decided(case.guard, self.expressions.truth, is_test=True)
+            tests.append(at(case.guard, thunk(at(case.guard, call("as_bool", test)))))
+        blocks = [self._as_block(arm[0] if arm else node, arm, flags) for arm in arms]
+        choice = called(call("choose_among", tests, [load(block.name) for block in blocks], site))
+        return [*blocks, at_start(node, ast.Expr(choice))]
 
     def _loop(self, node: Any, flags: _Flags) -> list[Any]:
         jumps, is_while = self.flow.jumps_in(node.body), isinstance(node, ast.While)
@@ -180,7 +203,7 @@ class Rewriter(FunctionRewriter):
         new = [*(assign(name, False) for name in sorted(own)), *first, step, ast.Expr(run)]
         new = [at_start(node, statement) for statement in new]
         if cut:
-            new += self._unless([cut, *[ended] * has_end], node, node.orelse, flags)
+            new += self._unless([cut, *[ended] * has_end], [node], node.orelse, flags)
         return new
 
     def _kept(self, node: Any, flags: _Flags) -> list[Any]:
@@ -192,12 +215,12 @@ class Rewriter(FunctionRewriter):
         reset = self._binds(node.body, flags) & self.flags - {RESULT} if body_jumps else set()
         for block in blocks_of(node):
             if block and body_jumps and isinstance(node, TRIES) and block is node.orelse:
-                block[:] = self._unless([flags.left], node, block, flags)
+                block[:] = self._unless([flags.left], [node], block, flags)
             elif block:
                 block[:] = self._statements(block, flags) or [ast.Pass()]
         for field in ("test", "iter", "subject"):
             if hasattr(node, field):
-                setattr(node, field, call("settled", visit(getattr(node, field))))
+                setattr(node, field, call("static_subject", visit(getattr(node, field))))
         for case in getattr(node, "cases", ()):
             case.guard = case.guard and visit(case.guard)
         for item in getattr(node, "items", ()):
@@ -217,6 +240,11 @@ class Rewriter(FunctionRewriter):
             handler.body[:0] = [at_start(handler, statement) for statement in start]
         item = ast.withitem(call("Trying", thunk(as_node(kinds))), None)
         node.body = [at_start(node, ast.With([item], node.body))]
+
+
+def _label(arm: list[ast.stmt], label: str) -> str:
+    """No input is expected to take a branch that only raises, so listeners do not hear of it."""
+    return "" if arm and isinstance(arm[-1], ast.Raise) else label
 
 
 def _holds_jump(node: ast.stmt) -> bool:

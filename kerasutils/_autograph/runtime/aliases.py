@@ -2,26 +2,31 @@
 
 `x[i] = v` gives `x` a new tensor. NumPy would change the old one, and all else that holds it, or a
 view of it, would see that. So the write looks for such holders among all that may still be read.
+Likewise, a container that a traced statement has chosen is a copy, and may not be changed while its
+original can be seen.
 """
 
 import functools
 import itertools
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import keras
 from keras import ops
 
 from kerasutils._autograph.rewrite.nodes import RESULT, RUNTIME
+from kerasutils._autograph.runtime import lists
 from kerasutils._autograph.runtime.boundary import as_index
-from kerasutils._autograph.runtime.context import ConversionError, current
+from kerasutils._autograph.runtime.context import ConversionError, current, line_for_check, running
 from kerasutils._autograph.runtime.side_effects import outliving
 from kerasutils._autograph.runtime.values import (
     SOMEWHERE,
     WHOLE,
     Storage,
     known_storage,
+    set_storage,
     storage_of,
 )
 from kerasutils._compat.frames import caller_place, frames
@@ -75,47 +80,153 @@ def _live_at(runtime: Any, code: types.CodeType, instruction: int) -> tuple | No
 
 def holders(extra: Iterable[Any] = ()) -> Iterator[heap.Named]:
     def held_by(name: str, x: Any) -> list[heap.Named]:
-        is_closed = name == RUNTIME or isinstance(x, keras.Layer)  # `kept_tensors` looks there.
+        is_closed = name == RUNTIME or isinstance(x, keras.Layer)  # `_outliving` looks there.
         return [] if is_closed else heap.held_by_objects(name, x)
 
     return heap.walk([*live_values(), *(("the next value", x) for x in extra)], held_by)
 
 
-def kept_tensors() -> list[heap.Named]:
-    """Give the tensors that outlive the call, such as a layer's attributes."""
+def _outliving() -> dict[int, heap.Named]:
     call = current()
-    if call.kept is None:
-        function = next(iter(call.functions.values()), holders)
-        call.kept = list(heap.tensors_among(outliving(call, heap.package_of(function.__globals__))))
-    return call.kept
+    if call.outliving is None:
+        call.outliving = outliving(call)
+    return call.outliving
 
 
-def sharing(storage: Storage, found: Iterable[heap.Named]) -> Iterator[tuple[str, Any, Storage]]:
+def _sharing(storage: Storage, found: Iterable[heap.Named]) -> Iterator[tuple[str, Any, Storage]]:
     for name, x in found:
-        if (other := known_storage(x)) and not other.tokens.isdisjoint(storage.tokens):
+        if (other := known_storage(x)) and not other.buffers.isdisjoint(storage.buffers):
             yield name, x, other
 
 
-def check_write(text: str, old: Tensor, new: Tensor, index: Any, waiting: Iterable[Any]) -> None:
-    """Fail if the write at `index`, which has made `new` of `old`, would show anywhere else."""
+# That search is slow, so an eager write makes it only if something else may hold the memory: a view
+# of the part that is written, or the old tensor itself.
+
+
+def shared(x: Any) -> Any:
+    """Stands around each read that may give a second holder to a name whose items are assigned."""
+    if call := running():
+        call.read_whole.add(id(x))
+        call.outliving = None
+    return x
+
+
+def note_view(view: Any, base: Any, region: Any = SOMEWHERE) -> None:
+    if view is base:
+        shared(base)
+        return
+    storage = set_storage(view, storage_of(base).part(region))
+    axis, position = _row_of(storage.region)
+    for buffer in storage.buffers:
+        buffer.views.setdefault(axis, {}).setdefault(position, []).append(weakref.ref(view))
+
+
+def _row_of(index: Any) -> tuple[int | None, int | None]:
+    """Give an axis on which `index` picks just one position, and that position."""
+    for axis, entry in enumerate(index if type(index) is tuple else (index,)):
+        if type(entry) is not slice:
+            return (axis, entry) if type(entry) is int and entry >= 0 else (None, None)
+    return None, None
+
+
+def _views_at(storage: Storage, index: Any) -> list[list[Any]]:
+    """Give the lists of references to views that are alive, and that `index` may reach."""
+    axis, position = _row_of(index if storage.region is WHOLE else None)
+    found = []
+    for own_axis, rows in (each for buffer in storage.buffers for each in buffer.views.items()):
+        for key in [position] if own_axis == axis else list(rows):
+            if alive := [view for view in rows.pop(key, ()) if view() is not None]:
+                found.append(rows.setdefault(key, alive))
+    return found
+
+
+class Write(NamedTuple):
+    text: str  # How the user's code spells the tensor.
+    put: Callable[[Any], Any]  # Gives its holder a new one.
+    is_private: bool  # Whether that is a local name whose reads are announced by `shared`.
+    waiting: tuple  # The values that the same statement has yet to assign.
+
+
+def replace(write: Write, old: Tensor, new: Tensor, index: Any) -> Callable[[], Any] | None:
+    """Put `new` in the place of `old`. Give a check to run once the caller has let go of `old`."""
     call, storage = current(), storage_of(old)
-    found = itertools.chain(holders(waiting), kept_tensors())
-    others = [(name, other) for name, x, other in sharing(storage, found) if x is not new]
-    for rest in call.iterated:
-        others += [
-            ("the `for` around it", m) for m in rest() if not m.tokens.isdisjoint(storage.tokens)
-        ]
-    for name, other in others:
-        message = (
-            f"The line {caller_place()} writes into `{text}`. In Python that would change "
+    is_unshared = write.is_private and id(old) not in call.read_whole
+    set_storage(new, Storage(storage.buffers, storage.region, write.is_private))
+    call.read_whole.discard(id(new))
+    call.written |= storage.buffers
+    write.put(new)
+    views = _views_at(storage, index)
+    unread = [x for rest in call.iterated for x in rest() if x.buffers & storage.buffers]
+    if call.is_traced or views or unread or not (storage.region is WHOLE or storage.is_written):
+        return functools.partial(_check, write, old, new, index, views, unread)
+    if is_unshared and storage.is_written:
+        return None
+    # The caller's tensor stays as it was, whoever else holds it.
+    is_argument = (
+        is_unshared
+        and len(call.functions) == 1
+        and any(name == write.text and x is old for name, x in call.arguments)
+    )
+    reference = weakref.ref(old)
+
+    def check_if_alive() -> None:
+        if (old := reference()) is not None:
+            _check(write, old, new, index, [], [], is_argument)
+
+    return check_if_alive
+
+
+def _check(
+    write: Write,
+    old: Any,
+    new: Tensor,
+    index: Any,
+    views: list,
+    unread: list,
+    is_argument: bool = False,
+) -> None:
+    """Fail, and put `old` back, if the write at `index` would show anywhere else."""
+    call, storage = current(), storage_of(new)
+    live = list(holders(write.waiting))
+    kept = [] if is_argument else list(_sharing(storage, _outliving().values()))
+    others = [each for each in (*_sharing(storage, live), *kept) if each[1] is not new]
+    try:
+        if kept and backend.loops.is_tracing() and any(x is old or x is new for _, x, _ in kept):
+            refuse_write(write.text, "this one outlives the call")
+        for name, _, other in (*others, *(("the `for` around it", None, x) for x in unread)):
+            _check_apart(write.text, name, new, index, other)
+        given = heap.walk(call.arguments, heap.held_as_values)
+        if not kept and all(x is not new for _, x in (*live, *given)):
+            check_lost_write(call.arguments, storage)
+    except ValueError:
+        write.put(old)
+        raise
+    seen = {id(x) for _, x, _ in others}
+    for references in views:  # One that nothing will read is of no further interest.
+        references[:] = [view for view in references if id(view()) in seen]
+
+
+def refuse_write(text: str, reason: str) -> NoReturn:
+    raise ConversionError(
+        f"The line {caller_place()} writes into `{text}`, but a tensor never changes, and "
+        f"{reason}. Write into a `keras.ops.copy` of it, or keep the state in a "
+        "`keras.Variable`."
+    )
+
+
+def _check_apart(text: str, name: str, new: Tensor, index: Any, other: Storage) -> None:
+    def message(line: str) -> str:
+        return (
+            f"The line {line} writes into `{text}`. In Python that would change "
             f"{name if ' ' in name else f'`{name}`'} too, but here a tensor never changes: only "
             f"`{text}` gets a new one. Make one of them a `keras.ops.copy`, or use `kerasutils.at`."
         )
-        if storage.region is not WHOLE or other.region is WHOLE or other.region is SOMEWHERE:
-            raise ConversionError(message)
-        if not in_shape_inference():
-            check([], _overlaps(old, index, other.region), message)
-    call.written |= storage.tokens
+
+    if storage_of(new).region is not WHOLE or other.region is WHOLE or other.region is SOMEWHERE:
+        raise ConversionError(message(caller_place()))
+    if not in_shape_inference():
+        line = line_for_check() if current().is_traced else caller_place()
+        check([], _overlaps(new, index, other.region), message(line))
 
 
 def _overlaps(x: Tensor, index: Any, region: tuple) -> Any:
@@ -130,10 +241,28 @@ def _overlaps(x: Tensor, index: Any, region: tuple) -> Any:
     return functools.reduce(ops.logical_and, marks)
 
 
-def check_container(x: Any) -> None:
-    """Refuse to change a list or a dict that a run-time path has split from its other names."""
-    if current().is_traced and (storage := known_storage(x)):
-        for name, other, _ in sharing(storage, holders()):
+def changing(x: Any, attribute: str = "") -> Any:
+    """Give the object that converted code is about to store into."""
+    if call := running():
+        call.outliving = None
+        if call.snapshot is not None:
+            call.snapshot.check_store(x, attribute)
+        if call.is_traced:
+            check_copy(x)
+    return x
+
+
+def changing_item(x: Any) -> Any:
+    if lists.has_traced_length(x):
+        lists.refuse("to assign or delete an item")
+    return changing(x)
+
+
+def check_copy(x: Any) -> None:
+    """Refuse to change an object that a traced statement has split from its other names."""
+    if storage := known_storage(x):
+        given = heap.walk(current().arguments, heap.held_as_values)
+        for name, other, _ in _sharing(storage, (*holders(), *given, *_outliving().values())):
             if other is not x:
                 raise ConversionError(
                     f"The line {caller_place()} changes a {type(x).__name__} in place, which may "
@@ -144,7 +273,7 @@ def check_container(x: Any) -> None:
 
 def check_lost_write(arguments: Any, storage: Storage) -> None:
     """Refuse a write whose only purpose can be to change the tensor of a caller."""
-    for name, _, _ in sharing(storage, heap.walk(arguments, heap.held_as_values)):
+    for name, _, _ in _sharing(storage, heap.walk(arguments, heap.held_as_values)):
         raise ConversionError(
             f"At {caller_place()}, a function writes into its argument `{name}`, and makes no use "
             "of the result. Its caller's tensor never changes. Return the new one."

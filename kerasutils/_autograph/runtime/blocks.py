@@ -1,10 +1,15 @@
-"""Where a block can leave a value: in a name, or in a list, dict or object of the call's own."""
+"""Tracing blocks as a run-time conditional or loop.
 
+What a block changes, and to what, is known only once it has run. So it is first run for shapes
+alone, with all that it does taken back, and then traced as a function of flat tensors.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from keras import ops
 
@@ -12,12 +17,13 @@ from kerasutils._autograph.rewrite.nodes import RESULT, BlockInfo
 from kerasutils._autograph.runtime import context, lists, values
 from kerasutils._autograph.runtime.context import ConversionError, current
 from kerasutils._autograph.runtime.lists import TracedItems
-from kerasutils._autograph.runtime.numbers import INT32, Number, as_number, is_size
-from kerasutils._autograph.runtime.side_effects import Change, Snapshot, contents_of, undo
+from kerasutils._autograph.runtime.numbers import SIZES, Number, as_number, clipped, is_open_size
+from kerasutils._autograph.runtime.side_effects import Change, Snapshot, contents_of, is_only_cached
 from kerasutils._autograph.runtime.values import (
     UNBOUND,
     UNUSED,
     Leaf,
+    Meeting,
     filled,
     form_of,
     leaf_for,
@@ -33,23 +39,20 @@ from kerasutils._trace.effect import only_shapes_matter, sketching
 from kerasutils._trace.listening import UNHEARD, Visit
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
+from kerasutils.backends.trace import Purpose, current_trace
 from kerasutils.backends.types import Tensor
+
+Result = TypeVar("Result")
 
 
 class Location:
-    """Holds one value, or a few that conflict apart from each other."""
+    """Where a block can leave values: a name, or a list, dict or object of the call's own."""
 
     def __init__(self, name: str, target: Any) -> None:
         self.name, self.target = name, target
 
     def __str__(self) -> str:
-        return (
-            "The return value"
-            if self.name == RESULT
-            else f"`{self.name}`"
-            if self.name
-            else "The value"
-        )
+        return {RESULT: "The return value", "": "The value"}.get(self.name, f"`{self.name}`")
 
     def settle(self) -> bool:
         """Take in what a block has just done, and say if `get` still gives what it gave before."""
@@ -84,7 +87,7 @@ class _Entries(Location):
         return [contents_of(self.target)]
 
     def set(self, values: list[Any]) -> None:
-        x, entries = self.target, read(values[0])
+        x, entries = self.target, dict(read(values[0]).items())
         if isinstance(x, dict):
             x.clear()
             x.update(entries)
@@ -132,22 +135,21 @@ class Items(Location):
         if self.split is not None:
             count, *tail = values[1:]
             if type(count) is Number:
-                count = Number(
-                    count.tensor, None, (max(count.range[0], 0), min(count.range[1], INT32[1]))
-                )
+                count = count.within(clipped(count.range, (0, SIZES[1])))
             is_known = type(count) is int and count <= len(tail)
             items += map(read, reversed(tail[:count])) if is_known else [TracedItems(count, tail)]
             current().has_traced_lists |= not is_known
         self.target[:] = items
 
 
-def place_for(change: Change) -> Location:
+def _location_for(change: Change) -> Location:
     if isinstance(change.target, types.CellType):
         return Name(change.name, change.target, is_checked=False)
     return Items(change) if isinstance(change.target, list) else _Entries(*change[:2])
 
 
 Values = list[Any]  # Those of all the places, in a row.
+_EXPRESSION = BlockInfo()
 
 
 class _Forbidden(Exception):
@@ -167,7 +169,8 @@ class BlockState:
     extra: Iterable[Name] = ()
 
     def __post_init__(self) -> None:
-        cells = {name: cell for block in self.blocks for name, cell in cells_of(block).items()}
+        sharing = self.blocks if self.site.names else ()
+        cells = {name: cell for block in sharing for name, cell in cells_of(block).items()}
         own = [Name(name, cells[name]) for name in self.site.names if name in cells]
         self.names = {place.name: place for place in (*self.extra, *own)}
         self.places: list[Location] = list(self.names.values())
@@ -176,6 +179,17 @@ class BlockState:
         self.is_settled = True
         self.raised: BaseException | None = None  # By the last run, if it did not get to its end.
         current().is_traced = True
+        if only_shapes_matter():
+            self._recall_places()
+
+    def _recall_places(self) -> None:
+        """Start with what earlier runs found, or each level of nesting would double the time."""
+        for old in current().learned.get((id(self.site), Location), ()):
+            if id(old.target) in self._snapshot.seen and self._snapshot.is_own(old.target):
+                place = _location_for(Change(old.name, old.target, contents_of(old.target)))
+                if isinstance(place, Items) and old.split == len(old.before):
+                    place.split = len(place.before)
+                self.places.append(place)
 
     def get(self) -> Values:
         """Give the values now, with `UNUSED` for each name that nothing will read."""
@@ -200,16 +214,12 @@ class BlockState:
     def spec_of(self, found: Values) -> Values:
         return [values.spec_of(x, self._snapshot.seen) for x in found]
 
-    def merged(self, left: Values, right: Values, kind: str) -> Values:
-        """Merge two rows of specs. A conflict becomes a value that raises when it is read."""
-        changed, merged = {id(place.target) for place in self.places}, []
-        for place, a, b in zip(self._owners, left, right, strict=True):
-            rules = values.Merging(changed, kind == "loop", place.name != RESULT)
-            try:
-                merged.append(rules.merged(a, b))
-            except values.Conflict as conflict:
-                merged.append(values.refused(str(place), conflict, f"the {kind} at {self.line}"))
-        return merged
+    def merged(self, left: Values, right: Values, meeting: Meeting) -> Values:
+        changed = {id(place.target) for place in self.places}
+        return [
+            values.Merging(meeting, changed, place.name != RESULT).result(a, b, str(place))
+            for place, a, b in zip(self._owners, left, right, strict=True)
+        ]
 
     def growing(self) -> list[Items]:
         return [x for x in self.places if isinstance(x, Items) and x.split is not None]
@@ -223,15 +233,16 @@ class BlockState:
         self._snapshot.is_strict = True  # Once more, to find the line.
         try:
             self._run(block, start)
-        except ConversionError:
-            raise
-        except Exception:
-            pass
+        except Exception as error:
+            refusal = error if isinstance(error, ConversionError) else refusal
+        refusal.can_retry = self._snapshot.is_restored
         raise refusal
 
     def _run(self, block: Callable[[], Any], start: Values | None) -> Values:
         call, saved = current(), [(name, name.get()) for name in self.names.values()]
         outer, call.snapshot, self.raised = call.snapshot, self._snapshot, None
+        self._snapshot.runs += 1
+        changes = escaped = None
         try:
             if start is not None:
                 self.set(start)
@@ -242,27 +253,32 @@ class BlockState:
                     raise
                 call.raised, self.raised = None, error
                 context.fail_with(error, True)
-            for change in self._snapshot.changes():
+            for change in (changes := self._snapshot.changes()):
                 self._take_in(change)
             found = self.get()
             return [UNUSED] * len(found) if self.raised else found
         except Exception as error:
-            context.mark_escaped(error)
+            context.mark_escaped(escaped := error)
             raise
         finally:
             call.snapshot = outer
-            for change in self._snapshot.changes():
-                undo(change)
+            self._snapshot.restore(self._snapshot.changes() if changes is None else changes)
+            if escaped and not self._snapshot.is_restored:
+                escaped.can_retry = False  # type: ignore[attr-defined]
             for name, old in saved:
                 name.set(old)
 
     def _take_in(self, change: Change) -> None:
+        if is_only_cached(change):
+            return
         if not self._snapshot.can_carry(change):
             raise _Forbidden(self._snapshot.refusal_of(change))
         place = next((x for x in self.places if x.target is change.target), None)
         if place is None:
-            self.places.append(place := place_for(change))
+            self.places.append(place := _location_for(change))
             self.is_settled = False
+            if self.site is not _EXPRESSION:
+                current().learned[id(self.site), Location] = self.places[len(self.names) :]
         self.is_settled &= place.settle()
 
 
@@ -277,7 +293,7 @@ def _held_back(function: Callable[[], Values], keeps_effects: bool = False) -> V
     return found[0]
 
 
-def _sketch(scope: BlockState, run: Callable[[Flat], Values], examples: Flat) -> Values:
+def _abstract_eval(scope: BlockState, run: Callable[[Flat], Values], examples: Flat) -> Values:
     """Give the specs of what `run` leaves."""
     found: Values = []
 
@@ -286,7 +302,7 @@ def _sketch(scope: BlockState, run: Callable[[Flat], Values], examples: Flat) ->
         found.extend(scope.spec_of(_held_back(lambda: run(tensors))))
 
     with sketching():
-        backend.loops.sketch(look, examples)
+        backend.loops.abstract_eval(look, examples)
     recording.initialize_variables()
     return found
 
@@ -297,18 +313,27 @@ def _paired(specs: Values, found: Values) -> list[tuple[Leaf, Any]]:
 
 def _padding(specs: Values, lacking: Values, donor: Callable[[Flat], Values], xs: Flat) -> Padding:
     """Make zeros for what `lacking` has no tensor for. `donor(xs)` shows any unknown sizes."""
-    pairs = enumerate(_paired(specs, lacking))
-    leaves = {position: leaf for position, (leaf, x) in pairs if leaf.lacks(x)}
-    unknown = [p for p, leaf in leaves.items() if not all(type(n) is int for n in leaf.shape)]
-    padding = {p: ops.zeros(tuple(s.shape), s.dtype) for p, s in leaves.items() if p not in unknown}
+    padding, unknown = Padding(), dict[int, Leaf]()
+    for position, (leaf, x) in enumerate(_paired(specs, lacking)):
+        if not leaf.lacks(x):
+            continue
+        like = (y for y in xs if only_shapes_matter() and tuple(y.shape) == tuple(leaf.shape))
+        if leaf.storage is None:
+            padding[position] = leaf.tensor(0)
+        elif all(type(n) is int for n in leaf.shape):
+            padding[position] = ops.zeros(tuple(leaf.shape), leaf.dtype)
+        elif (y := next(like, None)) is not None:
+            padding[position] = ops.zeros_like(y, leaf.dtype)
+        else:
+            unknown[position] = leaf
 
     def wanted(tensors: Flat) -> Flat:
         given = _paired(specs, _held_back(lambda: donor(tensors)))
-        return [leaves[position].tensor(given[position][1]) for position in unknown]
+        return [leaf.tensor(given[position][1]) for position, leaf in unknown.items()]
 
     if unknown:
         with sketching():
-            padding |= zip(unknown, backend.loops.blanks(wanted, xs), strict=True)
+            padding |= zip(unknown, backend.loops.zeros_like_results(wanted, xs), strict=True)
     return padding
 
 
@@ -331,7 +356,8 @@ def run_if(
 ) -> None:
     """Run the first block or the second, and leave the places of `scope` with what it gives."""
     runs: list[Callable[[], Values]] = [functools.partial(BlockState.run, scope, b) for b in blocks]
-    is_once = only_shapes_matter()  # Or the time would double at each level of nesting.
+    # For shapes alone, each block runs once, or each level of nesting would double the time.
+    is_once = current_trace().purpose is Purpose.SHAPES or only_shapes_matter()
     scope.is_settled = False
     while not scope.is_settled:
         scope.is_settled, results, specs, errors = True, [], [], []
@@ -340,11 +366,11 @@ def run_if(
                 results.append(_held_back(run, keeps_effects=True))
                 specs.append(scope.spec_of(results[-1]))
             else:
-                specs.append(_sketch(scope, lambda _, run=run: run(), []))  # type: ignore[misc]
+                specs.append(_abstract_eval(scope, lambda _, run=run: run(), []))  # type: ignore[misc]
             errors.append(scope.raised)
     if is_once:
         runs = [functools.partial(list, found) for found in results]
-    merged = scope.merged(specs[0], specs[1], "condition")
+    merged = scope.merged(specs[0], specs[1], Meeting(f"the condition at {scope.line}"))
 
     def branch(own: int) -> Branch:
         padding = _padding(merged, specs[own], lambda _: runs[1 - own](), [])
@@ -367,54 +393,107 @@ def choose_traced(
     """Choose a value at run time."""
     result = Name("", types.CellType(UNUSED))
     blocks = [lambda: result.set([true_fn()]), lambda: result.set([false_fn()])]
-    run_if(pred, blocks, BlockState([true_fn, false_fn], BlockInfo(), [result]), labels, events)
+    run_if(pred, blocks, BlockState([true_fn, false_fn], _EXPRESSION, [result]), labels, events)
     return read(result.get()[0])
+
+
+def peek(question: Callable[[], bool], scope: BlockState) -> bool:
+    """Give the answer of code that is run for shapes alone, with its changes taken back."""
+    answers: list[bool] = []
+    _abstract_eval(scope, lambda _: scope.run(lambda: answers.append(question())), [])
+    return any(answers)
+
+
+class _TooNarrow(Exception):
+    """A step has given more than the loop carries. The argument has the specs of what it gave."""
 
 
 @dataclasses.dataclass  # So that the search for tensors with masks finds its scope.
 class LoopBody:
     """A block as a function from flat tensors to flat tensors.
 
+    What it must carry is a fixed point: a value that has become a tensor may change others. Each
+    trace of a step checks the specs so far, and `run` starts again with wider ones if it must.
+
     Args:
         block: Takes tensors like `examples`, such as a counter or rows.
+        is_by_sizes: Whether sizes alone decide the number of steps.
     """
 
     block: Callable[[Flat], Any]
     scope: BlockState
     examples: Flat
+    is_by_sizes: bool = False
 
-    def __post_init__(self) -> None:
-        self.scope.is_settled = False
-        while not self.scope.is_settled:
-            self.scope.is_settled, start = True, self.scope.get()
-            # A size that the loop rebinds will be a tensor, and some ops take only that form of it.
-            self.specs: Values = [
-                leaf_for(x) if is_size(x) and not isinstance(x, int) else x
-                for x in self.scope.spec_of(start)
-            ]
-            self.first = _flat(self.specs, start, {})
-            while self._widen():  # A value that has become a tensor may change others.
-                pass
+    def run(self, loop: Callable[[], Result]) -> Result:
+        """Call `loop`, which runs `step` from `first` on, until the specs are wide enough."""
+        self._meeting = Meeting(f"the loop at {self.scope.line}", True, self.is_by_sizes)
+        self._reset()
+        learned, key = current().learned, (id(self.scope.site), *(str(x.shape) for x in self.first))
+        if only_shapes_matter() and key in learned:
+            # With the specs of the last time, an inner loop is traced once for each outer trace.
+            with contextlib.suppress(Exception):  # Whatever is wrong will show again below.
+                self._adopt(self.scope.merged(self.specs, learned[key], self._meeting))
+                if not any(map(values.is_conflict, self.specs)):
+                    return loop()
+            self._reset()
+        # Where a step really runs, it cannot be taken back.
+        may_restart = only_shapes_matter() or (
+            backend.loops.is_tracing() and backend.loops.has_loops()
+        )
+        while (
+            self._widen(_abstract_eval(self.scope, self._run, [*self.first, *self.examples]))
+            and not may_restart
+        ):
+            pass
+        while True:
+            try:
+                result = loop()
+            except _TooNarrow as error:
+                self._widen(*error.args)
+            else:
+                learned[key] = list(map(values.leaves_only, self.specs))
+                return result
+
+    def _reset(self) -> None:
+        self.scope.is_settled, start = True, self.scope.get()
+        # A size that the loop rebinds will be a tensor, and some ops take only that form of it.
+        self.specs = [leaf_for(x) if is_open_size(x) else x for x in self.scope.spec_of(start)]
+        self.first = _flat(self.specs, start, {})
 
     def _run(self, tensors: Flat) -> Values:
         start, extra = _filled(self.specs, tensors), tensors[len(self.first) :]
         return self.scope.run(lambda: self.block(extra), start)
 
-    def _widen(self) -> bool:
+    def _widen(self, after: Values) -> bool:
         """Carry whatever else a step changes, and say if there was any."""
-        arguments = [*self.first, *self.examples]
-        after = _sketch(self.scope, self._run, arguments)
         if not self.scope.is_settled:
-            return False
-        merged = self.scope.merged(self.specs, after, "loop")
-        start = _filled(self.specs, self.first)
-        first = _flat(merged, start, _padding(merged, start, self._run, arguments))
-        is_wider = list(map(form_of, merged)) != list(map(form_of, self.specs))
-        self.specs, self.first = merged, first
+            self._reset()
+            return True
+        merged = self.scope.merged(self.specs, after, self._meeting)
+        is_wider = not self._fits(merged)
+        self._adopt(merged)
         return is_wider
 
+    def _fits(self, merged: Values) -> bool:
+        return list(map(form_of, merged)) == list(map(form_of, self.specs))
+
+    def _adopt(self, specs: Values) -> None:
+        start, arguments = _filled(self.specs, self.first), [*self.first, *self.examples]
+        self.specs, self.first = (
+            specs,
+            _flat(specs, start, _padding(specs, start, self._run, arguments)),
+        )
+
     def step(self, state: Flat, extra: Flat) -> Flat:
-        pairs = zip(_paired(self.specs, self._run([*state, *extra])), state, strict=True)
+        after = self.scope.spec_of(found := self._run([*state, *extra]))
+        if not (
+            self.scope.is_settled
+            and self._fits(merged := self.scope.merged(self.specs, after, self._meeting))
+        ):
+            raise _TooNarrow(after)
+        pairs = zip(_paired(self.specs, found), state, strict=True)
+        self.specs = merged  # It knows more of which tensors are one.
         return [
             old if x is UNUSED else ops.zeros_like(old) if leaf.lacks(x) else leaf.tensor(x)
             for (leaf, x), old in pairs

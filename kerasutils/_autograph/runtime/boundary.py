@@ -6,9 +6,17 @@ from keras import ops
 
 from kerasutils._autograph.runtime import lists
 from kerasutils._autograph.runtime.context import ConversionError, current
-from kerasutils._autograph.runtime.numbers import Number, as_int32
+from kerasutils._autograph.runtime.numbers import Number, as_int32, checked_size
 from kerasutils._autograph.runtime.side_effects import check_iterator
-from kerasutils._autograph.runtime.values import children_of, maker_of
+from kerasutils._autograph.runtime.values import (
+    AnyOrder,
+    Broadcast,
+    children_of,
+    maker_of,
+    resolved,
+    set_storage,
+    storage_of,
+)
 from kerasutils._compat.frames import caller_place
 from kerasutils._core import heap
 from kerasutils._core.arguments import dtype_of
@@ -17,22 +25,32 @@ from kerasutils.backends import owner_of
 _PLAIN = {bool, int, float, str, type(None)}
 
 
-def as_plain(x: Any, floats: str | None = None, seen: tuple[int, ...] = ()) -> Any:
-    """Give `x` with a tensor for each run-time number. A float takes the dtype `floats`."""
+def as_plain(x: Any, floats: str | None = None, is_result: bool = False, seen: tuple = ()) -> Any:
+    """Give `x` with a tensor for each traced number. A float takes the dtype `floats`."""
     if type(x) is Number:
         current().numbers_given += 1
         return x.to(floats) if floats and x.kind is float else x.as_tensor()
+    if type(x) is Broadcast:
+        return x.checked() if is_result else x.resolved()
     if type(x) is lists.TracedItems:
         lists.refuse("in code that is not converted")
     if type(x) in _PLAIN or id(x) in seen or (children := children_of(x)) is None:
+        return checked_size(x)
+    new = {key: as_plain(y, floats, is_result, (*seen, id(x))) for key, y in children.items()}
+    if is_result and type(x) is AnyOrder:
+        return new
+    if all(new[key] is value for key, value in children.items()):
         return x
-    new = {key: as_plain(value, floats, (*seen, id(x))) for key, value in children.items()}
-    return x if all(new[key] is value for key, value in children.items()) else maker_of(x)(new)
+    copy = maker_of(x)(new)
+    if not (is_result or isinstance(x, tuple)):
+        set_storage(copy, storage_of(x))
+    return copy
 
 
 def plain_arguments(arguments: tuple, options: dict) -> tuple[tuple, dict]:
     floats = (dtype_of(x) for x in arguments if ops.is_tensor(x) and "float" in str(x.dtype))
-    return as_plain((arguments, options), next(floats, None))
+    dtype = next(floats, None)
+    return as_plain(arguments, dtype), {key: as_plain(x, dtype) for key, x in options.items()}
 
 
 def as_index(index: Any) -> Any:
@@ -42,7 +60,7 @@ def as_index(index: Any) -> Any:
     if type(index) is slice:
         return slice(*map(as_index, (index.start, index.stop, index.step)))
     current().numbers_given += type(index) is Number
-    return as_int32(index)
+    return as_int32(resolved(index))
 
 
 def iterated(x: Any) -> Any:
@@ -51,10 +69,10 @@ def iterated(x: Any) -> Any:
         check_iterator(x)
         if lists.has_traced_length(x):
             lists.refuse("item by item")
-    return x
+    return resolved(x)
 
 
-def settled(x: Any) -> Any:
+def static_subject(x: Any) -> Any:
     """Give the subject of a statement that stays Python's, such as a `match`."""
     for _, part in (
         heap.walk([("", iterated(x))], heap.held_as_values) if current().is_traced else ()

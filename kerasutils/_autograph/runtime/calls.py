@@ -6,10 +6,11 @@ stands between the two, for a traceback or for a function that looks at its call
 
 import builtins
 import functools
+import math
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,26 +20,45 @@ from keras import ops
 from kerasutils._autograph.runtime import aliases, lists
 from kerasutils._autograph.runtime.boundary import as_plain, iterated, plain_arguments
 from kerasutils._autograph.runtime.conditions import (
+    any_true,
     as_bool,
+    binary,
     compared,
     is_dynamic,
     is_tensor,
+    logical_and,
+    logical_not,
+    logical_or,
     note_decision,
 )
-from kerasutils._autograph.runtime.context import running
+from kerasutils._autograph.runtime.context import ConversionError, current, running
 from kerasutils._autograph.runtime.functions import as_helper, is_library_code
 from kerasutils._autograph.runtime.numbers import (
-    INT32,
     Number,
     as_number,
+    as_python,
+    checked_size,
+    dtype_for,
     is_size,
-    operands,
+    stored,
     truncated,
 )
-from kerasutils._autograph.runtime.side_effects import check_iterator
-from kerasutils._autograph.runtime.values import read, set_storage, storage_of
-from kerasutils._compat.frames import is_from_tensorflow, is_library
+from kerasutils._autograph.runtime.side_effects import (
+    Change,
+    changed_keys,
+    check_iterator,
+    contents_of,
+)
+from kerasutils._autograph.runtime.values import (
+    Broadcast,
+    elementwise,
+    known_storage,
+    read,
+    resolved,
+)
+from kerasutils._compat.frames import caller_place, is_from_tensorflow, is_library
 from kerasutils._compat.keras_internals import is_keras_op
+from kerasutils._core import heap
 from kerasutils.backends import backend, owner_of
 
 # What gives a view in NumPy, or in torch.
@@ -46,35 +66,53 @@ _VIEWS = {"reshape", "view", "ravel", "transpose", "permute", "swapaxes", "movea
 _VIEWS |= {"expand_dims", "unsqueeze", "broadcast_to", "flip", "split", "unstack", "diagonal"}
 _JOINS = {"stack": lists.stacked, "array": lists.stacked, "convert_to_tensor": lists.stacked}
 _JOINS |= dict.fromkeys(["concatenate", "concat", "cat"], lists.concatenated)
-_READING_METHODS = {"copy", "count", "get", "index", "items", "keys", "values"}
+_ELEMENTWISE = {"add", "subtract", "multiply", "divide", "maximum", "minimum", "where", "negative"}
+_ELEMENTWISE |= {"abs", "absolute", "square", "sqrt", "exp", "tanh", "sigmoid", "relu"}
+_MAX_QUANTIFIED = 1000  # A generator that is longer may have no end.
 
 
 def call(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
+    return _call(function, arguments, options, False)
+
+
+def call_for_effect(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
+    """Make a call whose result is dropped."""
+    return _call(function, arguments, options, True)
+
+
+def _call(function: Any, arguments: tuple, options: dict, is_statement: bool) -> Callable[[], Any]:
     kind, is_traced = type(function), (state := running()) and state.is_traced
     if kind is not types.FunctionType or not is_library_code(id(function.__code__)):
         if not is_traced and issubclass(kind, keras.Layer):
             return partial(function, *arguments, **options)
+        if kind is partial and function is not min and function is not max:  # See `built_in`.
+            more = (*function.args, *arguments), function.keywords | options
+            return _call(function.func, *more, is_statement)
         if (helper := _converted(function, kind)) is not None:
             return partial(helper, *arguments, **options)
         if function is int or function is float or function is bool:
             if arguments and is_tensor(arguments[0]):
                 note_decision()
+        elif function is any or function is all:
+            if len(arguments) == 1 and not options:
+                return partial(_quantified, function is all, *arguments)
         elif arguments and (function is map or function is functools.reduce):
-            arguments = (
-                _converted(arguments[0], type(arguments[0])) or arguments[0],
-                *arguments[1:],
-            )
+            arguments = partial(_call_now, arguments[0]), *arguments[1:]
     if is_traced:
-        return _while_traced(function, arguments, options)
+        return _while_traced(function, arguments, options, is_statement)
     if getattr(function, "__name__", "") in _VIEWS:
         return partial(_viewing, function, *arguments, **options)
     return partial(function, *arguments, **options)
 
 
+def _call_now(function: Any, *arguments: Any) -> Any:
+    return call(function, *arguments)()
+
+
 def call_unless_layer(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
     """Call what is written as `x.call(...)`, which is left alone if `x` is a layer."""
     if isinstance(getattr(function, "__self__", None), keras.Layer):
-        return _while_traced(function, arguments, options)
+        return _while_traced(function, arguments, options, False)
     return call(function, *arguments, **options)
 
 
@@ -84,10 +122,6 @@ def _converted(function: Any, kind: type) -> Any:
     if kind is types.MethodType:
         inner = _converted(function.__func__, type(function.__func__))
         return inner and types.MethodType(inner, function.__self__)
-    if kind is partial and function is not min and function is not max:  # See `built_in`.
-        return lambda *more, **options: call(
-            function.func, *function.args, *more, **function.keywords | options
-        )()
     method = None if isinstance(function, keras.Layer | type) else getattr(kind, "__call__", None)  # noqa: B004
     inner = as_helper(method) if type(method) is types.FunctionType else None
     return inner and types.MethodType(inner, function)
@@ -98,38 +132,66 @@ def _viewing(function: Any, /, *arguments: Any, **options: Any) -> Any:
     bases = (getattr(function, "__self__", None), *arguments[:1], *options.values())
     if (base := next(filter(ops.is_tensor, bases), None)) is not None:
         for view in result if isinstance(result, list | tuple) else [result]:
-            if view is not base and ops.is_tensor(view):
-                set_storage(view, storage_of(base).part())
+            if ops.is_tensor(view):
+                aliases.note_view(view, base)
     return result
 
 
-def _while_traced(function: Any, arguments: tuple, options: dict) -> Callable[[], Any]:
+def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: bool) -> Callable:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if isinstance(owner, list | dict):
-        return _container_method(function, owner, arguments, options)
-    check_iterator(owner)
+    state = current()
+    if function is setattr or function is delattr:
+        aliases.changing(*arguments[:2])
+    if state.snapshot is not None and not isinstance(owner, list | dict | set):
+        state.snapshot.check_call(function, arguments, options, is_statement)
+    if isinstance(owner, list | dict | set):
+        return _watched(_container_method(function, owner, arguments, options), owner)
     if (answer := built_in(function, arguments, options)) is not None:
         return answer
     if (
-        name in _JOINS
-        and arguments
+        arguments
         and lists.has_traced_length(arguments[0])
         and _is_plain_join(name, arguments, options)
     ):
         return partial(_JOINS[name], *arguments, *options.values())
+    is_op = is_keras_op(function)
+    if (is_op or function is abs) and name in _ELEMENTWISE and Broadcast in map(type, arguments):
+        return partial(elementwise, lambda *x: call(function, *x, **options)(), *arguments)
+    if name.startswith("assign") and isinstance(owner, keras.Variable):
+        aliases.check_copy(owner)
     if _keeps_python_values(function, owner):
-        if function not in (isinstance, type, id):
-            arguments = tuple(map(iterated, arguments))
-    else:
-        for x in (*arguments, *options.values()):
-            check_iterator(x)
-        arguments, options = plain_arguments(arguments, options)
+        arguments = tuple(
+            map(resolved if function in (isinstance, type, id) else iterated, arguments)
+        )
+    elif name != "reshape" or any(
+        type(x) in (Number, Broadcast) for _, x in _held((arguments, options))
+    ):
+        arguments, options = plain_arguments(arguments, options)  # `reshape` checks sizes itself.
     if name in _VIEWS:
         function = partial(_viewing, function)
-    elif (state := running()) and state.room is not None and _gives_tensors(function, name):
+    elif state.max_steps is not None and _gives_tensors(function, name):
         # Eagerly, `ops.minimum(size, 5)` is a tensor, so `max_steps` cuts a loop over it.
         return lambda: backend.ops.as_data(function(*arguments, **options))
-    return partial(function, *arguments, **options)
+    run = partial(function, *arguments, **options)
+    return run if is_op else _watched(run, owner, *(x for _, x in _held((arguments, options))))
+
+
+def _held(x: Any) -> Iterator[heap.Named]:
+    return heap.walk([("", x)], heap.held_as_values)
+
+
+def _watched(run: Callable[[], Any], *objects: Any) -> Callable[[], Any]:
+    """Have a call refused if it changes an object that a traced statement may have copied."""
+    copies = [(x, contents_of(x)) for x in objects if known_storage(x) and not is_tensor(x)]
+
+    def checked() -> Any:
+        result = run()
+        for x, before in copies:
+            if before is not None and changed_keys(Change("x", x, before)):
+                aliases.check_copy(x)
+        return result
+
+    return checked if copies else run
 
 
 def _gives_tensors(function: Any, name: str) -> bool:
@@ -138,7 +200,8 @@ def _gives_tensors(function: Any, name: str) -> bool:
 
 def _is_plain_join(name: str, arguments: tuple, options: dict) -> bool:
     has_axis = name not in ("array", "convert_to_tensor")
-    return len(arguments) + len(options) <= 1 + has_axis and options.keys() <= {"axis", "dim"}
+    is_plain = len(arguments) + len(options) <= 1 + has_axis and options.keys() <= {"axis", "dim"}
+    return name in _JOINS and is_plain
 
 
 def _keeps_python_values(function: Any, owner: Any) -> bool:
@@ -153,8 +216,8 @@ def _keeps_python_values(function: Any, owner: Any) -> bool:
 
 def _container_method(function: Any, owner: Any, arguments: tuple, options: dict) -> Callable:
     name = function.__name__
-    if name not in _READING_METHODS:
-        aliases.check_container(owner)
+    if (snapshot := current().snapshot) is not None:
+        snapshot.is_from_outside(owner)
     for x in arguments:
         check_iterator(x) if name in ("extend", "update") else None
     if lists.has_traced_length(owner) and name == "reverse":
@@ -190,7 +253,7 @@ def _extreme(is_min: bool, *arguments: Any) -> Answer:
         values = tuple(iterated(arguments[0]))
     else:
         values = arguments
-    if not any(map(is_dynamic, values)):
+    if not any(map(is_dynamic, values := tuple(map(resolved, values)))):
         return functools.partial(min if is_min else max, values)
     return _giving(functools.reduce(functools.partial(_better, is_min), values))
 
@@ -198,38 +261,102 @@ def _extreme(is_min: bool, *arguments: Any) -> Answer:
 def _better(is_min: bool, best: Any, other: Any) -> Any:
     if all(type(x) is int or is_size(x) for x in (best, other)):
         # The result stays a size, so that it can still bound a slice or a loop.
-        shorter = backend.ops.smaller
+        shorter, best, other = backend.ops.smaller, checked_size(best), checked_size(other)
         return shorter(best, other) if is_min else -shorter(-best, -other)
     pred = as_bool((operator.lt if is_min else operator.gt)(*compared(other, best)))
     return read(lists.selected(pred, other, best))
 
 
-def _total(items: Any, start: Any = 0) -> Answer:
-    if lists.has_traced_length(items):
+def _total(name: str, items: Any, start: Any) -> Answer:
+    if lists.has_traced_length(items) and name == "add":
         items = [
             ops.sum(lists.as_rows([x], "in a sum"), 0) if type(x) is lists.TracedItems else x
             for x in items
         ]
     values = list(iterated(items))
-    if not any(type(x) is Number for x in (start, *values)):
-        return functools.partial(sum, values, start)
+    if not any(is_dynamic(x) or type(x) is Broadcast for x in (start, *values)):
+        return partial(sum if name == "add" else math.prod, values, start=start)
     return _giving(
-        functools.reduce(lambda a, b: operator.add(*operands("add", a, b)), values, start)
+        functools.reduce(lambda a, b: binary(name, getattr(operator, name), a, b)(), values, start)
     )
 
 
-def _as_python(kind: type, x: Any) -> Answer:
-    """`int(x)` and `float(x)`, which take no gradient with them in Python either."""
-    if is_size(x) and kind is int:
-        return _giving(x)
-    if type(x) is Number or is_size(x):
-        number = as_number(x)
-    elif is_tensor(x) and (owner_of(x).is_symbolic(x) or owner_of(x).is_variable(x)):
+def _as_number(x: Any) -> Any:
+    """Give a traced scalar as a Python number, which takes no gradient with it. Or give None."""
+    if type(x := resolved(x)) is Number or is_size(x):
+        return as_python(as_number(x)) if type(as_number(x)) is Number else None
+    if is_tensor(x) and (
+        owner_of(x).is_symbolic(x) or (owner_of(x).is_variable(x) and current().is_traced)
+    ):
         note_decision()
-        number = Number(ops.stop_gradient(backend.ops.to_scalar(x)), None, INT32)
-    else:
+        return Number(ops.stop_gradient(backend.ops.to_scalar(x)))
+    return None
+
+
+def _int(x: Any) -> Answer:
+    if is_size(x):
+        return _giving(x)
+    return None if (number := _as_number(x)) is None else _giving(truncated(number))
+
+
+def _float(x: Any) -> Answer:
+    if (number := _as_number(x)) is None:
         return None
-    return _giving(truncated(number) if kind is int else Number(number.tensor, [float]))
+    return _giving(Number(stored(number, dtype_for(float, number.range)), [float], number.range))
+
+
+def item(x: Any) -> Callable[[], Any]:
+    """Give `x.item()`."""
+    if (number := _as_number(x)) is not None:
+        return lambda: x if is_size(x) else number
+    if not is_tensor(x):
+        return call(x.item)
+    note_decision()
+    return ops.convert_to_numpy(x).item
+
+
+def quantify(function: Any, items: Iterator[tuple]) -> Callable[[], Any]:
+    """Call what is named `any` or `all` on a generator of each item's filter and value."""
+    if function is not any and function is not all:
+        return call(function, (value() for test, value in items if not test or test()))
+
+    def decides(test: Any, value: Callable) -> Any:
+        answer = logical_not if function is all else as_bool
+        return logical_and(not test or as_bool(test()), lambda: answer(value()))
+
+    def run() -> Any:
+        is_decided, traced = False, 0
+        for test, value in items:
+            if (is_decided := logical_or(is_decided, partial(decides, test, value))) is True:
+                break
+            traced = _counted_item(traced, is_decided)
+        return logical_not(is_decided) if function is all else is_decided
+
+    return run
+
+
+def _counted_item(traced: int, answer: Any) -> int:
+    if traced > _MAX_QUANTIFIED:
+        raise ConversionError(
+            f"The `any` or `all` at {caller_place()} has over {_MAX_QUANTIFIED} items that only a "
+            "tensor can stop. Stack them, and use `keras.ops.any` or `keras.ops.all`."
+        )
+    return traced + (traced > 0 or type(answer) is Number)
+
+
+def _quantified(is_all: bool, items: Any) -> Any:
+    """Give `any` or `all` of something that is no generator expression."""
+    if is_tensor(items) and len(items.shape) == 1:
+        return as_bool((ops.all if is_all else ops.any)(ops.cast(items, "bool")))
+
+    def answers() -> Iterable[Any]:
+        traced = 0
+        for x in iterated(items):
+            yield (answer := logical_not(x) if is_all else as_bool(x))
+            traced = _counted_item(traced, answer) if isinstance(items, Iterator) else 0
+
+    is_decided = any_true(answers())
+    return logical_not(is_decided) if is_all else is_decided
 
 
 def _is_instance(x: Any, kinds: Any) -> Answer:
@@ -251,10 +378,10 @@ _FORMS: dict[str, tuple[Callable[..., Answer], range]] = {
     "len": (_length, range(1, 2)),
     "min": (functools.partial(_extreme, True), range(1, 2**16)),
     "max": (functools.partial(_extreme, False), range(1, 2**16)),
-    "sum": (_total, range(1, 3)),
+    "sum": (lambda items, start=0: _total("add", items, start), range(1, 3)),
     "bool": (lambda x: _giving(as_bool(x)), range(1, 2)),
-    "int": (functools.partial(_as_python, int), range(1, 2)),
-    "float": (functools.partial(_as_python, float), range(1, 2)),
+    "int": (_int, range(1, 2)),
+    "float": (_float, range(1, 2)),
     "isinstance": (_is_instance, range(2, 3)),
     "type": (_type, range(1, 2)),
     "reversed": (
@@ -267,6 +394,8 @@ _FORMS: dict[str, tuple[Callable[..., Answer], range]] = {
 
 
 def built_in(function: Any, arguments: tuple, options: dict) -> Answer:
+    if function is math.prod and len(arguments) == 1 and not options:
+        return _total("mul", *arguments, 1)
     if function is print:
         return functools.partial(print, *as_plain(arguments), **options)
     # Looked up now, since `torch.export` puts its own `min` and `max` there while it runs.

@@ -1,4 +1,7 @@
-"""`if`, `and`, `or`, `not` and `assert`. A function that gives a function has it called at once."""
+"""`if`, `assert`, and the operators of expressions.
+
+A function here that gives a function has it called at once, by the user's own line.
+"""
 
 import functools
 import numbers
@@ -12,12 +15,21 @@ from kerasutils._autograph.rewrite.nodes import BlockInfo
 from kerasutils._autograph.runtime import context, lists
 from kerasutils._autograph.runtime.blocks import BlockState, choose_traced, run_if
 from kerasutils._autograph.runtime.context import ConversionError, current, running
-from kerasutils._autograph.runtime.numbers import Number, as_number, as_operands, is_size
+from kerasutils._autograph.runtime.numbers import (
+    Number,
+    as_number,
+    as_operands,
+    is_open_size,
+    is_size,
+    size_arithmetic,
+)
 from kerasutils._autograph.runtime.side_effects import check_iterator
+from kerasutils._autograph.runtime.values import Broadcast, elementwise, known_storage, resolved
+from kerasutils._compat.frames import caller_place
 from kerasutils._compat.keras_internals import in_shape_inference
-from kerasutils._control.selectors import read_predicate
+from kerasutils._control.cond import read_predicate
 from kerasutils._core import heap
-from kerasutils._trace.listening import open_listeners, visit
+from kerasutils._trace.listening import Visit, open_listeners, visit
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
@@ -38,8 +50,8 @@ def truth(value: Any) -> bool | Tensor:
         return known
     if lists.has_traced_length(value):
         value = lists.length_of(value)
-    if type(number := as_number(value)) is Number:
-        value = number.tensor if number.kind is bool else number.tensor != 0
+    if type(number := as_number(value := resolved(value))) is Number:
+        value = (number if number.kind is bool else operator.ne(number, 0)).tensor
     elif not is_tensor(value):
         return bool(value)
     else:
@@ -74,26 +86,70 @@ def logical_not(value: Any) -> bool | Number:
 
 
 def choose(test: Any, body: Callable, orelse: Callable, site: BlockInfo) -> Callable[[], Any]:
-    if type(pred := truth(test)) is not bool:
-        scope = BlockState([body, orelse], site)
-        return functools.partial(run_if, pred, (body, orelse), scope, site.labels, visit("cond"))
-    block = body if pred else orelse
-    return functools.partial(_events, pred, block, site.labels) if open_listeners else block
+    if type(pred := truth(test)) is bool and not open_listeners:
+        return body if pred else orelse
+    pred = (events := visit("cond")).steer(pred, site.labels[::-1])
+    if type(pred) is bool:
+        return functools.partial(
+            _reported, events, pred, site.labels[not pred], body if pred else orelse
+        )
+    scope = BlockState([body, orelse], site)
+    return functools.partial(run_if, pred, (body, orelse), scope, site.labels, events)
 
 
 def choose_value(test: Any, true_fn: Callable, false_fn: Callable) -> Callable[[], Any]:
-    if type(pred := truth(test)) is not bool:
+    if type(pred := truth(test)) is bool and not open_listeners:
+        return true_fn if pred else false_fn
+    pred = (events := visit("cond")).steer(pred, _VALUE_LABELS[::-1])
+    if type(pred) is bool:
         return functools.partial(
-            choose_traced, pred, true_fn, false_fn, _VALUE_LABELS, visit("cond")
+            _reported, events, pred, _VALUE_LABELS[not pred], true_fn if pred else false_fn
         )
-    block = true_fn if pred else false_fn
-    return functools.partial(_events, pred, block, _VALUE_LABELS) if open_listeners else block
+    return functools.partial(choose_traced, pred, true_fn, false_fn, _VALUE_LABELS, events)
 
 
-def _events(pred: bool, block: Callable[[], Any], labels: tuple[str, str]) -> Any:
-    (events := visit("cond")).chose(pred)
-    with events.part(labels[not pred]):
+def _reported(events: Visit, choice: int, label: str, block: Callable[[], Any]) -> Any:
+    events.chose(choice)
+    with events.part(label):
         return block()
+
+
+def choose_among(tests: tuple, blocks: tuple, site: BlockInfo) -> Callable[[], Any]:
+    """Run a long chain of `elif`: a row of tests finds the arm, and a balanced tree runs it."""
+    events, possible = visit("cond"), list[int]()
+    is_found: Any = False
+    index: Any = 0  # Among the possible arms.
+
+    def tested(arm: int, test: Callable[[], Any]) -> Any:
+        answer = test()
+        if answer is not False and arm not in possible:
+            possible.append(arm)
+        return answer
+
+    with events.part(""):
+        for arm, test in enumerate([*tests, lambda: True]):
+            is_found = logical_or(is_found, functools.partial(tested, arm, test))
+            if is_found is True:
+                break
+            index += logical_not(is_found) if arm in possible else 0
+    if len(possible) == 1:
+        arm = events.steer(possible[0], site.labels)
+        return functools.partial(_reported, events, arm, site.labels[arm], blocks[arm])
+    selector = events.steer(as_number(index).as_tensor(), [site.labels[arm] for arm in possible])
+
+    def run(first: int, end: int) -> None:
+        if end - first == 1:
+            with events.part(site.labels[possible[first]], is_traced=True):
+                return blocks[possible[first]]()
+        middle, scope = (
+            (first + end) // 2,
+            BlockState([blocks[i] for i in possible[first:end]], site),
+        )
+        return run_if(
+            selector < middle, (lambda: run(first, middle), lambda: run(middle, end)), scope
+        )
+
+    return functools.partial(run, 0, len(possible))
 
 
 def unless(flag: Callable[[], Any], block: Callable, site: BlockInfo) -> Callable[[], Any]:
@@ -113,20 +169,35 @@ def run_unless(pred: Tensor, flag: Callable, block: Callable, scope: BlockState)
     run_if(pred, (lambda: side(True, nothing), lambda: side(False, block)), scope)
 
 
-def logical_and(left: Any, right_fn: Callable[[], Any]) -> Any:
-    if type(pred := truth(left)) is bool:
-        return right_fn() if pred else left
-    return choose_traced(pred, right_fn, lambda: False if _is_flag(left) else left)
+def logical_and(left: Any, *others: Callable[[], Any]) -> Any:
+    for right_fn in others:
+        if (pred := truth(left)) is False:
+            break
+        left = right_fn() if pred is True else choose_traced(pred, right_fn, _known_as(left, False))
+    return left
 
 
-def logical_or(left: Any, right_fn: Callable[[], Any]) -> Any:
-    if type(pred := truth(left)) is bool:
-        return left if pred else right_fn()
-    return choose_traced(pred, lambda: True if _is_flag(left) else left, right_fn)
+def logical_or(left: Any, *others: Callable[[], Any]) -> Any:
+    for right_fn in others:
+        if (pred := truth(left)) is True:
+            break
+        left = right_fn() if pred is False else choose_traced(pred, _known_as(left, True), right_fn)
+    return left
 
 
-def _is_flag(x: Any) -> bool:
-    return type(x) is Number and x.kind is bool
+def _known_as(x: Any, is_true: bool) -> Callable[[], Any]:
+    """Give a function for `x` on the path where its truth is known."""
+    return lambda: is_true if type(x) is Number and x.kinds == {bool} else x
+
+
+def static_filter(test: Any) -> bool:
+    if type(pred := truth(test)) is not bool:
+        raise ConversionError(
+            f"The comprehension at {caller_place()} has an `if` that is known only at run time, so "
+            "its length is too. Write `a if test else b` for each item, or stack the items and use "
+            "`kerasutils.compress`."
+        )
+    return pred
 
 
 def assertion_fails(test: Any, make_error: Callable[[], AssertionError]) -> bool:
@@ -158,6 +229,31 @@ def shown(value: Any, source: str) -> Any:
     return value
 
 
+def binary(name: str, function: Callable, a: Any, b: Any) -> Callable[[], Any]:
+    """Apply the operator `name`, which `function` does on plain values."""
+    if not ((call := running()) and call.is_traced):
+        return functools.partial(function, a, b)
+    if type(a) is Broadcast or type(b) is Broadcast:
+        if name == "matmul":
+            return functools.partial(function, resolved(a), resolved(b))
+        return functools.partial(elementwise, lambda *x: binary(name, function, *x)(), a, b)
+    if type(a) is Number or type(b) is Number:
+        return functools.partial(function, *as_operands(a, b))
+    if (is_open_size(a) or is_open_size(b)) and all(
+        is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b)
+    ):
+        return functools.partial(size_arithmetic, name, a, b)
+    return functools.partial(function, a, b)
+
+
+def negative(x: Any) -> Callable[[], Any]:
+    if type(x) is Broadcast:
+        return functools.partial(elementwise, operator.neg, x)
+    if id(x) in current().wide_sizes:
+        return functools.partial(size_arithmetic, "sub", 0, x)
+    return functools.partial(operator.neg, x)
+
+
 def is_dynamic(x: Any) -> bool:
     """Whether `x` is a tensor, a run-time number or a size that is kept open."""
     return type(x) is Number or is_tensor(x) or owner_of(x).is_symbolic_size(x)
@@ -171,6 +267,7 @@ def compared(a: Any, b: Any) -> tuple[Any, Any]:
     """Give two operands in forms that compare as in Python. JAX says that `size == 4` is false."""
     if not ((call := running()) and call.is_traced):
         return a, b
+    a, b = resolved(a), resolved(b)
     if type(a) is int and type(b) is int:
         a, b = backend.ops.marked([a, b])
     elif lists.has_traced_length(a) or lists.has_traced_length(b):
@@ -186,7 +283,7 @@ def compared(a: Any, b: Any) -> tuple[Any, Any]:
 class _Shape(tuple):
     def __ne__(self, other: Any) -> Any:
         pairs = zip(self, other, strict=True)
-        return _any_true(x is not y and operator.ne(*compared(x, y)) for x, y in pairs)
+        return any_true(x is not y and operator.ne(*compared(x, y)) for x, y in pairs)
 
     def __eq__(self, other: Any) -> Any:
         return logical_not(self != other)
@@ -197,7 +294,7 @@ def _are_shapes_of_one_rank(a: Any, b: Any) -> bool:
     return are_alike and len(a) == len(b) and all(map(is_scalar, (*a, *b)))
 
 
-def _any_true(values: Iterable[Any]) -> Any:
+def any_true(values: Iterable[Any]) -> Any:
     unknown = []
     for pred in map(as_bool, values):
         if pred is True:
@@ -215,6 +312,7 @@ def chained(left: Any, *links: tuple[Callable, Callable]) -> Any:
 
 
 def contains(item: Any, container: Any) -> Callable[[], Any]:
+    item = resolved(item)
     plain = functools.partial(operator.contains, container, item)
     if not is_dynamic(item) and not ((call := running()) and call.is_traced):
         return plain
@@ -232,13 +330,22 @@ def contains(item: Any, container: Any) -> Callable[[], Any]:
     if not dynamic or not all(map(is_scalar, dynamic)):
         return plain
     tests = (x is item or operator.eq(*compared(item, x)) for x in container if is_scalar(x))
-    return functools.partial(_any_true, tests)
+    return functools.partial(any_true, tests)
 
 
 def same(a: Any, b: Any) -> Any:
     """Give `a is b`."""
-    if a is b or (type(a) is not Number and type(b) is not Number):
+    if a is b or not current().is_traced:
         return a is b
+    a, b = resolved(a), resolved(b)
+    if type(a) is not Number and type(b) is not Number:
+        first, second = known_storage(a), known_storage(b)
+        if first and second and first.buffers & second.buffers:
+            raise ConversionError(
+                f"The `is` at {caller_place()} depends on a condition that is known only at run "
+                "time. Set a flag in the branch, and test that."
+            )
+        return False
     number, other = (a, b) if type(a) is Number else (b, a)
     kinds = other.kinds if type(other) is Number else {type(other)}
     if number.kinds.isdisjoint(kinds):

@@ -1,45 +1,57 @@
-"""The state of one call of a converted function, which its helpers share."""
+"""The state of one call of a converted function, and the errors that arise in it."""
 
 import contextlib
+import os
+import re
 import sys
+import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 
 from kerasutils._autograph.rewrite.nodes import RUNTIME
-from kerasutils._compat.frames import caller_place, frames
+from kerasutils._compat.frames import caller_place, frames, is_library, module_of
 from kerasutils._trace.checks import check
-from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
 
 
 class ConversionError(ValueError):
     """Python that cannot mean the same once a value is known only at run time."""
 
+    can_retry = True  # Whether the traced code has left no change behind.
+
 
 class Call:
+    """What a decorated function shares with the functions that it calls."""
+
     # Whether anything may be traced. Until then, each operator is Python's own.
     is_traced = False
-    has_traced_lists = False  # Whether some list holds a `runs.TracedItems`.
+    has_traced_lists = False  # Whether some list holds a `lists.TracedItems`.
     snapshot: Any = None  # The `side_effects.Snapshot` of the innermost block that is being traced.
     raised: BaseException | None = None  # What a `raise` there has just raised.
     handlers: tuple[Any, ...] = ()  # For each `try` around here, a function for what it catches.
     deciding: tuple[Any, ...] = ()  # The `StepLimit` of each loop that the running test may end.
-    room: int | None = None  # How many steps a gradient stores, of a loop that has no bound.
-    numbers_given = 0  # How often a run-time number has gone to code that is not converted.
+    # The options of the decorated functions that are running. They hold for their helpers too.
+    max_steps: int | None = None  # There, it only limits a loop that must be unrolled.
+    checkpoints: int | None = None
+    numbers_given = 0  # How often a traced number has gone to code that is not converted.
     # For `aliases`:
     iterated: tuple[Any, ...] = ()  # What the running `for` loops have yet to read.
-    written: frozenset[object] = frozenset()
-    kept: list[Any] | None = None
+    outliving: dict[int, Any] | None = None  # A cache.
 
     def __init__(self) -> None:
         self.functions: dict[int, Any] = {}  # Those that were written outside of this call.
         self.arguments: list[Any] = []  # Those given by code that is not converted.
-        self.storages: dict[int, Any] = {}
+        self.storages: dict[int, Any] = {}  # By the id of a tensor or a container.
+        self.written: set[Any] = set()  # The buffers that have been written into.
+        self.read_whole: set[int] = set()  # The ids of the tensors that may have a second holder.
+        self.wide_sizes: dict[int, Any] = {}  # By the id of a size that may have overflowed.
+        self.learned: dict[Any, Any] = {}  # What earlier traces have shown about each statement.
 
 
-CALL = Slot[Call | None](None)
+CALL = ContextVar[Call | None]("kerasutils.autograph", default=None)
 running = CALL.get
 
 
@@ -48,7 +60,16 @@ def current() -> Call:
     return running() or Call()
 
 
+# Errors on a path that may not be taken.
+
 _ESCAPED = "_left_a_traced_block"
+
+
+def line_for_check() -> str:
+    """Name the running line of converted code. An export holds the text, so it has no folder."""
+    # A loop must make the same checks in each trace, so the line cannot be one of a framework's.
+    own = (frame for frame in frames() if RUNTIME in frame.f_code.co_freevars)
+    return next((f"{os.path.basename(f.f_code.co_filename)}:{f.f_lineno}" for f in own), "its line")
 
 
 def raised(error: Any) -> Any:
@@ -72,31 +93,31 @@ def fail_with(error: BaseException, pred: bool | Tensor) -> None:
                 "around it. Write an `if` in place of the `try`."
             ) from None
     text = " ".join(part for part in error.args if isinstance(part, str))
-    check([], pred, f"{type(error).__name__}: {text or f'raised at {place}'}")
+    check([], pred, f"{type(error).__name__}: {text or f'raised at {os.path.basename(place)}'}")
 
 
 def fail_if(pred: Tensor, kind: type[Exception], trouble: str) -> None:
-    # A loop must make the same checks in each trace, so the line cannot be one of a framework's.
-    lines = (f for f in frames() if RUNTIME in f.f_code.co_freevars)
-    place = next((f" at {f.f_code.co_filename}:{f.f_lineno}" for f in lines), "")
-    fail_with(kind(f"A Python number{place} {trouble}."), pred)
+    fail_with(kind(f"A Python number at {line_for_check()} {trouble}."), pred)
 
 
 def mark_escaped(error: BaseException) -> None:
-    setattr(error, _ESCAPED, True)
+    vars(error)[_ESCAPED] = True
 
 
 def _is_final(error: BaseException | None) -> bool:
     """Whether `error` comes from tracing, so that the function itself might never have met it."""
-    return isinstance(error, ConversionError) or getattr(error, _ESCAPED, False)
+    if error is None:
+        return False
+    return isinstance(error, ConversionError) or _ESCAPED in vars(error) or bool(explained(error))
 
 
 def handling() -> None:
     """Begins each `except`."""
-    if isinstance(error := sys.exception(), ConversionError):
+    error: Any = sys.exception()
+    if isinstance(error, ConversionError):
         raise
     if _is_final(error):
-        raise ConversionError(
+        raise explained(error) or ConversionError(
             f"The `except` at {caller_place()} would catch an error from under a condition that is "
             f"known only at run time, on every path: {error!r}. Put the `try` inside the branch or "
             "the loop, or write an `if` in its place."
@@ -148,3 +169,43 @@ class _Managed(Trying):
 def managed(manager: Any) -> Any:
     """Give the context manager of a `with`, in a form that swallows no error of tracing."""
     return _Managed(manager) if hasattr(type(manager), "__exit__") else manager
+
+
+# What the frameworks say when Python needs the value of a traced tensor.
+
+_NEEDS_A_SIZE = re.compile(
+    "NonConcreteBooleanIndex|Array slice indices|Slice entries must|dynamic shape"
+    r"|(jnp|numpy)\.(nonzero|repeat|unique|argwhere|compress)|DynamicOutputShape"
+)
+_NEEDS_A_VALUE = re.compile(
+    r"ConcretizationTypeError|Tracer\w+ConversionError|on traced array|unhashable type: '\w*Tracer"
+    r"|OperatorNotAllowedInGraphError|[Cc]annot convert a symbolic|Tensor is unhashable"
+    r"|SymbolicTensor'? (object )?(has no attribute '(numpy|tolist)|cannot be interpreted)"
+    r"|not '?SymbolicTensor|len is not well defined|(Tracer|SymbolicTensor)\.__format__"
+    r"|GuardOnDataDependent|data-dependent control flow|vmap: .*\.item\(\)|on meta tensors"
+    r"|out of meta tensor|convert meta device|doesn't have storage|for tensor subclasses"
+)
+
+
+def explained(error: BaseException) -> ConversionError | None:
+    """Give our own error, with the user's line, for a framework's complaint about a tracer."""
+    if isinstance(error, ConversionError):
+        return None
+    text = " ".join([f"{type(error).__name__}:", *(x for x in error.args if type(x) is str)])
+    if found := _NEEDS_A_SIZE.search(text):
+        trouble = (
+            "gives a tensor whose size depends on values, which cannot be compiled. Use "
+            "`kerasutils.compress` or `kerasutils.repeat_each`, which pad to a fixed size."
+        )
+    elif found := _NEEDS_A_VALUE.search(text):
+        trouble = (
+            "needs the value of a tensor in Python, but that is known only at run time. Compute "
+            "with `keras.ops`, and choose with `if` or `for`. If the line is in a sublayer, a "
+            "property or a constructor, decorate that with `kerasutils.autograph` too."
+        )
+    else:
+        return None
+    lines = [x for x in traceback.walk_tb(error.__traceback__) if not is_library(module_of(x[0]))]
+    place = f"{lines[-1][0].f_code.co_filename}:{lines[-1][1]}" if lines else caller_place()
+    said = next(line for line in text.splitlines() if found.group() in line)
+    return ConversionError(f"The line {place} {trouble} The framework said: {said}")

@@ -4,19 +4,19 @@ import functools
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from kerasutils._autograph.rewrite import statements
 from kerasutils._autograph.rewrite.internals import has_temporary_class
 from kerasutils._autograph.rewrite.nodes import RUNTIME
 from kerasutils._autograph.runtime import aliases
 from kerasutils._autograph.runtime.boundary import as_plain
-from kerasutils._autograph.runtime.context import CALL, Call, current, running
+from kerasutils._autograph.runtime.context import CALL, Call, current, explained, running
 from kerasutils._autograph.runtime.values import Storage
 from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._compat.upstream import plain_python
-from kerasutils._control.unused import with_every_gradient
+from kerasutils._control.cond import with_every_gradient
 from kerasutils._core import heap
 from kerasutils._trace.checks import guarded
 from kerasutils.backends import backend
@@ -29,6 +29,11 @@ _IN_PIECES = 0x20 | 0x80 | 0x200  # The flags of the code of generators and coro
 _runtimes: dict[int, Any] = {}
 _library_codes: set[int] = set()
 is_library_code = _library_codes.__contains__
+
+
+class _Options(NamedTuple):
+    max_steps: int | None = None
+    checkpoints: int | None = None
 
 
 class _Runtime:
@@ -67,14 +72,15 @@ def _with_code(function: Any, code: types.CodeType, runtime: _Runtime) -> types.
     return new
 
 
-def convert(function: Any, max_steps: int | None) -> Callable[..., Any]:
-    code = function.__code__
+def convert(function: Any, max_steps: int | None, checkpoints: int | None) -> Callable[..., Any]:
+    code, options = function.__code__, _Options(max_steps, checkpoints)
     if code is _ENTERED:
-        inner = getattr(function, _INNER)
-        if max_steps is None or (cell := heap.cells_of(inner).get(RUNTIME)) is None:
+        inner, old = getattr(function, _INNER)
+        if options == _Options() or (cell := heap.cells_of(inner).get(RUNTIME)) is None:
             return function
-        inner = _with_code(inner, inner.__code__, cell.cell_contents.bounded(max_steps))
-        return _entry(inner, function.__wrapped__, max_steps)
+        options = _Options(*(a if a is not None else b for a, b in zip(options, old, strict=True)))
+        inner = _with_code(inner, inner.__code__, cell.cell_contents.bounded(options.max_steps))
+        return _entry(inner, function.__wrapped__, options)
     place = f"`{code.co_name}` ({code.co_filename}:{code.co_firstlineno})"
     if code.co_flags & _IN_PIECES:
         raise ValueError(
@@ -88,9 +94,7 @@ def convert(function: Any, max_steps: int | None) -> Callable[..., Any]:
             "file or a notebook, not at a prompt or through `exec`, and import the file again if "
             "it has changed."
         )
-    return _entry(
-        _with_code(function, runtime.code, runtime.bounded(max_steps)), function, max_steps
-    )
+    return _entry(_with_code(function, runtime.code, runtime.bounded(max_steps)), function, options)
 
 
 def is_converted(function: Any) -> bool:
@@ -103,9 +107,9 @@ def as_helper(function: Any) -> Any:
     if SKIPPED in function.__dict__:
         return None
     if code is _ENTERED:
-        original, new = function.__wrapped__, getattr(function, _INNER)
-        if original is new:
-            return new
+        original, (new, options) = function.__wrapped__, getattr(function, _INNER)
+        if original is new or options.checkpoints is not None:
+            return new if original is new else function
     elif RUNTIME in code.co_freevars:
         return None
     elif is_library(function.__globals__.get("__name__")):
@@ -119,62 +123,62 @@ def as_helper(function: Any) -> Any:
             return None
         original, new = function, _with_code(function, runtime.code, runtime)
     if id(original.__code__) not in call.functions:
-        call.kept = None
+        call.outliving = None
     call.functions[id(original.__code__)] = original
     return new
 
 
 def nested(function: Any) -> Callable[..., Any]:
     """Give a function that was written inside a converted one, which other code may call too."""
-    return _entry(function, function, None)
+    return _entry(function, function, _Options())
 
 
-def _entry(function: Any, original: Any, max_steps: int | None) -> Callable[..., Any]:
-    def entered(*arguments: Any, **options: Any) -> Any:
-        function = getattr(entered, _INNER)  # `%autoreload` replaces attributes, but no closure.
-        original = entered.__wrapped__  # type: ignore[attr-defined]
-        if (call := running()) is not None:
-            is_new = original is not function
-            return _enter(call, function, original, is_new, max_steps, arguments, options)
-        with CALL.holding(call := Call()):
-            return _enter(call, function, original, True, max_steps, arguments, options)
+def _entry(function: Any, original: Any, options: _Options) -> Callable[..., Any]:
+    def entered(*args: Any, **kwargs: Any) -> Any:
+        # `%autoreload` replaces a function's attributes, but not its closure.
+        (function, options), original = getattr(entered, _INNER), entered.__wrapped__  # type: ignore[attr-defined]
+        token = CALL.set(Call()) if running() is None else None
+        try:
+            if token or original is not function:
+                current().functions[id(original.__code__)] = original
+            return _enter(current(), function, options, args, kwargs)
+        finally:
+            if token:
+                CALL.reset(token)
 
     functools.update_wrapper(entered, original)
-    setattr(entered, _INNER, function)
+    setattr(entered, _INNER, (function, options))
     return plain_python(entered)
 
 
-def _enter(
-    call: Call,
-    function: Any,
-    original: Any,
-    is_from_outside: bool,
-    max_steps: int | None,
-    arguments: tuple,
-    options: dict,
-) -> Any:
+def _enter(call: Call, function: Any, own: _Options, args: tuple, kwargs: dict) -> Any:
     """Run a converted function for a caller that is not."""
-    given = [*zip(function.__code__.co_varnames, arguments, strict=False), *options.items()]
-    given += [("args", arguments[len(given) - len(options) :])]
-    before = call.arguments, call.room
-    call.arguments, call.kept = call.arguments + given, None
-    call.room = call.room if max_steps is None else max_steps
-    if is_from_outside:
-        call.functions[id(original.__code__)] = original
+    given = [*zip(function.__code__.co_varnames, args, strict=False), *kwargs.items()]
+    given += [("args", args[len(given) - len(kwargs) :])]
+    before = call.arguments, call.max_steps, call.checkpoints
+    call.arguments, call.outliving = call.arguments + given, None
+    call.max_steps = call.max_steps if own.max_steps is None else own.max_steps
+    call.checkpoints = own.checkpoints or call.checkpoints
     try:
         if backend.loops.is_tracing():
             call.is_traced = True
-            result = guarded(lambda: as_plain(function(*arguments, **options)))
+            result = guarded(lambda: as_plain(function(*args, **kwargs), is_result=True))
         else:
             call.is_traced = call.is_traced or in_shape_inference()
-            result = function(*arguments, **options)
-            result = as_plain(result) if call.is_traced else with_every_gradient(result)
+            result = function(*args, **kwargs)
+            result = (
+                as_plain(result, is_result=True) if call.is_traced else with_every_gradient(result)
+            )
         if call.written and result is None:
-            aliases.check_lost_write(given, Storage(call.written))
+            aliases.check_lost_write(given, Storage(frozenset(call.written)))
         return result
+    except Exception as error:
+        if (ours := explained(error)) is None:
+            raise
+        raise ours from error
     finally:
         # An error that leaves here may pass through the traced code of others, such as a branch.
-        (call.arguments, call.room), call.raised = before, None
+        (call.arguments, call.max_steps, call.checkpoints), call.raised = before, None
 
 
-_ENTERED = _entry(lambda: None, lambda: None, None).__code__
+_ENTERED = _entry(lambda: None, lambda: None, _Options()).__code__

@@ -1,4 +1,4 @@
-"""Reading items, `x[i]`, by run-time numbers and from lists of a run-time length."""
+"""Reading and assigning items, `x[i]`, and the operators that give a value or change one."""
 
 import functools
 import operator
@@ -11,8 +11,14 @@ from keras import ops
 
 from kerasutils._autograph.runtime import aliases, lists
 from kerasutils._autograph.runtime.boundary import as_index, as_plain
-from kerasutils._autograph.runtime.conditions import is_tensor
-from kerasutils._autograph.runtime.context import ConversionError, current, fail_with, running
+from kerasutils._autograph.runtime.conditions import binary, is_tensor, nothing
+from kerasutils._autograph.runtime.context import (
+    ConversionError,
+    current,
+    fail_with,
+    line_for_check,
+    running,
+)
 from kerasutils._autograph.runtime.numbers import (
     INT32,
     Number,
@@ -21,12 +27,17 @@ from kerasutils._autograph.runtime.numbers import (
     in_dtype,
     is_size,
     is_within,
-    operands,
 )
-from kerasutils._autograph.runtime.values import Conflict, Leaf, Merging, set_storage, storage_of
+from kerasutils._autograph.runtime.values import (
+    Broadcast,
+    Conflict,
+    Leaf,
+    Meeting,
+    Merging,
+    resolved,
+)
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import read_tensor
-from kerasutils._core import heap
 from kerasutils._core.arguments import dtype_of
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils._indexing.entries import by_integers
@@ -49,6 +60,7 @@ def indexed(x: Any, index: Any) -> tuple[Any, Any]:
     """Give `x` and `index` in forms for which `x[index]` does what Python would."""
     if not ((call := running()) and call.is_traced):
         return x, index
+    x, index = x.checked() if type(x) is Broadcast else x, resolved(index)
     if lists.has_traced_length(x):
         return _Answer(), _item_of_traced_list(x, index)
     is_traced = type(index) is Number or (is_tensor(index) and owner_of(index).is_symbolic(index))
@@ -103,7 +115,7 @@ def _position(index: Any, size: Any) -> Any:
     index = np.asarray(index) if type(index) is int else backend.ops.to_scalar(index)
     picked = by_integers(index, size, 0)
     if picked.is_wrong is not None:
-        fail_with(IndexError(f"The index at {caller_place()} is out of range."), picked.is_wrong)
+        fail_with(IndexError(f"The index at {line_for_check()} is out of range."), picked.is_wrong)
     return ops.convert_to_tensor(picked.positions, "int32")
 
 
@@ -141,7 +153,7 @@ def _row(rows: Any, index: Any) -> Any:
 def _item_at_run_time(items: Any, index: Any) -> Any:
     """Pick from a list of numbers, or of tensors that are alike."""
     try:
-        leaf = functools.reduce(Merging(zero_has_any_shape=False).merged, items)
+        leaf = functools.reduce(Merging(Meeting("")).merged, items)
     except (Conflict, TypeError):
         leaf = None
     if type(leaf) is not Leaf and (leaf is None or as_number(leaf) is None):
@@ -165,7 +177,7 @@ class _Viewer:
     def __getitem__(self, index: Any) -> Any:
         view, entries = operator.getitem(*indexed(self._x, index)), entries_of(index)
         if len(view.shape) and makes_view(entries):
-            set_storage(view, storage_of(self._x).part(entries))
+            aliases.note_view(view, self._x, entries)
         return view
 
 
@@ -185,27 +197,28 @@ def viewed(x: Any, index: Any) -> tuple[Any, Any]:
 def transposed(x: Any, name: str) -> Any:
     view = getattr(x, name)
     if ops.is_tensor(x):
-        set_storage(view, storage_of(x).part())
+        aliases.note_view(view, x)
     return view
 
 
 def augmented(name: str, plain: Callable, in_place: Callable, old: Any, value: Any) -> Callable:
     """Give `old` after `+=` or its like. A tensor is never changed in place, as torch would."""
-    if isinstance(old, list | dict):
-        aliases.check_container(old)
-    old, value = operands(name, old, value)
     is_fixed = owner_of(old) is backend.values and not backend.values.is_variable(old)
-    return functools.partial(plain if is_fixed else in_place, old, value)
+    if is_fixed or not hasattr(type(old), f"__{in_place.__name__}__"):
+        return binary(name, plain, old, value)
+    return binary(name, in_place, aliases.changing(old), value)
 
 
 def store(
-    value: Any, text: str, root: Any, holder: Any, indices: tuple, waiting: tuple
+    value: Any, text: str, root: Any, holder: Any, indices: tuple, is_private: bool, waiting: tuple
 ) -> Callable:
     """Assign to `root[i][j]`. `holder` is a function that reads the name, or names an attribute."""
     x, put, indices = _innermost(root, holder, indices)
     if _is_written_by_us(x):
-        return functools.partial(_write, text, x, put, indices, value, "set", waiting)
-    return functools.partial(operator.setitem, _to_change(x), indices[0], value)
+        return _write(
+            aliases.Write(text, put, is_private and x is root, waiting), x, indices, value, "set"
+        )
+    return functools.partial(operator.setitem, aliases.changing_item(x), indices[0], value)
 
 
 def store_augmented(
@@ -213,6 +226,7 @@ def store_augmented(
     root: Any,
     holder: Any,
     indices: tuple,
+    is_private: bool,
     value_fn: Callable,
     name: str,
     *ways: Callable,
@@ -220,10 +234,12 @@ def store_augmented(
     x, put, indices = _innermost(root, holder, indices)
     if not _is_written_by_us(x):
         new = augmented(name, *ways, operator.getitem(*indexed(x, indices[0])), value_fn())()  # type: ignore[call-arg]
-        return functools.partial(operator.setitem, _to_change(x), indices[0], new)
+        return functools.partial(operator.setitem, aliases.changing_item(x), indices[0], new)
     if name == "truediv" and "float" not in dtype_of(x):
         raise TypeError(f"`{text}` is of {dtype_of(x)}, which cannot hold the result of `/=`.")
-    return functools.partial(_write, text, x, put, indices, value_fn(), ways[0], ())
+    return _write(
+        aliases.Write(text, put, is_private and x is root, ()), x, indices, value_fn(), ways[0]
+    )
 
 
 def _is_written_by_us(x: Any) -> bool:
@@ -231,28 +247,25 @@ def _is_written_by_us(x: Any) -> bool:
     return is_tensor(x) and (isinstance(x, keras.Variable) or not owner_of(x).is_variable(x))
 
 
-def _to_change(x: Any) -> Any:
-    if lists.has_traced_length(x):
-        lists.refuse("to assign an item")
-    aliases.check_container(x)
-    return x
-
-
-def _innermost(root: Any, holder: Any, indices: tuple) -> tuple[Any, Callable | None, tuple]:
+def _innermost(root: Any, holder: Any, indices: tuple) -> tuple[Any, Any, tuple]:
     """Go down to the first tensor, or the last container. Also give what would replace that."""
     x, put = root, None
     if isinstance(holder, str):
-        x, put = getattr(root, holder), functools.partial(setattr, root, holder)
+        x, put = getattr(root, holder), functools.partial(_put_attribute, root, holder)
     elif holder is not None:
         put = functools.partial(bind, holder)
     while len(indices) > 1 and not _is_written_by_us(x):
         put = None if isinstance(x, tuple) else functools.partial(_put_item, x, indices[0])
         x, indices = operator.getitem(*indexed(x, indices[0])), indices[1:]
-    return x, put, indices
+    return resolved(x), put, indices
 
 
 def _put_item(container: Any, index: Any, value: Any) -> None:
-    _to_change(container)[index] = value
+    aliases.changing_item(container)[index] = value
+
+
+def _put_attribute(owner: Any, name: str, value: Any) -> None:
+    setattr(aliases.changing(owner, name), name, value)
 
 
 def bind(reader: Any, value: Any) -> Any:
@@ -264,36 +277,23 @@ def bind(reader: Any, value: Any) -> Any:
     return value
 
 
-def _write(
-    text: str, old: Any, put: Callable | None, indices: tuple, value: Any, mode: Any, waiting: tuple
-) -> None:
-    indices = as_index(indices)
-    if type(value) is Number and (mode == "set" or "float" in dtype_of(old)):
-        value = in_dtype(value, dtype_of(old))
-    new = _updated(old, indices, as_plain(value), mode)
-    if isinstance(old, keras.Variable):
-        old.assign(new)
-        return
-    storage = set_storage(new, storage_of(old))
-    is_kept = any(aliases.sharing(storage, aliases.kept_tensors()))
-    if put is None or (is_kept and backend.loops.is_tracing()):
-        raise ConversionError(
-            f"The line {caller_place()} writes into `{text}`, but a tensor never changes, and "
-            f"{'this one outlives the call' if put else 'no name here can take a new one'}. Write "
-            "into a `keras.ops.copy` of it, or keep the state in a `keras.Variable`."
+def _write(write: aliases.Write, old: Any, indices: tuple, value: Any, mode: Any) -> Callable:
+    if current().is_traced:
+        if type(value) is Number and (mode == "set" or "float" in dtype_of(old)):
+            value = in_dtype(value, dtype_of(old))
+        # A number would be broadcast here too.
+        indices, value = (
+            as_index(indices),
+            as_plain(value.tensor if type(value) is Broadcast else value),
         )
-    put(new)
-    try:
-        if is_kept:
-            current().kept = None
-        aliases.check_write(text, old, new, indices[0], waiting)
-        if not is_kept and not any(x is new for _, x in aliases.holders()):
-            given = heap.walk(current().arguments, heap.held_as_values)
-            if all(x is not new for _, x in given):
-                aliases.check_lost_write(current().arguments, storage)
-    except ValueError:
-        put(old)
-        raise
+    new = _updated(old, indices, value, mode)
+    if isinstance(old, keras.Variable):
+        aliases.check_copy(old)
+        old.assign(new)
+        return nothing
+    if write.put is None:
+        aliases.refuse_write(write.text, "no name here can take a new one")
+    return aliases.replace(write, old, new, indices[0]) or nothing
 
 
 def _updated(x: Any, indices: tuple, value: Any, mode: Any) -> Any:

@@ -11,19 +11,26 @@ import numpy as np
 from keras import ops
 
 from kerasutils._autograph.runtime import lists
+from kerasutils._autograph.runtime.aliases import note_view
+from kerasutils._autograph.runtime.boundary import iterated
 from kerasutils._autograph.runtime.calls import call
 from kerasutils._autograph.runtime.conditions import is_tensor, note_decision
-from kerasutils._autograph.runtime.context import current
+from kerasutils._autograph.runtime.context import ConversionError, current
 from kerasutils._autograph.runtime.numbers import (
     INT32,
+    SIZES,
     Number,
     as_int32,
     as_number,
+    checked_size,
+    clipped,
+    is_open_size,
     is_size,
     range_of,
 )
-from kerasutils._autograph.runtime.values import SOMEWHERE, Storage, set_storage, storage_of
-from kerasutils._control.selectors import read_selector
+from kerasutils._autograph.runtime.values import SOMEWHERE, Storage, resolved, storage_of
+from kerasutils._compat.frames import caller_place
+from kerasutils._control.cond import read_selector
 from kerasutils._core.arguments import as_tensor
 from kerasutils._indexing.entries import scalar
 from kerasutils.backends import backend, framework_of
@@ -63,7 +70,7 @@ def loop_items(x: Any) -> LoopItems | None:
         return x
     if type(x) is range:
         return _known_range(x)
-    if lists.has_traced_length(x):
+    if lists.has_traced_length(x := resolved(x)):
         x = lists.as_rows(x, "in a `for`")
     is_own = isinstance(x, keras.Variable) or (framework_of(x) is backend and is_tensor(x))
     if not is_own or not len(x.shape):
@@ -73,11 +80,23 @@ def loop_items(x: Any) -> LoopItems | None:
 
     def row(number: Any, rows: Flat) -> Any:
         if len(x.shape) > 1:
-            set_storage(rows[0], storage.part((number,)))
+            note_view(rows[0], x, (number,))
         return rows[0]
 
     unread = lambda number: [storage.part((slice(number + 1, None),))]  # noqa: E731
     return LoopItems(backend.ops.of(x)[0], [x], row, unread=unread)
+
+
+def comprehended(x: Any) -> Any:
+    """Give what a comprehension runs over. TensorFlow cannot iterate a symbolic tensor itself."""
+    if not (current().is_traced and is_tensor(x)) or (items := loop_items(x)) is None:
+        return iterated(x)
+    if not _is_known(items):
+        raise ConversionError(
+            f"The comprehension at {caller_place()} runs over an axis whose size is known only at "
+            "run time. Write a `for` statement that appends, or compute on the whole tensor."
+        )
+    return iter(items)
 
 
 def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
@@ -109,7 +128,7 @@ def _counted(number: Any, start: Any, step: Any, span: tuple) -> Any:
     if all(type(x) is int for x in (number, start, step)):
         return start + number * step
     is_plain = type(step) is int and step == 1 and type(start) is int and start == 0
-    return Number(number if is_plain else start + number * step, None, span)
+    return Number(number if is_plain else start + number * step, [int], span)
 
 
 def _known_range(numbers: range, **fields: Any) -> LoopItems:
@@ -122,7 +141,7 @@ def _known_range(numbers: range, **fields: Any) -> LoopItems:
 
 
 def _enumerated(steps: LoopItems, start: Any = 0) -> LoopItems:
-    span = 0, steps.length - 1 if type(steps.length) is int else INT32[1]
+    span = 0, steps.length - 1 if type(steps.length) is int else SIZES[1]
 
     def item(number: Any, rows: Flat) -> tuple:
         index = _counted(number, 0, 1, span)
@@ -182,12 +201,12 @@ def _span(*bounds: Any) -> tuple[float, float]:
         if step[0] > 0
         else (min(start + stop), max(start + stop))
     )
-    return max(low, INT32[0]), min(high, INT32[1])
+    return clipped((low, high), INT32)
 
 
 def _as_bound(x: Any) -> Any:
-    if type(x) is Number or (is_size(x) and not isinstance(x, int)):
-        return x
+    if type(x) is Number or is_open_size(x):
+        return checked_size(x)
     if not is_tensor(x):
         return int(operator.index(x))
     x = read_selector(x, "an argument of `range`")

@@ -12,14 +12,19 @@ from typing import Any, NoReturn
 from keras import ops
 
 from kerasutils._autograph.runtime import values
-from kerasutils._autograph.runtime.context import ConversionError, fail_with, running
+from kerasutils._autograph.runtime.context import (
+    ConversionError,
+    fail_with,
+    line_for_check,
+    running,
+)
 from kerasutils._autograph.runtime.numbers import (
-    INT32,
+    SIZES,
     Number,
     as_number,
-    in_dtype,
+    clipped,
     range_of,
-    storage_dtype,
+    stored,
 )
 from kerasutils._autograph.runtime.values import UNUSED
 from kerasutils._compat.frames import caller_place
@@ -66,8 +71,8 @@ def length_of(items: Any) -> Any:
     # No list is long enough to need a check for overflow.
     numbers = list(map(as_number, counts))
     low, high = (sum(range_of(number)[end] for number in numbers) for end in (0, 1))
-    total = functools.reduce(operator.add, (in_dtype(x, storage_dtype(int)) for x in numbers))
-    return Number(total, None, (max(low, 0), min(high, INT32[1])))
+    total = functools.reduce(operator.add, (stored(x, "int32") for x in numbers))
+    return Number(total, [int], clipped((low, high), (0, SIZES[1])))
 
 
 def from_end(items: Any, place: int) -> Any:
@@ -89,7 +94,7 @@ def from_end(items: Any, place: int) -> Any:
 def item_from_end(items: Any, place: int) -> Any:
     is_short = as_number(length_of(items)) < place
     pred = is_short.tensor if type(is_short) is Number else is_short
-    fail_with(IndexError(f"The list at {caller_place()} has no item `[-{place}]`."), pred)
+    fail_with(IndexError(f"The list at {line_for_check()} has no item `[-{place}]`."), pred)
     if (found := from_end(items, place)) is UNUSED:
         refuse(f"at `[-{place}]`")
     return values.read(found)
@@ -99,10 +104,7 @@ def selected(pred: Any, a: Any, b: Any) -> Any:
     """Choose between two values that have been computed already."""
     if type(pred) is bool or a is UNUSED or b is UNUSED:
         return b if a is UNUSED or (pred is False and b is not UNUSED) else a
-    try:
-        spec = values.Merging(zero_has_any_shape=False).merged(a, b)
-    except values.Conflict as conflict:
-        return values.refused("The value", conflict, f"the choice at {caller_place()}")
+    spec = values.Merging(values.Meeting(f"the choice at {caller_place()}")).result(a, b)
 
     def chosen(left: tuple, right: tuple) -> Tensor:
         x, y = (leaf.tensor(value) for leaf, value in (left, right))

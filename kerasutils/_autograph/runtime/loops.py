@@ -1,10 +1,12 @@
-"""`while`, and what it shares with `for`.
+"""`while` and `for`: plain Python while that can decide them, and then a traced loop.
 
 Listeners hear of one loop, whose steps may run in Python at first and be traced from then on.
 """
 
 import functools
 import gc
+import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
@@ -12,7 +14,7 @@ from keras import ops
 
 from kerasutils._autograph.rewrite.nodes import RESULT, BlockInfo
 from kerasutils._autograph.runtime import aliases, lists
-from kerasutils._autograph.runtime.blocks import BlockState, LoopBody
+from kerasutils._autograph.runtime.blocks import BlockState, LoopBody, peek
 from kerasutils._autograph.runtime.boundary import iterated
 from kerasutils._autograph.runtime.conditions import (
     as_bool,
@@ -25,12 +27,16 @@ from kerasutils._autograph.runtime.context import ConversionError, current
 from kerasutils._autograph.runtime.indexing import bind
 from kerasutils._autograph.runtime.iterables import LoopItems, loop_items
 from kerasutils._autograph.runtime.numbers import Number
-from kerasutils._autograph.runtime.values import UNUSED, Undefined, read
+from kerasutils._autograph.runtime.side_effects import Snapshot
+from kerasutils._autograph.runtime.values import Broadcast, Node, is_conflict
 from kerasutils._compat.frames import caller_place
-from kerasutils._control.loop import run_scan, run_while
+from kerasutils._control.loop import run_scan, run_while, uses_checkpoints
+from kerasutils._core import heap
+from kerasutils._trace.effect import only_shapes_matter
 from kerasutils._trace.listening import UNHEARD, Visit, open_listeners, visit
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, zero_slice
+from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import StandIn, Tensor
 
 LABEL = "the body of the loop"
@@ -42,6 +48,7 @@ class StepLimit:
 
     def __init__(self, max_steps: int | None) -> None:
         self.max_steps, self.is_by_tensor = max_steps, False
+        self.is_wanted = max_steps is not None or current().checkpoints is not None
 
     def steps_left(self, steps: int) -> int | None:
         if self.max_steps is None or not self.is_by_tensor:
@@ -52,7 +59,7 @@ class StepLimit:
 def deciding(bounds: tuple[StepLimit, ...], value_fn: Callable[[], Any]) -> Any:
     """Evaluate something that has a say in when some loops end."""
     for bound in bounds:
-        if bound.max_steps is not None and not bound.is_by_tensor:
+        if bound.is_wanted and not bound.is_by_tensor:
             break
     else:
         return value_fn()
@@ -82,33 +89,129 @@ def while_loop(
     def as_truth() -> Any:
         return as_bool(test())
 
-    def reported_step() -> None:
+    def step() -> bool | Tensor:
+        nonlocal steps
         with events.part(LABEL):
             body()
-
-    is_unreported, is_unbounded = events is UNHEARD, bound.max_steps is None
-    is_plain, step = is_unreported and not ended, body if is_unreported else reported_step
-    while (go := truth(test()) if is_plain else goes_on()) is True:
-        if not is_unbounded and bound.steps_left(steps) == 0:
-            break
-        step()
         steps += 1
-    if type(go) is bool:
-        events.chose(steps)
-    else:
-        scope = BlockState([body, test, *filter(None, [ended])], site)
-        loop = TracedWhile(lambda number: body(), goes_on, scope, events)
-        go = loop.run(go, most := bound.steps_left(steps), bound.max_steps)
-        if most is None and site.must_return:
-            for name, place in scope.names.items():
+        return goes_on()
+
+    def is_next(go: Any) -> bool:
+        return go is True and bound.steps_left(steps) != 0
+
+    def scope() -> BlockState:
+        return BlockState([body, test, *filter(None, [ended])], site)
+
+    def traced(go: Any, is_optional: bool) -> None:
+        loop = _TracedWhile(lambda number: body(), goes_on, state := scope(), events)
+        go = loop.run(
+            go, lambda: bound.steps_left(steps), is_optional, may_grow=backend.loops.is_tracing()
+        )
+        if (is_endless := bound.steps_left(steps) is None) and site.must_return:
+            for name, place in state.names.items():
                 if name.startswith("ag_") and name != RESULT:
                     place.set([True])
-        go = most is not None and Number(go)
+        if cut:
+            bind(cut, not is_endless and Number(go))
+
+    go = events.steer(goes_on(), ("", LABEL))
+    if go is True and current().is_traced and bound.max_steps != 0:
+        turns_traced = _turns_traced(site, lambda: body() or type(goes_on()) is not bool, scope)
+        if turns_traced and _attempt(lambda: traced(True, is_optional=True)):
+            return
+    if not bound.is_wanted and events is UNHEARD and not ended:  # The commonest eager loop.
+        while go is True:
+            body()
+            steps, go = steps + 1, truth(test())
+    checkpoints = current().checkpoints
+    while is_next(go):
+        if checkpoints and (bound.is_by_tensor or steps >= checkpoints):
+            if _has_checkpointed_loops() and _attempt(lambda: traced(True, is_optional=True)):
+                return
+            go, checkpoints = _replayable(step, is_next, [body, test], site), None
+        else:
+            go = step()
+    if type(go) is not bool:
+        current().learned[id(site), _turns_traced] = steps == 1
+        traced(go, is_optional=False)
+        return
+    events.chose(steps)
     if cut:
         bind(cut, go)
 
 
-class TracedWhile:
+def _has_checkpointed_loops() -> bool:
+    """Whether `checkpoints` is now to be met by tracing a loop, even one that Python could run."""
+    checkpoints = current().checkpoints
+    is_wanted = uses_checkpoints(checkpoints) or (checkpoints and backend.loops.is_tracing())
+    return bool(is_wanted) and backend.loops.has_loops()
+
+
+def _replayable(
+    step: Callable[[], Any], is_next: Callable[[Any], bool], blocks: list, site: BlockInfo
+) -> Any:
+    """Take steps that torch's gradient may run again, while `is_next` accepts their answers.
+
+    The state stays in the names, which `run_while` puts back for that. It cannot do so for other
+    objects, so after a first step that changes one, the rest is left to the caller.
+    """
+    if not uses_checkpoints(checkpoints := current().checkpoints) or backend.loops.has_loops():
+        return step()
+    cells = [cell for name, cell in heap.cells_of(blocks[0]).items() if name in site.names]
+    snapshot, answer = Snapshot(blocks, cells, caller_place()), step()
+    if snapshot.changes():
+        return answer
+
+    def advance(_: Tensor) -> Tensor:
+        """Give a checksum, which shows if a step does not do the same again."""
+        nonlocal answer
+        answer, held = (
+            step(),
+            heap.tensors_among(heap.walk((("", x) for x in cells), heap.held_as_values)),
+        )
+        return sum((ops.mean(ops.cast(ops.stop_gradient(x), "float32")) for _, x in held), zero)
+
+    zero = ops.zeros((), "float32")
+    run_while(
+        lambda _: is_next(answer), advance, zero, None, LABEL, UNHEARD, checkpoints=checkpoints
+    )
+    for change in snapshot.changes():
+        raise ConversionError(
+            f"The loop at {caller_place()} changes `{change.name}` in some of its steps. With "
+            "`checkpoints`, the gradient runs steps again, so they may only bind names."
+        )
+    return answer
+
+
+def _turns_traced(
+    site: BlockInfo, first_step: Callable[[], bool], scope: Callable[[], BlockState]
+) -> bool:
+    """Whether a loop that Python would begin is better traced from its first step on.
+
+    Otherwise its body is traced twice, which doubles the size of an export, and the time for each
+    level of nesting. `first_step` runs that step, and says if a tensor then decides the loop.
+    """
+    call, has_loops = current(), backend.loops.is_tracing() and backend.loops.has_loops()
+    if not (has_loops or only_shapes_matter()):
+        return False
+    if call.snapshot is not None and (id(site), _turns_traced) in call.learned:
+        return call.learned[id(site), _turns_traced]
+    return has_loops and current_target().is_export and _attempt(lambda: peek(first_step, scope()))
+
+
+def _attempt(
+    run: Callable[[], bool | None], is_certain: Callable[[Exception], bool] = lambda _: False
+) -> bool:
+    """Say False if `run` fails. Plain Python steps come next, and meet any real error again."""
+    try:
+        return run() is not False
+    except Exception as error:
+        if is_certain(error) or not getattr(error, "can_retry", True):
+            raise
+        return False
+
+
+class _TracedWhile:
     """`body` and `test` take the number of steps taken."""
 
     def __init__(self, body: Callable, test: Callable, scope: BlockState, events: Visit) -> None:
@@ -120,35 +223,52 @@ class TracedWhile:
                 body(extra[0])
             self._answer[:] = [ops.convert_to_tensor(test(extra[0] + 1), "bool")]
 
-        self.loop = LoopBody(block, scope, [ops.zeros((), "int32")])
+        self._loop = LoopBody(block, scope, [ops.zeros((), "int32")])
 
-    def run(self, go: Any, most: int | None, room: int | None) -> Tensor:
+    def run(
+        self,
+        go: Any,
+        max_steps: Callable[[], int | None],
+        is_optional: bool = False,
+        may_grow: bool = False,
+    ) -> Tensor:
         """`go` is the answer to the first test. Give the answer to the last."""
-        loop = self.loop
+        loop, call = self._loop, current()
 
         def step(state: Flat) -> Flat:
             _, steps, *carried = state
             carried = loop.step(carried, [steps])
             return [self._answer.pop(), steps + 1, *carried]
 
-        first = [ops.convert_to_tensor(go, "bool"), *loop.examples, *loop.first]
-        room = current().room if room is None else room
-        go, _, *state = run_while(lambda x: x[0], step, first, most, LABEL, UNHEARD, room)
+        def run() -> Flat:
+            if is_optional:
+                _check_all_is_carried(loop, may_grow)
+            first = [ops.convert_to_tensor(go, "bool"), *loop.examples, *loop.first]
+            return run_while(
+                lambda x: x[0],
+                step,
+                first,
+                max_steps(),
+                LABEL,
+                UNHEARD,
+                call.max_steps,
+                call.checkpoints,
+            )
+
+        go, _, *state = loop.run(run)
         loop.finish(state)
         return go
 
 
-def check_all_is_carried(loop: LoopBody, may_grow: bool) -> None:
-    """Refuse a loop that would leave less usable than unrolling does."""
-    for spec in loop.specs:
-        if type(spec) is Undefined and spec.reason and spec is not UNUSED:
-            read(spec)
-    if loop.scope.growing() and not may_grow:
-        raise ConversionError("A list grows.")
+def _check_all_is_carried(loop: LoopBody, may_grow: bool) -> None:
+    """Refuse a loop that would leave less usable than Python's own steps do."""
+    is_less = (is_conflict(x) or (type(x) is Node and x.kind is Broadcast) for x in loop.specs)
+    if any(is_less) or (loop.scope.growing() and not may_grow):
+        raise ConversionError("The loop changes a value that it cannot carry.")
 
 
 _MAX_UNROLLED = 100  # Of an iterator with no length, which may have no end.
-_FEW = 8  # So many steps cost less to unroll than to sketch.
+_FEW = 8  # So many steps cost less to unroll than to trace as a loop.
 
 
 def for_loop(
@@ -156,7 +276,7 @@ def for_loop(
 ) -> None:
     """`ended` is set by a `break` or a `return`, and `cut` is for us to set at the bound."""
     loop, call = _For(body, site, ended), current()
-    if type(iterable) is range and not (call.is_traced or open_listeners):
+    if type(iterable) is range and not (call.is_traced or open_listeners or call.checkpoints):
         loop.unrolled(iterable)
     elif (steps := loop_items(iterable)) is None:
         loop.unrolled(iterated(iterable), has_own_steps=True)
@@ -164,7 +284,7 @@ def for_loop(
         most = max_steps if steps.is_by_tensor else None
         outer, call.iterated = call.iterated, (*call.iterated, lambda: steps.unread(loop.number))
         try:
-            loop.over(steps, most, max_steps)
+            loop.over(steps, most)
         finally:
             call.iterated = outer
         if cut and most is not None:
@@ -184,11 +304,12 @@ class _For:
     def _has_ended(self) -> Any:
         return self._ended is not None and truth(self._ended())
 
-    def over(self, steps: LoopItems, most: int | None, room: int | None) -> None:
+    def over(self, steps: LoopItems, most: int | None) -> None:
         if steps.is_by_value:
-            self._counted(steps).run(steps.length > 0, steps.most if most is None else most, room)
+            go = self._events.steer(steps.length > 0, ("", LABEL))
+            self._counted(steps).run(go, lambda: steps.most if most is None else most)
         elif not isinstance(steps.length, int):
-            self._scanned(steps, is_strict=False)
+            self._scanned(steps, is_optional=False)
         else:
             self._fixed(steps if most is None else steps.replaced(length=min(steps.length, most)))
 
@@ -221,9 +342,30 @@ class _For:
         """Run a known number of steps, as a real loop where Python's `for` would do the same."""
         # Where shapes are inferred from made-up sizes, unrolling costs much and shows nothing more.
         is_stand_in = not backend.ops.is_fixed(int(steps.length)) and steps.length > _FEW
-        may_be_loop = (steps.xs or not self._site.is_item_read) and backend.loops.is_tracing()
+        is_long, is_export = False, current_target().is_export and backend.loops.has_loops()
+        needs_no_int = not self._site.is_item_read or (
+            is_export and self._ended and steps.length > _FEW
+        )
+        may_be_loop = (steps.xs or needs_no_int) and backend.loops.is_tracing()
+        if steps.length > (current().checkpoints or math.inf) and not is_stand_in:
+            if not _has_checkpointed_loops():
+                self._in_python(steps)
+                return
+            may_be_loop = is_long = True
         if steps.length < 2 or not (may_be_loop or is_stand_in):
             self.unrolled(steps)
+            return
+
+        def first_step() -> bool:
+            self._body(ag_item__=steps.item(0, []))
+            return type(self._has_ended()) is not bool
+
+        is_whole = (
+            is_export
+            if steps.xs
+            else self._ended and _turns_traced(self._site, first_step, self._scope)
+        )
+        if is_whole and _attempt(lambda: self._as_real_loop(steps, 0)):
             return
         # The first step is plain Python, so it may bind new names, and change shapes and dtypes.
         self._reported_step(steps.item(0, [x[0] for x in steps.xs]), 1, False, is_traced=False)
@@ -233,28 +375,47 @@ class _For:
             item=lambda number, rows: steps.item(number + 1, rows),
         )
         has_ended = self._has_ended()
-        is_worth_it = has_ended is not True and (rest.xs or is_stand_in or has_ended is not False)
-        if not (is_worth_it and self._as_real_loop(rest, is_stand_in)):
+        call, numbers_given = current(), current().numbers_given
+        call.learned[id(self._site), _turns_traced] = type(has_ended) is not bool
+
+        def is_certain(error: Exception) -> bool:
+            # A function that wants an int, and got a tensor, raises whatever error it likes.
+            return not isinstance(error, ConversionError) and call.numbers_given == numbers_given
+
+        is_worth_it = has_ended is not True and (
+            rest.xs or is_stand_in or is_long or has_ended is not False
+        )
+        if not (is_worth_it and _attempt(lambda: self._as_real_loop(rest, 1), is_certain)):
             self.unrolled(rest, start=1)
 
-    def _as_real_loop(self, steps: LoopItems, is_stand_in: bool) -> bool:
-        """Say False if the steps need Python's own numbers or objects, which unrolling gives."""
-        call, numbers_given = current(), current().numbers_given
-        try:
-            if steps.xs or is_stand_in:
-                self._scanned(steps, is_strict=True, start=1)
-            else:
-                loop = self._counted(steps, start=1)
-                check_all_is_carried(loop.loop, may_grow=False)
-                loop.run(ops.logical_not(self._has_ended()), steps.length, None)
-        except Exception as error:
-            # A function that wants an int, and got a tensor, raises whatever error it likes.
-            if isinstance(error, ConversionError) or call.numbers_given > numbers_given:
-                return False
-            raise
-        return True
+    def _in_python(self, steps: LoopItems) -> None:
+        """Unroll a loop that is longer than `checkpoints`, where there is no loop to trace."""
+        body, ended, taken = self._body, self._ended, 0
 
-    def _counted(self, steps: LoopItems, start: int = 0) -> TracedWhile:
+        def step() -> Any:
+            nonlocal taken
+            self.number, taken = taken, taken + 1
+            body(ag_item__=steps.item(taken - 1, [x[taken - 1] for x in steps.xs]))
+            return ended is not None and truth(ended())
+
+        if uses_checkpoints(current().checkpoints):
+            _replayable(
+                step,
+                lambda has_ended: has_ended is False and taken < steps.length,
+                [body],
+                self._site,
+            )
+        self.unrolled(itertools.islice(steps, taken, None) if taken else steps, start=taken)
+
+    def _as_real_loop(self, steps: LoopItems, start: int) -> None:
+        """Fail if the steps need Python's own numbers or objects, which unrolling gives."""
+        if steps.xs or type(steps.length) is StandIn:
+            self._scanned(steps, is_optional=True, start=start)
+        else:
+            go = ops.logical_not(self._has_ended())
+            self._counted(steps, start).run(go, lambda: steps.length, is_optional=True)
+
+    def _counted(self, steps: LoopItems, start: int = 0) -> _TracedWhile:
         def step(number: Any) -> None:
             self.number = number + start if start else number
             self._body(ag_item__=steps.item(number, []))
@@ -263,9 +424,9 @@ class _For:
             is_left, has_ended = number < steps.length, self._has_ended()
             return is_left if has_ended is False else is_left & ops.logical_not(has_ended)
 
-        return TracedWhile(step, test, self._scope(), self._events)
+        return _TracedWhile(step, test, self._scope(), self._events)
 
-    def _scanned(self, steps: LoopItems, is_strict: bool, start: int = 0) -> None:
+    def _scanned(self, steps: LoopItems, is_optional: bool, start: int = 0) -> None:
         scope, added = self._scope(), dict[int, Any]()
 
         def step(extra: Flat) -> None:
@@ -289,12 +450,16 @@ class _For:
             carried = loop.step(state[1:], [state[0], *rows])
             return [state[0] + 1, *carried], [rows for rows, _ in added.values()]
 
-        zero = ops.zeros((), "int32")
-        loop = LoopBody(block, scope, [zero, *map(zero_slice, steps.xs)])
-        is_stand_in = type(steps.length) is StandIn
-        if is_strict:
-            check_all_is_carried(loop, may_grow=is_stand_in)
-        state, _, stacks = run_scan(advance, [zero, *loop.first], steps.xs, steps.length, UNHEARD)
+        def run() -> tuple:
+            if is_optional:
+                _check_all_is_carried(loop, may_grow=is_stand_in)
+            return run_scan(
+                advance, [zero, *loop.first], steps.xs, steps.length, UNHEARD, current().checkpoints
+            )
+
+        zero, is_stand_in = ops.zeros((), "int32"), type(steps.length) is StandIn
+        loop = LoopBody(block, scope, [zero, *map(zero_slice, steps.xs)], is_by_sizes=True)
+        state, _, stacks = loop.run(run)
         loop.finish(state[1:])
         for (position, (_, holds_numbers)), stack in zip(added.items(), stacks, strict=True):
             items = scope.growing()[position].target

@@ -1,15 +1,21 @@
-"""A Python bool, int or float whose value is known only at run time."""
+"""A Python bool, int or float whose value is known only at run time, with Python's arithmetic.
 
+Each has a range that is known while tracing. It is kept in 32 bits if those hold all of its range
+exactly, and otherwise in 64. Where even those may not do, it is checked at run time.
+"""
+
+import contextlib
 import itertools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._autograph.runtime.context import ConversionError, current, fail_if, running
+from kerasutils._autograph.runtime.context import ConversionError, current, fail_if
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import kind_of, read_tensor
 from kerasutils._core.arguments import as_dtype, dtype_of
@@ -17,38 +23,83 @@ from kerasutils.backends import backend, owner_of
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor, Unknown
 
+KINDS = (bool, int, float)
+# NumPy's narrower scalars wrap and round as tensors do, so they become tensors.
+TYPES: dict[type, type] = dict(
+    zip((*KINDS, np.bool_, np.int64, np.float64), KINDS * 2, strict=True)
+)
+
 Range = tuple[float, float]  # The least and the most that an int may be.
 ANY: Range = (-math.inf, math.inf)
 INT32: Range = (-(2**31), 2**31 - 1)
-KINDS = (bool, int, float)
+SIZES: Range = (-(2**30), 2**30)
+FLOAT32: Range = (-(2**24), 2**24)  # The ints that float32 holds. Also given to any float it holds.
+# A loop's int has one of these bounds. With steps up to the given size, it needs no check: leaving
+# its dtype would take a billion of them.
+_COUNTER_STEPS = {SIZES[1]: 1, 2**62: 2**20}
+
+
+class _Native64:
+    """How a framework that has 64-bit tensors keeps them. `_jax` is the other way."""
+
+    enabled = contextlib.nullcontext
+    cast = staticmethod(as_dtype)
+    pack = unpack = staticmethod(lambda x, dtype=None: x)
+
+
+def _wide() -> Any:
+    if backend.runtime.nearest_dtype("int64") == "int64":
+        return _Native64
+    from kerasutils._autograph.runtime import _jax
+
+    return _jax
+
+
+def dtype_for(kind: type, range: Range) -> str:
+    if kind is bool:
+        return "bool"
+    fits = is_within(range, INT32 if kind is int else FLOAT32)
+    return f"{kind.__name__}{64 if current_target().has_64_bits and not fits else 32}"
+
+
+def base_kind(kinds: frozenset[type]) -> type:
+    return max(map(TYPES.__getitem__, kinds), key=KINDS.index)
 
 
 class Number:
-    """Holds a scalar tensor. `arithmetic` gives it Python's operators.
+    """Holds a scalar tensor, or its packed form.
 
     Args:
         kinds: The types that it may have, such as int on one path and float on another.
     """
 
-    __slots__ = ("kinds", "range", "tensor")
+    __slots__ = ("dtype", "kind", "kinds", "range", "tensor")
     __array_ufunc__ = None  # NumPy then leaves an operator to us.
 
-    def __init__(self, tensor: Tensor, kinds: Any = None, range: Range = ANY) -> None:
+    def __init__(self, tensor: Tensor, kinds: Any = None, range: Range | None = None) -> None:
         self.kinds = frozenset(kinds or [KINDS[min(kind_of(dtype_of(tensor)), 2)]])
-        self.tensor = as_dtype(tensor, storage_dtype(self.kind))
-        self.range = {bool: (0, 1), int: range, float: ANY}[self.kind]
+        self.kind = base_kind(self.kinds)
+        self.range = (0, 1) if self.kind is bool else range or _limits(dtype_of(tensor))
+        self.dtype = dtype_for(self.kind, self.range)
+        if self.kind is int:
+            self.range = clipped(self.range, _limits(self.dtype))
+        if not len(tensor.shape) and (dtype_of(tensor) != self.dtype or "64" in self.dtype):
+            with (wide := _wide()).enabled():
+                tensor = wide.pack(wide.cast(tensor, self.dtype))
+        self.tensor = tensor
         current().is_traced = True
 
-    @property
-    def kind(self) -> type:
-        return max(self.kinds, key=KINDS.index)
+    def within(self, range: Range) -> "Number":
+        """Give the same number, which is known to lie in `range`."""
+        return Number(stored(self, dtype_for(self.kind, range)), self.kinds, range)
 
     def to(self, dtype: str) -> Tensor:
-        is_narrowed = dtype_of(self.tensor) == "int64" and dtype == "int32"
-        if is_narrowed and not is_within(self.range, INT32):
-            is_outside = (self.tensor < INT32[0]) | (self.tensor > INT32[1])
-            fail_if(is_outside, OverflowError, "is too large for int32")
-        return as_dtype(self.tensor, dtype)
+        """Give it as a tensor for the user's code."""
+        if "int" in dtype and not is_within(self.range, limits := _limits(dtype)):
+            too_low: Any = self.range[0] < limits[0] and _binary("lt", self, limits[0])
+            too_high: Any = self.range[1] > limits[1] and _binary("gt", self, limits[1])
+            fail_if((too_low | too_high).tensor, OverflowError, f"is too large for {dtype}")
+        return self.tensor if dtype == self.dtype else _computed(lambda x: x, dtype, self)
 
     def as_tensor(self) -> Tensor:
         """Give the tensor that Keras would make of a Python number of this kind."""
@@ -69,6 +120,9 @@ class Number:
 
     __int__ = __float__ = __complex__ = __index__
 
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.refuse("for NumPy")
+
     def __hash__(self) -> NoReturn:
         self.refuse("as a key")
 
@@ -78,16 +132,29 @@ class Number:
     __str__ = __repr__ = __format__
 
 
-def storage_dtype(kind: type) -> str:
-    """Python's numbers get 64 bits where there are that many. Some runtimes of exports have not."""
-    if kind is bool:
-        return "bool"
-    name = kind.__name__
-    return f"{name}32" if current_target().is_export else backend.runtime.nearest_dtype(f"{name}64")
+def _limits(dtype: str) -> Range:
+    if "int" in dtype:
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return ANY if dtype == "float64" else FLOAT32
 
 
 def is_within(inner: Range, outer: Range) -> bool:
     return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def joined(*ranges: Range) -> Range:
+    return min(x[0] for x in ranges), max(x[1] for x in ranges)
+
+
+def clipped(range: Range, limits: Range) -> Range:
+    return max(range[0], limits[0]), min(range[1], limits[1])
+
+
+def widened(range: Range, kind: type) -> Range:
+    """Give one of a few ranges, so that a loop's is found in a few passes."""
+    bounds = [0, FLOAT32[1], math.inf] if kind is float else [0, *_COUNTER_STEPS, math.inf]
+    low, high = (next(x for x in bounds if x >= end) for end in (-range[0], range[1]))
+    return -low, high
 
 
 def is_size(x: Any) -> bool:
@@ -101,13 +168,12 @@ def is_size(x: Any) -> bool:
 
 def as_number(x: Any) -> Any:
     """Give `x` as a Python number or a `Number`, or None if it is neither in an eager call."""
-    if type(x) in (bool, int, float, Number):
+    if type(x) in TYPES or type(x) is Number:
         return x
-    if isinstance(x, np.integer | np.floating | np.bool_):
-        return x.item()
-    if is_size(x):
-        return Number(backend.ops.to_scalar(x), None, INT32)
-    return None
+    if id(x) in (wide_sizes := current().wide_sizes):
+        _, name, *operands = wide_sizes[id(x)]
+        return _binary(name, *map(as_number, operands))
+    return Number(backend.ops.to_scalar(x), [int], SIZES) if is_size(x) else None
 
 
 def kinds_of(x: Any) -> frozenset[type]:
@@ -115,19 +181,105 @@ def kinds_of(x: Any) -> frozenset[type]:
 
 
 def range_of(x: Any) -> Range:
-    return x.range if type(x) is Number else ANY if type(x) is float else (int(x), int(x))
+    if type(x) is Number:
+        return x.range
+    if isinstance(x, float):
+        is_exact = not math.isfinite(x) or (abs(x) < 1e38 and float(np.float32(x)) == x)
+        return FLOAT32 if is_exact else ANY
+    return int(x), int(x)
+
+
+def _computed(function: Callable[..., Tensor], dtype: str, *numbers: Any) -> Tensor:
+    """Apply `function` to some numbers as scalars of `dtype`. A 64-bit result is packed."""
+    has_64 = any("64" in x for x in (dtype, *(x.dtype for x in numbers if type(x) is Number)))
+    wide = _wide() if has_64 else _Native64
+
+    def scalar(x: Any) -> Tensor:
+        if type(x) is Number:
+            return wide.cast(wide.unpack(x.tensor, x.dtype), dtype)
+        if "int" in dtype and not is_within(range_of(x), _limits(dtype)):
+            raise ConversionError(f"The number {x} at {caller_place()} is too large for {dtype}.")
+        constant = np.array(x, dtype)
+        return (
+            backend.runtime.to_tensor(constant, dtype)
+            if wide is _Native64
+            else wide.cast(constant, dtype)
+        )
+
+    with wide.enabled():
+        return wide.pack(function(*map(scalar, numbers)))
 
 
 def in_dtype(x: Any, dtype: str) -> Tensor:
-    """Give a Python number or a `Number` as a tensor."""
-    if type(x) is Number:
-        return x.to(dtype)
-    if "int" in dtype and not is_within(range_of(x), (np.iinfo(dtype).min, np.iinfo(dtype).max)):
-        raise ConversionError(f"The number {x} at {caller_place()} is too large for {dtype}.")
-    return backend.runtime.to_tensor(np.array(x, dtype), dtype)
+    """Give a Python number or a `Number` as a tensor for the user's code."""
+    return x.to(dtype) if type(x) is Number else stored(x, dtype)
 
 
-def adapted(number: Number, x: Any) -> tuple[Tensor, Tensor]:
+def stored(x: Any, dtype: str) -> Tensor:
+    """Give what a `Number` of `dtype` would hold for `x`."""
+    return x.tensor if type(x) is Number and x.dtype == dtype else _computed(lambda x: x, dtype, x)
+
+
+def as_int32(x: Any) -> Any:
+    """Read `x` as an index or as an argument of `range`. A `Number` becomes an int32 tensor."""
+    if type(x) is not Number:
+        return operator.index(x) if isinstance(x, np.integer) else checked_size(x)
+    if x.kind is float:
+        x.refuse("as an index, which only an int can be")
+    return x.to("int32")
+
+
+# Sizes stay the framework's own, so that they can still make a shape. They have 32 bits, so one
+# that arithmetic may have wrapped is computed again, as a `Number`, where its value matters.
+
+_SIZE_OPERATORS = ("add", "sub", "mul", "floordiv", "mod", "pow")
+
+
+def is_open_size(x: Any) -> bool:
+    """torch's stand-in for a size, while it infers shapes, is an int."""
+    return not isinstance(x, int) and is_size(x)
+
+
+def size_arithmetic(name: str, a: Any, b: Any) -> Any:
+    """Apply an operator to two values, of which one or both are open sizes."""
+    wide_sizes = current().wide_sizes
+    are_small = (is_size(x) or (type(x) is int and abs(x) <= SIZES[1]) for x in (a, b))
+    is_whole = name != "pow" or (type(b) is int and b >= 0)
+    if not (name in _SIZE_OPERATORS and is_whole and all(are_small)):
+        return _binary(name, a, b)
+    size = getattr(operator, name)(a, b)
+    may_wrap = name in ("mul", "pow") or id(a) in wide_sizes or id(b) in wide_sizes
+    if may_wrap and type(size) is not int and size is not a and size is not b:
+        wide_sizes[id(size)] = size, name, a, b
+    return size
+
+
+def checked_size(x: Any) -> Any:
+    """Give `x`, and fail at run time if it is a size that has wrapped."""
+    if id(x) in current().wide_sizes:
+        as_number(x).to("int32")
+    return x
+
+
+# Arithmetic.
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_BITWISE = ("and_", "or_", "xor")
+_DIVISIONS = ("truediv", "floordiv", "mod")
+_OPERATORS = (*_SIZE_OPERATORS, "truediv", "lshift", "rshift", *_BITWISE)
+
+
+def as_operands(a: Any, b: Any) -> tuple[Any, Any]:
+    """Make sizes numbers, and adapt a traced number to the tensor that it meets."""
+    a, b = (x if (number := as_number(x)) is None else number for x in (a, b))
+    if type(a) is Number and type(b) not in TYPES and owner_of(b).is_tensor(b):
+        return _adapted(a, b)
+    if type(b) is Number and type(a) not in TYPES and owner_of(a).is_tensor(a):
+        return _adapted(b, a)[::-1]
+    return a, b
+
+
+def _adapted(number: Number, x: Any) -> tuple[Tensor, Tensor]:
     """Give a number and a tensor in one dtype, which is the tensor's if that is of a wide kind."""
     x = x if ops.is_tensor(x) else read_tensor(x, "an operand")
     if kind_of(dtype_of(x)) >= KINDS.index(number.kind):
@@ -136,109 +288,92 @@ def adapted(number: Number, x: Any) -> tuple[Tensor, Tensor]:
     return tensor, as_dtype(x, dtype_of(tensor))
 
 
-def as_int32(x: Any) -> Any:
-    """Read `x` as an index or as an argument of `range`. A `Number` becomes an int32 tensor."""
-    if type(x) is not Number:
-        return operator.index(x) if isinstance(x, np.integer) else x
-    if x.kind is float:
-        x.refuse("as an index, which only an int can be")
-    return x.to("int32")
-
-
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_BITWISE = ("and_", "or_", "xor")
-_DIVISIONS = ("truediv", "floordiv", "mod")
-_KEEPING_SIZES = ("add", "sub", "mul", "floordiv", "mod")
-_SMALL_STEP = 64  # A counter that moves by no more would take hours to overflow.
-
-
-def operands(name: str, a: Any, b: Any) -> tuple[Any, Any]:
-    """Give two operands in the forms for which the operator `name` does what Python would."""
-    if not ((call := running()) and call.is_traced):
-        return a, b
-    if type(a) is not Number and type(b) is not Number:
-        # On TensorFlow an unknown size is an int32 tensor, which mixes with no float.
-        sizes = [owner_of(x).is_tensor(x) and is_size(x) for x in (a, b)]
-        are_whole = all(size or type(x) is int for size, x in zip(sizes, (a, b), strict=True))
-        if not any(sizes) or (are_whole and name in _KEEPING_SIZES):
-            return a, b
-    return as_operands(a, b)
-
-
-def as_operands(a: Any, b: Any) -> tuple[Any, Any]:
-    """Make sizes numbers, and adapt a run-time number to the tensor that it meets."""
-    a, b = (x if (number := as_number(x)) is None else number for x in (a, b))
-    if type(a) is Number and owner_of(b).is_tensor(b):
-        return adapted(a, b)
-    if type(b) is Number and owner_of(a).is_tensor(a):
-        return adapted(b, a)[::-1]
-    return a, b
-
-
 def _binary(name: str, a: Any, b: Any) -> Any:
     a, b = as_operands(a, b)
+    function = getattr(operator, name)
     if type(a) is not Number and type(b) is not Number:
-        return getattr(operator, name)(a, b)
-    if not all(type(x) in (*KINDS, Number) for x in (a, b)):
+        return function(a, b)
+    if not all(type(x) in TYPES or type(x) is Number for x in (a, b)):
         return NotImplemented
-    pairs = list(itertools.product(kinds_of(a), kinds_of(b)))
-    kinds = {float if float in pair else int for pair in pairs}
+    # Python and NumPy themselves say what types the result may have.
+    kinds = {type(function(x(1), y(1))) for x, y in itertools.product(kinds_of(a), kinds_of(b))}
     if name in _COMPARISONS:
-        fits = all(is_within(range_of(x), _limits()) for x in (a, b) if type(x) is not Number)
-        return Number(_applied(name, a, b, int if kinds == {int} and fits else float))
-    if name in (*_BITWISE, "lshift", "rshift") and float in kinds:
-        return NotImplemented
+        return Number(_compared(function, a, b), kinds)
+    if not kinds <= TYPES.keys() or (np.bool_ in kinds and name not in _BITWISE):
+        (a if type(a) is Number else b).refuse("for arithmetic, and this may be NumPy's")
     if name in _BITWISE:
-        kinds = {bool if pair == (bool, bool) else int for pair in pairs}
-        return Number(_applied(name, a, b, max(kinds, key=KINDS.index)), kinds, _bits(a, b))
+        span = _bits(joined(range_of(a), range_of(b)))
+        return Number(
+            _computed(function, dtype_for(base_kind(frozenset(kinds)), span), a, b), kinds, span
+        )
     if name in ("lshift", "rshift"):
         if range_of(b)[0] < 0:
             fail_if(in_dtype(b, "int32") < 0, ValueError, "is a negative count for a shift")
-            b = Number(in_dtype(b, "int32"), None, (0, range_of(b)[1]))
+            b = Number(in_dtype(b, "int32"), None, (0, min(range_of(b)[1], INT32[1])))
         return a * 2**b if name == "lshift" else a // 2**b
     if name in _DIVISIONS:
         b = _as_divisor(b)
-    if name == "truediv" or (name == "pow" and range_of(b)[1] < 0):
-        kinds = {float}
-    elif name == "pow" and range_of(b)[0] < 0:
-        kinds.add(float)
-    if float in kinds:
-        return Number(_applied(name, a, b, float), kinds)
-    return _whole(name, a, b)
+    if name == "pow" and range_of(b)[0] < 0 and int in kinds:
+        kinds = {float} if range_of(b)[1] < 0 else kinds | {float}
+    if base_kind(frozenset(kinds)) is int:
+        return _int_arithmetic(name, a, b, kinds)
+    function = _float_floordiv if name == "floordiv" else function
+    return Number(_computed(function, dtype_for(float, ANY), a, b), kinds, ANY)
 
 
-def _applied(name: str, a: Any, b: Any, kind: type) -> Any:
-    a, b = (in_dtype(x, storage_dtype(kind)) for x in (a, b))
-    return getattr(operator, name)(a, b)
+def _compared(function: Callable, a: Any, b: Any) -> Tensor:
+    span, kind = (
+        joined(range_of(a), range_of(b)),
+        max(base_kind(kinds_of(a) | kinds_of(b)), int, key=KINDS.index),
+    )
+    for x in (a, b):
+        _check_precision(x)
+    constants = [range_of(x) for x in (a, b) if type(x) is not Number]
+    if kind is int and not all(is_within(x, _limits(dtype_for(int, span))) for x in constants):
+        kind = float
+    return _computed(function, dtype_for(kind, span), a, b)
 
 
-def _limits() -> Range:
-    limits = np.iinfo(storage_dtype(int))
-    return limits.min, limits.max
+def _check_precision(x: Any) -> None:
+    """A float's last bits decide a comparison such as `0.1 + 0.2 > 0.3`."""
+    if type(x) is Number and x.dtype == "float32" and not is_within(x.range, FLOAT32):
+        raise ConversionError(
+            f"The line {caller_place()} compares or rounds a Python float that is computed at run "
+            "time, but this format has no float64, so the answer may not be Python's. Count with "
+            "an int, or make the float a tensor."
+        )
+
+
+def _float_floordiv(a: Tensor, b: Tensor) -> Tensor:
+    return ((a - a % b) / b + 0.5) // 1  # `1.0 // 0.1` is 9, though `1.0 / 0.1` is 10.
 
 
 def _as_divisor(x: Any) -> Any:
     if type(x) is not Number:
-        return x if x else 1 // x
+        return x if x else 1 // int(x)
     if not x.range[0] <= 0 <= x.range[1]:
         return x
-    tensor = x.to(storage_dtype(float if x.kind is float else int))
-    fail_if(is_zero := tensor == 0, ZeroDivisionError, "is divided by zero")
+    is_zero = _computed(operator.eq, "int32" if x.kind is bool else x.dtype, x, 0)
+    fail_if(is_zero, ZeroDivisionError, "is divided by zero")
     # Some runtimes crash on an integer division by zero, even on a path that is not taken.
-    return Number(backend.ops.select(is_zero, tensor + 1, tensor), x.kinds - {bool}, x.range)
+    return Number(backend.ops.select(is_zero, stored(1, x.dtype), x.tensor), x.kinds, x.range)
 
 
-def _whole(name: str, a: Any, b: Any) -> Number:
+def _int_arithmetic(name: str, a: Any, b: Any, kinds: set[type]) -> Number:
     """Python's ints have no limit, so one that may pass its dtype's is checked."""
-    low, high = _range(name, range_of(a), range_of(b))
-    small, large = sorted(map(range_of, (a, b)), key=lambda r: max(-r[0], r[1]))
-    is_counting = name in ("add", "sub") and is_within(small, (-_SMALL_STEP, _SMALL_STEP))
-    limits = INT32 if is_counting and is_within(large, INT32) else _limits()
-    if not (is_counting or name in _DIVISIONS or is_within((low, high), limits)):
-        rough, limit = _applied(name, a, b, float), float(limits[1])
-        is_outside = (rough >= limit) | (rough <= -limit)
-        fail_if(is_outside, OverflowError, f"is too large for {storage_dtype(int)}")
-    return Number(_applied(name, a, b, int), None, (max(low, limits[0]), min(high, limits[1])))
+    function, span = getattr(operator, name), _range(name, range_of(a), range_of(b))
+    limits = _limits(dtype_for(int, ANY))
+    step, bound = sorted(max(-low, high) for low, high in map(range_of, (a, b)))
+    if name in ("add", "sub") and bound < limits[1] and step <= _COUNTER_STEPS.get(bound, -1):
+        span = clipped(span, (-bound, bound))
+    elif name not in _DIVISIONS and not is_within(span, limits):
+        is_outside = _computed(
+            lambda a, b: abs(function(a, b)) >= float(limits[1]), dtype_for(float, ANY), a, b
+        )
+        fail_if(is_outside, OverflowError, f"is too large for {dtype_for(int, ANY)}")
+    span = clipped(span, limits)
+    every = joined(span, range_of(a), range_of(b))
+    return Number(_computed(function, dtype_for(int, every), a, b), kinds, every).within(span)
 
 
 def _range(name: str, a: Range, b: Range) -> Range:
@@ -255,55 +390,84 @@ def _range(name: str, a: Range, b: Range) -> Range:
     return (0 if a[0] >= 0 and b[0] >= 0 else -size), size
 
 
-def _bits(a: Any, b: Any) -> Range:
-    low, high = (f(range_of(a) + range_of(b)) for f in (min, max))
-    if is_within((low, high), INT32):
-        return (0, 2 ** int(high).bit_length() - 1) if low >= 0 else INT32
-    return (0, math.inf) if low >= 0 else ANY
+def _bits(span: Range) -> Range:
+    """Give the range of `&`, `|` or `^` on ints in `span`."""
+    size = max(-span[0] - 1, span[1])
+    size = size if math.isinf(size) else 2 ** int(size).bit_length() - 1
+    return 0 if span[0] >= 0 else -size - 1, size
 
 
-def _rounded(x: Number, op: Any) -> Number:
+def truncated(x: Any) -> Any:
     if x.kind is not float:
-        return +x  # type: ignore[operator]
-    rounded = op(ops.stop_gradient(x.tensor))
-    fail_if(~(ops.abs(rounded) < float(INT32[1])), OverflowError, "is not finite, or too large")
-    return Number(as_dtype(rounded, "int32"), None, INT32)
+        return as_python(x) + 0
+    _check_precision(x)
+    limit = max(bound for bound in _COUNTER_STEPS if bound < _limits(dtype_for(int, ANY))[1])
+    fail_if(~(abs(x) < float(limit)).tensor, OverflowError, "is not finite, or too large")
+    return Number(stored(x, dtype_for(int, ANY)), [int], (-limit, limit))
 
 
-def _absolute(x: Any) -> Number:
-    a, b = +x, -x
-    size = max(-a.range[0], a.range[1])
-    return Number(backend.ops.select(a.tensor < 0, b.tensor, a.tensor), a.kinds, (0, size))
+def _floor(x: Any) -> Any:
+    return (whole := truncated(x)) - as_python(whole > x)
 
 
-def truncated(x: Number) -> Number:
-    return _rounded(x, lambda t: backend.ops.select(t < 0, ops.ceil(t), ops.floor(t)))
+def _ceil(x: Any) -> Any:
+    return (whole := truncated(x)) + as_python(whole < x)
 
 
 def _round(x: Any, digits: int | None = None) -> Any:
     if digits is not None:
         x.refuse("to round it to some digits")
-    return _rounded(x, ops.round)
+    low = _floor(x)
+    middle = (low + 0.5).within(x.range)
+    return low + as_python((x > middle) | ((x == middle) & (low % 2 == 1)))
+
+
+def as_python(x: Number) -> Any:
+    """Give `x` with Python's types in place of NumPy's."""
+    return Number(x.tensor, {TYPES[kind] for kind in x.kinds}, x.range)
+
+
+def _absolute(x: Any) -> Number:
+    a, b = +x, -x
+    span = x.range if x.kind is float else (0, max(a.range[1], b.range[1]))
+    dtype = dtype_for(a.kind, span)
+    return Number(
+        backend.ops.select((x < 0).tensor, stored(b, dtype), stored(a, dtype)), a.kinds, span
+    )
+
+
+def _inverted(x: Any) -> Any:
+    if np.bool_ not in x.kinds:
+        return -1 - x
+    if len(x.kinds) > 1:
+        x.refuse("for `~`, which means `not` only on NumPy's bools")
+    return Number(ops.logical_not(x.tensor), x.kinds)
+
+
+def _negative(x: Any) -> Number:
+    if x.kind is not float:
+        return 0 - x
+    return Number(_computed(operator.neg, x.dtype, x), x.kinds, x.range)
 
 
 def _give_operators() -> None:
-    for name in (*_KEEPING_SIZES, "truediv", "pow", "lshift", "rshift", *_BITWISE, *_COMPARISONS):
-        setattr(Number, f"__{name.rstrip('_')}__", lambda a, b, name=name: _binary(name, a, b))
-        if name not in _COMPARISONS:
-            setattr(Number, f"__r{name.rstrip('_')}__", lambda b, a, name=name: _binary(name, a, b))
-    others = {
-        "pos": lambda x: x + 0,
-        "neg": lambda x: 0 - x,
-        "invert": lambda x: -1 - x,
+    methods: dict[str, Callable] = {
+        "pos": lambda x: x if x.kind is float else x + 0,
+        "neg": _negative,
+        "invert": _inverted,
         "abs": _absolute,
         "divmod": lambda a, b: (a // b, a % b),
         "rdivmod": lambda b, a: (a // b, a % b),
-        "floor": lambda x: _rounded(x, ops.floor),
-        "ceil": lambda x: _rounded(x, ops.ceil),
+        "floor": _floor,
+        "ceil": _ceil,
         "trunc": truncated,
         "round": _round,
     }
-    for name, method in others.items():
+    for name in (*_OPERATORS, *_COMPARISONS):
+        methods[name.rstrip("_")] = lambda a, b, name=name: _binary(name, a, b)
+    for name in _OPERATORS:
+        methods[f"r{name.rstrip('_')}"] = lambda b, a, name=name: _binary(name, a, b)
+    for name, method in methods.items():
         setattr(Number, f"__{name}__", method)
 
 

@@ -1,14 +1,24 @@
-"""Noticing what a traced block does to Python objects. It does that whether or not it is taken."""
+"""Noticing what a traced block does to Python objects. It does that whether or not it is taken.
 
+Converted code announces each store before it makes it. For all other code, a snapshot holds the
+contents of everything that the block can reach, of any size. A call whose effect the snapshot could
+not show is refused, unless it is known to be harmless.
+"""
+
+import array
 import collections
 import contextlib
-import copy
 import functools
+import gc
+import io
 import itertools
 import operator
+import pickle
 import random
+import re
+import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -20,10 +30,22 @@ from kerasutils._compat.frames import caller_place, is_library
 from kerasutils._core import heap
 from kerasutils.backends import owner_of
 
-_MAX_ELEMENTS = 100_000  # A larger array holds data, and copying it for each block would be slow.
-_SIZED: tuple[Any, ...] = ([], (), range(0), {}, {}.values(), {}.items(), set(), "")
-_COUNTED_ITERATORS = tuple({type(iter(x)) for x in _SIZED})
-_FIXED = (keras.Layer, type, types.ModuleType, types.FunctionType, *heap.RANDOM_STATES)
+# The modules of the standard library whose functions change nothing but their arguments.
+_PURE_MODULES = {
+    *("abc", "array", "ast", "base64", "binascii", "bisect", "builtins", "cmath", "collections"),
+    *("contextlib", "copy", "dataclasses", "datetime", "decimal", "enum", "fractions", "functools"),
+    *("gc", "genericpath", "hashlib", "heapq", "importlib", "inspect", "itertools", "json", "math"),
+    *("ntpath", "operator", "posixpath", "pprint", "re", "statistics", "string", "struct"),
+    *("textwrap", "time", "traceback", "types", "typing", "unicodedata", "weakref"),
+}
+_QUERIES = re.compile("_?get.*|is.*|exists|exc_info|current_.*|cpu_count|fspath|joinpath|with_.*")
+_REPORTS = re.compile("_*(assert|check|print).*|debug|info|warn(ing)?|error|critical|log|display")
+_READERS = {"getattr", "getvalue", "hasattr", "id", "isinstance", "len", "print", "repr", "str"}
+_READERS |= {"locked", "tell", "type"}
+_BUFFERS = (bytearray, memoryview, array.array)
+_COPIED = (list, dict, set, collections.deque, np.ndarray, *_BUFFERS, *heap.RANDOM_STATES)
+_FIXED = (keras.Layer, keras.Variable, type, types.ModuleType, types.FunctionType)
+_IS_WRITTEN_IN_C = 1 << 8  # `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets.
 
 
 class Change(NamedTuple):
@@ -34,63 +56,122 @@ class Change(NamedTuple):
 
 def reach(roots: Iterable[heap.Named], package: str) -> Iterator[heap.Named]:
     def held_by(name: str, x: Any) -> list[heap.Named]:
-        return [] if name == RUNTIME else heap.held_by_code(package, name, x)
+        if name == RUNTIME or _is_for_logging(x):
+            return []
+        if isinstance(x, Iterator) and type(x).__flags__ & _IS_WRITTEN_IN_C:
+            return [(name, inner) for inner in gc.get_referents(x)]
+        if type(x) is types.FunctionType and x.__globals__.get("__package__") == __package__:
+            # Ours only stands around the user's functions.
+            held = (y for cell in x.__closure__ or () for y in heap.held_as_values("", cell))
+            wrapped = (name, getattr(x, "__wrapped__", None))
+            return [
+                wrapped,
+                *(each for each in held if callable(each[1]) or type(each[1]) is tuple),
+            ]
+        return heap.held_by_code(package, name, x)
 
     return heap.walk(roots, held_by)
 
 
-def outliving(call: Call, package: str) -> Iterator[heap.Named]:
+def outliving(call: Call) -> dict[int, heap.Named]:
     """Give the objects that outlive `call`, but for the containers that are its arguments."""
     given = heap.walk(call.arguments, heap.held_as_values)
     objects = [(name, x) for name, x in given if not (_is_container(x) or owner_of(x).is_tensor(x))]
-    return reach([*(("", f) for f in call.functions.values()), *objects], package)
+    roots = [*(("", function) for function in call.functions.values()), *objects]
+    return {id(x): (name, x) for name, x in reach(roots, _users_package(call))}
+
+
+def _users_package(call: Call) -> str:
+    return next((heap.package_of(function.__globals__) for function in call.functions.values()), "")
 
 
 def _is_container(x: Any) -> bool:
     return isinstance(x, list | tuple | dict) or hasattr(type(x), "__dataclass_fields__")
 
 
+def _is_for_logging(x: Any) -> bool:
+    """Whether `x` only records that something happened. A mock does that too."""
+    is_stream = any(
+        x is stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    )
+    return is_stream or heap.package_of_value(x) in ("logging", "unittest", "warnings", "_warnings")
+
+
 class Snapshot:
     """The contents of all that some blocks can reach, from before they first ran."""
 
     def __init__(self, blocks: list[Any], own_cells: Iterable[Any], place: str) -> None:
-        self.place, self.is_strict = place, False
-        self._package = heap.package_of(blocks[0].__globals__)
-        found = list(reach((("", block) for block in blocks), self._package))
-        self.seen = {id(x): x for _, x in found}
-        functions = (x for _, x in found if isinstance(x, types.FunctionType))
-        modules = {id(f.__globals__): f.__globals__ for f in functions}
-        found += [("", x) for x in modules.values() if heap.is_users(x, self._package)]
-        own = set(map(id, own_cells))
-        snapshots = (Change(name, x, contents_of(x)) for name, x in found if id(x) not in own)
-        self._snapshots = [each for each in snapshots if each.before is not None]
-        self._unbuilt = {id(x) for _, x in found if isinstance(x, keras.Layer) and not x.built}
+        self.place = place
+        self.is_strict = False  # Whether to compare after each statement, to name the guilty line.
+        self.runs, self.is_restored = 0, True
+        self.seen: dict[int, heap.Named] = {}
+        self._package = _users_package(current())
+        self._own_cells = set(map(id, own_cells))
+        self._contents: list[Change] = []
+        self._unbuilt: set[int] = set()
+        self._met: dict[int, tuple[Any, int]] = {}  # Other objects, and in which run.
+        found = self._add(("", block) for block in blocks)
+        scopes = {
+            id(x.__globals__): x.__globals__ for _, x in found if type(x) is types.FunctionType
+        }
+        users = (x for x in scopes.values() if heap.is_users(x, self._package))
+        self._contents += [Change("", x, contents_of(x)) for x in users]
 
-    def changes(self) -> list[Change]:
-        # A layer sets its attributes as it is built.
-        built = [x for key in self._unbuilt if (x := self.seen[key]).built]
-        if built:
-            self._unbuilt -= set(map(id, built))
-            new = {id(x) for _, x in heap.walk((("", x) for x in built), heap.held_by_objects)}
-            self._snapshots = [each for each in self._snapshots if id(each.target) not in new]
-        return [each for each in self._snapshots if _changed_keys(each)]
+    def _add(self, roots: Iterable[heap.Named]) -> list[heap.Named]:
+        found = [(name, x) for name, x in reach(roots, self._package) if id(x) not in self.seen]
+        for name, x in found:
+            self.seen[id(x)] = name, x
+            if id(x) not in self._own_cells and (contents := contents_of(x)) is not None:
+                self._contents.append(Change(name, x, contents))
+            if isinstance(x, keras.Layer) and not x.built:
+                self._unbuilt.add(id(x))
+        return found
+
+    def is_from_outside(self, x: Any) -> bool:
+        """What only a library gives out is not in the snapshot, but every run meets it."""
+        is_old = self._met.setdefault(id(x), (x, self.runs))[1] < self.runs
+        if id(x) not in self.seen and (is_old or isinstance(x, keras.Variable)):
+            self._outliving.update(id(y) for _, y in self._add([(type(x).__name__, x)]))
+        return id(x) in self.seen
 
     @functools.cached_property
     def _outliving(self) -> set[int]:
-        return {id(x) for _, x in outliving(current(), self._package)}
+        return set(outliving(current()))
+
+    def changes(self) -> list[Change]:
+        # A layer sets its attributes as it is built.
+        if built := [self.seen[key] for key in self._unbuilt if self.seen[key][1].built]:
+            self._unbuilt -= {id(x) for _, x in built}
+            new = {id(x) for _, x in heap.walk(built, heap.held_by_objects)}
+            self._contents = [
+                each._replace(before=contents_of(each.target)) if id(each.target) in new else each
+                for each in self._contents
+            ]
+        return [each for each in self._contents if changed_keys(each)]
+
+    def restore(self, changes: list[Change]) -> None:
+        for change in changes:
+            _undo(change)
+            self.is_restored &= not changed_keys(change)
+
+    def is_own(self, x: Any) -> bool:
+        """Whether `x` is the call's own, and of a kind that may end up with run-time contents."""
+        is_record = (
+            not isinstance(x, _FIXED + _COPIED) and not _is_opaque(x) and heap.has_attributes(x)
+        )
+        return (isinstance(x, list | dict | types.CellType) or is_record) and id(
+            x
+        ) not in self._outliving
 
     def can_carry(self, change: Change) -> bool:
-        """Whether the object is the call's own, so that it may end up with run-time contents."""
-        x, now = change.target, contents_of(change.target)
-        is_plain = isinstance(x, list | dict | types.CellType) or (
-            isinstance(now, dict) and not isinstance(x, _FIXED)
-        )
-        if not (is_plain and change.name) or id(x) in self._outliving:
+        if not (change.name and self.is_own(change.target)):
             return False
-        if not any(y is x for _, y in heap.walk(current().arguments, heap.held_as_values)):
+        if not any(
+            x is change.target for _, x in heap.walk(current().arguments, heap.held_as_values)
+        ):
             return True
         # The caller is not converted, so it can be left only a tensor in place of a tensor.
-        keys = _changed_keys(change)
+        keys, now = changed_keys(change), contents_of(change.target)
         values = (_as_dict(c).get(key) for c in (change.before, now) for key in keys)
         return all(owner_of(value).is_tensor(value) for value in values)
 
@@ -103,103 +184,204 @@ class Snapshot:
         )
 
     def refusal_of(self, change: Change) -> ConversionError:
-        x, key = change.target, _changed_keys(change)[0]
+        x, key = change.target, changed_keys(change)[0]
         if not change.name:
             return self.refusal(f"assigns to the outer name `{key}`")
         is_attribute = isinstance(change.before, dict) and not isinstance(x, dict)
         return self.refusal(f"changes the Python object `{change.name}{f'.{key}' * is_attribute}`")
 
+    def check_store(self, x: Any, attribute: str = "") -> None:
+        if self.is_from_outside(x) and not (self.is_own(x) or id(x) in self._unbuilt):
+            name = self.seen[id(x)][0] + f".{attribute}" * bool(attribute)
+            raise self.refusal(f"changes the Python object `{name}`")
 
-def check_objects(has_kept_a_value: bool = False) -> None:
+    def check_iterator(self, x: Any) -> None:
+        is_unreadable = isinstance(x, Iterator) and (_is_opaque(x) or not heap.has_attributes(x))
+        if is_unreadable and self.is_from_outside(x):
+            raise self.refusal("takes from an iterator that was made outside")
+
+    def check_call(
+        self, function: Any, arguments: tuple, options: dict, is_statement: bool
+    ) -> None:
+        """Refuse a call of code that is not converted, if the snapshot might miss its effect."""
+        name = getattr(function, "__name__", "")
+        owner = getattr(function, "__self__", None if name else function)
+        owner = None if isinstance(owner, types.ModuleType) else owner
+        if _is_for_logging(function if owner is None else owner):
+            return
+        values = [owner, *arguments, *options.values()]
+        for x in values if name not in _READERS else ():
+            self.check_iterator(x)
+            if _may_change(x) and self.is_from_outside(x) and _is_opaque(x):
+                raise self.refusal(f"may change `{self.seen[id(x)][0]}`, whose state is hidden")
+        for x in (owner if re.fullmatch("[^_].*_", name) else None, options.get("out")):
+            if owner_of(x).is_tensor(x):  # torch would change it in place.
+                self.check_store(x)
+        if (
+            _may_change(owner)
+            or isinstance(function, type)
+            or heap.is_users_value(function, self._package)
+        ):
+            return
+        package = heap.package_of_value(function if owner is None else owner).lstrip("_")
+        if package in sys.stdlib_module_names:
+            is_harmless = package in _PURE_MODULES or bool(_QUERIES.fullmatch(name))
+        else:
+            is_harmless = (
+                not is_statement or bool(_REPORTS.fullmatch(name)) or _is_op(values, options)
+            )
+        if not is_harmless:
+            raise self.refusal(f"calls `{name}`, which may change something outside the function")
+
+
+def _is_op(values: list[Any], options: dict) -> bool:
+    """Whether a call whose result is dropped acts on a tensor, or on an array that it takes."""
+    held = (x for _, x in heap.walk((("", x) for x in values), heap.held_as_values))
+    has_tensor = any(owner_of(x).is_tensor(x) and not isinstance(x, np.ndarray) for x in held)
+    return has_tensor or any(isinstance(x, np.ndarray) for x in (*values[1:2], options.get("out")))
+
+
+def _may_change(x: Any) -> bool:
+    return isinstance(x, _COPIED) or _is_opaque(x) or heap.has_attributes(x)
+
+
+def check_objects() -> None:
     """Follows each statement that may change an object, so that a refusal can name its line."""
-    if call := running():
-        if has_kept_a_value:
-            call.kept = None
-        if call.snapshot is not None and call.snapshot.is_strict:
-            for change in call.snapshot.changes():
-                if not call.snapshot.can_carry(change):
-                    raise call.snapshot.refusal_of(change)
+    if (call := running()) and (snapshot := call.snapshot) is not None and snapshot.is_strict:
+        for change in snapshot.changes():
+            if not (is_only_cached(change) or snapshot.can_carry(change)):
+                raise snapshot.refusal_of(change)
 
 
 def check_iterator(x: Any) -> None:
-    """Refuse to advance an iterator from outside the block. Most show no state to compare."""
-    snapshot = current().snapshot
-    is_old = snapshot is not None and isinstance(x, Iterator) and id(x) in snapshot.seen
-    if is_old and is_library(type(x).__module__):
-        raise snapshot.refusal("takes from an iterator that was made outside")
+    """Refuse to advance an iterator from outside the block."""
+    if (snapshot := current().snapshot) is not None:
+        snapshot.check_iterator(x)
+
+
+def _is_opaque(x: Any) -> bool:
+    """Whether `x` may have state, in C, that `contents_of` cannot copy and put back."""
+    kind = type(x)
+    is_readable = isinstance(
+        x, (*_COPIED, tuple, types.SimpleNamespace, types.ModuleType, BaseException)
+    )
+    is_view = isinstance(
+        x, collections.abc.MappingView | types.MappingProxyType | slice | types.CellType
+    )
+    if is_readable or is_view or x is None or x is ... or callable(x) or heap.is_immutable(x):
+        return False
+    is_in_c = any(base.__flags__ & _IS_WRITTEN_IN_C for base in kind.__mro__[:-1])
+    package = heap.package_of_value(x)
+    is_frameworks = is_library(package) and package not in sys.stdlib_module_names
+    return is_in_c and not is_frameworks and not _is_for_logging(x)
 
 
 def contents_of(x: Any) -> Any:
-    """Copy what `x` holds into a list or a dict, or give None if it is not watched."""
+    """Copy what `x` holds into a list or a dict, or give None if it has nothing that can change."""
     if isinstance(x, list | collections.deque):
         return list(x)
     if isinstance(x, dict):
-        return dict(x)
+        return dict(heap.items_of(x))
     if isinstance(x, types.CellType):
         with contextlib.suppress(ValueError):  # The name is not bound yet.
             return [x.cell_contents]
         return []
-    if isinstance(x, set | bytearray):
-        return [copy.copy(x)]
+    if isinstance(x, set):
+        return [set(x)]
     if isinstance(x, np.ndarray):
-        return [x.tobytes()] if x.size <= _MAX_ELEMENTS and x.dtype != object else None
-    if isinstance(x, _COUNTED_ITERATORS):
-        return [operator.length_hint(x)]
-    if isinstance(x, itertools.count):
-        return [repr(x)]
+        is_fixed = not x.flags.writeable
+        return None if is_fixed else list(x.flat) if x.dtype == object else [x.tobytes()]
+    if isinstance(x, _BUFFERS):
+        return [bytes(x)]
     if isinstance(x, heap.RANDOM_STATES):
-        return None if isinstance(x, random.SystemRandom) else [hash(_random_state(x))]
-    if isinstance(x, keras.Layer | types.FunctionType | types.SimpleNamespace):
-        return heap.attributes_of(x)
-    module = x.__name__ if isinstance(x, types.ModuleType) else type(x).__module__
-    is_ours = is_library(x.__module__ if isinstance(x, type) else module)
-    return None if is_ours else heap.attributes_of(x)
+        return None if isinstance(x, random.SystemRandom) else [pickle.dumps(_random_state(x))]
+    if _is_for_logging(x):
+        return None
+    if _is_opaque(x):
+        return _traces_of(x)
+    if isinstance(x, keras.Layer | keras.Variable):
+        return {"trainable": x.trainable} | heap.attributes_of(x)
+    return heap.attributes_of(x) if heap.has_attributes(x) else None
+
+
+def _traces_of(x: Any) -> list[Any]:
+    """Give what changes when an opaque object is used. It cannot be put back."""
+    found = gc.get_referents(x) if isinstance(x, Iterator) else []
+    if isinstance(x, types.GeneratorType):
+        return [
+            x.gi_frame and x.gi_frame.f_lasti,
+            *(y for y in found if type(y) is not types.FrameType),
+        ]
+    if isinstance(x, io.IOBase):
+        with contextlib.suppress(OSError, ValueError):  # It is closed, or a pipe.
+            return [x.tell()]
+        return []
+    return [repr(x)] if isinstance(x, itertools.count) else [operator.length_hint(x), *found]
 
 
 def _random_state(x: Any) -> Any:
-    if isinstance(x, random.Random):
-        return x.getstate()
-    return repr(x.get_state() if isinstance(x, np.random.RandomState) else x.bit_generator.state)
+    if isinstance(x, np.random.Generator):
+        return x.bit_generator.state
+    return x.getstate() if isinstance(x, random.Random) else x.get_state(legacy=False)
+
+
+def _set_random_state(x: Any, state: Any) -> None:
+    if isinstance(x, np.random.Generator):
+        x.bit_generator.state = state
+    else:
+        x.setstate(state) if isinstance(x, random.Random) else x.set_state(state)
 
 
 def _as_dict(contents: Any) -> dict:
     return contents if isinstance(contents, dict) else dict(enumerate(contents))
 
 
-def _changed_keys(change: Change) -> list[Any]:
-    before, now = change.before, contents_of(change.target)
-    values: Callable[[Any], Any] = dict.values if isinstance(now, dict) else iter
-    is_same = len(before) == len(now) and all(map(operator.is_, values(before), values(now)))
-    if is_same and (not isinstance(now, dict) or list(before) == list(now)):
+def changed_keys(change: Change) -> list[Any]:
+    before, now = change.before, contents_of(change.target) or type(change.before)()
+    is_reordered = isinstance(now, dict) and list(before) != list(now)
+    parts = (x.values() if isinstance(x, dict) else x for x in (before, now))
+    if not is_reordered and len(before) == len(now) and all(map(operator.is_, *parts)):
         return []
     before, now = _as_dict(before), _as_dict(now)
     keys = [key for key in before | now if not _is_same(before.get(key, before), now.get(key, now))]
     if change.name and not isinstance(change.target, types.ModuleType):
-        return keys
+        return keys or (list(now) if is_reordered and isinstance(change.target, dict) else [])
     # Python itself adds to a module, when it warns or imports.
     return [k for k in keys if not k.startswith("__") and type(now.get(k)) is not types.ModuleType]
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    kinds = (int, float, str, bytes, set, bytearray)
+    kinds = (int, float, str, bytes, set)
     return a is b or (type(a) is type(b) and isinstance(a, kinds) and a == b)
 
 
-def undo(change: Change) -> None:
-    """Put back what can be. An iterator or a random generator stays where it is."""
+def is_only_cached(change: Change) -> bool:
+    """Whether reading a `cached_property` has made the change, so that it can just be undone."""
+    kind, keys = type(change.target), changed_keys(change)
+    return all(isinstance(getattr(kind, str(key), None), functools.cached_property) for key in keys)
+
+
+def _undo(change: Change) -> None:
+    """Put back what was there, if that can be done."""
     x, before = change.target, change.before
-    if isinstance(x, list | collections.deque | set | bytearray):
-        x.clear()
-        fill: Any = x.update if isinstance(x, set) else x.extend
-        fill(before[0] if isinstance(x, set | bytearray) else before)
-    elif isinstance(x, types.CellType):
+    if isinstance(x, types.CellType):
         setattr(x, "cell_contents", *before) if before else delattr(x, "cell_contents")
     elif isinstance(x, np.ndarray):
-        x[...] = np.frombuffer(before[0], x.dtype).reshape(x.shape)
-    elif isinstance(x, dict) and change.name:
+        old = (
+            np.fromiter(before, object) if x.dtype == object else np.frombuffer(before[0], x.dtype)
+        )
+        x[...] = old.reshape(x.shape)
+    elif isinstance(x, _BUFFERS) and len(bytes(x)) == len(before[0]):
+        memoryview(x).cast("B")[:] = before[0]
+    elif isinstance(x, heap.RANDOM_STATES):
+        _set_random_state(x, pickle.loads(before[0]))
+    elif isinstance(x, list | collections.deque):
         x.clear()
-        x.update(before)
+        x.extend(before)
+    elif isinstance(x, set) or (isinstance(x, dict) and change.name):
+        x.clear()
+        x.update(before[0] if isinstance(x, set) else before)
     elif isinstance(before, dict):
         put, drop = (operator.setitem, operator.delitem) if type(x) is dict else (setattr, delattr)
-        for key in _changed_keys(change):
+        for key in changed_keys(change):
             put(x, key, before[key]) if key in before else drop(x, key)

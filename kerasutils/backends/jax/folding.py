@@ -9,6 +9,7 @@ import math
 import jax
 from jax.core import Tracer
 
+from kerasutils.backends import backend
 from kerasutils.backends.jax import internals
 from kerasutils.backends.types import Tensor
 
@@ -27,7 +28,11 @@ def fold(x: Tensor) -> Tensor | None:
             is_small = (
                 all(isinstance(n, int) for n in x.shape) and math.prod(x.shape) <= _MAX_ELEMENTS
             )
-            origin = internals.origin_of(x) if depth and is_small else None
+            # A 64-bit number of `autograph` would be narrowed here.
+            is_wide = (name := str(x.dtype)).endswith("64") and backend.runtime.nearest_dtype(
+                name
+            ) != name
+            origin = internals.origin_of(x) if depth and is_small and not is_wide else None
             values[id(x)] = None if origin is None else evaluate(origin, depth)
         return values[id(x)]
 

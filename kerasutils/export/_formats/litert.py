@@ -22,7 +22,9 @@ def write(job: ExportJob, flat_model: Any) -> None:
 
     signature = saved_model.signature(job.inputs)
     # LiteRT has lists only of fixed-size elements, and fails on an idle branch's empty tensors.
-    with targeting(has_assertions=False, has_tensor_lists=False, has_run_time_sizes=False):
+    with targeting(
+        has_assertions=False, has_tensor_lists=False, has_run_time_sizes=False, has_64_bits=False
+    ):
         concrete = tf.function(serve, autograph=False).get_concrete_function(*signature)
     # The converter names inputs and outputs only if it is given an object that owns the variables.
     module = tf.Module()

@@ -26,7 +26,8 @@ def through_onnx(writers: tuple[Writer, ...]) -> tuple[Writer, ...]:
 
 def _write(onnx_writer: Writer, job: ExportJob) -> Sequence[SizeTest] | None:
     openvino, source = require("openvino", "openvino"), job.path.with_suffix(".onnx")
-    with targeting(has_run_time_sizes=False):  # OpenVINO loses their rank in a conditional.
+    # OpenVINO loses the rank of a run-time size in a conditional, and narrows 64-bit types.
+    with targeting(has_run_time_sizes=False, has_64_bits=False):
         tests = onnx_writer.write(job._replace(path=source))
     _repair(source)
     converted = openvino.Core().read_model(source)

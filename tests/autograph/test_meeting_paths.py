@@ -1,0 +1,195 @@
+"""Values keep Python's meaning where two paths meet, and so do numbers and built-in functions."""
+
+import dataclasses
+import heapq  # noqa: F401  (The programs use it.)
+import math
+import sys  # noqa: F401
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import ops
+
+import kerasutils as ku
+from kerasutils.backends.trace import targeting
+from tests.autograph.tracing import assert_fails, assert_same_numbers, eager, function_from, traced
+from tests.helpers import BACKEND, Fn, assert_close
+
+INPUTS = [np.float32([-1, -2, -3]), np.float32([3, 1, 2])]
+
+
+@dataclasses.dataclass
+class State:
+    value: object
+
+
+def program(*lines):
+    """Make a function of `x`, in which `c` is true for the second input alone."""
+    source = "def program(x):\n    c = x[0] > 0\n" + "".join(f"    {line}\n" for line in lines)
+    return function_from(source, globals())
+
+
+RIGHT = [
+    ["extra = x if c else 0", "return x + -abs(extra * 2) / 4"],
+    ["total = 0", "if c: total += x", "if x[1] < 2: total = ops.maximum(total, x)", "return total"],
+    ["found = np.True_ if c else np.False_", "return x * 2 if ~found else x"],
+    ["found = (np.float64(2) if c else np.float64(0)) > 1", "return ~found, found is True"],
+    ["found = True if c else False", "return ~found + 0, found + found"],
+    ["small = np.uint8(250) if c else np.uint8(3)", "return small * small"],
+    ["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x * 2}", "return d['a'] - d['b'], len(d)"],
+    ["y = x + 1 if c else x - 1", "return x * (y is x)"],
+    ["a = State(x) if c else State(-x)", "a.value = a.value * 2", "return a.value"],
+    ["n = 2**31 - 1 if c else 0", "n += 1", "return n > 0, n // 2**20, x * (n / 2**31)"],
+    ["best = sys.maxsize if c else 5", "return best > 2**40, min(best, 7), best % 1000"],
+    ["t = 0.1 if c else 0.2", "return t + 0.2 > 0.3, int(t * 30), 1.0 // t, round(t * 25)"],
+    ["t = 1e-60 if c else math.inf", "return t > 0, t * 1e60 == 1"],
+    ["return x if (x[0] + x[1]).item() < 0 else -x, (x[1] > 0).item() + 1"],
+    ["return any(x[i] > 2 for i in range(3)), all(v < 0 for v in x), any(()), all([c, True])"],
+    ["return any(x > 2), all(map(lambda v: v > 0, [x[0], x[1]])), any(v > 2 for v in x if v < 3)"],
+    ["n = 0 if c else 2", "return any(6 // k > 1 for k in (n + 1, n))"],
+    ["return [v * 2 for v in x], sum(v for i, v in enumerate([x[0], x[1]]) if i)"],
+]
+REFUSED = [
+    (["extra = x if c else 0", "return ops.sum(ops.exp(extra * 1.0))"], "Start it as"),
+    (["extra = {'a': x if c else 0.0}", "return ops.size(extra['a'])"], "Start it as"),
+    (["a, b = State(x), State(-x)", "p = a if c else b", "p.value = x * 0; return a.value"], "`a`"),
+    (["a, b = State(x), State(-x)", "p = a if c else b", "b.value = x * 0; return p.value"], "`p`"),
+    (["a, b = [1], [1]", "p = a if c else b", "heapq.heappush(p, 0); return len(a)"], "`a`"),
+    (["a, b = np.ones(1), np.zeros(1)", "p = a if c else b", "a.fill(5); return p"], "`p`"),
+    (["y = x + 1 if c else x", "return y * 2 if y is x else y"], "Set a flag"),
+    (["a = State(x)", "p = a if c else State(x)", "return p is a"], "Set a flag"),
+    (["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x}", "return [*d.values()]"], "one order"),
+    (["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x}", "return list({**d})"], "one order"),
+    (["return isinstance([x] if c else (x,), list)"], "list .* and tuple"),
+    (["found = np.True_ if c else False", "return ~found"], "NumPy's bools"),
+    (["found = np.True_ if c else np.False_", "return found + found"], "NumPy's"),
+    (["return [v for v in (x[0], x[1]) if v > 0]"], "compress"),
+    (["return sorted([x[0], x[1]])"], "needs the value"),
+    (["return max([1, 2], key=lambda i: x[i])"], "needs the value"),
+    (["return x.tolist()"], "needs the value"),
+    (["return np.asarray(x)"], "needs the value"),
+    (["return math.sqrt(x[0])"], "needs the value"),
+    (["try: return math.sqrt(x[0])", "except Exception: return 0"], "needs the value"),
+]
+
+
+@pytest.mark.parametrize("lines", RIGHT, ids=lambda lines: lines[0])
+def test_it_gives_python_s_answer(lines):
+    function = program(*lines)
+    for run in (way(ku.autograph(function)) for way in (eager, traced)):
+        for x in INPUTS:
+            with np.errstate(over="ignore"):
+                assert_same_numbers(
+                    run(x), keras.tree.map_structure(ops.convert_to_numpy, function(x))
+                )
+
+
+@pytest.mark.parametrize(("lines", "cure"), REFUSED, ids=lambda x: x[-1] if type(x) is list else "")
+def test_it_is_refused_with_the_line_and_the_cure(lines, cure):
+    with pytest.raises(ValueError, match=cure) as caught:
+        traced(ku.autograph(program(*lines)))(INPUTS[0])
+    assert f">:{len(lines) + 2 - ('except' in lines[-1])}" in str(caught.value)
+
+
+@pytest.mark.backends("jax", reason="the others can compile some sizes that depend on values")
+@pytest.mark.parametrize("value", ["x[x > 0]", "x[:n]", "ops.nonzero(x)", "ops.repeat(x, n)"])
+def test_a_size_that_depends_on_values_names_the_cure(value):
+    with pytest.raises(ValueError, match=r">:4 .*kerasutils.compress.*kerasutils.repeat_each"):
+        traced(ku.autograph(program("n = ops.argmax(x)", f"return {value}")))(INPUTS[0])
+
+
+def test_a_sum_that_is_still_zero_is_not_returned_as_a_tensor():
+    run = traced(ku.autograph(program("total = 0", "if c: total += x", "return total")))
+    assert_close(run(INPUTS[1]), INPUTS[1])
+    with pytest.raises(Exception, match="still the 0"):
+        run(INPUTS[0])
+
+
+def test_a_write_into_a_chosen_argument_is_not_lost():
+    @ku.autograph
+    def clears(x, a, b):
+        chosen = a if x[0] > 0 else b
+        chosen["value"] = x * 0
+
+    with pytest.raises(ValueError, match="may or may not be the one that `a`"):
+        traced(lambda x: clears(x, {"value": x}, {"value": x}))(INPUTS[0])
+
+
+def counts_in_tenths(x):
+    t, epsilon, steps = 0.0, 1.0, 0
+    while t < 1.0 and ops.max(x) < 1e6:
+        x, t = x + 1, t + 0.1
+    while 1 + epsilon > 1 and ops.max(x) < 1e6:
+        epsilon, steps = epsilon / 2, steps + 2**26
+    return x + steps // 2**26 * 100
+
+
+def squares_its_length(x):
+    n = ops.shape(x)[0]
+    y = ops.reshape(ops.concatenate([x, x]), (n * 2, 1))[:n]
+    return y * (n * n / 2**31) if -(n * n) < -(2**31) and math.prod([n, n]) % 7 == 1 else -y
+
+
+def test_a_loop_of_python_s_numbers_takes_python_s_steps(mode):
+    assert_close(mode(Fn(ku.autograph(counts_in_tenths)))(INPUTS[1]), INPUTS[1] + 11 + 5300)
+
+
+@pytest.mark.backends("tensorflow", reason="only its graphs have open sizes outside an export")
+def test_a_product_of_open_sizes_does_not_wrap(tf):
+    x = np.ones((50_000, 1), "float32")
+    run = tf.function(ku.autograph(squares_its_length), [tf.TensorSpec([None, 1])])
+    assert_close(run(x), squares_its_length(ops.array(x)))
+    run = tf.function(
+        ku.autograph(lambda x: ops.cast(len(x) ** 2, "float32")), [tf.TensorSpec([None, 1])]
+    )
+    assert float(run(x[:9])) == 81
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large for int32"):
+        run(x)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:No input took")
+@pytest.mark.parametrize("format", ["onnx", "torch" if BACKEND == "torch" else "tf_saved_model"])
+@pytest.mark.parametrize("function", [counts_in_tenths, squares_its_length])
+def test_an_export_keeps_python_s_numbers(function, format, tmp_path):
+    model = keras.Sequential([keras.Input((1,)), Fn(ku.autograph(function))])
+    path = tmp_path / {"onnx": "m.onnx", "torch": "m.pt2"}.get(format, "m")
+    ku.export_model(model, path, np.ones((2, 1), "float32"), format=format)
+    x = np.ones((50_000, 1), "float32")
+    assert_close(ku.load_export(path)(x), function(ops.array(x)))
+
+
+@pytest.mark.backends("tensorflow", "jax", reason="torch traces a loop only in an export")
+def test_a_format_without_float64_refuses_to_decide_by_a_rounded_float():
+    with targeting(has_64_bits=False), pytest.raises(ValueError, match="no float64"):
+        traced(ku.autograph(counts_in_tenths))(INPUTS[1])
+
+
+NUMBERS = st.sampled_from([True, 0, -7, 3, 2**31 - 1, -(2**31), 2**40 + 1, 0.1, -2.5, 1e-9, 3e9])
+FORMS = ["a + b", "a - b", "a * b", "a / b", "a // b", "a % b", "-a", "abs(a)", "a < b", "a == b"]
+FORMS += ["round(a)", "math.floor(a)", "math.ceil(a)", "int(a)", "float(a)", "max(a, b)"]
+
+
+@settings(max_examples=25 if BACKEND == "torch" else 8)
+@given(NUMBERS, NUMBERS.filter(bool), NUMBERS.filter(bool), st.sampled_from(FORMS))
+def test_arithmetic_is_exactly_python_s(a, b, other, form):
+    expected = eval(form)
+    if abs(expected) < 2**62:
+        lines = f"a, b = ({a}, {b}) if c else ({other}, {b})", f"return ({form}) == {expected}"
+        assert traced(ku.autograph(program(*lines)))(INPUTS[1])
+
+
+def test_a_failed_assert_is_not_lost_and_nothing_is_written_after_it(compiled_mode):
+    largest = keras.Variable(0.0, trainable=False)
+
+    @ku.autograph
+    def validate(x):
+        assert ops.min(x) > 0, "negative"
+        largest.assign(ops.max(x))
+
+    run = compiled_mode(Fn(lambda x: validate(x) or x * 2, largest))
+    assert_close(run(INPUTS[1]), INPUTS[1] * 2)
+    assert_fails(lambda: run(INPUTS[0]), "negative")
+    assert float(largest.value) == 3
