@@ -50,7 +50,7 @@ class _Native64:
 def _wide() -> Any:
     if backend.runtime.nearest_dtype("int64") == "int64":
         return _Native64
-    from kerasutils._autograph.runtime import _jax
+    from kerasutils._autograph import _jax
 
     return _jax
 
