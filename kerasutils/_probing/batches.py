@@ -1,5 +1,6 @@
 """An example batch, its dynamic axes, and the same batch at other sizes."""
 
+import functools
 import itertools
 import math
 import re
@@ -148,6 +149,9 @@ class Batch(NamedTuple):
         for i, a in axis.members:
             arrays[i] = np.take(arrays[i], np.arange(size), a, mode="wrap")
         return self._replace(arrays=arrays)
+
+    def at(self, sizes: Mapping[Axis, int]) -> "Batch":
+        return functools.reduce(lambda batch, item: batch.resized(*item), sizes.items(), self)
 
     def can_shrink(self, axis: Axis) -> bool:
         """Whether no other input could hold indices into `axis`, which cutting would break."""

@@ -61,6 +61,7 @@ def compare(
     *,
     least_floors: Sequence[float] | None = None,
     reruns: Reruns | None = None,
+    may_be_unstable: bool = False,
 ) -> Comparison:
     """Compare element by element. Integers, NaN and infinities must match exactly.
 
@@ -72,6 +73,7 @@ def compare(
         least_floors: For each array, the least that its floor may be. By default 0.01, which suits
             an array that may hold nothing but rounding.
         reruns: Called only if some element is off. One that rounding alone moves as much passes.
+        may_be_unstable: Whether that holds however many elements it moves, and however far.
     """
     if len(actual) != len(expected):
         return Comparison(f"it gives {len(actual)} {noun}s, not {len(expected)}", np.inf)
@@ -91,7 +93,10 @@ def compare(
             places = places[shares > tolerance]
         if places.size and reruns is not None:
             others = list(reruns()) if others is None else others
-            noise = _noise(b, [other[position] for other in others], places, tolerance)
+            noise = _noise(b, [other[position] for other in others], places)
+            # Rounding may break a near tie, as in `argmax`, either way. That is rare among many.
+            if not (may_be_unstable or (b.size >= 100 and len(places) <= 1 + b.size * _TIES)):
+                noise = np.minimum(noise, 0 if is_exact(b) else tolerance * _finite_sizes(b).max())
             places = places[np.maximum(_distances(a, b, places), is_exact(b)) > noise]
         if places.size:
             return Comparison(f"{noun} {position} {_worst(a, b, places)}", np.inf)
@@ -158,17 +163,11 @@ def _shares(errors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(shares), np.inf, shares)
 
 
-def _noise(
-    b: np.ndarray, others: list[np.ndarray], places: np.ndarray, tolerance: float
-) -> np.ndarray:
+def _noise(b: np.ndarray, others: list[np.ndarray], places: np.ndarray) -> np.ndarray:
     """Give how far rounding alone may move each of these elements."""
     moves = [_distances(other, b, places) for other in others if other.shape == b.shape]
     moves = [np.where(np.isfinite(move), move, 0) for move in moves]
-    noise = _SPREADS * np.max([np.zeros(len(places)), *moves], axis=0)
-    # Rounding may break a near tie, as in `argmax`, either way. That is rare among many elements.
-    if b.size >= 100 and len(places) <= 1 + b.size * _TIES:
-        return noise
-    return np.minimum(noise, 0 if is_exact(b) else tolerance * _finite_sizes(b).max())
+    return _SPREADS * np.max([np.zeros(len(places)), *moves], axis=0)
 
 
 def _worst(a: np.ndarray, b: np.ndarray, places: np.ndarray) -> str:

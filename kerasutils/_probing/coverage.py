@@ -1,14 +1,14 @@
-"""Noting which branches are traced and which are taken, so that an export can say what it tried."""
+"""Noting which branches are traced and which are taken, and forcing those that no input takes."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kerasutils._trace.listening import Listener, Site, listening
-from kerasutils.backends.trace import Purpose
+from keras import ops
 
-_STEP_COUNTS = 3
+from kerasutils._trace.listening import Listener, Site, listening
+from kerasutils.backends import owner_of
+from kerasutils.backends.trace import Purpose
 
 
 class Way(NamedTuple):
@@ -16,7 +16,6 @@ class Way(NamedTuple):
 
     site: Site
     label: str
-    steps: int | None = None  # For a loop that has ended, how many steps it took.
 
     def __str__(self) -> str:
         layers, line, again = self.site.layers, self.site.line, self.site.occurrence
@@ -30,6 +29,10 @@ class Coverage(Listener):
     def __init__(self) -> None:
         self.traced: dict[Way, None] = {}  # A set, in order.
         self.taken: set[Way] = set()
+        self.has_control_flow = False
+
+    def began(self, site: Site) -> None:
+        self.has_control_flow = True
 
     def entered(self, site: Site, label: str, is_traced: bool) -> None:
         if not is_traced:
@@ -38,9 +41,36 @@ class Coverage(Listener):
         elif not (site.layers and getattr(site.layers[-1], "_decides_by_state", False)):
             self.traced[Way(site, label)] = None
 
-    def chose(self, site: Site, value: Any) -> None:
-        if site.kind == "loop":
-            self.taken.add(Way(site, "", value))
+
+class Forcing(Listener):
+    """Steers an eager run down its one way, or a trace down the one at a run-time `position`."""
+
+    def __init__(self, ways: Sequence[Way], position: Any = None) -> None:
+        self._ways, self._position = ways, position
+
+    def steer(self, site: Site, selector: Any, labels: Sequence[str]) -> Any:
+        is_traced = self._position is not None
+        for position, way in enumerate(self._ways):
+            if (label := _parts_around(way).get(site)) is None:
+                continue
+            # In a chain of predicates, the part may belong to a later one.
+            choice = labels.index(label) if label in labels else 0
+            if not owner_of(selector).is_tensor(selector):
+                # A trace has only the parts that can still run, so there it needs no change.
+                selector = selector if is_traced else type(selector)(choice)
+            elif is_traced:
+                forced = ops.full_like(selector, choice)
+                selector = ops.where(ops.equal(self._position, position), forced, selector)
+            else:
+                selector = ops.full_like(selector, choice)
+        return selector
+
+
+def _parts_around(way: Way) -> dict[Site, str]:
+    """Give the part that each construct must run for `way` to be taken."""
+    site, label = way
+    outer = _parts_around(Way(*site.within)) if site.within else {}
+    return outer | ({site: label} if label else {})
 
 
 @contextlib.contextmanager
@@ -49,9 +79,8 @@ def watching(purpose: Purpose = Purpose.CHECK) -> Iterator[Coverage]:
         yield coverage
 
 
-def is_covered(traced: Iterable[Way], taken: set[Way]) -> bool:
-    """Whether every branch was taken, and every loop ran for several different numbers of steps."""
-    counts = Counter(way.site for way in taken if way.steps is not None)
-    return all(
-        way in taken and counts.get(way.site, _STEP_COUNTS) >= _STEP_COUNTS for way in traced
-    )
+def untaken(traced: Collection[Way], taken: Collection[Way]) -> list[Way]:
+    # Eagerly, the steps of a loop over a list have labels of their own. In a trace it has one body.
+    run_in_python = {way.site for way in taken if way.site.kind == "loop" and way not in traced}
+    run_in_python -= {way.site for way in taken if way in traced}
+    return [way for way in traced if way not in taken and way.site not in run_in_python]

@@ -79,10 +79,12 @@ def reason_of(error: BaseException) -> str:
     """Give the type and the words of the first error to be raised, on one line."""
     shown = (each for each in reversed(chain_of(error)) if type(each).__name__ not in _CARRIERS)
     inner = next(shown, error)
-    words = " ".join(_words(inner).split())
-    if len(words) > _MAX_LENGTH:  # Some put a whole graph first, and the reason last.
-        words = f"{words[: _MAX_LENGTH // 2]} ... {words[-_MAX_LENGTH // 2 :]}"
-    return f"{type(inner).__name__}: {words}"
+    return f"{type(inner).__name__}: {shortened(' '.join(_words(inner).split()), _MAX_LENGTH)}"
+
+
+def shortened(text: str, length: int = 300) -> str:
+    """Keep both ends of a long text. Some errors put a whole graph first, and the reason last."""
+    return text if len(text) <= length else f"{text[: length // 2]} ... {text[-length // 2 :]}"
 
 
 def _own_frames(error: BaseException) -> list[tuple[FrameType, int]]:

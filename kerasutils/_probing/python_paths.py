@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
+
 from kerasutils._compat.frames import is_library, module_of
 from kerasutils._probing.errors import Place
 
@@ -27,30 +29,39 @@ class TooLong(Exception):
 class PythonPath:
     """What the user's code did in one run."""
 
-    def __init__(self, most_calls: float) -> None:
+    def __init__(self, max_calls: float) -> None:
         self.calls = 0  # Of any Python function, the frameworks' too.
-        self.has_tests = False  # Whether any of its functions can branch.
-        self.uses_numpy = False
+        self.may_fork = False  # Whether it has a test, or hands a function to a library.
+        self.allocates = False  # Whether it uses a package whose arrays always hold data.
         self.tests: set[Place] = set()  # The comparisons and conditional jumps that it made.
-        self.numbers: set[int] = set()  # The ints that were named on the line of a test.
-        self.exact_numbers: set[int] = set()  # Those of them whose line tests for equality.
-        self._lines: set[tuple[frozenset[int], bool]] = set()  # With whether each reads a size.
-        self._most_calls = most_calls
+        self.operands: set[int] = set()  # The ints on their lines.
+        self.exact_operands: set[int] = set()  # Those on a line that tests for equality.
+        self._max_calls = max_calls
         self._next: dict[Step, set[int]] = {}
+        self._callees: dict[Step, set[CodeType]] = {}
         self._turns: dict[Step, int] = {}  # For each loop, the most that one call took.
         self._places: dict[Step, Place] = {}
         self._modules: set[str] = set()
 
-    def forks_from(self, other: "PythonPath") -> list[Place]:
-        """Give the places that both runs reached, and where they branched or looped differently."""
-        steps = [step for step, ways in self._next.items() if other._next.get(step, ways) != ways]
-        steps += [step for step, n in self._turns.items() if other._turns.get(step, n) != n]
-        return list(dict.fromkeys(self._places[step] for step in steps))
+    @property
+    def is_cut_short(self) -> bool:
+        return self.calls > self._max_calls
 
-    def compared_with(self, size: int) -> set[int]:
-        """Give the ints in the tests that read a shape, or a name that holds `size`."""
-        lines = (numbers for numbers, reads_size in self._lines if reads_size or size in numbers)
-        return set().union(*lines) - {size}
+    def forks_from(self, other: "PythonPath") -> dict[Step, Place]:
+        """Give the steps that both runs reached, and where they branched or looped differently."""
+        both = [step for step in self._next if step in other._next]
+        if self.is_cut_short:  # It has not been all the ways that it would go.
+            steps = [step for step in both if self._next[step] - other._next[step]]
+        else:
+            steps = [step for step in both if self._next[step] != other._next[step]]
+            steps += [step for step, n in self._turns.items() if other._turns.get(step, n) != n]
+        return {step: self._places[step] for step in steps}
+
+    def other_callees(self, other: "PythonPath") -> dict[Step, Place]:
+        """Give the calls that led to other functions of the user's, as a `smart_cond` may."""
+        both = () if self.is_cut_short else (step for step in self._next if step in other._next)
+        steps = (step for step in both if self._callees.get(step) != other._callees.get(step))
+        return {step: self._places[step] for step in steps}
 
     def only_warns(self, other: "PythonPath") -> bool:
         """Whether the code that just one of the two runs went through does nothing but report."""
@@ -69,8 +80,8 @@ class PythonPath:
         if is_library(module) or not self._is_called_by_user(frame, module):
             return None
         self._modules.add(module)
-        self.has_tests |= bool(_tests_in(code))
-        self.uses_numpy |= any(_is_numpy(frame.f_globals.get(name)) for name in code.co_names)
+        self.may_fork |= bool(_tests_in(code))
+        self.allocates |= any(_allocates(frame.f_globals.get(name)) for name in code.co_names)
         frame.f_trace = follow = frame.f_trace or self._follower(frame)  # A generator comes back.
         frame.f_trace_opcodes = True
         return follow
@@ -84,6 +95,9 @@ class PythonPath:
     def _follower(self, start: FrameType) -> Any:
         callers, code, last = self._callers(start), start.f_code, None
         tests, turns = _tests_in(code), collections.Counter[Step]()
+        if callers and start.f_back and is_library(module_of(start.f_back)):
+            self.may_fork = True
+            self._callees.setdefault(callers, set()).add(code)
 
         def follow(frame: FrameType, event: str, _: Any) -> Any:
             nonlocal last
@@ -104,10 +118,9 @@ class PythonPath:
 
     def _note_test(self, place: Place, line: list[dis.Instruction], frame: FrameType) -> None:
         self.tests.add(place)
-        self.numbers |= (numbers := set(_ints_named_by(line, frame)))
-        self._lines.add((frozenset(numbers), any(map(_reads_size, line))))
+        self.operands |= (operands := set(_operands_of(line, frame)))
         if any(each.opname == "CONTAINS_OP" or each.argval in ("==", "!=") for each in line):
-            self.exact_numbers |= numbers
+            self.exact_operands |= operands
 
     def _callers(self, frame: FrameType) -> Step:
         found = []
@@ -118,13 +131,13 @@ class PythonPath:
         return tuple(found)
 
     def _stop_if_too_long(self) -> None:
-        if self.calls > self._most_calls:
+        if self.is_cut_short:
             raise TooLong
 
 
 @contextlib.contextmanager
-def following(most_calls: float = math.inf) -> Iterator[PythonPath]:
-    path, debugger = PythonPath(most_calls), sys.gettrace()
+def following(max_calls: float = math.inf) -> Iterator[PythonPath]:
+    path, debugger = PythonPath(max_calls), sys.gettrace()
     # Python 3.12 reports no instruction unless some frame has asked for them beforehand.
     inspect.currentframe().f_trace_opcodes = True  # type: ignore[union-attr]
     sys.settrace(path._enter)
@@ -150,22 +163,25 @@ def _tests_in(code: CodeType) -> dict[int, list[dis.Instruction]]:
     }
 
 
-def _ints_named_by(line: list[dis.Instruction], frame: FrameType) -> Iterator[int]:
-    """Find the literals, the variables and the attributes of `self` that are ints."""
-    scopes = frame.f_locals, frame.f_globals
-    for load in (each for each in line if each.opname.startswith("LOAD_")):
-        for item in load.argval if isinstance(load.argval, tuple | frozenset) else [load.argval]:
-            if isinstance(item, str):
-                attribute = inspect.getattr_static(frame.f_locals.get("self"), item, None)
-                item = next((scope[item] for scope in scopes if item in scope), attribute)
-            if type(item) is int:
-                yield item
+def _operands_of(line: list[dis.Instruction], frame: FrameType) -> Iterator[int]:
+    """Read the ints that a line loads, through any attributes and keys, and call nothing.
+
+    An equality holds at one size alone, which no far size would meet.
+    """
+    scope, values = frame.f_globals | frame.f_locals, list[Any]([None])
+    for each in line:
+        if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            values.append(each.argval)
+        elif each.opname == "LOAD_ATTR":
+            values.append(inspect.getattr_static(values[-1], each.argval, None))
+        elif each.opname.startswith("LOAD_"):  # One instruction may load two variables.
+            values += map(scope.get, each.argval if type(each.argval) is tuple else [each.argval])
+    for value in values:
+        value = list(value.values()) if isinstance(value, dict) else value
+        items = value if isinstance(value, tuple | list | set | frozenset) else [value]
+        yield from (int(item) for item in items if type(item) in (int, np.int32, np.int64))
 
 
-def _reads_size(instruction: dis.Instruction) -> bool:
-    name = instruction.argval
-    return isinstance(name, str) and (name == "len" or "shape" in name)
-
-
-def _is_numpy(value: Any) -> bool:
-    return inspect.ismodule(value) and value.__name__ == "numpy"
+def _allocates(value: Any) -> bool:
+    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    return name in ("numpy", "torch")

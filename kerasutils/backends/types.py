@@ -67,6 +67,7 @@ class ExportInput(NamedTuple):
     symbols: dict[int, str]  # Dynamic axes. Those that share a symbol share their size.
     # For each axis whose sizes were declared, a range that holds them all.
     bounds: Mapping[int, range] = MappingProxyType({})
+    nonempty: tuple[int, ...] = ()  # The axes at whose size 0 an ONNX file is to fail.
 
     @property
     def shape(self) -> tuple[int | str, ...]:

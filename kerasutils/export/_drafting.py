@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 import shutil
 import tempfile
 import traceback
@@ -10,13 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import keras
+import numpy as np
 
 from kerasutils._compat.frames import is_library, module_of
-from kerasutils._compat.keras_internals import stored_value
+from kerasutils._compat.keras_internals import flatten_layers, stored_value
 from kerasutils._probing import coverage
 from kerasutils._probing.advice import Advice, cause_of
-from kerasutils._probing.batches import Batch
-from kerasutils._probing.comparing import flat_arrays
+from kerasutils._probing.batches import Batch, unique_names
+from kerasutils._probing.comparing import difference, flat_arrays
+from kerasutils._probing.coverage import Way
 from kerasutils._probing.declared import output_names
 from kerasutils._probing.errors import (
     layer_of,
@@ -24,19 +27,23 @@ from kerasutils._probing.errors import (
     place_of,
     plain,
     reason_of,
+    shortened,
     user_frames,
 )
 from kerasutils._probing.layer_outputs import EveryOutput, first_layer_that_differs
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Writer
-from kerasutils.export._live import ServedCall, StateScope, tensors_of
+from kerasutils.export._formats.isolated import run_isolated
+from kerasutils.export._guards import Guard, ValueGuard, nonempty_axes
+from kerasutils.export._live import ServedCall, StateScope, call_in_inference, tensors_of
 from kerasutils.export._metadata import DynamicAxis, Metadata
-from kerasutils.export._probes import Probe, Prober
+from kerasutils.export._probes import Probe, Prober, Refused
+from kerasutils.export._random import UNSEEDED
 from kerasutils.export._sequences import with_real_loops
 from kerasutils.export._serving import ServedModel
-from kerasutils.export._sizes import tracing_batches
-from kerasutils.export._verify import Mismatch, Verdict, Verifier
+from kerasutils.export._sizes import rounded_batches, tracing_batch
+from kerasutils.export._verify import Mismatch, Outcome, RunApart, Verdict, Verifier
 from kerasutils.export.formats import Format
 from kerasutils.export.portable import Export
 
@@ -45,6 +52,11 @@ _USUAL_CAUSES = (
     "`shape_list` would keep it dynamic, and an op that the converter gets wrong. If the model "
     "never meets that size, declare those that it does in `sizes`."
 )
+_NO_BFLOAT16 = (
+    "This runtime has few kernels for bfloat16. Export a copy of the model whose dtype policy is "
+    '"float32" or "float16".'
+)
+_MAX_REASON = 600  # Some converters quote the whole graph.
 
 
 class Stage(enum.IntEnum):
@@ -74,7 +86,8 @@ class FailedAttempt(NamedTuple):
         lines = [line for _, line in user_frames(error)]
         reason, origin, advice = str(error), "", None
         if not isinstance(error, Mismatch):
-            reason = "\n".join([*_our_words(error), reason_of(error), *notes_of(error)])
+            parts = [*_our_words(error), reason_of(error), *notes_of(error)]
+            reason = "\n".join(shortened(" ".join(part.split()), _MAX_REASON) for part in parts[:3])
             advice = cause_of(error, is_export=True)
             layer, place = layer_of(error), place_of(error)
             origin = f"\nIn the layer `{layer.name}` ({type(layer).__name__})." if layer else ""
@@ -95,13 +108,13 @@ class FailedAttempt(NamedTuple):
     def cause(self) -> BaseException | None:
         return self.error.__cause__ if isinstance(self.error, Mismatch) else self.error
 
-    def as_error(self, format: str, blame: str) -> ValueError:
+    def as_error(self, format: str, diagnosis: str) -> ValueError:
         """Give the converter's own words, with advice only if they show what to do."""
         if isinstance(self.error, Mismatch):
             causes = _USUAL_CAUSES if self.error.probe and self.error.probe.resized else ""
-            return ValueError(" ".join(filter(None, [self.reason, blame, causes])))
+            return ValueError(" ".join(filter(None, [self.reason, diagnosis, causes])))
         start = f"The model could not be converted to {format!r}. The converter said:"
-        advice = f"\n{self.advice}" if self.advice else ""
+        advice = "".join(f"\n{line}" for line in (self.advice, diagnosis) if line)
         return ValueError(f"{start}\n{self.reason}{self.origin}{advice}")
 
 
@@ -114,7 +127,7 @@ def _our_words(error: Exception) -> list[str]:
 
 Progress = Callable[[str], None]  # Takes the name of the step that begins.
 
-_ROUNDS = 4  # How often one writer may start again.
+_ROUNDS = 5  # How often one writer may start again.
 
 
 class Draft(NamedTuple):
@@ -124,8 +137,14 @@ class Draft(NamedTuple):
     metadata: Metadata
     writer: Writer
     verdict: Verdict
-    branches: list[coverage.Way]
+    branches: list[Way]
     why_no_branches: str = ""  # What stopped the writers that would have kept them.
+
+
+class _Written(NamedTuple):
+    path: Path
+    metadata: Metadata
+    size_tests: Sequence[SizeTest]
 
 
 class Drafter:
@@ -136,128 +155,208 @@ class Drafter:
     ) -> None:
         self._format, self._prober, self._live, self._rtol = format, prober, prober.live, rtol
         self._folder, self._name, self._say = folder, name, say
+        self._has_control_flow = False  # Whether any trace so far has met some.
 
     def best_draft(self) -> Draft:
         """Try each writer until one verifies. One that refuses short inputs is the last resort."""
-        prober = self._prober
-        batches = list(tracing_batches(self._live, prober.example))
-        prober.add_sizes()
-        prober.add_values()
+        example = tracing_batch(self._live, self._prober.example)
         failures: list[FailedAttempt] = []
         drafts: list[Draft] = []
         for writer in self._format.writers():
+            with_branches = [each for each in failures if each.writer.keeps_branches]
             if drafts and drafts[0].writer.keeps_branches > writer.keeps_branches:
                 continue  # Skipping work matters more than serving the shortest inputs.
-            for batch in batches if writer.follows_one_size else batches[:1]:
+            is_retry = any(each.writer.name == writer.name for each in with_branches)
+            if is_retry and not (writer.keeps_branches or self._has_control_flow):
+                continue  # It would trace the same again.
+            rounded = rounded_batches(self._live, example) if writer.follows_one_size else ()
+            for batch in itertools.chain([example], rounded):
                 if isinstance(result := self._attempt(writer, batch), FailedAttempt):
                     failures.append(result)
                     continue
-                if with_branches := [each for each in failures if each.writer.keeps_branches]:
-                    result = result._replace(
-                        why_no_branches=FailedAttempt.furthest(with_branches).reason
-                    )
+                if with_branches:
+                    reason = FailedAttempt.furthest(with_branches).reason
+                    result = result._replace(why_no_branches=reason)
                 drafts.append(result)
                 if not result.verdict.too_short:
                     return result
         if drafts:
             return min(drafts, key=lambda draft: len(draft.verdict.too_short))
         furthest = FailedAttempt.furthest(failures)
-        raise furthest.as_error(self._format.name, self._blame(furthest)) from furthest.cause
+        raise furthest.as_error(self._format.name, self._diagnosis(furthest)) from furthest.cause
 
     def _attempt(self, writer: Writer, batch: Batch) -> Draft | FailedAttempt:
-        """Write and check, and start again if that shows more variables to be state."""
+        """Write and check. Start again if that shows more state, or input that must be refused."""
+        guards = self._free_guards()
         for _ in range(_ROUNDS):
             known, values = len(self._live.state), map(stored_value, self._live.state)
             if any(owner_of(value).is_symbolic(value) for value in values):  # A trace made it.
                 break
-            result = self._write_and_check(writer, batch)
-            if writer.keeps_state or len(self._live.state) == known:
+            result = self._write_and_check(writer, batch, guards)
+            if isinstance(result, Draft) and result.verdict.missing_guards:
+                guards = [*guards, *result.verdict.missing_guards]
+                shutil.rmtree(result.path.parent)
+            elif writer.keeps_state or len(self._live.state) == known:
                 return result
         raise ValueError(
             "Each call of the model writes to a new variable, such as "
             f"`{self._live.state[-1].path}`. Make variables and seed generators in `build`."
         )
 
-    def _write_and_check(self, writer: Writer, batch: Batch) -> Draft | FailedAttempt:
+    def _free_guards(self) -> list[Guard]:
+        """Refuse each empty axis that the model has no answer for, if that saves a second round."""
+        empty = self._prober.empty if self._format.is_from_onnx else []
+        return [
+            each.guard
+            for each in empty
+            if each.guard
+            if isinstance(each, Refused) or any((y != y).any() for y in each.answer.outputs)
+        ]
+
+    def _write_and_check(
+        self, writer: Writer, batch: Batch, guards: list[Guard]
+    ) -> Draft | FailedAttempt:
         self._say(f"converting with {writer.name}")
         live, prober = self._live, self._prober
-        state = [] if writer.keeps_state else live.state
-        names = output_names(live.model, live.output_paths, batch.names)
-        metadata = _metadata(batch, names, live.layout, state)
-        call = ServedCall(live.model, None if writer.keeps_state else state)
-        job = self._job(live.model, call, batch, metadata, state)
+        # An ONNX graph refuses an empty axis by itself, which costs nothing.
+        in_trace = [x for x in guards if isinstance(x, ValueGuard) or not self._format.is_from_onnx]
+        call = ServedCall(live.model, None if writer.keeps_state else live.state, in_trace)
         try:
-            tests = self._write(writer, job, metadata)
+            written = self._write(writer, call, batch, guards)
         except ImportError:
             raise
         except Exception as error:  # The converters share no narrower class of error.
-            shutil.rmtree(job.path.parent)
             live.note_written(call.undeclared)  # Only a trace shows what untaken branches write.
             stage = Stage.CONVERTING if call.has_returned else Stage.TRACING
             return FailedAttempt.of(error, stage, call.reads, writer, batch)
+        finally:
+            self._has_control_flow |= call.coverage.has_control_flow
         self._say("running the model on more inputs")
-        prober.add_sizes_past(tests or (), batch)
-        prober.add_branches(call.coverage.traced)
-        prober.add_sequence(call.coverage.traced)
+        traced = list(call.coverage.traced)
+        prober.add_all(written.size_tests, batch, traced)
         self._say(f"checking the file on {len(prober.probes) + len(prober.sequence)} inputs")
-        verifier = Verifier(prober, state, self._rtol)
+        verifier = Verifier(prober, list(call.state or ()), self._rtol, guards)
         try:
-            artifact = self._format.load(job.path)
+            artifact = self._format.load(written.path)
         except ImportError:
             raise
         except Exception as error:  # Nor do the runtimes.
             return FailedAttempt.of(error, Stage.LOADING, 0, writer, batch)
         try:
-            verifier.verify(artifact)
+            verifier.verify(artifact, self._run_apart(written))
+            del artifact
+            untaken = coverage.untaken(traced, verifier.branches)
+            if untaken and not verifier.verdict.missing_guards:
+                self._check_forced(writer, batch, untaken, verifier)
         except Mismatch as mismatch:
             stage = Stage.RUNNING if mismatch.probe is None else Stage.COMPARING
             return FailedAttempt.of(mismatch, stage, len(verifier.verdict.passed), writer, batch)
-        return Draft(job.path, metadata, writer, verifier.verdict, list(call.coverage.traced))
+        return Draft(written.path, written.metadata, writer, verifier.verdict, traced)
 
-    def _job(
-        self,
-        model: keras.Layer,
-        call: ServedCall,
-        batch: Batch,
-        metadata: Metadata,
-        state: list[keras.Variable],
-    ) -> ExportJob:
-        path = Path(tempfile.mkdtemp(dir=self._folder), self._name)
-        inputs = batch.inputs + [ExportInput(x.input, x.initial, {}) for x in metadata.state]
-        return ExportJob(model, path, inputs, batch.pack, metadata.all_outputs, call, state)
+    def _run_apart(self, written: _Written) -> RunApart | None:
+        if self._format.needs is None:
+            return None
+        runtime, metadata = self._format.needs[0], written.metadata
+        state = [part.initial for part in metadata.state]
+
+        def run(calls: Sequence[list[np.ndarray]]) -> list[Outcome]:
+            named = [dict(zip(metadata.all_inputs, x + state, strict=True)) for x in calls]
+            results = run_isolated(runtime, written.path, named, metadata.all_outputs)
+            return [y if isinstance(y, Exception) else y[: len(metadata.outputs)] for y in results]
+
+        return run
+
+    def _check_forced(
+        self, writer: Writer, batch: Batch, untaken: list[Way], verifier: Verifier
+    ) -> None:
+        """Check the branches that no input took, in a twin with an input that forces each."""
+        self._say("checking the branches that no input took")
+        live, left_out = self._live, verifier.verdict.left_out
+        probes = {way: found for way in untaken if (found := self._prober.forced(way))}
+        left_out += (
+            f"No input took {way}, and the model fails or ignores it when it is forced."
+            for way in untaken
+            if way not in probes
+        )
+        if not probes:
+            return
+        call = ServedCall(live.model, None if writer.keeps_state else live.state, (), list(probes))
+        name = unique_names([()], ["forced_branch"], batch.names)
+        arrays = [*batch.arrays, np.array(0, "int32")]
+        twin = Batch((batch.structure, 0), arrays, batch.names + name, batch.axes)
+        try:
+            artifact = self._format.load(self._write(writer, call, twin).path)
+        except Exception as error:  # As for the first.
+            reason = shortened(reason_of(error))
+            left_out += (
+                f"No input took {way}, and it cannot be forced ({reason})." for way in probes
+            )
+        else:
+            verifier.verify_forced(artifact, probes)
 
     def _write(
-        self, writer: Writer, job: ExportJob, metadata: Metadata
-    ) -> Sequence[SizeTest] | None:
-        with targeting(is_export=True), with_real_loops(job.model):
-            tests = writer.write(job)
-        self._format.attach(job.path, metadata.to_text())
-        return tests
+        self,
+        writer: Writer,
+        call: ServedCall,
+        batch: Batch,
+        guards: Sequence[Guard] = (),
+        outputs: list[str] | None = None,
+    ) -> _Written:
+        """Write what `call` does. `outputs` names its flat outputs, if they are not the model's."""
+        live, state = self._live, list(call.state or ())
+        if outputs is None:
+            names = output_names(live.model, live.output_paths, batch.names)
+            metadata = _metadata(batch, names, live.layout, state)
+        else:
+            metadata = _metadata(batch, outputs, [0] * len(outputs), state)
+        path = Path(tempfile.mkdtemp(dir=self._folder), self._name)
+        inputs = [
+            *(x._replace(nonempty=nonempty_axes(guards, i)) for i, x in enumerate(batch.inputs)),
+            *(ExportInput(part.input, part.initial, {}) for part in metadata.state),
+        ]
+        job = ExportJob(call.model, path, inputs, batch.pack, metadata.all_outputs, call, state)
+        try:
+            with targeting(is_export=True), with_real_loops(job.model):
+                tests = writer.write(job)
+        except BaseException:
+            shutil.rmtree(path.parent)
+            raise
+        self._format.attach(path, metadata.to_text())
+        return _Written(path, metadata, tests or ())
 
-    def _blame(self, failure: FailedAttempt) -> str:
-        """Name the first layer that differs, from an export that gives every layer's output."""
+    def _diagnosis(self, failure: FailedAttempt) -> str:
+        """Say what the error itself does not: a dtype, a random draw or the first wrong layer."""
         probe: Probe | None = getattr(failure.error, "probe", None)
-        if probe is None or (probe.start and failure.writer.keeps_state):
+        if probe is None:
+            dtypes = {layer.compute_dtype for layer in flatten_layers(self._live.model)}
+            dtypes |= {x.dtype.name for x in failure.batch.arrays}
+            return _NO_BFLOAT16 if "bfloat16" in dtypes and self._format.needs else ""
+        example = self._prober.example
+        again = self._live.answer(example).outputs
+        if difference(again, self._live.usual.outputs, self._rtol):
+            return f"The model gives another answer at each call. If it draws numbers: {UNSEEDED}"
+        if probe.forced or (probe.start and failure.writer.keeps_state):
             return ""
         self._say("looking for the first layer that differs")
-        every, start = EveryOutput(self._live.model), probe.start or {}
-        state = [] if failure.writer.keeps_state else self._live.state
         # This only adds a sentence to an error, which is raised whatever goes wrong here.
         with contextlib.suppress(Exception):
-            with backend.part(Export).full_precision(), StateScope(start.values()):
-                expected = flat_arrays(every(tensors_of(probe.batch), training=False))
-            names = [f"layer_output_{position}" for position in range(len(expected))]
-            metadata = _metadata(failure.batch, names, [0] * len(names), state)
-            call = ServedCall(every, None if failure.writer.keeps_state else state)
-            job = self._job(every, call, failure.batch, metadata, state)
-            self._write(failure.writer, job, metadata)
-            served = ServedModel(self._format.load(job.path))
-            for variable, part in zip(state, metadata.state, strict=True):
-                if id(variable) in start:
-                    (served.state[part.input],) = flat_arrays(start[id(variable)][1])
-            actual = served(*probe.batch.arrays)
-            return first_layer_that_differs(every.named(actual), every.named(expected), self._rtol)
+            return self._first_wrong_layer(failure, probe)
         return ""
+
+    def _first_wrong_layer(self, failure: FailedAttempt, probe: Probe) -> str:
+        """Compare with an export that gives every layer's output."""
+        every, start = EveryOutput(self._live.model), probe.start or {}
+        with backend.part(Export).full_precision(), StateScope(start.values()):
+            expected = flat_arrays(call_in_inference(every, tensors_of(probe.batch)))
+        names = [f"layer_output_{position}" for position in range(len(expected))]
+        call = ServedCall(every, None if failure.writer.keeps_state else self._live.state)
+        written = self._write(failure.writer, call, failure.batch, outputs=names)
+        served = ServedModel(self._format.load(written.path))
+        for variable, part in zip(call.state or (), written.metadata.state, strict=True):
+            if id(variable) in start:
+                (served.state[part.input],) = flat_arrays(start[id(variable)][1])
+        actual = served(*probe.batch.arrays)
+        return first_layer_that_differs(every.named(actual), every.named(expected), self._rtol)
 
 
 def _metadata(

@@ -40,7 +40,7 @@ def export_model(
     dynamic_axes: Any = None,
     more_examples: Sequence[Any] = (),
     sizes: Mapping[str, Iterable[int]] | None = None,
-    values: Mapping[str, range] | range | None = None,
+    values: Mapping[str, range | tuple[float, float]] | range | None = None,
     rtol: float | None = None,
 ) -> ExportReport:
     """Export `model` for inference at any batch size, and check the result against it.
@@ -71,9 +71,10 @@ def export_model(
         more_examples: Further batches to verify, such as those that take other branches.
         sizes: The sizes that must work, by the name of an axis in `dynamic_axes` or "batch", as
             in `{"height": range(32, 1025, 32)}`. The artifact may refuse any other.
-        values: The values that an integer input may hold, by its name, as in
-            `{"ids": range(50_000)}`, or one range for them all. By default the artifact must be
-            right for all that the model takes.
+        values: The values that an input may hold, by its name: a range for integers, and the least
+            and the most for floats, as in `{"ids": range(50_000), "image": (0, 255)}`. One range
+            stands for all the integer inputs. By default the artifact must be right for all that
+            the model takes.
         rtol: The largest error allowed in each element, as a share of its own size plus that of
             an ordinary element. By default 1e-4, or 5e-2 if a layer computes in half precision,
             or 1e-9 if the model computes in float64 alone.
@@ -127,19 +128,14 @@ def _default_tolerance(prober: Prober) -> float:
 
 
 def _report(path: Path, format: Format, draft: Draft, prober: Prober) -> ExportReport:
-    verdict, example, notes = draft.verdict, prober.example, []
-    if untaken := [str(way) for way in draft.branches if way not in verdict.branches]:
-        notes.append(
-            f"No input took these run-time branches, so they are not verified: "
-            f"{'; '.join(untaken)}. Pass inputs that take them in `more_examples`."
-        )
+    verdict, example, cautions = draft.verdict, prober.example, []
     if verdict.too_short:
-        notes.append(
+        cautions.append(
             f"The exported model raises an error {' and '.join(p.where for p in verdict.too_short)}"
             ", where the live one answers. Declare the sizes that must work in `sizes`."
         )
     if lost := [] if draft.writer.keeps_branches else list(map(str, draft.branches)):
-        notes.append(
+        cautions.append(
             "The exported model computes these whether or not they are taken, and selects the "
             f"result: {'; '.join(lost)}. With real branches the export failed: "
             f"{draft.why_no_branches or 'this converter has none.'}"
@@ -153,13 +149,16 @@ def _report(path: Path, format: Format, draft: Draft, prober: Prober) -> ExportR
         state=tuple(draft.metadata.state),
         probes=len(verdict.passed),
         sizes={
-            example.describe(axis): tuple(sorted({p.batch.size(axis) for p in verdict.passed}))
+            example.describe(axis): tuple(
+                sorted({p.batch.size(axis) for p in verdict.passed} - {0})
+            )
             for axis in example.axes
         },
         largest_error=verdict.largest_error,
         evaluates_both_branches=bool(lost),
+        refuses=tuple(verdict.refuses),
         left_out=(*prober.left_out(), *verdict.left_out),
-        warnings=(*notes, *verdict.warnings),
+        warnings=(*cautions, *verdict.warnings),
     )
 
 

@@ -41,9 +41,10 @@ def _in_the_way(target: Path, path: Path) -> ValueError:
 
 def _earlier_sidecar(path: Path) -> Path | None:
     """Give the file that holds the weights of the export at `path`, if there is one."""
-    sidecar = format.sidecar if (format := _format_at(path)) else None
-    is_there = sidecar and sidecar.path(path).is_file() and sidecar.is_own(path)
-    return sidecar.path(path) if sidecar and is_there else None
+    if (format := _format_at(path)) is None or format.sidecar is None:
+        return None
+    weights = format.sidecar.path(path)
+    return weights if weights.is_file() and format.sidecar.is_own(path) else None
 
 
 def draft_name(path: Path, format: Format) -> str:

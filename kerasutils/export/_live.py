@@ -11,29 +11,32 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._compat.keras_internals import current_scope, no_scope, stored_value
+from kerasutils._compat.keras_internals import no_scope, stored_value
 from kerasutils._core.arguments import to_numpy
-from kerasutils._core.structures import by_path
-from kerasutils._probing import coverage
+from kerasutils._core.structures import by_path, map_flat
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import flat_arrays, jittered
-from kerasutils._probing.coverage import Coverage
+from kerasutils._probing.coverage import Coverage, Forcing, Way
 from kerasutils._probing.errors import chain_of, reason_of
+from kerasutils._probing.python_paths import following
 from kerasutils._trace.calls import CallListener, hearing_calls
 from kerasutils._trace.checks import guarded, has_failed
-from kerasutils._trace.listening import listening
+from kerasutils._trace.listening import Listener, Site, listening
+from kerasutils._trace.writes import NestedScope
 from kerasutils.backends import backend
 from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import Tensor
+from kerasutils.export._guards import Guard, checked
 from kerasutils.export._metadata import layout_of
-from kerasutils.export._steps import counting_steps
-from kerasutils.export.portable import Export
-from kerasutils.inspection.portable import Inspection
+from kerasutils.export._random import nudged_draws, portable_random
+from kerasutils.export.portable import Export, Reference, Work
 
 State = dict[int, tuple[keras.Variable, Tensor]]  # Some variables by id, with their values.
 
+_RERUNS = 3
 
-class StateScope(keras.StatelessScope):
+
+class StateScope(NestedScope):
     """Gives some variables other values, and notes every write in place of making it."""
 
     def __init__(self, values: Iterable[tuple[keras.Variable, Tensor]] = ()) -> None:
@@ -41,7 +44,6 @@ class StateScope(keras.StatelessScope):
         self.state_mapping = {id(variable): value for variable, value in values}
         self.written: State = {}
         self.read: set[int] = set()
-        self._outer = current_scope()
 
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         super().add_update(update)
@@ -49,16 +51,17 @@ class StateScope(keras.StatelessScope):
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         self.read.add(id(variable))
-        value = super().get_current_value(variable)
-        # An exporter passes the weights in a scope of its own, which Keras's would hide.
-        if value is None and self._outer is not None:
-            return self._outer.get_current_value(variable)
-        return value
+        return super().get_current_value(variable)
 
 
-def call_in_inference(model: keras.Layer, inputs: Any) -> Any:
-    # Without `training`, augmentation layers would go by their default of True.
-    return guarded(lambda: model(inputs, training=False))
+def call_in_inference(model: keras.Layer, inputs: Any, guards: Sequence[Guard] = ()) -> Any:
+    def call() -> Any:
+        x = map_flat(lambda leaves: checked(leaves, guards), inputs) if guards else inputs
+        # Without `training`, augmentation layers would go by their default of True.
+        return model(x, training=False)
+
+    with portable_random():
+        return guarded(call)
 
 
 class ServedCall:
@@ -67,48 +70,57 @@ class ServedCall:
     Args:
         model: What to call.
         state: The variables to pass in and hand back, or None if the file keeps them inside.
+        guards: The checks to make on the inputs.
+        forced: Branches to force. The inputs are then a pair: the model's, and a position in this.
     """
 
-    def __init__(self, model: keras.Layer, state: Sequence[keras.Variable] | None) -> None:
-        self._model, self._state = model, state
+    def __init__(
+        self,
+        model: keras.Layer,
+        state: Sequence[keras.Variable] | None,
+        guards: Sequence[Guard] = (),
+        forced: Sequence[Way] = (),
+    ) -> None:
+        self.model, self.state, self.guards, self._forced = model, state, guards, forced
         self.coverage = Coverage()
         self.has_returned = False
         self.reads = 0  # How many variables it read, which tells how far a failed trace got.
         self.undeclared: list[keras.Variable] = []  # Those that it wrote, but are not in `state`.
 
     def __call__(self, inputs: Any, values: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-        if self._state is None:
+        if self.state is None:
             outputs, self.has_returned = self._call(inputs), True
             return outputs, []
-        scope = StateScope(zip(self._state, values, strict=True))
+        scope = StateScope(zip(self.state, values, strict=True))
         try:
             with scope:
                 outputs = self._call(inputs)
         finally:
             self.reads = len(scope.read)
-        known = set(map(id, self._state))
+        known = set(map(id, self.state))
         self.undeclared = [v for key, (v, _) in scope.written.items() if key not in known]
         if self.undeclared:  # There is no use in converting this trace.
             raise ValueError(
                 f"`{self.undeclared[0].path}` is written, but is no part of the state."
             )
         self.has_returned = True
-        return outputs, [scope.state_mapping[id(variable)] for variable in self._state]
+        return outputs, [scope.state_mapping[id(variable)] for variable in self.state]
 
     def _call(self, inputs: Any) -> Any:
+        listener: Listener = self.coverage
+        if self._forced:
+            inputs, position = inputs
+            listener = Forcing(self._forced, position)
         # Only here, since saving on TensorFlow also traces calls that the artifact never serves.
-        with listening(self.coverage, Purpose.EXPORT):
-            return call_in_inference(self._model, inputs)
-
-
-_RERUNS = 3
-_SPARE_STEPS = 400
+        with listening(listener, Purpose.EXPORT):
+            return call_in_inference(self.model, inputs, self.guards)
 
 
 class Answer(NamedTuple):
     outputs: list[np.ndarray]
-    branches: set[coverage.Way]
-    state: State | None  # All that has been written so far, or None if it was too large to keep.
+    branches: set[Way]
+    state: State | None  # All that has been written so far, or None if it is not to be compared.
+    largest: int = 0  # The most elements that any op gave, if that was measured.
 
 
 class Refusal(NamedTuple):
@@ -116,6 +128,7 @@ class Refusal(NamedTuple):
 
     reason: str
     is_by_check: bool  # Whether a run-time check failed, which the artifact has to make too.
+    is_endless: bool = False  # Whether it was stopped. The artifact could not be.
 
 
 class _Builder(CallListener):
@@ -137,80 +150,95 @@ class _Windows(CallListener):
         return result
 
 
+class _Run(Listener):
+    """Hears which branches the present run takes, even in a program that was compiled earlier."""
+
+    def __init__(self) -> None:
+        self.taken: set[Way] = set()
+        self.work = Work()
+        self._when_run = backend.part(Reference).when_run
+
+    def entered(self, site: Site, label: str, is_traced: bool) -> None:
+        if not is_traced:
+            self.taken.add(Way(site, label))
+            if site.kind == "loop":
+                self.work.add_step()
+        elif site.kind != "route":  # A compiled route may run a branch on filler rows alone.
+            self._when_run(lambda: self.taken.add(Way(site, label)))
+
+    def steer(self, site: Site, selector: Any, labels: Sequence[str]) -> Any:
+        def note(chosen: Any) -> None:
+            self.taken.update(Way(site, x) for i, x in enumerate(labels) if np.any(chosen == i))
+
+        # `entered` hears neither of these inside a trace.
+        if site.kind == "route" or (isinstance(selector, int) and all(labels)):
+            self._when_run(note, selector)
+        return selector
+
+
 class LiveModel:
+    """Answers as the model does, without changing it."""
+
     def __init__(self, model: keras.Layer, example: Batch) -> None:
-        self.model = model
+        self.model, self._run, self._reference = model, _Run(), backend.part(Reference)
         # This first call builds the model. A bad example fails here, with the model's own error.
-        with (
-            counting_steps() as counter,
-            StateScope() as scope,
-            hearing_calls(_Builder(), model, Purpose.CHECK),
-            coverage.watching() as seen,
-        ):
+        with StateScope(), hearing_calls(_Builder(), model, Purpose.CHECK):
             outputs = model(tensors_of(example), training=False)
-        # JAX traces the cell of an RNN even in an eager call, which hides the branches it takes.
-        self._hides_branches = bool(seen.traced)
-        self._most_steps = _SPARE_STEPS + 10 * counter.steps
-        self._written = {key: variable for key, (variable, _) in scope.written.items()}
         self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
-        self._variables = model.variables
-        self._at_new_sizes = backend.part(Export).for_one_call(self._pure_call)
+        self._variables = {id(variable): variable for variable in model.variables}
+        self._written: set[int] = set()
+        self._runner = self._reference.runner(self._pure_call)
+        with following() as self.python_path:
+            self.usual = self.answer(example)
+        self._quick_answer(example, {}, work := Work(max_steps=2**62))
+        self.usual = self.usual._replace(largest=work.largest)
+        self._max_steps = 10 * work.steps + self._reference.spare_steps
 
     @property
     def state(self) -> list[keras.Variable]:
         """The variables that some call has written, in the model's own order."""
-        order = {id(variable): position for position, variable in enumerate(self._variables)}
-        return sorted(self._written.values(), key=lambda v: order.get(id(v), len(order)))
+        return [variable for key, variable in self._variables.items() if key in self._written]
 
-    def note_written(self, variables: list[keras.Variable]) -> None:
-        self._written |= {id(variable): variable for variable in variables}
+    def note_written(self, variables: Iterable[keras.Variable]) -> None:
+        for variable in variables:
+            self._variables[id(variable)] = variable
+            self._written.add(id(variable))
 
-    def answer(self, batch: Batch, state: State | None = None) -> Answer:
-        """Run eagerly, with the variables in `state` in place of the model's own."""
-        return self._answer(batch, state or {}, StateScope((state or {}).values()))
+    def answer(self, batch: Batch) -> Answer:
+        """Run eagerly on a batch that the caller gave, on the model's own device."""
+        return self._answer(batch, {}, Work(), lambda x: self._pure_call({}, x, 0.0))
 
-    def _answer(self, batch: Batch, state: State, scope: StateScope) -> Answer:
-        in_sight = (
-            backend.part(Inspection).stepwise if self._hides_branches else contextlib.nullcontext
-        )
-        with (
-            backend.part(Export).full_precision(),
-            in_sight(self.model),
-            coverage.watching() as seen,
-            scope,
-        ):
-            outputs = flat_arrays(_as_tensors(call_in_inference(self.model, tensors_of(batch))))
-        self.note_written([variable for variable, _ in scope.written.values()])
-        return Answer(outputs, seen.taken, state | scope.written)
+    def try_answer(self, batch: Batch) -> Answer | Refusal:
+        """Run on valid values, at sizes that may not be valid."""
+        return _or_refusal(lambda: self._quick_answer(batch, {}, Work()))
 
-    def _pure_call(self, values: list[Tensor], inputs: Any) -> tuple[list, dict[int, Tensor]]:
-        with StateScope(zip(self._variables, values, strict=True)) as scope:
-            outputs = _as_tensors(call_in_inference(self.model, inputs))
-        self.note_written([variable for variable, _ in scope.written.values()])
-        return outputs, {key: value for key, (_, value) in scope.written.items()}
-
-    def try_answer(self, batch: Batch, state: State | None = None) -> Answer | Refusal:
-        return _or_refusal(lambda: self.answer(batch, state))
-
-    def try_new_sizes(self, batch: Batch) -> Answer | Refusal:
-        """Run in the way that is fastest at a new size. It may not tell of every branch taken."""
-        values = list(map(stored_value, self._variables))
-        try:
-            with backend.part(Export).full_precision(), coverage.watching() as seen:
-                outputs, written = self._at_new_sizes(values, tensors_of(batch))
-                state = {key: (self._written[key], y) for key, y in written.items()}
-                return Answer(flat_arrays(outputs), seen.taken, state)
-        except Exception:  # It may be only the compiling that fails. The eager call decides.
-            return self.try_answer(batch)
-
-    def try_made_up(self, batch: Batch) -> Answer | Refusal:
+    def try_made_up(self, batch: Batch, state: State | None = None) -> Answer | Refusal:
         """Run on values that may be invalid, and so for a limited number of steps."""
-        with counting_steps(self._most_steps):
-            if not backend.runtime.is_gpu_available():
-                return self.try_answer(batch)
-            # An index out of range would leave torch's GPU unusable for the rest of the process.
-            with keras.device("cpu:0"):
-                return _or_refusal(lambda: self._answer(batch, {}, _CopiedWeights({}, np.asarray)))
+        return _or_refusal(lambda: self._quick_answer(batch, state or {}, Work(self._max_steps)))
+
+    def try_next(self, batch: Batch, state: State) -> Answer | Refusal:
+        """Run with the variables in `state` in place of the model's own."""
+        return _or_refusal(lambda: self._quick_answer(batch, state, Work()))
+
+    def try_forced(self, batch: Batch, way: Way) -> Answer | Refusal:
+        """Run down one branch, whatever its predicate says."""
+        with listening(Forcing([way])):
+            work = Work(self._max_steps)
+            return _or_refusal(lambda: self._quick_answer(batch, {}, work, is_eager=True))
+
+    def reruns(
+        self, batch: Batch, state: State, tolerance: float, forced: Way | None = None
+    ) -> Iterator[Answer]:
+        """Answer again with the inputs and the weights off by a few roundings."""
+        # Both ways, so that one of each pair falls on the other side of a near tie.
+        for seed, sign in itertools.product(range(_RERUNS), (1, -1)):
+            jitter = _Jitter(sign * tolerance, np.random.default_rng(seed))
+            moved = batch._replace(arrays=list(map(jitter.keeping_ties, batch.arrays)))
+            run = functools.partial(self._quick_answer, moved, state, Work(), jitter, bool(forced))
+            with listening(Forcing([forced])) if forced else contextlib.nullcontext():
+                answer = _or_refusal(run)
+            if isinstance(answer, Answer):
+                yield answer
 
     def layer_without_room(self, batch: Batch) -> keras.Layer | None:
         """Find a layer whose window is longer than its input.
@@ -218,7 +246,7 @@ class LiveModel:
         Such a size is invalid. torch raises an error, and the other backends go on with nothing.
         """
         with hearing_calls(windows := _Windows(), self.model, Purpose.CHECK):
-            self.try_answer(batch)
+            _or_refusal(lambda: self._quick_answer(batch, {}, Work(), is_eager=True))
         return next(iter(windows.without_room), None)
 
     def works(self, batch: Batch) -> bool:
@@ -228,47 +256,82 @@ class LiveModel:
         """Grow one axis to a size that the model takes, if there is one."""
         size = batch.size(axis)
         for other in (2 * size + 1, 2 * size):
-            answer = self.try_new_sizes(grown := batch.resized(axis, other))
+            answer = self.try_answer(grown := batch.resized(axis, other))
             if isinstance(answer, Answer):
                 return grown
             refusal = answer
         return refusal
 
-    def reruns(self, batch: Batch, state: State, tolerance: float) -> Iterator[Answer]:
-        """Answer again with the inputs and the weights off by a few roundings."""
+    def _quick_answer(
+        self,
+        batch: Batch,
+        state: State,
+        work: Work,
+        jitter: "_Jitter | None" = None,
+        is_eager: bool = False,
+    ) -> Answer:
+        """Run in the backend's fastest way, on the CPU.
 
-        def rerun(seed: int, sign: int) -> Answer:
-            rng = np.random.default_rng(seed)
-            jitter = functools.partial(jittered, tolerance=sign * tolerance, rng=rng)
-            moved = batch._replace(arrays=list(map(jitter, batch.arrays)))
-            return self._answer(moved, state, _CopiedWeights(state, jitter))
+        On a GPU, an index out of range would leave torch unusable for the rest of the process.
+        """
+        has_gpu = backend.runtime.is_gpu_available()
+        with keras.device("cpu:0") if has_gpu else contextlib.nullcontext():
+            values = self._host_values if has_gpu else {}
+            values = {key: values.get(key, stored_value(v)) for key, v in self._variables.items()}
+            if jitter:
+                values = {key: _tensor_of(jitter(to_numpy(x))) for key, x in values.items()}
+            values |= {key: value for key, (_, value) in state.items()}
+            nudge = jitter.tolerance / 100 if jitter else 0.0
+            run = self._pure_call if is_eager else functools.partial(self._runner, work)
+            with self._reference.metering(work):
+                return self._answer(batch, state, work, lambda x: run(values, x, nudge))
 
-        # Both ways, so that one of each pair falls on the other side of a near tie.
-        ways = itertools.product(range(_RERUNS), (1, -1))
-        answers = (_or_refusal(functools.partial(rerun, *way)) for way in ways)
-        return (answer for answer in answers if isinstance(answer, Answer))
+    @functools.cached_property
+    def _host_values(self) -> dict[int, Tensor]:
+        return {key: _tensor_of(to_numpy(stored_value(v))) for key, v in self._variables.items()}
+
+    def _answer(self, batch: Batch, state: State, work: Work, run: Callable) -> Answer:
+        self._run.taken, self._run.work = set(), work
+        with backend.part(Export).full_precision():
+            outputs, written = run(tensors_of(batch))
+        state = state | {key: (self._variables[key], y) for key, y in written.items()}
+        return Answer(flat_arrays(outputs), self._run.taken, state, work.largest)
+
+    def _pure_call(
+        self, values: dict[int, Tensor], inputs: Any, nudge: float
+    ) -> tuple[list[Tensor], dict[int, Tensor]]:
+        scope = StateScope((self._variables[key], value) for key, value in values.items())
+        with scope, listening(self._run), nudged_draws(nudge):
+            outputs = by_path(call_in_inference(self.model, inputs)).values()
+            # A size is a Python int here, and a tensor in the artifact.
+            tensors = [y if ops.is_tensor(y) else ops.convert_to_tensor(y) for y in outputs]
+        self.note_written(variable for variable, _ in scope.written.values())
+        return tensors, {key: value for key, (_, value) in scope.written.items()}
 
 
-class _CopiedWeights(StateScope):
-    """Copies and changes each weight as it is read, so that no second set is ever held."""
+class _Jitter(NamedTuple):
+    tolerance: float
+    rng: np.random.Generator
 
-    def __init__(self, state: State, change: Callable[[np.ndarray], np.ndarray]) -> None:
-        super().__init__(state.values())
-        self._change = change
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return jittered(x, self.tolerance, self.rng)
 
-    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
-        value = super().get_current_value(variable)
-        if value is None:
-            return _tensor_of(self._change(to_numpy(stored_value(variable))))
-        return value
+    def keeping_ties(self, x: np.ndarray) -> np.ndarray:
+        """Move equal values alike. How the model breaks an exact tie is no matter of rounding."""
+        values, places = np.unique(x, return_inverse=True)
+        return np.where(x == 0, x, self(values)[places].reshape(x.shape)) if x.size else x
 
 
 def _or_refusal(run: Callable[[], Answer]) -> Answer | Refusal:
     try:
         return run()
+    except ImportError:
+        raise
     except Exception as error:  # A model may refuse an input with any kind of error.
         frames = (f for each in chain_of(error) for f, _ in traceback.walk_tb(each.__traceback__))
-        return Refusal(reason_of(error), any(f.f_code is has_failed.__code__ for f in frames))
+        is_by_check = any(frame.f_code is has_failed.__code__ for frame in frames)
+        is_endless = any(isinstance(each, TimeoutError) for each in chain_of(error))
+        return Refusal(reason_of(error), is_by_check, is_endless)
 
 
 def tensors_of(batch: Batch) -> Any:
@@ -280,8 +343,3 @@ def _tensor_of(x: np.ndarray) -> Tensor:
     """An array is in float64 only where the model asks for that. Keras would narrow it on torch."""
     dtype = backend.runtime.nearest_dtype("float64") if x.dtype == np.float64 else None
     return backend.runtime.to_tensor(x, dtype)
-
-
-def _as_tensors(outputs: Any) -> list[Tensor]:
-    """Give the flat outputs. A size is a Python int here, and a tensor in the artifact."""
-    return [y if ops.is_tensor(y) else ops.convert_to_tensor(y) for y in by_path(outputs).values()]

@@ -1,5 +1,7 @@
 """The inputs on which an artifact is compared with its model, and the model's answers to them."""
 
+import enum
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -7,37 +9,66 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import is_exact
-from kerasutils._probing.coverage import Way, is_covered
-from kerasutils._probing.python_paths import following
+from kerasutils._probing.coverage import Way, untaken
+from kerasutils._probing.errors import Place, reason_of, shortened
+from kerasutils._probing.size_forks import SizeForks
+from kerasutils.backends import backend
 from kerasutils.backends.types import SizeTest
-from kerasutils.export._live import Answer, LiveModel, Refusal, State
+from kerasutils.export._guards import NONFINITE, EmptyGuard, Guard
+from kerasutils.export._live import Answer, LiveModel, Refusal, State, StateScope
 from kerasutils.export._report import as_runs
 from kerasutils.export._sizes import Sizes
-from kerasutils.export._values import ALWAYS, FOR_BRANCHES, FOR_MASKS, Values, in_many_rows
+from kerasutils.export._values import (
+    ALWAYS,
+    FAR_OUT,
+    FOR_BRANCHES,
+    FOR_MASKS,
+    TIED,
+    Values,
+    in_many_rows,
+)
 
 _CALLS, _MAX_CALLS = 6, 40  # How many calls in a row a model with state gets.
 _DRAWS = 16  # How many large batches a model with integer outputs gets.
+_LARGEST_HALF = 40  # Its cube still fits in float16.
 _MAX_STATE = 2**20  # A probe of sizes keeps no more elements of state than this.
+
+
+class Kind(enum.IntEnum):
+    """Where a probe's values come from. The later kinds are further from any real input."""
+
+    REAL = enum.auto()  # The caller's own, at any size.
+    VARIED = enum.auto()
+    TIED = enum.auto()
+    FAR_OUT = enum.auto()
+    NONFINITE = enum.auto()
+    EMPTY = enum.auto()
 
 
 class Probe(NamedTuple):
     where: str  # Completes "The exported model fails ...".
     batch: Batch
     answer: Answer
+    kind: Kind = Kind.REAL
     resized: Any = MappingProxyType({})  # From each axis that differs from the example's, its size.
-    is_made_up: bool = False  # Whether the model may never get such input.
     start: State | None = None  # What the probe before it left, if it follows on from that one.
+    guard: Guard | None = None  # The check that would keep such input out of the artifact.
+    forced: Way | None = None
 
 
 class Refused(NamedTuple):
+    """An input that the model itself does not take."""
+
     where: str
     batch: Batch
     refusal: Refusal
     resized: Any = MappingProxyType({})
+    guard: Guard | None = None
 
 
 class Prober:
@@ -47,18 +78,52 @@ class Prober:
         self, live: LiveModel, example: Batch, more_examples: Sequence[Batch], values: Any
     ) -> None:
         self.live, self.example, self.values = live, example, Values(example, values)
-        with following() as self._python:
-            self.probes = [Probe("on the example", example, live.answer(example))]
+        self.probes = [Probe("on the example", example, live.usual)]
         for position, batch in enumerate(more_examples):
             self.probes.append(Probe(f"on `more_examples[{position}]`", batch, live.answer(batch)))
+        self._given = [example, *more_examples]
         self.refused: list[Refused] = []
         self.sequence: list[Probe] = []
-        self._sizes = Sizes(example, sum(y.size for y in self.probes[0].answer.outputs))
+        self.forks: dict[frozenset, Place] = {}  # By sizes, the Python that turns at them.
+        self._sizes = Sizes(example, sum(y.size for y in live.usual.outputs))
         self._by_sizes: dict[frozenset, Probe | None] = {}
         self._for_branches = self.values.varied(example, FOR_BRANCHES)
+        self._left_out: list[str] = []
+        self._has_usual_probes = False
 
-    def add_sizes(self) -> None:
-        """Probe every dynamic axis. Raises if the model fails at a size that must work."""
+    def add_all(self, tests: Iterable[SizeTest], traced: Batch, branches: Collection[Way]) -> None:
+        """Add the probes for one trace. Raises if the model fails at a size that must work."""
+        if not self._has_usual_probes:
+            self._has_usual_probes = True
+            self._add_sizes()
+            self._add_forks()
+            self._add_values()
+        for test in tests:
+            for sizes in self._sizes.past(test, traced):
+                self._add(sizes)
+        # Change the example's values, and keep each change that takes a new path.
+        while untaken(branches, self.branches) and (varied := next(self._for_branches, None)):
+            if (new := self._made_up(*varied)) and new.answer.branches - self.branches:
+                self.probes.append(new)
+        self._add_sequence(branches)
+
+    @functools.cached_property
+    def empty(self) -> list[Probe | Refused]:
+        """The example with each dynamic axis cut to nothing."""
+        probes: list[Probe | Refused] = []
+        for axis in self.example.axes:
+            batch = self.example.resized(axis, 0)
+            guard = EmptyGuard(axis.members, f"{batch.describe(axis)} has size 0")
+            if isinstance(answer := self.live.try_made_up(batch), Answer):
+                answer = answer._replace(state=None)
+                probes.append(Probe(f"when {guard.text}", batch, answer, Kind.EMPTY, guard=guard))
+            elif answer.is_endless:
+                self.refused.append(Refused(f"when {guard.text}", batch, answer))
+            else:
+                probes.append(Refused(f"when {guard.text}", batch, answer, guard=guard))
+        return probes
+
+    def _add_sizes(self) -> None:
         axes = self.example.axes
         runs = list(map(self._sizes.near, axes))
         # All axes move at once, each from another point of its run, to keep the probes few.
@@ -70,57 +135,103 @@ class Prober:
             if not self._add(sizes):
                 for axis, size in sizes.items():
                     self._add({axis: size})
-        for axis in axes:
-            for size in self._sizes.far(axis) + self._sizes.named(axis, self._python):
-                self._add({axis: size})
+        for axis, run in zip(axes, runs, strict=True):
+            for size in self._sizes.far(axis):
+                if size not in run or size < self.example.size(axis):
+                    self._add({axis: size})
 
-    def add_values(self) -> None:
-        varied = list(self.values.varied(self.example, ALWAYS))
-        if any(map(_masks_zeros, flatten_layers(self.live.model))):
-            varied += self.values.varied(self.example, FOR_MASKS)
-        # A small fault changes a route or an `argmax` in only a few rows of very many.
-        large = self._sizes.many_rows(sum(math.prod(w.shape) for w in self.live.model.weights))
-        draws = _DRAWS if any(map(is_exact, self.probes[0].answer.outputs)) else 1
-        varied += self.values.varied(large, in_many_rows(draws)) if large else ()
-        self.probes += filter(None, itertools.starmap(self._made_up, varied))
+    def _add_forks(self) -> None:
+        """No exporter records every Python test of a size: `x.shape[1] == 9` is simply false."""
+        live, example = self.live, self.example
+        if not (example.axes and live.python_path.may_fork):
+            return
 
-    def add_sizes_past(self, tests: Iterable[SizeTest], traced: Batch) -> None:
-        for test in tests:
-            for sizes in self._sizes.past(test, traced):
+        def call(inputs: list) -> None:
+            with StateScope():
+                live.model(example.pack(inputs), training=False)
+
+        dtypes = [_dtype_of(x) for x in example.arrays]
+        forks = SizeForks(live.model, call, example, dtypes)
+        if forks.error:
+            self._left_out.append(
+                "The model cannot run without data, so its Python was not followed to other sizes "
+                f"({shortened(reason_of(forks.error))})."
+            )
+            return
+        for fork in forks.search():
+            for sizes in self._sizes.at_fork(fork):
                 self._add(sizes)
+                self.forks[frozenset(sizes.items())] = fork.place
+        self._left_out += forks.limits
 
-    def add_branches(self, wanted: Collection[Way]) -> None:
-        """Change the example's values, and keep each change that takes a new path."""
-        by_size = sorted(self.probes, key=lambda probe: sum(x.size for x in probe.batch.arrays))
-        for probe in (by_size[0], by_size[-1]):  # A quick answer may not tell of every branch.
-            if probe.resized and set(wanted) - self.branches:
-                probe.answer.branches.update(self.live.answer(probe.batch).branches)
-        while not is_covered(wanted, self.branches) and (varied := next(self._for_branches, None)):
-            if (new := self._made_up(*varied)) and new.answer.branches - self.branches:
-                self.probes.append(new)
+    def _add_values(self) -> None:
+        values, model = self.values, self.live.model
+        varied = list(values.varied(self.example, ALWAYS))
+        if any(map(_masks_zeros, flatten_layers(model))):
+            varied += values.varied(self.example, FOR_MASKS)
+        # A small fault changes a route or an `argmax` in only a few rows of very many.
+        large = self._sizes.many_rows(sum(math.prod(w.shape) for w in model.weights))
+        large = large if large and self.live.works(large) else None
+        draws = _DRAWS if any(map(is_exact, self.live.usual.outputs)) else 1
+        varied += values.varied(large, in_many_rows(draws)) if large else ()
+        self.probes += filter(None, itertools.starmap(self._made_up, varied))
+        dtypes = {layer.compute_dtype for layer in flatten_layers(model)}
+        dtypes |= {x.dtype.name for x in self.example.arrays}
+        limit = _LARGEST_HALF if "float16" in dtypes else math.inf
+        for kind, table in ((Kind.TIED, TIED), (Kind.FAR_OUT, FAR_OUT)):
+            drawn = values.drawn(large or self.example, table, limit)
+            self.probes += filter(None, (self._made_up(*each, kind) for each in drawn))
+        for base in filter(None, (self.example, large)):
+            for guard, batch in values.nonfinite(base):
+                # No guard may refuse what the caller's own examples hold.
+                given = (x.arrays[guard.position] for x in self._given)
+                is_given = any(_holds(x, NONFINITE[guard.value]) for x in given)
+                where, own = f"when {guard.text}", None if is_given else guard
+                self.probes += filter(None, [self._made_up(where, batch, Kind.NONFINITE, own)])
 
-    def add_sequence(self, wanted: Collection[Way]) -> None:
+    def _add_sequence(self, wanted: Collection[Way]) -> None:
         """Call a model with state several times in a row, and longer if a branch is left."""
         if self.sequence or not self.live.state:
             return
-        steps = [p for p in self.probes if not (p.resized or is_void(p.answer, self.probes[0]))]
+        steps = [p for p in self.probes if p.kind <= Kind.VARIED and not p.resized]
+        steps = [p for p in steps if not is_void(p.answer, self.live.usual)]
         steps += [probe for probe in self.probes if probe.resized][:1]
         state: State = {}
         for number, step in enumerate(itertools.islice(itertools.cycle(steps), _MAX_CALLS), 1):
-            if number > max(_CALLS, len(steps) + 1) and set(wanted) <= self.branches:
+            if number > max(_CALLS, len(steps) + 1) and not untaken(wanted, self.branches):
                 break
             where = f"in call {number} of a sequence, {step.where}"
-            answer = self.live.try_answer(step.batch, state)
+            answer = self.live.try_next(step.batch, state)
             if isinstance(answer, Refusal):  # A cache may be full.
                 self.refused.append(Refused(where, step.batch, answer._replace(is_by_check=False)))
                 break
-            is_made_up = step.is_made_up or number > 1
-            self.sequence.append(Probe(where, step.batch, answer, {}, is_made_up, state or None))
+            kind = step.kind if number == 1 else Kind.VARIED
+            self.sequence.append(Probe(where, step.batch, answer, kind, start=state or None))
             state = answer.state or {}
 
     @property
     def branches(self) -> set[Way]:
-        return set().union(*(probe.answer.branches for probe in (*self.probes, *self.sequence)))
+        return branches_of([*self.probes, *self.sequence], self.live.usual)
+
+    def forced(self, way: Way) -> list[Probe]:
+        """Give a few probes on which the model is made to take `way`, if it can be."""
+        plain = [p for p in self.probes if p.kind <= Kind.VARIED and not p.resized][:4]
+        by_size = sorted(
+            (p for p in self.probes if p.resized), key=lambda p: max(p.resized.values())
+        )
+        # A test of a size may be what protects the branch.
+        for candidates in (plain, by_size[-1:], by_size[:1]):
+            answers = ((p, self.live.try_forced(p.batch, way)) for p in candidates)
+            probes = [
+                Probe(
+                    f"{p.where}, if it is made to take {way}", p.batch, a, Kind.VARIED, forced=way
+                )
+                for p, a in answers
+                if isinstance(a, Answer) and way in a.branches
+            ]
+            if probes:
+                return probes
+        return []
 
     def at(self, sizes: dict[Axis, int]) -> Probe | None:
         """Give the probe of these sizes, or None if the model refuses them."""
@@ -132,21 +243,35 @@ class Prober:
         return self._by_sizes[key]
 
     def left_out(self) -> list[str]:
-        """Name all that the model refuses, with the sizes of each axis in one line."""
-        lines = []
+        """Name every probe that was not made, or that the model refuses."""
+        lines, dropped = [], []
         for axis in self.example.axes:
+            where = f"when {self.example.describe(axis)} has size"
             if found := [each for each in self.refused if list(each.resized) == [axis]]:
                 sizes = as_runs({each.resized[axis] for each in found})
-                where = f"when {self.example.describe(axis)} has size {sizes}"
-                lines.append(refusal_text(where, found[0].refusal))
+                lines.append(refusal_text(f"{where} {sizes}", found[0].refusal))
+            tried = {probe.batch.size(axis) for probe in self.probes}
+            if untried := self._sizes.dropped.get(axis, set()) - tried:
+                dropped.append(
+                    f"The model was not tried {where} {as_runs(untried)}. That is too large for "
+                    "this example, or would cut what its integers may index."
+                )
         named = {next(iter(x.resized.items())) for x in self.refused if len(x.resized) == 1}
-        others = (each for each in self.refused if named.isdisjoint(each.resized.items()))
-        return lines + [refusal_text(each.where, each.refusal) for each in others]
+        by_reason: dict[Refusal, dict[str, None]] = {}
+        for each in self.refused:
+            if named.isdisjoint(each.resized.items()):
+                by_reason.setdefault(each.refusal, {})[each.where] = None
+        lines += (refusal_text(" or ".join(wheres), why) for why, wheres in by_reason.items())
+        return [*lines, *dropped, *dict.fromkeys(self._left_out)]
 
-    def _made_up(self, where: str, batch: Batch) -> Probe | None:
+    def _made_up(
+        self, where: str, batch: Batch, kind: Kind = Kind.VARIED, guard: Guard | None = None
+    ) -> Probe | None:
         if isinstance(answer := self.live.try_made_up(batch), Answer):
-            return Probe(where, batch, answer, is_made_up=True)
-        self.refused.append(Refused(where, batch, answer))
+            return Probe(where, batch, self._lightened(answer), kind, guard=guard)
+        self.refused.append(
+            Refused(where, batch, answer, guard=None if answer.is_endless else guard)
+        )
         return None
 
     def _add(self, sizes: dict[Axis, int]) -> bool:
@@ -156,16 +281,11 @@ class Prober:
         return probe is not None
 
     def _make(self, sizes: dict[Axis, int]) -> Probe | None:
-        batch = self.example
-        for axis, size in sizes.items():
-            batch = batch.resized(axis, size)
+        batch = self.example.at(sizes)
         parts = (f"{batch.describe(axis)} has size {size}" for axis, size in sizes.items())
         where = f"when {', and '.join(parts)}"
-        answer = self.live.try_new_sizes(batch)
-        if isinstance(answer, Answer):
-            if sum(math.prod(v.shape) for v, _ in (answer.state or {}).values()) > _MAX_STATE:
-                answer = answer._replace(state=None)
-            return Probe(where, batch, answer, sizes)
+        if isinstance(answer := self.live.try_answer(batch), Answer):
+            return Probe(where, batch, self._lightened(answer), resized=sizes)
         if all(axis.sizes for axis in sizes):
             raise ValueError(
                 f"The model itself fails {where}, which `sizes` says must work: {answer.reason}"
@@ -173,17 +293,36 @@ class Prober:
         self.refused.append(Refused(where, batch, answer, sizes))
         return None
 
+    def _lightened(self, answer: Answer) -> Answer:
+        if sum(math.prod(v.shape) for v, _ in (answer.state or {}).values()) <= _MAX_STATE:
+            return answer
+        self._left_out.append("The state is large, and was compared only in a sequence of calls.")
+        return answer._replace(state=None)
+
+
+def _dtype_of(x: np.ndarray) -> str:
+    return "string" if x.dtype.kind in "OSU" else backend.runtime.nearest_dtype(x.dtype.name)
+
+
+def _holds(x: np.ndarray, value: float) -> bool:
+    return bool((np.isnan(x) if math.isnan(value) else x == value).any())
+
 
 def _masks_zeros(layer: object) -> bool:
     return bool(getattr(layer, "mask_zero", False)) or isinstance(layer, keras.layers.Masking)
 
 
-def is_void(answer: Answer, usual: Probe) -> bool:
+def is_void(answer: Answer, usual: Answer) -> bool:
     """Whether an output is empty or holds NaN, unlike on the example."""
-    voids = ([not y.size or (y != y).any() for y in a.outputs] for a in (answer, usual.answer))
+    voids = ([not y.size or (y != y).any() for y in a.outputs] for a in (answer, usual))
     return any(is_now and not is_usually for is_now, is_usually in zip(*voids, strict=False))
 
 
+def branches_of(probes: Iterable[Probe], usual: Answer) -> set[Way]:
+    """Give the branches that these probes test. One that ends in NaN says little of its branch."""
+    telling = (p for p in probes if p.kind <= Kind.FAR_OUT and not is_void(p.answer, usual))
+    return set().union(*(probe.answer.branches for probe in telling))
+
+
 def refusal_text(where: str, refusal: Refusal) -> str:
-    reason = refusal.reason if len(refusal.reason) < 200 else f"{refusal.reason[:200]} ..."
-    return f"The model itself fails {where} ({reason})."
+    return f"The model itself fails {where} ({shortened(refusal.reason)})."

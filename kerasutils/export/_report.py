@@ -48,6 +48,7 @@ class ExportReport:
         sizes: The sizes among those inputs, for each dynamic axis.
         largest_error: The largest difference seen, in the terms of `rtol`.
         evaluates_both_branches: Whether the artifact computes the untaken branch too.
+        refuses: The empty or non-finite inputs on which the artifact fails, as `error_if` does.
         left_out: The sizes and values that were not compared, such as those that the model itself
             refuses, each with the reason.
         warnings: What could not be verified. Each is also raised as a `UserWarning`.
@@ -65,6 +66,7 @@ class ExportReport:
     warnings: tuple[str, ...]
     state: tuple[StatePart, ...] = ()
     left_out: tuple[str, ...] = ()
+    refuses: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         lines = [
@@ -76,6 +78,8 @@ class ExportReport:
         ]
         if self.evaluates_both_branches:
             lines.append("It evaluates both branches of each conditional, and selects one.")
+        if self.refuses:
+            lines.append(f"It fails {'; '.join(self.refuses)}.")
         lines += (f"Left out: {reason}" for reason in self.left_out)
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 

@@ -1,10 +1,11 @@
 """Choosing the sizes at which a model is traced, and those at which its artifact is checked."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.python_paths import PythonPath
+from kerasutils._probing.size_forks import Fork
 from kerasutils.backends.types import SizeTest
 from kerasutils.export._live import LiveModel, Refusal
 
@@ -13,6 +14,7 @@ _RUN, _BATCH_RUN = 16, 8
 _MAX_ELEMENTS = 2**22  # No probe is grown past this, unless the example nearly is.
 _MAX_LENGTH = 4097  # Nor past this to meet a limit, since attention needs the square of it.
 _MAX_PRODUCTS = 2**29
+_MANY_ROWS = 200
 _LARGEST = 2**31 - 1
 
 
@@ -23,8 +25,8 @@ def with_fixed_batch(live: LiveModel, example: Batch) -> Batch:
     return example._replace(axes=[axis for axis in example.axes if axis not in fixed])
 
 
-def tracing_batches(live: LiveModel, example: Batch) -> Iterator[Batch]:
-    """Give the inputs to trace with: the example, and then one at round sizes."""
+def tracing_batch(live: LiveModel, example: Batch) -> Batch:
+    """Give the inputs to trace with. Raises if a dynamic axis cannot change."""
     batch = example
     for axis in example.axes:
         size = batch.size(axis)
@@ -39,9 +41,15 @@ def tracing_batches(live: LiveModel, example: Batch) -> Iterator[Batch]:
             )
         elif size == 1:  # Exporters take 1 for a fixed size.
             batch = grown
-    yield batch
-    # torch follows the Python of one size. At an odd one, Keras's strided "same" padding takes a
-    # shortcut that is wrong at even ones, and a short input may not fit a guarded branch.
+    return batch
+
+
+def rounded_batches(live: LiveModel, batch: Batch) -> Iterator[Batch]:
+    """Give the batch at round sizes, if it has others, for a second trace.
+
+    torch follows the Python of one size. At an odd one, Keras's strided "same" padding takes a
+    shortcut that is wrong at even ones, and a short input may not fit a guarded branch.
+    """
     lengths = [axis for axis in batch.axes if axis.name != "batch" and not axis.sizes]
     if lengths := [axis for axis in lengths if batch.size(axis) % 64]:
         for axis in lengths:
@@ -55,6 +63,7 @@ class Sizes:
 
     def __init__(self, example: Batch, output_size: int) -> None:
         self._example = example
+        self.dropped: dict[Axis, set[int]] = {}  # Those that would be worth trying, but are not.
         self._elements = max(sum(x.size for x in example.arrays), output_size, 1)
 
     def near(self, axis: Axis) -> Sequence[int]:
@@ -77,16 +86,38 @@ class Sizes:
         above = [2 * size, 2 * size + 1, multiple, max(4 * size, 256) + 1]
         return self._affordable(axis, [1, max(size // 2, 1), *above])
 
-    def named(self, axis: Axis, path: PythonPath) -> list[int]:
-        """Give the sizes on both sides of each number that the model's Python compares one with.
+    def at_fork(self, fork: Fork) -> Iterator[dict[Axis, int]]:
+        """Give sizes at which the model's Python goes another way than on the example.
 
-        TensorFlow and JAX record no such test: `x.shape[1] == 1000` is simply false in a trace.
+        Raises:
+            ValueError: If a trace freezes that choice, and it turns at a size too large to try.
         """
-        size = self._example.size(axis)
-        limits = (n for n in path.compared_with(size) if n > 1)
-        sizes = {n + step for n in limits for step in (0, 1 if n > size else -1)}
-        allowed = axis.sizes or range(1, _MAX_LENGTH + 1)
-        return self._affordable(axis, sorted(n for n in sizes if n in allowed))
+        fitted = [self._fitted(sizes, fork.axis) for sizes in fork.beyond(self._example)]
+        if fitted[0] is None and fork.is_frozen:
+            raise self._too_large(str(fork.place), fork.axis, fork.sizes[fork.axis])
+        return filter(None, fitted)
+
+    def _fitted(self, sizes: Mapping[Axis, int], axis: Axis) -> dict[Axis, int] | None:
+        """Make room for a size of `axis` with a smaller batch, or give None if there is none."""
+        example, size = self._example, sizes[axis]
+        batches = (a for a in example.axes if a.name == "batch" and example.can_shrink(a))
+        least = {a: min(a.sizes[:1] or [1]) for a in batches}
+        for chosen in (dict(sizes), least | dict(sizes)):
+            growth = math.prod(n / example.size(a) for a, n in chosen.items())
+            lengths = (n <= max(_MAX_LENGTH, 2 * example.size(a) + 1) for a, n in chosen.items())
+            is_small = growth * self._elements <= max(_MAX_ELEMENTS, 3 * self._elements)
+            if is_small and (all(lengths) or list(chosen) == [axis] == list(least)):
+                return chosen
+        self.dropped.setdefault(axis, set()).add(size)
+        return None
+
+    def _too_large(self, place: str, axis: Axis, size: int) -> ValueError:
+        return ValueError(
+            f"{place} compares a dynamic size in Python, and an export keeps only one outcome. The "
+            f"other comes when {self._example.describe(axis)} has size {size}, which is too large "
+            "to try. Compare `dim_size` in `smart_cond`, or declare in `sizes` that the axis "
+            "stays below that."
+        )
 
     def many_rows(self, weights: int) -> Batch | None:
         """Give the example with hundreds of rows, if a model of so many weights runs that fast."""
@@ -94,14 +125,18 @@ class Sizes:
             if axis.name == "batch" and not axis.sizes:
                 elements = min(2**14, _MAX_PRODUCTS // max(weights, 1))
                 rows = min(elements * self._example.size(axis) // self._elements, 2048)
-                return self._example.resized(axis, rows) if rows >= 200 else None
+                if rows >= _MANY_ROWS:
+                    return self._example.resized(axis, rows)
+                self.dropped.setdefault(axis, set()).add(_MANY_ROWS)
         return None
 
     def _affordable(self, axis: Axis, sizes: Sequence[int]) -> list[int]:
         size = self._example.size(axis)
         smallest = 1 if self._example.can_shrink(axis) else size
         largest = max(size * _MAX_ELEMENTS // self._elements, 2 * size + 1)
-        return [n for n in sizes if smallest <= n <= largest]
+        affordable = [n for n in sizes if smallest <= n <= largest]
+        self.dropped.setdefault(axis, set()).update(set(sizes).difference(affordable))
+        return affordable
 
     def past(self, test: SizeTest, traced: Batch) -> Iterator[dict[Axis, int]]:
         """Give the nearest sizes at which the model's Python goes another way than it was traced.
@@ -114,17 +149,12 @@ class Sizes:
             if set(axis.members).isdisjoint(test.axes):
                 continue
             for size in _turning_points(test, traced, axis):
-                is_short = size <= max(_MAX_LENGTH, 2 * as_traced[axis]) or axis.name == "batch"
-                if size < as_traced[axis] or (is_short and self._affordable(axis, [size])):
+                if size < as_traced[axis]:
                     yield as_traced | {axis: size}
+                elif sizes := self._fitted({axis: size}, axis):
+                    yield as_traced | sizes
                 elif test.line:
-                    raise ValueError(
-                        f"{test.line} compares a dynamic size in Python, so the exported model "
-                        f"would act as if `{test.text}` always held. It does not when "
-                        f"{traced.describe(axis)} has size {size}, which is too large to try. "
-                        "Compare `dim_size` in `smart_cond`, or declare in `sizes` that the axis "
-                        "stays below that."
-                    )
+                    raise self._too_large(f"{test.line}, in `{test.text}`,", axis, size)
 
 
 def _turning_points(test: SizeTest, traced: Batch, axis: Axis) -> Iterator[int]:

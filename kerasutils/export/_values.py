@@ -1,6 +1,7 @@
 """Making up other values for an example's inputs."""
 
 import functools
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from kerasutils._core.arguments import summarize
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import is_exact
+from kerasutils.export._guards import NONFINITE, ValueGuard
 
 Change = Callable[[np.ndarray], np.ndarray]
 
@@ -52,10 +54,40 @@ FOR_BRANCHES: dict[str, Change] = {
     "negated": lambda x: -x,
     "made positive": np.abs,
     "made negative": lambda x: -np.abs(x),
-    "times 100": lambda x: x * 100,
-    "times 0.01": lambda x: x * 0.01,
     "set to zero": lambda x: x * 0,
     **{f"shuffled (seed {seed})": functools.partial(_shuffled, seed=seed) for seed in range(8)},
+}
+
+
+Draw = Callable[[np.random.Generator, tuple], np.ndarray]  # Makes floats of a shape.
+
+
+def _normal(mean: float, deviation: float) -> Draw:
+    return lambda rng, shape: rng.normal(mean, deviation, shape)
+
+
+def _of_all_sizes(signs: tuple[int, ...]) -> Draw:
+    return lambda rng, shape: 10 ** rng.uniform(-6, 6, shape) * rng.choice(signs, shape)
+
+
+def _one_of(*values: float) -> Draw:
+    return lambda rng, shape: rng.choice(values, shape)
+
+
+# Where an exponential overflows or vanishes, a formula loses its digits, or a series diverges.
+FAR_OUT: dict[str, Draw] = {
+    **{f"on floats of about {n:g}": _normal(0, n) for n in (1e-4, 10, 100, 1e4)},
+    **{f"on floats near {n}": _normal(n, 2) for n in (-120, -20, 20, 120)},
+    "on floats of all sizes": _of_all_sizes((-1, 1)),
+    "on positive floats of all sizes": _of_all_sizes((1,)),
+}
+# Where a function has a step, a pole or a tie to break.
+TIED: dict[str, Draw] = {
+    "on floats that are all 0": _one_of(0),
+    "on floats that are all 1": _one_of(1),
+    "on floats that are -1, 0 or 1": _one_of(-1, 0, 1),
+    "on whole and half floats": _one_of(*np.arange(-3, 3.1, 0.5)),
+    "on positive whole and half floats": _one_of(0.5, 1, 1.5, 2, 2.5),
 }
 
 
@@ -71,7 +103,7 @@ class Rung(NamedTuple):
 
 
 class Values:
-    """Varies an example, within the ranges that the caller has declared for its integer inputs."""
+    """Varies an example, within the ranges that the caller has declared for its inputs."""
 
     def __init__(self, example: Batch, declared: Any) -> None:
         self._example = example
@@ -87,18 +119,58 @@ class Values:
             if not all(map(np.array_equal, arrays, example.arrays)):
                 yield f"on the example {how}", example._replace(arrays=arrays)
 
+    def drawn(
+        self, example: Batch, draws: Mapping[str, Draw], limit: float
+    ) -> Iterator[tuple[str, Batch]]:
+        """Give the example with other floats, up to `limit`. The infinities of a mask stay."""
+        for seed, (where, draw) in enumerate(draws.items() if _floats_in(example) else ()):
+            rng, arrays = np.random.default_rng(seed), list(example.arrays)
+            for position, x in _floats_in(example).items():
+                new = np.where(np.isfinite(x), np.clip(draw(rng, x.shape), -limit, limit), x)
+                arrays[position] = self._fitted(example.names[position], new, x)
+            yield where, example._replace(arrays=arrays)
+
+    def nonfinite(self, example: Batch) -> Iterator[tuple[ValueGuard, Batch]]:
+        """Give the example with NaN or an infinity in one input, once in every other row."""
+        for position, x in _floats_in(example).items():
+            rows = len(x) if x.ndim else 1
+            starts = np.arange(0, rows, 2) * (width := x.size // rows)
+            places = starts + (width // 2 + np.arange(len(starts))) % width
+            for name, value in NONFINITE.items():
+                arrays = list(example.arrays)
+                arrays[position] = x.copy()
+                arrays[position].flat[places] = value
+                text = f"`{example.names[position]}` holds {name}"
+                yield ValueGuard(position, name, text), example._replace(arrays=arrays)
+
+    def overflowing(self, lowest: Mapping[str, int]) -> Iterator[tuple[str, Batch]]:
+        """Give the least integer beside -1. A processor traps when one is divided by the other.
+
+        `lowest` has for each input the lowest value that the model was seen to take.
+        """
+        example = self._example
+        divisors = [x * 0 - 1 if name in lowest else x for name, x in _named(example)]
+        for position, (name, x) in enumerate(_named(example)):
+            if name in lowest and lowest[name] <= max(-_RUNGS[-1], -np.iinfo(x.dtype).max):
+                parity = np.indices(x.shape).sum(0) % 2
+                for is_least in (parity == 0, parity == 1, parity >= 0):
+                    arrays = list(divisors)
+                    arrays[position] = np.where(is_least, np.iinfo(x.dtype).min, -1).astype(x.dtype)
+                    where = f"when `{name}` holds {np.iinfo(x.dtype).min} beside -1"
+                    yield where, example._replace(arrays=arrays)
+
     def _fitted(self, name: str, new: np.ndarray, old: np.ndarray) -> np.ndarray:
         if name in self._ranges:
-            new = np.clip(new, *self._ranges[name])
+            new = np.where(np.isfinite(new), np.clip(new, *self._ranges[name]), new)
         return np.asarray(new).astype(old.dtype)
 
     def ladders(self) -> Iterator[Iterator[Rung]]:
         """For each integer input, give ever larger values in it, and then ever smaller ones."""
         for position, name in enumerate(self._example.names):
             x = self._example.arrays[position]
-            if name not in self._ranges or not x.size:
+            if x.dtype.kind not in "iu" or not x.size:
                 continue
-            (low, high), least, most = self._ranges[name], int(x.min()), int(x.max())
+            (low, high), least, most = map(int, self._ranges[name]), int(x.min()), int(x.max())
             rungs = [*_RUNGS, *(_WIDE_RUNGS if x.itemsize == 8 else ())]
             up = {min(n, high) for n in (most + 1, *rungs)}
             down = {max(-n, low) for n in (1, most + 1, *rungs)}
@@ -117,32 +189,50 @@ class Values:
             yield Rung(name, value, self._example._replace(arrays=arrays))
 
 
-def _read_ranges(example: Batch, declared: Any) -> dict[str, tuple[int, int]]:
-    """Give the least and the most that each integer input may hold."""
-    arrays = zip(example.names, example.arrays, strict=True)
-    integers = {name: x for name, x in arrays if x.dtype.kind in "iu"}
-    # Processors trap when the least integer of all is divided by -1.
-    ranges = {
+def _named(example: Batch) -> Iterator[tuple[str, np.ndarray]]:
+    return zip(example.names, example.arrays, strict=True)
+
+
+def _floats_in(example: Batch) -> dict[int, np.ndarray]:
+    return {i: x for i, x in enumerate(example.arrays) if x.dtype.kind in "fV" and x.size}
+
+
+def _read_ranges(example: Batch, declared: Any) -> dict[str, tuple[float, float]]:
+    """Give the least and the most of each integer input, and of each float input that has them."""
+    integers = {name: x for name, x in _named(example) if x.dtype.kind in "iu"}
+    floats = {example.names[position]: x for position, x in _floats_in(example).items()}
+    # The least integer of all has a probe of its own.
+    ranges: dict[str, tuple[float, float]] = {
         name: (-np.iinfo(x.dtype).max if x.dtype.kind == "i" else 0, np.iinfo(x.dtype).max)
         for name, x in integers.items()
     }
     if isinstance(declared, range):
         declared = dict.fromkeys(integers, declared)
-    for name, values in declared.items() if isinstance(declared, Mapping) else ():
-        if name not in integers:
-            raise ValueError(
-                f"`values` names {name!r}, but the model's integer inputs are {list(integers)}."
-            )
-        if not isinstance(values, range) or values.step != 1:
-            raise TypeError(
-                f"`values[{name!r}]` must be a range with no step. Received: {summarize(values)}."
-            )
-        if outside := [n for n in map(int, np.unique(integers[name])) if n not in values]:
-            raise ValueError(f"The example holds {outside[0]} in `{name}`, outside its `values`.")
-        ranges[name] = max(values[0], ranges[name][0]), min(values[-1], ranges[name][1])
     if not isinstance(declared, Mapping | None):
         raise TypeError(
-            "`values` must be a range, or a dict from the name of an input to one, as in "
-            f'`{{"ids": range(50_000)}}`. Received: {summarize(declared)}.'
+            "`values` must be a range, or a dict from the name of an input to its values, as in "
+            f'`{{"ids": range(50_000), "image": (0, 255)}}`. Received: {summarize(declared)}.'
         )
+    for name, values in (declared or {}).items():
+        if name not in integers | floats:
+            raise ValueError(
+                f"`values` names {name!r}, but the model's integer inputs are {list(integers)}, "
+                f"and its float inputs {list(floats)}."
+            )
+        low, high = _read_bounds(values, name, is_float=name in floats)
+        x = (integers | floats)[name]
+        if (outside := x[np.isfinite(x) & ((x < low) | (x > high))]).size:
+            raise ValueError(f"The example holds {outside[0]} in `{name}`, outside its `values`.")
+        least, most = ranges.get(name, (low, high))
+        ranges[name] = max(low, least), min(high, most)
     return ranges
+
+
+def _read_bounds(values: Any, name: str, is_float: bool) -> tuple[float, float]:
+    if not is_float and isinstance(values, range) and values.step == 1:
+        return values.start, values.stop - 1
+    is_pair = isinstance(values, tuple | list) and len(values) == 2
+    if is_float and is_pair and all(isinstance(x, numbers.Real) for x in values):
+        return values[0], values[1]
+    kind = "a pair of the least and the most" if is_float else "a range with no step"
+    raise TypeError(f"`values[{name!r}]` must be {kind}. Received: {summarize(values)}.")

@@ -1,8 +1,7 @@
 """Comparing an artifact with its model on every probe, and deciding what each failure means."""
 
 import dataclasses
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import keras
 import numpy as np
@@ -10,16 +9,34 @@ import numpy as np
 from kerasutils._core.arguments import to_numpy
 from kerasutils._probing.comparing import compare, floor_of, is_exact
 from kerasutils._probing.coverage import Way
-from kerasutils._probing.errors import reason_of
+from kerasutils._probing.errors import reason_of, shortened
 from kerasutils.backends.portable.checks import extreme_of
 from kerasutils.export._formats import Artifact
+from kerasutils.export._formats.isolated import Crash
+from kerasutils.export._guards import Guard
 from kerasutils.export._live import Answer, Refusal
-from kerasutils.export._probes import Probe, Prober, Refused, is_void, refusal_text
+from kerasutils.export._probes import (
+    Kind,
+    Probe,
+    Prober,
+    Refused,
+    branches_of,
+    is_void,
+    refusal_text,
+)
 from kerasutils.export._serving import ServedModel
 from kerasutils.export._values import Rung
 
+Outcome = list[np.ndarray] | Exception  # What a call of the artifact gave, or raised.
+# Makes some calls where a crash does no harm. Each takes the model's own flat inputs.
+RunApart = Callable[[Sequence[list[np.ndarray]]], list[Outcome]]
+
 # An output that cancels to almost nothing is compared at this share of its usual size.
 _LEAST_FLOOR = 0.01
+_SLACK = 10  # How many times the tolerance, and that share, apply far from real input.
+_EXACT_IN_FLOAT32 = 2**24
+_GROWTH = 30  # How much further one rung of a ladder may be off than the rung before it.
+_SMALL_TENSOR = 2**16  # A ladder ends once its values make a tensor larger than this.
 
 
 class Mismatch(ValueError):
@@ -31,7 +48,7 @@ class Mismatch(ValueError):
 
 
 class Failure(Mismatch):
-    """The artifact raised an error, where the model gives an answer."""
+    """The artifact raised an error or gave NaN, where the model gives an answer."""
 
 
 class Matcher:
@@ -39,21 +56,28 @@ class Matcher:
 
     def __init__(self, served: ServedModel, prober: Prober, state: list[keras.Variable]) -> None:
         self._served, self._live, self._state = served, prober.live, state
-        usual = prober.probes[0].answer
+        usual = prober.live.usual
         self._least_floors = {
-            noun: [_LEAST_FLOOR * floor_of(y) for y in arrays]
+            noun: np.array([_LEAST_FLOOR * floor_of(y) for y in arrays])
             for noun, arrays in (("output", usual.outputs), ("state", self._state_after(usual)))
         }
 
-    def error_on(self, probe: Probe, rtol: float) -> float:
-        """Give the largest error, or raise a `Mismatch`."""
-        if probe.start is None:
+    def run(self, arrays: list[np.ndarray], goes_on: bool = False) -> Outcome:
+        if not goes_on:
             self._served.reset()
         try:
-            outputs = self._outputs(probe.batch.arrays)
-        except Exception as cause:  # The runtimes share no narrower class of error.
-            raise Failure(f"The exported model fails {probe.where}: {reason_of(cause)}") from cause
-        error = self._compare("output", outputs, lambda answer: answer.outputs, probe, rtol)
+            return list(map(np.asarray, self._served.flat_outputs(*arrays)))
+        except Exception as error:  # The runtimes share no narrower class of error.
+            return error
+
+    def error_on(self, probe: Probe, rtol: float, outcome: Outcome | None = None) -> float:
+        """Give the largest error, or raise a `Mismatch`."""
+        if outcome is None:
+            outcome = self.run(probe.batch.arrays, goes_on=probe.start is not None)
+        if isinstance(outcome, Exception):
+            message = f"The exported model fails {probe.where}: {shortened(reason_of(outcome))}"
+            raise (Mismatch if isinstance(outcome, Crash) else Failure)(message) from outcome
+        error = self._compare("output", outcome, lambda answer: answer.outputs, probe, rtol)
         if probe.answer.state is None:
             return error
         state = list(self._served.state.values())
@@ -68,36 +92,52 @@ class Matcher:
         rtol: float,
     ) -> float:
         def reruns() -> Iterator[list[np.ndarray]]:
-            return map(part_of, self._live.reruns(probe.batch, probe.start or {}, rtol))
+            answers = self._live.reruns(probe.batch, probe.start or {}, rtol, probe.forced)
+            return map(part_of, answers)
 
-        expected, floors = part_of(probe.answer), self._least_floors[noun]
-        found, error = compare(actual, expected, rtol, noun, least_floors=floors, reruns=reruns)
+        expected, slack = part_of(probe.answer), _SLACK if probe.kind >= Kind.TIED else 1
+        has_no_answer = probe.kind >= Kind.NONFINITE or is_void(probe.answer, self._live.usual)
+        may_fail = has_no_answer and probe.kind > Kind.REAL
+        lenient, has_failed = _excused(actual, expected, probe.kind, may_fail)
+        found, error = compare(
+            lenient,
+            expected,
+            slack * rtol,
+            noun,
+            least_floors=list(slack * self._least_floors[noun]),
+            reruns=reruns,
+            may_be_unstable=probe.kind is Kind.FAR_OUT,
+        )
         if found := found or _lost_dtype(actual, expected, noun):
             message = f"The exported model differs from the live one {probe.where}: {found}."
             raise Mismatch(message, probe)
-        return error
-
-    def refuses(self, refused: Refused) -> None:
-        """Raise a `Mismatch` if the model failed a check there, and the artifact answers."""
-        if not refused.refusal.is_by_check:
-            return
-        self._served.reset()
-        try:
-            outputs = self._outputs(refused.batch.arrays)
-        except Exception:  # Whatever it raises, it has not answered.
-            return
-        if not all(map(_is_spoiled, outputs)):
-            raise Mismatch(
-                f"The exported model has lost a run-time check. It answers {refused.where}, where "
-                f"the live one raises {refused.refusal.reason}"
-            )
-
-    def _outputs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        return list(map(np.asarray, self._served.flat_outputs(*arrays)))
+        if has_failed:
+            raise Failure(f"The exported model gives NaN or its like {probe.where}.")
+        return error if slack == 1 else 0.0
 
     def _state_after(self, answer: Answer) -> list[np.ndarray]:
         written = answer.state or {}
         return [to_numpy(written[id(v)][1] if id(v) in written else v) for v in self._state]
+
+
+def _excused(
+    actual: list[np.ndarray], expected: list[np.ndarray], kind: Kind, may_fail: bool
+) -> tuple[list[np.ndarray], bool]:
+    """Replace the elements that need not match. Tell whether any stood for a real answer."""
+    if kind is Kind.REAL or [y.shape for y in actual] != [y.shape for y in expected]:
+        return actual, False
+    arrays, has_failed = [], False
+    for a, b in zip(actual, expected, strict=True):
+        if b.dtype.kind in "iu" and may_fail and _is_spoiled(a) and (a != b).any():
+            a, has_failed = b, True
+        elif not is_exact(b) and not is_exact(a):
+            # Whether an overflow ends as NaN or as an infinity depends on the order of the ops.
+            is_free = np.isnan(b) & ~np.isfinite(a) | np.isinf(b) & np.isnan(a)
+            is_free |= ~np.isfinite(b) & (kind is Kind.FAR_OUT)  # A runtime may overflow later.
+            is_lost = np.isnan(a) & np.isfinite(b) & may_fail
+            a, has_failed = np.where(is_free | is_lost, b, a), has_failed or is_lost.any()
+        arrays.append(a)
+    return arrays, has_failed
 
 
 def _lost_dtype(actual: list[np.ndarray], expected: list[np.ndarray], noun: str) -> str:
@@ -114,8 +154,11 @@ def _is_spoiled(y: np.ndarray) -> bool:
     return not y.any() if y.dtype.kind == "b" else bool((y != y).all())
 
 
-_EXACT_IN_FLOAT32 = 2**24
-_GROWTH = 30  # How much further one rung of a ladder may be off than the rung before it.
+def _has_failed(outcome: Outcome) -> bool:
+    """Whether a call ended as one does whose run-time check has failed."""
+    if isinstance(outcome, Exception):
+        return not isinstance(outcome, Crash)
+    return all(map(_is_spoiled, outcome))
 
 
 @dataclasses.dataclass
@@ -123,75 +166,142 @@ class Verdict:
     passed: list[Probe] = dataclasses.field(default_factory=list)
     largest_error: float = 0.0
     too_short: list[Probe] = dataclasses.field(default_factory=list)  # These fail, but loudly.
+    refuses: dict[str, None] = dataclasses.field(default_factory=dict)  # So do these, as they may.
+    missing_guards: dict[Guard, None] = dataclasses.field(default_factory=dict)
     left_out: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
-
-    @property
-    def branches(self) -> set[Way]:
-        return set().union(*(probe.answer.branches for probe in self.passed))
 
 
 class Verifier:
     """Checks one artifact, which takes the variables in `state` and hands them back."""
 
-    def __init__(self, prober: Prober, state: list[keras.Variable], rtol: float) -> None:
-        self._prober, self._state, self._rtol = prober, state, rtol
-        self._usual = prober.probes[0]
+    def __init__(
+        self, prober: Prober, state: list[keras.Variable], rtol: float, guards: Collection[Guard]
+    ) -> None:
+        self._prober, self._state, self._rtol, self._guards = prober, state, rtol, guards
+        self._usual = prober.live.usual
         self._excused: list[tuple[Probe, Mismatch]] = []
+        self._lowest: dict[str, int] = {}  # For each integer input, the lowest that has passed.
         self.verdict = Verdict()
 
-    def verify(self, artifact: Artifact) -> None:
+    @property
+    def branches(self) -> set[Way]:
+        return branches_of(self.verdict.passed, self._usual)
+
+    def verify(self, artifact: Artifact, run_apart: RunApart | None = None) -> None:
         """Fill in the verdict, or raise a `Mismatch`."""
-        self._matcher = Matcher(ServedModel(artifact), self._prober, self._state)
-        for probe in self._prober.probes:
+        prober = self._prober
+        self._matcher = Matcher(ServedModel(artifact), prober, self._state)
+        for probe in prober.probes:
             self._check(probe)
-        all(map(self._check, self._prober.sequence))  # It cannot go on after a failure.
-        for refused in self._prober.refused:
-            self._matcher.refuses(refused)
-        for ladder in self._prober.values.ladders():
+        all(map(self._check, prober.sequence))  # It cannot go on after a failure.
+        for refused in prober.refused:
+            self._check_refusal(refused)
+        for ladder in prober.values.ladders():
             self._climb(ladder)
         for probe, mismatch in self._excused:
-            # Then the branch is more likely at fault than the input.
-            if any(way.label for way in probe.answer.branches - self.verdict.branches):
+            if probe.answer.branches - self.branches:  # The branch is more likely at fault.
                 raise mismatch
+        self._check_crashes(run_apart)
         if artifact.with_defaults is not None:
             self._check_defaults(artifact.with_defaults())
 
-    def _check(self, probe: Probe) -> bool:
+    def verify_forced(self, artifact: Artifact, probes: dict[Way, list[Probe]]) -> None:
+        """Check a second artifact, whose last input is the position of the branch to take."""
+        matcher = Matcher(ServedModel(artifact), self._prober, self._state)
+        for position, own in enumerate(probes.values()):
+            for probe in own:
+                outcome = matcher.run([*probe.batch.arrays, np.array(position, "int32")])
+                try:
+                    matcher.error_on(probe, self._rtol, outcome)
+                except Failure as failure:  # The predicate may be what keeps such input away.
+                    self.verdict.left_out.append(str(failure))
+
+    def _check(self, probe: Probe, outcome: Outcome | None = None) -> bool:
         """Give whether the probe passed. Raise unless it did, or the artifact may fail it."""
+        if probe.guard in self._guards:
+            refusal = Refusal("", is_by_check=False)
+            self._check_refusal(
+                Refused(probe.where, probe.batch, refusal, {}, probe.guard), outcome
+            )
+            return False
         try:
-            self._pass(probe)
+            self._pass(probe, outcome)
         except Mismatch as mismatch:
-            is_loud, is_nan = isinstance(mismatch, Failure), is_void(probe.answer, self._usual)
-            is_short = self._is_short(probe)
+            is_loud, is_short = isinstance(mismatch, Failure), self._is_short(probe)
             if is_short and (layer := self._prober.live.layer_without_room(probe.batch)):
                 self.verdict.left_out.append(
                     f"The window of the layer `{layer.name}` does not fit {probe.where}."
                 )
-            elif is_loud and is_short and not is_nan:
+            elif is_loud and is_short and not is_void(probe.answer, self._usual):
                 self.verdict.too_short.append(probe)
-            elif is_loud and (is_short or probe.is_made_up):
+            elif is_loud and probe.kind >= Kind.NONFINITE:
+                self.verdict.refuses[probe.where] = None
+            elif is_loud and (is_short or probe.kind > Kind.REAL):
                 self._excuse_failure(probe, mismatch)
-            elif is_nan and probe.is_made_up:  # Runtimes differ in what they make of a NaN.
-                self.verdict.warnings.append(f"{mismatch} The model has no real answer there.")
-                self._excused.append((probe, mismatch))
+            elif probe.guard:
+                self.verdict.missing_guards[probe.guard] = None
             else:
-                # The error is clearer if it names only the axis that matters.
-                for axis, size in probe.resized.items() if len(probe.resized) > 1 else ():
-                    if (narrower := self._prober.at({axis: size})) is not None:
-                        self._matcher.error_on(narrower, self._rtol)
-                raise
+                raise self._explained(mismatch, probe) from mismatch.__cause__
             return False
         return True
 
-    def _pass(self, probe: Probe) -> None:
-        error = self._matcher.error_on(probe, self._rtol)
+    def _explained(self, mismatch: Mismatch, probe: Probe) -> Mismatch:
+        if place := self._prober.forks.get(frozenset(probe.resized.items())):
+            cause = f"The model's Python goes another way at that size, at {place}"
+            return Mismatch(f"{mismatch} {cause}\n", mismatch.probe)
+        # The error is clearer if it names only the axis that matters.
+        for axis, size in probe.resized.items() if len(probe.resized) > 1 else ():
+            if (narrower := self._prober.at({axis: size})) is not None:
+                self._matcher.error_on(narrower, self._rtol)
+        if probe.kind in (Kind.TIED, Kind.FAR_OUT):
+            cure = "If the model never gets such input, declare the range of each in `values`."
+            return Mismatch(f"{mismatch} {cure}", mismatch.probe)
+        return mismatch
+
+    def _check_refusal(self, refused: Refused, outcome: Outcome | None = None) -> None:
+        """The artifact may not answer where a check fails, or where the input is NaN or empty."""
+        if not (refused.guard or refused.refusal.is_by_check):
+            return
+        if _has_failed(self._matcher.run(refused.batch.arrays) if outcome is None else outcome):
+            self.verdict.refuses |= {refused.where: None} if refused.guard else {}
+        elif refused.guard in self._guards:
+            raise Mismatch(f"The exported model cannot be made to raise an error {refused.where}.")
+        elif refused.guard:
+            self.verdict.missing_guards[refused.guard] = None
+        else:
+            raise Mismatch(
+                f"The exported model has lost a run-time check. It answers {refused.where}, where "
+                f"the live one raises {refused.refusal.reason}"
+            )
+
+    def _check_crashes(self, run_apart: RunApart | None) -> None:
+        """Try the inputs that are known to end a runtime's process."""
+        empty = self._prober.empty
+        # A framework's own format has the live model's kernels, which could end this process.
+        overflowing = list(self._prober.values.overflowing(self._lowest)) if run_apart else []
+        calls = [each.batch.arrays for each in empty] + [batch.arrays for _, batch in overflowing]
+        outcomes = run_apart(calls) if run_apart else list(map(self._matcher.run, calls))
+        for each, outcome in zip(empty, outcomes, strict=False):
+            if isinstance(each, Probe):
+                self._check(each, outcome)
+            else:
+                self._check_refusal(each, outcome)
+        for (where, _), outcome in zip(overflowing, outcomes[len(empty) :], strict=True):
+            if isinstance(outcome, Crash):
+                raise Mismatch(
+                    f"The exported model ends its runtime's process {where}. If that input never "
+                    "holds such a value, declare its range in `values`."
+                )
+
+    def _pass(self, probe: Probe, outcome: Outcome | None = None) -> None:
+        error = self._matcher.error_on(probe, self._rtol, outcome)
         self.verdict.largest_error = max(self.verdict.largest_error, error)
         self.verdict.passed.append(probe)
 
     def _excuse_failure(self, probe: Probe, failure: Mismatch) -> None:
         """Runtimes refuse some invalid input that JAX answers, such as an index past the end."""
-        self.verdict.left_out.append(str(failure)[:300])
+        self.verdict.left_out.append(str(failure))
         if not is_void(probe.answer, self._usual):
             self._excused.append((probe, failure))
 
@@ -204,32 +314,26 @@ class Verifier:
 
     def _climb(self, ladder: Iterable[Rung]) -> None:
         """Try ever more extreme integers in one input, for as long as that tells anything."""
-        quickest = float("inf")
         for rung in ladder:
-            if (seconds := self._try_rung(rung)) is None:
+            if reason := self._try_rung(rung):
+                self.verdict.left_out.append(reason)
                 return
-            # A first call may have had to compile, so a slow one is timed again.
-            if seconds > 0.05 + 4 * quickest and (self._try_rung(rung) or 0) > 0.05 + 4 * quickest:
-                self.verdict.left_out.append(
-                    f"Values beyond {rung.value} in `{rung.name}`, since they make more work."
-                )
-                return
-            quickest = min(quickest, seconds)
+            if rung.value < 0:
+                self._lowest[rung.name] = rung.value
 
-    def _try_rung(self, rung: Rung) -> float | None:
-        """Give the processor time that it took, or None if the ladder ends here."""
-        where, start = f"when `{rung.name}` holds {rung.value}", time.process_time()
+    def _try_rung(self, rung: Rung) -> str:
+        """Give the reason why the ladder ends here, or an empty string."""
+        where = f"when `{rung.name}` holds {rung.value}"
         answer = self._prober.live.try_made_up(rung.batch)
         if isinstance(answer, Refusal):
-            self._matcher.refuses(Refused(where, rung.batch, answer))
-            self.verdict.left_out.append(refusal_text(where, answer))
-            return None
-        probe = Probe(where, rung.batch, answer, is_made_up=True)
+            self._check_refusal(Refused(where, rung.batch, answer))
+            return refusal_text(where, answer)
+        probe = Probe(where, rung.batch, answer, Kind.VARIED)
         try:
             self._pass(probe)
         except Failure as failure:
             self._excuse_failure(probe, failure)
-            return None
+            return self.verdict.left_out.pop()
         except Mismatch as mismatch:
             if not self._is_only_rounding(probe, rung):
                 raise Mismatch(
@@ -237,11 +341,10 @@ class Verifier:
                     "`values`.",
                     probe,
                 ) from None
-            self.verdict.left_out.append(
-                f"Values from {rung.value} on in `{rung.name}`, since rounding grows with them."
-            )
-            return None
-        return time.process_time() - start
+            return f"Values from {rung.value} on in `{rung.name}`, since rounding grows with them."
+        if answer.largest > max(_SMALL_TENSOR, 2 * self._usual.largest):
+            return f"Values beyond {rung.value} in `{rung.name}`, since they make more work."
+        return ""
 
     def _is_only_rounding(self, probe: Probe, rung: Rung) -> bool:
         """The sine of a large position, say, is off by more and more in any two correct runs."""
@@ -256,7 +359,7 @@ class Verifier:
     def _check_defaults(self, artifact: Artifact) -> None:
         matcher = Matcher(ServedModel(artifact), self._prober, self._state)
         try:
-            matcher.error_on(self._usual, self._rtol)
+            matcher.error_on(self._prober.probes[0], self._rtol)
         except Mismatch as mismatch:
             self.verdict.warnings.append(
                 f"{mismatch} That is only at the precision that the runtime chooses on this "

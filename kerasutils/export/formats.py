@@ -34,8 +34,9 @@ class Format(NamedTuple):
     load: Callable[[Path], Artifact]
     load_safely: Callable[[Path], Artifact] | None = None  # For a format that can hold code.
     signature: tuple[int, bytes] | None = None  # Where its files differ from the others, and how.
-    needs: tuple[str, str] | None = None  # The runtime's module, and the extra that brings it.
+    needs: tuple[str, str] | None = None  # The runtime's module and its extra, if no framework.
     sidecar: Sidecar | None = None
+    is_from_onnx: bool = False
     is_checked: bool = True  # Whether the checker's "export" tries it. Some lack many common ops.
 
 
@@ -71,6 +72,7 @@ FORMATS = (
         load=onnx.load,
         signature=(0, b"\x08"),  # The tag of its first field, the IR version.
         needs=("onnxruntime", "onnx"),
+        is_from_onnx=True,
         sidecar=Sidecar(onnx.weights_file, onnx.owns_weights, is_named=True),
     ),
     Format(
@@ -95,6 +97,7 @@ FORMATS = (
         load=openvino.load,
         signature=(0, b"<?xml"),
         needs=("openvino", "openvino"),
+        is_from_onnx=True,
         sidecar=Sidecar(openvino.weights_file, openvino.owns_weights),
         is_checked=False,
     ),

@@ -1,6 +1,8 @@
 """What an export needs from the active backend."""
 
 import contextlib
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,10 +26,44 @@ class Export:
         """Make a context in which a GPU does not round float32 products to TF32."""
         return contextlib.nullcontext()
 
-    def for_one_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Give the form of a pure function that is fastest when each call has new sizes."""
-        return function
-
     def trace_for_all_sizes(self, function: Callable, inputs: list[ExportInput]) -> Callable:
         """Trace a function of a flat list once, as a writer would, with its dynamic axes open."""
         return function
+
+
+@dataclasses.dataclass
+class Work:
+    """What one run of the live model has done. Made-up input may send a loop on for ever."""
+
+    max_steps: float = math.inf
+    steps: int = 0  # Ops where they run one by one, and else the steps of loops.
+    largest: int = 0  # The most elements that an op gave, where that can depend on the values.
+
+    @property
+    def is_unlimited(self) -> bool:
+        return self.max_steps == math.inf
+
+    def add_step(self, elements: int = 0) -> None:
+        self.steps, self.largest = self.steps + 1, max(self.largest, elements)
+        self.check()
+
+    def check(self) -> None:
+        if self.steps > self.max_steps:
+            raise TimeoutError(f"its loops were stopped after {self.max_steps} steps")
+
+
+class Reference:
+    """How the live model is run, many times and at many sizes, to check its artifact."""
+
+    spare_steps = 4000  # What a run may take beyond ten times the example's `Work.steps`.
+
+    def runner(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Give the fastest form of a pure function of weights and inputs. It takes a `Work` too."""
+        return lambda work, *arguments: function(*arguments)
+
+    def metering(self, work: Work) -> contextlib.AbstractContextManager:
+        """Make a context in which each eager op is added to `work`."""
+        return contextlib.nullcontext()
+
+    def when_run(self, callback: Callable[..., None], *tensors: Any) -> None:
+        """Have code that `runner` compiles call back with the values of `tensors`."""

@@ -1,7 +1,7 @@
 """One way to call the layer under test."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -152,24 +152,6 @@ class Example:
 
 def variables_of(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer.variables, *layer.metrics_variables]
-
-
-def abstract_eval(
-    function: Callable[[list[Tensor]], Any], specs: list[keras.KerasTensor]
-) -> Exception | None:
-    """Call `function` on tensors that have shapes but no data. Give its error, if it raises."""
-    errors = []
-
-    class AbstractCall(keras.Operation):
-        def call(self, inputs: list[Tensor]) -> list[Tensor]:
-            try:  # On torch, Keras would answer an error by trying again with real data.
-                function(inputs)
-            except Exception as error:
-                errors.append(error)
-            return inputs
-
-    AbstractCall()(specs)
-    return next(iter(errors), None)
 
 
 def unwrapped(values: list[Any]) -> Any:

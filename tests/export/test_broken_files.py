@@ -11,7 +11,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.export._formats.onnx import load as load_onnx
-from kerasutils.export._verify import Mismatch, Verifier
+from kerasutils.export._verify import Verifier
 from tests.helpers import Fn
 
 onnx = pytest.importorskip("onnx")
@@ -151,8 +151,8 @@ def are_alike(actual, expected):
 
 def is_refused(checked, path):
     try:
-        Verifier(checked._prober, [], checked._rtol).verify(load_onnx(path))
-    except (Mismatch, ValueError):
+        Verifier(checked._prober, [], checked._rtol, checked._guards).verify(load_onnx(path))
+    except Exception:  # The check's own, or onnxruntime's as it loads the file.
         return True
     return False
 

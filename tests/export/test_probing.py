@@ -253,30 +253,6 @@ def test_a_limit_outside_the_declared_sizes_is_no_obstacle(export):
     assert_close(serve(randn(1, 998)), randn(1, 998))
 
 
-@cheaply
-@only_onnx
-def test_each_block_called_from_one_line_has_its_own_coverage(export):
-    def gate(limit):
-        return lambda x: ku.smart_cond(ops.sum(x) > limit, lambda: x + 1, lambda: x - 1)
-
-    def in_one_layer(x):
-        for limit in (0.0, 1e30):
-            x = gate(limit)(x)
-        return x
-
-    blocks = [
-        Fn(gate(0.0), name="easy"),
-        Fn(gate(1e30), name="hard"),
-        Fn(in_one_layer, name="both"),
-    ]
-    with pytest.warns(UserWarning, match="more_examples") as caught:
-        export(keras.Sequential(blocks), np.ones((2, 1)))
-    hard, both = str(caught[0].message).split("; ")
-    assert "`true_fn` of the layer `hard`" in hard
-    assert "`true_fn` of the layer `both`" in both
-    assert "call 2 from that line" in both
-
-
 def checked(x):
     ku.error_if(x, ops.min(x) < 0, "negative input")  # No output depends on it.
     return x * 2

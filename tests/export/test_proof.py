@@ -159,24 +159,6 @@ def test_a_loud_refusal_of_a_short_input_is_a_warning_unless_it_was_declared(exp
         )
 
 
-class Rare(keras.Layer):
-    def call(self, x):
-        return ku.smart_cond(ops.max(x) == 77, lambda: x + 1, lambda: x)
-
-
-@quick_on("tensorflow")
-def test_a_branch_that_no_input_took_is_named_with_its_line(export):
-    line, x = Rare.call.__code__.co_firstlineno + 1, randn(2, 3)
-    model = keras.Sequential(
-        [keras.Input((3,)), Rare(name="first"), L.Rescaling(7), Rare(name="last")]
-    )
-    with pytest.warns(UserWarning, match="more_examples") as caught:
-        report = export(model, x, more_examples=[x * 0 + 77]).report
-    assert report.warnings == (str(caught.pop(UserWarning).message),)
-    assert f": `true_fn` of the layer `last` ({__file__}:{line})." in str(report)
-    assert not export(model, x, more_examples=[x * 0 + 77, x * 0 + 11]).report.warnings
-
-
 @quick_on("tensorflow")
 @only_onnx
 def test_a_branch_that_the_example_misses_is_reached_and_compared(export):

@@ -153,7 +153,7 @@ def test_a_python_loop_over_a_size_is_not_followed_for_ever():
     rnn = keras.layers.SimpleRNN(3, return_sequences=True)
     assert result_of(steps).status == "failed"
     assert result_of(lambda self, x: sum(x for _ in range(x.shape[1]))).status == "failed"
-    assert "not followed to size 960" in result_of(recurrent).message
+    assert "not followed past size 5" in result_of(recurrent).message
 
 
 @pytest.mark.backends("torch")

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from kerasutils.backends.types import ExportJob, Writer
 from kerasutils.export import portable
 from kerasutils.export._formats import litert, saved_model
 from kerasutils.export._jax.onnx_writer import write_onnx
+from kerasutils.export._jax.reference import Reference as Reference
 from kerasutils.export._jax.symbolic_shapes import (
     constraints,
     live_dtype,
@@ -91,6 +92,3 @@ class Export(portable.Export):
 
     def full_precision(self) -> contextlib.AbstractContextManager:
         return jax.default_matmul_precision("highest")
-
-    def for_one_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(function)  # Eagerly, JAX would compile each op apart at each new size.

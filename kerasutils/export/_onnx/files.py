@@ -116,6 +116,9 @@ def save(model: Model, conversion: Conversion) -> None:
     onnx, count = require("onnx", "onnx"), len(conversion.job.inputs)
     repairs.repair(model, set(model.graph.inputs[count:]))
     _name_ports(model.graph, conversion)
+    for port, x in zip(model.graph.inputs, conversion.job.inputs, strict=False):
+        if x.nonempty:
+            _refuse_empty(model.graph, port, x.nonempty)
     passes().NameFixPass()(model)
     passes().ClearMetadataAndDocStringPass()(model)  # They hold the paths of the source files.
     ports = zip(conversion.weights, model.graph.inputs[count:], strict=True)
@@ -144,3 +147,15 @@ def _name_ports(graph: Any, conversion: Conversion) -> None:
             x.replace_all_uses_with(narrow)
             graph.insert_before(graph[0], ir.node("Cast", [x], {"to": x.dtype}, outputs=[narrow]))
             x.type = ir.TensorType(given)
+
+
+def _refuse_empty(graph: Any, port: Any, axes: tuple[int, ...]) -> None:
+    """Reshape an input to at least 1 on `axes`. That copies nothing, and fails if one is empty."""
+    ir, name = onnx_ir(), f"{port.name}/must_not_be_empty"
+    checked = ir.Value(name=name, type=port.type, shape=port.shape)
+    port.replace_all_uses_with(checked)
+    least = np.array([axis in axes for axis in range(len(port.shape))], "int64")
+    own, limit = ir.node("Shape", [port]), ir.node("Constant", [], {"value": ir.tensor(least)})
+    shape = ir.node("Max", [*own.outputs, *limit.outputs])
+    reshape = ir.node("Reshape", [port, *shape.outputs], outputs=[checked], name=name)
+    graph.insert_before(graph[0], [own, limit, shape, reshape])

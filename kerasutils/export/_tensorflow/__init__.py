@@ -9,6 +9,7 @@ from kerasutils.backends.types import ExportInput, ExportJob, Writer
 from kerasutils.export import portable
 from kerasutils.export._formats import litert, saved_model
 from kerasutils.export._tensorflow.onnx_writer import write_onnx
+from kerasutils.export._tensorflow.reference_internals import Reference as Reference
 
 
 def write_litert(job: ExportJob) -> None:

@@ -12,6 +12,7 @@ from kerasutils.export._formats import pt2
 from kerasutils.export._torch import internals, programs
 from kerasutils.export._torch.onnx_writer import write_onnx, write_traced_onnx
 from kerasutils.export._torch.programs import trace
+from kerasutils.export._torch.reference import Reference as Reference
 
 
 def _trace(job: ExportJob) -> tuple[torch.export.ExportedProgram, list[SizeTest]]:

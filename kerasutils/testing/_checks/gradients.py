@@ -12,6 +12,7 @@ from keras import ops
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
+from kerasutils._probing.size_forks import abstract_eval
 from kerasutils._trace.effect import Region
 from kerasutils.backends import backend
 from kerasutils.backends.trace import current_trace
@@ -32,7 +33,7 @@ from kerasutils.testing._checks.base import (
 )
 from kerasutils.testing._checks.probes import Extreme, preprocessing_apart, run_at_extremes
 from kerasutils.testing._checks.sizes import other_lengths, works
-from kerasutils.testing._example import Example, abstract_eval, unwrapped
+from kerasutils.testing._example import Example, unwrapped
 from kerasutils.testing.portable import harness
 
 _RETRIES = 6

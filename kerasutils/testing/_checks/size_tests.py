@@ -3,16 +3,15 @@
 import functools
 
 import keras
-import numpy as np
 
-from kerasutils._probing.batches import Axis
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.errors import Place, place_of, reason_of
-from kerasutils._probing.python_paths import PythonPath, following
+from kerasutils._probing.python_paths import following
+from kerasutils._probing.size_forks import SizeForks, Sizes
 from kerasutils.backends.trace import targeting
 from kerasutils.testing._case import Case
 from kerasutils.testing._checks.base import Advice, Failure, Needs
-from kerasutils.testing._example import Example, abstract_eval
+from kerasutils.testing._example import Example
 from kerasutils.testing.portable import harness
 
 _FROZEN_IF = Advice(
@@ -21,8 +20,6 @@ _FROZEN_IF = Advice(
     "branch with `kerasutils.smart_cond(kerasutils.dim_size(x, axis) > limit, ...)`. Or read the "
     "size with `dim_size`, and decorate `call` with `kerasutils.autograph`.",
 )
-_LONG, _VERY_LONG = 960, 960_000  # Multiples of most strides and windows.
-_LARGEST, _LARGEST_WITH_NUMPY = 2**31 - 1, 2**13  # NumPy really fills an array of that size.
 _LARGEST_TO_RUN = 1100  # Attention over a longer axis could fill the memory.
 
 
@@ -31,90 +28,43 @@ def check_size_tests(case: Case, example: Example) -> None:
     layer = case.built_layer(example)
     with following() as eager:
         example.run(layer)
-    if not eager.has_tests or not example.batch.axes:
+    if not (eager.may_fork and example.batch.axes):
         return
-    usual, error = _follow(case, example, {})
-    if error is not None:
-        case.untested.append(
-            "the layer cannot run without data, so its Python was not followed to other sizes "
-            f"({reason_of(error)})"
-        )
-        return
-    for axis in example.batch.axes:
-        _check_axis(case, example, axis, usual)
-
-
-def _check_axis(case: Case, example: Example, axis: Axis, usual: PythonPath) -> None:
-    own, name = example.batch.size(axis), example.batch.describe(axis)
-    largest = _LARGEST_WITH_NUMPY if usual.uses_numpy else _LARGEST
-    if usual.uses_numpy:
-        case.notes.append(f"the layer uses NumPy, so its Python was followed up to size {largest}")
-    most_calls = 20 * usual.calls
-
-    @functools.cache
-    def follow(size: int) -> tuple[PythonPath, Exception | None]:
-        return _follow(case, example, {axis: size}, most_calls)
-
-    def is_usual(size: int) -> bool:
-        path, error = follow(size)
-        return error is None and not path.forks_from(usual)
-
-    far = [_LONG, min(max(_VERY_LONG, max(usual.numbers, default=0) + 1), largest)]
-    sizes = {1, own + 1, *usual.exact_numbers, *far}
-    # A limit shows at the far sizes. Only then is it worth looking for.
-    if not all(map(is_usual, far)):
-        sizes |= {n + step for n in usual.numbers for step in (0, 1)}
-    refused: list[int] = []
-    harmless: list[list[Place]] = []
-    for size in sorted({min(n, largest) for n in sizes if n > 0} - {own}):
-        path, error = follow(size)
-        if path.calls > most_calls:
-            case.notes.append(f"its Python loops over {name}, and was not followed to size {size}")
-            break
-        if error is not None:  # A size that the layer refuses is none that an export has to serve.
-            refused.append(size)
-        if error is not None or not (forks := path.forks_from(usual)):
-            continue
-        if size <= max(_LARGEST_TO_RUN, 2 * own):
-            found = _harm(case, example, axis, size, usual.tests)
-        elif forks in harmless or path.only_warns(usual):
-            continue
-        else:
-            found = "A trace for all sizes would keep only one of the two."
-        if found:
-            raise Failure(
-                f"Python goes one way when {name} has size {own}, and another at size {size}. "
-                f"{found}\nAt {forks[0]}",
-                _FROZEN_IF,
-                Needs.OPEN_SIZES,
-            )
-        harmless.append(forks)
-    if refused:
-        case.notes.append(f"on {name}, the layer cannot be traced at the sizes {refused}")
-
-
-def _follow(
-    case: Case, example: Example, sizes: dict[Axis, int], most_calls: float = np.inf
-) -> tuple[PythonPath, Exception | None]:
-    layer, paths = case.built_layer(example), []
-    shapes = [list(x.shape) for x in example.batch.arrays]
-    for axis, size in sizes.items():
-        for position, own in axis.members:
-            shapes[position][own] = size
 
     def call(inputs: list) -> None:
-        with case.seeded(), following(most_calls) as path:
-            paths.append(path)
+        with case.seeded():
             example.call(layer, inputs, training=False)
 
-    dtypes = [x.dtype for x in example.tensors()]
-    error = abstract_eval(call, list(map(keras.KerasTensor, shapes, dtypes)))
-    return paths[0], error
+    forks = SizeForks(layer, call, example.batch, [x.dtype for x in example.tensors()])
+    if forks.error is not None:
+        case.untested.append(
+            "the layer cannot run without data, so its Python was not followed to other sizes "
+            f"({reason_of(forks.error)})"
+        )
+        return
+    for fork in forks.search(near=True):
+        own = example.batch.size(fork.axis)
+        for sizes in fork.beyond(example.batch):
+            if all(n <= max(_LARGEST_TO_RUN, 2 * example.batch.size(a)) for a, n in sizes.items()):
+                found = _harm(case, example, sizes, forks.usual.tests)
+            elif fork.is_frozen and sizes == fork.sizes:
+                found = "A trace for all sizes would keep only one of the two."
+            else:
+                continue
+            if found:
+                raise Failure(
+                    f"Python goes one way when {example.batch.describe(fork.axis)} has size {own}, "
+                    f"and another at size {sizes[fork.axis]}. {found}\nAt {fork.place}",
+                    _FROZEN_IF,
+                    Needs.OPEN_SIZES,
+                )
+    case.notes += forks.limits
 
 
-def _harm(case: Case, example: Example, axis: Axis, size: int, tests: set[Place]) -> str:
+def _harm(case: Case, example: Example, sizes: Sizes, tests: set[Place]) -> str:
     """Say what one trace for all sizes gets wrong. Both sides of a shortcut give one answer."""
-    probe, layer = example.batch.resized(axis, size), case.perturbed_layer(example)
+    size = " and ".join(map(str, sizes.values()))
+    probe, layer = example.batch.at(sizes), case.perturbed_layer(example)
     try:
         expected = example.run(layer, batch=probe)
     except Exception as error:  # The values may be at fault, such as indices past a cut.

@@ -1,0 +1,51 @@
+"""Checks on an artifact's inputs, added where it would otherwise answer them wrongly.
+
+Runtimes differ from the frameworks at the edges. Many give an ordinary number for a NaN or for the
+maximum of nothing, and some crash. The artifact then has to fail there, as `error_if` does.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from keras import ops
+
+from kerasutils._trace.checks import check
+from kerasutils.backends.types import Tensor
+
+NONFINITE = {"NaN": math.nan, "infinity": math.inf, "minus infinity": -math.inf}
+
+
+class ValueGuard(NamedTuple):
+    position: int  # Of the input.
+    value: str  # A key of `NONFINITE`.
+    text: str  # What holds for the inputs that it refuses.
+
+
+class EmptyGuard(NamedTuple):
+    members: tuple[tuple[int, int], ...]  # Each as (input, axis).
+    text: str
+
+
+Guard = ValueGuard | EmptyGuard
+
+
+def nonempty_axes(guards: Iterable[Guard], position: int) -> tuple[int, ...]:
+    members = (member for guard in guards if type(guard) is EmptyGuard for member in guard.members)
+    return tuple(axis for i, axis in members if i == position)
+
+
+def checked(inputs: Sequence[Tensor], guards: Iterable[Guard]) -> list[Tensor]:
+    """Make the checks. Run inside `guarded`, so that they reach every output."""
+    inputs = list(inputs)
+    for guard in guards:
+        message = f"This export has no answer when {guard.text}."
+        if isinstance(guard, ValueGuard):
+            x, value = inputs[guard.position], NONFINITE[guard.value]
+            check([], ops.isnan(x) if math.isnan(value) else ops.equal(x, value), message)
+        else:
+            for i, _ in guard.members:
+                # From the data, since a trace takes for granted that no size is zero.
+                count = ops.sum(ops.ones_like(inputs[i], "float32"))
+                (inputs[i],) = check([inputs[i]], ops.equal(count, 0), message)
+    return inputs
