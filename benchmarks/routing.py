@@ -5,7 +5,7 @@ import numpy as np
 from keras import layers, ops
 
 import kerasutils as ku
-from benchmarks.timing import BACKEND, Row, once, race
+from benchmarks.timing import BACKEND, Row, once, race, wait
 
 ROWS, WIDTH, HIDDEN = 4096, 256, 1024
 PEER = "every expert on every row"
@@ -81,7 +81,27 @@ def scratch_memory(model):
     return program.memory_analysis().temp_size_in_bytes / 1e6
 
 
+def small_eager_calls():
+    x = data(48)[0][:, :16]
+    for name, branches in (
+        ("2 functions", [ops.tanh, ops.sin]),
+        ("4 functions", [ops.tanh, ops.sin, ops.cos, ops.square]),
+        ("4 small layers", [layers.Dense(16) for _ in range(4)]),
+    ):
+        index = data(48)[1] % len(branches)
+
+        def plain(index=index, branches=branches):
+            y = branches[0](x)
+            for i, branch in enumerate(branches[1:], start=1):
+                y = ops.where(ops.equal(index, i)[:, None], branch(x), y)
+            return wait(y)
+
+        times = race(lambda i=index, b=branches: wait(ku.smart_route(i, b, x)), plain)
+        yield Row(f"an eager call, 48 rows, {name}", PEER, *times, 4)
+
+
 def measure():
+    yield from small_eager_calls()
     for xla in {"tensorflow": (False, True), "jax": (True,), "torch": (False,)}[BACKEND]:
         mode = "XLA: " if xla else ""
         models = (ours := ready(routed(8), xla)), ready(selecting(8), xla)

@@ -7,6 +7,7 @@ from kerasutils._experts.tiling import Groups, TileOp
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.tensorflow import internals
+from kerasutils.backends.tensorflow.derivative_internals import has_tangents, is_being_vectorized
 from kerasutils.backends.types import Tensor
 
 
@@ -15,7 +16,8 @@ class Grouped(portable.Grouped):
         return not backend.runtime.is_gpu_available()
 
     def run(self, op: TileOp, groups: Groups, inputs: Flat) -> Flat | None:
-        if backend.runtime.is_for_converter():
+        # Neither forward mode nor `vectorized_map` follows a custom gradient.
+        if backend.runtime.is_for_converter() or has_tangents(inputs) or is_being_vectorized():
             return None
         # An eager op cannot add to a tensor in place, so a loop would copy it at each step.
         if tf.executing_eagerly() or not self.is_on_cpu(inputs[0]):

@@ -48,10 +48,10 @@ class Routing(portable.Routing):
         return order, jnp.zeros_like(order).at[order].add(numbers)
 
     def partition(self, x: Tensor, order: Any, counts: Any) -> Sequence[Tensor]:
-        return backend.ops.fused(_partition, (x, order), tuple(counts))
+        return backend.ops.fused(_partition, (x, order.astype("int32")), tuple(counts))
 
     def stitch(self, parts: list[Tensor], positions: Any) -> Tensor:
-        return backend.ops.fused(_stitch, (parts, positions))
+        return backend.ops.fused(_stitch, (parts, positions.astype("int32")))
 
     def devices_for(self, x: Tensor) -> int:
         distribution, rows = keras.distribution.distribution(), x.shape[0]

@@ -7,11 +7,15 @@ import tensorflow as tf
 
 from kerasutils._routing import portable
 from kerasutils.backends import backend
+from kerasutils.backends.tensorflow.derivative_internals import is_being_vectorized
 from kerasutils.backends.tensorflow.internals import xla_context
 from kerasutils.backends.types import Tensor
 
 
 class Routing(portable.Routing):
+    def needs_whole_batches(self) -> bool:
+        return is_being_vectorized() and not xla_context()  # Under XLA, the loops refuse it.
+
     def pick(self, x: Tensor, columns: Tensor) -> Tensor:
         if backend.runtime.is_for_converter() or xla_context():  # XLA fuses those ops into one.
             return super().pick(x, columns)

@@ -90,8 +90,11 @@ def _is_spread(x: Tensor) -> bool:
 
 def _beside(x: Tensor, positions: np.ndarray) -> Tensor:
     """Give positions as a tensor that can index `x`."""
+    tensor = (
+        torch.from_numpy(positions) if x.is_cpu else torch.as_tensor(positions, device=x.device)
+    )
     if not _is_spread(x):
-        return torch.as_tensor(positions, device=x.device)
+        return tensor
     from torch.distributed.tensor import DTensor  # Slow to import.
 
-    return DTensor.from_local(torch.as_tensor(positions, device=x.device), x.device_mesh)
+    return DTensor.from_local(tensor, x.device_mesh)

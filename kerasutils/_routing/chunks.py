@@ -49,7 +49,7 @@ def with_static_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> R
 
 def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
     needs_all = [branch.needs_all_its_rows(rows) for branch in branches]
-    in_chunks = backend.loops.has_loops() and not any(needs_all)
+    in_chunks = not (any(needs_all) or backend.part(Routing).needs_whole_batches())
     devices = backend.part(Routing).devices_for(index)
     size = _chunk_size(rows, len(branches), devices) if in_chunks else count_of(rows)
     example = zero_rows(rows, size)

@@ -12,6 +12,10 @@ from kerasutils.backends.types import Tensor
 
 
 class Routing:
+    def needs_whole_batches(self) -> bool:
+        """Whether what is being traced can have neither loops nor sizes that follow data."""
+        return not backend.loops.has_loops()
+
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         """Give the int32 columns of each row's `k` best float32 scores. The first wins a tie."""
         scores = ops.stop_gradient(scores)

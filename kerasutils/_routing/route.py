@@ -14,7 +14,6 @@ from kerasutils._control.state import read_tensor
 from kerasutils._core.arguments import dtype_of, path_text, summarize, to_numpy
 from kerasutils._core.masks import spread
 from kerasutils._core.sizes import product
-from kerasutils._core.structures import Layout
 from kerasutils._routing.chunks import with_static_sizes
 from kerasutils._routing.portable import Routing
 from kerasutils._routing.rows import (
@@ -30,11 +29,13 @@ from kerasutils._routing.rows import (
     with_masks,
     zero_rows,
 )
+from kerasutils._trace import recording
 from kerasutils._trace.checks import has_failed
+from kerasutils._trace.effect import Region
 from kerasutils._trace.listening import UNHEARD, visit
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.portable.loops import floats
-from kerasutils.backends.types import Description, Size, Tensor, Unknown
+from kerasutils.backends.types import Description, Outcome, Size, Tensor, Unknown
 
 
 def check_row_index(index: Any) -> None:
@@ -55,7 +56,7 @@ def read_row_index(index: Any, branches: int) -> tuple[Tensor | np.ndarray, Tens
         index = np.array(index, "int32" if index in ([], ()) else None)
     check_row_index(index)
     known = owner_of(index).value_of(index)
-    if isinstance(known, Unknown) or _is_tracing():
+    if (is_tracing := _is_tracing()) or isinstance(known, Unknown):
         index = read_tensor(index, "index")
         if not is_traced(index):  # A variable, or a tensor under `torch.compile`.
             known = to_numpy(index)
@@ -63,7 +64,7 @@ def read_row_index(index: Any, branches: int) -> tuple[Tensor | np.ndarray, Tens
         is_sure = known.dtype == bool and branches > 1
         for value in () if is_sure else known[(known < 0) | (known >= branches)][:1]:
             raise ValueError(out_of_range(f"`index` holds {int(value)}, which is", branches))
-        return ops.cast(index, "int32") if _is_tracing() else known.astype("int32"), None
+        return ops.cast(index, "int32") if is_tracing else known.astype(np.int32), None
     if dtype_of(index) == "bool" and branches > 1:
         return ops.cast(index, "int32"), None
     if not dtype_of(index).endswith(("32", "64")):
@@ -89,7 +90,7 @@ def route_leading_axes(
     `functions` are keyed by what errors call them. If none of them is None, a row whose index is
     `len(functions)` gets zeros, at no cost.
     """
-    layout, rows, heard = Layout(inputs), unpack(inputs, "inputs"), visit("route")
+    (layout, rows), heard = unpack(inputs, "inputs"), visit("route")
     if not rows:
         raise ValueError("`inputs` holds no tensor, so there are no rows to route.")
     if heard is not UNHEARD:
@@ -98,11 +99,11 @@ def route_leading_axes(
         index = to_numpy(index)
     is_eager = isinstance(index, np.ndarray)
     leading = list(index.shape) if is_eager else backend.ops.of(index)
-    rows = {key: spread(x, leading) if key.is_mask else x for key, x in rows.items()}
-    _check_leading_axes(index, leading, rows)
-    flat = [product(leading)]
     if not (is_flat := is_eager and len(leading) == 1):
-        rows = _with_leading_axes(rows, len(leading), flat)
+        rows = {key: spread(x, leading) if key.is_mask else x for key, x in rows.items()}
+    _check_leading_axes(index, leading, rows)
+    if not is_flat:
+        rows = _with_leading_axes(rows, len(leading), flat := [product(leading)])
     branches = [RowBranch(label, function, layout, heard) for label, function in functions.items()]
     if is_eager:
         counts = np.bincount(index := index.ravel(), minlength=len(branches) + 1).tolist()
@@ -136,20 +137,27 @@ def _with_leading_axes(rows: Rows, rank: int, sizes: list[Size]) -> Rows:
 
 
 def _eagerly(index: np.ndarray, counts: list[int], branches: list[RowBranch], rows: Rows) -> Rows:
-    # NumPy sorts narrow integers by radix.
-    order = index.astype(np.min_scalar_type(len(branches))).argsort(kind="stable").astype("int32")
+    # NumPy sorts bytes in one pass.
+    order = index.astype(np.uint8 if len(branches) < 256 else np.int32).argsort(kind="stable")
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
-    parts = _partition(rows, order, counts)
-    results, idle = [], []
-    for branch, count, part in zip(branches, counts, parts, strict=False):
-        is_idle = not count and branch.function is not None
-        results.append(branch.idle(part) if is_idle else branch(part, is_real=True))
-        idle += [branch] * is_idle
-    spec = common_spec(branches)
-    results = [with_masks(result, spec) for result in results]
+    parts = _partition(rows, order, counts if counts[-1] else counts[:-1])
+    region, results, idle = Region(may_not_run=False, routed_as=branches[0].label), [], []
+    with recording.RecordingScope(region):
+        for branch, count, part in zip(branches, counts, parts, strict=False):
+            region.routed_as, is_idle = branch.label, not count and branch.function is not None
+            results.append(branch.idle(part) if is_idle else branch.run(part, count))
+            idle += [branch] * is_idle
+    first, *others = [{key: (y.shape[1:], y.dtype) for key, y in r.items()} for r in results]
+    if any(other != first for other in others):  # A fault, or a mask that only some give.
+        for branch, result in zip(branches, results, strict=True):
+            branch.noted(result)
+        spec = common_spec(branches)
+        results = [with_masks(result, spec) for result in results]
     results += [zero_rows(results[0], counts[-1])] if counts[-1] else []
-    return _with_zero_gradients(_stitch(results, back), idle, rows)
+    stitched = _stitch(results, back)
+    outputs = recording.apply(Outcome(list(stitched.values()), region.held))
+    return _with_zero_gradients(dict(zip(stitched, outputs, strict=True)), idle, rows)
 
 
 def _traced(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
@@ -168,7 +176,7 @@ def _traced(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
     elif type(count := count_of(rows)) is int and not count:
         idle = [branch.idle(rows) for branch in working]
         results = _with_zero_gradients(with_masks(idle[0], common_spec(working)), working, rows)
-    elif backend.runtime.has_run_time_sizes():
+    elif backend.runtime.has_run_time_sizes() and not backend.part(Routing).needs_whole_batches():
         results = _with_dynamic_sizes(index, working, rows, passing)
     else:
         results = with_static_sizes(index, working, rows)

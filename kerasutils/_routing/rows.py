@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from kerasutils._compat.keras_internals import get_mask, set_mask
+from kerasutils._compat.keras_internals import call_context_restored, get_mask, set_mask
 from kerasutils._control.cond import Branch, run_time_cond
 from kerasutils._control.state import may_be_equal, read_tensor
 from kerasutils._core.arguments import path_text, summarize
@@ -33,16 +33,24 @@ class Key(NamedTuple):
 Rows = dict[Key, Tensor]  # Tensors with one row each for the same examples or tokens.
 
 
-def unpack(structure: Any, name: str) -> Rows:
+# Most routes take and give one tensor with no mask, for which an eager call walks no structure.
+_ONE_TENSOR, _ITSELF = Layout(0), Key(())
+
+
+def unpack(structure: Any, name: str) -> tuple[Layout, Rows]:
+    if backend.ops.plain_shape(structure) is not None:
+        return _ONE_TENSOR, {_ITSELF: structure}
     leaves = by_path(structure)
     rows = {Key(path): read_tensor(x, name + path_text(path)) for path, x in leaves.items()}
     for path, x in leaves.items():
         if (mask := get_mask(x)) is not None:
             rows[Key(path, is_mask=True)] = ops.cast(mask, "bool")
-    return rows
+    return Layout(structure), rows
 
 
 def pack(layout: Layout, rows: Rows) -> Any:
+    if layout is _ONE_TENSOR and len(rows) == 1 and get_mask(rows[_ITSELF]) is None:
+        return rows[_ITSELF]
     for path in layout.paths:
         set_mask(rows[Key(path)], rows.get(Key(path, is_mask=True)))
     return layout.pack([rows[Key(path)] for path in layout.paths])
@@ -104,18 +112,27 @@ class RowBranch:
         self.effects: list[Effect] = []  # Those that its last abstract evaluation had.
         self._read: list[keras.Variable] = []
 
-    def __call__(self, rows: Rows, is_real: bool = False) -> Rows:
-        """`is_real` says that these are values that chose this branch, and no stand-ins."""
-        if self.function is None:
-            return self._noted(rows)
-        return self._noted(unpack(recording.apply(self._record(rows, is_real)), "the result"), rows)
+    def __call__(self, rows: Rows) -> Rows:
+        """Trace the branch on `rows`, which may be stand-ins."""
+        return (
+            self.noted(rows) if self.function is None else self._applied(self._record(rows), rows)
+        )
 
-    def _record(self, rows: Rows, is_real: bool = False) -> Outcome:
+    def run(self, rows: Rows, count: int) -> Rows:
+        """Call the branch on the rows that chose it, in a region that the caller has opened."""
+        if self.function is None:
+            return rows
+        with call_context_restored(), self._visit.part(self.label):
+            result = self.function(pack(self._inputs, rows))
+        self.layout, results = unpack(result, "the result")
+        return self._checked(results, count)
+
+    def _record(self, rows: Rows) -> Outcome:
         function: Any = self.function
-        region, inputs = Region(not is_real, routed_as=self.label), pack(self._inputs, rows)
+        region, inputs = Region(routed_as=self.label), pack(self._inputs, rows)
 
         def run() -> Any:
-            with self._visit.part(self.label, is_traced=not is_real):
+            with self._visit.part(self.label, is_traced=True):
                 result = function(inputs)
             self.layout = Layout(result)
             return result
@@ -124,9 +141,11 @@ class RowBranch:
         self._read = list(region.read.values())
         return outcome
 
-    def _noted(self, results: Rows, rows: Rows | None = None) -> Rows:
-        if rows is not None:
-            self._check(results, count_of(rows))
+    def _applied(self, outcome: Outcome, rows: Rows) -> Rows:
+        _, results = unpack(recording.apply(outcome), "the result")
+        return self.noted(self._checked(results, count_of(rows)))
+
+    def noted(self, results: Rows) -> Rows:
         self.spec = {key: _one_row(x) for key, x in results.items()}
         return results
 
@@ -138,9 +157,8 @@ class RowBranch:
             except Exception:  # Some ops take no empty batch, such as a reshape with -1.
                 outcome = self._record(rows := zero_rows(rows, 1))
         masks = {effect: x for effect, x in outcome.effects.items() if isinstance(effect, Mask)}
-        result = recording.apply(outcome._replace(effects=masks))
         # New zeros, since even an empty gradient turns NaN on its way back through the branch.
-        return zero_rows(self._noted(unpack(result, "the result"), rows), 0)
+        return zero_rows(self._applied(outcome._replace(effects=masks), rows), 0)
 
     def sources(self) -> tuple[list[keras.Variable], list[Tensor]]:
         """Give the trainable weights that it has read, and the floats that it closes over."""
@@ -185,7 +203,7 @@ class RowBranch:
                 "the routing, with a mask that picks the rows."
             ) from None
 
-    def _check(self, results: Rows, count: Size) -> None:
+    def _checked(self, results: Rows, count: Size) -> Rows:
         if not results:
             raise ValueError(f"{self.label} returns no tensor. It must return a row for each row.")
         for key, y in results.items():
@@ -195,6 +213,7 @@ class RowBranch:
                     f"{self.label} must return one row for each row that it is given, but "
                     f"output{path_text(key.path)} is {summarize(y)}. Keep axis 0 as it is."
                 )
+        return results
 
 
 def _one_row(x: Tensor) -> Description:

@@ -224,7 +224,6 @@ def test_neither_the_program_nor_its_memory_grows_with_the_groups(jax):
     assert many.compile().memory_analysis().temp_size_in_bytes < 2 * 4096 * 32 * 4
 
 
-@pytest.mark.backends("jax", "torch")
 @pytest.mark.slow_on("jax")
 def test_it_can_be_vectorized():
     sizes = SPREADS[:2]

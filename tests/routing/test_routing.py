@@ -276,7 +276,6 @@ def test_it_trains_under_xla_with_sizes_that_vary(kind):
     assert_trains_as_eagerly(apply, sizes=((2, 5), (3, 6), (4, 40)))
 
 
-@pytest.mark.backends("torch", "jax")
 def test_it_can_be_vectorized():
     index, x = np.int32([[0, 1, 2], [2, 2, 2]]), randn(2, 3, 4)
     pair = [ops.convert_to_tensor(index), ops.convert_to_tensor(x)]

@@ -262,6 +262,9 @@ def _guarded(outputs: Flat, inputs: Sequence[Tensor]) -> Flat:
 def vjp(function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
     """Give the float outputs, and from a gradient for each, one for each float input."""
     sources = floats(inputs := list(map(tf.identity, inputs)))
+    if not tf.executing_eagerly():  # A tape is paused while forward mode transposes a function.
+        outputs = floats(function(inputs))
+        return outputs, _gradients(outputs, sources, upstream)
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(sources)
         outputs = floats(function(inputs))
