@@ -19,6 +19,8 @@ from kerasutils.testing import portable
 from kerasutils.testing.portable import Compiled, Compiler, FlatFunction
 
 _SIZED_BY_VALUES = ("Range", "Slice", "StridedSlice", "Tile", "Unique", "UniqueV2", "Where")
+# Outside XLA, these give 0 wherever the incoming gradient is 0, even at an infinite slope.
+_FORGIVING_GRADIENTS = {"ReciprocalGrad", "RsqrtGrad", "SqrtGrad"}
 
 
 def _compile(function: FlatFunction, variables: list[keras.Variable], xla: bool) -> Compiled:
@@ -60,6 +62,17 @@ class Harness(portable.Harness):
                 own = [Place(f.filename, f.lineno) for f in op.traceback if f.filename in files]
                 return own[-1] if own else None
         return None
+
+    def with_strict_gradients(self, function: FlatFunction) -> FlatFunction:
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            with contextlib.suppress(Exception):  # The "training" check reports what XLA refuses.
+                compiled = tf.function(lambda x: function(x), jit_compile=True, autograph=False)
+                concrete = compiled.get_concrete_function(inputs)
+                if _FORGIVING_GRADIENTS.intersection(op_types(concrete.graph)):
+                    return concrete(inputs)
+            return function(inputs)
+
+        return run
 
     def checking(self) -> contextlib.AbstractContextManager:
         # Each check traces a fresh layer, which TensorFlow takes for a mistake in a loop.

@@ -76,6 +76,10 @@ class Harness:
         """Find the line of `layer` that makes a size from values, in the graph of `function`."""
         return None
 
+    def with_strict_gradients(self, function: FlatFunction) -> FlatFunction:
+        """Run `function` so that `0 * inf` in a gradient is NaN, as it is once compiled."""
+        return function
+
     def find_detached_gradient(self, loss: Callable[[], Tensor]) -> Place | None:
         """Find the line of a gradient that `loss` uses and that cannot be differentiated again."""
         return None

@@ -120,7 +120,7 @@ BUGS = {
     "roll along the batch": (layer_of(lambda x: x - ops.roll(x, 1, 0)), *ROWS),
     "first row for first step": (layer_of(lambda x: x - x[:1]), *ROWS),
     "positions along the batch": (layer_of(positions_along_the_batch), *ROWS),
-    "mixing in a branch": (layer_of(if_any_is_large(lambda x: ops.softmax(x, 0))), *ROWS),
+    "mixing in a branch": (layer_of(if_any_is_large(lambda x: x - ops.mean(x, 0))), *ROWS),
     "mixing, time first": (layer_of(lambda x: ops.softmax(ops.swapaxes(x, 0, 1), 1)), *ROWS),
     "normalization that always trains": (AlwaysTrains, *ROWS),
     "norm with no epsilon": (layer_of(lambda x: x / length(x)), "outputs", "input of zeros"),
@@ -129,6 +129,7 @@ BUGS = {
     "log of a softmax": (layer_of(entropy), "outputs", "holds NaN"),
     "NaN in a loss": (EntropyPenalty, "outputs", "Loss 0 of the layer"),
     "length with no epsilon": (layer_of(length), "gradients", "input of zeros"),
+    "epsilon outside the root": (layer_of(lambda x: x / (length(x) + 1e-3)), "gradients", "zeros"),
     "sigmoid by hand": (layer_of(lambda x: 1 / (1 + ops.exp(-x))), "gradients", "overflows"),
     "elu by hand": (
         layer_of(lambda x: ops.where(x > 0, x, ops.exp(x) - 1)),
@@ -144,7 +145,7 @@ BUGS = {
     "trainable statistic in inference": (lambda: Centering(True, True), "outputs", "Two calls"),
     "weight clipped in call": (ClipsItsWeight, "gradients", "`constraint`"),
 }
-ON_EVERY_BACKEND = ("softmax over the batch", "length with no epsilon", "trainable statistic")
+ON_EVERY_BACKEND = ("softmax over the batch", "epsilon outside the root", "trainable statistic")
 
 
 @alike

@@ -6,7 +6,7 @@ from keras import layers as L
 
 from kerasutils import is_gpu_available
 from kerasutils.testing import Arguments, check_layer
-from tests.helpers import BACKEND, randn
+from tests.helpers import BACKEND, is_older, randn
 
 FLAT, SEQUENCE, IMAGE = randn(4, 6), randn(4, 5, 6), randn(2, 8, 8, 3)
 PAIR = [SEQUENCE, randn(4, 5, 6, seed=1)]
@@ -91,6 +91,8 @@ WITHOUT_MASKS = {
     ],
 )
 def test_a_stock_layer_passes(name):
+    if name == "UnitNormalization" and is_older("keras", "3.16"):
+        pytest.skip("its gradient at zeros really is NaN there")
     report = check_layer(*(USUAL | OTHERS)[name])
     skipped = {"compiled"} if BACKEND == "torch" else set()
     skipped |= {"masks"} if name in WITHOUT_MASKS else set()

@@ -134,7 +134,12 @@ def _loss_of(case: Case, example: Example, layer: keras.Layer, inputs: list[Tens
 
 
 def gradients_of(
-    case: Case, example: Example, layer: keras.Layer, weights: list, inputs: list[Tensor]
+    case: Case,
+    example: Example,
+    layer: keras.Layer,
+    weights: list,
+    inputs: list[Tensor],
+    strict: bool = False,
 ) -> list[np.ndarray]:
     """Differentiate a loss on the outputs by `weights`, and then by each float input."""
 
@@ -146,6 +151,7 @@ def gradients_of(
     gradients: Callable = functools.partial(backend.part(Inspection).gradients, loss, weights)
     if (cache := harness().call_cache()) is not None:
         gradients = cache.compile_call(gradients, weights)
+    gradients = harness().with_strict_gradients(gradients) if strict else gradients
     found = gradients(list(filter(is_float, inputs)))
     return flat_arrays([np.zeros(()) if gradient is None else gradient for gradient in found])
 
@@ -178,7 +184,8 @@ def _check_extreme(case: Case, example: Example, extreme: Extreme) -> None:
 
     def first_nan() -> int | None:
         with stage(f"when it was differentiated on {extreme.what}", breaks=Needs.NOTHING):
-            found = gradients_of(case, example, layer, weights, example.tensors(extreme.batch))
+            inputs = example.tensors(extreme.batch)
+            found = gradients_of(case, example, layer, weights, inputs, strict=extreme.is_zero)
         return next((i for i, gradient in enumerate(found) if (gradient != gradient).any()), None)
 
     if first_nan() is None:
@@ -314,5 +321,7 @@ def train(
             loss = np.asarray(model.train_on_batch(unwrapped(batch.arrays)))
             weights = flat_arrays(model.weights)
         if first_not_finite([loss, *weights]) is not None:
-            failure = Failure(f"The loss or a weight became NaN or infinite {at}.")
+            advice = _STEEP if first_not_finite([loss]) is None else None
+            seen = f"The loss or a weight became NaN or infinite {at}."
+            failure = Failure(seen, advice, same_as=("outputs", "gradients"))
             raise not_finite(batch.arrays, failure)

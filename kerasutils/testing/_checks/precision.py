@@ -164,7 +164,6 @@ def _train_in_half_precision(case: Case, half: str) -> None:
         except Failure:
             raise Skip('a training step fails in float32 too; see "training"') from None
         if (error := failure.__cause__) is None:
-            failure.same_as = ("outputs", "gradients")
             raise not_finite(given, failure) from None
         if re.search(_DTYPE_SIGN, reason_of(error)):
             failure.advice = _HALF_LOSS if _has_half_loss(case, half) else _FIXED_DTYPE

@@ -88,6 +88,7 @@ class Extreme(NamedTuple):
     """The example with other values in its floats, and what a layer gives on them."""
 
     what: str
+    is_zero: bool
     batch: Batch
     layer: keras.Layer
     values: Values
@@ -121,7 +122,7 @@ def run_at_extremes(case: Case, example: Example, training: bool) -> Iterator[Ex
             (case.notes if isinstance(skip, Refused) else case.untested).append(str(skip))
         else:
             overflows = values.count_nonfinite() > prober.on_example.count_nonfinite()
-            yield Extreme(what, batch, layer, values, overflows)
+            yield Extreme(what, layer is fresh, batch, layer, values, overflows)
 
 
 def _scaled(size: float, x: np.ndarray) -> np.ndarray:
