@@ -62,20 +62,8 @@ def check_layer(
         AssertionError: Listing every failure. Its cause is the first exception that the layer
             raised, and its `report` attribute holds them all.
     """
+    report = layer_report(**locals())
     __tracebackhide__ = True
-    report = layer_report(
-        make_layer,
-        example,
-        more_examples=more_examples,
-        dynamic_axes=dynamic_axes,
-        checks=checks,
-        also=also,
-        expected_failures=expected_failures,
-        seed=seed,
-        skip=skip,
-        tolerance=tolerance,
-        masked_input=masked_input,
-    )
     raise_failures([report], report)
     return report
 
@@ -101,19 +89,7 @@ def layer_report(
     >>> [result.name for result in report.failures]
     ['outputs']
     """
-    return suite_for_layer(
-        make_layer,
-        example,
-        more_examples=more_examples,
-        dynamic_axes=dynamic_axes,
-        checks=checks,
-        also=also,
-        expected_failures=expected_failures,
-        seed=seed,
-        skip=skip,
-        tolerance=tolerance,
-        masked_input=masked_input,
-    ).report()
+    return suite_for_layer(**locals()).report()
 
 
 def parametrize_with_checks(cases: Iterable[Sequence[Any]]) -> Any:
@@ -205,18 +181,8 @@ def check_model(
     Raises:
         AssertionError: Listing the failures, by the names of their layers.
     """
+    report = model_report(**locals())
     __tracebackhide__ = True
-    report = model_report(
-        model,
-        example,
-        dynamic_axes=dynamic_axes,
-        checks=checks,
-        also=also,
-        skip=skip,
-        expected_failures=expected_failures,
-        tolerance=tolerance,
-        seed=seed,
-    )
     raise_failures(report, report)
     return report
 

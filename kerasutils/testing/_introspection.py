@@ -26,7 +26,7 @@ _CONTAINERS = (Mapping, list, tuple, set, deque)
 def attributes_in(layer: keras.Layer) -> dict[str, Any]:
     """Give the attributes of a layer and its sublayers, under names that a twin would share."""
     bookkeeping = vars(keras.Layer()).keys() - {"activity_regularizer"}
-    found = {}
+    found: dict[str, Any] = {}
     for position, inner in enumerate(flatten_layers(layer)):
         owner = f"{type(inner).__name__} (layer {position})." if position else ""
         found |= {owner + name: x for name, x in vars(inner).items() if name not in bookkeeping}

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import keras
 
 from kerasutils._core.arguments import summarize
-from kerasutils._probing.advice import DATA_DEPENDENT_SIZE, Advice, cause_of
-from kerasutils._probing.errors import Place, chain_of, place_of, reason_of
+from kerasutils._probing.advice import DATA_DEPENDENT_SIZE, cause_of
+from kerasutils._probing.errors import chain_of, reason_of
 from kerasutils.backends import FRAMEWORKS
 from kerasutils.testing._case import Case, isolated
 from kerasutils.testing._checks import CHECKS, DEFAULT
@@ -65,26 +65,17 @@ def check_names(names: Iterable[str]) -> list[str]:
     return names
 
 
-class Fault(NamedTuple):
-    seen: str
-    advice: Advice | None
-    error: BaseException | None
-    breaks: Needs
-    place: Place | None = None  # The user's line.
-    same_as: tuple[str, ...] = ()
+def _is_same_error(a: Failure, b: Failure) -> bool:
+    """Whether two failures come from one line, with one kind of error."""
 
-    @property
-    def signature(self) -> Any:
-        """What two faults share if they are one: a line and a kind of error, or else None."""
-        if self.error is None:
-            return None
-        first, kind = chain_of(self.error)[-1], reason_of(self.error).partition(":")[0]
-        stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(first.__traceback__)]
-        return self.place or stack[-1:], kind
+    def signature(failure: Failure, error: BaseException) -> tuple:
+        frames = traceback.walk_tb(chain_of(error)[-1].__traceback__)
+        stack = [(frame.f_code, line) for frame, line in frames]
+        return failure.place or stack[-1:], reason_of(error).partition(":")[0]
 
-    def __str__(self) -> str:
-        reason, place = self.error and reason_of(self.error), self.place and f"At {self.place}"
-        return "\n".join(str(line) for line in (self.seen, reason, place, self.advice) if line)
+    return bool(
+        a.__cause__ and b.__cause__ and signature(a, a.__cause__) == signature(b, b.__cause__)
+    )
 
 
 class CheckSuite:
@@ -94,7 +85,7 @@ class CheckSuite:
         self.case, self.plan, self.name = case, plan, name or case.name
         self.checks: Mapping[str, Check] = CHECKS
         self.inner: Sequence[CheckSuite] = ()  # In a model, those of the layers inside this one.
-        self._outcomes: dict[str, Fault | str | None] = {}  # A string is the reason for a skip.
+        self._outcomes: dict[str, Failure | str | None] = {}  # A string is the reason for a skip.
         self._notes: dict[Check, str] = {}
 
     def report(self) -> Report:
@@ -106,13 +97,13 @@ class CheckSuite:
             return Result(name, "skipped", outcome, layer=self.name)
         if outcome is not None:
             status: Any = "failed" if expected is None else "xfailed"
-            return Result(name, status, expected or str(outcome), outcome.error, self.name)
+            return Result(name, status, expected or str(outcome), outcome.__cause__, self.name)
         if expected is None:
             return Result(name, "passed", self._notes.get(self.checks[name], ""), layer=self.name)
         message = f"It passed, but was expected to fail ({expected}). Remove the entry."
         return Result(name, "failed", message, layer=self.name)
 
-    def outcome(self, name: str) -> Fault | str | None:
+    def outcome(self, name: str) -> Failure | str | None:
         if name not in self._outcomes:
             self._outcomes[name] = self._find_outcome(name)
         return self._outcomes[name]
@@ -121,11 +112,11 @@ class CheckSuite:
         """Note a check that ended the process, so that it is not run again."""
         self._outcomes[name] = "it ended the process"
 
-    def _faults(self, names: Iterable[str]) -> list[tuple[str, Fault]]:
+    def _failures(self, names: Iterable[str]) -> list[tuple[str, Failure]]:
         outcomes = ((name, self.outcome(name)) for name in names if name in self.plan.names)
-        return [(name, fault) for name, fault in outcomes if isinstance(fault, Fault)]
+        return [(name, failure) for name, failure in outcomes if isinstance(failure, Failure)]
 
-    def _find_outcome(self, name: str) -> Fault | str | None:
+    def _find_outcome(self, name: str) -> Failure | str | None:
         if name in self.plan.skipped:
             return "it is named in `skip`"
         check, order = self.checks[name], list(self.checks)
@@ -135,41 +126,41 @@ class CheckSuite:
         prerequisites = [
             n for n in earlier if (self.checks[n].tests | self.checks[n].may_break) & wanted
         ]
-        for other, fault in self._faults(prerequisites):
-            if fault.breaks & check.needs:
+        for other, failure in self._failures(prerequisites):
+            if failure.breaks and failure.breaks & check.needs:
                 return f'it needs "{other}" to pass first'
-        if not isinstance(outcome := self._run(check), Fault):
+        if not isinstance(outcome := self._run(check), Failure):
             return outcome
-        for other, fault in self._faults(earlier):
-            if outcome.signature is not None and outcome.signature == fault.signature:
+        for other, failure in self._failures(earlier):
+            if _is_same_error(outcome, failure):
                 return f'it meets the same error as "{other}"'
             if other in outcome.same_as:
                 return f'it needs "{other}" to pass first'
         return self._blame_inner_layer(name, check, outcome) or outcome
 
-    def _blame_inner_layer(self, name: str, check: Check, own: Fault) -> str | None:
+    def _blame_inner_layer(self, name: str, check: Check, own: Failure) -> str | None:
         for inner in self.inner:
-            for other, fault in inner._faults(inner.checks):
-                is_same = own.signature is not None and own.signature == fault.signature
+            for other, failure in inner._failures(inner.checks):
+                is_same = _is_same_error(own, failure)
                 is_apart = own.place is not None and not is_same
                 if (
                     is_same
-                    or fault.breaks & (check.needs | check.tests)
+                    or (failure.breaks and failure.breaks & (check.needs | check.tests))
                     or (other in (name, *own.same_as) and not is_apart)
                 ):
                     return f'the layer `{inner.name}` inside it fails "{other}"'
         return None
 
-    def _run(self, check: Check) -> Fault | str | None:
+    def _run(self, check: Check) -> Failure | str | None:
         with harness().caching_calls() as cache:
             outcome = self._attempt(check)
         # Only a plain run can tell a fault of this check from one that compiling brought on.
         is_doubtful = cache and (
-            cache.has_failed or (cache.was_used and isinstance(outcome, Fault))
+            cache.has_failed or (cache.was_used and isinstance(outcome, Failure))
         )
         return self._attempt(check) if is_doubtful else outcome
 
-    def _attempt(self, check: Check) -> Fault | str | None:
+    def _attempt(self, check: Check) -> Failure | str | None:
         case = self.case
         case.untested, case.notes = [], []
         try:
@@ -179,34 +170,30 @@ class CheckSuite:
                 check.run(case)
         except Skip as skip:
             return _listed([*case.untested, str(skip)])
-        except Failure as failure:
-            breaks = check.tests if failure.breaks is None else failure.breaks
-            fault = Fault(failure.seen, failure.advice, failure.__cause__, breaks)
-            return self._diagnosed(fault._replace(same_as=failure.same_as))
         except Exception as error:
-            return self._diagnosed(Fault("The layer raised an error.", None, error, check.tests))
+            seen = "The layer raised an error."
+            failure = error if isinstance(error, Failure) else Failure.from_error(error, seen)
+            failure.breaks = check.tests if failure.breaks is None else failure.breaks
+            _explain_xla_size(case, failure)
+            return failure
         self._notes[check] = _listed(case.notes)
         return _listed(case.untested) or None
 
-    def _diagnosed(self, fault: Fault) -> Fault:
-        """Add the line and the cause that the fault's error points to."""
-        if (error := fault.error) is None:
-            return fault
-        cause = cause_of(error)
-        # XLA refuses a size long after the Python has run, so its error has no line of the user's.
-        is_xla_size = re.search("must be a compile-time constant|dynamic_padder", str(error))
-        if cause is None and is_xla_size and (place := self._data_dependent_size()):
-            return fault._replace(advice=DATA_DEPENDENT_SIZE, place=place)
-        return fault._replace(advice=cause or fault.advice, place=place_of(error))
 
-    def _data_dependent_size(self) -> Place | None:
-        example = self.case.example
+def _explain_xla_size(case: Case, failure: Failure) -> None:
+    """XLA refuses a size long after the Python has run, so its error has no line of the user's."""
+    error = failure.__cause__
+    if (
+        error
+        and re.search("compile-time constant|dynamic_padder", str(error))
+        and not cause_of(error)
+    ):
         # The check has failed already. This only says more.
-        with contextlib.suppress(Exception), isolated(self.case.seed):
-            layer = self.case.built_layer()
+        with contextlib.suppress(Exception), isolated(case.seed):
+            layer, example = case.built_layer(), case.example
             call = functools.partial(example.flat_call, layer, training=True)
-            return harness().find_data_dependent_size(layer, call, example.tensors())
-        return None
+            if place := harness().find_data_dependent_size(layer, call, example.tensors()):
+                failure.advice, failure.place = DATA_DEPENDENT_SIZE, place
 
 
 def _listed(remarks: list[str]) -> str:
@@ -227,12 +214,10 @@ class PlaceholderSuite(CheckSuite):
         self.name, self.plan, self.checks, self.inner = name, Plan([check], set(), {}), CHECKS, ()
         self._outcomes, self._seen, self._error = {}, seen, error
 
-    def _run(self, check: Check) -> Fault | str:
+    def _run(self, check: Check) -> Failure | str:
         if self._error is None:
             return self._seen
-        return Fault(
-            self._seen, cause_of(self._error), self._error, Needs.CONFIG, place_of(self._error)
-        )
+        return Failure.from_error(self._error, self._seen, breaks=Needs.CONFIG)
 
 
 def suites_for_cases(cases: Iterable[Sequence[Any]], **options: Any) -> list[CheckSuite]:

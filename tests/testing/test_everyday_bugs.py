@@ -131,6 +131,7 @@ BUGS = {
     "length with no epsilon": (layer_of(length), "gradients", "input of zeros"),
     "epsilon outside the root": (layer_of(lambda x: x / (length(x) + 1e-3)), "gradients", "zeros"),
     "sigmoid by hand": (layer_of(lambda x: 1 / (1 + ops.exp(-x))), "gradients", "overflows"),
+    "softplus by hand": (layer_of(lambda x: ops.log(1 + ops.exp(x))), "gradients", "size of 1,000"),
     "elu by hand": (
         layer_of(lambda x: ops.where(x > 0, x, ops.exp(x) - 1)),
         "gradients",
@@ -172,6 +173,8 @@ RIGHT = {
     "shifted softmax": layer_of(lambda x: softmax_by_hand(x, ops.max(x, -1, keepdims=True))),
     "norm with an epsilon": layer_of(lambda x: x / length(x, 1e-3)),
     "exp": layer_of(ops.exp),
+    "a difference of exps": layer_of(lambda x: ops.exp(x) - ops.exp(ops.flip(x, -1) / 2)),
+    "an exp that nearly overflows": layer_of(lambda x: ops.exp(x / 45)),
     "minus infinity as a mask": layer_of(mask_the_last_two, passes_masks=True),
     "softmax of masked logits": layer_of(lambda x: ops.softmax(mask_the_last_two(x))),
     "routed root": layer_of(lambda x: ku.smart_route(x > 0, [None, ops.sqrt], x)),
@@ -193,6 +196,21 @@ def test_a_right_layer_that_resembles_a_bug_passes(name):
 def test_rows_that_are_all_alike_hide_no_mixing(example):
     make = layer_of(lambda x: x - ops.mean(x, 0))
     assert layer_report(make, example, checks=["rows"])["rows"].status == "failed"
+
+
+@alike
+def test_a_mask_in_the_example_hides_no_nan_at_large_values():
+    class Attend(keras.Layer):
+        def call(self, x, bias):
+            return softmax_by_hand(x + bias)
+
+    example = Arguments(X, np.where(np.arange(6) < 4, 0 * X, -np.inf))
+    assert "holds NaN" in layer_report(Attend, example, checks=["outputs"])["outputs"].message
+
+
+@alike
+def test_a_pole_at_zero_is_no_fault():
+    assert check_layer(layer_of(ops.log), np.abs(X) + 1, checks=["outputs", "gradients"]).ok
 
 
 class Lookup(keras.Layer):

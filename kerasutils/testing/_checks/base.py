@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerasutils._probing.advice import Advice
-from kerasutils._probing.errors import reason_of
+from kerasutils._probing.advice import Advice, cause_of
+from kerasutils._probing.errors import Place, place_of, reason_of
 from kerasutils.testing._case import Case, is_float
 
 
@@ -54,6 +54,24 @@ class Failure(Exception):
     ) -> None:
         super().__init__(seen)
         self.seen, self.advice, self.breaks, self.same_as = seen, advice, breaks, same_as
+        self.place: Place | None = None  # The user's line.
+
+    def __str__(self) -> str:
+        reason = self.__cause__ and reason_of(self.__cause__)
+        lines = (self.seen, reason, self.place and f"At {self.place}", self.advice)
+        return "\n".join(str(line) for line in lines if line)
+
+    @classmethod
+    def from_error(
+        cls,
+        error: BaseException,
+        seen: str,
+        advice: Advice | None = None,
+        breaks: Needs | None = None,
+    ) -> "Failure":
+        failure = cls(seen, cause_of(error) or advice, breaks)
+        failure.__cause__, failure.place = error, place_of(error)
+        return failure
 
 
 class Skip(Exception):
@@ -78,7 +96,7 @@ def stage(
     except Exception as error:
         fits = re.search(sign, reason_of(error))
         seen = f"The layer raised an error {where}."
-        raise Failure(seen, advice if fits else None, breaks) from error
+        raise Failure.from_error(error, seen, advice if fits else None, breaks) from error
 
 
 @contextlib.contextmanager

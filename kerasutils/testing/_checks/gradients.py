@@ -110,7 +110,7 @@ def gradients(case: Case) -> None:
             _report_idle(case, layer, idle)
     for example in case.examples:
         for extreme in run_at_extremes(case, example, training=True):
-            if not extreme.overflows:  # The gradient of an infinity means nothing.
+            if extreme.has_gradient:
                 _check_extreme(case, example, extreme)
 
 

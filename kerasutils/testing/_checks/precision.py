@@ -165,7 +165,7 @@ def _train_in_half_precision(case: Case, half: str) -> None:
             raise Skip('a training step fails in float32 too; see "training"') from None
         if (error := failure.__cause__) is None:
             raise not_finite(given, failure) from None
-        if re.search(_DTYPE_SIGN, reason_of(error)):
+        if failure.advice is None and re.search(_DTYPE_SIGN, reason_of(error)):
             failure.advice = _HALF_LOSS if _has_half_loss(case, half) else _FIXED_DTYPE
         raise
 

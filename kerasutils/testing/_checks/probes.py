@@ -18,19 +18,31 @@ from kerasutils._trace.calls import CallListener, hearing_calls
 from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case, is_float
-from kerasutils.testing._checks.base import Skip, first_not_finite
+from kerasutils.testing._checks.base import Skip, continuing_after_skip
 from kerasutils.testing._example import Example
 from kerasutils.testing._introspection import calls_to, is_profiler_active
 from kerasutils.testing.portable import FlatFunction, harness
 
-# The mean size of large input: far past where `exp` overflows, and far short of where squares do.
-_LARGE, _LARGE_IN_FLOAT16 = 1000, 10
+# The mean size of large input, far past where `exp` overflows and far short of where squares do.
+# Then the size of a result that is on its way to overflow: the root of the dtype's largest.
+_SIZES, _FLOAT16_SIZES = (1000, 2.0**64), (10, 2.0**8)
+_BISECTIONS = 6
 # A probe may make this many times the example's Python calls, and this many more.
 _CALLS_FACTOR, _SPARE_CALLS = 20, 100_000
 
 
 class Refused(Skip):
     """The layer raised an error on made-up values, as it rightly may."""
+
+
+@contextlib.contextmanager
+def noting_refusals(case: Case) -> Iterator[None]:
+    """Go on after a probe that the layer refuses. One that it never finishes leaves a doubt."""
+    with continuing_after_skip(case):
+        try:
+            yield
+        except Refused as refusal:
+            case.notes.append(str(refusal))
 
 
 def as_python(case: Case, example: Example) -> Callable[[FlatFunction], FlatFunction]:
@@ -44,6 +56,26 @@ def as_python(case: Case, example: Example) -> Callable[[FlatFunction], FlatFunc
     return harness().uncompiled if calls or is_profiler_active() else lambda function: function
 
 
+class Values(NamedTuple):
+    outputs: list[np.ndarray]
+    losses: list[np.ndarray]
+
+    def first_nan(self) -> str | None:
+        named = {f"Output {position}": y for position, y in enumerate(self.outputs)}
+        named |= {f"Loss {position} of the layer": y for position, y in enumerate(self.losses)}
+        return next((name for name, y in named.items() if (y != y).any()), None)
+
+    def count_nonfinite(self) -> int:
+        return int(np.count_nonzero(~np.isfinite(self._sizes())))
+
+    def largest(self) -> float:
+        return self._sizes().max(initial=0, where=np.isfinite(self._sizes()))
+
+    def _sizes(self) -> np.ndarray:
+        floats = (y.astype("float64").ravel() for y in self.outputs + self.losses if is_float(y))
+        return np.abs(np.concatenate([[], *floats]))
+
+
 class Prober:
     """Calls a layer eagerly, and gives up on a loop that takes far longer than on the example."""
 
@@ -53,7 +85,7 @@ class Prober:
         self.on_example = self.run(layer, example.batch, "the example")
         self._max_calls = _CALLS_FACTOR * self._calls + _SPARE_CALLS
 
-    def run(self, layer: keras.Layer, batch: Batch, what: str) -> "Values":
+    def run(self, layer: keras.Layer, batch: Batch, what: str) -> Values:
         def call(inputs: list) -> Any:
             outputs = self._example.call(layer, inputs, training=self._training)
             return Values(flat_arrays(outputs), flat_arrays(layer.losses))
@@ -70,65 +102,83 @@ class Prober:
         return values
 
 
-class Values(NamedTuple):
-    outputs: list[np.ndarray]
-    losses: list[np.ndarray]
-
-    def first_nan(self) -> str | None:
-        named = {f"Output {position}": y for position, y in enumerate(self.outputs)}
-        named |= {f"Loss {position} of the layer": y for position, y in enumerate(self.losses)}
-        return next((name for name, y in named.items() if (y != y).any()), None)
-
-    def count_nonfinite(self) -> int:
-        floats = filter(is_float, self.outputs + self.losses)
-        return sum(np.count_nonzero(~np.isfinite(y.astype("float64"))) for y in floats)
-
-
 class Extreme(NamedTuple):
     """The example with other values in its floats, and what a layer gives on them."""
 
     what: str
-    is_zero: bool
     batch: Batch
     layer: keras.Layer
     values: Values
-    overflows: bool  # Whether more values are not finite than on the example.
+    is_zero: bool
+    has_gradient: bool  # NaN has none, and neither has a pole, such as that of `log` at zero.
 
 
 def run_at_extremes(case: Case, example: Example, training: bool) -> Iterator[Extreme]:
-    """Call the layer on zeros and on large values. It is not blamed for what the example holds."""
-    arrays = example.batch.arrays
-    if not any(map(is_float, arrays)) or first_not_finite(arrays) is not None:
+    """Call the layer on zeros, and on large values unless its result is then out of range."""
+    batch = example.batch
+    if not any(map(is_float, batch.arrays)):
         return
     # Zeros pass through the initial biases unchanged, but a kernel of zeros would stop the others.
     fresh, perturbed = case.built_layer(example), case.perturbed_layer(example)
-    dtypes = {x.compute_dtype for x in flatten_layers(fresh)} | {x.dtype.name for x in arrays}
-    size = _LARGE_IN_FLOAT16 if "float16" in dtypes else _LARGE
     try:
         prober = Prober(case, example, perturbed, training)
-    except Refused:  # A loss has leaked from a trace, which "compiled" reports.
+    except Refused:  # A loss has leaked from a trace.
         case.untested.append('its losses cannot be read; see "compiled"')
         return
-    if prober.on_example.first_nan():
+    if (usual := prober.on_example).first_nan():  # That is reported on the example itself.
         return
-    for what, layer, change in (
-        ("an input of zeros", fresh, np.zeros_like),
-        (f"the example scaled to a size of {size:,}", perturbed, functools.partial(_scaled, size)),
-    ):
-        batch = example.batch._replace(arrays=[change(x) if is_float(x) else x for x in arrays])
-        try:
-            values = prober.run(layer, batch, what)
-        except Skip as skip:
-            (case.notes if isinstance(skip, Refused) else case.untested).append(str(skip))
+    with noting_refusals(case):
+        what, zeros = "an input of zeros", _with_floats(batch, np.zeros_like)
+        values = prober.run(fresh, zeros, what)
+        has_gradient = values.count_nonfinite() <= usual.count_nonfinite()
+        yield Extreme(what, zeros, fresh, values, True, has_gradient)
+
+    dtypes = {x.compute_dtype for x in flatten_layers(fresh)} | {x.dtype.name for x in batch.arrays}
+    size, huge = _FLOAT16_SIZES if "float16" in dtypes else _SIZES
+    what = f"the example scaled to a size of {size:,}"
+
+    def scaled(power: float) -> Batch:
+        return _with_floats(batch, functools.partial(_scaled, size, power))
+
+    with noting_refusals(case):
+        values = prober.run(perturbed, scaled(1), what)
+        largest = _largest_before_overflow(
+            lambda p: prober.run(perturbed, scaled(p), what), usual, values
+        )
+        if largest <= max(huge, usual.largest()):
+            yield Extreme(what, scaled(1), perturbed, values, False, not values.first_nan())
+
+
+def _largest_before_overflow(run: Callable[[float], Values], start: Values, end: Values) -> float:
+    """Bisect between `run(0)` and `run(1)`, for the last result that is as finite as the first.
+
+    That of an `exp` is huge by then. That of a softmax written by hand is still ordinary.
+    """
+    if end.count_nonfinite() <= start.count_nonfinite():
+        return end.largest()
+    low, high, last = 0.0, 1.0, start
+    for _ in range(_BISECTIONS):
+        values = run(middle := (low + high) / 2)
+        if values.count_nonfinite() <= start.count_nonfinite():
+            low, last = middle, values
         else:
-            overflows = values.count_nonfinite() > prober.on_example.count_nonfinite()
-            yield Extreme(what, layer is fresh, batch, layer, values, overflows)
+            high = middle
+    return last.largest()
 
 
-def _scaled(size: float, x: np.ndarray) -> np.ndarray:
-    """Keep each sign, since an input may have to be positive."""
-    wide = x.astype("float64") if x.any() else np.ones(x.shape)
-    return (wide * max(size / np.abs(wide).mean(), 1) if x.size else x).astype(x.dtype)
+def _with_floats(batch: Batch, change: Callable[[np.ndarray], np.ndarray]) -> Batch:
+    """Change the finite floats. An infinity in the example may be a mask."""
+    arrays = [x.copy() for x in batch.arrays]
+    for x in filter(is_float, arrays):
+        if (is_finite := np.isfinite(x)).any():
+            x[is_finite] = change(x[is_finite].astype("float64"))
+    return batch._replace(arrays=arrays)
+
+
+def _scaled(size: float, power: float, x: np.ndarray) -> np.ndarray:
+    """Scale `x` to a mean `size`, at a `power` of 1. Each sign stays, since it may have to."""
+    x = x if x.any() else np.ones_like(x)
+    return x * max(size / np.abs(x).mean(), 1) ** power
 
 
 class _PreprocessingApart(CallListener):

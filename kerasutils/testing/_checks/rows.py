@@ -13,7 +13,7 @@ from kerasutils._trace.listening import Listener, Site, listening
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import Failure, Needs, Skip, check, continuing_after_skip
 from kerasutils.testing._checks.outputs import skip_unless_deterministic
-from kerasutils.testing._checks.probes import Prober
+from kerasutils.testing._checks.probes import Prober, noting_refusals
 from kerasutils.testing._example import Example
 
 _MIXED = Advice(
@@ -99,15 +99,10 @@ def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) ->
 
     agreed = [agrees(longer, on_longer)]
     for probe in _same_size_probes(batch, axis):
-        try:
-            outputs = prober.run(layer, probe.batch, f"an example {probe.what}").outputs
-        except Skip as skip:
-            case.notes.append(str(skip))
-            continue
-        if not all(
-            np.array_equal(x, y) for x, y in zip(probe.batch.arrays, batch.arrays, strict=True)
-        ):
-            agreed.append(agrees(probe, outputs))
+        if not all(map(np.array_equal, probe.batch.arrays, batch.arrays)):
+            with noting_refusals(case):
+                values = prober.run(layer, probe.batch, f"an example {probe.what}")
+                agreed.append(agrees(probe, values.outputs))
     if len(agreed) == 1:
         raise Skip("the examples are all alike, or the layer takes them in no other company")
     if not any(agreed):

@@ -15,7 +15,7 @@ from kerasutils._probing.advice import NOT_BUILT
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils.export import export_model
-from kerasutils.export.formats import available_formats
+from kerasutils.export.formats import FormatName, available_formats
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._checks.base import Advice, Failure, Needs, check, is_stock, stage
 from kerasutils.testing._checks.outputs import skip_unless_deterministic
@@ -121,7 +121,7 @@ def export(case: Case) -> None:
                 _export(case, model, group, format)
 
 
-def _export(case: Case, model: keras.Model, group: list[Example], format: str) -> None:
+def _export(case: Case, model: keras.Model, group: list[Example], format: FormatName) -> None:
     batch = group[0].batch
     try:
         with tempfile.TemporaryDirectory() as folder:
