@@ -46,7 +46,9 @@ class Net(keras.Model):
         self.check = check
         self.norm, self.dropout = L.BatchNormalization(), L.Dropout(0.3, seed=0)
         self.dense = L.Dense(2, kernel_initializer="ones")
-        self.calls = self.add_weight(shape=(), initializer="zeros", trainable=False)
+        self.calls = self.add_weight(
+            shape=(), initializer="zeros", trainable=False, aggregation="only_first_replica"
+        )
 
     def call(self, x, training=None):
         y = self.dense(self.dropout(self.norm(x, training=training), training=training))

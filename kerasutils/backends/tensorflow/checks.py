@@ -100,13 +100,13 @@ class _Report:
         failure: Under XLA, the number of the first check that failed.
         backups: For each plain graph, the variables that it writes before its last check, each with
             another variable that holds its value from before the step.
-        last_graph: Which of those graphs has run last.
+        last_graph: The `id` of the one of those graphs that has run last.
     """
 
     def __init__(self) -> None:
         self.messages: list[str] = []
         self.failure: tf.Variable | None = None
-        self.backups: list[list[tuple[Tensor, tf.Variable]]] = []
+        self.backups: dict[int, dict[Any, tuple[Tensor, tf.Variable]]] = {}
         self.last_graph: tf.Variable | None = None
 
     def number_of(self, message: str) -> int:
@@ -151,6 +151,7 @@ class _Function:
             self._order(ops)
         elif self.failures or self._has_inner_checks:
             self._undo_on_failure(ops)
+        graphs.sort_inputs(self._graph)
         self.failures, self._has_inner_checks = [], False
         self._added = set(self._graph.get_operations()) - set(ops)
 
@@ -170,13 +171,14 @@ class _Function:
         report, outside = self.report, {inner.ref(): x for x, inner in self._graph.captures}
         if report.last_graph is None:
             report.last_graph = graphs.plain_variable(0, tf.int64)
-        saves = [_assign(report.last_graph.handle, tf.constant(len(report.backups), tf.int64))]
-        report.backups.append([])
-        for key in filter(outside.__contains__, writers):
-            old = _read(key.deref(), before=writers[key])
-            backup = graphs.plain_variable([], old.dtype, outside[key].device)
-            report.backups[-1].append((outside[key], backup))
-            saves.append(_assign(backup.handle, old))
+        saves = [_assign(report.last_graph.handle, tf.constant(id(self._graph), tf.int64))]
+        backups = report.backups.setdefault(id(self._graph), {})
+        for key in writers:
+            if key in outside and key not in backups:
+                old = _read(key.deref(), before=writers[key])
+                backup = graphs.plain_variable([], old.dtype, outside[key].device)
+                backups[key] = outside[key], backup
+                saves.append(_assign(backup.handle, old))
         return saves
 
     def _undo_on_failure(self, ops: list[tf.Operation]) -> None:
@@ -294,10 +296,8 @@ class _StepGuard(trainer_internals.StepGuard):
             result = function(*arguments)
         except tf.errors.InvalidArgumentError as error:
             if found := _ASSERTION.search(error.message):
-                backups = (
-                    [] if report.last_graph is None else report.backups[int(report.last_graph)]
-                )
-                for handle, backup in backups:
+                last = 0 if report.last_graph is None else int(report.last_graph)
+                for handle, backup in report.backups.get(last, {}).values():
                     tf.raw_ops.AssignVariableOp(resource=handle, value=backup)
                 raise CheckError(ast.literal_eval(f'b"{found[1]}"').decode()) from error
             if refused := [text for text in report.messages if _op_name(text) in error.message]:

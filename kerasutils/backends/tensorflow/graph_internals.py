@@ -53,6 +53,12 @@ def when_traced(graph: Any, callback: Callable[[], None]) -> None:
         graph._add_scope_exit_callback(callback)
 
 
+def sort_inputs(graph: Any) -> None:
+    """Move new captures before those whose values come at call time, as the caller passes them."""
+    deferred = {id(x) for x in tf.nest.flatten(graph.deferred_internal_captures, True)}
+    graph.inputs = sorted(graph.inputs, key=lambda x: id(x) in deferred)
+
+
 def run_after(op: tf.Operation, earlier: Iterable[tf.Operation]) -> None:
     op._add_control_inputs([each for each in earlier if each not in op.control_inputs])
 
