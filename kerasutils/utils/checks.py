@@ -32,11 +32,12 @@ def error_if(x: Any, pred: Any, message: str) -> Any:
     Traceback (most recent call last):
     ValueError: A variance is negative.
 
-    Go on with what it returns, since a compiler drops a check that no result depends on. The check
-    fires only on a path that is really taken, and its gradient is the identity's.
+    Go on with what it returns. The check fires only on a path that is really taken, and its
+    gradient is the identity's.
 
-    An eager call raises a ValueError, and compiled or exported code its runtime's own error. Where
-    the runtime cannot raise, as under XLA on TensorFlow, `x` comes back spoiled: floats are NaN,
+    An eager call raises a ValueError. So do `fit`, `evaluate` and `predict`, which leave the model
+    as it was before that step. Other compiled or exported code raises its runtime's own error.
+    Where the runtime cannot, as under XLA on TensorFlow, every output is spoiled: floats are NaN,
     integers are the value of their dtype that is furthest from zero, and bools are False.
 
     Args:
