@@ -1,3 +1,4 @@
+import functools
 from typing import Any
 
 import keras
@@ -7,6 +8,7 @@ from kerasutils._compat.keras_internals import get_mask
 from kerasutils._control.loop import read_checkpoints
 from kerasutils._core.arguments import as_int, as_non_negative
 from kerasutils._core.masks import with_trailing_axes
+from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import (
     call_in_phase,
@@ -82,7 +84,7 @@ class Repeat(Wrapper):
         return self._by_phase(run, training)
 
     def _is_moving(self, before: Any, after: Any) -> Tensor:
-        counts = []
+        moving = []
         for x, y in zip(keras.tree.flatten(before), keras.tree.flatten(after), strict=True):
             if x is None:
                 continue
@@ -92,8 +94,8 @@ class Repeat(Wrapper):
                 is_moving = ops.logical_or(is_moving, ops.isnan(change))
             if (mask := get_mask(x)) is not None:
                 is_moving = ops.logical_and(is_moving, with_trailing_axes(mask, len(x.shape)))
-            counts.append(ops.sum(ops.cast(is_moving, "float32")))
-        return sum(counts[1:], counts[0]) > 0
+            moving.append(backend.checks.any(is_moving))  # A routed branch may not take a sum.
+        return functools.reduce(ops.logical_or, moving)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return previous_mask if passes_mask_on(self.layer, inputs, previous_mask) else None
