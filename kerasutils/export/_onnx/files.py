@@ -4,6 +4,7 @@ A converter copies its graph many times over. So it gets each large weight as an
 values go from the live model straight to the disk, one at a time.
 """
 
+import collections
 import math
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -15,7 +16,7 @@ from kerasutils._compat.keras_internals import stored_value
 from kerasutils._core.extras import require
 from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._onnx import repairs
-from kerasutils.export._onnx.graphs import Model, onnx_ir, passes
+from kerasutils.export._onnx.graphs import Model, Value, constant, onnx_ir, origin, passes
 
 LARGE_WEIGHT = 2**16  # In bytes. Smaller ones stay constants, which a converter can fold.
 LARGEST_FILE = 2**31 - 2**20  # Protobuf cannot read a message of 2 GiB.
@@ -115,6 +116,9 @@ def save(model: Model, conversion: Conversion) -> None:
     """Finish a converter's model, which is used up, and write it if ONNX's checker passes it."""
     onnx, count = require("onnx", "onnx"), len(conversion.job.inputs)
     repairs.repair(model, set(model.graph.inputs[count:]))
+    shared = _share_small_weights(model.graph)
+    _hoist_from_weights(model.graph, {*model.graph.inputs[count:], *shared})
+    passes().RemoveUnusedNodesPass()(model)
     _name_ports(model.graph, conversion)
     for port, x in zip(model.graph.inputs, conversion.job.inputs, strict=False):
         if x.nonempty:
@@ -131,6 +135,46 @@ def save(model: Model, conversion: Conversion) -> None:
     onnx.checker.check_model(proto, full_check=True)
     del proto.graph.input[count:]
     _write(proto, weights, conversion.job.path)
+
+
+def _share_small_weights(graph: Any) -> list[Value]:
+    """Keep one of each constant. A converter copies it into every loop and branch that reads it."""
+    values = [x for each in (graph, *graph.subgraphs()) for x in each.initializers.values()]
+    values += [node.outputs[0] for node in graph.all_nodes() if node.op_type == "Constant"]
+    copies = collections.defaultdict(list)
+    for x in values:
+        # A scalar or an integer may be an op's setting, which a runtime looks for beside it.
+        array = None if x.is_graph_output() else constant(x)
+        if array is not None and array.dtype.kind == "f" and array.size > 8:
+            copies[array.dtype, array.shape, array.tobytes()].append(x)
+    shared = []
+    for number, group in enumerate(group for group in copies.values() if len(group) > 1):
+        tensor = onnx_ir().tensor(constant(group[0]))
+        shared.append(
+            onnx_ir().val(f"shared_{number}", tensor.dtype, tensor.shape, const_value=tensor)
+        )
+        graph.register_initializer(shared[-1])
+        for x in group:
+            x.replace_all_uses_with(shared[-1])
+            if x.is_initializer():
+                del x.graph.initializers[x.name]
+    return shared
+
+
+def _hoist_from_weights(graph: Any, weights: set[Value]) -> None:
+    """Transpose or cast each weight once, before anything else, and never in a loop."""
+    done: dict[tuple, Value] = {}
+    for node in (nodes := list(graph.all_nodes())):
+        if node.op_type in ("Transpose", "Cast") and origin(node.inputs[0]) in weights:
+            x, (y,) = origin(node.inputs[0]), node.outputs
+            if y.is_graph_output():
+                continue
+            if (key := (x, node.op_type, *map(str, node.attributes.values()))) not in done:
+                done[key] = onnx_ir().Value(name=y.name, type=y.type, shape=y.shape)
+                hoisted = onnx_ir().node(node.op_type, [x], node.attributes, outputs=[done[key]])
+                graph.insert_before(nodes[0], hoisted)
+                weights.add(done[key])
+            y.replace_all_uses_with(done[key])
 
 
 def _name_ports(graph: Any, conversion: Conversion) -> None:
