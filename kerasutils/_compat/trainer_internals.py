@@ -173,7 +173,7 @@ def forward_pass_state(model: keras.Model) -> list[keras.Variable]:
 
     Frozen and quantized weights are in Keras's public list of non-trainable variables too.
     """
-    weights = set()
+    weights: set[int] = set()
     for layer in flatten_layers(model):
         weights.update(map(id, layer._trainable_variables))
         if layer.quantization_mode or isinstance(layer, keras.layers.TorchModuleWrapper):

@@ -52,10 +52,9 @@ class Checks:
         if onnx_ops.can_record():
             return onnx_ops.record_like("Check", failed, message=message)
         # Such a format has no assertion, but its runtime refuses an index out of range.
-        table = np.int32([1, 0])
-        index = ops.reshape(ops.cast(failed, "int32") * len(table), (1,))
-        found = backend.ops.take(ops.convert_to_tensor(table), index)
-        return failed | ops.not_equal(ops.reshape(found, ()), int(table[0]))
+        index = ops.reshape(ops.cast(failed, "int32") * 2, (1,))
+        found = backend.ops.take(ops.convert_to_tensor(np.arange(2, dtype="int32")), index)
+        return failed | ops.not_equal(ops.reshape(found, ()), 0)
 
     def failures_so_far(self) -> list[Tensor]:
         """Give whether each check in the function being traced has failed, if that goes on."""

@@ -77,7 +77,7 @@ def written_handles(op: tf.Operation) -> list[tf.Tensor]:
 
 def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
     """Give the dtype of the variable behind `handle`, or None for a resource such as a table."""
-    contents = getattr(_handle_data(handle), "shape_and_type", ())
+    contents: Any = getattr(_handle_data(handle), "shape_and_type", ())
     return tf.as_dtype(contents[0].dtype) if len(contents) == 1 else None
 
 
@@ -89,7 +89,7 @@ def plain_variable(value: Any, dtype: tf.DType, device: str = "") -> tf.Variable
 
 def nodes_under(op: tf.Operation) -> Iterator[Any]:
     """Give the `NodeDef` of `op`, and of each op in its branches, loop bodies and functions."""
-    pending, seen = [op.node_def], set()
+    pending, seen = [op.node_def], set[str]()
     while pending:
         yield (node := pending.pop())
         for attribute in node.attr.values():

@@ -98,17 +98,17 @@ def _refuse_a_batched_graph(run: Run) -> None:
     """Keras would cut or shuffle the rows of nodes and of edges, and not renumber the edges."""
     options = run.arguments
     arrays = (owner_of(x).describe(x) for x in keras.tree.flatten(options["x"]))
-    matrices = [x for x in arrays if x is not None and len(x.shape or ()) == 2]
-    edges = [x for x in matrices if x.shape[1] == 2 and "int" in x.dtype]
+    matrices = [(x.shape, x.dtype) for x in arrays if x and x.shape and len(x.shape) == 2]
+    edges = [rows or 0 for (rows, width), dtype in matrices if width == 2 and "int" in dtype]
     if not edges or len(matrices) < 2:  # With no features, they are pairs to look up in a graph.
         return
-    is_cut = edges[0].shape[0] > (options["batch_size"] or 32) or options.get("validation_split")
+    is_cut = edges[0] > (options["batch_size"] or 32) or options.get("validation_split")
     has_graph = any(isinstance(layer, GraphLayer) for layer in flatten_layers(run.model))
     if has_graph and (is_cut or options.get("shuffle")):
         raise ValueError(
             f"`{run.method}` would {'cut' if is_cut else 'shuffle'} the rows of these arrays, but "
-            f"{edges[0]} holds the edges of one whole graph. Use `train_on_batch`, `test_on_batch` "
-            "or `predict_on_batch`, or pass a generator of whole graphs."
+            "they hold the nodes and edges of one whole graph. Use `train_on_batch`, "
+            "`test_on_batch` or `predict_on_batch`, or pass a generator of whole graphs."
         )
 
 
