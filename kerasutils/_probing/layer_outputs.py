@@ -11,7 +11,7 @@ import numpy as np
 from kerasutils._core.arguments import path_text
 from kerasutils._core.structures import by_path
 from kerasutils._probing.comparing import difference
-from kerasutils._trace.calls import CallListener, hearing_calls, really_runs
+from kerasutils._trace.calls import CallListener, observing_calls, really_runs
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Tensor
@@ -66,7 +66,7 @@ def layer_outputs(model: keras.Layer, run: Callable[[], Any]) -> dict[Output, Te
     `run` calls `model`, eagerly or while it is being traced. A trace leaves out the calls inside
     its branches and loops, so there the layer that holds the branch answers for them.
     """
-    with hearing_calls(collector := _Collector(), model, current_trace().purpose):
+    with observing_calls(collector := _Collector(), model, current_trace().purpose):
         run()
     return collector.found
 

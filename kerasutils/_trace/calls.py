@@ -16,18 +16,18 @@ from kerasutils._compat.patching import Wrapping, is_trial_step, wrapped
 from kerasutils._trace.listening import Listener, listening
 from kerasutils.backends.trace import Purpose, Slot, current_trace, tracing
 
-_innermost: Slot[keras.Layer | None] = Slot(None)  # The layer whose call was last heard of.
+_innermost: Slot[keras.Layer | None] = Slot(None)  # The layer whose call was last observed.
 
 
 class CallListener(Listener):
-    """Hears of layer calls too, inside `hearing_calls`, but not of those that only infer shapes."""
+    """Observes layer calls too, inside `observing_calls`, but not those that only infer shapes."""
 
     def around(self, layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
         """Make one call of `layer`, as `run(*args, **kwargs)`, and give its result."""
         return run(*args, **kwargs)
 
     def building(self) -> contextlib.AbstractContextManager:
-        """Make the context in which a layer is built. Calls made there go unheard."""
+        """Make the context in which a layer is built. Calls made there are not observed."""
         return contextlib.nullcontext()
 
     def watched(self, x: Any, name: str) -> Any:
@@ -36,12 +36,15 @@ class CallListener(Listener):
 
 
 @contextlib.contextmanager
-def hearing_calls(listener: CallListener, model: keras.Layer, purpose: Purpose) -> Iterator[None]:
-    """Let `listener` hear of every layer that this thread calls, be it part of `model` or not."""
-    wrappings = [Wrapping(keras.Layer, "__call__", _heard), Wrapping(keras.Layer, BUILD, _unheard)]
+def observing_calls(listener: CallListener, model: keras.Layer, purpose: Purpose) -> Iterator[None]:
+    """Let `listener` observe every layer that this thread calls, be it part of `model` or not."""
+    wrappings = [
+        Wrapping(keras.Layer, "__call__", _observed),
+        Wrapping(keras.Layer, BUILD, _unobserved),
+    ]
     # Some layers, such as `TimeDistributed`, go straight to the `call` of a layer that they own.
     wrappings += [
-        Wrapping(layer, "call", functools.partial(_heard_if_direct, layer))
+        Wrapping(layer, "call", functools.partial(_observed_if_direct, layer))
         for layer in flatten_layers(model)[1:]
     ]
     with wrapped(wrappings), listening(listener, purpose), _innermost.holding(None):
@@ -49,7 +52,7 @@ def hearing_calls(listener: CallListener, model: keras.Layer, purpose: Purpose) 
 
 
 def call_listener() -> CallListener | None:
-    """Give the innermost listener of this thread that hears of calls."""
+    """Give the innermost listener of this thread that observes calls."""
     for listener in reversed(current_trace().listeners):
         if isinstance(listener, CallListener):
             return None if in_shape_inference() else listener
@@ -67,7 +70,7 @@ def without_call_listeners() -> contextlib.AbstractContextManager:
     return tracing(listeners=tuple(others))
 
 
-def _tell(layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
+def _notify(layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
     listener = call_listener()
     if listener is None or _is_symbolic((args, kwargs)):
         return run(*args, **kwargs)
@@ -82,29 +85,29 @@ def _is_symbolic(arguments: Any) -> bool:
     return any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(arguments))
 
 
-def _heard(method: Callable) -> Callable:
-    def heard(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+def _observed(method: Callable) -> Callable:
+    def observed(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
         if not current_trace().listeners:
             return method(layer, *args, **kwargs)
-        return _tell(layer, functools.partial(method, layer), args, kwargs)
+        return _notify(layer, functools.partial(method, layer), args, kwargs)
 
-    return heard
+    return observed
 
 
-def _heard_if_direct(layer: keras.Layer, method: Callable) -> Callable:
-    def heard(*args: Any, **kwargs: Any) -> Any:
+def _observed_if_direct(layer: keras.Layer, method: Callable) -> Callable:
+    def observed(*args: Any, **kwargs: Any) -> Any:
         if not current_trace().listeners or _innermost.get() is layer:
             return method(*args, **kwargs)
-        return _tell(layer, method, args, kwargs)
+        return _notify(layer, method, args, kwargs)
 
-    return heard
+    return observed
 
 
-def _unheard(build: Callable) -> Callable:
-    def unheard(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+def _unobserved(build: Callable) -> Callable:
+    def unobserved(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
         if layer.built or (listener := call_listener()) is None:
             return build(layer, *args, **kwargs)
         with listener.building(), without_call_listeners():
             return build(layer, *args, **kwargs)
 
-    return unheard
+    return unobserved

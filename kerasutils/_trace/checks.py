@@ -26,7 +26,7 @@ trainer_internals.install(lambda model, kind: backend.checks.step_guard(model, k
 class Failure(Effect):
     """Whether the check with one message has failed."""
 
-    suits_rows = True
+    is_allowed_in_route = True
 
     def __str__(self) -> str:
         return f"makes the check {self.subject!r}"
@@ -46,7 +46,7 @@ class Failure(Effect):
 
     def apply(self, value: Tensor, outputs: list[Tensor]) -> None:
         if only_shapes_matter() and (region := current_trace().region) is not None:
-            region.hold(self, value)  # In a sketch it is a constant, which `check` would drop.
+            region.hold(self, value)  # Here it is a constant, which `check` would drop.
         else:
             outputs[:] = check(outputs, value, self.subject)
 

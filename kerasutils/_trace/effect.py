@@ -28,7 +28,7 @@ class Effect:
     """Something that code does besides returning. Two are equal if they have the same subject."""
 
     # Whether it comes out the same however a routed branch's rows are cut into batches.
-    suits_rows = False
+    is_allowed_in_route = False
 
     def __init__(self, subject: Any) -> None:
         self.subject = subject
@@ -96,14 +96,14 @@ class Region:
 
     def admit(self, effect: Effect) -> None:
         # Keras throws away what is done while it infers shapes, and hides errors in a warning.
-        if not (effect.suits_rows or in_shape_inference()):
+        if not (effect.is_allowed_in_route or in_shape_inference()):
             self.refuse_if_routed(str(effect))
 
-    def refuse_if_routed(self, deed: str) -> None:
+    def refuse_if_routed(self, action: str) -> None:
         """Compiled, a routed branch gets its rows in pieces. Eager calls keep to the same rules."""
         if self.routed_as:
             raise ValueError(
-                f"{self.routed_as} {deed}. A routed branch must treat its rows independently, so "
+                f"{self.routed_as} {action}. A routed branch must treat its rows independently, so "
                 "it may draw random numbers but have no other effect. Move that step before or "
                 "after the routing, and use `LayerNormalization` in place of `BatchNormalization`."
             )
@@ -115,8 +115,8 @@ def sketching() -> contextlib.AbstractContextManager:
 
 
 def only_shapes_matter() -> bool:
-    is_sketch = current_trace().purpose is Purpose.SHAPES and backend.loops.is_tracing()
-    return is_sketch or in_shape_inference()
+    is_abstract = current_trace().purpose is Purpose.SHAPES and backend.loops.is_tracing()
+    return is_abstract or in_shape_inference()
 
 
 class Loss(Effect):
@@ -151,7 +151,7 @@ def can_count_a_loss() -> bool:
 class Mask(Effect):
     """The mask of the output at one position among the flat ones."""
 
-    suits_rows = True
+    is_allowed_in_route = True
 
     def __str__(self) -> str:
         return "gives an output a mask"

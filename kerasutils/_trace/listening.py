@@ -19,7 +19,7 @@ from kerasutils.backends.trace import Purpose, current_trace, tracing
 Kind = Literal["cond", "loop", "route"]
 
 # The line that made each of our own layers. The line of their control flow would be one of ours.
-made_at: weakref.WeakKeyDictionary[keras.Layer, str] = weakref.WeakKeyDictionary()
+creation_sites: weakref.WeakKeyDictionary[keras.Layer, str] = weakref.WeakKeyDictionary()
 
 
 # The listeners of all threads. `smart_cond` looks here first, which is quicker than the trace.
@@ -37,7 +37,7 @@ class Site(NamedTuple):
 
 
 class Listener:
-    """Hears of the control flow that runs inside `listening`. Override what is of interest."""
+    """Observes the control flow that runs inside `listening`. Override what is of interest."""
 
     def began(self, site: Site) -> None:
         """A construct has begun."""
@@ -65,7 +65,7 @@ class Place:
         if self._within is None and self._call is not outermost_call():
             self._call, self._seen = outermost_call(), collections.Counter()
         layers = running_layers()
-        key = kind, layers, (layers and made_at.get(layers[-1])) or caller_place()
+        key = kind, layers, (layers and creation_sites.get(layers[-1])) or caller_place()
         self._seen[key] += 1
         return Site(*key, self._within, self._seen[key] - 1)
 
@@ -127,8 +127,8 @@ def visit(kind: Kind) -> Visit:
 
 
 def _listeners(is_traced: bool) -> tuple[Listener, ...]:
-    """Nobody hears of a run for shapes, nor of what code that may not run does with constants."""
+    """No listener is told of a run for shapes, nor of the choices in code that may not run."""
     trace = current_trace()
-    is_pretence = not is_traced and trace.region is not None and trace.region.may_not_run
+    may_not_happen = not is_traced and trace.region is not None and trace.region.may_not_run
     is_for_shapes = trace.purpose is Purpose.SHAPES or in_shape_inference()
-    return () if is_pretence or is_for_shapes else trace.listeners
+    return () if may_not_happen or is_for_shapes else trace.listeners

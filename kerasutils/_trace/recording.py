@@ -84,8 +84,8 @@ class RecordingScope(NestedScope):
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         if variable.overwrite_with_gradient:
-            deed = f"uses `{variable.path}`, a float8 scale that training overwrites"
-            self.region.refuse_if_routed(deed)
+            action = f"uses `{variable.path}`, a float8 scale that training overwrites"
+            self.region.refuse_if_routed(action)
         self.region.read[id(variable)] = variable
         value = super().get_current_value(variable)
         if value is None and not self._is_stateless:

@@ -24,7 +24,7 @@ _MAX_RUNS = 1024  # Of one layer, whose backward passes are still to come.
 
 
 @dataclasses.dataclass
-class _Start:
+class _Snapshot:
     """What the variables that one run wrote had held before it, and the `training` it inherited."""
 
     values: dict[Effect, Tensor]
@@ -32,7 +32,7 @@ class _Start:
     is_used: bool = False
 
 
-_starts: weakref.WeakKeyDictionary[keras.Layer, dict[int, _Start]] = weakref.WeakKeyDictionary()
+_snapshots = weakref.WeakKeyDictionary[keras.Layer, dict[int, _Snapshot]]()
 # Whether an enclosing call already sees to the effects of a second run.
 is_repeatable = Slot(False)
 
@@ -70,17 +70,17 @@ def rematerialized(
     return layout.rearranged(recording.apply(Outcome(layout.pack(results), values)))
 
 
-def repeatably(layer: keras.Layer, call: functools.partial) -> Any:
+def call_under_checkpoint(layer: keras.Layer, call: functools.partial) -> Any:
     """Make a call that an enclosing checkpoint may repeat. A repeat starts as the first run did."""
     if is_repeatable.get() or (run := backend.runtime.checkpointed_run()) is None:
         return call()
-    (number, is_repeat), starts = run, _starts.setdefault(layer, {})
-    if is_repeat and number not in starts:
+    (number, is_repeat), snapshots = run, _snapshots.setdefault(layer, {})
+    if is_repeat and number not in snapshots:
         raise ValueError(
             f"The layer `{layer.name}` is being run again for its gradient, but cannot find the "
             "state that it first ran with. Leave `preserve_rng_state` on in torch's `checkpoint`."
         )
-    start = starts[number] if is_repeat else _Start({})
+    start = snapshots[number] if is_repeat else _Snapshot({})
     start.is_used = is_repeat
     if start.training is not None and call.keywords.get("training") is None:
         call = functools.partial(call, training=start.training)  # Keras has forgotten it by now.
@@ -91,9 +91,10 @@ def repeatably(layer: keras.Layer, call: functools.partial) -> Any:
     if is_repeat:
         kept = {effect: x for effect, x in outcome.effects.items() if not isinstance(effect, Write)}
         return recording.apply(outcome._replace(effects=kept))
-    for old in [n for i, n in enumerate(reversed(starts)) if starts[n].is_used or i >= _MAX_RUNS]:
-        del starts[old]
-    starts[number] = _Start(_values_before(outcome.effects), training)
+    for age, old in enumerate(reversed(list(snapshots))):
+        if snapshots[old].is_used or age >= _MAX_RUNS:
+            del snapshots[old]
+    snapshots[number] = _Snapshot(_values_before(outcome.effects), training)
     return recording.apply(outcome)
 
 

@@ -54,7 +54,7 @@ class Write(Effect):
 class Draw(Write):
     """The state of a seed generator, after its draws."""
 
-    suits_rows = True
+    is_allowed_in_route = True
 
 
 def write_to(variable: keras.Variable) -> Write:

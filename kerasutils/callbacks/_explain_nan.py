@@ -15,7 +15,7 @@ from kerasutils.callbacks.portable import Fitting
 from kerasutils.inspection import RunReport, inspect_run
 
 
-class Step(NamedTuple):
+class StepSnapshot(NamedTuple):
     """All that one step started from."""
 
     epoch: int
@@ -43,20 +43,20 @@ class Step(NamedTuple):
         restore_generator()
 
 
-class Steps:
+class StepRecorder:
     """Observes `fit`, and stops it at the first loss that is not finite.
 
     Attributes:
         failed: The step that had that loss.
-        spoiling: The first step that left a weight not finite. Its own loss may have been finite.
+        corrupting: The first step that left a weight not finite. Its own loss may have been finite.
     """
 
     def __init__(self, model: keras.Model, copier: Callable) -> None:
-        self.failed: Step | None = None
-        self.spoiling: Step | None = None
+        self.failed: StepSnapshot | None = None
+        self.corrupting: StepSnapshot | None = None
         self.epoch, self.number = 0, 0
         self._model, self._copy = model, copier
-        self._last: Step | None = None
+        self._last: StepSnapshot | None = None
         self._variables: list[keras.Variable] = []
 
     def before_step(self, batch: Any, values: list[Tensor] | None) -> None:
@@ -68,10 +68,12 @@ class Steps:
             values = [variable.value for variable in variables]
         copies, sums = self._copy(values)
         are_finite, last = np.isfinite(to_numpy(sums)), self._last
-        if self.spoiling is None and last and last.are_finite.sum() > are_finite.sum():
-            self.spoiling = last
+        if self.corrupting is None and last and last.are_finite.sum() > are_finite.sum():
+            self.corrupting = last
         generator = backend.part(Fitting).random_state()
-        self._last = Step(self.epoch, self.number, batch, variables, copies, are_finite, generator)
+        self._last = StepSnapshot(
+            self.epoch, self.number, batch, variables, copies, are_finite, generator
+        )
 
     def after_step(self, logs: dict[str, Any]) -> bool:
         self.number += 1
@@ -127,7 +129,7 @@ class ExplainNaN(keras.callbacks.Callback):
     def __init__(self, verbose: bool = True) -> None:
         super().__init__()
         self.verbose = verbose
-        self._steps: Steps | None = None
+        self._steps: StepRecorder | None = None
         self._copier = backend.part(
             Fitting
         ).copier()  # It compiles, so it is kept for the next `fit`.
@@ -144,7 +146,7 @@ class ExplainNaN(keras.callbacks.Callback):
         self._forget()
         # On JAX, each read of `self.model` would copy the state back into the variables.
         self._trained = self.model
-        self._steps = Steps(self._trained, self._copier)
+        self._steps = StepRecorder(self._trained, self._copier)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._steps is not None:
@@ -159,7 +161,7 @@ class ExplainNaN(keras.callbacks.Callback):
         # can leave it behind.
         def train_once(*arguments: Any) -> Any:
             model.train_function = train
-            return backend.part(Fitting).train_singly(model, train, steps, *arguments)
+            return backend.part(Fitting).train_step_by_step(model, train, steps, *arguments)
 
         model.train_function = train_once
 
@@ -170,7 +172,7 @@ class ExplainNaN(keras.callbacks.Callback):
         self._steps = None
         lines = [f"ExplainNaN stopped training, since the loss of {_name(failed)} is not finite."]
         try:
-            lines += self._explain(failed, steps.spoiling)
+            lines += self._explain(failed, steps.corrupting)
         except Exception as error:  # Training has ended well enough for its history to be of use.
             lines.append(f"The batch could not be run again, eagerly: {error!r}")
             self.report = getattr(error, "report", None)
@@ -180,15 +182,15 @@ class ExplainNaN(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         self._steps = None  # Frees the copies.
 
-    def _explain(self, failed: Step, spoiling: Step | None) -> list[str]:
+    def _explain(self, failed: StepSnapshot, corrupting: StepSnapshot | None) -> list[str]:
         report = self._replay(failed)
-        if report.cause == "weight" and spoiling is not None:
-            earlier = self._replay(spoiling)
+        if report.cause == "weight" and corrupting is not None:
+            earlier = self._replay(corrupting)
             if earlier.first_nonfinite or earlier.first_nonfinite_gradient:
-                return [f"The weights were spoiled by {_name(spoiling)}, which is shown here."]
+                return [f"The weights were spoiled by {_name(corrupting)}, which is shown here."]
             self._replay(failed)
             return [
-                f"The weights were spoiled by {_name(spoiling)}, whose values and gradients are "
+                f"The weights were spoiled by {_name(corrupting)}, whose values and gradients are "
                 "finite. So the update itself overflowed: lower the learning rate, or clip."
             ]
         if report.first_nonfinite is None:
@@ -198,7 +200,7 @@ class ExplainNaN(keras.callbacks.Callback):
             ]
         return []
 
-    def _replay(self, step: Step) -> RunReport:
+    def _replay(self, step: StepSnapshot) -> RunReport:
         model = self.model
         self.epoch, self.batch = step.epoch, step.number
         batch = backend.part(Fitting).whole_batch(model, step.batch)
@@ -215,5 +217,5 @@ class ExplainNaN(keras.callbacks.Callback):
         return self.report
 
 
-def _name(step: Step) -> str:
+def _name(step: StepSnapshot) -> str:
     return f"batch {step.number + 1} of epoch {step.epoch + 1}"

@@ -13,7 +13,7 @@ from kerasutils.callbacks import portable
 
 
 class Fitting(portable.Fitting):
-    def train_singly(
+    def train_step_by_step(
         self, model: keras.Model, train: Callable, observer: portable.Observer, *arguments: Any
     ) -> Any:
         state, iterator = arguments

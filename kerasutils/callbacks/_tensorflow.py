@@ -12,13 +12,13 @@ from kerasutils.callbacks import portable
 
 
 class Fitting(portable.Fitting):
-    def train_singly(
+    def train_step_by_step(
         self, model: keras.Model, train: Callable, observer: portable.Observer, *arguments: Any
     ) -> Any:
         iterator = iter(arguments[0])
         # `next` raises the `StopIteration` by which `fit` learns that the data has run out.
         batches = [next(iterator), *itertools.islice(iterator, model.steps_per_execution - 1)]
-        return super().train_singly(model, train, observer, batches)
+        return super().train_step_by_step(model, train, observer, batches)
 
     def whole_batch(self, model: keras.Model, batch: Any) -> Any:
         def joined(x: Any) -> Any:

@@ -24,7 +24,7 @@ def copies_and_sums(values: list[Tensor]) -> tuple[list[Tensor], Tensor]:
 
 
 class Fitting:
-    def train_singly(
+    def train_step_by_step(
         self, model: keras.Model, train: Callable, observer: Observer, *arguments: Any
     ) -> Any:
         """Do what `train(*arguments)`, the model's `train_function`, does, one batch at a time."""

@@ -19,7 +19,7 @@ from kerasutils._probing.comparing import flat_arrays, jittered
 from kerasutils._probing.coverage import Coverage, Forcing, Way
 from kerasutils._probing.errors import chain_of, reason_of
 from kerasutils._probing.python_paths import following
-from kerasutils._trace.calls import CallListener, hearing_calls
+from kerasutils._trace.calls import CallListener, observing_calls
 from kerasutils._trace.checks import guarded, has_failed
 from kerasutils._trace.listening import Listener, Site, listening
 from kerasutils._trace.writes import NestedScope
@@ -182,7 +182,7 @@ class LiveModel:
     def __init__(self, model: keras.Layer, example: Batch) -> None:
         self.model, self._run, self._reference = model, _Run(), backend.part(Reference)
         # This first call builds the model. A bad example fails here, with the model's own error.
-        with StateScope(), hearing_calls(_Builder(), model, Purpose.CHECK):
+        with StateScope(), observing_calls(_Builder(), model, Purpose.CHECK):
             outputs = model(tensors_of(example), training=False)
         self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
         self._variables = {id(variable): variable for variable in model.variables}
@@ -245,7 +245,7 @@ class LiveModel:
 
         Such a size is invalid. torch raises an error, and the other backends go on with nothing.
         """
-        with hearing_calls(windows := _Windows(), self.model, Purpose.CHECK):
+        with observing_calls(windows := _Windows(), self.model, Purpose.CHECK):
             _or_refusal(lambda: self._quick_answer(batch, {}, Work(), is_eager=True))
         return next(iter(windows.without_room), None)
 

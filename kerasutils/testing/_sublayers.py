@@ -15,7 +15,7 @@ from kerasutils._core.arguments import as_int, summarize
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.declared import declared_inputs
-from kerasutils._trace.calls import CallListener, hearing_calls
+from kerasutils._trace.calls import CallListener, observing_calls
 from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case, isolated
@@ -88,7 +88,7 @@ class _Recorder(CallListener):
 
 def calls_in(model: keras.Layer, run: Callable[[], Any]) -> CapturedRun:
     """Give the calls that `run` makes of `model` and its layers. The model keeps its state."""
-    hearing = hearing_calls(recorder := _Recorder(), model, Purpose.CHECK)
+    hearing = observing_calls(recorder := _Recorder(), model, Purpose.CHECK)
     with hearing, contextlib.suppress(Exception), keras.StatelessScope():
         harness().uncompiled(lambda _: run())([])
         return CapturedRun(recorder.calls, has_ended=True)

@@ -173,14 +173,16 @@ def test_a_check_in_a_metric_undoes_the_update_before_it(options):
 class OwnStep(Net):
     def train_step(self, *arguments):
         result = super().train_step(*arguments)
-        small(ops.convert_to_tensor(arguments[-1][0]))
+        asserting(ops.convert_to_tensor(arguments[-1][0]))
         return result
 
 
 @pytest.mark.slow_on("tensorflow", "jax")
 @each_compilation
 def test_a_check_at_the_end_of_a_step_of_ones_own(options):
-    assert_stops_at_the_third_step(lambda: compiled_net(ops.copy, OwnStep, **options))
+    assert_stops_at_the_third_step(
+        lambda: compiled_net(ops.copy, OwnStep, **options), error=(ValueError, AssertionError)
+    )
 
 
 @pytest.mark.slow_on("tensorflow")

@@ -75,7 +75,7 @@ def test_another_thread_is_not_heard():
 class Highest(Effect):
     """Keeps the highest number seen in a variable."""
 
-    suits_rows = True
+    is_allowed_in_route = True
 
     def neutral(self, outcome, other):
         return ops.zeros((), "int32")

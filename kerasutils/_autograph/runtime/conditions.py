@@ -201,6 +201,7 @@ def static_filter(test: Any) -> bool:
 
 
 def assertion_fails(test: Any, make_error: Callable[[], AssertionError]) -> bool:
+    backend.checks.begin()
     if type(pred := truth(test)) is bool:
         return not pred
     current().is_traced = True

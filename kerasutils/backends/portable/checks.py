@@ -17,7 +17,7 @@ class Checks:
     are_in_use = False  # Whether this process has made a check, be it only to infer shapes.
 
     def begin(self) -> None:
-        """Hear that a check is being made."""
+        """Note that a check is being made."""
         self.are_in_use = True
 
     def known_any(self, pred: Any) -> bool | None:

@@ -19,7 +19,7 @@ from kerasutils._control.cond import check_same_outputs
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import rematerializing
-from kerasutils._trace.listening import made_at
+from kerasutils._trace.listening import creation_sites
 from kerasutils.backends import owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import with_masks
@@ -38,7 +38,7 @@ class Wrapper(LayerWithLosses):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.supports_masking = True
-        made_at[self] = user_place()
+        creation_sites[self] = user_place()
         self._input_dtypes: tuple[str, ...] = ()
         self._mask_ranks: tuple[int | None, ...] = ()
 
@@ -52,7 +52,7 @@ class Wrapper(LayerWithLosses):
             found = [(owner_of(x).describe(x), m) for x, m in zip(leaves, masks, strict=True)]
             self._input_dtypes = tuple(x.dtype for x, _ in found if x is not None)
             self._mask_ranks = tuple(getattr(m, "ndim", None) for x, m in found if x is not None)
-        return rematerializing.repeatably(
+        return rematerializing.call_under_checkpoint(
             self, functools.partial(super().__call__, *args, **kwargs)
         )
 

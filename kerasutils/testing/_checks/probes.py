@@ -14,7 +14,7 @@ from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.errors import reason_of
 from kerasutils._probing.python_paths import following
-from kerasutils._trace.calls import CallListener, hearing_calls
+from kerasutils._trace.calls import CallListener, observing_calls
 from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case, is_float
@@ -200,4 +200,4 @@ def preprocessing_apart(layer: keras.Layer) -> contextlib.AbstractContextManager
     They are written for data. `MelSpectrogram` and `AutoContrast` have a NaN gradient at zeros, and
     in Keras 3.12 `RandomBrightness` and its like write to their inputs on torch.
     """
-    return hearing_calls(_PreprocessingApart(), layer, Purpose.CHECK)
+    return observing_calls(_PreprocessingApart(), layer, Purpose.CHECK)
