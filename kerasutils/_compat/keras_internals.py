@@ -46,6 +46,14 @@ _compute_output_spec = _private("backend:compute_output_spec")
 _data_adapter_utils = _private("trainers.data_adapters:data_adapter_utils")
 
 
+def backend_ops(name: str) -> Any:
+    """Give the module, such as "nn", through which `keras.ops` and stock layers reach a backend."""
+    with private_names_of("keras", _TRIED):
+        from keras.src import backend
+
+        return getattr(getattr(backend, "ops", backend), name)  # Before 3.16 they lie at the top.
+
+
 def in_shape_inference() -> bool:
     # Keras's own accessor takes ten times as long, and every eager conditional on torch asks.
     # The tracker is looked up each time, since `clear_session` replaces it.

@@ -30,7 +30,7 @@ def can_record() -> bool:
 
 
 def record(
-    name: str, inputs: Sequence[Tensor], results: Sequence[Result], **options: int | str
+    name: str, inputs: Sequence[Tensor], results: Sequence[Result], **options: Any
 ) -> list[Tensor]:
     """Trace the operator `name`. Its constants get the first input's dtype."""
     recorder = _recorder.get()

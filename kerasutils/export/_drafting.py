@@ -43,6 +43,7 @@ from kerasutils.export._random import UNSEEDED
 from kerasutils.export._sequences import with_real_loops
 from kerasutils.export._serving import ServedModel
 from kerasutils.export._sizes import rounded_batches, tracing_batch
+from kerasutils.export._stock_ops import with_portable_ops
 from kerasutils.export._verify import Mismatch, Outcome, RunApart, Verdict, Verifier
 from kerasutils.export.formats import Format
 from kerasutils.export.portable import Export
@@ -316,7 +317,7 @@ class Drafter:
         ]
         job = ExportJob(call.model, path, inputs, batch.pack, metadata.all_outputs, call, state)
         try:
-            with targeting(is_export=True), with_real_loops(job.model):
+            with targeting(is_export=True), with_real_loops(job.model), with_portable_ops():
                 tests = writer.write(job)
         except BaseException:
             shutil.rmtree(path.parent)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from kerasutils.backends.types import ExportInput, Writer
 
 
@@ -21,6 +23,12 @@ class Export:
     def shuffled_apart(self, axis: int, rank: int) -> range:
         """Give the axes along which `keras.random.shuffle` does not move whole slices."""
         return range(axis, axis + 1)
+
+    def stft_window(self, name: str | None, length: int, fft_length: int) -> np.ndarray:
+        """Give the weights that `keras.ops.stft` puts on a frame. The backends differ a little."""
+        if name is None:
+            return np.ones(fft_length)
+        return (np.hanning if name == "hann" else np.hamming)(length + 1)[:-1]
 
     def full_precision(self) -> contextlib.AbstractContextManager:
         """Make a context in which a GPU does not round float32 products to TF32."""

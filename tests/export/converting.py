@@ -8,6 +8,7 @@ from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob
 from kerasutils.export._live import ServedCall
 from kerasutils.export._sequences import with_real_loops
+from kerasutils.export._stock_ops import with_portable_ops
 from kerasutils.export.portable import Export
 from tests.export.runtimes import skip_without_runtime
 from tests.helpers import BACKEND
@@ -25,7 +26,7 @@ def job_for(model, example, path, axes=(0, 1)):
 def write(job, writer):
     if job.path.suffix == ".onnx":
         skip_without_runtime("onnx")
-    with targeting(is_export=True), with_real_loops(job.model):
+    with targeting(is_export=True), with_real_loops(job.model), with_portable_ops():
         return writer.write(job)
 
 

@@ -1,6 +1,7 @@
 """Each fault of a converter that we repair. If a bare converter passes, its repair can go."""
 
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import NamedTuple
 
 import keras
@@ -25,6 +26,8 @@ TF, JAX, TORCH = "tensorflow", "jax", "torch"
 KERNEL = randn(3, 3, 2)
 WEIGHT = keras.Variable(randn(1, 3, 3))
 WHOLE = np.int32(randn(3, 7, 3) * 4)
+FAR_OUT = randn(3, 7, 3) * 120
+TIED = np.random.default_rng(0).choice(np.float32([-1, -0.0, 0, 2]), (3, 21, 3))
 
 
 class Fault(NamedTuple):
@@ -105,6 +108,14 @@ def two_reshapes(x):
     return ops.reshape(column, (batch(column), length(column)))
 
 
+def in_three_dimensions(x):
+    return ops.conv(x[:, :, :, None, None], randn(2, 2, 1, 1, 2), (2, 1, 1), "same")
+
+
+def loss_of_the_first_class(x):
+    return ops.sparse_categorical_crossentropy(ops.zeros(ops.shape(x)[:2], "int32"), x, True)
+
+
 def pooled(pool, size):
     return lambda x: pool(x, size, 2, "same")
 
@@ -153,10 +164,29 @@ FAULTS = {
     "compiled function": Fault({TF}, compiled_function),
     "placeholder": Fault({TF}, with_default),
     "two reshapes": Fault({TF}, two_reshapes),
+    "log_sigmoid": Fault({TORCH}, ops.log_sigmoid, FAR_OUT),
+    "tail of a sigmoid": Fault({TF, JAX, TORCH}, lambda x: ops.log(ops.sigmoid(x - 20) + 1e-30)),
+    "logaddexp": Fault({TORCH}, lambda x: ops.logaddexp(x, ops.logaddexp2(x, x - 1)), FAR_OUT),
+    "hypot": Fault({TORCH}, lambda x: ops.hypot(x, ops.fmax(x, ops.sqrt(x))), TIED),
+    "arctan2": Fault({TF, TORCH}, lambda x: ops.arctan2(x[..., 0], x[..., 1]), TIED),
+    "copysign": Fault({TF, JAX, TORCH}, lambda x: ops.copysign(x + 3, x), TIED),
+    "top_k of zeros": Fault({JAX}, lambda x: ops.top_k(x, 2)[1], TIED),
+    "float //": Fault({TF}, lambda x: ops.floor_divide(x, 0.7)),
+    "cast": Fault({JAX}, lambda x: ops.cast(x * 1e8, "int32"), FAR_OUT),
+    "sum that wraps": Fault({TF}, lambda n: ops.sum(n * 0 + 2**30, 1), WHOLE),
+    "integer one_hot": Fault({TF, JAX}, lambda n: ops.one_hot(n % 4, 4, dtype="int32"), WHOLE),
+    "cumprod": Fault({JAX, TORCH}, lambda x: ops.cumprod(x, 1)),
+    "digitize": Fault({TF}, lambda x: ops.digitize(x, [-1.0, 0.0, 1.0]), TIED),
+    "scatter of repeats": Fault({TF}, lambda x: ops.scatter([[0], [0]], x[0, :2], (2, 3))),
+    "crossentropy": Fault({TF}, loss_of_the_first_class, FAR_OUT),
+    "epsilon": Fault({TORCH}, lambda x: ops.log(ops.abs(x) + 1e-9), TIED),
+    "mirror": Fault({JAX}, lambda x: ops.pad(x, [(0, 0), (2, 3), (0, 0)], "reflect")),
+    "3D convolution": Fault({JAX}, in_three_dimensions),
 }
 if KERAS < (3, 13):
     # It has no `erfc`, has a `roll` that tf2onnx converts, and reads torch's sizes as ints.
     del FAULTS["erfc"], FAULTS["roll"], FAULTS["size as a tensor"], FAULTS["slice"]
+    del FAULTS["hypot"], FAULTS["copysign"]
 if BACKEND == JAX:
     import jax
 
@@ -166,6 +196,9 @@ if BACKEND == JAX:
 
     FAULTS["backward scan"] = Fault({JAX}, backward_sums)
     FAULTS["bits"] = Fault({JAX}, lambda x: jax.lax.bitcast_convert_type(x, "int32"))
+
+# The oldest jax2onnx that we support still needs these repairs.
+MENDED_UPSTREAM = {"expm1", "log1p", "one_hot"} if BACKEND == JAX else set()
 
 each_fault = pytest.mark.parametrize("name", [n for n in FAULTS if BACKEND in FAULTS[n].backends])
 
@@ -189,6 +222,12 @@ def test_the_fault_is_repaired(name, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @each_fault
 def test_the_bare_converter_needs_no_repair(name, tmp_path):
+    if (
+        name in MENDED_UPSTREAM
+        and pytest.importorskip("jax2onnx")
+        and version("jax2onnx") >= "0.18"
+    ):
+        pytest.skip("only an older jax2onnx has this fault")
     fault = FAULTS[name]
     assert_serves(convert_bare(fault.function, example_for(fault), tmp_path), fault)
 

@@ -31,6 +31,9 @@ def _write(onnx_writer: Writer, job: ExportJob) -> Sequence[SizeTest] | None:
         tests = onnx_writer.write(job._replace(path=source))
     _repair(source)
     converted = openvino.Core().read_model(source)
+    for node in converted.get_ops():
+        if node.get_type_name() == "TopK":  # As in ONNX, the first of equal elements comes first.
+            node.set_attribute("stable", True)
     openvino.save_model(converted, job.path, compress_to_fp16=False)
     _keep_precision(job.path)
     return tests

@@ -11,6 +11,7 @@ from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils.backends.types import ExportJob, Writer
 from kerasutils.export import portable
 from kerasutils.export._formats import litert, saved_model
+from kerasutils.export._jax.onnx_rewrites import for_litert
 from kerasutils.export._jax.onnx_writer import write_onnx
 from kerasutils.export._jax.reference import Reference as Reference
 from kerasutils.export._jax.symbolic_shapes import (
@@ -36,7 +37,9 @@ def write_litert(job: ExportJob) -> None:
     from jax.experimental import jax2tf
 
     options = _jax2tf_options(job, list(map(shape_text, job.inputs)))
-    function = jax2tf.convert(job.run_flat, native_serialization_platforms=["cpu"], **options)
+    function = jax2tf.convert(
+        for_litert(job.run_flat), native_serialization_platforms=["cpu"], **options
+    )
     with _keeping_64_bits(job), _without_folders():
         litert.write(job, function)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from kerasutils.export._onnx.graphs import Builder, Model, Value, rewrite
 
-# jax2onnx writes this op into a file of an older opset.
 _OPSET_OF_BITCAST = 26
 
 

@@ -1,33 +1,39 @@
-"""Rewriting the equations of a jaxpr that jax2onnx cannot convert, or gets wrong.
+"""Rewriting the equations of a jaxpr that jax2onnx or LiteRT cannot convert, or gets wrong.
 
 Each rule takes an equation, and gives a function to call in its place, or None. Each has a strict
 xfail on the bare converter in tests/export/test_converter_faults.py.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Size, Tensor
 from kerasutils.export._jax import onnx_internals
 
 Replacement: TypeAlias = Callable[..., Any]
+Rule: TypeAlias = Callable[[Any], Replacement | None]
 _FILLERS = {"conv_general_dilated": 0.0, "reduce_window_sum": 0.0, "reduce_window_max": -jnp.inf}
 
 
-def rewritten(value: Any) -> Any:
-    """Rewrite a jaxpr, or the jaxprs among an op's parameters, such as the branches of a `cond`."""
+def rewritten(value: Any, rules: Mapping[str, Rule] | None = None) -> Any:
+    """Rewrite a jaxpr, or the jaxprs among an op's parameters, by default for jax2onnx."""
     if type(value) is tuple:
-        return tuple(map(rewritten, value))
+        return tuple(rewritten(each, rules) for each in value)
     if not isinstance(value, ClosedJaxpr):
         return value
-    equations = list(map(_rewritten_equation, value.jaxpr.eqns))
+    equations = [_rewritten_equation(each, rules or _ONNX_RULES) for each in value.jaxpr.eqns]
     return ClosedJaxpr(value.jaxpr.replace(eqns=equations), value.consts)
+
+
+def for_litert(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Rewrite a function of flat tensors, each time that it is traced."""
+    return lambda *xs: jaxpr_as_fun(rewritten(jax.make_jaxpr(function)(*xs), _LITERT_RULES))(*xs)
 
 
 def has_float64(jaxpr: Any) -> bool:
@@ -36,10 +42,10 @@ def has_float64(jaxpr: Any) -> bool:
     return any(str(x.aval.dtype) == "float64" for x in values) or any(map(has_float64, inner))
 
 
-def _rewritten_equation(equation: Any) -> Any:
-    params = {name: rewritten(value) for name, value in equation.params.items()}
+def _rewritten_equation(equation: Any, rules: Mapping[str, Rule]) -> Any:
+    params = {name: rewritten(value, rules) for name, value in equation.params.items()}
     equation = equation.replace(params=params)
-    rule = _RULES.get(equation.primitive.name)
+    rule = rules.get(equation.primitive.name)
     if rule is None or (function := rule(equation)) is None:
         return equation
     specs = [x.aval for x in equation.invars]
@@ -75,13 +81,50 @@ def _sort(equation: Any) -> Replacement | None:
     return _ours("Sort", equation, axis=equation.params["dimension"])
 
 
-def _top_k(equation: Any) -> Replacement | None:
-    """jax2onnx takes only a fixed `k`."""
-    count, largest = (
-        equation.params["k"],
-        _ours("Largest", equation, axis=equation.params.get("axis", -1)),
-    )
-    return None if isinstance(count, int) else lambda x: largest(x, *_as_tensors([count]))
+def _top_k(equation: Any) -> Replacement:
+    """jax2onnx takes only a fixed `k`, and does not rank -0.0 below 0.0."""
+    largest = _ours("Largest", equation, axis=equation.params.get("axis", -1))
+    return lambda x: largest(x, *_as_tensors([equation.params["k"]]))
+
+
+def _cast(equation: Any) -> Replacement | None:
+    """ONNX leaves it open what becomes of a float that an integer cannot hold."""
+    (x,), to = equation.invars, equation.params["new_dtype"]
+    may_overflow = x.aval.dtype.kind == "f" and to.kind in "iu" and to.itemsize <= 4
+    return _ours("SaturatingCast", equation, to=to.name) if may_overflow else None
+
+
+def _bitcast(equation: Any) -> Replacement | None:
+    """jax2onnx refuses it below opset 26. `onnx_repairs` raises the file's opset."""
+    to = equation.params["new_dtype"]
+    is_as_wide = to.itemsize == equation.invars[0].aval.dtype.itemsize
+    return _ours("BitCast", equation, to=to.name) if is_as_wide else None
+
+
+def _convolution(equation: Any) -> Replacement | None:
+    """jax2onnx has convolutions in one and two dimensions only."""
+    options, layout = equation.params, equation.params["dimension_numbers"]
+    if len(layout.lhs_spec) != 5 or options["batch_group_count"] != 1:
+        return _padded_first(equation)
+    if set(options["lhs_dilation"]) != {1}:
+        return None
+
+    def convolve(x: Tensor, kernel: Tensor) -> Tensor:
+        x = jax.lax.transpose(x, layout.lhs_spec)
+        for axis, (before, after) in enumerate(options["padding"], 2):
+            x = _pad_axis(x, axis, before, after, 0.0)
+        (y,) = (y.aval for y in equation.outvars)
+        (result,) = onnx_ops.record(
+            "Convolution",
+            [x, jax.lax.transpose(kernel, layout.rhs_spec)],
+            [([y.shape[axis] for axis in layout.out_spec], y.dtype.name)],
+            strides=options["window_strides"],
+            dilations=options["rhs_dilation"],
+            group=options["feature_group_count"],
+        )
+        return jax.lax.transpose(result, [layout.out_spec.index(axis) for axis in range(5)])
+
+    return convolve
 
 
 def _tile(equation: Any) -> Replacement:
@@ -91,8 +134,12 @@ def _tile(equation: Any) -> Replacement:
 
 def _dynamic_slice(equation: Any) -> Replacement:
     """jax2onnx does not move a window back until it fits."""
-    window = _ours("Window", equation)
-    return lambda x, *starts: window(x, *starts, *_as_tensors(equation.params["slice_sizes"]))
+    return lambda x, *starts: _sliced(x, starts, equation.params["slice_sizes"])
+
+
+def _sliced(x: Tensor, starts: Iterable[Tensor], sizes: tuple[Size, ...]) -> Tensor:
+    inputs = [x, *starts, *_as_tensors(sizes)]
+    return onnx_ops.record("Window", inputs, [(sizes, x.dtype.name)])[0]
 
 
 def _dynamic_update_slice(equation: Any) -> Replacement:
@@ -156,20 +203,16 @@ def _broadcast(equation: Any) -> Replacement | None:
     return with_sizes_computed if derived else None
 
 
-def _window(equation: Any) -> Replacement | None:
-    """JAX makes a `gather` of a slice such as `x[:, -3:]`, and jax2onnx needs its sizes fixed."""
+def _window(dynamic_slice: Callable, equation: Any) -> Replacement | None:
+    """JAX makes a `gather` of a slice such as `x[:, -3:]`, and the converters need fixed sizes."""
     options, layout = equation.params, equation.params["dimension_numbers"]
 
-    def taken(x: Tensor, starts: Tensor) -> Tensor:
-        start_of = {
-            axis: jax.lax.index_in_dim(starts, number, keepdims=False)
-            for number, axis in enumerate(layout.start_index_map)
-        }
-        for axis, size in enumerate(options["slice_sizes"]):
-            if size != x.shape[axis]:
-                positions = jax.lax.iota(starts.dtype, size) + start_of.get(axis, 0)
-                x = jnp.take(x, positions, axis=axis)
-        return jax.lax.squeeze(x, layout.collapsed_slice_dims)
+    def taken(x: Tensor, indices: Tensor) -> Tensor:
+        starts = [jnp.zeros((), indices.dtype)] * x.ndim
+        for number, axis in enumerate(layout.start_index_map):
+            starts[axis] = jax.lax.index_in_dim(indices, number, keepdims=False)
+        window = dynamic_slice(x, starts, options["slice_sizes"])
+        return jax.lax.squeeze(window, layout.collapsed_slice_dims)
 
     is_in_bounds = options["mode"] is jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
     is_one_window = is_in_bounds and equation.invars[1].aval.ndim == 1
@@ -218,7 +261,30 @@ def _pad_axis(x: Tensor, axis: int, before: Size, after: Size, filler: Any) -> T
     return jnp.take(jax.lax.concatenate([x, *fillers(1)], axis), positions, axis=axis)
 
 
-_RULES: dict[str, Callable[[Any], Replacement | None]] = {
+def _position(extreme: Callable, equation: Any) -> Replacement | None:
+    """LiteRT cannot count along one axis of a tensor of several, if any has a dynamic size."""
+    (axis,), dtype = equation.params["axes"], equation.params["index_dtype"]
+
+    def first(x: Tensor) -> Tensor:
+        x = jnp.moveaxis(x, axis, -1)
+        # A NaN comes first, then the extreme, and of equals the one that is furthest from the end.
+        rank = jnp.where(x != x, 2, x == extreme(x, -1, keepdims=True)).astype(dtype)
+        size = jnp.asarray(x.shape[-1], dtype)
+        return (
+            size - 1 - jnp.max(rank * size + size - 1 - jax.lax.iota(dtype, x.shape[-1]), -1) % size
+        )
+
+    return first if _is_dynamic(equation.invars[0].aval.shape) else None
+
+
+_LITERT_RULES: dict[str, Rule] = {
+    "argmax": functools.partial(_position, jnp.max),
+    "argmin": functools.partial(_position, jnp.min),
+    "gather": functools.partial(_window, jax.lax.dynamic_slice),
+}
+_ONNX_RULES: dict[str, Rule] = {
+    "bitcast_convert_type": _bitcast,
+    "convert_element_type": _cast,
     "dynamic_slice": _dynamic_slice,
     # It computes `1 - erf(x)`, which is zero from 4 on.
     "erfc": functools.partial(_ours, "Erfc"),
@@ -235,8 +301,10 @@ _RULES: dict[str, Callable[[Any], Replacement | None]] = {
     "jax.numpy.expm1": functools.partial(_ours, "Expm1"),  # Its stand-in for that function.
     "log1p": functools.partial(_ours, "Log1p"),
     "broadcast_in_dim": _broadcast,
-    "gather": _window,
+    "gather": functools.partial(_window, _sliced),
     "pad": _pad,
     **{f"scatter{kind}": _scatter for kind in ("", "-add", "-mul", "-min", "-max")},
-    **dict.fromkeys(_FILLERS, _padded_first),
+    "reduce_window_sum": _padded_first,
+    "reduce_window_max": _padded_first,
+    "conv_general_dilated": _convolution,
 }

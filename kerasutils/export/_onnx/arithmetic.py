@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kerasutils.export._onnx.graphs import Builder, Node, Value, constant
+from kerasutils.export._onnx.graphs import Builder, Node, Value, constant, producer
 
 
 def _in_full_precision(lowering: Callable[..., Value]) -> Callable[..., Value]:
@@ -115,6 +115,13 @@ def sign_bit(op: Builder, x: Value) -> Value:
     return op.Less(op.Add(x, op.Reciprocal(x)), 0.0)
 
 
+def saturating_cast(op: Builder, x: Value, to: str) -> Value:
+    """XLA's cast to an integer, which stops at its limits and makes 0 of a NaN."""
+    x, limits = op.cast(x, "float64"), np.iinfo(to)
+    inside = op.Clip(x, np.float64(limits.min), np.float64(limits.max))
+    return op.cast(op.Where(op.IsNaN(x), np.float64(0), inside), to)
+
+
 def floor_div(op: Builder, x: Value, divisor: Value) -> Value:
     """Python's `//` on integers. `Div` rounds toward zero, and `x - x % divisor` may overflow."""
     quotient = op.Div(x, divisor)
@@ -146,3 +153,44 @@ def reduce_sum(op: Builder, x: Value, *axes: Value, **_: int) -> Value | None:
     if op.dtype != "int32":
         return None
     return op.cast(op.again(op.cast(x, "int64"), *axes)[0], "int32")
+
+
+def rfft(op: Builder, x: Value, length: int) -> list[Value]:
+    """Give the real and the imaginary part. A `length` of 0 stands for that of `x`."""
+    leading = op.Shape(x, end=-1)
+    rows = op.Reshape(x, op.Concat([-1], op.Shape(x, start=-1), [1], axis=0))
+    spectra = op.DFT(rows, length or None, onesided=1)
+    shape = op.Concat(leading, op.Shape(spectra, start=1, end=2), axis=0)
+    return [op.Reshape(op.Gather(spectra, part, axis=2), shape, allowzero=1) for part in (0, 1)]
+
+
+def cumulative_product(op: Builder, x: Value, axis: int) -> Value:
+    """Hillis and Steele's scan: step `k` multiplies in what lies `2**k` places before."""
+    size = op.size(x, axis)
+
+    def step(number: Value, products: Value) -> Value:
+        distance = op.Reshape(op.Min(op.Pow(2, number), size), [1])
+        earlier = op.Slice(products, [0], op.Sub(size, distance), [axis])
+        head, tail = (
+            op.Slice(products, [0], distance, [axis]),
+            op.Slice(products, distance, [2**62], [axis]),
+        )
+        return op.Concat(head, op.Mul(tail, earlier), axis=axis)
+
+    return op.loop(
+        op.ReduceSum(op.cast(op.Less(2 ** np.arange(31), size), "int64"), keepdims=0), step, x
+    )
+
+
+def sparse_crossentropy(op: Builder, logits: Value, labels: Value) -> list[Value]:
+    """Give each row's loss, and its gradient."""
+    logs, labels = op.LogSoftmax(logits), op.Unsqueeze(op.cast(labels, "int64"), [1])
+    is_label = op.cast(op.Equal(op.Range(0, op.size(logits, 1), 1), labels), op.dtype)
+    loss = op.Neg(op.Squeeze(op.GatherElements(logs, labels, axis=1), [1]))
+    return [loss, op.Sub(op.Exp(logs), is_label)]
+
+
+def log(op: Builder, x: Value) -> Value | None:
+    """The converters split `log_sigmoid` in two, and the first half underflows."""
+    node = producer(x, "Sigmoid")
+    return None if node is None else op.Neg(op.Softplus(op.Neg(node.inputs[0])))

@@ -3,6 +3,7 @@
 onnxruntime's own divides by zero on an empty input, and takes the process with it.
 """
 
+import functools
 from collections.abc import Sequence
 
 from kerasutils.export._onnx.graphs import Builder, Value
@@ -55,20 +56,23 @@ def _contract(
     rows = "".join(label for label in of_x if label not in of_y)
     columns = "".join(label for label in of_y if label not in of_x)
 
-    def sizes(tensor: Value, labels: str, group: str) -> Value:
-        return op.Gather(op.Shape(tensor), list(map(labels.index, group)))
+    def sizes(tensor: Value, labels: str, group: str) -> list[Value]:
+        return [op.Gather(op.Shape(tensor), [labels.index(label)]) for label in group]
 
     def matrices(tensor: Value, labels: str, *groups: str) -> Value:
         moved = _transposed(op, tensor, labels, batch + "".join(groups))
         if all(len(group) == 1 for group in groups):
             return moved
-        merged = (op.ReduceProd(op.Concat([1], sizes(tensor, labels, g), axis=0)) for g in groups)
-        return op.Reshape(
-            moved, op.Concat(sizes(tensor, labels, batch), *merged, axis=0), allowzero=1
-        )
+        merged = [functools.reduce(op.Mul, sizes(tensor, labels, g) or [[1]]) for g in groups]
+        return reshaped(moved, *sizes(tensor, labels, batch), *merged)
+
+    def reshaped(tensor: Value, *shape: Value) -> Value:
+        if not shape:
+            return op.Squeeze(tensor)
+        return op.Reshape(tensor, op.Concat(*shape, axis=0), allowzero=1)
 
     product = op.MatMul(matrices(x, of_x, rows, inner), matrices(y, of_y, inner, columns))
     if not len(rows) == len(columns) == 1:
-        shape = op.Shape(product, end=-2), sizes(x, of_x, rows), sizes(y, of_y, columns)
-        product = op.Reshape(product, op.Concat(*shape, axis=0), allowzero=1)
+        leading = sizes(product, batch, batch)
+        product = reshaped(product, *leading, *sizes(x, of_x, rows), *sizes(y, of_y, columns))
     return product, batch + rows + columns

@@ -50,6 +50,10 @@ def dtype_of(x: Value) -> str:
     return x.dtype.numpy().name if x is not None and x.dtype else ""
 
 
+def onnx_type(dtype: str) -> Any:
+    return onnx_ir().DataType.from_numpy(np.dtype(dtype))
+
+
 def origin(x: Value) -> Value:
     """Give the value of which `x` is a copy."""
     while (node := x.producer()) is not None and node.op_type == "Identity":
@@ -112,7 +116,7 @@ class Builder:
         return self.several(count, self.node.op_type, *inputs, **attributes | changes)
 
     def cast(self, x: Value, dtype: str) -> Value:
-        return self.Cast(x, to=self._ir.DataType.from_numpy(np.dtype(dtype)))
+        return self.Cast(x, to=onnx_type(dtype))
 
     def size(self, x: Value, axis: int) -> Value:
         return self.Gather(self.Shape(x), axis)
@@ -130,6 +134,20 @@ class Builder:
             branches[key] = self._ir.Graph([], outputs, nodes=self.nodes, name=self._new_name(key))
         self.nodes = outer
         return self.several(len(outputs), "If", pred, **branches)
+
+    def loop(self, count: Value, step: Callable[[Value, Value], Value], x: Value) -> Value:
+        """Add a `Loop`, whose body holds the nodes that `step(number, x)` adds."""
+        ir, outer, self.nodes = self._ir, self.nodes, []
+        types = (
+            (ir.DataType.INT64, []),
+            (ir.DataType.BOOL, []),
+            (onnx_type(self.dtype), None),
+        )
+        number, goes_on, state = inputs = [ir.val(self._new_name("state"), *each) for each in types]
+        outputs = self.as_outputs([goes_on, step(number, state)])
+        body = ir.Graph(inputs, outputs, nodes=self.nodes, name=self._new_name("body"))
+        self.nodes = outer
+        return self.Loop(count, np.array(True), x, body=body)
 
     def as_outputs(self, results: Value | Sequence[Value]) -> list[Value]:
         """Copy each result that is not new or that comes twice, since it will be renamed."""

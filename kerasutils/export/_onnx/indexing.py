@@ -63,6 +63,16 @@ def update_window(op: Builder, x: Value, update: Value, *starts: Value, depth: i
     return op.ScatterND(x, places, update)
 
 
+def one_hot(op: Builder, indices: Value, depth: Value, on: Value, off: Value, axis: int) -> Value:
+    values = op.Concat(op.Reshape(off, [1]), op.Reshape(on, [1]), axis=0)
+    return op.OneHot(indices, depth, values, axis=axis)
+
+
+def scatter_sum(op: Builder, indices: Value, updates: Value, shape: Value) -> Value:
+    zeros = op.Expand(op.CastLike(0, updates), op.cast(shape, "int64"))
+    return op.ScatterND(zeros, indices, updates, reduction="add")
+
+
 def roll(op: Builder, x: Value, shifts: Value, axes: list[int]) -> Value:
     shifts = op.Reshape(op.cast(shifts, "int64"), [-1])
     for number, axis in enumerate(axes):
@@ -92,8 +102,13 @@ def sort(op: Builder, *tensors: Value, axis: int) -> list[Value]:
 
 
 def largest(op: Builder, x: Value, count: Value, axis: int) -> list[Value]:
-    values, indices = op.several(2, "TopK", x, op.vector([count]), axis=axis)
-    return [values, op.cast(indices, "int32")]
+    """Take the largest elements and their positions. As in XLA, -0.0 is below 0.0."""
+    keys = x
+    if "float" in op.dtype:
+        is_negative_zero = op.Equal(op.Reciprocal(x), -math.inf)
+        keys = op.Where(is_negative_zero, -float(ml_dtypes.finfo(op.dtype).tiny), x)
+    order = op.several(2, "TopK", keys, op.vector([count]), axis=axis)[1]
+    return [op.GatherElements(x, order, axis=axis), op.cast(order, "int32")]
 
 
 def tiles(op: Builder, x: Value, *repeats: Value) -> Value:

@@ -37,16 +37,23 @@ def keep_nan(model: Model, weights: Collection[Value]) -> None:
         **dict.fromkeys(("RNN", "GRU", "LSTM"), _recurrent),
         **dict.fromkeys(("ArgMax", "ArgMin"), _position),
         "ReduceMin": functools.partial(_extreme, -1),
-        "TopK": _top_k,
+        "TopK": None,
     }
     rewrite(model, {name: functools.partial(_guard, rule, weights) for name, rule in rules.items()})
 
 
 def _guard(
-    mend: Callable, weights: Collection[Value], op: Builder, *inputs: Value, **attributes: Any
+    mend: Callable | None,
+    weights: Collection[Value],
+    op: Builder,
+    *inputs: Value,
+    **attributes: Any,
 ) -> list[Value] | None:
-    """Run the node as it is, and then `mend` its outputs if its input calls for that."""
-    if "float" not in op.dtype or op.node.meta.get("is_checked"):
+    """Run the node as it is. If its input calls for it, `mend` its outputs, or with None, fail."""
+    is_for_openvino = not current_target().has_run_time_sizes  # It gets such conditionals wrong.
+    # onnxruntime ranks a NaN above every number, as JAX and torch do.
+    is_right = mend is None and not is_for_openvino and not op.node.meta.get(UNORDERED)
+    if is_right or "float" not in op.dtype or op.node.meta.get("is_checked"):
         return None
     outputs, (sources, _) = op.again(*inputs), _sources(inputs[:1], weights)
     if mend is _recurrent:  # It makes a NaN of two infinities, and also reads the first states.
@@ -57,8 +64,7 @@ def _guard(
     else:
         is_suspect = op.IsNaN(op.ReduceL1(inputs[0], keepdims=0))
     used = [y.is_graph_output() or bool(y.uses()) for y in op.node.outputs]
-    # OpenVINO gives wrong answers with so many conditionals.
-    if not current_target().has_run_time_sizes or (mend is _top_k and op.node.meta.get(UNORDERED)):
+    if mend is None or is_for_openvino:
         failed = check(op, is_suspect, f"A NaN has reached {op.node.op_type}, which would hide it.")
         pairs = zip(outputs, used, strict=True)
         return [op.Add(y, op.CastLike(failed, y)) if is_used else y for y, is_used in pairs]
@@ -92,12 +98,6 @@ def _position(op: Builder, outputs: list[Value], x: Value, **attributes: int) ->
     marks = op.cast(op.IsNaN(x), "int32")
     has_nan = op.cast(op.ReduceMax(marks, [axis], keepdims=keepdims), "bool")
     return [op.Where(has_nan, op.ArgMax(marks, axis=axis, keepdims=keepdims), outputs[0])]
-
-
-def _top_k(op: Builder, _: list[Value], x: Value, count: Value, **attributes: int) -> list[Value]:
-    """A NaN is larger than any number."""
-    order = op.again(op.Where(op.IsNaN(x), math.inf, op.Min(x, np.finfo(op.dtype).max)), count)[1]
-    return [op.GatherElements(x, order, axis=attributes.get("axis", -1)), order]
 
 
 def _recurrent(

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import tensorflow as tf
 
 from kerasutils.backends.types import ExportInput, ExportJob, Writer
@@ -20,6 +21,11 @@ class Export(portable.Export):
     saved_model = (Writer("TensorFlow", saved_model.write, keeps_state=True),)
     onnx = (Writer("tf2onnx", write_onnx),)
     litert = (Writer("TensorFlow's LiteRT converter", write_litert),)
+
+    def stft_window(self, name: str | None, length: int, fft_length: int) -> np.ndarray:
+        if name is None or length % 2 == 0:
+            return super().stft_window(name, length, fft_length)
+        return (np.hanning if name == "hann" else np.hamming)(length)  # An odd one is symmetric.
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:

@@ -16,7 +16,6 @@ from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Tensor
 from kerasutils.export._onnx import nonfinite
 
-_FLOAT32, _INT32, _BOOL = 1, 6, 9  # ONNX's numbers for them.
 # Marks our operators inside tf2onnx, which forgets a node's domain when it copies a branch.
 _PREFIX = f"{onnx_ops.DOMAIN}_"
 
@@ -70,9 +69,7 @@ def _dtype_of(graph: Any, tensor: str) -> np.dtype:
     return require("onnx", "onnx").helper.tensor_dtype_to_np_dtype(graph.get_dtype(tensor))
 
 
-def _ours(
-    name: str, graph: Any, node: Any, count: int | None = None, dtypes: Any = None, **options: Any
-) -> list[str]:
+def _ours(name: str, graph: Any, node: Any, count: int | None = None, **options: Any) -> list[str]:
     """Add our operator `name`, on the first `count` inputs of `node`."""
     return graph.make_node(
         _PREFIX + name,
@@ -80,7 +77,7 @@ def _ours(
         {"dtype": _dtype_of(graph, node.input[0]).name} | options,
         output_count=len(node.output),
         shapes=list(map(graph.get_shape, node.output)),
-        dtypes=dtypes or list(map(graph.get_dtype, node.output)),
+        dtypes=list(map(graph.get_dtype, node.output)),
         op_name_scope=node.name,
         infer_shape_dtype=False,
     ).output
@@ -89,21 +86,6 @@ def _ours(
 def _recorded(graph: Any, node: Any) -> list[str]:
     recorded = _read(node.get_attr("token").s)
     return _ours(recorded["name"], graph, node, **recorded["options"]) if recorded else []
-
-
-def _sign_bit(graph: Any, node: Any) -> list[str]:
-    """tf2onnx has no `Bitcast`. `argmax` and `argmin` use one, but only for the sign of a float."""
-
-    def keeps_only_sign(reader: Any) -> bool:
-        masks = [x.get_tensor_value() for x in reader.inputs if x.is_const()]
-        return reader.type == "BitwiseAnd" and masks == [np.iinfo("int32").min]
-
-    x, readers = node.input[0], graph.find_output_consumers(node.output[0])
-    if graph.get_dtype(x) != _FLOAT32 or not all(map(keeps_only_sign, readers)):
-        return []
-    is_negative = _ours("SignBit", graph, node, dtypes=[_BOOL])
-    as_int = graph.make_node("Cast", is_negative, {"to": _INT32}).output
-    return graph.make_node("Neg", as_int).output
 
 
 def _floor_div(graph: Any, node: Any) -> list[str]:
@@ -118,11 +100,22 @@ def _select(graph: Any, node: Any) -> list[str]:
     return []
 
 
+def _reshape(graph: Any, node: Any) -> list[str]:
+    """Unless told, ONNX reads a size of 0 as "the input's own size"."""
+    node.set_attr("allowzero", 1)
+    return []
+
+
 def _roll(graph: Any, node: Any) -> list[str]:
     """tf2onnx gives the shift of a single axis one dimension too many."""
     if not node.inputs[2].is_const():
         return []
     return _ours("Roll", graph, node, 2, axes=np.ravel(node.inputs[2].get_tensor_value()).tolist())
+
+
+def _one_hot(graph: Any, node: Any) -> list[str]:
+    """tf2onnx gives integers only for a vector of indices."""
+    return _ours("OneHot", graph, node, axis=node.get_attr_value("axis", -1))
 
 
 def _update_slice(graph: Any, node: Any) -> list[str]:
@@ -134,8 +127,13 @@ def _update_slice(graph: Any, node: Any) -> list[str]:
 
 _RULES: dict[str, Callable[[Any, Any], list[str]]] = {
     "PyFuncStateless": _recorded,
-    "Bitcast": _sign_bit,
+    # It keeps one of the updates that meet at an index, where TensorFlow adds them.
+    "ScatterNd": lambda graph, node: _ours("ScatterSum", graph, node),
+    # It takes the logarithm of a softmax, which underflows.
+    "SparseSoftmaxCrossEntropyWithLogits": functools.partial(_ours, "SparseCrossentropy"),
     "FloorDiv": _floor_div,
+    "OneHot": _one_hot,
+    "Reshape": _reshape,
     "Roll": _roll,
     "Select": _select,
     "SelectV2": _select,

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from kerasutils.backends.trace import targeting
@@ -69,6 +70,9 @@ class Export(portable.Export):
 
     def shuffled_apart(self, axis: int, rank: int) -> range:
         return range(axis + 1)
+
+    def stft_window(self, name: str | None, length: int, fft_length: int) -> np.ndarray:
+        return np.ones(length) if name is None else super().stft_window(name, length, fft_length)
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:

@@ -81,9 +81,13 @@ def _translated(program: torch.export.ExportedProgram) -> Any:
         ignoring_logs("onnx_ir._convenience", "Attribute type is ambiguous"),
         ignoring_logs("onnx_ir.passes.common.initializer_deduplication", "Skipped dedup"),
     ):
-        return torch.onnx.export(
-            program, verbose=False, custom_translation_table=translations
-        ).model
+        # Its optimizer takes an epsilon of 1e-8 or less for zero, and drops the addition.
+        options = {"custom_translation_table": translations, "optimize": False}
+        model = torch.onnx.export(program, verbose=False, **options).model
+        optimizer = require("onnxscript.optimizer", "onnx")
+        optimizer.inline(model)
+        optimizer.fold_constants(model)
+    return model
 
 
 def _count(x: Any) -> Any:

@@ -4,6 +4,8 @@ Each has a strict xfail on the bare exporter in tests/export/test_converter_faul
 """
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,11 +52,11 @@ class Overrides(torch.overrides.TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        # Keras puts the sizes of a slice into a tensor, and takes them out again. This holds, by
-        # id, each such tensor and its numbers.
+        # `dim_size` and Keras's `slice` put sizes into tensors, and torch would take what comes
+        # out again for data. This holds, by id, each such tensor and its numbers.
         self._sizes: dict[int, tuple[Tensor, Any]] = {}
         self._overrides = _OVERRIDES | (_ONNX_OVERRIDES if onnx_ops.can_record() else {})
-        self._overrides |= {torch.narrow: self._narrow}
+        self._overrides |= {torch.narrow: self._narrow, torch.Tensor.__getitem__: self._index}
 
     def __torch_function__(
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -65,7 +67,9 @@ class Overrides(torch.overrides.TorchFunctionMode):
                 result = override(*args, **kwargs)
         else:
             result = override(*args, **kwargs)
-        sizes = self._sizes_given_by(function, *args)
+        sizes = (
+            None if kwargs.keys() - {"dtype", "device"} else self._sizes_given_by(function, *args)
+        )
         if sizes is not None and not result.is_floating_point():
             self._sizes[id(result)] = result, sizes
         return _for_keras(result)
@@ -75,13 +79,31 @@ class Overrides(torch.overrides.TorchFunctionMode):
             is_short = isinstance(source, np.ndarray) and source.ndim == 1 and len(source) < 16
             numbers = source.tolist() if is_short else source
             return numbers if _are_sizes(numbers) else None
+        if function is torch.full:
+            return others[0] if source == () and _are_sizes(others) and others else None
         if (sizes := self._sizes_in(source)) is None or function is torch.Tensor.to:
             return sizes
+        if isinstance(sizes, int | torch.SymInt):
+            name, operands = function.__name__.strip("_"), [*map(self._as_size, others)]
+            is_arithmetic = name in ("add", "sub", "mul", "floordiv") and _are_sizes(operands)
+            return getattr(operator, name)(sizes, *operands) if is_arithmetic else None
         is_pick = function is torch.Tensor.__getitem__ and type(others[0]) is int
         return sizes[others[0]] if is_pick else None
 
     def _sizes_in(self, x: Any) -> Any:
         return self._sizes[id(x)][1] if id(x) in self._sizes and not write_count(x) else None
+
+    def _as_size(self, x: Any) -> Any:
+        return size if isinstance(size := self._sizes_in(x), int | torch.SymInt) else x
+
+    def _index(self, x: Tensor, key: Any) -> Tensor:
+        def with_sizes(part: Any) -> Any:
+            is_slice = isinstance(part, slice)
+            return (
+                slice(*map(self._as_size, (part.start, part.stop, part.step))) if is_slice else part
+            )
+
+        return x[tuple(map(with_sizes, key)) if type(key) is tuple else with_sizes(key)]
 
     def _narrow(self, input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
         """`torch.export` needs the value of a start or a length that is a tensor."""
@@ -131,6 +153,32 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> T
 def _accurate(name: str, input: Tensor) -> Tensor:
     """The ONNX converter's `erfc` is zero from 4 on, and its `expm1` and `log1p` near zero."""
     return onnx_ops.record_like(name, input if input.is_floating_point() else input.float())
+
+
+def _remainder(input: Any, other: Any) -> Tensor:
+    """The converter computes `x - floor(x / y) * y`, which loses the digits of a large float."""
+    if not (isinstance(input, torch.Tensor) and torch.result_type(input, other).is_floating_point):
+        return torch.remainder(input, other)
+    dtype = torch.result_type(input, other)
+    operands = (_as_tensor(x, dtype, input.device) for x in (input, other))
+    return onnx_ops.record_like("FloorMod", *torch.broadcast_tensors(*operands))
+
+
+def _logaddexp(log_of_base: float, input: Tensor, other: Tensor) -> Tensor:
+    """The converter exponentiates both as they are, and so overflows or underflows."""
+    gap = torch.where(input == other, 0, (input - other).abs())  # Two infinities have none.
+    return torch.maximum(input, other) + functional.softplus(-gap * log_of_base) / log_of_base
+
+
+def _hypot(input: Tensor, other: Tensor) -> Tensor:
+    low, high = (pick(input.abs(), other.abs()) for pick in (torch.minimum, torch.maximum))
+    return high * torch.sqrt(1 + torch.where(low == high, 1, low / high) ** 2)
+
+
+def _without_nan(pick: Callable, input: Tensor, other: Tensor) -> Tensor:
+    return torch.where(
+        input != input, other, torch.where(other != other, input, pick(input, other))
+    )
 
 
 def _each(value: Any, rank: int) -> list[Size]:
@@ -211,7 +259,18 @@ _OVERRIDES: dict[Callable, Callable] = {
     functional.max_pool3d: functools.partial(_maximum, functional.max_pool3d),
 }
 _ONNX_OVERRIDES: dict[Callable, Callable] = {
-    getattr(owner, name.lower()): functools.partial(_accurate, name)
-    for name in ("Erfc", "Expm1", "Log1p")
+    getattr(owner, name): override
+    for name, override in {
+        **{x.lower(): functools.partial(_accurate, x) for x in ("Erfc", "Expm1", "Log1p")},
+        "remainder": _remainder,
+        "__mod__": _remainder,
+        "logaddexp": functools.partial(_logaddexp, 1.0),
+        "logaddexp2": functools.partial(_logaddexp, math.log(2)),
+        # The converter lacks these three.
+        "hypot": _hypot,
+        "fmax": functools.partial(_without_nan, torch.maximum),
+        "fmin": functools.partial(_without_nan, torch.minimum),
+    }.items()
     for owner in (torch, torch.special, torch.Tensor)
+    if hasattr(owner, name)
 }
