@@ -18,6 +18,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from kerasutils._compat.keras_internals import scopes_now
 from kerasutils._control.checkpointing import forward_slots, next_checkpoint
+from kerasutils._control.state import are_close
 from kerasutils._core.heap import held_as_values, walk
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import recording
@@ -25,7 +26,7 @@ from kerasutils._trace.effect import Region
 from kerasutils._trace.rematerializing import is_repeatable
 from kerasutils._trace.writes import exact_value, write_to
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.torch.internals import write_count
+from kerasutils.backends.torch.internals import in_transform, is_compiling, write_count
 from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.trace import Slot, tracing
 from kerasutils.backends.types import Outcome
@@ -60,7 +61,8 @@ def checkpointed_steps(step: IndexedStep, checkpoints: int) -> Iterator[IndexedS
                 stack.enter_context(replay.forward_pass())
             return replay.advance(index, state)
 
-        yield step if _is_inside.get() else run
+        # `torch.func` and the compiler allow no say in what autograd saves.
+        yield step if _is_inside.get() or in_transform() or is_compiling() else run
 
 
 class _Checkpoint(NamedTuple):
@@ -174,19 +176,15 @@ class _Replay:
         self._saved, first = {}, (index, _detached(state))
         for index in range(index, goal + 1):  # noqa: B020
             state = self._run(index, state)[: len(state)]
-        if self._later[0] == goal + 1 and not all(map(_are_close, state, self._later[1])):
+        end, expected = self._later
+        pairs = zip(_detached(state), expected, strict=True) if end == goal + 1 else ()
+        if not all(torch.equal(a, b) or are_close(a, b).all() for a, b in pairs):
             raise ValueError(_DID_OTHERWISE)
         self._later = first
 
 
 def _detached(tensors: Flat) -> Flat:
     return [keep_mask(x.detach().clone().requires_grad_(x.requires_grad), x) for x in tensors]
-
-
-def _are_close(a: Tensor, b: Tensor) -> bool:
-    """Some of a GPU's kernels add up in another order each time."""
-    tolerance = torch.finfo(a.dtype).eps ** 0.5 if a.is_floating_point() else 0
-    return torch.allclose(a, b, tolerance, tolerance, equal_nan=True)
 
 
 class _Names:

@@ -14,7 +14,7 @@ from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Effect, Mask, Region, masks_of, masks_restored, sketching
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.portable.loops import Flat
+from kerasutils.backends.portable.loops import Flat, is_float
 from kerasutils.backends.types import Outcome, Tensor
 
 _NUMBERS = (bool, int, float)
@@ -124,6 +124,15 @@ def may_be_equal(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(
         x is None or y is None or x == y for x, y in zip(a, b, strict=True)
     )
+
+
+def are_close(a: Tensor, b: Tensor) -> Tensor:
+    """Compare two runs of the same code, elementwise. A kernel may add up in another order."""
+    if not is_float(a):
+        return ops.equal(a, b)
+    tolerance = 1e-2 if dtype_of(a).endswith("16") else 1e-4
+    is_near = ops.abs(a - b) <= tolerance * (ops.abs(a) + ops.abs(b) + 1e-2)
+    return (is_near & ops.isfinite(a - b)) | ops.equal(a, b) | (ops.isnan(a) & ops.isnan(b))
 
 
 def _form(x: Tensor) -> str:

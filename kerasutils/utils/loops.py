@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from keras import ops
-
 from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._compat.upstream import plain_python
 from kerasutils._control.loop import read_checkpoints, run_scan, run_while
-from kerasutils._control.masked_steps import held, read_step_mask, repeating_at_masked_steps
+from kerasutils._control.masked_scan import masked_scan, read_step_mask
 from kerasutils._control.state import read_tensor
 from kerasutils._core.arguments import as_axis, as_int, path_text, summarize
 from kerasutils._core.masks import spread
@@ -128,24 +126,15 @@ def smart_scan(
         named = shared_masks | dict(zip(inputs, slices, strict=True))
         for label in labels if len(named) > len(labels) else ():
             set_mask(named[label], named.get(f"the mask of {label}"))
-        x = layout.pack([named[label] for label in labels])
-        if mask is None:
-            return body_fn(state, x)
-        before = {
-            path: backend.runtime.own_copy(y)
-            for path, y in by_path(state).items()
-            if ops.is_tensor(y)
-        }
-        return held(body_fn(state, x), before, named["mask"])
+        return body_fn(state, layout.pack([named[label] for label in labels]))
 
     with backend.runtime.name_scope(name):
         flat = list(inputs.values())
         if len(labels) + is_length_given + (mask is not None) > 1:
             flat = [_of_length(x, length) for x in flat]
         flat = [backend.ops.flip(x) if reverse else x for x in flat]
-        state, output, stacks = run_scan(step, init, flat, length, checkpoints=checkpoints)
-        if mask is not None:
-            stacks = repeating_at_masked_steps(stacks, flat[-1], length)
+        scan: Callable = run_scan if mask is None else masked_scan
+        state, output, stacks = scan(step, init, flat, length, checkpoints=checkpoints)
         return state, output.layout.pack([_in_place(y, axis, reverse) for y in stacks])
 
 

@@ -88,3 +88,55 @@ def test_masked_steps_get_no_gradient(compiled):
 def test_a_mask_that_does_not_fit_is_refused(init, mask, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ku.smart_scan(lambda state, x: (state, None), init, X, axis=1, mask=mask)
+
+
+STEPS = {
+    "a logarithm": lambda state, x, w: state + ops.log(x * w),
+    "a root of the state": lambda state, x, w: ops.sqrt(state * x * w) + x,
+    "a division": lambda state, x, w: state + w / ops.sum(x, -1, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("step", "padding"), list(zip(STEPS, [0, 0, np.nan], strict=True)))
+def test_padding_puts_no_nan_in_any_gradient(step, padding, compiled):
+    mask = np.array([[0, 1, 1, 0], [0, 0, 1, 0], [0, 0, 0, 0]], bool)
+    x, w = np.where(mask[..., None], abs(X) + 1, padding).astype("float32"), np.float32([2, 3])
+
+    def scanned(x, w):
+        def body(state, x):
+            total, count = state
+            count += 1  # In place, on torch.
+            return (STEPS[step](total, x, w), count), None
+
+        (total, count), _ = ku.smart_scan(body, (ops.ones((3, 2)), 0), x, axis=1, mask=mask)
+        return total * ops.cast(count, "float32") / 4
+
+    def row_by_row(x, w):
+        states = [ops.ones(2)] * 3
+        for row, time in np.argwhere(mask).tolist():
+            states[row] = STEPS[step](states[row], x[row, time], w)
+        return ops.stack(states)
+
+    assert_close(gradients(scanned, x, w, compiled=compiled), gradients(row_by_row, x, w))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_body_that_mixes_rows_sees_the_padding_as_it_is(compiled):
+    """The table has as many columns as there are rows, but it is not laid out by rows."""
+    x, table = (X[..., 0] * MASK).T, randn(4, 3, seed=1)
+
+    def update(state, x, weights):
+        return ops.sin(state) + x * ops.sum(weights**2) + ops.sum(x)
+
+    def scanned(x, table):
+        body = lambda state, slices: (update(state, *slices), None)  # noqa: E731
+        return ku.smart_scan(body, ops.zeros(3), [x, table], mask=MASK)[0]
+
+    def plain(x, table):
+        state = ops.zeros(3)
+        for time in range(4):
+            state = ops.where(MASK[:, time], update(state, x[time], table[time]), state)
+        return state
+
+    assert_close(gradients(scanned, x, table, compiled=compiled), gradients(plain, x, table), 1e-4)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -32,6 +33,15 @@ def vjp(function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
 def transpose(linear: Step, specs: Sequence[Any], values: Sequence[Tensor]) -> Flat:
     """Apply the transpose of a linear function, whose own inputs have these `specs`."""
     return vjp(linear, [jax.lax.full(x.shape, 0, x.dtype) for x in specs], list(values))[1]
+
+
+@jax.custom_jvp
+def is_differentiated(tensors: Flat) -> Tensor:
+    """A traced function cannot know that yet. But a derivative replaces this by its rule."""
+    return jnp.asarray(False)
+
+
+is_differentiated.defjvp(lambda *_: (true := jnp.asarray(True), zero_from_primal(true)))
 
 
 def with_gradient(forward: Callable, backward: Callable, inputs: Flat) -> Flat:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var, get_opaque_trace_state
 
 from kerasutils.backends import backend
-from kerasutils.backends.jax.derivatives import transpose, vjp, with_gradient
+from kerasutils.backends.jax.derivatives import is_differentiated, transpose, vjp, with_gradient
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import (
     Flat,
@@ -144,4 +144,4 @@ class Loops(loops.Loops):
     def with_gradient(self, forward: Callable, backward: Callable, inputs: Flat) -> Flat:
         return with_gradient(forward, backward, _strongly_typed(list(map(jnp.asarray, inputs))))
 
-    vjp = staticmethod(vjp)
+    vjp, is_differentiated = staticmethod(vjp), staticmethod(is_differentiated)

@@ -110,8 +110,12 @@ class Loops:
         return self.zeros_like_results(step, arguments)
 
     def records_gradients(self) -> bool:
-        """Whether the ops that run now, on values at hand, may be differentiated."""
+        """Whether the ops that run now may be differentiated."""
         return False
+
+    def is_differentiated(self, tensors: Flat) -> Tensor:
+        """Give true, or false as a constant if it turns out that none of them has a gradient."""
+        return ops.convert_to_tensor(True)
 
     def call_traced(self, function: Callable[[], Flat]) -> Flat:
         """Call `function` so that it is traced, even if nothing around it is."""

@@ -56,7 +56,10 @@ class Loops(loops.Loops):
             raise ValueError(_CANNOT_VECTORIZE)
 
         def body(*values: Tensor) -> Flat:
-            return _shaped_like(step(list(values)), carry)
+            results, read = step(list(values)), tf.compat.v1.get_default_graph().external_captures
+            if any(x.dtype == tf.resource for x in read):  # Forward mode fails on a variable here.
+                refuse_tangents(carry + read)
+            return _shaped_like(results, carry)
 
         return list(
             tf.while_loop(lambda go, *_: go, body, carry, maximum_iterations=_bound(max_steps))

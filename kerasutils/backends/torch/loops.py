@@ -8,7 +8,7 @@ import torch
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.torch import regions
-from kerasutils.backends.torch.internals import in_transform, is_compiling, is_exporting, unbatched
+from kerasutils.backends.torch.internals import is_exporting, unbatched
 from kerasutils.backends.torch.values import is_recording
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
@@ -29,8 +29,7 @@ class Loops(loops.Loops):
         return regions.record_unused(step, arguments)
 
     def records_gradients(self) -> bool:
-        # `torch.func` and the compiler allow no say in what autograd saves.
-        return torch.is_grad_enabled() and not (in_transform() or is_compiling())
+        return torch.is_grad_enabled()
 
     def may_be_true(self, pred: Tensor) -> bool | None:
         return None if is_recording() else bool(unbatched(pred).any())
