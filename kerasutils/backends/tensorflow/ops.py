@@ -135,6 +135,8 @@ class Ops(ops.Ops):
         return x
 
     def gather(self, x: Tensor, positions: list[Tensor]) -> Tensor:
+        if len(positions) == 1:  # Forward mode fails on `gather_nd` along one axis, in a graph.
+            return tf.gather(x, positions[0])
         return tf.gather_nd(x, tf.stack(positions, -1))
 
     def scatter(self, x: Tensor, positions: list[Tensor], values: Tensor, mode: str) -> Tensor:
