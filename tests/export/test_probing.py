@@ -263,7 +263,7 @@ def test_a_check_that_no_output_depends_on_stays_in_the_file(export, format):
     serve = export(Fn(checked), np.ones((2, 3)), dynamic_axes={0: None})
     assert "negative input" in serve.report.left_out[0]
     answer = outcome(serve, -np.ones((2, 3), "float32"))
-    cannot_raise = format == "openvino" or (BACKEND, format) == ("jax", "tf_saved_model")
+    cannot_raise = (BACKEND, format) == ("jax", "tf_saved_model")
     assert np.isnan(answer).all() if cannot_raise else isinstance(answer, Exception)
 
 

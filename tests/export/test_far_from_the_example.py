@@ -1,0 +1,350 @@
+"""The check goes where the example does not: far-out floats, NaN, empty axes, rare branches."""
+
+import subprocess
+import sys
+import types
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+
+import kerasutils as ku
+from kerasutils.backends import backend
+from kerasutils.backends.trace import current_target
+from kerasutils.export._formats.isolated import Crash, run_isolated
+from kerasutils.export.portable import Export
+from tests.export.runtimes import (
+    NATIVE,
+    every_format_onnx_first,
+    formats,
+    only_onnx,
+    onnx_first,
+    quick_on,
+    traced_as,
+)
+from tests.helpers import Fn, assert_close, randn
+
+cheaply = quick_on("tensorflow")
+X = randn(2, 3)
+
+
+def identity(x):
+    return x
+
+
+def fails(serve, x):
+    try:
+        return np.isnan(serve(x)).all()
+    except Exception:
+        return True
+
+
+def first_and_last_maximum(x):
+    return ops.argmax(x, 1), 2 - ops.argmax(x[:, ::-1], 1)
+
+
+@cheaply
+@only_onnx
+@pytest.mark.parametrize(
+    ("traced", "eager", "where"),
+    [
+        (lambda x: ops.maximum(x, -15.0), identity, "about 10:"),
+        (lambda x: ops.minimum(x, 1e5), identity, "all sizes"),
+        (lambda x: ops.where(x > 0, 1.0, -1.0), ops.sign, "all 0"),
+        (lambda x: ops.floor(x + 0.5), ops.round, "whole and half"),
+        (*(lambda x, i=i: first_and_last_maximum(x)[i] for i in (1, 0)), "all 0"),
+    ],
+    ids=["tail", "huge", "zero", "half", "tie"],
+)
+def test_a_fault_at_unusual_floats_is_found(export, traced, eager, where):
+    with pytest.raises(ValueError, match=f"differs from the live one on [^:]*{where}.* `values`"):
+        export(traced_as(traced, eager), X)
+
+
+@cheaply
+@only_onnx
+def test_floats_stay_within_their_declared_range(export):
+    model = traced_as(lambda x: ops.clip(x, -9.0, 9.0), identity)
+    assert_close(export(model, X, values={"input_0": (-9, 9)})(3 * X), 3 * X)
+    with pytest.raises(ValueError, match="outside its `values`"):
+        export(model, X, values={"input_0": (0, 9)})
+    with pytest.raises(TypeError, match="must be a pair"):
+        export(model, X, values={"input_0": range(9)})
+
+
+@cheaply
+@only_onnx
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+def test_a_model_that_is_unstable_or_overflows_far_out_is_not_refused(export, dtype):
+    norm = L.LayerNormalization(epsilon=1e-12) if dtype == "float32" else L.Identity()
+    layers = [L.Dense(8, dtype=dtype), norm, L.Dense(3, "softmax", dtype=dtype)]
+    assert export(keras.Sequential([keras.Input((3,)), *layers]), X).report.probes > 20
+
+
+def filled(x):
+    return ops.where(ops.isnan(x), 0.0, x)
+
+
+@cheaply
+@every_format_onnx_first
+def test_a_file_that_would_hide_a_nan_fails_on_it(export):
+    serve = export(traced_as(filled, identity), X)
+    assert "when `input_0` holds NaN" in serve.report.refuses
+    assert fails(serve, np.float32([[1, np.nan, 2]]))
+    assert_close(serve(np.float32([[1, np.inf, 2]])), np.float32([[1, np.inf, 2]]))
+
+
+@only_onnx
+def test_a_model_that_fills_missing_values_serves_them(export):
+    model, x = keras.Sequential([keras.Input((4, 1)), Fn(filled), L.GRU(2)]), randn(2, 4, 1)
+    serve = export(model, x)
+    x[0, 2] = np.nan
+    assert_close(serve(x), model(x), 1e-4)
+
+
+@cheaply
+@only_onnx
+def test_a_nan_that_is_born_inside_may_not_be_lost(export):
+    with pytest.raises(ValueError, match=r"negated: .*not nan"):
+        export(traced_as(lambda x: filled(ops.sqrt(x)), ops.sqrt), np.abs(X))
+
+
+@cheaply
+@every_format_onnx_first
+def test_an_empty_length_gives_the_models_answer_or_an_error(export):
+    def mean(least):
+        def call(x):
+            return ops.sum(x, 1) / ops.maximum(ops.sum(ops.ones_like(x), 1), least)
+
+        return call
+
+    serve = export(traced_as(mean(1.0), mean(0.0)), X, dynamic_axes=[1])
+    assert "when axis 1 of `input_0` has size 0" in serve.report.refuses
+    assert fails(serve, randn(2, 0))
+
+
+@cheaply
+@only_onnx
+def test_attention_on_an_empty_batch_does_not_end_the_serving_process(export):
+    x = keras.Input((None, 4), name="x")
+    model = keras.Model(x, L.MultiHeadAttention(2, 2)(x, x, use_causal_mask=True))
+    code = (
+        "import sys, numpy, onnxruntime; session = onnxruntime.InferenceSession(sys.argv[1]); "
+        "session.run(None, {'x': numpy.ones((0, 5, 4), 'float32')})"
+    )
+    path = export(model, randn(2, 5, 4)).report.path
+    assert subprocess.run([sys.executable, "-c", code, path], capture_output=True).returncode >= 0
+
+
+@cheaply
+def test_a_crash_ends_one_call_of_an_isolated_runtime(tmp_path, monkeypatch):
+    (tmp_path / "brittle.py").write_text(
+        "import os\n"
+        "class Interpreter:\n"
+        "    def __init__(self, path): pass\n"
+        "    def get_signature_runner(self):\n"
+        "        return lambda x: os.abort() if x < 0 else {'y': 1 / x}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    calls = [{"x": x} for x in (2, -1, 0, 4)]
+    first, crash, error, last = run_isolated("brittle", tmp_path / "m", calls, ["y"])
+    assert (first, type(crash), type(error), last) == ([0.5], Crash, RuntimeError, [0.25])
+
+
+@cheaply
+@only_onnx
+def test_a_file_that_crashes_on_the_least_integer_is_refused(export, monkeypatch):
+    def crashing(runtime, path, calls, outputs):
+        results = run_isolated(runtime, path, calls, outputs)
+        is_fatal = [(call["input_0"] == -(2**31)).any() for call in calls]
+        return [Crash() if fatal else y for fatal, y in zip(is_fatal, results, strict=True)]
+
+    monkeypatch.setattr("kerasutils.export._drafting.run_isolated", crashing)
+    with pytest.raises(ValueError, match="process when `input_0` holds -2147483648 beside -1"):
+        export(Fn(identity), np.int32([[1, 2]]))
+    export(Fn(identity), np.int32([[1, 2]]), values=range(-9, 9))
+
+
+def is_rare(x):
+    return ops.max(x) == 77
+
+
+def rare_index(x):
+    return 2 * ops.cast(is_rare(x), "int32")
+
+
+@ku.autograph
+def converted_if(x, rare):
+    if is_rare(x):
+        x = rare(x)
+    return x
+
+
+CONSTRUCTS = {
+    "cond": lambda x, rare: ku.smart_cond(is_rare(x), lambda: rare(x), lambda: x),
+    "nested": lambda x, rare: ku.smart_cond(
+        is_rare(x), lambda: ku.smart_cond(ops.min(x) == 76, lambda: rare(x), lambda: -x), lambda: x
+    ),
+    "case": lambda x, rare: ku.smart_case([(~is_rare(x), lambda: x)], lambda: rare(x)),
+    "switch": lambda x, rare: ku.smart_switch(
+        rare_index(x), [lambda: x, lambda: -x, lambda: rare(x)]
+    ),
+    "route": lambda x, rare: ku.smart_route(x[:, 0] == 77, [ops.negative, rare], x),
+    "loop": lambda x, rare: ku.smart_while(is_rare, rare, x),
+    "size": lambda x, rare: ku.smart_cond(ku.dim_size(x, 1) > 10**5, lambda: rare(x), lambda: x),
+    "autograph": converted_if,
+}
+
+
+@onnx_first
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x == "cond" else cheaply) for x in CONSTRUCTS]
+)
+def test_a_branch_that_no_input_takes_is_forced(export, name):
+    def model(error):
+        def rare(x):
+            return x + (error if current_target().is_export else 0) + 1
+
+        return Fn(lambda x: CONSTRUCTS[name](x, rare))
+
+    options = {"dynamic_axes": {0: None, 1: "n" if name == "size" else None}}
+    report = export(model(0.0), X, **options).report
+    assert not [line for line in report.left_out if "No input took" in line]
+    with pytest.raises(ValueError, match=r"differs from the live one .* if it is made to take"):
+        export(model(0.5), X, **options)
+
+
+@cheaply
+@only_onnx
+def test_a_branch_that_cannot_be_forced_is_named_with_its_line(export):
+    def call(x):
+        return ku.smart_cond(is_rare(x), lambda: ku.error_if(x, ~is_rare(x), "no"), lambda: x)
+
+    (line,) = export(Fn(call, name="odd"), X, dynamic_axes={0: None}).report.left_out
+    assert f"`true_fn` of the layer `odd` ({__file__}:{call.__code__.co_firstlineno + 1})" in line
+
+
+@ku.autograph
+def running_sums(x):
+    total, totals = x[:, 0], []
+    for i in range(1, ops.shape(x)[1]):
+        total = total + x[:, i]
+        totals.append(total)
+    for earlier in totals[::-1]:
+        total = total / 2 + earlier
+    return total
+
+
+@cheaply
+@only_onnx
+def test_a_loop_that_every_input_ran_is_not_called_untaken(export):
+    report = export(Fn(running_sums), X, dynamic_axes={1: "n"}, sizes={"n": range(2, 6)}).report
+    assert not [line for line in report.left_out if "No input took" in line]
+
+
+class Limited(keras.Layer):
+    """Doubles its input at some lengths, as long as it can tell the length."""
+
+    def __init__(self, is_special, **settings):
+        super().__init__()
+        self.is_special, self.config = is_special, types.SimpleNamespace(**settings)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return x * 2 if type(x.shape[1]) is int and self.is_special(self, x.shape[1]) else x
+
+
+def sequence_model(*layers, width=1):
+    return keras.Sequential([keras.Input((None, width)), *layers])
+
+
+@formats(NATIVE)
+@pytest.mark.parametrize(
+    ("is_special", "message"),
+    [
+        (lambda self, n: n > self.config.limit, "has size 513:.* at .*far_from_the_example.py"),
+        pytest.param(lambda self, n: n == self.config.limit, "has size 512:", marks=cheaply),
+        pytest.param(lambda self, n: 700 < n < 800, "has size 701:", marks=cheaply),
+        pytest.param(lambda self, n: n // 70_000, "has size 70000, .*too large", marks=cheaply),
+        pytest.param(lambda self, n: n > 10**9, "1000000001, .*too large", marks=cheaply),
+    ],
+    ids=["limit", "equality", "interval", "quotient", "huge"],
+)
+def test_a_python_if_on_a_size_is_found_wherever_its_number_is(export, is_special, message):
+    with pytest.raises(ValueError, match=message):
+        export(sequence_model(Limited(is_special, limit=512)), randn(2, 5, 1))
+
+
+@cheaply
+@only_onnx
+def test_a_limit_is_tried_with_a_large_example_and_behind_a_table_of_positions(export):
+    table = np.zeros((1030, 600), "float32")
+    positions = Fn(lambda x: x + ops.convert_to_tensor(table)[: ops.shape(x)[1]])
+    model = sequence_model(positions, Limited(lambda self, n: n > 1024), width=600)
+    with pytest.raises(ValueError, match="size 1025"):
+        export(model, randn(8, 4, 600))
+
+
+@pytest.mark.slow
+@formats(NATIVE)
+def test_a_limit_is_found_behind_a_recurrent_layer(export):
+    model = sequence_model(L.GRU(1, return_sequences=True), Limited(lambda self, n: n > 300))
+    with pytest.raises(ValueError, match="has size 301"):
+        export(model, randn(2, 5, 1))
+
+
+@cheaply
+@only_onnx
+def test_following_the_python_leaves_no_cache_behind(export):
+    def remembers(self, n):
+        self.longest = min(max(getattr(self, "longest", 0), n), 10**6)
+        return False
+
+    export(sequence_model(layer := Limited(remembers)), randn(2, 5, 1))
+    assert layer.longest < 1000
+
+
+@cheaply
+@only_onnx
+def test_a_size_that_is_too_large_to_try_is_named(export):
+    report = export(L.Rescaling(2), randn(2, 2, 2**14), dynamic_axes=[1]).report
+    assert any("axis 1 of `input_0` has size 257" in line for line in report.left_out)
+
+
+@cheaply
+@only_onnx
+def test_the_error_for_bfloat16_names_the_dtype_to_use(export):
+    with pytest.raises(ValueError, match='policy is "float32"'):
+        export(L.Dense(2, dtype="mixed_bfloat16"), X)
+
+
+@cheaply
+@only_onnx
+def test_an_error_is_a_few_lines(export, monkeypatch):
+    def dump(job):
+        raise RuntimeError("graph():\n" + "%x = call(%y)\n" * 5000 + "the reason")
+
+    part = backend.part(Export)
+    monkeypatch.setattr(part, "onnx", [part.onnx[0]._replace(write=dump)])
+    with pytest.raises(ValueError, match="the reason") as caught:
+        export(L.Dense(2), X)
+    assert len(str(caught.value)) < 900
+
+
+@pytest.mark.backends("jax", reason="only it compiles the live model")
+def test_a_python_loop_over_a_length_is_not_compiled_at_long_lengths():
+    from kerasutils.export.portable import Reference, Work
+
+    traced = []
+
+    def total(weights, x):
+        traced.extend([len(x)] * ku.is_symbolic_tensor(x))
+        return sum(x[i] for i in range(len(x)))
+
+    run = backend.part(Reference).runner(total)
+    answers = [int(run(Work(), {}, ops.ones(n))) for n in (3, 3, 4, 60, 200)]
+    assert (answers, traced) == ([3, 3, 4, 60, 200], [3, 4, 60])
