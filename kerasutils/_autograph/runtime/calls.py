@@ -173,7 +173,8 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
         # Eagerly, `ops.minimum(size, 5)` is a tensor, so `max_steps` cuts a loop over it.
         return lambda: backend.ops.as_data(function(*arguments, **options))
     run = partial(function, *arguments, **options)
-    return run if is_op else _watched(run, owner, *(x for _, x in _held((arguments, options))))
+    is_harmless = is_op or function is getattr(builtins, name, None)
+    return run if is_harmless else _watched(run, owner, *(x for _, x in _held((arguments, options))))
 
 
 def _held(x: Any) -> Iterator[heap.Named]:
