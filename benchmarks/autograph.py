@@ -1,7 +1,7 @@
 """What `autograph` and `at` cost: compiled, eagerly, and to convert and build."""
 
+import functools
 import linecache
-import time
 
 import keras
 from keras import ops
@@ -52,7 +52,7 @@ def settle_by_hand(x, weights):
     def step(x):
         return ops.tanh(ops.matmul(x, weights))
 
-    return ku.smart_while(lambda x: ops.max(ops.abs(x)) > 0.01, step, x, max_steps=32)
+    return ku.smart_while(lambda x: ops.max(ops.abs(x)) > 0.01, step, x)
 
 
 def fill_cache(write):
@@ -79,19 +79,63 @@ class EveryPair(keras.Layer):
         return total
 
 
-def conversion_time(arms):
-    lines = ["def f(x):\n", "    if x == 0: return 0\n"]
-    lines += [f"    elif x == {i}: return x * {i}\n" for i in range(1, arms)]
-    file, names = f"<{arms} arms>", {"__name__": __name__}
-    linecache.cache[file] = 0, None, lines, file
+def function_from(lines):
+    file, names = f"<{hash(tuple(lines))}>", {"__name__": __name__}
+    linecache.cache[file] = 0, None, [f"{line}\n" for line in lines], file
+    exec(compile("\n".join(lines), file, "exec"), names)
+    return names["f"]
 
-    def convert():
-        exec(compile("".join(lines), file, "exec"), names)
-        start = time.process_time()
-        ku.autograph(names["f"])
-        return time.process_time() - start
 
-    return min(convert() for _ in range(5))
+def chain(arms):
+    return [
+        "def f(x):",
+        " if x < 0: return x",
+        *(f" elif x < {i}: return x * {i}" for i in range(1, arms)),
+        " return -x",
+    ]
+
+
+def returns(count):
+    return ["def f(x):", *(f" if x < {i}: return x * {i}" for i in range(count)), " return -x"]
+
+
+def nested_loops(depth):
+    heads = [f"{' ' * level} while x < {9 - level}:" for level in range(depth)]
+    return ["def f(x):", *heads, f"{' ' * depth} x = x + 1", " return x"]
+
+
+def conversion_time(lines):
+    return min(once(functools.partial(ku.autograph, function_from(lines))) for _ in range(5))
+
+
+class Calls(keras.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def call(self, x):
+        return self.function(x)
+
+
+def tracing_time(lines):
+    layer = Calls(ku.autograph(function_from(lines)))
+    return once(lambda: layer(keras.KerasTensor(())))
+
+
+def write_rows(x, row, steps):
+    kept = []
+    for i in range(steps):
+        x[i % 64] = row
+        kept.append(row)
+    return x
+
+
+def write_rows_by_hand(x, row, steps):
+    kept = []
+    for i in range(steps):
+        x = ops.slice_update(x, [i % 64, 0], ops.expand_dims(row, 0))
+        kept.append(row)
+    return x
 
 
 def measure_compiled():
@@ -101,7 +145,7 @@ def measure_compiled():
     x, weights = ops.ones((256, 256)), ops.eye(256) * 0.7
     times = race(timed(Converted(), x, training), timed(ByHand(), x, training), rounds=31)
     yield Row("a compiled step with autograph", "smart_cond", *times, 1.05)
-    functions = ku.autograph(settle, max_steps=32), settle_by_hand
+    functions = ku.autograph(settle), settle_by_hand
     times = race(*(calling(training(f), x, weights) for f in functions))
     yield Row("a compiled step of a converted while", "smart_while", *times, 1.05)
 
@@ -123,9 +167,22 @@ def measure():
     times = race(*(calling(f, x, weights) for f in (ku.autograph(settle), settle)))
     yield Row("an eager while with autograph", "the undecorated function", *times, 1.15)
 
-    times = conversion_time(40), 10 * conversion_time(4)
+    for steps in (1, 2000):
+        arguments = ops.zeros((64, 16)), ops.ones(16), steps
+        times = race(
+            *(calling(f, *arguments) for f in (ku.autograph(write_rows), write_rows_by_hand)),
+            rounds=5,
+        )
+        yield Row(f"a call with {steps} eager x[i] = row", "ops.slice_update", *times, 2)
+
+    times = conversion_time(chain(40)), 10 * conversion_time(chain(4))
     yield Row("converting 40 elif arms", "ten times 4 arms", *times, 1.5)
     x = keras.KerasTensor((None, None, 8))
     Converted()(x)  # The first inference imports parts of the framework.
+    for name, lines in (("elif arms", chain), ("early returns", returns)):
+        times = tracing_time(lines(100)), 5 * tracing_time(lines(20))
+        yield Row(f"tracing 100 {name}", "five times 20", *times, 1.5)
+    times = tracing_time(nested_loops(8)), 2 * tracing_time(nested_loops(4))
+    yield Row("tracing 8 nested while loops", "twice 4", *times, 2)
     seconds = once(lambda: EveryPair()(x))
     yield Row("building two nested loops over unknown sizes", "2 s", seconds, 2, 1)

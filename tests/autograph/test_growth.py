@@ -111,9 +111,9 @@ def test_eager_writes_search_neither_a_growing_list_nor_the_sublayers(monkeypatc
     monkeypatch.setattr(aliases, "holders", search := mock.Mock(wraps=aliases.holders))
     monkeypatch.setattr(aliases, "outliving", sublayers := mock.Mock(wraps=aliases.outliving))
     layer(ops.ones(2))
-    assert (search.call_count, sublayers.call_count) == (1, 0)
+    assert (search.call_count, sublayers.call_count) == (0, 0)
     table, rows = layer(ops.ones(2), steps=30)
-    assert search.call_count <= 3
+    assert search.call_count <= 1
     assert_same_numbers(ops.convert_to_numpy(ops.stack(rows)), ops.convert_to_numpy(table[:-1]))
 
 

@@ -609,3 +609,33 @@ def test_what_ipython_hangs_on_shared_nodes_is_not_copied(monkeypatch):
     shared = ast.parse("x").body[0].value.ctx
     monkeypatch.setattr(shared, "parent", ast.Name("x", shared), raising=False)
     assert ku.autograph(lambda x: x / 2)(4.0) == 2.0
+
+
+def test_wrapping_one_converted_function_as_another_keeps_its_own_code():
+    @ku.autograph
+    def doubled(function):
+        @functools.wraps(function)
+        def wrapper(x):
+            return function(x) * 2
+
+        return wrapper
+
+    stacked = doubled(doubled(ku.autograph(lambda x: x + 1)))
+    assert stacked(1) == ku.autograph(lambda: stacked(1))() == 8
+
+
+def test_a_write_into_an_argument_is_an_error_if_it_is_lost_or_given_twice():
+    def loses(x):
+        x[0] = 1
+        x[1] = 2
+        return 0
+
+    def shows(x, others):
+        x[0] = 1
+        return x, others
+
+    x = ops.zeros(2)
+    with pytest.raises(ValueError, match="makes no use"):
+        ku.autograph(loses)(x)
+    with pytest.raises(ValueError, match=r"would change `others\[0\]`"):
+        ku.autograph(shows)(x, [x])

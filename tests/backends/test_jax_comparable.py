@@ -26,9 +26,16 @@ def test_a_comparison_is_read_at_run_time_whoever_makes_it(module):
     def answers(x):
         n, m = ku.dim_size(x, 0), ku.dim_size(x, 1)
         found = [compare(test, *pair) for test in tests for pair in ((n, 3), (4, n + 1), (n, m))]
-        found += [(n > 2) & (m > 2), ops.logical_not(n == 3) | (x[0, 0] > 5), (x[0, 0] > 0) & (n < 3), n >= 1]
+        found += [
+            (n > 2) & (m > 2),
+            ops.logical_not(n == 3) | (x[0, 0] > 5),
+            (x[0, 0] > 0) & (n < 3),
+            n >= 1,
+        ]
         size = ops.size(ops.reshape(x, (m * n,)))
-        return ops.stack([ops.convert_to_tensor(y) for y in found]), ku.smart_cond(n > 3, lambda: size, lambda: -size)
+        return ops.stack([ops.convert_to_tensor(y) for y in found]), ku.smart_cond(
+            n > 3, lambda: size, lambda: -size
+        )
 
     run = exported(answers)
     for x in (np.ones((n, 3), "float32") for n in (2, 3, 4)):

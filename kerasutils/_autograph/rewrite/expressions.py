@@ -67,7 +67,7 @@ class Expressions(Reads):
         self, checked: set[str], cells: set[str], first: str | None, private: Container[str] = ()
     ) -> None:
         super().__init__(checked)
-        self._cells, self._first, self.private = cells, first, private
+        self._cells, self._first, self._private = cells, first, private
         self._is_message = False
 
     def truth(self, node: ast.expr) -> ast.expr:
@@ -103,7 +103,7 @@ class Expressions(Reads):
 
     def visit_Name(self, node: ast.Name) -> Any:
         new, is_read = super().visit_Name(node), isinstance(node.ctx, ast.Load)
-        return at(node, call("shared", new)) if is_read and node.id in self.private else new
+        return at(node, call("shared", new)) if is_read and node.id in self._private else new
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         return self._joined(node, self.visit) if self.may_wait(node) else self.generic_visit(node)

@@ -142,7 +142,8 @@ class FunctionRewriter:
 
     def simple(self, node: Any) -> list[ast.stmt]:
         """Rewrite a statement that holds no other and is no jump."""
-        self.note(node, self.flow.live_after[node] - replaced_by(node))
+        self.note(node, live := self.flow.live_after[node] - replaced_by(node))
+        self.assignments.private = self.flow.private & live
         may_change = any(isinstance(x, _MAY_CHANGE_OBJECTS) for x in ast.walk(node))
         may_change |= not names.bound(node) <= self.flow.own
         check = [ast.Expr(call("check_objects"))] * may_change
@@ -210,6 +211,7 @@ _OPERAND = "ag_operand__"
 class Assignments:
     def __init__(self, expressions: Expressions, owner: str) -> None:
         self._expressions, self._owner = expressions, owner
+        self.private: set[str] = set()  # The private names that are read after this statement.
 
     def plain(self, targets: list[ast.expr], value: ast.expr) -> list[ast.stmt]:
         """Assign a value that has been rewritten already."""
@@ -267,7 +269,7 @@ class Assignments:
         elif isinstance(target, ast.Attribute):
             holder = [visit(target.value), mangled(target.attr, self._owner)]
         place = [text, *(holder or [visit(target), None]), list(map(visit, indices))]
-        place.append(getattr(target, "id", None) in self._expressions.private)
+        place.append(getattr(target, "id", None) in self.private)
         if operator:
             return ast.Expr(called(call("store_augmented", *place, value, *operator)))
         return ast.Expr(called(call("store", value, *place, waiting)))

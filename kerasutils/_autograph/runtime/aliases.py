@@ -143,7 +143,7 @@ def _views_at(storage: Storage, index: Any) -> list[list[Any]]:
 class Write(NamedTuple):
     text: str  # How the user's code spells the tensor.
     put: Callable[[Any], Any]  # Gives its holder a new one.
-    is_private: bool  # Whether that is a local name whose reads are announced by `shared`.
+    is_private: bool  # Whether that is a local name, which `shared` watches and is read again.
     waiting: tuple  # The values that the same statement has yet to assign.
 
 
@@ -157,23 +157,26 @@ def replace(write: Write, old: Tensor, new: Tensor, index: Any) -> Callable[[], 
     write.put(new)
     views = _views_at(storage, index)
     unread = [x for rest in call.iterated for x in rest() if x.buffers & storage.buffers]
-    if call.is_traced or views or unread or not (storage.region is WHOLE or storage.is_written):
+    is_new_use = not write.is_private if storage.is_written else storage.region is not WHOLE
+    if call.is_traced or views or unread or is_new_use:
         return functools.partial(_check, write, old, new, index, views, unread)
     if is_unshared and storage.is_written:
         return None
-    # The caller's tensor stays as it was, whoever else holds it.
-    is_argument = (
-        is_unshared
-        and len(call.functions) == 1
-        and any(name == write.text and x is old for name, x in call.arguments)
-    )
+    if is_unshared and len(call.functions) == 1 and _is_sole_argument(write.text, old):
+        return None  # The caller's tensor stays as it was, whoever else holds it.
     reference = weakref.ref(old)
 
     def check_if_alive() -> None:
         if (old := reference()) is not None:
-            _check(write, old, new, index, [], [], is_argument)
+            _check(write, old, new, index, [], [])
 
     return check_if_alive
+
+
+def _is_sole_argument(name: str, x: Tensor) -> bool:
+    others = [each for each in current().arguments if each[0] != name or each[1] is not x]
+    is_argument = len(others) < len(current().arguments)
+    return is_argument and all(y is not x for _, y in heap.walk(others, heap.held_as_values))
 
 
 def _check(
@@ -183,12 +186,11 @@ def _check(
     index: Any,
     views: list,
     unread: list,
-    is_argument: bool = False,
 ) -> None:
     """Fail, and put `old` back, if the write at `index` would show anywhere else."""
     call, storage = current(), storage_of(new)
     live = list(holders(write.waiting))
-    kept = [] if is_argument else list(_sharing(storage, _outliving().values()))
+    kept = list(_sharing(storage, _outliving().values()))
     others = [each for each in (*_sharing(storage, live), *kept) if each[1] is not new]
     try:
         if kept and backend.loops.is_tracing() and any(x is old or x is new for _, x, _ in kept):

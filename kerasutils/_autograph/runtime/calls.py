@@ -174,7 +174,9 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
         return lambda: backend.ops.as_data(function(*arguments, **options))
     run = partial(function, *arguments, **options)
     is_harmless = is_op or function is getattr(builtins, name, None)
-    return run if is_harmless else _watched(run, owner, *(x for _, x in _held((arguments, options))))
+    return (
+        run if is_harmless else _watched(run, owner, *(x for _, x in _held((arguments, options))))
+    )
 
 
 def _held(x: Any) -> Iterator[heap.Named]:

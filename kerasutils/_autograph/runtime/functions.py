@@ -31,7 +31,9 @@ _library_codes: set[int] = set()
 is_library_code = _library_codes.__contains__
 
 
-class _Options(NamedTuple):
+class _Converted(NamedTuple):
+    function: Any
+    original: Any  # The same function, if it was written inside a converted one.
     max_steps: int | None = None
     checkpoints: int | None = None
 
@@ -73,14 +75,14 @@ def _with_code(function: Any, code: types.CodeType, runtime: _Runtime) -> types.
 
 
 def convert(function: Any, max_steps: int | None, checkpoints: int | None) -> Callable[..., Any]:
-    code, options = function.__code__, _Options(max_steps, checkpoints)
-    if code is _ENTERED:
-        inner, old = getattr(function, _INNER)
-        if options == _Options() or (cell := heap.cells_of(inner).get(RUNTIME)) is None:
+    if (code := function.__code__) is _ENTERED:
+        if max_steps is None and checkpoints is None:
             return function
-        options = _Options(*(a if a is not None else b for a, b in zip(options, old, strict=True)))
-        inner = _with_code(inner, inner.__code__, cell.cell_contents.bounded(options.max_steps))
-        return _entry(inner, function.__wrapped__, options)
+        old = _converted_in(function)
+        max_steps = old.max_steps if max_steps is None else max_steps
+        cell = heap.cells_of(new := old.function).get(RUNTIME)
+        new = _with_code(new, new.__code__, cell.cell_contents.bounded(max_steps)) if cell else new
+        return _entry(_Converted(new, old.original, max_steps, checkpoints or old.checkpoints))
     place = f"`{code.co_name}` ({code.co_filename}:{code.co_firstlineno})"
     if code.co_flags & _IN_PIECES:
         raise ValueError(
@@ -94,7 +96,8 @@ def convert(function: Any, max_steps: int | None, checkpoints: int | None) -> Ca
             "file or a notebook, not at a prompt or through `exec`, and import the file again if "
             "it has changed."
         )
-    return _entry(_with_code(function, runtime.code, runtime.bounded(max_steps)), function, options)
+    new = _with_code(function, runtime.code, runtime.bounded(max_steps))
+    return _entry(_Converted(new, function, max_steps, checkpoints))
 
 
 def is_converted(function: Any) -> bool:
@@ -107,9 +110,9 @@ def as_helper(function: Any) -> Any:
     if SKIPPED in function.__dict__:
         return None
     if code is _ENTERED:
-        original, (new, options) = function.__wrapped__, getattr(function, _INNER)
-        if original is new or options.checkpoints is not None:
-            return new if original is new else function
+        new, original, _, checkpoints = _converted_in(function)
+        if original is new or checkpoints:
+            return function if checkpoints else new
     elif RUNTIME in code.co_freevars:
         return None
     elif is_library(function.__globals__.get("__name__")):
@@ -122,43 +125,45 @@ def as_helper(function: Any) -> Any:
         if not is_users or (runtime := _runtime_for(function)) is None:
             return None
         original, new = function, _with_code(function, runtime.code, runtime)
-    if id(original.__code__) not in call.functions:
-        call.outliving = None
-    call.functions[id(original.__code__)] = original
+    if id(original) not in call.functions:
+        call.functions[id(original)], call.outliving = original, None
     return new
 
 
 def nested(function: Any) -> Callable[..., Any]:
     """Give a function that was written inside a converted one, which other code may call too."""
-    return _entry(function, function, _Options())
+    return _entry(_Converted(function, function))
 
 
-def _entry(function: Any, original: Any, options: _Options) -> Callable[..., Any]:
+def _entry(converted: _Converted) -> Callable[..., Any]:
     def entered(*args: Any, **kwargs: Any) -> Any:
-        # `%autoreload` replaces a function's attributes, but not its closure.
-        (function, options), original = getattr(entered, _INNER), entered.__wrapped__  # type: ignore[attr-defined]
-        token = CALL.set(Call()) if running() is None else None
-        try:
-            if token or original is not function:
-                current().functions[id(original.__code__)] = original
-            return _enter(current(), function, options, args, kwargs)
-        finally:
-            if token:
-                CALL.reset(token)
+        return _enter(_converted_in(entered, converted), args, kwargs)
 
-    functools.update_wrapper(entered, original)
-    setattr(entered, _INNER, (function, options))
+    functools.update_wrapper(entered, converted.original)
+    vars(entered)[_INNER] = vars(entered), converted
     return plain_python(entered)
 
 
-def _enter(call: Call, function: Any, own: _Options, args: tuple, kwargs: dict) -> Any:
+def _converted_in(entered: Any, own: _Converted | None = None) -> _Converted:
+    """`%autoreload` gives a function the dict of its new self. `functools.wraps` copies items."""
+    attributes, converted = vars(entered)[_INNER]
+    if attributes is vars(entered):
+        return converted
+    return own or heap.cells_of(entered)["converted"].cell_contents
+
+
+def _enter(converted: _Converted, args: tuple, kwargs: dict) -> Any:
     """Run a converted function for a caller that is not."""
+    function, original, max_steps, checkpoints = converted
+    token = None if (call := running()) else CALL.set(call := Call())
+    if token or original is not function:
+        call.functions[id(original)] = original
     given = [*zip(function.__code__.co_varnames, args, strict=False), *kwargs.items()]
     given += [("args", args[len(given) - len(kwargs) :])]
     before = call.arguments, call.max_steps, call.checkpoints
     call.arguments, call.outliving = call.arguments + given, None
-    call.max_steps = call.max_steps if own.max_steps is None else own.max_steps
-    call.checkpoints = own.checkpoints or call.checkpoints
+    call.max_steps = call.max_steps if max_steps is None else max_steps
+    call.checkpoints = checkpoints or call.checkpoints
     try:
         if backend.loops.is_tracing():
             call.is_traced = True
@@ -179,6 +184,8 @@ def _enter(call: Call, function: Any, own: _Options, args: tuple, kwargs: dict) 
     finally:
         # An error that leaves here may pass through the traced code of others, such as a branch.
         (call.arguments, call.max_steps, call.checkpoints), call.raised = before, None
+        if token:
+            CALL.reset(token)
 
 
-_ENTERED = _entry(lambda: None, lambda: None, _Options()).__code__
+_ENTERED = nested(lambda: None).__code__
