@@ -17,7 +17,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._autograph.runtime import aliases, lists
+from kerasutils._autograph.runtime import aliases, lists, numbers, side_effects
 from kerasutils._autograph.runtime.boundary import as_plain, iterated, plain_arguments
 from kerasutils._autograph.runtime.conditions import (
     any_true,
@@ -33,22 +33,7 @@ from kerasutils._autograph.runtime.conditions import (
 )
 from kerasutils._autograph.runtime.context import ConversionError, current, running
 from kerasutils._autograph.runtime.functions import as_helper, is_library_code
-from kerasutils._autograph.runtime.numbers import (
-    Number,
-    as_number,
-    as_python,
-    checked_size,
-    dtype_for,
-    is_size,
-    stored,
-    truncated,
-)
-from kerasutils._autograph.runtime.side_effects import (
-    Change,
-    changed_keys,
-    check_iterator,
-    contents_of,
-)
+from kerasutils._autograph.runtime.numbers import Number, checked_size, is_size
 from kerasutils._autograph.runtime.values import (
     Broadcast,
     elementwise,
@@ -72,6 +57,10 @@ _MAX_QUANTIFIED = 1000  # A generator that is longer may have no end.
 
 
 def call(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
+    if type(function) is types.FunctionType and is_library_code(id(function.__code__)):
+        is_eager = (state := running()) and not state.is_traced
+        if is_eager and function.__name__ not in _VIEWS:  # The commonest call: an op.
+            return partial(function, *arguments, **options)
     return _call(function, arguments, options, False)
 
 
@@ -142,17 +131,13 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
     state = current()
     if function is setattr or function is delattr:
         aliases.changing(*arguments[:2])
-    if state.snapshot is not None and not isinstance(owner, list | dict | set):
-        state.snapshot.check_call(function, arguments, options, is_statement)
     if isinstance(owner, list | dict | set):
-        return _watched(_container_method(function, owner, arguments, options), owner)
+        return _watched(_container_method(function, owner, arguments, options), [owner])
+    if state.snapshot is not None:
+        state.snapshot.check_call(function, arguments, options, is_statement)
     if (answer := built_in(function, arguments, options)) is not None:
         return answer
-    if (
-        arguments
-        and lists.has_traced_length(arguments[0])
-        and _is_plain_join(name, arguments, options)
-    ):
+    if _joins_traced_list(name, arguments, options):
         return partial(_JOINS[name], *arguments, *options.values())
     is_op = is_keras_op(function)
     if (is_op or function is abs) and name in _ELEMENTWISE and Broadcast in map(type, arguments):
@@ -160,12 +145,9 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
     if name.startswith("assign") and isinstance(owner, keras.Variable):
         aliases.check_copy(owner)
     if _keeps_python_values(function, owner):
-        arguments = tuple(
-            map(resolved if function in (isinstance, type, id) else iterated, arguments)
-        )
-    elif name != "reshape" or any(
-        type(x) in (Number, Broadcast) for _, x in _held((arguments, options))
-    ):
+        prepared = resolved if function in (isinstance, type, id) else iterated
+        arguments = tuple(map(prepared, arguments))
+    elif name != "reshape" or {Number, Broadcast} & set(map(type, _held(arguments, options))):
         arguments, options = plain_arguments(arguments, options)  # `reshape` checks sizes itself.
     if name in _VIEWS:
         function = partial(_viewing, function)
@@ -173,24 +155,25 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
         # Eagerly, `ops.minimum(size, 5)` is a tensor, so `max_steps` cuts a loop over it.
         return lambda: backend.ops.as_data(function(*arguments, **options))
     run = partial(function, *arguments, **options)
-    is_harmless = is_op or function is getattr(builtins, name, None)
-    return (
-        run if is_harmless else _watched(run, owner, *(x for _, x in _held((arguments, options))))
-    )
+    if is_op or function is getattr(builtins, name, None):
+        return run
+    return _watched(run, _held(owner, arguments, options))
 
 
-def _held(x: Any) -> Iterator[heap.Named]:
-    return heap.walk([("", x)], heap.held_as_values)
+def _held(*values: Any) -> Iterator[Any]:
+    return (x for _, x in heap.walk([("", values)], heap.held_as_values))
 
 
-def _watched(run: Callable[[], Any], *objects: Any) -> Callable[[], Any]:
+def _watched(run: Callable[[], Any], objects: Iterable[Any]) -> Callable[[], Any]:
     """Have a call refused if it changes an object that a traced statement may have copied."""
-    copies = [(x, contents_of(x)) for x in objects if known_storage(x) and not is_tensor(x)]
+    copies = [
+        (x, side_effects.contents_of(x)) for x in objects if known_storage(x) and not is_tensor(x)
+    ]
 
     def checked() -> Any:
         result = run()
         for x, before in copies:
-            if before is not None and changed_keys(Change("x", x, before)):
+            if side_effects.has_changed(x, before):
                 aliases.check_copy(x)
         return result
 
@@ -201,10 +184,10 @@ def _gives_tensors(function: Any, name: str) -> bool:
     return (is_keras_op(function) and name not in ("shape", "size")) or is_from_tensorflow(function)
 
 
-def _is_plain_join(name: str, arguments: tuple, options: dict) -> bool:
+def _joins_traced_list(name: str, arguments: tuple, options: dict) -> bool:
     has_axis = name not in ("array", "convert_to_tensor")
     is_plain = len(arguments) + len(options) <= 1 + has_axis and options.keys() <= {"axis", "dim"}
-    return name in _JOINS and is_plain
+    return name in _JOINS and is_plain and any(map(lists.has_traced_length, arguments[:1]))
 
 
 def _keeps_python_values(function: Any, owner: Any) -> bool:
@@ -221,19 +204,18 @@ def _container_method(function: Any, owner: Any, arguments: tuple, options: dict
     name = function.__name__
     if (snapshot := current().snapshot) is not None:
         snapshot.is_from_outside(owner)
-    for x in arguments:
-        check_iterator(x) if name in ("extend", "update") else None
-    if lists.has_traced_length(owner) and name == "reverse":
-        return partial(owner.__setitem__, slice(None), lists.reversed_items(owner))
-    is_at_front = name == "insert" and type(arguments[0]) is int and arguments[0] == 0
-    if (
-        lists.has_traced_length(owner)
-        and not is_at_front
-        and name not in ("append", "extend", "copy", "clear")
-    ):
-        lists.refuse(f"with `{name}`")
+    for x in arguments if name in ("extend", "update") else ():
+        side_effects.check_iterator(x)
+    if lists.has_traced_length(owner):
+        if name == "reverse":
+            return partial(owner.__setitem__, slice(None), lists.reversed_items(owner))
+        is_at_front = name == "insert" and type(arguments[0]) is int and arguments[0] == 0
+        if not (is_at_front or name in ("append", "extend", "copy", "clear")):
+            lists.refuse(f"with `{name}`")
     return partial(function, *arguments, **options)
 
+
+# The built-in functions that Python would decide while tracing. None leaves the call to Python.
 
 Answer = Callable[[], Any] | None
 
@@ -257,8 +239,8 @@ def _extreme(is_min: bool, *arguments: Any) -> Answer:
     else:
         values = arguments
     if not any(map(is_dynamic, values := tuple(map(resolved, values)))):
-        return functools.partial(min if is_min else max, values)
-    return _giving(functools.reduce(functools.partial(_better, is_min), values))
+        return partial(min if is_min else max, values)
+    return _giving(functools.reduce(partial(_better, is_min), values))
 
 
 def _better(is_min: bool, best: Any, other: Any) -> Any:
@@ -279,18 +261,16 @@ def _total(name: str, items: Any, start: Any) -> Answer:
     values = list(iterated(items))
     if not any(is_dynamic(x) or type(x) is Broadcast for x in (start, *values)):
         return partial(sum if name == "add" else math.prod, values, start=start)
-    return _giving(
-        functools.reduce(lambda a, b: binary(name, getattr(operator, name), a, b)(), values, start)
-    )
+    function = getattr(operator, name)
+    return _giving(functools.reduce(lambda a, b: binary(name, function, a, b)(), values, start))
 
 
 def _as_number(x: Any) -> Any:
     """Give a traced scalar as a Python number, which takes no gradient with it. Or give None."""
     if type(x := resolved(x)) is Number or is_size(x):
-        return as_python(as_number(x)) if type(as_number(x)) is Number else None
-    if is_tensor(x) and (
-        owner_of(x).is_symbolic(x) or (owner_of(x).is_variable(x) and current().is_traced)
-    ):
+        return numbers.as_python(numbers.as_number(x))
+    owner = owner_of(x)
+    if is_tensor(x) and (owner.is_symbolic(x) or (owner.is_variable(x) and current().is_traced)):
         note_decision()
         return Number(ops.stop_gradient(backend.ops.to_scalar(x)))
     return None
@@ -299,13 +279,14 @@ def _as_number(x: Any) -> Any:
 def _int(x: Any) -> Answer:
     if is_size(x):
         return _giving(x)
-    return None if (number := _as_number(x)) is None else _giving(truncated(number))
+    return None if (number := _as_number(x)) is None else _giving(numbers.truncated(number))
 
 
 def _float(x: Any) -> Answer:
     if (number := _as_number(x)) is None:
         return None
-    return _giving(Number(stored(number, dtype_for(float, number.range)), [float], number.range))
+    tensor = numbers.stored(number, numbers.dtype_for(float, number.range))
+    return _giving(Number(tensor, [float], number.range))
 
 
 def item(x: Any) -> Callable[[], Any]:
@@ -373,26 +354,27 @@ def _is_instance(x: Any, kinds: Any) -> Answer:
 def _type(x: Any) -> Answer:
     if type(x) is Number and len(x.kinds) > 1:
         x.refuse("of one type")
-    return _giving(x.kind) if type(x) is Number else None
+    return _giving(*x.kinds) if type(x) is Number else None
+
+
+def _of_traced_list(function: Callable, x: Any) -> Answer:
+    return _giving(function(x)) if lists.has_traced_length(x) else None
 
 
 # By the name of the function: what to call in its place, and with how many arguments.
 _FORMS: dict[str, tuple[Callable[..., Answer], range]] = {
     "len": (_length, range(1, 2)),
-    "min": (functools.partial(_extreme, True), range(1, 2**16)),
-    "max": (functools.partial(_extreme, False), range(1, 2**16)),
+    "min": (partial(_extreme, True), range(1, 2**16)),
+    "max": (partial(_extreme, False), range(1, 2**16)),
     "sum": (lambda items, start=0: _total("add", items, start), range(1, 3)),
     "bool": (lambda x: _giving(as_bool(x)), range(1, 2)),
     "int": (_int, range(1, 2)),
     "float": (_float, range(1, 2)),
     "isinstance": (_is_instance, range(2, 3)),
     "type": (_type, range(1, 2)),
-    "reversed": (
-        lambda x: _giving(lists.reversed_items(x)) if lists.has_traced_length(x) else None,
-        range(1, 2),
-    ),
-    "list": (lambda x: _giving(list(x)) if lists.has_traced_length(x) else None, range(1, 2)),
-    "tuple": (lambda x: _giving(tuple(x)) if lists.has_traced_length(x) else None, range(1, 2)),
+    "reversed": (partial(_of_traced_list, lists.reversed_items), range(1, 2)),
+    "list": (partial(_of_traced_list, list), range(1, 2)),
+    "tuple": (partial(_of_traced_list, tuple), range(1, 2)),
 }
 
 
@@ -400,7 +382,7 @@ def built_in(function: Any, arguments: tuple, options: dict) -> Answer:
     if function is math.prod and len(arguments) == 1 and not options:
         return _total("mul", *arguments, 1)
     if function is print:
-        return functools.partial(print, *as_plain(arguments), **options)
+        return partial(print, *as_plain(arguments), **options)
     # Looked up now, since `torch.export` puts its own `min` and `max` there while it runs.
     forms = (form for name, form in _FORMS.items() if function is getattr(builtins, name))
     form, counts = next(forms, (None, ()))

@@ -46,7 +46,7 @@ class LoopItems:
     item: Callable[[Any, Flat], Any]
     is_by_value: bool = False  # Whether `length` is a tensor, and not a size.
     is_by_tensor: bool = False  # Whether that was a tensor in Python too, so `max_steps` applies.
-    most: int | None = None  # What such a length cannot pass.
+    longest: int | None = None  # What such a length cannot pass.
     # From the number of a step, the parts of tensors that later steps will read.
     unread: Callable[[Any], list[Storage]] = dataclasses.field(default=lambda number: [])
 
@@ -189,8 +189,8 @@ def _range(*arguments: Any) -> LoopItems | range:
         return LoopItems(-backend.ops.smaller((start - stop) // step, 0), [], item)
     is_simple = type(step) is int and step == 1
     length = ops.maximum(last - first if is_simple else -((first - last) // stride), 0)
-    most = int(span[1] - span[0]) if span[1] - span[0] < 2**16 else None
-    return LoopItems(length, [], item, True, is_by_tensor, most)
+    longest = int(span[1] - span[0]) if span[1] - span[0] < 2**16 else None
+    return LoopItems(length, [], item, True, is_by_tensor, longest)
 
 
 def _span(*bounds: Any) -> tuple[float, float]:

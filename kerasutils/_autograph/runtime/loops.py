@@ -125,7 +125,7 @@ def while_loop(
             steps, go = steps + 1, truth(test())
     checkpoints = current().checkpoints
     while is_next(go):
-        if checkpoints and (bound.is_by_tensor or steps >= checkpoints):
+        if checkpoints and steps >= (1 if bound.is_by_tensor else checkpoints):
             if _has_checkpointed_loops() and _attempt(lambda: traced(True, is_optional=True)):
                 return
             go, checkpoints = _replayable(step, is_next, [body, test], site), None
@@ -165,10 +165,8 @@ def _replayable(
     def advance(_: Tensor) -> Tensor:
         """Give a checksum, which shows if a step does not do the same again."""
         nonlocal answer
-        answer, held = (
-            step(),
-            heap.tensors_among(heap.walk((("", x) for x in cells), heap.held_as_values)),
-        )
+        answer = step()
+        held = heap.tensors_among(heap.walk((("", x) for x in cells), heap.held_as_values))
         return sum((ops.mean(ops.cast(ops.stop_gradient(x), "float32")) for _, x in held), zero)
 
     zero = ops.zeros((), "float32")
@@ -244,16 +242,8 @@ class _TracedWhile:
             if is_optional:
                 _check_all_is_carried(loop, may_grow)
             first = [ops.convert_to_tensor(go, "bool"), *loop.examples, *loop.first]
-            return run_while(
-                lambda x: x[0],
-                step,
-                first,
-                max_steps(),
-                LABEL,
-                UNHEARD,
-                call.max_steps,
-                call.checkpoints,
-            )
+            options = LABEL, UNHEARD, call.max_steps, call.checkpoints
+            return run_while(lambda x: x[0], step, first, max_steps(), *options)
 
         go, _, *state = loop.run(run)
         loop.finish(state)
@@ -281,14 +271,14 @@ def for_loop(
     elif (steps := loop_items(iterable)) is None:
         loop.unrolled(iterated(iterable), has_own_steps=True)
     else:
-        most = max_steps if steps.is_by_tensor else None
+        max_steps = max_steps if steps.is_by_tensor else None
         outer, call.iterated = call.iterated, (*call.iterated, lambda: steps.unread(loop.number))
         try:
-            loop.over(steps, most)
+            loop.over(steps, max_steps)
         finally:
             call.iterated = outer
-        if cut and most is not None:
-            is_cut = steps.length > most
+        if cut and max_steps is not None:
+            is_cut = steps.length > max_steps
             bind(cut, is_cut if type(is_cut) is bool else Number(is_cut))
 
 
@@ -304,14 +294,16 @@ class _For:
     def _has_ended(self) -> Any:
         return self._ended is not None and truth(self._ended())
 
-    def over(self, steps: LoopItems, most: int | None) -> None:
+    def over(self, steps: LoopItems, max_steps: int | None) -> None:
         if steps.is_by_value:
             go = self._events.steer(steps.length > 0, ("", LABEL))
-            self._counted(steps).run(go, lambda: steps.most if most is None else most)
+            self._counted(steps).run(go, lambda: steps.longest if max_steps is None else max_steps)
         elif not isinstance(steps.length, int):
             self._scanned(steps, is_optional=False)
+        elif max_steps is None:
+            self._fixed(steps)
         else:
-            self._fixed(steps if most is None else steps.replaced(length=min(steps.length, most)))
+            self._fixed(steps.replaced(length=min(steps.length, max_steps)))
 
     def unrolled(self, items: Iterable[Any], has_own_steps: bool = False, start: int = 0) -> None:
         """With `has_own_steps`, listeners tell apart what happens in each step, as for layers."""
@@ -342,17 +334,15 @@ class _For:
         """Run a known number of steps, as a real loop where Python's `for` would do the same."""
         # Where shapes are inferred from made-up sizes, unrolling costs much and shows nothing more.
         is_stand_in = not backend.ops.is_fixed(int(steps.length)) and steps.length > _FEW
-        is_long, is_export = False, current_target().is_export and backend.loops.has_loops()
-        needs_no_int = not self._site.is_item_read or (
-            is_export and self._ended and steps.length > _FEW
-        )
-        may_be_loop = (steps.xs or needs_no_int) and backend.loops.is_tracing()
-        if steps.length > (current().checkpoints or math.inf) and not is_stand_in:
-            if not _has_checkpointed_loops():
-                self._in_python(steps)
-                return
-            may_be_loop = is_long = True
-        if steps.length < 2 or not (may_be_loop or is_stand_in):
+        is_long = steps.length > (current().checkpoints or math.inf) and not is_stand_in
+        if is_long and not _has_checkpointed_loops():
+            self._in_python(steps)
+            return
+        is_export = current_target().is_export and backend.loops.has_loops()
+        is_wanted = steps.xs or not self._site.is_item_read
+        is_wanted = is_wanted or (is_export and self._ended and steps.length > _FEW)
+        may_be_loop = is_stand_in or is_long or (is_wanted and backend.loops.is_tracing())
+        if steps.length < 2 or not may_be_loop:
             self.unrolled(steps)
             return
 
@@ -360,11 +350,9 @@ class _For:
             self._body(ag_item__=steps.item(0, []))
             return type(self._has_ended()) is not bool
 
-        is_whole = (
-            is_export
-            if steps.xs
-            else self._ended and _turns_traced(self._site, first_step, self._scope)
-        )
+        is_whole = is_export and bool(steps.xs)
+        if self._ended and not steps.xs:
+            is_whole = _turns_traced(self._site, first_step, self._scope)
         if is_whole and _attempt(lambda: self._as_real_loop(steps, 0)):
             return
         # The first step is plain Python, so it may bind new names, and change shapes and dtypes.
@@ -382,9 +370,8 @@ class _For:
             # A function that wants an int, and got a tensor, raises whatever error it likes.
             return not isinstance(error, ConversionError) and call.numbers_given == numbers_given
 
-        is_worth_it = has_ended is not True and (
-            rest.xs or is_stand_in or is_long or has_ended is not False
-        )
+        is_worth_it = has_ended is not True
+        is_worth_it &= bool(rest.xs) or is_stand_in or is_long or has_ended is not False
         if not (is_worth_it and _attempt(lambda: self._as_real_loop(rest, 1), is_certain)):
             self.unrolled(rest, start=1)
 
@@ -398,13 +385,11 @@ class _For:
             body(ag_item__=steps.item(taken - 1, [x[taken - 1] for x in steps.xs]))
             return ended is not None and truth(ended())
 
+        def is_next(has_ended: Any) -> bool:
+            return has_ended is False and taken < steps.length
+
         if uses_checkpoints(current().checkpoints):
-            _replayable(
-                step,
-                lambda has_ended: has_ended is False and taken < steps.length,
-                [body],
-                self._site,
-            )
+            _replayable(step, is_next, [body], self._site)
         self.unrolled(itertools.islice(steps, taken, None) if taken else steps, start=taken)
 
     def _as_real_loop(self, steps: LoopItems, start: int) -> None:

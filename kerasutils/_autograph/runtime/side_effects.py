@@ -45,6 +45,7 @@ _READERS |= {"locked", "tell", "type"}
 _BUFFERS = (bytearray, memoryview, array.array)
 _COPIED = (list, dict, set, collections.deque, np.ndarray, *_BUFFERS, *heap.RANDOM_STATES)
 _FIXED = (keras.Layer, keras.Variable, type, types.ModuleType, types.FunctionType)
+_SETTINGS = ("trainable", "dtype_policy", "supports_masking")  # Keras keeps them in private.
 _IS_WRITTEN_IN_C = 1 << 8  # `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets.
 
 
@@ -62,12 +63,9 @@ def reach(roots: Iterable[heap.Named], package: str) -> Iterator[heap.Named]:
             return [(name, inner) for inner in gc.get_referents(x)]
         if type(x) is types.FunctionType and x.__globals__.get("__package__") == __package__:
             # Ours only stands around the user's functions.
-            held = (y for cell in x.__closure__ or () for y in heap.held_as_values("", cell))
-            wrapped = (name, getattr(x, "__wrapped__", None))
-            return [
-                wrapped,
-                *(each for each in held if callable(each[1]) or type(each[1]) is tuple),
-            ]
+            held = [y for cell in x.__closure__ or () for y in heap.held_as_values("", cell)]
+            held.append((name, getattr(x, "__wrapped__", None)))
+            return [each for each in held if callable(each[1]) or type(each[1]) is tuple]
         return heap.held_by_code(package, name, x)
 
     return heap.walk(roots, held_by)
@@ -91,9 +89,7 @@ def _is_container(x: Any) -> bool:
 
 def _is_for_logging(x: Any) -> bool:
     """Whether `x` only records that something happened. A mock does that too."""
-    is_stream = any(
-        x is stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    )
+    is_stream = id(x) in map(id, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
     return is_stream or heap.package_of_value(x) in ("logging", "unittest", "warnings", "_warnings")
 
 
@@ -111,9 +107,8 @@ class Snapshot:
         self._unbuilt: set[int] = set()
         self._met: dict[int, tuple[Any, int]] = {}  # Other objects, and in which run.
         found = self._add(("", block) for block in blocks)
-        scopes = {
-            id(x.__globals__): x.__globals__ for _, x in found if type(x) is types.FunctionType
-        }
+        functions = (x for _, x in found if type(x) is types.FunctionType)
+        scopes = {id(x.__globals__): x.__globals__ for x in functions}
         users = (x for x in scopes.values() if heap.is_users(x, self._package))
         self._contents += [Change("", x, contents_of(x)) for x in users]
 
@@ -147,31 +142,29 @@ class Snapshot:
                 each._replace(before=contents_of(each.target)) if id(each.target) in new else each
                 for each in self._contents
             ]
-        return [each for each in self._contents if changed_keys(each)]
+        return [each for each in self._contents if _changed_keys(each)]
 
     def restore(self, changes: list[Change]) -> None:
         for change in changes:
             _undo(change)
-            self.is_restored &= not changed_keys(change)
+            self.is_restored &= not _changed_keys(change)
 
     def is_own(self, x: Any) -> bool:
         """Whether `x` is the call's own, and of a kind that may end up with run-time contents."""
-        is_record = (
-            not isinstance(x, _FIXED + _COPIED) and not _is_opaque(x) and heap.has_attributes(x)
+        is_record = heap.has_attributes(x) and not (
+            isinstance(x, _FIXED + _COPIED) or _is_opaque(x)
         )
-        return (isinstance(x, list | dict | types.CellType) or is_record) and id(
-            x
-        ) not in self._outliving
+        is_carried = is_record or isinstance(x, list | dict | types.CellType)
+        return is_carried and id(x) not in self._outliving
 
     def can_carry(self, change: Change) -> bool:
         if not (change.name and self.is_own(change.target)):
             return False
-        if not any(
-            x is change.target for _, x in heap.walk(current().arguments, heap.held_as_values)
-        ):
+        given = heap.walk(current().arguments, heap.held_as_values)
+        if all(x is not change.target for _, x in given):
             return True
         # The caller is not converted, so it can be left only a tensor in place of a tensor.
-        keys, now = changed_keys(change), contents_of(change.target)
+        keys, now = _changed_keys(change), contents_of(change.target)
         values = (_as_dict(c).get(key) for c in (change.before, now) for key in keys)
         return all(owner_of(value).is_tensor(value) for value in values)
 
@@ -184,7 +177,7 @@ class Snapshot:
         )
 
     def refusal_of(self, change: Change) -> ConversionError:
-        x, key = change.target, changed_keys(change)[0]
+        x, key = change.target, _changed_keys(change)[0]
         if not change.name:
             return self.refusal(f"assigns to the outer name `{key}`")
         is_attribute = isinstance(change.before, dict) and not isinstance(x, dict)
@@ -217,19 +210,14 @@ class Snapshot:
         for x in (owner if re.fullmatch("[^_].*_", name) else None, options.get("out")):
             if owner_of(x).is_tensor(x):  # torch would change it in place.
                 self.check_store(x)
-        if (
-            _may_change(owner)
-            or isinstance(function, type)
-            or heap.is_users_value(function, self._package)
-        ):
+        is_users = heap.is_users_value(function, self._package)
+        if is_users or _may_change(owner) or isinstance(function, type):
             return
         package = heap.package_of_value(function if owner is None else owner).lstrip("_")
         if package in sys.stdlib_module_names:
-            is_harmless = package in _PURE_MODULES or bool(_QUERIES.fullmatch(name))
+            is_harmless = package in _PURE_MODULES or _QUERIES.fullmatch(name)
         else:
-            is_harmless = (
-                not is_statement or bool(_REPORTS.fullmatch(name)) or _is_op(values, options)
-            )
+            is_harmless = not is_statement or _REPORTS.fullmatch(name) or _is_op(values, options)
         if not is_harmless:
             raise self.refusal(f"calls `{name}`, which may change something outside the function")
 
@@ -300,7 +288,9 @@ def contents_of(x: Any) -> Any:
     if _is_opaque(x):
         return _traces_of(x)
     if isinstance(x, keras.Layer | keras.Variable):
-        return {"trainable": x.trainable} | heap.attributes_of(x)
+        return {
+            name: getattr(x, name) for name in _SETTINGS if hasattr(x, name)
+        } | heap.attributes_of(x)
     return heap.attributes_of(x) if heap.has_attributes(x) else None
 
 
@@ -336,7 +326,7 @@ def _as_dict(contents: Any) -> dict:
     return contents if isinstance(contents, dict) else dict(enumerate(contents))
 
 
-def changed_keys(change: Change) -> list[Any]:
+def _changed_keys(change: Change) -> list[Any]:
     before, now = change.before, contents_of(change.target) or type(change.before)()
     is_reordered = isinstance(now, dict) and list(before) != list(now)
     parts = (x.values() if isinstance(x, dict) else x for x in (before, now))
@@ -350,6 +340,10 @@ def changed_keys(change: Change) -> list[Any]:
     return [k for k in keys if not k.startswith("__") and type(now.get(k)) is not types.ModuleType]
 
 
+def has_changed(x: Any, before: Any) -> bool:
+    return before is not None and bool(_changed_keys(Change("x", x, before)))
+
+
 def _is_same(a: Any, b: Any) -> bool:
     kinds = (int, float, str, bytes, set)
     return a is b or (type(a) is type(b) and isinstance(a, kinds) and a == b)
@@ -357,7 +351,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 def is_only_cached(change: Change) -> bool:
     """Whether reading a `cached_property` has made the change, so that it can just be undone."""
-    kind, keys = type(change.target), changed_keys(change)
+    kind, keys = type(change.target), _changed_keys(change)
     return all(isinstance(getattr(kind, str(key), None), functools.cached_property) for key in keys)
 
 
@@ -383,5 +377,5 @@ def _undo(change: Change) -> None:
         x.update(before[0] if isinstance(x, set) else before)
     elif isinstance(before, dict):
         put, drop = (operator.setitem, operator.delitem) if type(x) is dict else (setattr, delattr)
-        for key in changed_keys(change):
+        for key in _changed_keys(change):
             put(x, key, before[key]) if key in before else drop(x, key)
