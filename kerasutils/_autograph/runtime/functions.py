@@ -155,7 +155,8 @@ def _converted_in(entered: Any, own: _Converted | None = None) -> _Converted:
 def _enter(converted: _Converted, args: tuple, kwargs: dict) -> Any:
     """Run a converted function for a caller that is not."""
     function, original, max_steps, checkpoints = converted
-    token = None if (call := running()) else CALL.set(call := Call())
+    call = (outer := running()) or Call()
+    token = None if outer else CALL.set(call)
     if token or original is not function:
         call.functions[id(original)] = original
     given = [*zip(function.__code__.co_varnames, args, strict=False), *kwargs.items()]

@@ -339,7 +339,7 @@ class _For:
             self._in_python(steps)
             return
         is_export = current_target().is_export and backend.loops.has_loops()
-        is_wanted = steps.xs or not self._site.is_item_read
+        is_wanted: Any = steps.xs or not self._site.is_item_read
         is_wanted = is_wanted or (is_export and self._ended and steps.length > _FEW)
         may_be_loop = is_stand_in or is_long or (is_wanted and backend.loops.is_tracing())
         if steps.length < 2 or not may_be_loop:

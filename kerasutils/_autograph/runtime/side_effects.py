@@ -215,7 +215,7 @@ class Snapshot:
             return
         package = heap.package_of_value(function if owner is None else owner).lstrip("_")
         if package in sys.stdlib_module_names:
-            is_harmless = package in _PURE_MODULES or _QUERIES.fullmatch(name)
+            is_harmless: Any = package in _PURE_MODULES or _QUERIES.fullmatch(name)
         else:
             is_harmless = not is_statement or _REPORTS.fullmatch(name) or _is_op(values, options)
         if not is_harmless:

@@ -23,7 +23,7 @@ from kerasutils.backends.types import Size
 def comparable(size: Size) -> Size:
     if not jax.export.is_symbolic_dim(size) or isinstance(size, _Size):
         return size
-    return _as(_subclass(_Size, type(size)), size)
+    return _as(_subclass(_Size, size.__class__), size)
 
 
 @functools.cache
