@@ -30,7 +30,7 @@ class StepSnapshot(NamedTuple):
     def restored(self) -> Iterator[None]:
         """Give the variables the values that they had, for the time being."""
         present = [to_numpy(variable).copy() for variable in self.variables]
-        restore_present_generator = backend.part(Fitting).random_state()
+        restore_present_generator = backend.runtime.random_state()
         try:
             self._assign(self.values, self.restore_generator)
             yield
@@ -70,7 +70,7 @@ class StepRecorder:
         are_finite, last = np.isfinite(to_numpy(sums)), self._last
         if self.corrupting is None and last and last.are_finite.sum() > are_finite.sum():
             self.corrupting = last
-        generator = backend.part(Fitting).random_state()
+        generator = backend.runtime.random_state()
         self._last = StepSnapshot(
             self.epoch, self.number, batch, variables, copies, are_finite, generator
         )

@@ -1,4 +1,4 @@
-"""The training step on torch, where dropout with no seed draws from torch's own generator."""
+"""Copying a model's variables on torch."""
 
 from collections.abc import Callable
 
@@ -17,13 +17,3 @@ def _copies_and_sums(values: list[Tensor]) -> tuple[list[Tensor], Tensor]:
 class Fitting(portable.Fitting):
     def copier(self) -> Callable[[list[Tensor]], tuple[list[Tensor], Tensor]]:
         return _copies_and_sums
-
-    def random_state(self) -> Callable[[], None]:
-        host = torch.get_rng_state()
-        devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-        def restore() -> None:
-            torch.set_rng_state(host)
-            torch.cuda.set_rng_state_all(devices)
-
-        return restore

@@ -42,7 +42,3 @@ class Fitting:
     def copier(self) -> Callable[[list[Tensor]], tuple[list[Tensor], Tensor]]:
         """Make a function that copies tensors, and gives a vector of the float ones' sums."""
         return copies_and_sums
-
-    def random_state(self) -> Callable[[], None]:
-        """Give a function that sets the framework's own generator to the state that it has now."""
-        return lambda: None

@@ -247,10 +247,14 @@ class _PaddingTrial:
         )
 
     def _run(self, x: np.ndarray, mask: np.ndarray | None, training: bool | None) -> np.ndarray:
-        with keras.StatelessScope(self._weights, initialize_variables=False), as_inner_calls():
-            inputs = ops.convert_to_tensor(x.astype(self._dtype))
-            mask = None if mask is None else ops.convert_to_tensor(mask)
-            return to_numpy(call_with_mask(self._layer, inputs, mask, training))
+        inputs = ops.convert_to_tensor(x.astype(self._dtype))
+        mask = None if mask is None else ops.convert_to_tensor(mask)
+        restore_generator = backend.runtime.random_state()  # Each run must draw the same numbers.
+        try:
+            with keras.StatelessScope(self._weights, initialize_variables=False), as_inner_calls():
+                return to_numpy(call_with_mask(self._layer, inputs, mask, training))
+        finally:
+            restore_generator()
 
 
 def _are_close(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:

@@ -208,6 +208,16 @@ def test_the_weights_are_not_replaced_by_their_averages():
     assert_close(model.get_weights(), before)
 
 
+@pytest.mark.backends("torch")
+def test_the_buffers_of_a_torch_module_are_put_back(torch):
+    norm = torch.nn.BatchNorm1d(3)
+    model = keras.Sequential([keras.Input((3, 2)), L.TorchModuleWrapper(norm)])
+    model.compile("sgd", checked_error)
+    with pytest.raises(ValueError, match=r"too. large"):
+        model.train_on_batch(X, BAD)
+    assert not norm.running_mean.any()
+
+
 @pytest.mark.slow_on("tensorflow")
 def test_the_first_of_two_failures_is_reported():
     def twice(x):

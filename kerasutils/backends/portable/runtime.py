@@ -1,6 +1,7 @@
 """The active backend's devices, specs and tracing state."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -42,6 +43,13 @@ class Runtime:
 
     def xla_can_read(self, variable: keras.Variable) -> bool:
         return True
+
+    def random_state(self) -> Callable[[], None]:
+        """Give a function that sets the framework's own generator to the state that it has now.
+
+        On torch, dropout with no seed draws from that generator.
+        """
+        return lambda: None
 
     def draw_uniform(self, generator: keras.random.SeedGenerator) -> Tensor:
         """Draw one float32 from [0, 1), the same one whether or not the code is compiled."""

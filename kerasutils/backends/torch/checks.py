@@ -9,7 +9,7 @@ import torch
 from keras import ops
 from torch import Tensor
 
-from kerasutils._compat.keras_internals import stored_value
+from kerasutils._compat.keras_internals import flatten_layers, stored_value
 from kerasutils._compat.trainer_internals import StepGuard, forward_pass_state, optimizers_of
 from kerasutils.backends import backend
 from kerasutils.backends.portable import checks
@@ -21,6 +21,8 @@ from kerasutils.backends.trace import Slot, current_target
 
 class Checks(checks.Checks):
     def any(self, pred: Any) -> Tensor:
+        if isinstance(pred, Tensor) and pred.ndim and not current_target().is_export:
+            return pred.any()  # Keras's own export to ONNX fails on `ops.any` of all axes.
         return super().any(ops.convert_to_tensor(pred) if isinstance(pred, bool) else pred)
 
     def begin(self) -> None:
@@ -86,9 +88,8 @@ class _StepGuard(StepGuard):
             if self._has_updated() and not self._sentinels.keys() <= self._copies.keys():
                 error.add_note("This came after the optimizer's update, which the model keeps.")
             with torch.no_grad():
-                for x, (count, copy) in self._copies.items():
-                    if internals.write_count(x) != count:
-                        x.copy_(copy)
+                for x, (_, copy) in self._copies.items():
+                    x.copy_(copy)
             raise
 
     def note_check(self) -> None:
@@ -100,12 +101,12 @@ class _StepGuard(StepGuard):
     def _copy(self) -> None:
         model, is_first = self.model, not self._steps
         if self._steps < 2:  # The first step may build the model.
-            self._state = _tensors(forward_pass_state(model)) + list(model.buffers())
+            buffers = (x for layer in flatten_layers(model) for x in layer.buffers())
+            self._state = [*_tensors(forward_pass_state(model)), *dict.fromkeys(buffers)]
             if self.kind == "train":
                 counters = [v for x in optimizers_of(model) for v in x.variables[:1]]
-                self._sentinels = dict.fromkeys(
-                    _tensors(model.trainable_variables[:1] + counters), 0
-                )
+                sentinels = _tensors(model.trainable_variables[:1] + counters)
+                self._sentinels = dict.fromkeys(sentinels, 0)
         self._steps += 1
         self._sentinels = {x: internals.write_count(x) for x in self._sentinels}
         tensors = self._state
@@ -114,7 +115,8 @@ class _StepGuard(StepGuard):
         old, self._copies = self._copies, {}
         for x in tensors:
             count = internals.write_count(x)
-            if old.get(x, (None,))[0] == count:
+            # torch's batch normalization writes its vectors without counting.
+            if x.ndim > 1 and old.get(x, (None,))[0] == count:
                 self._copies[x] = old[x]
             else:  # The first step must not run out of device memory for the sake of a doubt.
                 self._copies[x] = count, x.detach().to("cpu" if is_first else x.device, copy=True)

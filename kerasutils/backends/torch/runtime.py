@@ -1,6 +1,7 @@
 """torch's devices and tracing state."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -34,6 +35,16 @@ class Runtime(runtime.Runtime):
         return super().to_tensor(x, dtype or (x.dtype if isinstance(x, torch.Tensor) else None))
 
     own_copy = staticmethod(torch.clone)
+
+    def random_state(self) -> Callable[[], None]:
+        host = torch.get_rng_state()
+        devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+        def restore() -> None:
+            torch.set_rng_state(host)
+            torch.cuda.set_rng_state_all(devices)
+
+        return restore
 
     def draw_uniform(self, generator: keras.random.SeedGenerator) -> Any:
         if backend.values.is_symbolic(seed := generator.next()):
