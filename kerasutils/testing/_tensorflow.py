@@ -5,6 +5,7 @@ import functools
 import inspect
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kerasutils._compat.frames import is_library
@@ -16,11 +17,12 @@ from kerasutils.backends.tensorflow.programs import is_random, op_types
 from kerasutils.backends.types import ExportInput, Tensor
 from kerasutils.export.portable import Export
 from kerasutils.testing import portable
+from kerasutils.testing._introspection import calls_to, is_profiler_active
 from kerasutils.testing.portable import Compiled, Compiler, FlatFunction
 
 _SIZED_BY_VALUES = ("Range", "Slice", "StridedSlice", "Tile", "Unique", "UniqueV2", "Where")
-# Outside XLA, these give 0 wherever the incoming gradient is 0, even at an infinite slope.
-_FORGIVING_GRADIENTS = {"ReciprocalGrad", "RsqrtGrad", "SqrtGrad"}
+# Outside XLA, their gradient is 0 wherever the incoming one is, even at zero, where it is infinite.
+_FORGIVING_OPS = (tf.raw_ops.Reciprocal, tf.raw_ops.Rsqrt, tf.raw_ops.Sqrt)
 
 
 def _compile(function: FlatFunction, variables: list[keras.Variable], xla: bool) -> Compiled:
@@ -65,12 +67,13 @@ class Harness(portable.Harness):
 
     def with_strict_gradients(self, function: FlatFunction) -> FlatFunction:
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            with contextlib.suppress(Exception):  # The "training" check reports what XLA refuses.
-                compiled = tf.function(lambda x: function(x), jit_compile=True, autograph=False)
-                concrete = compiled.get_concrete_function(inputs)
-                if _FORGIVING_GRADIENTS.intersection(op_types(concrete.graph)):
-                    return concrete(inputs)
-            return function(inputs)
+            with calls_to(_FORGIVING_OPS, lambda arguments: arguments["x"]) as calls:
+                results = function(inputs)
+            at_zero = (tf.is_symbolic_tensor(c.arguments) or not np.all(c.arguments) for c in calls)
+            if any(at_zero) or is_profiler_active():
+                with contextlib.suppress(Exception):  # "training" reports what XLA refuses.
+                    return _compile(lambda x: function(x), [], xla=True).run(inputs)
+            return results
 
         return run
 

@@ -1,6 +1,8 @@
 """Each check catches a layer that has just its defect, and passes the layer without it."""
 
+import logging
 import random
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -89,6 +91,11 @@ def masked_call(self, x, mask=None):
 def count_in_a_dict(self, y, training):
     self.state["calls"][0] += training
     return y * (self.state["calls"][0] < 1000)
+
+
+def count_far_inside(self, y, training):
+    self.state.blocks[-1]["calls"][0][0] += training
+    return y * (self.state.blocks[-1]["calls"][0][0] < 1000)
 
 
 def count_by_length(self, y, training):
@@ -335,6 +342,15 @@ DEFECTS = {
         "`Variant.state['calls'][0]`",
         TRACED,
     ),
+    "counter far inside an object": (
+        variant(
+            count_far_inside,
+            build=holding(lambda: SimpleNamespace(blocks=[{"calls": [[0]]} for _ in range(200)])),
+        ),
+        "compiled",
+        "`Variant.state.blocks[199]['calls'][0][0]`",
+        TRACED,
+    ),
     "growing list": (
         variant(count_by_length, build=holding(list)),
         "compiled",
@@ -511,6 +527,7 @@ LOOKALIKES = {
     "widened mask": (variant(compute_mask=widened_mask), "masks"),
     "mask from the data": (variant(compute_mask=lambda s, x, mask: ops.any(x != -1, -1)), "masks"),
     "filled gaps": (variant(call=fill_gaps, compute_mask=mask_of_ones), "masks"),
+    "a logger": (variant(build=holding(lambda: logging.getLogger("keras"))), "config"),
     "object kept as it came": (lambda: KeepsWhatItGets(keras.initializers.HeNormal()), "config"),
     "no base arguments": (variant(__init__=without_kwargs, get_config=without_super), "config"),
 }

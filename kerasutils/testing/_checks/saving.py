@@ -19,7 +19,7 @@ from kerasutils.export.formats import FormatName, available_formats
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._checks.base import Advice, Failure, Needs, check, is_stock, stage
 from kerasutils.testing._checks.outputs import skip_unless_deterministic
-from kerasutils.testing._checks.size_tests import check_size_tests
+from kerasutils.testing._checks.sizes import check_size_branches
 from kerasutils.testing._example import Example, unwrapped
 from kerasutils.testing._introspection import values_in
 
@@ -114,7 +114,7 @@ def _check_reload(
 )
 def export(case: Case) -> None:
     for group in case.example_groups():
-        check_size_tests(case, group[0])
+        check_size_branches(case, group[0])
         model, _ = perturbed_model(case, group)
         for format in (format.name for format in available_formats() if format.is_checked):
             with stage(f"when it was exported as {format!r}"):
