@@ -34,6 +34,7 @@ from kerasutils._probing.layer_outputs import EveryOutput, first_layer_that_diff
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Writer
+from kerasutils.export._formats import Artifact, Unsafe
 from kerasutils.export._formats.isolated import run_isolated
 from kerasutils.export._guards import Guard, ValueGuard, nonempty_axes
 from kerasutils.export._live import ServedCall, StateScope, call_in_inference, tensors_of
@@ -238,7 +239,7 @@ class Drafter:
         self._say(f"checking the file on {len(prober.probes) + len(prober.sequence)} inputs")
         verifier = Verifier(prober, list(call.state or ()), self._rtol, guards)
         try:
-            artifact = self._format.load(written.path)
+            artifact = self._load(written.path, verifier.verdict)
         except ImportError:
             raise
         except Exception as error:  # Nor do the runtimes.
@@ -253,6 +254,14 @@ class Drafter:
             stage = Stage.RUNNING if mismatch.probe is None else Stage.COMPARING
             return FailedAttempt.of(mismatch, stage, len(verifier.verdict.passed), writer, batch)
         return Draft(written.path, written.metadata, writer, verifier.verdict, traced)
+
+    def _load(self, path: Path, verdict: Verdict) -> Artifact:
+        """Open a draft as `load_export` will."""
+        try:
+            return (self._format.load_safely or self._format.load)(path)
+        except Unsafe as refusal:
+            verdict.warnings.append(f"`load_export` will refuse this export by default. {refusal}")
+            return self._format.load(path)
 
     def _run_apart(self, written: _Written) -> RunApart | None:
         if self._format.needs is None:

@@ -182,7 +182,9 @@ class LiveModel:
     def __init__(self, model: keras.Layer, example: Batch) -> None:
         self.model, self._run, self._reference = model, _Run(), backend.part(Reference)
         # This first call builds the model. A bad example fails here, with the model's own error.
-        with StateScope(), observing_calls(_Builder(), model, Purpose.CHECK):
+        # It has the precision of the later ones, with which JAX then shares its kernels.
+        precision = backend.part(Export).full_precision()
+        with precision, StateScope(), observing_calls(_Builder(), model, Purpose.CHECK):
             outputs = model(tensors_of(example), training=False)
         self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
         self._variables = {id(variable): variable for variable in model.variables}

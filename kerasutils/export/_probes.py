@@ -137,7 +137,7 @@ class Prober:
                     self._add({axis: size})
         for axis, run in zip(axes, runs, strict=True):
             for size in self._sizes.far(axis):
-                if size not in run or size < self.example.size(axis):
+                if size not in run:
                     self._add({axis: size})
 
     def _add_forks(self) -> None:

@@ -72,7 +72,9 @@ class Sizes:
         if axis.sizes:
             return self._affordable(axis, axis.sizes[:length]) or [size]
         start = 2 if axis.name == "batch" and self._example.can_shrink(axis) else size + 1
-        return range(start, start + length)
+        run = range(start, start + length)
+        # Beside a length's longer run, a batch has room for its far sizes too.
+        return list(dict.fromkeys([*run, *self.far(axis)])) if axis.name == "batch" else run
 
     def far(self, axis: Axis) -> list[int]:
         """Give sizes well below and well above the example's."""

@@ -26,7 +26,6 @@ def checked(pair):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.filterwarnings("ignore:No input took")
 def test_values_and_sizes_are_checked_in_the_file(format, tmp_path):
     skip_without_runtime(format)
     inputs = [keras.Input((None, 2)), keras.Input((None, 2))]

@@ -106,7 +106,7 @@ def test_the_file_does_not_grow_with_the_steps(export):
 
 @pytest.mark.slow_on("jax", "torch")
 @pytest.mark.parametrize("format", ["onnx"])
-def test_the_check_tries_other_numbers_of_steps_and_names_a_body_that_never_ran(export):
+def test_the_check_tries_other_numbers_of_steps_and_forces_a_body_that_never_ran(export):
     def halve(limit):
         def call(x):
             ends.append(len(steps))
@@ -119,5 +119,5 @@ def test_the_check_tries_other_numbers_of_steps_and_names_a_body_that_never_ran(
     steps, ends = [], []
     assert not export(halve(1), np.full((2, 3), 4, "float32")).report.warnings
     assert {0, 2, 9} <= set(np.diff([*ends, len(steps)]))
-    with pytest.warns(UserWarning, match=r"`body_fn` .* `more_examples`"):
-        export(halve(1e9), randn(2, 3))
+    report = export(halve(1e9), randn(2, 3)).report
+    assert not [line for line in report.left_out if "No input took" in line]

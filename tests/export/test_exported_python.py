@@ -19,7 +19,6 @@ def by_length(x):
     return x + 1 if ops.shape(x)[0] == 5 else x
 
 
-@pytest.mark.filterwarnings("ignore:No input took")
 @pytest.mark.parametrize(
     "program",
     [
@@ -76,7 +75,6 @@ def test_one_export_leaves_no_function_in_the_way_of_the_next(export):
         assert_close(export(model, randn(3, 2))(x), model(x), 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:No input took")
 @pytest.mark.parametrize("format", ["onnx"])
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", algorithms.ALGORITHMS)
@@ -89,7 +87,6 @@ def test_an_algorithm_equals_numpy(export, algorithm):
         assert_same_numbers(serve(x[None])[0], algorithms.expected(algorithm, x))
 
 
-@pytest.mark.filterwarnings("ignore:No input took")
 @pytest.mark.parametrize("format", ["onnx"])
 @pytest.mark.parametrize(
     "program",
@@ -109,7 +106,6 @@ def test_a_list_grows_as_in_python(export, program):
 
 
 @pytest.mark.slow_on("tensorflow", "torch")
-@pytest.mark.filterwarnings("ignore:No input took")
 @pytest.mark.parametrize("format", ["onnx"])
 def test_a_counter_may_start_at_a_size(export):
     def fill(x):

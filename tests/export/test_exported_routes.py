@@ -42,7 +42,6 @@ def test_examples_are_routed_at_any_length_and_a_branch_may_be_idle(export):
 
 
 @pytest.mark.slow_on("jax", "torch")
-@pytest.mark.filterwarnings("ignore:No input took")  # A random router may leave an expert idle.
 @pytest.mark.parametrize("format", ["onnx"])
 def test_onnxruntime_gives_the_experts_few_more_rows_than_chose_them(export, tmp_path):
     import json

@@ -73,7 +73,6 @@ class Tally(keras.Layer):
         return x + self.steps + ops.cast(self.calls * 10 + self.rare * 100, "float32")
 
 
-@pytest.mark.filterwarnings("ignore:No input took")
 @formats("onnx", NATIVE, "openvino", "litert")
 def test_writes_in_a_loop_and_in_a_branch_that_no_probe_takes_are_state(export, format):
     model = Tally()

@@ -122,7 +122,6 @@ def test_the_port_matches_the_published_model(pretrained, torch):
         assert_close(model.predict_on_batch([ids, mask]), expected, 1e-4, dtype="float32")
 
 
-@pytest.mark.filterwarnings("ignore:No input took")
 @pytest.mark.parametrize("format", [NATIVE, "onnx"])
 def test_it_exports_with_an_early_exit(pretrained, torch, format, tmp_path):
     reference, batches = pretrained

@@ -146,7 +146,7 @@ def _vetted_record(record: dict[str, Any]) -> dict[str, Any]:
             elif field in ("in_spec", "out_spec"):
                 json.loads(text, object_hook=_vet_container)
             elif field not in ("as_string", "torch_version"):  # torch quotes a string argument.
-                _demand(r"[\w.]*", text)
+                _demand(r"[\w.]*|-Infinity", text)
     return record
 
 
