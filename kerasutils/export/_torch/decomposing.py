@@ -77,8 +77,9 @@ def _traced(steps: list[fx.Node], table: Table, written: fx.Node | None = None) 
     copies = dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
     with (graph := steps[-1].graph).inserting_before(steps[-1]):
         result = graph.graph_copy(traced, copies)
-    for node in copies.values():  # They name its layer, if one cannot be converted.
-        node.meta.setdefault("custom", steps[-1].meta.get("custom", {}))
+    for node in copies.values():  # The converter reads there which layer a node is from.
+        for key in ("custom", "nn_module_stack"):
+            node.meta.setdefault(key, steps[-1].meta.get(key, {}))
     return result
 
 
