@@ -42,6 +42,7 @@ RIGHT = [
     ["y = x + 1 if c else x - 1", "return x * (y is x)"],
     ["a = State(x) if c else State(-x)", "a.value = a.value * 2", "return a.value"],
     ["n = 2**31 - 1 if c else 0", "n += 1", "return n > 0, n // 2**20, x * (n / 2**31)"],
+    ["n = 2**31 - 1 if c else 0", "return ops.cast(n + 1, 'float32') / 2.0**31"],
     ["best = sys.maxsize if c else 5", "return best > 2**40, min(best, 7), best % 1000"],
     ["t = 0.1 if c else 0.2", "return t + 0.2 > 0.3, int(t * 30), 1.0 // t, round(t * 25)"],
     ["t = 1e-60 if c else math.inf", "return t > 0, t * 1e60 == 1"],
@@ -59,6 +60,8 @@ REFUSED = [
     (["a, b = [1], [1]", "p = a if c else b", "heapq.heappush(p, 0); return len(a)"], "`a`"),
     (["a, b = np.ones(1), np.zeros(1)", "p = a if c else b", "a.fill(5); return p"], "`p`"),
     (["y = x + 1 if c else x", "return y * 2 if y is x else y"], "Set a flag"),
+    (["y = x + 1 if c else x", "return id(y) == id(x)"], "Set a flag"),
+    (["a = State(x)", "p = a if c else State(x)", "vars(p)['value'] = -x; return a.value"], "`a`"),
     (["a = State(x)", "p = a if c else State(x)", "return p is a"], "Set a flag"),
     (["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x}", "return [*d.values()]"], "one order"),
     (["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x}", "return list({**d})"], "one order"),
@@ -132,6 +135,17 @@ def squares_its_length(x):
     return y * (n * n / 2**31) if -(n * n) < -(2**31) and math.prod([n, n]) % 7 == 1 else -y
 
 
+def sums_its_positions(x):
+    total = 0
+    for i in range(len(x) * 2):
+        total = total * 3 + i
+    return ops.maximum(x, total)
+
+
+def test_a_loop_over_a_size_may_carry_nothing_but_an_int(mode):
+    assert_close(mode(Fn(ku.autograph(sums_its_positions)))(INPUTS[1]), np.float32([179] * 3))
+
+
 def test_a_loop_of_python_s_numbers_takes_python_s_steps(mode):
     assert_close(mode(Fn(ku.autograph(counts_in_tenths)))(INPUTS[1]), INPUTS[1] + 11 + 5300)
 
@@ -142,7 +156,7 @@ def test_a_product_of_open_sizes_does_not_wrap(tf):
     run = tf.function(ku.autograph(squares_its_length), [tf.TensorSpec([None, 1])])
     assert_close(run(x), squares_its_length(ops.array(x)))
     run = tf.function(
-        ku.autograph(lambda x: ops.cast(len(x) ** 2, "float32")), [tf.TensorSpec([None, 1])]
+        ku.autograph(lambda x: ops.maximum(len(x) ** 2, 1)), [tf.TensorSpec([None, 1])]
     )
     assert float(run(x[:9])) == 81
     with pytest.raises(tf.errors.InvalidArgumentError, match="too large for int32"):

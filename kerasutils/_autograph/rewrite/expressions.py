@@ -167,6 +167,8 @@ class Expressions(Reads):
         node.value = self.operand(node.value) if node.attr in _METADATA else self.visit(node.value)
         if not isinstance(node.ctx, ast.Load):
             node.value = call("changing", node.value, node.attr)
+        elif node.attr == "__dict__":
+            node.value = call("check_copy", node.value)
         elif node.attr in ("T", "mT"):
             return at(node, call("transposed", node.value, node.attr))
         return node

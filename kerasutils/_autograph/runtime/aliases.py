@@ -260,7 +260,7 @@ def changing_item(x: Any) -> Any:
     return changing(x)
 
 
-def check_copy(x: Any) -> None:
+def check_copy(x: Any) -> Any:
     """Refuse to change an object that a traced statement has split from its other names."""
     if storage := known_storage(x):
         given = heap.walk(current().arguments, heap.held_as_values)
@@ -271,6 +271,7 @@ def check_copy(x: Any) -> None:
                     f"or may not be the one that `{name}` holds, by a condition that is known only "
                     "at run time. Change it inside the branches, or copy it."
                 )
+    return x
 
 
 def check_lost_write(arguments: Any, storage: Storage) -> None:

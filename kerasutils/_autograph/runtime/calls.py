@@ -30,6 +30,8 @@ from kerasutils._autograph.runtime.conditions import (
     logical_not,
     logical_or,
     note_decision,
+    refuse_identity,
+    same,
 )
 from kerasutils._autograph.runtime.context import ConversionError, current, running
 from kerasutils._autograph.runtime.functions import as_helper, is_library_code
@@ -44,6 +46,7 @@ from kerasutils._autograph.runtime.values import (
 from kerasutils._compat.frames import caller_place, is_from_tensorflow, is_library
 from kerasutils._compat.keras_internals import is_keras_op
 from kerasutils._core import heap
+from kerasutils._core.arguments import dtype_name
 from kerasutils.backends import backend, owner_of
 
 # What gives a view in NumPy, or in torch.
@@ -53,6 +56,7 @@ _JOINS = {"stack": lists.stacked, "array": lists.stacked, "convert_to_tensor": l
 _JOINS |= dict.fromkeys(["concatenate", "concat", "cat"], lists.concatenated)
 _ELEMENTWISE = {"add", "subtract", "multiply", "divide", "maximum", "minimum", "where", "negative"}
 _ELEMENTWISE |= {"abs", "absolute", "square", "sqrt", "exp", "tanh", "sigmoid", "relu"}
+_CASTS = ("cast", "array", "convert_to_tensor")
 _MAX_QUANTIFIED = 1000  # A generator that is longer may have no end.
 
 
@@ -142,6 +146,8 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
     is_op = is_keras_op(function)
     if (is_op or function is abs) and name in _ELEMENTWISE and Broadcast in map(type, arguments):
         return partial(elementwise, lambda *x: call(function, *x, **options)(), *arguments)
+    if is_op and name in _CASTS and (tensor := _as_float(*arguments, **options)) is not None:
+        return lambda: tensor
     if name.startswith("assign") and isinstance(owner, keras.Variable):
         aliases.check_copy(owner)
     if _keeps_python_values(function, owner):
@@ -158,6 +164,14 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
     if is_op or function is getattr(builtins, name, None):
         return run
     return _watched(run, _held(owner, arguments, options))
+
+
+def _as_float(x: Any = None, dtype: Any = None, *others: Any, **options: Any) -> Any:
+    """Cast a traced number to a float at once. As a tensor, an int would have only 32 bits."""
+    is_wide = type(x) is Number or id(x) in current().wide_sizes
+    if not (is_wide and dtype is not None and keras.backend.is_float_dtype(dtype)):
+        return None
+    return numbers.as_number(x).to(backend.runtime.nearest_dtype(dtype_name(dtype)))
 
 
 def _held(*values: Any) -> Iterator[Any]:
@@ -357,6 +371,11 @@ def _type(x: Any) -> Answer:
     return _giving(*x.kinds) if type(x) is Number else None
 
 
+def _identity(x: Any) -> None:
+    if (storage := known_storage(x)) and len(storage.buffers) > 1:
+        refuse_identity()
+
+
 def _of_traced_list(function: Callable, x: Any) -> Answer:
     return _giving(function(x)) if lists.has_traced_length(x) else None
 
@@ -372,6 +391,8 @@ _FORMS: dict[str, tuple[Callable[..., Answer], range]] = {
     "float": (_float, range(1, 2)),
     "isinstance": (_is_instance, range(2, 3)),
     "type": (_type, range(1, 2)),
+    "id": (_identity, range(1, 2)),
+    "vars": (lambda x: partial(vars, aliases.check_copy(x)), range(1, 2)),
     "reversed": (partial(_of_traced_list, lists.reversed_items), range(1, 2)),
     "list": (partial(_of_traced_list, list), range(1, 2)),
     "tuple": (partial(_of_traced_list, tuple), range(1, 2)),
@@ -379,6 +400,8 @@ _FORMS: dict[str, tuple[Callable[..., Answer], range]] = {
 
 
 def built_in(function: Any, arguments: tuple, options: dict) -> Answer:
+    if function is operator.is_ or function is operator.is_not:
+        return partial(as_bool if function is operator.is_ else logical_not, same(*arguments))
     if function is math.prod and len(arguments) == 1 and not options:
         return _total("mul", *arguments, 1)
     if function is print:

@@ -7,7 +7,7 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 from keras import ops
 
@@ -342,10 +342,7 @@ def same(a: Any, b: Any) -> Any:
     if type(a) is not Number and type(b) is not Number:
         first, second = known_storage(a), known_storage(b)
         if first and second and first.buffers & second.buffers:
-            raise ConversionError(
-                f"The `is` at {caller_place()} depends on a condition that is known only at run "
-                "time. Set a flag in the branch, and test that."
-            )
+            refuse_identity()
         return False
     number, other = (a, b) if type(a) is Number else (b, a)
     kinds = other.kinds if type(other) is Number else {type(other)}
@@ -354,3 +351,10 @@ def same(a: Any, b: Any) -> Any:
     if number.kinds | kinds != {bool}:
         number.refuse("for `is`")
     return number == other
+
+
+def refuse_identity() -> NoReturn:
+    raise ConversionError(
+        f"The line {caller_place()} asks which object a name holds, but that depends on a "
+        "condition that is known only at run time. Set a flag in the branch, and test that."
+    )

@@ -182,6 +182,7 @@ _NEEDS_A_VALUE = re.compile(
     r"|OperatorNotAllowedInGraphError|[Cc]annot convert a symbolic|Tensor is unhashable"
     r"|SymbolicTensor'? (object )?(has no attribute '(numpy|tolist)|cannot be interpreted)"
     r"|not '?SymbolicTensor|len is not well defined|(Tracer|SymbolicTensor)\.__format__"
+    r"|Tracer has no attribute numpy|'SymbolicTensor' is not iterable"
     r"|GuardOnDataDependent|data-dependent control flow|vmap: .*\.item\(\)|on meta tensors"
     r"|out of meta tensor|convert meta device|doesn't have storage|for tensor subclasses"
 )

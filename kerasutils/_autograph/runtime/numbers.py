@@ -36,7 +36,7 @@ SIZES: Range = (-(2**30), 2**30)
 FLOAT32: Range = (-(2**24), 2**24)  # The ints that float32 holds. Also given to any float it holds.
 # A loop's int has one of these bounds. With steps up to the given size, it needs no check: leaving
 # its dtype would take a billion of them.
-_COUNTER_STEPS = {SIZES[1]: 1, 2**62: 2**20}
+_COUNTER_STEPS = {SIZES[1]: 1, 2**62: 2**31}
 
 
 class _Native64:

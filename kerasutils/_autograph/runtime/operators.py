@@ -35,7 +35,7 @@ _BY_MODULE = {
         *_IN_PLACE,
         "getitem",
     ],
-    aliases: ["changing", "changing_item", "shared"],
+    aliases: ["changing", "changing_item", "check_copy", "shared"],
     boundary: ["iterated", "static_subject"],
     calls: ["call", "call_for_effect", "call_unless_layer", "item", "quantify"],
     conditions: [

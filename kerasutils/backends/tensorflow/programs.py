@@ -177,7 +177,7 @@ def follows_from_sizes(pred: Tensor, without_op: str = "") -> bool:
         if not tf.is_symbolic_tensor(x) or x.op in seen or x.op.type in _READS_NO_DATA:
             continue
         seen.add(x.op)
-        if x.op.type == without_op:
+        if x.op.type in (without_op, "StatelessWhile"):  # XLA folds no loop.
             return False
         if x.op.type == "Placeholder":
             sources = [outer for outer, inner in x.graph.captures if inner is x]
