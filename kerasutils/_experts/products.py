@@ -15,8 +15,8 @@ from kerasutils._experts import tiling
 from kerasutils._experts.portable import Grouped, total_along
 from kerasutils._experts.tiling import Axis, Groups, Output, TileOp, row_count
 from kerasutils._routing.portable import Routing
-from kerasutils._routing.rows import is_abstract
 from kerasutils._trace.checks import has_failed, spoiled
+from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.trace import current_target
@@ -85,7 +85,7 @@ def mix_experts(
         activation: Applied to the product with the first kernel.
     """
     dtype = dtype_of(tokens)
-    if _is_empty(tokens) or is_abstract(tokens):
+    if _is_empty(tokens) or only_shapes_matter():
         return _first_expert(tokens, weights, kernels, activation)
     on_devices = functools.partial(backend.part(Routing).on_devices, counts.shape[0])
     scales, *plan = on_devices(_sorted_by_expert, [weights, numbers, counts], [])

@@ -150,9 +150,10 @@ def _chunk_size(rows: Rows, branches: int, devices: int) -> Size:
         for x in rows.values()
     )
     unit = max(_FEWEST_VECTORS // max(vectors, 1), 1)
-    # With room for a branch that gets a sixteenth more than its share.
-    size = ((count + count // 16) // (_CHUNKS_EACH * branches * unit) + 1) * unit
-    return min(size, count) if type(count) is int else size
+    # With room for a branch that gets a sixteenth more than its share, and rounded up.
+    step, chunks = max(unit // 2, 1), _CHUNKS_EACH * branches
+    size = (count + count // 16 + chunks * step - 1) // (chunks * step) * step
+    return min(max(size, unit), count) if type(count) is int else size + step
 
 
 class _Plan(NamedTuple):

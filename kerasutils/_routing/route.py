@@ -21,7 +21,6 @@ from kerasutils._routing.rows import (
     Rows,
     common_spec,
     count_of,
-    is_abstract,
     pack,
     selected,
     unless_idle,
@@ -31,7 +30,7 @@ from kerasutils._routing.rows import (
 )
 from kerasutils._trace import recording
 from kerasutils._trace.checks import has_failed
-from kerasutils._trace.effect import Region
+from kerasutils._trace.effect import Region, only_shapes_matter
 from kerasutils._trace.listening import UNHEARD, visit
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.portable.loops import floats
@@ -171,7 +170,7 @@ def _traced(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
         numbers = [working.index(b) if b in working else len(working) for b in branches]
         index = backend.ops.take(ops.convert_to_tensor(numbers, "int32"), index)
 
-    if is_abstract(index):
+    if only_shapes_matter():
         results = _abstractly(index, working, rows)
     elif type(count := count_of(rows)) is int and not count:
         idle = [branch.idle(rows) for branch in working]

@@ -15,11 +15,10 @@ from kerasutils._core.heap import reachable_tensors
 from kerasutils._core.masks import all_true, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Mask, Region, only_shapes_matter, sketching
+from kerasutils._trace.effect import Mask, Region, sketching
 from kerasutils._trace.listening import Visit
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.portable.loops import Flat, Step, floats
-from kerasutils.backends.trace import Purpose, current_trace
 from kerasutils.backends.types import Description, Effect, Outcome, Size, Tensor
 
 
@@ -76,12 +75,6 @@ def with_masks(rows: Rows, spec: dict[Key, Any]) -> Rows:
 
 def taken(rows: Rows, positions: Tensor) -> Rows:
     return {key: backend.ops.take(x, positions) for key, x in rows.items()}
-
-
-def is_abstract(x: Tensor) -> bool:
-    """Whether no value matters, as in an enclosing route's proof, even under `vmap`."""
-    is_for_shapes = current_trace().purpose is Purpose.SHAPES
-    return only_shapes_matter() or (is_for_shapes and backend.control.is_traced(x))
 
 
 def unless_idle(count: Tensor, work: Any, idle: Rows) -> Rows:

@@ -115,7 +115,10 @@ def sketching() -> contextlib.AbstractContextManager:
 
 
 def only_shapes_matter() -> bool:
-    is_abstract = current_trace().purpose is Purpose.SHAPES and backend.loops.is_tracing()
+    trace = current_trace()
+    # Under torch's `vmap`, the abstract run of a routed branch is not traced.
+    is_routed = trace.region is not None and bool(trace.region.routed_as)
+    is_abstract = trace.purpose is Purpose.SHAPES and (is_routed or backend.loops.is_tracing())
     return is_abstract or in_shape_inference()
 
 

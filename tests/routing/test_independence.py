@@ -196,7 +196,7 @@ def assert_as_eagerly(branch):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow_on("jax", "tensorflow")] * (i > 3))
+        pytest.param(name, marks=[pytest.mark.slow_on("jax", "tensorflow")] * (i > 1))
         for i, name in enumerate(INDEPENDENT)
     ],
 )
@@ -204,7 +204,13 @@ def test_it_equals_the_eager_result(name):
     assert_as_eagerly(INDEPENDENT[name])
 
 
+@pytest.mark.backends("jax", reason="elsewhere it is a loop over the rows")
+def test_a_map_over_the_rows_passes():
+    assert_as_eagerly(lambda x: ops.map(lambda row: row - ops.mean(row), x))
+
+
 @pytest.mark.backends("tensorflow", "jax")
+@pytest.mark.slow_on("jax")
 def test_layers_of_any_widths_pass():
     assert_as_eagerly(with_layers())
 

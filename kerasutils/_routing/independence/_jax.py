@@ -103,6 +103,10 @@ def _while(params: dict, inputs: list[Value]) -> list[Value]:
 
 def _scan(params: dict, inputs: list[Value]) -> list[Value]:
     a, b = params["num_consts"], params["num_consts"] + params["num_carry"]
+    if a == b:  # With no carry it is a map, which may go along the rows.
+        xs = inputs[a:]
+        ys = _read(params["jaxpr"], inputs[:a] + [Value(x.shape[1:], position=-1) for x in xs])
+        return [Value((params["length"], *y.shape), Op("scan", Kind.BATCHED, [y, *xs])) for y in ys]
 
     def moved(x: Value, shape: tuple) -> Value:
         return Value(shape, Op("scan", Kind.BATCHED, [x], options=params["length"]))
@@ -133,7 +137,7 @@ def _along(name: str, params: dict, shape: tuple, result: tuple) -> Sequence[Any
     return shape[-2:] if name in _ON_MATRICES.split() else ()
 
 
-def _indexing(params: dict, inputs: list[Value]) -> tuple[list[Value], list[Any]]:
+def _indexing(params: dict, inputs: list[Value]) -> tuple[list[Value], Sequence[Any]]:
     """Give the inputs that matter to a read or a write at indices, and its `Op.along`."""
     (x, *others), numbers = inputs, params.get("dimension_numbers")
     updates = [] if "slice_sizes" in params else [others.pop(0 if numbers is None else 1)]
@@ -166,8 +170,8 @@ def _is_range(x: Value, length: Any) -> bool:
     while (op := x.op) and op.name in ("broadcast_in_dim", "select_n"):
         x, test = op.inputs[op.name == "select_n"], op.inputs[0].op
         # It adds the length to the negative indices, of which a range has none.
-        is_for_negatives = test and test.name == "lt" and test.inputs[0] is x
-        if op.name == "select_n" and not (is_for_negatives and test.inputs[1].constant == 0):
+        is_sign_test = test and test.name == "lt" and test.inputs[1].constant == 0
+        if op.name == "select_n" and not (test and is_sign_test and test.inputs[0] is x):
             return False
     return (
         op.along == [length] if op and op.name == "iota" else portable.is_range(x, length, _MOVES)

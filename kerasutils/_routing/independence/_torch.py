@@ -25,8 +25,8 @@ _ON_IMAGES = """
     interpolate max_pool1d max_pool2d max_pool3d pixel_shuffle pixel_unshuffle prelu stft unfold
 """
 _ON_MATRICES = """
-    fft_fft2 fft_ifft2 linalg_cholesky linalg_det linalg_inv linalg_solve
-    scaled_dot_product_attention tril triu
+    det fft_fft2 fft_ifft2 linalg_cholesky linalg_det linalg_eigh linalg_inv linalg_qr linalg_solve
+    linalg_svd scaled_dot_product_attention tril triu
 """
 _RECURRENT = "gru lstm rnn_relu rnn_tanh"
 # The argument that names the axis is the second of the first functions, and the third of the rest.
@@ -53,6 +53,8 @@ _KINDS = portable.kinds(
     nansum norm prod std sum var bmm bucketize einsum embedding layer_norm linear matmul one_hot
     rms_norm tensordot T cat chunk concat concatenate getitem mT moveaxis movedim narrow pad permute
     select setitem split squeeze stack swapaxes t tensor_split transpose unbind unsqueeze
+    binary_cross_entropy binary_cross_entropy_with_logits complex cross_entropy diagonal
+    linalg_cross multinomial quantile searchsorted standard_gamma
     {_ON_IMAGES} {_ON_MATRICES} {_RECURRENT} {_DIM_SECOND} {_DIM_THIRD}
     """,
     broadcast=f"broadcast_tensors expand_as {_SIZED}",
@@ -148,7 +150,7 @@ def _results(name: str, args: list, kwargs: dict, outputs: Flat) -> list[Value]:
     if name in ("shape", "size"):  # Under `torch.jit.trace`, each size is a tensor.
         return [Value((), constant=np.array(int(y))) for y in outputs]
     if name == "arange" and len(args) in (1, 2, 3) and "end" not in kwargs:
-        numbers = [x.constant if isinstance(x, Value) else x for x in args]
+        numbers: list[Any] = [x.constant if isinstance(x, Value) else x for x in args]
         if all(x is not None for x in numbers):
             steps = {"step": kwargs["step"]} if "step" in kwargs else {}
             return [Value(_shape(outputs[0]), constant=np.arange(*numbers, **steps))]
@@ -196,6 +198,8 @@ def _along(name: str, args: list, kwargs: dict, result: tuple) -> Sequence[Any]:
         return [n for i, n in enumerate(shape[::-1]) if any(widths[2 * i : 2 * i + 2])]
     if name in _RECURRENT.split():
         return [shape[1 if args[-1] else 0]]  # The last argument is `batch_first`.
+    if name == "searchsorted":
+        return shape[-1:]
     if name in ("bucketize", "embedding"):
         return shapes[1]
     if name in _ON_IMAGES.split():

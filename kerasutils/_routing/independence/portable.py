@@ -113,7 +113,7 @@ def is_range(x: Value, length: Any, moves: str) -> bool:
 
 def at_indices(
     x: Value, columns: Sequence[Value], updates: Sequence[Value], moves: str
-) -> tuple[list[Value], list[Any]]:
+) -> tuple[list[Value], Sequence[Any]]:
     """Give the inputs and `Op.along` of a read or a write, with an index for each leading axis."""
     pairs = zip(columns, x.shape, strict=False)
     looked_up = [(column, n) for column, n in pairs if not is_range(column, n, moves)]

@@ -15,7 +15,6 @@ import numpy as np
 
 from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._routing.independence.portable import Kind, Op, Value
-from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Slot
 
 Pair = tuple[Value, Value]  # One value in both traces.
@@ -123,19 +122,17 @@ def _of_leaf(pair: Pair, own: _RowAxis | None, name: str) -> _RowAxis | None:
         return own
     if few.captured is not None and few.captured is many.captured:
         return None
-    few_entries, many_entries = (_entries(x, name) for x in pair)
-    row = few_entries.take([0], own.axis) if own else few_entries
-    for x in (few_entries, many_entries):
+    if few.constant is None or many.constant is None:
+        raise _mixing(name)
+    row = _entries(few.constant).take([0], own.axis) if own else _entries(few.constant)
+    for x in map(_entries, (few.constant, many.constant)):
         if not np.all((x == row) | ((x != x) & (row != row))):  # NaN matches NaN.
             raise _mixing(name)
     return own
 
 
-def _entries(x: Value, name: str) -> np.ndarray:
-    """Give a constant, with one entry along each axis that it is only broadcast along."""
-    array = x.constant if x.captured is None else owner_of(x.captured).value_of(x.captured)
-    if not isinstance(array, np.ndarray):
-        raise _mixing(name)
+def _entries(array: np.ndarray) -> np.ndarray:
+    """Keep one entry along each axis that `array` is only broadcast along."""
     return np.asarray(array[tuple(slice(None if stride else 1) for stride in array.strides)])
 
 
