@@ -7,6 +7,7 @@ nearest checkpoint, in the surroundings that they first had.
 
 import contextlib
 import contextvars
+import operator
 import types
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NamedTuple
@@ -47,8 +48,13 @@ _is_inside = Slot(False)  # Whether an enclosing loop drops what autograd saves.
 
 
 @contextlib.contextmanager
-def checkpointed_steps(step: IndexedStep, checkpoints: int) -> Iterator[IndexedStep]:
-    """Give a function to call in place of `step`, for each step of a loop in turn."""
+def checkpointed_steps(
+    step: IndexedStep, checkpoints: int, body: IndexedStep | None
+) -> Iterator[IndexedStep]:
+    """Give a function to call in place of `step`, for each step of a loop in turn.
+
+    `body` is `step` without the test of a `while`, which is not run again if it has no effect.
+    """
     replay: _Replay | None = None
     with contextlib.ExitStack() as stack:
 
@@ -58,7 +64,7 @@ def checkpointed_steps(step: IndexedStep, checkpoints: int) -> Iterator[IndexedS
                 return step(index, state)
             if replay is None:
                 replay = _Replay(step, checkpoints)
-                stack.enter_context(replay.forward_pass())
+                stack.enter_context(replay.forward_pass(body or step))
             return replay.advance(index, state)
 
         # `torch.func` and the compiler allow no say in what autograd saves.
@@ -100,9 +106,14 @@ class _Replay:
         self._written = {}
 
     @contextlib.contextmanager
-    def forward_pass(self) -> Iterator[None]:
+    def forward_pass(self, body: IndexedStep) -> Iterator[None]:
+        bindings, random = self._names.read(), torch.get_rng_state()
         with self._recording(region := Region(may_not_run=False)):
             yield
+        # On an accelerator, the test may also have drawn from its generator.
+        is_pure = not region.held and all(map(operator.is_, bindings, self._names.read()))
+        if is_pure and self._device.type == "cpu" and torch.equal(random, torch.get_rng_state()):
+            self._step = body
         self._saved, self._later = {}, (self._later[0], _detached(self._later[1]))
         # Later code may write to a seed or a counter. A copy of every weight would be too dear.
         for key, variable in region.read.items():
@@ -165,17 +176,17 @@ class _Replay:
 
     def _run_until(self, goal: int, index: int, state: Flat) -> None:
         """Store checkpoints on the way, until the free slots suffice to keep every step."""
-        while goal - index > (free := self._slots - len(self._stack)):
-            end = index + int(next_checkpoint(goal + 1 - index, free + 1))
-            for index in range(index, end):  # noqa: B020
+        while goal - index > (slots := self._slots - len(self._stack) + 1):
+            end = index + int(next_checkpoint(goal + 1 - index, slots))
+            for number in range(index, end):
                 self._saved = {}
-                state = self._run(index, state)[: len(state)]
+                state = self._run(number, state)[: len(state)]
             index = end
-            if free:
+            if slots > 1:
                 self._stack.append(self._checkpoint(index, state))
         self._saved, first = {}, (index, _detached(state))
-        for index in range(index, goal + 1):  # noqa: B020
-            state = self._run(index, state)[: len(state)]
+        for number in range(index, goal + 1):
+            state = self._run(number, state)[: len(state)]
         end, expected = self._later
         pairs = zip(_detached(state), expected, strict=True) if end == goal + 1 else ()
         if not all(torch.equal(a, b) or are_close(a, b).all() for a, b in pairs):

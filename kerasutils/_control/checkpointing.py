@@ -20,7 +20,7 @@ import numpy as np
 from keras import ops
 
 from kerasutils._core.arguments import dtype_of
-from kerasutils.backends import backend
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.portable.loops import (
     Flat,
     Program,
@@ -50,10 +50,10 @@ def default_checkpoints(state: Flat) -> Size:
 
 
 def is_large(state: Flat) -> bool:
-    """Whether it would be unsafe to keep a copy of `state` for each step."""
-    return (
-        all(type(n) is int for x in state for n in x.shape) and default_checkpoints(state) < _MOST
-    )
+    """Whether it would be unsafe to keep the floats of `state` for each step."""
+    shapes = [owner_of(x).describe(x).shape for x in floats(state)]
+    is_fixed = all(shape is not None and None not in shape for shape in shapes)
+    return is_fixed and default_checkpoints(floats(state)) < _MOST
 
 
 def forward_slots(checkpoints: Size) -> Size:
@@ -65,14 +65,17 @@ def next_checkpoint(steps: Size, slots: Size) -> Tensor:
     """Say how far to advance, in order to go back over `steps` steps with `slots` stored states.
 
     The state at the start fills one of the slots. If no step may run more than `r` times, they
-    serve `binomial(slots + r, r)` steps, of which the share `r / (slots + r)` lies before the next
-    checkpoint.
+    serve `binomial(slots + r, r)` steps. So the steps before the next checkpoint, which have run
+    once by then, may number `binomial(slots + r - 1, r - 1)`.
     """
     room, length = ops.cast(slots, "float32"), ops.cast(steps, "float32")
     served = ops.cumprod(1 + room / ops.arange(1, _MOST_REPEATS, dtype="float32"))
     repeats = 1 + ops.sum(ops.cast(served < length, "float32"))
-    share = ops.cast(length * repeats / (room + repeats), "int32")
-    return ops.where(slots > 1, ops.maximum(ops.minimum(share, steps - 1), 1), steps - 1)
+    before = ops.max(ops.where(served < length, served, 1))
+    # Leave the later slots their share, so that they are not wasted on a short stretch.
+    gap = ops.minimum(before, length - before * room / (room + repeats - 1))
+    gap = ops.cast(ops.maximum(gap, length * repeats / (room + repeats)), "int32")
+    return ops.where(slots > 1, ops.maximum(ops.minimum(gap, steps - 1), 1), steps - 1)
 
 
 def run_while(

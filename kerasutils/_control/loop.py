@@ -106,7 +106,7 @@ def run_while(
     if type(max_steps) is not int or max_steps:
         go = events.steer(goes_on(state), ("", label))
         is_tracing = _must_trace(checkpoints) or not isinstance(max_steps, int | None)
-    with _python_steps(step, checkpoints) as run:
+    with _python_steps(step, checkpoints, lambda _, state: advance(state)) as run:
         while not (is_tracing or is_symbolic(go)) and go:
             *state, go = run(steps, state)
             steps += 1
@@ -126,13 +126,13 @@ def _must_trace(checkpoints: int | None) -> bool:
     )
 
 
-def _python_steps(step: Callable[[int, Flat], Flat], checkpoints: int | None) -> Any:
+def _python_steps(step: Callable, checkpoints: int | None, body: Callable | None = None) -> Any:
     """Make a context for a plain loop, which gives the function to call in place of `step`."""
     if checkpoints is None or not uses_checkpoints(checkpoints) or backend.loops.has_loops():
         return contextlib.nullcontext(step)
     from kerasutils._control._torch import checkpointed_steps  # Only torch has no loop to trace.
 
-    return checkpointed_steps(step, checkpoints)
+    return checkpointed_steps(step, checkpoints, body)
 
 
 def _in_a_trace(loop: Callable[[], Flat], checkpoints: int | None) -> Flat:
@@ -366,7 +366,7 @@ def _opaque(tensors: Flat) -> Flat:
     return [x if (y := backend.control.hide(x)) is x else keep_mask(y, x) for x in tensors]
 
 
-def entangled(tensors: Flat) -> Flat:
+def interdependent(tensors: Flat) -> Flat:
     """Make results unknown, and show an enclosing route that each may follow from the others."""
     region, tensors = current_trace().region, _opaque(tensors)
     if region is None or not region.routed_as or in_shape_inference() or not tensors:
@@ -377,4 +377,4 @@ def entangled(tensors: Flat) -> Flat:
 def _following_from(results: Flat, causes: list[Any]) -> Flat:
     """Give what a single run of the body stands for: results that depend on all the `causes`."""
     tensors = [read_tensor(x, "length") for x in causes if x is not None]
-    return entangled([*results, *tensors])[: len(results)]
+    return interdependent([*results, *tensors])[: len(results)]

@@ -9,7 +9,7 @@ from keras import ops
 
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.cond import out_of_range, with_gradients
-from kerasutils._control.loop import entangled
+from kerasutils._control.loop import interdependent
 from kerasutils._control.state import read_tensor
 from kerasutils._core.arguments import dtype_of, path_text, summarize, to_numpy
 from kerasutils._core.masks import spread
@@ -189,7 +189,7 @@ def _traced(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
 def _abstractly(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
     """Give results of the right shapes, each row of which follows from its own index and inputs."""
     results = [branch(dict(rows)) for branch in branches]
-    tied = entangled([y for result in results for y in result.values()])
+    tied = interdependent([y for result in results for y in result.values()])
     first = with_masks(dict(zip(results[0], tied, strict=False)), common_spec(branches))
     return selected(ops.equal(index, 0), first, first)
 

@@ -185,6 +185,14 @@ class TestRunningPythonAgain:
 
         assert_close(gradients(lambda x: function(x, checkpoints=2), X), gradients(function, X))
 
+    def test_a_condition_that_draws_is_run_again_too(self, torch):
+        def function(x, **options):
+            torch.manual_seed(0)
+            test, body = lambda x: torch.rand(()) < 2, lambda x: x + ops.sin(x) * torch.rand(3)
+            return ku.smart_while(test, body, x, 7, **options)
+
+        assert_close(gradients(lambda x: function(x, checkpoints=2), X), gradients(function, X))
+
     def test_a_body_that_has_changed_by_then_is_refused(self):
         settings = {"rate": 2.0}
 

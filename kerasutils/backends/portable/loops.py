@@ -103,12 +103,6 @@ class Loops:
         """Make zeros that can stand for the results of `step`, in a branch or before a loop."""
         return [backend.ops.zeros(list(y.shape), y) for y in self.dry_run(step, arguments)]
 
-    def sketch(self, function: Callable[[Flat], Any], examples: Flat) -> None:
-        self.abstract_eval(function, examples)
-
-    def blanks(self, step: Step, arguments: Flat) -> Flat:
-        return self.zeros_like_results(step, arguments)
-
     def records_gradients(self) -> bool:
         """Whether the ops that run now may be differentiated."""
         return False
