@@ -77,9 +77,10 @@ class StepRecorder:
 
     def after_step(self, logs: dict[str, Any]) -> bool:
         self.number += 1
-        # A `train_step` of the user's own may call its losses `d_loss` and `g_loss`.
+        # A `train_step` of the user's own may call its losses `d_loss` and `g_loss`, or anything.
         losses = [logs["loss"]] if "loss" in logs else [x for k, x in logs.items() if "loss" in k]
-        if all(np.isfinite(to_numpy(x).astype(float)).all() for x in keras.tree.flatten(losses)):
+        values = keras.tree.flatten(losses or logs)
+        if all(np.isfinite(to_numpy(x).astype(float)).all() for x in values):
             return True
         self.failed, self._model.stop_training = self._last, True
         return False

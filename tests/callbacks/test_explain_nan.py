@@ -119,7 +119,7 @@ def test_a_loss_from_add_loss_alone():
 def test_a_train_step_of_the_users_own(capsys):
     class Own(Net):
         def train_step(self, x):
-            return {"own_loss": ops.mean(self(x) if self.calls_itself else self.log(x))}
+            return {"error": ops.mean(self(x) if self.calls_itself else self.log(x))}
 
         def call(self, x):
             return super().call(x) if self.calls_itself else 1 / 0

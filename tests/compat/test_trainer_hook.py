@@ -19,6 +19,7 @@ def small_model(**options):
     return model
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_run_is_published_with_its_arguments_while_it_lasts(monkeypatch):
     model, seen = small_model(run_eagerly=True), []
     monkeypatch.setattr(trainer_internals, "before_runs", [seen.append])
@@ -59,6 +60,7 @@ def test_a_model_with_no_check_has_the_graph_that_it_would_without_the_hook(jit)
     assert graph_of(make) == graph_of(make.__wrapped__)
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_frozen_and_quantized_weights_are_no_state_of_the_forward_pass():
     model = small_model()
     model.trainable = False

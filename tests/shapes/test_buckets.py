@@ -170,6 +170,7 @@ def test_as_many_rows_as_each_has_entries_are_not_taken_for_outputs():
     assert_close(data.restore_order(np.stack(rows)), np.eye(3)[::-1])
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, {"use_multiprocessing": True}])
 def test_each_epoch_of_fit_has_every_example_once_and_in_other_batches(options):
     epochs = [[], []]

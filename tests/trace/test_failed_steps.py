@@ -1,6 +1,7 @@
 """A failed check raises from Keras's trainer, and leaves the model as it was before that step."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -83,7 +84,13 @@ def assert_stops_at_the_third_step(make, x=BAD, y=Y, error=ValueError):
     assert_close(state_of(model), state_of(twin))
 
 
-@each_compilation
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(x, id=name, marks=[pytest.mark.slow] * bool(x.get("run_eagerly")))
+        for name, x in COMPILATIONS.items()
+    ],
+)
 def test_fit_raises_and_keeps_the_training_so_far(options):
     assert_stops_at_the_third_step(lambda: compiled_net(**options))
 
@@ -206,6 +213,17 @@ def test_the_weights_are_not_replaced_by_their_averages():
     with pytest.raises(ValueError, match=r"too. large"):
         fit(model, BAD[4:])
     assert_close(model.get_weights(), before)
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow")
+def test_each_thread_gets_its_own_failure():
+    model = keras.Sequential([keras.Input((3, 2)), Fn(unused)])
+    model.compile(jit_compile=True)
+    model.predict_on_batch(X)
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(model.predict_on_batch, x) for x in [X, BAD] * 100]
+    assert [call.exception() is None for call in calls] == [True, False] * 100
 
 
 @pytest.mark.backends("torch")

@@ -7,8 +7,10 @@ Under XLA, a failure spoils every output and undoes every write.
 
 import ast
 import collections
+import contextlib
 import math
 import re
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -203,8 +205,7 @@ class _Function:
             # XLA updates a variable in one pass only if later ops read it after the select.
             for reader in handle.consumers():
                 graphs.run_after(reader, [undo] * (places.get(reader, 0) > last))
-        if not self.is_step:
-            graph.outputs[:] = [backend_for(y).checks.spoil(y, failed) for y in graph.outputs]
+        graph.outputs[:] = [backend_for(y).checks.spoil(y, failed) for y in graph.outputs]
 
 
 def _function_of(graph: Any) -> _Function:
@@ -259,7 +260,7 @@ class _StepGuard(trainer_internals.StepGuard):
     def __init__(self, model: keras.Model, kind: str) -> None:
         super().__init__(model, kind)
         _compiled_function()  # Raises now, and not in every step, if a private name has moved.
-        self._report = _Report()
+        self._report, self._lock = _Report(), threading.Lock()
         self._contexts: list[object] = []  # Kept, so that no other takes the `id` of one.
 
     def trainer(self) -> Any:
@@ -291,6 +292,12 @@ class _StepGuard(trainer_internals.StepGuard):
             raise
 
     def execute(self, function: Callable, *arguments: Any) -> Any:
+        # Threads would share the variable under XLA, and one might raise the failure of another.
+        is_shared = self.model.jit_compile and backend.checks.are_in_use
+        with self._lock if is_shared else contextlib.nullcontext():
+            return self._execute(function, *arguments)
+
+    def _execute(self, function: Callable, *arguments: Any) -> Any:
         report = self._report
         try:
             result = function(*arguments)

@@ -37,7 +37,7 @@ class Checks(checks.Checks):
 
     def raise_if(self, failed: Tensor, message: str, must_run: bool = False) -> Tensor | None:
         if not is_recording():  # Under `vmap` or `torch.compile`, the value is there to be read.
-            if internals.unbatched(failed).any():
+            if not failed.is_meta and internals.unbatched(failed).any():
                 raise ValueError(message)
             return None
         if is_exporting() and current_target().has_assertions:
@@ -112,14 +112,14 @@ class _StepGuard(StepGuard):
         tensors = self._state
         if self._checks_after_update or (is_first and self._may_check_after_update()):
             tensors = tensors + _tensors(checks.trained_variables(model))
-        old, self._copies = self._copies, {}
-        for x in tensors:
-            count = internals.write_count(x)
-            # torch's batch normalization writes its vectors without counting.
-            if x.ndim > 1 and old.get(x, (None,))[0] == count:
-                self._copies[x] = old[x]
-            else:  # The first step must not run out of device memory for the sake of a doubt.
-                self._copies[x] = count, x.detach().to("cpu" if is_first else x.device, copy=True)
+        # The first step must not run out of device memory for the sake of a doubt.
+        self._copies = {x: self._copy_of(x, "cpu" if is_first else x.device) for x in tensors}
+
+    def _copy_of(self, x: Tensor, device: Any) -> tuple[int, Tensor]:
+        count, (old_count, old) = internals.write_count(x), self._copies.get(x, (None, x))
+        # torch's batch normalization writes its vectors without counting.
+        is_current = x.ndim > 1 and count == old_count
+        return count, old if is_current else x.detach().to(device, copy=True)
 
     def _may_check_after_update(self) -> bool:
         # Keras has called the metrics already, to build them.
