@@ -119,7 +119,8 @@ def test_a_loss_from_add_loss_alone():
 def test_a_train_step_of_the_users_own(capsys):
     class Own(Net):
         def train_step(self, x):
-            return {"error": ops.mean(self(x) if self.calls_itself else self.log(x))}
+            name = "own_loss" if self.calls_itself else "error"
+            return {name: ops.mean(self(x) if self.calls_itself else self.log(x))}
 
         def call(self, x):
             return super().call(x) if self.calls_itself else 1 / 0
