@@ -17,7 +17,7 @@ from kerasutils._core.structures import Layout
 from kerasutils._trace import recording
 from kerasutils._trace.checks import Failure
 from kerasutils._trace.effect import Region
-from kerasutils._trace.listening import UNHEARD, Visit
+from kerasutils._trace.listening import NO_VISIT, Visit
 from kerasutils._trace.writes import exact_value
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.types import Conditional, Description, Outcome, Tensor, Unknown
@@ -27,7 +27,7 @@ from kerasutils.backends.types import Conditional, Description, Outcome, Tensor,
 class Branch:
     label: str  # What errors and listeners call it.
     function: Callable[[], Any]
-    visit: Visit = UNHEARD  # Left out for a branch that is ours, and not the user's.
+    visit: Visit = NO_VISIT  # Left out for a branch that is ours, and not the user's.
     choice: Any = None  # What listeners hear was chosen, when it runs on real values.
 
     def run(self, is_traced: bool = False) -> Any:

@@ -20,7 +20,7 @@ from kerasutils._core.arguments import as_int, summarize
 from kerasutils._core.masks import all_true, keep_mask
 from kerasutils._trace import recording
 from kerasutils._trace.checks import check, unless_failed
-from kerasutils._trace.effect import only_shapes_matter, sketching
+from kerasutils._trace.effect import abstract_evaluation, only_shapes_matter
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import (
@@ -287,7 +287,7 @@ def run_scan(
         first = _own_copies(spec.tensors)
         if only_shapes_matter():
             first, slices = _opaque(first), _opaque(slices)
-        with sketching():
+        with abstract_evaluation():
             outcome = recording.record(lambda: traced_body(first, slices), carried={})
         recording.initialize_variables()
         spec.adopt_dtypes()

@@ -13,7 +13,7 @@ from kerasutils._core.masks import keep_mask, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Mask, only_shapes_matter
-from kerasutils._trace.listening import UNHEARD
+from kerasutils._trace.listening import NO_VISIT
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, floats, zero_slice
 from kerasutils.backends.trace import current_target, tracing
@@ -151,7 +151,7 @@ def _repeating_at_masked_steps(stacks: Flat, is_real: Tensor, length: Size) -> F
 
     if not stacks:
         return stacks
-    filled = run_scan(step, list(map(zero_slice, stacks)), [is_real, *stacks], length, UNHEARD)[2]
+    filled = run_scan(step, list(map(zero_slice, stacks)), [is_real, *stacks], length, NO_VISIT)[2]
     for new, old in zip(filled, stacks, strict=True):
         if (own := get_mask(old)) is not None and len(own.shape) > 1:
             set_mask(new, own & with_trailing_axes(is_real, len(own.shape)))

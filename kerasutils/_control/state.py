@@ -12,7 +12,14 @@ from keras import ops
 from kerasutils._core.arguments import as_tensor, dtype_of, path_text, summarize
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Effect, Mask, Region, masks_of, masks_restored, sketching
+from kerasutils._trace.effect import (
+    Effect,
+    Mask,
+    Region,
+    abstract_evaluation,
+    masks_of,
+    masks_restored,
+)
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.portable.loops import Flat, is_float
 from kerasutils.backends.types import Outcome, Tensor
@@ -178,7 +185,7 @@ class PureStep:
                 Outcome(shapes, {e: SimpleNamespace(shape=x.shape) for e, x in carried.items()})
             )
 
-        with sketching():
+        with abstract_evaluation():
             backend.loops.abstract_eval(look, [*self._state, *self._first.values(), *slices])
         return found[0]
 

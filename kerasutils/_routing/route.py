@@ -31,7 +31,7 @@ from kerasutils._routing.rows import (
 from kerasutils._trace import recording
 from kerasutils._trace.checks import has_failed
 from kerasutils._trace.effect import Region, only_shapes_matter
-from kerasutils._trace.listening import UNHEARD, visit
+from kerasutils._trace.listening import NO_VISIT, visit
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.portable.loops import floats
 from kerasutils.backends.types import Description, Outcome, Size, Tensor, Unknown
@@ -92,7 +92,7 @@ def route_leading_axes(
     (layout, rows), heard = unpack(inputs, "inputs"), visit("route")
     if not rows:
         raise ValueError("`inputs` holds no tensor, so there are no rows to route.")
-    if heard is not UNHEARD:
+    if heard is not NO_VISIT:
         index = heard.steer(ops.convert_to_tensor(index), [*functions, ""])
     if not isinstance(index, np.ndarray) and not is_traced(index):
         index = to_numpy(index)

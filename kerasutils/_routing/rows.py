@@ -15,7 +15,7 @@ from kerasutils._core.heap import reachable_tensors
 from kerasutils._core.masks import all_true, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Mask, Region, sketching
+from kerasutils._trace.effect import Mask, Region, abstract_evaluation
 from kerasutils._trace.listening import Visit
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.portable.loops import Flat, Step, floats
@@ -144,7 +144,7 @@ class RowBranch:
 
     def idle(self, rows: Rows) -> Rows:
         """Give the results for no rows. The branch runs only to be built and to show its spec."""
-        with sketching():
+        with abstract_evaluation():
             try:
                 outcome = self._record(rows := zero_rows(rows, 0))
             except Exception:  # Some ops take no empty batch, such as a reshape with -1.
@@ -170,7 +170,7 @@ class RowBranch:
             self.effects = [effect for effect in outcome.effects if not isinstance(effect, Mask)]
             return outcome.result
 
-        with sketching():
+        with abstract_evaluation():
             found = tracer(traced, list(rows.values()))
         recording.initialize_variables()
         return found

@@ -109,7 +109,7 @@ class Region:
             )
 
 
-def sketching() -> contextlib.AbstractContextManager:
+def abstract_evaluation() -> contextlib.AbstractContextManager:
     """Make a context in which only shapes and effects matter, so a loop runs its body just once."""
     return tracing(purpose=Purpose.SHAPES)
 

@@ -113,13 +113,13 @@ class Visit:
 
 
 _NOTHING = contextlib.nullcontext()
-UNHEARD = Visit(None)
+NO_VISIT = Visit(None)
 
 
 def visit(kind: Kind) -> Visit:
     trace = current_trace()
     if not trace.listeners or not _listeners(is_traced=True):
-        return UNHEARD
+        return NO_VISIT
     site = trace.place.next_site(kind)
     for listener in trace.listeners:
         listener.began(site)

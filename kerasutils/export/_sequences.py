@@ -17,7 +17,7 @@ from kerasutils._compat.keras_internals import flatten_layers, without_cudnn
 from kerasutils._compat.patching import swapped
 from kerasutils._control.loop import run_scan
 from kerasutils._trace import recording
-from kerasutils._trace.effect import sketching
+from kerasutils._trace.effect import abstract_evaluation
 from kerasutils.backends import backend, onnx_ops
 from kerasutils.backends.portable.loops import zero_slice
 from kerasutils.backends.trace import current_target, current_trace, tracing
@@ -142,7 +142,7 @@ def _as_loop(
         return after, after[0] if layer.return_sequences else None
 
     flat = keras.tree.flatten(states)
-    with sketching():
+    with abstract_evaluation():
         output = recording.record(lambda: call_cell(zero_slice(xs[0]), flat), carried={}).result[0]
     blank = backend.ops.zeros([_sizes(sequences, 0)[0], *_sizes(output, 1)], output)
     (last, *flat), _, stacks = run_scan(step, [blank, *flat], xs, backend.ops.of(xs[0])[0])

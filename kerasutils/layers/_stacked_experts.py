@@ -3,7 +3,7 @@ from typing import Any
 import keras
 
 from kerasutils._core.arguments import as_int, as_tensor, to_numpy
-from kerasutils._trace.listening import UNHEARD, visit
+from kerasutils._trace.listening import NO_VISIT, visit
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 from kerasutils.layers._shared.calling import on_default_device, with_masks
@@ -105,7 +105,7 @@ class StackedExperts(Routed):
         inputs = on_default_device(with_masks(inputs, mask))
         self._check_inputs(inputs)
         choices = self._route(inputs, training)
-        if (heard := visit("route")) is not UNHEARD and not (
+        if (heard := visit("route")) is not NO_VISIT and not (
             backend.loops.is_tracing() or backend.control.is_traced(choices.counts)
         ):
             heard.chose(tuple(to_numpy(choices.counts).sum(0).tolist()))

@@ -8,7 +8,7 @@ from keras import ops
 
 from kerasutils._core.structures import Layout
 from kerasutils._routing.rows import Key, RowBranch
-from kerasutils._trace.listening import UNHEARD
+from kerasutils._trace.listening import NO_VISIT
 from tests.helpers import BACKEND
 
 # Keras's layers give these warnings outside a route too.
@@ -121,7 +121,7 @@ QUICK = ("Dense", "Conv1D'", "LayerNormalization", "Dropout", "GRU", "MultiHeadA
 def prove(layer, shape, call):
     """Run the proof alone, since compiling a route through each layer would take minutes."""
     call(layer, keras.KerasTensor((None, *shape)))
-    branch, found = RowBranch("it", lambda x: call(layer, x), Layout(0), UNHEARD), []
+    branch, found = RowBranch("it", lambda x: call(layer, x), Layout(0), NO_VISIT), []
 
     def run(x):
         found.append(branch.needs_all_its_rows({Key(()): x}))

@@ -35,8 +35,8 @@ from kerasutils._control.cond import Branch, run_time_cond
 from kerasutils._core.heap import cells_of
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import recording
-from kerasutils._trace.effect import only_shapes_matter, sketching
-from kerasutils._trace.listening import UNHEARD, Visit
+from kerasutils._trace.effect import abstract_evaluation, only_shapes_matter
+from kerasutils._trace.listening import NO_VISIT, Visit
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.trace import Purpose, current_trace
@@ -301,7 +301,7 @@ def _abstract_eval(scope: BlockState, run: Callable[[Flat], Values], examples: F
         tensors = list(map(keep_mask, tensors, examples))
         found.extend(scope.spec_of(_held_back(lambda: run(tensors))))
 
-    with sketching():
+    with abstract_evaluation():
         backend.loops.abstract_eval(look, examples)
     recording.initialize_variables()
     return found
@@ -332,7 +332,7 @@ def _padding(specs: Values, lacking: Values, donor: Callable[[Flat], Values], xs
         return [leaf.tensor(given[position][1]) for position, leaf in unknown.items()]
 
     if unknown:
-        with sketching():
+        with abstract_evaluation():
             padding |= zip(unknown, backend.loops.zeros_like_results(wanted, xs), strict=True)
     return padding
 
@@ -352,7 +352,7 @@ def run_if(
     blocks: Sequence[Callable[[], Any]],
     scope: BlockState,
     labels: Sequence[str] = ("", ""),
-    events: Visit = UNHEARD,
+    events: Visit = NO_VISIT,
 ) -> None:
     """Run the first block or the second, and leave the places of `scope` with what it gives."""
     runs: list[Callable[[], Values]] = [functools.partial(BlockState.run, scope, b) for b in blocks]
@@ -388,7 +388,7 @@ def choose_traced(
     true_fn: Callable[[], Any],
     false_fn: Callable[[], Any],
     labels: Sequence[str] = ("", ""),
-    events: Visit = UNHEARD,
+    events: Visit = NO_VISIT,
 ) -> Any:
     """Choose a value at run time."""
     result = Name("", types.CellType(UNUSED))

@@ -33,7 +33,7 @@ from kerasutils._compat.frames import caller_place
 from kerasutils._control.loop import run_scan, run_while, uses_checkpoints
 from kerasutils._core import heap
 from kerasutils._trace.effect import only_shapes_matter
-from kerasutils._trace.listening import UNHEARD, Visit, open_listeners, visit
+from kerasutils._trace.listening import NO_VISIT, Visit, open_listeners, visit
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, zero_slice
 from kerasutils.backends.trace import current_target
@@ -119,7 +119,7 @@ def while_loop(
         turns_traced = _turns_traced(site, lambda: body() or type(goes_on()) is not bool, scope)
         if turns_traced and _attempt(lambda: traced(True, is_optional=True)):
             return
-    if not bound.is_wanted and events is UNHEARD and not ended:  # The commonest eager loop.
+    if not bound.is_wanted and events is NO_VISIT and not ended:  # The commonest eager loop.
         while go is True:
             body()
             steps, go = steps + 1, truth(test())
@@ -171,7 +171,7 @@ def _replayable(
 
     zero = ops.zeros((), "float32")
     run_while(
-        lambda _: is_next(answer), advance, zero, None, LABEL, UNHEARD, checkpoints=checkpoints
+        lambda _: is_next(answer), advance, zero, None, LABEL, NO_VISIT, checkpoints=checkpoints
     )
     for change in snapshot.changes():
         raise ConversionError(
@@ -242,7 +242,7 @@ class _TracedWhile:
             if is_optional:
                 _check_all_is_carried(loop, may_grow)
             first = [ops.convert_to_tensor(go, "bool"), *loop.examples, *loop.first]
-            options = LABEL, UNHEARD, call.max_steps, call.checkpoints
+            options = LABEL, NO_VISIT, call.max_steps, call.checkpoints
             return run_while(lambda x: x[0], step, first, max_steps(), *options)
 
         go, _, *state = loop.run(run)
@@ -310,7 +310,7 @@ class _For:
         has_ended, traced, events, taken = self._has_ended(), 0, self._events, start
         for item in items if has_ended is not True else ():
             self.number, taken = taken, taken + 1
-            if has_ended is False and events is UNHEARD:
+            if has_ended is False and events is NO_VISIT:
                 self._body(ag_item__=item)
             elif has_ended is False:
                 self._reported_step(item, taken, has_own_steps, is_traced=False)
@@ -439,7 +439,12 @@ class _For:
             if is_optional:
                 _check_all_is_carried(loop, may_grow=is_stand_in)
             return run_scan(
-                advance, [zero, *loop.first], steps.xs, steps.length, UNHEARD, current().checkpoints
+                advance,
+                [zero, *loop.first],
+                steps.xs,
+                steps.length,
+                NO_VISIT,
+                current().checkpoints,
             )
 
         zero, is_stand_in = ops.zeros((), "int32"), type(steps.length) is StandIn
