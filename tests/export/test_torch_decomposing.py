@@ -63,3 +63,11 @@ def test_the_lowered_program_answers_as_eager_torch(function, is_in_place):
     ops = [node.target for node in lowered.graph.nodes]
     assert not any(writes_in_place(op) or internals.is_always_decomposed(op) for op in ops)
     torch.testing.assert_close(lowered.module()(x), function(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_older_converter_prints_no_graph_when_it_fails(tmp_path, capfd):
+    pytest.importorskip("onnx")
+    with internals.no_graph_dumps(), pytest.raises(RuntimeError, match="lgamma"):
+        torch.onnx.export(Module(torch.lgamma), (torch.ones(2),), tmp_path / "m", dynamo=False)
+    assert "graph(" not in capfd.readouterr().out

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import private_names_of
 
 
@@ -75,6 +76,12 @@ def onnx_cond() -> Callable[..., Any]:
         from torch.onnx._internal.exporter._torchlib.ops.hop import higher_order_cond
 
     return higher_order_cond
+
+
+def no_graph_dumps() -> contextlib.AbstractContextManager:
+    """The older ONNX converter prints its whole graph when it fails, whatever `verbose` says."""
+    with _private():
+        return swapped(torch._C, "_jit_onnx_log", lambda *parts: None)
 
 
 def is_always_decomposed(op: Any) -> bool:

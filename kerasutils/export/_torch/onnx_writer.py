@@ -117,7 +117,12 @@ def write_traced_onnx(job: ExportJob) -> list[SizeTest]:
     with contextlib.suppress(internals.fixed_size_error()):
         programs.trace(job, lambda xs: job.run_flat(*xs), lambda xs: (xs,), tests)
     # This converter warns that it is deprecated, and at each of Keras's checks on a size.
-    with ignoring_warnings(), torch.no_grad(), targeting(has_assertions=False):
+    with (
+        ignoring_warnings(),
+        internals.no_graph_dumps(),
+        torch.no_grad(),
+        targeting(has_assertions=False),
+    ):
         torch.onnx.export(
             programs.Module(lambda inputs: job.run_flat(*inputs), job.model),
             (programs.examples_of(job.inputs),),
