@@ -28,6 +28,7 @@ nav:
       - inspecting.md
       - checking.md
       - exporting.md
+      - generating.md
       - export-limits.md
       - tf-data.md
       - distributed.md

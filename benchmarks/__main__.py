@@ -21,6 +21,7 @@ TOPICS = (
     "selecting",
     "pipelines",
     "exports",
+    "generator",
     "checker",
     "inspection",
     "sparse",

@@ -19,6 +19,7 @@ import numpy as np
 from keras import ops
 
 import kerasutils as ku
+from benchmarks.exports import megabytes_of
 from benchmarks.gpt2 import Generator, from_hugging_face
 from benchmarks.timing import BACKEND, Row, race
 
@@ -53,8 +54,7 @@ def generate(source, prompts):
     return np.pad(new.numpy(), [(0, 0), (0, NEW_TOKENS - new.shape[1])], constant_values=end)
 
 
-def export(model, prompts, path):
-    longest = 1024 - model.new_tokens
+def export(model, prompts, path, longest=256):
     options = {"dynamic_axes": {1: "length"}, "sizes": {"length": range(1, longest + 1)}}
     return ku.export_model(model, path, prompts[:2], format="onnx", **options)
 
@@ -62,11 +62,6 @@ def export(model, prompts, path):
 class Unconvertible(keras.Layer):
     def call(self, x):
         return ops.eigh(x[:, :, None] * x[:, None])[0]
-
-
-def megabytes_of(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1e3
 
 
 def cost_of(case, path):

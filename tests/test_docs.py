@@ -12,6 +12,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # Every page and notebook runs on any backend. The quick set runs each page on one: torch, which is
 # the fastest, unless it is named here. A notebook starts a process, so only one of them is quick.
 QUICK_ON = {
+    "generating": None,
     "README": "tensorflow",
     "constants": "tensorflow",
     "exporting": "tensorflow",

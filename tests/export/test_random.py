@@ -9,6 +9,7 @@ from keras import layers as L
 from keras import ops, random
 
 import kerasutils as ku
+from kerasutils._compat.keras_internals import backend_random
 from kerasutils.export._random import portable_random
 from tests.export.runtimes import ALL_FORMATS, only_onnx, quick_on
 from tests.helpers import BACKEND, Fn, assert_close, randn, to_numpy
@@ -100,7 +101,9 @@ def test_neighbors_later_calls_and_other_seeds_are_independent():
         assert stats.chisquare(np.histogram2d(a, b, 16)[0].ravel()).pvalue > 1e-5
 
 
-@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize(
+    "axis", [1, pytest.param(0, marks=pytest.mark.slow), pytest.param(-1, marks=pytest.mark.slow)]
+)
 def test_a_shuffle_keeps_together_what_the_backend_does(axis):
     x = np.indices((12, 12, 12), "float32")[axis]
 
@@ -131,6 +134,12 @@ def test_a_uniform_draw_never_rounds_up_to_1(dtype):
     assert 0.99 < drawn(draw).max() < 1
 
 
+def test_keras_draws_through_the_module_that_is_wrapped(monkeypatch):
+    monkeypatch.setattr(backend_random, "dropout", lambda x, *_, **__: x + 1)
+    x = ops.zeros((1, 1))
+    assert_close([random.dropout(x, 0.5), L.Dropout(0.5)(x, training=True)], [x + 1, x + 1])
+
+
 def test_a_fixed_seed_and_other_threads_keep_the_backends_numbers():
     def draw(seed):
         return to_numpy(random.normal((3,), seed=seed))
@@ -157,6 +166,7 @@ def serve_draws(export, names):
         assert_close(again[name], first[name], 0)
 
 
+@quick_on("tensorflow")
 @only_onnx
 def test_tokens_are_sampled_afresh_until_a_reset(export):
     serve_draws(export, ["categorical"])
@@ -170,7 +180,9 @@ def test_every_function_is_served_in_every_format(export):
 
 @pytest.mark.slow
 @each_format
-def test_a_shuffle_is_served(export):
+def test_a_shuffle_is_served(export, format, request):
+    if (BACKEND, format) == ("jax", "litert"):
+        request.applymarker(pytest.mark.xfail(reason="its converter cannot sort a dynamic axis"))
     model = Draws(lambda x, seed: random.shuffle(x, seed=seed))
     served = ku.load_export(export(model, randn(3, 1)).report.path)
     x = np.arange(4, dtype="float32")[:, None]
