@@ -15,10 +15,12 @@ import numpy as np
 
 from kerasutils._compat.frames import is_library, module_of
 from kerasutils._probing.errors import Place
+from kerasutils.backends import FRAMEWORKS
 
 Step = tuple[tuple[CodeType, int], ...]  # An instruction, after the calls that led to it.
 
 _RESULTS = ("STORE_FAST", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "RETURN", "YIELD")
+_KERAS = ("keras", "kerasutils")
 _REPORTS = ("warn", "warning", "info", "debug", "print")
 
 
@@ -30,8 +32,8 @@ class PythonPath:
     """What the user's code did in one run."""
 
     def __init__(self, max_calls: float) -> None:
-        self.calls = 0  # Of any Python function, the frameworks' too.
-        self.may_fork = False  # Whether it has a test, or hands a function to a library.
+        self.calls = 0  # Those that it, Keras or we made. A framework's own depend on its caches.
+        self.may_fork = False  # Whether it has a test, or hands a function to our control flow.
         self.allocates = False  # Whether it uses a package whose arrays always hold data.
         self.tests: set[Place] = set()  # The comparisons and conditional jumps that it made.
         self.operands: set[int] = set()  # The ints on their lines.
@@ -73,11 +75,16 @@ class PythonPath:
         return not has_result and any(each.argval in _REPORTS for each in own)
 
     def _enter(self, frame: FrameType, event: str, _: Any) -> Any:
-        self.calls += 1
         module, code = module_of(frame), frame.f_code
-        if code.co_name == "call":  # A framework could be left half way through any other.
+        caller = module_of(frame.f_back) if frame.f_back else ""
+        is_from_keras = caller.partition(".")[0] in _KERAS
+        self.calls += is_from_keras or caller in self._modules
+        # It stops only where an error is usual, or a framework could be left half way.
+        is_op = is_from_keras and module.partition(".")[0] in FRAMEWORKS
+        if code.co_name == "call" or (is_op and code.co_name not in ("__enter__", "__exit__")):
             self._stop_if_too_long()
-        if is_library(module) or not self._is_called_by_user(frame, module):
+        # The small packages that the frameworks lean on are not the user's code.
+        if is_library(module) or not (is_from_keras or {module, caller} & self._modules):
             return None
         self._modules.add(module)
         self.may_fork |= bool(_tests_in(code))
@@ -86,16 +93,10 @@ class PythonPath:
         frame.f_trace_opcodes = True
         return follow
 
-    def _is_called_by_user(self, frame: FrameType, module: str) -> bool:
-        """Tell the user's code from the small packages that the frameworks lean on."""
-        caller = module_of(frame.f_back) if frame.f_back else ""
-        is_from_keras = caller.partition(".")[0] in ("keras", "kerasutils")
-        return is_from_keras or bool({module, caller} & self._modules)
-
     def _follower(self, start: FrameType) -> Any:
         callers, code, last = self._callers(start), start.f_code, None
         tests, turns = _tests_in(code), collections.Counter[Step]()
-        if callers and start.f_back and is_library(module_of(start.f_back)):
+        if callers and start.f_back and module_of(start.f_back).startswith("kerasutils."):
             self.may_fork = True
             self._callees.setdefault(callers, set()).add(code)
 

@@ -19,12 +19,15 @@ from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.errors import Place
 from kerasutils._probing.python_paths import PythonPath, Step, following
+from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 
 Sizes = Mapping[Axis, int]  # Those that differ from the example's.
 
 _FAR, _LARGEST = 2**24, 2**31 - 1
 _LARGEST_WITH_DATA = 2**13  # NumPy really fills an array of that size, or of its square.
+_MODEST = 1024
+_MAX_FORKS = 16
 _CALL_BUDGET = 5  # How many times as many calls a run may make as one at the example's sizes.
 
 
@@ -66,8 +69,8 @@ class SizeForks:
         self._known: set[Step] = set()
         self._max_calls = math.inf
         self.usual, self.error = self._follow({})
-        self._max_calls = _CALL_BUDGET * self.usual.calls
-        self.limits: list[str] = []  # Why the search stopped short on an axis.
+        self._max_calls = _CALL_BUDGET * self.usual.calls + _MODEST
+        self.limits: dict[Axis, str] = {}  # Why the search stopped short on an axis.
 
     def search(self, near: bool = False) -> Iterator[Fork]:
         """Give each fork once. With `near`, also try 1 and the size after the example's."""
@@ -78,6 +81,10 @@ class SizeForks:
                     while fork := self._fork_towards(start, axis, size):
                         starts.append(fork.sizes)
                         yield fork
+                        if len(starts) > _MAX_FORKS:
+                            own = self._example.size(axis)
+                            self.limits[axis] = self._limit(axis, own, "it has too many forks")
+                            return
 
     def _candidates(self, start: Sizes, axis: Axis, near: bool) -> Iterator[int]:
         path, own = self._follow(start).path, start.get(axis, self._example.size(axis))
@@ -89,16 +96,28 @@ class SizeForks:
         lengths = allowed[bisect.bisect_left(allowed, own) : bisect.bisect_right(allowed, far)]
         if not lengths:
             return
-        reach = self._reach(start, axis, lengths)
-        run = self._follow({**start, axis: reach})
-        if not start and (run.path.is_cut_short or reach < min(allowed[-1], _FAR) - own):
-            reason = "it loops over that axis" if run.path.is_cut_short else "it fails at more"
-            reason = "it uses NumPy or torch directly" if reach == largest else reason
-            self.limits.append(
-                f"The Python was not followed past size {own if run.path.is_cut_short else reach} "
-                f"of {self._example.describe(axis)}, since {reason}."
-            )
+        # A loop over the axis must show at a modest size. At the far one it might never end.
+        modest = lengths[
+            min(bisect.bisect_left(lengths, own * (_MODEST // own + 2)), len(lengths) - 1)
+        ]
+        trial = self._follow({**start, axis: modest}).path
+        loops = trial.is_cut_short or trial.calls - path.calls > (modest - own) / 2
+        reach = modest if loops else self._reach(start, axis, lengths)
+        if self._follow({**start, axis: reach}).path.is_cut_short:
+            self.limits[axis] = self._limit(axis, own, "it loops over that axis")
+        elif loops and reach < allowed[-1]:
+            self.limits[axis] = self._limit(axis, reach, "it does more work at that size")
+        elif reach < lengths[-1] - own:
+            self.limits[axis] = self._limit(axis, reach, "the model fails at more")
+        elif path.allocates and (not axis.sizes or reach < axis.sizes[-1]):
+            self.limits[axis] = self._limit(axis, reach, "it calls NumPy or torch directly")
+        else:
+            self.limits.pop(axis, None)
         yield reach
+
+    def _limit(self, axis: Axis, size: int, reason: str) -> str:
+        where = self._example.describe(axis)
+        return f"The Python was not followed past size {size} of {where}, since {reason}."
 
     def _reach(self, start: Sizes, axis: Axis, sizes: Sequence[int]) -> int:
         """Give the largest of `sizes` that the model takes. It may hold a table of positions."""
@@ -149,7 +168,7 @@ class SizeForks:
                 shapes[position][own] = size
 
         def call(inputs: list[Tensor]) -> None:
-            with following(self._max_calls) as path:
+            with backend.runtime.without_data(), following(self._max_calls) as path:
                 paths.append(path)
                 self._call(inputs)
 

@@ -17,10 +17,9 @@ from kerasutils._compat.frames import is_library, module_of
 from kerasutils._compat.keras_internals import flatten_layers, stored_value
 from kerasutils._probing import coverage
 from kerasutils._probing.advice import Advice, cause_of
-from kerasutils._probing.batches import Batch, unique_names
+from kerasutils._probing.batches import Batch, output_names, unique_names
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.coverage import Way
-from kerasutils._probing.declared import output_names
 from kerasutils._probing.errors import (
     layer_of,
     notes_of,

@@ -16,9 +16,8 @@ import numpy as np
 
 from kerasutils._core.arguments import as_non_negative, summarize
 from kerasutils._core.extras import NO_USAGE_DATA, require
-from kerasutils._probing.batches import Batch
+from kerasutils._probing.batches import Batch, declared_inputs
 from kerasutils._probing.comparing import is_exact, tolerance_for
-from kerasutils._probing.declared import declared_inputs
 from kerasutils.export._drafting import Draft, Drafter, Progress
 from kerasutils.export._files import check_replaceable, draft_name, put_in_place
 from kerasutils.export._live import LiveModel

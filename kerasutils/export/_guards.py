@@ -36,13 +36,14 @@ def nonempty_axes(guards: Iterable[Guard], position: int) -> tuple[int, ...]:
 
 
 def checked(inputs: Sequence[Tensor], guards: Iterable[Guard]) -> list[Tensor]:
-    """Make the checks. Run inside `guarded`, so that they reach every output."""
+    """Give inputs that have passed the checks. Inside `guarded`, those reach every output too."""
     inputs = list(inputs)
     for guard in guards:
         message = f"This export has no answer when {guard.text}."
         if isinstance(guard, ValueGuard):
             x, value = inputs[guard.position], NONFINITE[guard.value]
-            check([], ops.isnan(x) if math.isnan(value) else ops.equal(x, value), message)
+            is_refused = ops.isnan(x) if math.isnan(value) else ops.equal(x, value)
+            (inputs[guard.position],) = check([x], is_refused, message)
         else:
             for i, _ in guard.members:
                 # From the data, since a trace takes for granted that no size is zero.

@@ -162,7 +162,7 @@ class Prober:
             for sizes in self._sizes.at_fork(fork):
                 self._add(sizes)
                 self.forks[frozenset(sizes.items())] = fork.place
-        self._left_out += forks.limits
+        self._left_out += forks.limits.values()
 
     def _add_values(self) -> None:
         values, model = self.values, self.live.model

@@ -96,7 +96,8 @@ class Sizes:
         """
         fitted = [self._fitted(sizes, fork.axis) for sizes in fork.beyond(self._example)]
         if fitted[0] is None and fork.is_frozen:
-            raise self._too_large(str(fork.place), fork.axis, fork.sizes[fork.axis])
+            place = f"{fork.place.file}:{fork.place.line}"
+            raise self._too_large(place, fork.axis, fork.sizes[fork.axis])
         return filter(None, fitted)
 
     def _fitted(self, sizes: Mapping[Axis, int], axis: Axis) -> dict[Axis, int] | None:
@@ -156,7 +157,7 @@ class Sizes:
                 elif sizes := self._fitted({axis: size}, axis):
                     yield as_traced | sizes
                 elif test.line:
-                    raise self._too_large(f"{test.line}, in `{test.text}`,", axis, size)
+                    raise self._too_large(test.line, axis, size)
 
 
 def _turning_points(test: SizeTest, traced: Batch, axis: Axis) -> Iterator[int]:

@@ -1,6 +1,8 @@
 """Comparing an artifact with its model on every probe, and deciding what each failure means."""
 
 import dataclasses
+import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import keras
@@ -35,6 +37,7 @@ RunApart = Callable[[Sequence[list[np.ndarray]]], list[Outcome]]
 _LEAST_FLOOR = 0.01
 _SLACK = 10  # How many times the tolerance, and that share, apply far from real input.
 _EXACT_IN_FLOAT32 = 2**24
+_SPARE_SECONDS = 10  # A call that is cancelled after this long counts against the artifact.
 _GROWTH = 30  # How much further one rung of a ladder may be off than the rung before it.
 _SMALL_TENSOR = 2**16  # A ladder ends once its values make a tensor larger than this.
 
@@ -52,28 +55,39 @@ class Failure(Mismatch):
 
 
 class Matcher:
-    """Holds `served` to the model. `state` lists the variables that it takes and hands back."""
+    """Holds an artifact to the model. `state` lists the variables that it takes and hands back."""
 
-    def __init__(self, served: ServedModel, prober: Prober, state: list[keras.Variable]) -> None:
-        self._served, self._live, self._state = served, prober.live, state
+    def __init__(self, artifact: Artifact, prober: Prober, state: list[keras.Variable]) -> None:
+        self._served, self._live, self._state = ServedModel(artifact), prober.live, state
+        self._cancel, self._longest = artifact.cancel, 0.0
         usual = prober.live.usual
         self._least_floors = {
             noun: np.array([_LEAST_FLOOR * floor_of(y) for y in arrays])
             for noun, arrays in (("output", usual.outputs), ("state", self._state_after(usual)))
         }
 
-    def run(self, arrays: list[np.ndarray], goes_on: bool = False) -> Outcome:
+    def run(
+        self, arrays: list[np.ndarray], goes_on: bool = False, is_real: bool = False
+    ) -> Outcome:
+        """Make one call. On made-up input, a loop may end in the model and not in the artifact."""
         if not goes_on:
             self._served.reset()
+        start, limit = time.monotonic(), _SPARE_SECONDS + 50 * self._longest
+        timer = threading.Timer(limit, self._cancel)
+        if not is_real:
+            timer.start()
         try:
             return list(map(np.asarray, self._served.flat_outputs(*arrays)))
         except Exception as error:  # The runtimes share no narrower class of error.
-            return error
+            return error if time.monotonic() - start < limit else Crash("it does not return")
+        finally:
+            timer.cancel()
+            self._longest = max(self._longest, is_real * (time.monotonic() - start))
 
     def error_on(self, probe: Probe, rtol: float, outcome: Outcome | None = None) -> float:
         """Give the largest error, or raise a `Mismatch`."""
         if outcome is None:
-            outcome = self.run(probe.batch.arrays, goes_on=probe.start is not None)
+            outcome = self.run(probe.batch.arrays, probe.start is not None, probe.kind is Kind.REAL)
         if isinstance(outcome, Exception):
             message = f"The exported model fails {probe.where}: {shortened(reason_of(outcome))}"
             raise (Mismatch if isinstance(outcome, Crash) else Failure)(message) from outcome
@@ -191,7 +205,7 @@ class Verifier:
     def verify(self, artifact: Artifact, run_apart: RunApart | None = None) -> None:
         """Fill in the verdict, or raise a `Mismatch`."""
         prober = self._prober
-        self._matcher = Matcher(ServedModel(artifact), prober, self._state)
+        self._matcher = Matcher(artifact, prober, self._state)
         for probe in prober.probes:
             self._check(probe)
         all(map(self._check, prober.sequence))  # It cannot go on after a failure.
@@ -208,7 +222,7 @@ class Verifier:
 
     def verify_forced(self, artifact: Artifact, probes: dict[Way, list[Probe]]) -> None:
         """Check a second artifact, whose last input is the position of the branch to take."""
-        matcher = Matcher(ServedModel(artifact), self._prober, self._state)
+        matcher = Matcher(artifact, self._prober, self._state)
         for position, own in enumerate(probes.values()):
             for probe in own:
                 outcome = matcher.run([*probe.batch.arrays, np.array(position, "int32")])
@@ -357,7 +371,7 @@ class Verifier:
         return True
 
     def _check_defaults(self, artifact: Artifact) -> None:
-        matcher = Matcher(ServedModel(artifact), self._prober, self._state)
+        matcher = Matcher(artifact, self._prober, self._state)
         try:
             matcher.error_on(self._prober.probes[0], self._rtol)
         except Mismatch as mismatch:

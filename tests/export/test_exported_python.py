@@ -60,12 +60,6 @@ def test_a_loop_takes_as_many_steps_as_in_python(export, program):
         assert_close(serve(x), program(ops.convert_to_tensor(x)), 1e-4)
 
 
-@pytest.mark.parametrize("format", ["onnx"])
-def test_a_branch_that_no_input_took_is_named_by_its_line(export):
-    with pytest.warns(UserWarning, match=r"the `if` branch .*test_exported_python.py:\d\d"):
-        export(Fn(ku.autograph(by_length)), randn(5, 2))
-
-
 @pytest.mark.backends("tensorflow")
 @pytest.mark.parametrize("format", ["onnx"])
 def test_one_export_leaves_no_function_in_the_way_of_the_next(export):

@@ -1,5 +1,6 @@
 """The check goes where the example does not: far-out floats, NaN, empty axes, rare branches."""
 
+import contextlib
 import subprocess
 import sys
 import types
@@ -11,10 +12,12 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
+from kerasutils._probing.batches import Batch
+from kerasutils._probing.size_forks import SizeForks
 from kerasutils.backends import backend
 from kerasutils.backends.trace import current_target
 from kerasutils.export._formats.isolated import Crash, run_isolated
-from kerasutils.export.portable import Export
+from kerasutils.export.portable import Export, Work
 from tests.export.runtimes import (
     NATIVE,
     every_format_onnx_first,
@@ -96,12 +99,35 @@ def test_a_file_that_would_hide_a_nan_fails_on_it(export):
     assert_close(serve(np.float32([[1, np.inf, 2]])), np.float32([[1, np.inf, 2]]))
 
 
+@cheaply
 @only_onnx
 def test_a_model_that_fills_missing_values_serves_them(export):
     model, x = keras.Sequential([keras.Input((4, 1)), Fn(filled), L.GRU(2)]), randn(2, 4, 1)
     serve = export(model, x)
     x[0, 2] = np.nan
     assert_close(serve(x), model(x), 1e-4)
+
+
+@pytest.mark.slow
+@only_onnx
+def test_a_file_that_would_loop_for_ever_on_a_nan_fails_on_it(export, monkeypatch):
+    def halved(read):
+        return lambda x: ku.smart_while(lambda x: ~ops.all(read(x) < 1), lambda x: x / 2, x)
+
+    monkeypatch.setattr("kerasutils.export._verify._SPARE_SECONDS", 2)
+    serve = export(traced_as(halved(identity), halved(filled)), X, dynamic_axes={0: None})
+    assert fails(serve, X * np.nan)
+
+
+@pytest.mark.backends("tensorflow")
+def test_tensorflows_eager_ops_are_counted():
+    from kerasutils.export._tensorflow.reference_internals import Reference
+
+    x = ops.ones((3, 4))
+    with Reference().metering(work := Work(max_steps=9)):
+        x @ ops.transpose(x)
+    x + x
+    assert (2 <= work.steps <= 4, work.largest) == (True, 12)
 
 
 @cheaply
@@ -125,7 +151,7 @@ def test_an_empty_length_gives_the_models_answer_or_an_error(export):
     assert fails(serve, randn(2, 0))
 
 
-@cheaply
+@pytest.mark.slow
 @only_onnx
 def test_attention_on_an_empty_batch_does_not_end_the_serving_process(export):
     x = keras.Input((None, 4), name="x")
@@ -200,7 +226,11 @@ CONSTRUCTS = {
 
 @onnx_first
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x == "cond" else cheaply) for x in CONSTRUCTS]
+    "name",
+    [
+        pytest.param(x, marks=cheaply if x in ("cond", "route") else pytest.mark.slow)
+        for x in CONSTRUCTS
+    ],
 )
 def test_a_branch_that_no_input_takes_is_forced(export, name):
     def model(error):
@@ -237,7 +267,7 @@ def running_sums(x):
     return total
 
 
-@cheaply
+@pytest.mark.slow
 @only_onnx
 def test_a_loop_that_every_input_ran_is_not_called_untaken(export):
     report = export(Fn(running_sums), X, dynamic_axes={1: "n"}, sizes={"n": range(2, 6)}).report
@@ -279,7 +309,7 @@ def test_a_python_if_on_a_size_is_found_wherever_its_number_is(export, is_specia
         export(sequence_model(Limited(is_special, limit=512)), randn(2, 5, 1))
 
 
-@cheaply
+@pytest.mark.slow
 @only_onnx
 def test_a_limit_is_tried_with_a_large_example_and_behind_a_table_of_positions(export):
     table = np.zeros((1030, 600), "float32")
@@ -295,6 +325,16 @@ def test_a_limit_is_found_behind_a_recurrent_layer(export):
     model = sequence_model(L.GRU(1, return_sequences=True), Limited(lambda self, n: n > 300))
     with pytest.raises(ValueError, match="has size 301"):
         export(model, randn(2, 5, 1))
+
+
+@pytest.mark.backends("torch", reason="only there does Keras pool real data to infer a shape")
+def test_a_pooling_is_followed_without_data():
+    def call(inputs):
+        devices.append(ops.max_pool(inputs[0], 2).device.type)
+
+    devices, example = [], Batch.read(randn(1, 4, 1), [1])
+    assert not list(SizeForks(keras.Layer(), call, example, ["float32"]).search())
+    assert set(devices) == {"meta"}
 
 
 @cheaply
@@ -313,6 +353,29 @@ def test_following_the_python_leaves_no_cache_behind(export):
 def test_a_size_that_is_too_large_to_try_is_named(export):
     report = export(L.Rescaling(2), randn(2, 2, 2**14), dynamic_axes=[1]).report
     assert any("axis 1 of `input_0` has size 257" in line for line in report.left_out)
+
+
+@quick_on("torch")
+@formats(NATIVE)
+def test_with_a_gpu_only_the_example_runs_on_it(export, monkeypatch):
+    """An index past a table of positions would ruin torch's CUDA context."""
+
+    @contextlib.contextmanager
+    def device(name):
+        devices.append(name)
+        yield
+        devices.pop()
+
+    def call(x):
+        if not ku.is_symbolic_tensor(x) and devices != ["cpu:0"]:
+            on_gpu.add(tuple(x.shape))
+        return x
+
+    devices, on_gpu = [], set()
+    monkeypatch.setattr(backend.runtime, "is_gpu_available", lambda: True)
+    monkeypatch.setattr(keras, "device", device)
+    export(Fn(call), X, dynamic_axes=[1])
+    assert on_gpu == {X.shape}
 
 
 @cheaply
@@ -337,7 +400,7 @@ def test_an_error_is_a_few_lines(export, monkeypatch):
 
 @pytest.mark.backends("jax", reason="only it compiles the live model")
 def test_a_python_loop_over_a_length_is_not_compiled_at_long_lengths():
-    from kerasutils.export.portable import Reference, Work
+    from kerasutils.export.portable import Reference
 
     traced = []
 

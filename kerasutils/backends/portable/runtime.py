@@ -105,3 +105,7 @@ class Runtime:
     def is_for_converter(self) -> bool:
         """Whether `export_model` or Keras's `model.export` is tracing. Converters know few ops."""
         return current_target().is_export
+
+    def without_data(self) -> contextlib.AbstractContextManager:
+        """Make a context for shape inference, in which no op of Keras's allocates real memory."""
+        return contextlib.nullcontext()

@@ -21,6 +21,16 @@ def default_device() -> torch.device:
     return ops.zeros(()).device
 
 
+class _StayOnMeta(torch.overrides.TorchFunctionMode):
+    """On the meta device, Keras's poolings make an empty tensor on the CPU, and really pool it."""
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        device = {"device": "meta"} if function is torch.empty else {}
+        return function(*args, **(kwargs or {}) | device)
+
+
 class Runtime(runtime.Runtime):
     def is_gpu_available(self) -> bool:
         return any(accelerator.is_available() for accelerator in ACCELERATORS.values())
@@ -65,3 +75,6 @@ class Runtime(runtime.Runtime):
         if not is_compiling() and torch.is_inference_mode_enabled():
             return torch.inference_mode(False)
         return contextlib.nullcontext()
+
+    def without_data(self) -> contextlib.AbstractContextManager:
+        return _StayOnMeta()

@@ -29,6 +29,7 @@ class Artifact(NamedTuple):
     metadata: str | None
     is_reentrant: bool = False  # Whether several threads may be in `run` at once.
     reset: Callable[[], None] = lambda: None  # Puts back the state that the file keeps inside.
+    cancel: Callable[[], None] = lambda: None  # Makes the call that is running raise an error.
     # Opens the file again as the runtime would by default, if on this machine that may differ.
     with_defaults: "Callable[[], Artifact] | None" = None
 

@@ -17,7 +17,7 @@ _MAX_SECONDS = 600  # A runtime that hangs counts as one that crashes.
 
 
 class Crash(RuntimeError):
-    """The runtime ended its process."""
+    """The runtime ended its process, or did not return."""
 
 
 def run_isolated(

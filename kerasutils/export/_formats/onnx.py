@@ -28,10 +28,17 @@ def load(path: Path) -> Artifact:
     options.log_severity_level = 4  # Errors arrive as exceptions, so they need no log.
     options.add_session_config_entry("session.load_model_format", "ONNX")  # Whatever the suffix.
     session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    calls = [runtime.RunOptions()]
+
+    def cancel() -> None:
+        calls.append(runtime.RunOptions())
+        calls.pop(0).terminate = True
+
     return Artifact(
-        lambda arrays, outputs: session.run(list(outputs), arrays),
+        lambda arrays, outputs: session.run(list(outputs), arrays, calls[-1]),
         {port.name: static_sizes(port.shape) for port in session.get_inputs()},
         [port.name for port in session.get_outputs()],
         session.get_modelmeta().custom_metadata_map.get(METADATA_KEY),
         is_reentrant=True,
+        cancel=cancel,
     )

@@ -75,10 +75,13 @@ def load(path: Path) -> Artifact:
 def load_safely(path: Path) -> Artifact:
     """Load a SavedModel none of whose ops can reach outside it."""
     import tensorflow as tf
-    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+    from google.protobuf import empty_pb2, unknown_fields  # type: ignore[import-untyped]
 
     definition_of = tf.Graph().op_def_for_type
-    for graph in SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs:
+    # The file's own message has no public class. Its field 2 holds the graphs.
+    message = empty_pb2.Empty.FromString((path / "saved_model.pb").read_bytes())
+    fields = (each for each in unknown_fields.UnknownFieldSet(message) if each.field_number == 2)
+    for graph in (tf.compat.v1.MetaGraphDef.FromString(field.data) for field in fields):
         if not graph.HasField("object_graph_def"):
             raise Unsafe("a graph in TensorFlow 1's form")
         functions = graph.graph_def.library.function

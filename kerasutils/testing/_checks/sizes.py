@@ -235,7 +235,7 @@ def check_size_branches(case: Case, example: Example) -> None:
                     _FROZEN_IF,
                     Needs.OPEN_SIZES,
                 )
-    case.notes += forks.limits
+    case.notes += forks.limits.values()
 
 
 def _frozen_error(case: Case, example: Example, sizes: Sizes, tests: set[Place]) -> str:
