@@ -9,7 +9,6 @@ import kerasutils as ku
 from tests.helpers import Fn, assert_close, randn
 
 onnx = pytest.importorskip("onnx")
-pytestmark = pytest.mark.filterwarnings("ignore:No input took")
 
 
 def until_a_break(x):

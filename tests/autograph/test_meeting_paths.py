@@ -164,7 +164,6 @@ def test_a_product_of_open_sizes_does_not_wrap(tf):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:No input took")
 @pytest.mark.parametrize("format", ["onnx", "torch" if BACKEND == "torch" else "tf_saved_model"])
 @pytest.mark.parametrize("function", [counts_in_tenths, squares_its_length])
 def test_an_export_keeps_python_s_numbers(function, format, tmp_path):
