@@ -38,7 +38,7 @@ def after_a_prompt(x):
     cache = None
     while True:
         cache = x = ops.tanh(x if cache is None else x + cache) * 0.4
-        if ops.max(ops.abs(x)) < 0.1:
+        if not ops.max(ops.abs(x)) > 0.1:
             return x
 
 

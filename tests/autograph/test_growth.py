@@ -29,13 +29,14 @@ def long_program(kind, count):
 
 
 @pytest.mark.parametrize(
-    "count",
+    ("kind", "count"),
     [
-        pytest.param(10, marks=pytest.mark.slow_on("tensorflow", "jax")),
-        pytest.param(100, marks=pytest.mark.slow),
+        pytest.param("elif", 10, marks=pytest.mark.slow_on("tensorflow")),
+        pytest.param("early returns", 10, marks=pytest.mark.slow_on("tensorflow")),
+        *(pytest.param(kind, 100, marks=pytest.mark.slow) for kind in ARMS),
     ],
 )
-@pytest.mark.parametrize("kind", ARMS)
+@pytest.mark.backends("tensorflow", "jax", reason="torch would trace it again for each input")
 def test_many_arms(kind, count):
     program, x = long_program(kind, count), np.float32([1, 2])
     for run in (way(ku.autograph(program)) for way in (eager, traced)):
