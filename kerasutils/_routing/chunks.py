@@ -38,36 +38,31 @@ from kerasutils.backends.types import Effect, Outcome, Size, Tensor
 
 
 def with_static_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
-    """XLA refuses to index an empty tensor, so a batch that may be empty gets a row for nobody."""
+    """Route where no size may follow the data: in chunks, or else on whole batches."""
     if type(count := count_of(rows)) is int or current_target().is_export:
-        return _with_fixed_sizes(index, branches, rows)
-    room, pad = ops.maximum(count, 1), backend.ops.pad_axis
-    padded = {key: pad(x, 0, room, 0) for key, x in rows.items()}
-    results = _with_fixed_sizes(pad(index, 0, room, len(branches)), branches, padded)
+        return _routed(index, branches, rows)
+    # XLA refuses to index an empty tensor, so a batch that may be empty gets a row for nobody.
+    length, pad = ops.maximum(count, 1), backend.ops.pad_axis
+    padded = {key: pad(x, 0, length, 0) for key, x in rows.items()}
+    results = _routed(pad(index, 0, length, len(branches)), branches, padded)
     return {key: y[:count] for key, y in results.items()}
 
 
-def _with_fixed_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
+def _routed(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
     needs_all = [branch.needs_all_its_rows(rows) for branch in branches]
     in_chunks = not (any(needs_all) or backend.part(Routing).needs_whole_batches())
     devices = backend.part(Routing).devices_for(index)
     size = _chunk_size(rows, len(branches), devices) if in_chunks else count_of(rows)
-    example = zero_rows(rows, size)
+    example = list(zero_rows(rows, size).values())
     effects = list(dict.fromkeys(effect for branch in branches for effect in branch.effects))
     spec = common_spec(branches)
-
-    def first_outputs(values: list[Tensor]) -> list[Tensor]:
-        def run() -> list[Tensor]:
-            return list(
-                with_masks(branches[0](dict(zip(rows, values, strict=True))), spec).values()
-            )
-
-        return recording.record(run, carried={}).result
-
-    like = dict(
-        zip(spec, backend.loops.dry_run(first_outputs, list(example.values())), strict=True)
-    )
     works = [lambda rows, b=branch: with_masks(b(rows), spec) for branch in branches]
+
+    def first_outputs(values: Flat) -> Flat:
+        chunk = dict(zip(rows, values, strict=True))
+        return recording.record(lambda: list(works[0](chunk).values()), carried={}).result
+
+    like = dict(zip(spec, backend.loops.dry_run(first_outputs, example), strict=True))
     if in_chunks:
 
         def run(index: Tensor, rows: Rows, starts: dict[Effect, Tensor]) -> Outcome | None:

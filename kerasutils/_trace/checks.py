@@ -82,7 +82,12 @@ def has_failed(pred: Any, message: str, must_run: bool = False) -> Tensor | None
     if is_known and not may_not_run:
         raise ValueError(message)
     if region is not None and only_shapes_matter():
-        region.hold(Failure(message), keras.ops.convert_to_tensor(False))
+        never = keras.ops.convert_to_tensor(False)
+        if (
+            region.routed_as and not is_known
+        ):  # The proof that rows are independent must see `pred`.
+            never = backend.control.together([never, pred])[0]
+        region.hold(Failure(message), never)
         return None
     failed = framework.checks.any(True if is_known else pred)
     if not may_not_run or framework.checks.skips_untaken_code():

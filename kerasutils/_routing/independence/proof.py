@@ -56,14 +56,11 @@ def prove(trace: Callable[[int], list[Value]], most_rows: int) -> bool:
     has_extreme = False
     for pair, name in _in_order(results):
         own, op = _row_axis(pair, counts, name), _common_op(pair)
-        inputs = (
-            {x: found for x in _operands(pair)[: len(op.inputs)] if (found := axes[x])}
-            if op
-            else {}
-        )
         if op is None:
-            own = _of_leaf(pair, own, name)
-        elif inputs and not own and op.kind is Kind.EXTREME and not pair[0].position:
+            axes[pair] = _of_leaf(pair, own, name)
+            continue
+        inputs = {x: found for x in _operands(pair)[: len(op.inputs)] if (found := axes[x])}
+        if inputs and not own and op.kind is Kind.EXTREME and not pair[0].position:
             has_extreme = True
         elif inputs or own:
             own = _passed_on(pair, op, inputs, own)
