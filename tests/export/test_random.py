@@ -155,7 +155,7 @@ def test_a_fixed_seed_and_other_threads_keep_the_backends_numbers():
 
 def serve_draws(export, names):
     """Export the named functions as one model, and hold what it serves to their distributions."""
-    model = Draws(lambda x, seed: {name: DRAWS[name][0](x * 0, seed) for name in names})
+    model = Draws(lambda x, seed: {name: DRAWS[name][0](ops.zeros_like(x), seed) for name in names})
     served = ku.load_export(export(model, randn(2, 2)).report.path)
     first, second = (served(np.zeros((ROWS, 2), "float32")) for _ in range(2))
     served.reset()

@@ -68,7 +68,7 @@ def _traced(steps: list[fx.Node], table: Table, written: fx.Node | None = None) 
         values = {x: y.clone() if x is written else y for x, y in zip(sources, inputs, strict=True)}
         for node in steps:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            values[node] = node.target(*args, **kwargs)
         return values[steps[-1] if written is None else written]
 
     function = run if written is None else torch.func.functionalize(run)
