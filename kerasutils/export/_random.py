@@ -174,10 +174,13 @@ def randint(shape: Any, minval: Any, maxval: Any, dtype: Any, seed: SeedGenerato
     wide = "int64" if dtype in ("int64", "uint64", "uint32") else "int32"
     wide = backend.runtime.nearest_dtype(wide)
     low, high = (ops.cast(ops.convert_to_tensor(x, wide), wide) for x in (minval, maxval))
+    # A range whose length overflows is drawn from in steps of 4, and the rest is added.
+    overflows = ops.cast(high - low < 0, wide)
+    step = 1 + 3 * overflows
+    count, bits = high // step - low // step - overflows, ops.cast(_integers(shape, seed), wide)
     # A remainder alone favors the start of a large range, and a float alone skips some of it.
-    fine = ops.cast(_integers(shape, seed), wide) % (high - low)
-    coarse = ops.cast(_uniform(shape, seed) * ops.cast(high - low, "float32"), wide)
-    return ops.cast(low + (coarse - fine) % (high - low), dtype)
+    coarse = ops.cast(_uniform(shape, seed) * ops.cast(count, "float32"), wide)
+    return ops.cast(low + (coarse - bits % count) % count * step + bits // _PRIME % step, dtype)
 
 
 def categorical(logits: Any, num_samples: Size, dtype: Any, seed: SeedGenerator) -> Tensor:

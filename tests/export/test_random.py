@@ -51,6 +51,10 @@ EXTREMES = {
         lambda x, s: random.randint(x.shape, 0, 1_400_000_000, seed=s),
         stats.randint(0, 1_400_000_000),
     ),
+    "randint of all": (
+        lambda x, s: random.randint(x.shape, -(2**31), 2**31 - 1, seed=s),
+        stats.uniform(-(2**31), 2**32),
+    ),
     "gamma of 0.1": (lambda x, s: random.gamma(x.shape, 0.1, seed=s), stats.gamma(0.1)),
     "gamma of 1e6": (lambda x, s: random.gamma(x.shape, 1e6, seed=s), stats.gamma(1e6)),
     **{
