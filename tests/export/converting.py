@@ -84,10 +84,10 @@ def _with_tf2onnx(function, example):
 def _with_jax2onnx(function, example):
     import jax
 
-    from kerasutils.export._jax.onnx_writer import leaving_no_trace
+    from kerasutils.export._jax.onnx_writer import side_effects_undone
 
     shape = (*jax.export.symbolic_shape("batch, length"), *example.shape[2:])
-    with leaving_no_trace():
+    with side_effects_undone():
         convert = pytest.importorskip("jax2onnx").to_onnx
         return convert(lambda x: function(x), [jax.ShapeDtypeStruct(shape, example.dtype)])
 

@@ -72,13 +72,13 @@ def test_tf2onnx_freezes_inlines_and_optimizes_in_steps():
 @pytest.mark.backends("jax")
 def test_jax2onnx_passes_our_operator_on_only_while_asked_to():
     from kerasutils.export._jax import onnx_internals
-    from kerasutils.export._jax.onnx_writer import leaving_no_trace
+    from kerasutils.export._jax.onnx_writer import side_effects_undone
 
     def call(x):
         return onnx_internals.record("Ours", [x], [((2,), np.int32)], {"option": 3})
 
     jax2onnx = pytest.importorskip("jax2onnx")
-    with leaving_no_trace():
+    with side_effects_undone():
         with onnx_internals.converting_our_operators():
             (node,) = jax2onnx.to_onnx(call, [(1,)]).graph.node
         with pytest.raises(NotImplementedError):
@@ -91,11 +91,11 @@ def test_jax2onnx_converts_a_disguised_op_as_itself():
     import jax
 
     from kerasutils.export._jax import onnx_internals
-    from kerasutils.export._jax.onnx_writer import leaving_no_trace
+    from kerasutils.export._jax.onnx_writer import side_effects_undone
 
     jax2onnx = pytest.importorskip("jax2onnx")
     (equation,) = jax.make_jaxpr(jax.lax.sin)(np.float32([1])).eqns
-    with leaving_no_trace(), onnx_internals.converting_our_operators():
+    with side_effects_undone(), onnx_internals.converting_our_operators():
         model = jax2onnx.to_onnx(lambda x: onnx_internals.disguised(equation, x), [(1,)])
     assert [node.op_type for node in model.graph.node] == ["Sin"]
 

@@ -27,7 +27,7 @@ from kerasutils.export._jax.symbolic_shapes import (
     offset_of,
 )
 from kerasutils.export._onnx import files
-from kerasutils.export._onnx.failures import in_hand, unconverted
+from kerasutils.export._onnx.failures import nodes_in_traceback, unsupported_op
 from kerasutils.export._onnx.files import Conversion
 from kerasutils.export._onnx.graphs import onnx_ir
 
@@ -45,7 +45,7 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
     Args:
         job: What to write.
         control_flow: If false, evaluate both branches and select: some ops fail inside an `If`.
-        primitives: Whether to trace first, past the converter's stand-ins for `jnp` functions.
+        primitives: Whether to trace first, past the converter's replacements for `jnp` functions.
     """
     conversion, scope = Conversion(job), _SharedScope(constraints(job))
     avals = abstract_inputs(job, scope)
@@ -54,13 +54,13 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
 
     @functools.cache
     def trace() -> ClosedJaxpr:
-        # The stand-ins for these two refuse Keras's `stop=None`, and a symbolic size.
+        # The replacements for these two refuse Keras's `stop=None`, and a symbolic size.
         with swapped(jax.numpy, "arange", arange), swapped(jax.numpy, "full", full):
             return jax.make_jaxpr(conversion.run)(*avals)
 
     def function(*tensors: Tensor) -> list[Tensor]:
         _show_symbols(job, tensors, scope)
-        # It is rewritten while jax2onnx traces, so that the new parts use the stand-ins too.
+        # It is rewritten while jax2onnx traces, so that the new parts use the replacements too.
         outputs = jaxpr_as_fun(rewritten(trace()))(*map(_widened, tensors, avals))
         failures = list(_unequal_axes(job, tensors))
         if failures:
@@ -71,7 +71,7 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
     with (
         targeting(is_onnx=True, has_assertions=False, has_control_flow=control_flow),
         onnx_ops.recorded_by(onnx_internals.record),
-        leaving_no_trace(),
+        side_effects_undone(),
         onnx_internals.converting_our_operators(),
     ):
         # jax2onnx traces in a mode of its own, and has either float32 or float64 throughout.
@@ -140,15 +140,15 @@ def _converted(function: Any, avals: list[ShapedArray], is_double: bool, job: Ex
     try:
         return to_onnx(function, avals, input_names=names)
     except Exception as error:  # It has no class of its own.
-        if not (equations := in_hand(error, JaxprEqn)):
+        if not (equations := nodes_in_traceback(error, JaxprEqn)):
             raise
         op = equations[-1].primitive.name
         scope = "/".join(str(equation.source_info.name_stack) for equation in equations)
-        raise unconverted("jax2onnx", op, scope, job.model) from error
+        raise unsupported_op("jax2onnx", op, scope, job.model) from error
 
 
 @contextlib.contextmanager
-def leaving_no_trace() -> Iterator[None]:
+def side_effects_undone() -> Iterator[None]:
     """Undo what jax2onnx does to the whole process."""
     # Its plugins replace `jnp.cumsum` for good as they are imported, and add names of their own.
     saved = {module: dict(vars(module)) for module in (jax.numpy, jax.lax)}
@@ -158,7 +158,7 @@ def leaving_no_trace() -> Iterator[None]:
         with (
             # A `jit` function that is traced now must not find its way into JAX's cache for later.
             _tracing_key()(object()),
-            # jax2onnx asks JAX for float64 in its own stand-ins, and JAX warns.
+            # jax2onnx asks JAX for float64 in its own replacements, and JAX warns.
             ignoring_warnings("Explicitly requested dtype float64"),
             # It leaves inner values untyped, and ONNX's writer says so of each.
             ignoring_logs("onnx_ir.serde", "The value type for shape"),

@@ -14,7 +14,7 @@ from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._core.extras import require
 
-# We mend what these write by their undocumented parts. pyproject.toml has the same ranges.
+# We repair what these write by their undocumented parts. pyproject.toml has the same ranges.
 SUPPORTED = {"jax2onnx": ">=0.17,<0.21", "tf2onnx": ">=1.17,<1.18"}
 
 
@@ -30,7 +30,7 @@ def require_converter(name: str) -> ModuleType:
     return converter
 
 
-def unconverted(converter: str, op: str, scope: str, model: keras.Layer) -> ValueError:
+def unsupported_op(converter: str, op: str, scope: str, model: keras.Layer) -> ValueError:
     """Make the error. `scope` is the op's name scope, such as "model/dense_1/MatMul"."""
     layers = {layer.name: layer for layer in flatten_layers(model)}
     parts = reversed(scope.split("/"))
@@ -51,7 +51,7 @@ def unconverted(converter: str, op: str, scope: str, model: keras.Layer) -> Valu
     )
 
 
-def in_hand(error: BaseException, kind: type) -> list[Any]:
+def nodes_in_traceback(error: BaseException, kind: type) -> list[Any]:
     """Find the nodes of a `kind` that were being converted at `error`, outermost first."""
     found: list[Any] = []
     cause: BaseException | None = error

@@ -10,7 +10,7 @@ from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob
 from kerasutils.export._formats import saved_model
 from kerasutils.export._onnx import files
-from kerasutils.export._onnx.failures import in_hand, unconverted
+from kerasutils.export._onnx.failures import nodes_in_traceback, unsupported_op
 from kerasutils.export._onnx.files import Conversion
 from kerasutils.export._onnx.graphs import onnx_ir
 from kerasutils.export._tensorflow import onnx_internals, onnx_rewrites
@@ -50,9 +50,9 @@ def _tf2onnx_graph(frozen: Any, inputs: list[str], outputs: list[str], job: Expo
                 output_names=outputs,
             )
         except Exception as error:  # It has no class of its own.
-            if not (nodes := in_hand(error, onnx_internals.node_class())):
+            if not (nodes := nodes_in_traceback(error, onnx_internals.node_class())):
                 raise
-            raise unconverted("tf2onnx", nodes[-1].type, nodes[-1].name, job.model) from error
+            raise unsupported_op("tf2onnx", nodes[-1].type, nodes[-1].name, job.model) from error
 
 
 def _converted(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJob) -> Any:
@@ -68,5 +68,5 @@ def _converted(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJo
         onnx_rewrites.restore_domain(node)
         # It leaves an op that it lacks as it is.
         if node.domain != onnx_ops.DOMAIN and not onnx.defs.has(node.op_type, node.domain):
-            raise unconverted("tf2onnx", node.op_type, node.name, job.model)
+            raise unsupported_op("tf2onnx", node.op_type, node.name, job.model)
     return model

@@ -15,7 +15,7 @@ from kerasutils.backends import onnx_ops
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Tensor
 from kerasutils.export._onnx import files
-from kerasutils.export._onnx.failures import in_hand, unconverted
+from kerasutils.export._onnx.failures import nodes_in_traceback, unsupported_op
 from kerasutils.export._onnx.files import Conversion
 from kerasutils.export._onnx.graphs import onnx_ir
 from kerasutils.export._torch import internals, programs
@@ -61,10 +61,10 @@ def _converted(program: torch.export.ExportedProgram, job: ExportJob) -> Any:
     try:
         return _translated(program)
     except torch.onnx.OnnxExporterError as error:
-        if not (nodes := in_hand(error, torch.fx.Node)):
+        if not (nodes := nodes_in_traceback(error, torch.fx.Node)):
             raise
         layer = nodes[-1].meta.get("custom", {}).get(LAYER_KEY, "")
-        raise unconverted("torch.onnx", str(nodes[-1].target), layer, job.model) from error
+        raise unsupported_op("torch.onnx", str(nodes[-1].target), layer, job.model) from error
 
 
 def _translated(program: torch.export.ExportedProgram) -> Any:
