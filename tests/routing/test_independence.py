@@ -176,6 +176,7 @@ INDEPENDENT = {
     "lookup": looked_up,
     "lookup by row number": looked_up_by_row_number,
     "other axes": lambda x: [ops.mean(x), ops.cumsum(ops.softmax(ops.flip(x, 1)), 1)][1],
+    "conditional": lambda x: ku.smart_cond(ops.max(x) > 0, lambda: ops.cumsum(x, 1), lambda: x),
     "time major": time_major,
     "constants": lambda x: ops.add(
         x + ops.zeros((count(x), 1, 3)), np.ones((x.shape[0] or 1, 1, 1), "f")

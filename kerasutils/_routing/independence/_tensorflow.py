@@ -113,6 +113,8 @@ def _results(op: tf.Operation, inputs: list[Value]) -> list[Value]:
         return [merged(name, options, inputs[:1]) for options in zip(*branches, strict=True)]
     attrs = {key: x for key, x in op.node_def.attr.items() if not key.startswith("_")}
     results = _inferred(op, attrs, inputs)
+    if name == "StridedSlice" and results[0].shape == (0,) and np.all(inputs[2].constant == 0):
+        return [Value((0,), constant=np.zeros(0))]  # `x[:0]`, which only ties a gradient to `x`.
     if name in ("SpaceToBatchND", "BatchToSpaceND") and inputs[1].constant is not None:
         return [_moved_blocks(name, inputs, int(inputs[1].constant.prod()), results[0].shape)]
     keys = dict(enumerate(x.name for x in op.op_def.input_arg))
