@@ -5,6 +5,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -12,6 +13,8 @@ from keras import ops
 
 import kerasutils as ku
 from benchmarks.timing import BACKEND, Row, once, race
+from kerasutils.export._onnx import nonfinite
+from kerasutils.export._verify import Verifier
 
 
 def serve(model, example, more_examples=()):
@@ -66,6 +69,27 @@ def recurrent():
         yield Row(work, "torch's export of nn.LSTM", *race(ours(x), theirs(x)), 1.2)
 
 
+def keeping_nan():
+    """What it costs that a NaN never becomes a number."""
+    stock, rng = keras.layers, np.random.default_rng(0)
+    stages = [
+        x for n in (32, 64) for x in (stock.Conv2D(n, 3, activation="relu"), stock.MaxPool2D())
+    ]
+    for name, shape, layers in [
+        ("two pooled convolutions", (32, 28, 28, 1), stages),
+        ("Conv1D and a maximum", (32, 100, 64), [stock.Conv1D(128, 5), stock.GlobalMaxPool1D()]),
+        ("LSTM(64)", (32, 100, 32), [stock.LSTM(64, return_sequences=True)]),
+    ]:
+        model, x = (
+            keras.Sequential([keras.Input(shape[1:]), *layers]),
+            rng.normal(size=shape).astype("float32"),
+        )
+        ours = serve(model, x[:2])
+        with mock.patch.object(nonfinite, "keep_nan"), mock.patch.object(Verifier, "verify"):
+            bare = serve(model, x[:2])
+        yield Row(f"onnxruntime, {name}", "the same, blind to NaN", *race(ours(x), bare(x)), 1.03)
+
+
 def megabytes_of(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1e3
@@ -106,5 +130,6 @@ def large_models():
 def measure():
     yield from conditional()
     yield from recurrent()
+    yield from keeping_nan()
     if sys.platform == "linux":
         yield from large_models()

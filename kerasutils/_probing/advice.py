@@ -100,6 +100,11 @@ _BY_WORDS = {
         "under XLA, a stock conditional such as `keras.ops.cond` has no gradient once sizes vary.",
         "branch with `kerasutils.smart_cond`.",
     ),
+    (r"must be statically known for adaptive pooling",): Advice(
+        "Keras cannot trace adaptive pooling on TensorFlow once a size varies.",
+        "mark window `i` of `n` with `(ops.arange(size) >= i * size // n) & (ops.arange(size) * n "
+        "< (i + 1) * size)`, where `size` is `dim_size(x, axis)`, and reduce over that mask.",
+    ),
     (r"OpKernel for XLA|unsupported operations when trying to compile",): Advice(
         "an op has no XLA kernel.",
         "use another op, or set `self.supports_jit = False`, so that Keras does not use XLA.",

@@ -22,6 +22,7 @@ from kerasutils.backends.types import Size, Tensor
 from kerasutils.export.portable import Export
 
 _LONGEST_BY_MATRIX = 512  # A longer Fourier transform is quicker, and smaller, as an FFT.
+_WINDOWS = ("bartlett", "blackman", "hamming", "hanning", "kaiser")
 
 
 def with_portable_ops() -> contextlib.AbstractContextManager:
@@ -129,7 +130,8 @@ def _rfft(x: Tensor, fft_length: int | None = None) -> Any:
         return None
     length = x.shape[-1] if fft_length is None else fft_length
     result = (*x.shape[:-1], None if length is None else length // 2 + 1), _dtype(x)
-    return tuple(onnx_ops.record("Rfft", [x], [result] * 2, length=fft_length or 0))
+    known = length if backend.ops.is_fixed(length) else 0
+    return tuple(onnx_ops.record("Rfft", [x], [result] * 2, length=known))
 
 
 @_when_converted
@@ -176,6 +178,13 @@ def _cumprod(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor | 
     return onnx_ops.record_like("CumulativeProduct", x, axis=axis or 0)
 
 
+def _window(name: str, x: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Keras makes a tensor of the length, and then needs its value."""
+    if type(x) is not int:
+        return None
+    return ops.convert_to_tensor(getattr(np, name)(x, *args, **kwargs), keras.config.floatx())
+
+
 def _mod(x1: Any, x2: Any) -> Tensor | None:
     """The processor traps on the lowest integer modulo -1, which ends LiteRT's process."""
     if onnx_ops.can_record() or not ops.is_tensor(x2) or _dtype(x2) not in ("int32", "int64"):
@@ -200,5 +209,6 @@ _REPLACEMENTS: dict[str, dict[str, Callable]] = {
         "mod": _mod,
         "pad": _pad,
         "signbit": _signbit,
+        **{name: functools.partial(_window, name) for name in _WINDOWS},
     },
 }

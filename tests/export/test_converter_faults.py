@@ -116,6 +116,10 @@ def loss_of_the_first_class(x):
     return ops.sparse_categorical_crossentropy(ops.zeros(ops.shape(x)[:2], "int32"), x, True)
 
 
+def three_doublings(x):
+    return ops.while_loop(lambda n, _: n < 3, lambda n, y: (n + 1, y * 2), (0, x))[1]
+
+
 def pooled(pool, size):
     return lambda x: pool(x, size, 2, "same")
 
@@ -180,6 +184,8 @@ FAULTS = {
     "scatter of repeats": Fault({TF}, lambda x: ops.scatter([[0], [0]], x[0, :2], (2, 3))),
     "crossentropy": Fault({TF}, loss_of_the_first_class, FAR_OUT),
     "epsilon": Fault({TORCH}, lambda x: ops.log(ops.abs(x) + 1e-9), TIED),
+    "window": Fault({TF, TORCH}, lambda x: x * ops.bartlett(3)),
+    "counted loop": Fault({TORCH}, three_doublings),
     "mirror": Fault({JAX}, lambda x: ops.pad(x, [(0, 0), (2, 3), (0, 0)], "reflect")),
     "3D convolution": Fault({JAX}, in_three_dimensions),
 }

@@ -1,4 +1,4 @@
-"""Each row of the table in docs/export-limits.md. A pass means that the row can go."""
+"""Some of the limits in docs/export-limits.md, and their errors. The sweep has them all."""
 
 import re
 from collections.abc import Callable
@@ -27,11 +27,6 @@ def gram(x):
 
 
 LIMITS = {
-    "rfft": Limit(
-        {"tensorflow"},
-        lambda x: ops.rfft(x)[0],
-        lambda x: ops.matmul(x, ops.array([[1, 1], [1, -0.5], [1, -0.5]], "float32")),
-    ),
     "searchsorted": Limit(
         {"tensorflow", "torch"},
         lambda x: ops.reshape(ops.searchsorted(ops.array(EDGES), ops.ravel(x)), ops.shape(x)),
@@ -64,12 +59,6 @@ def test_a_converter_has_overcome_its_limit(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name in NAMES if LIMITS[name].way_around])
 def test_the_way_around_a_limit_works(name, tmp_path):
     assert_converts(LIMITS[name].way_around, name, tmp_path)
-
-
-@pytest.mark.backends("jax")
-@pytest.mark.xfail(reason="ONNX's checker refuses what jax2onnx writes")
-def test_jax2onnx_takes_the_real_part_of_a_fourier_transform(tmp_path):
-    assert_converts(LIMITS["rfft"].function, "rfft", tmp_path)
 
 
 @pytest.mark.backends("torch")

@@ -7,12 +7,19 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
+from kerasutils._compat.keras_internals import backend_ops
 from kerasutils._compat.patching import is_anything_patched
+from kerasutils._probing.advice import cause_of
 from tests.export.converting import convert, operators
 from tests.export.runtimes import formats, only_onnx, quick_on
 from tests.helpers import KERAS, Fn, assert_close, randn, to_numpy, to_tensors
 
 has_adaptive_pooling = pytest.mark.skipif(KERAS < (3, 13), reason="Keras has it from 3.13 on")
+
+
+def test_keras_reaches_its_backend_through_the_modules_that_we_patch(monkeypatch):
+    monkeypatch.setattr(backend_ops("nn"), "softplus", lambda x: "patched")
+    assert ops.softplus(to_tensors(randn(2))) == "patched"
 
 
 def pooled(x, counts, axes, reduce):
@@ -40,6 +47,7 @@ def test_adaptive_pooling_serves_every_size(name, reduce, data_format, axes, tmp
 
 
 @has_adaptive_pooling
+@quick_on("tensorflow")
 @formats("onnx", "tf_saved_model", "torch", slow=["tf_saved_model", "torch"])
 def test_an_adaptive_pooling_layer_is_approved(export):
     model = keras.Sequential([keras.Input((None, 2)), L.AdaptiveMaxPooling1D(3)])
@@ -82,7 +90,7 @@ def test_a_fourier_transform_serves_every_length(fft_length, tmp_path):
 
 
 @only_onnx
-@pytest.mark.slow_on("torch")
+@quick_on("tensorflow")
 # Under four tokens there is nothing to attend to, and the file from torch raises.
 @pytest.mark.filterwarnings("ignore:The exported model raises an error .* size 1:UserWarning")
 def test_attention_over_the_top_quarter_of_the_tokens(export):
@@ -97,7 +105,7 @@ def test_attention_over_the_top_quarter_of_the_tokens(export):
         assert_close(serve(x := randn(3, length, 4)), to_numpy(model(x)), 1e-4)
 
 
-@pytest.mark.slow_on("torch")
+@quick_on("jax")
 def test_the_exact_gelu_needs_no_accurate_tail(tmp_path):
     def gelu(x):
         return 0.5 * x * ops.erfc(-x * 0.5**0.5)
@@ -112,9 +120,23 @@ def test_the_exact_gelu_needs_no_accurate_tail(tmp_path):
 @pytest.mark.parametrize("format", ["litert"])
 @pytest.mark.parametrize(
     "function",
-    [lambda x: ops.argmax(x, -1), lambda x: x[:, :, 0], lambda x: ops.log_sigmoid(x * 200)],
+    [
+        lambda x: ops.argmax(x, -1),
+        pytest.param(lambda x: x[:, :, 0], marks=pytest.mark.slow),
+        pytest.param(lambda x: ops.log_sigmoid(x * 200), marks=quick_on("tensorflow")),
+    ],
     ids=["argmax", "a column", "log_sigmoid"],
 )
 def test_litert_takes_ordinary_models(export, function):
     serve, x = export(Fn(function), randn(2, 4, 3), dynamic_axes=[1]), randn(3, 5, 3).round()
     assert_close(serve(x), to_numpy(function(to_tensors(x))), 1e-4)
+
+
+@has_adaptive_pooling
+@pytest.mark.backends("tensorflow")
+def test_adaptive_pooling_that_cannot_be_traced_gets_advice(tf):
+    with pytest.raises(ValueError, match="statically known") as caught:
+        tf.function(
+            L.AdaptiveMaxPooling1D(2), [tf.TensorSpec([1, None, 1])]
+        ).get_concrete_function()
+    assert "dim_size" in cause_of(caught.value).fix

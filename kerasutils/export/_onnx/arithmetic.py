@@ -159,7 +159,9 @@ def rfft(op: Builder, x: Value, length: int) -> list[Value]:
     """Give the real and the imaginary part. A `length` of 0 stands for that of `x`."""
     leading = op.Shape(x, end=-1)
     rows = op.Reshape(x, op.Concat([-1], op.Shape(x, start=-1), [1], axis=0))
-    spectra = op.DFT(rows, length or None, onesided=1)
+    if length.bit_count() != 1:  # onnxruntime loses three digits, unless it is a power of two.
+        rows = op.cast(rows, "float64")
+    spectra = op.cast(op.DFT(rows, length or None, onesided=1), op.dtype)
     shape = op.Concat(leading, op.Shape(spectra, start=1, end=2), axis=0)
     return [op.Reshape(op.Gather(spectra, part, axis=2), shape, allowzero=1) for part in (0, 1)]
 

@@ -37,7 +37,7 @@ def keep_nan(model: Model, weights: Collection[Value]) -> None:
         **dict.fromkeys(("RNN", "GRU", "LSTM"), _recurrent),
         **dict.fromkeys(("ArgMax", "ArgMin"), _position),
         "ReduceMin": functools.partial(_extreme, -1),
-        "TopK": None,
+        **dict.fromkeys(("TopK", "Unique")),
     }
     rewrite(model, {name: functools.partial(_guard, rule, weights) for name, rule in rules.items()})
 
@@ -55,11 +55,13 @@ def _guard(
     is_right = mend is None and not is_for_openvino and not op.node.meta.get(UNORDERED)
     if is_right or "float" not in op.dtype or op.node.meta.get("is_checked"):
         return None
-    outputs, (sources, _) = op.again(*inputs), _sources(inputs[:1], weights)
+    outputs, (sources, has_convolution) = op.again(*inputs), _sources(inputs[:1], weights)
+    # The runtime sums a weight as it loads the file, and a convolution's input is small beside it.
+    is_cheaper = sum(x not in weights for x in sources) <= has_convolution
     if mend is _recurrent:  # It makes a NaN of two infinities, and also reads the first states.
-        tensors = sources if all(x in weights for x in sources) else inputs[:1]
-        is_suspect = _is_not_finite(op, [*tensors, *filter(None, inputs[5:7])])
-    elif all(x in weights for x in sources):  # The runtime settles this as it loads the file.
+        states = filter(None, inputs[5:7])
+        is_suspect = _is_not_finite(op, [*(sources if is_cheaper else inputs[:1]), *states])
+    elif is_cheaper:
         is_suspect = _is_not_finite(op, sources)
     else:
         is_suspect = op.IsNaN(op.ReduceL1(inputs[0], keepdims=0))

@@ -23,6 +23,12 @@ from kerasutils.export._torch.internals import retyped
 
 LAYER_KEY = "kerasutils_layer"  # Under this, a node's annotations name its layer.
 
+_ON_SIZES: dict[str, Callable] = {
+    **{x: getattr(operator, x) for x in ("add", "sub", "mul", "floordiv", "lt", "le", "gt", "ge")},
+    "less": operator.lt,
+    "greater": operator.gt,
+}
+
 
 class _KerasSize(torch.SymInt):
     """A dynamic size that `ops.arange` takes. Keras gets a dtype from a type's `name`."""
@@ -57,6 +63,7 @@ class Overrides(torch.overrides.TorchFunctionMode):
         self._sizes: dict[int, tuple[Tensor, Any]] = {}
         self._overrides = _OVERRIDES | (_ONNX_OVERRIDES if onnx_ops.can_record() else {})
         self._overrides |= {torch.narrow: self._narrow, torch.Tensor.__getitem__: self._index}
+        self._overrides |= {torch.Tensor.__bool__: self._truth}
 
     def __torch_function__(
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -70,7 +77,11 @@ class Overrides(torch.overrides.TorchFunctionMode):
         sizes = (
             None if kwargs.keys() - {"dtype", "device"} else self._sizes_given_by(function, *args)
         )
-        if sizes is not None and not result.is_floating_point():
+        if (
+            sizes is not None
+            and isinstance(result, torch.Tensor)
+            and not result.is_floating_point()
+        ):
             self._sizes[id(result)] = result, sizes
         return _for_keras(result)
 
@@ -78,15 +89,15 @@ class Overrides(torch.overrides.TorchFunctionMode):
         if function is torch.as_tensor:
             is_short = isinstance(source, np.ndarray) and source.ndim == 1 and len(source) < 16
             numbers = source.tolist() if is_short else source
-            return numbers if _are_sizes(numbers) else None
+            return numbers if type(numbers) is int or _are_sizes(numbers) else None
         if function is torch.full:
             return others[0] if source == () and _are_sizes(others) and others else None
         if (sizes := self._sizes_in(source)) is None or function is torch.Tensor.to:
             return sizes
         if isinstance(sizes, int | torch.SymInt):
-            name, operands = function.__name__.strip("_"), [*map(self._as_size, others)]
-            is_arithmetic = name in ("add", "sub", "mul", "floordiv") and _are_sizes(operands)
-            return getattr(operator, name)(sizes, *operands) if is_arithmetic else None
+            compute = _ON_SIZES.get(function.__name__.strip("_"))
+            operands = list(map(self._as_size, others))
+            return compute(sizes, *operands) if compute and _are_sizes(operands) else None
         is_pick = function is torch.Tensor.__getitem__ and type(others[0]) is int
         return sizes[others[0]] if is_pick else None
 
@@ -95,6 +106,10 @@ class Overrides(torch.overrides.TorchFunctionMode):
 
     def _as_size(self, x: Any) -> Any:
         return size if isinstance(size := self._sizes_in(x), int | torch.SymInt) else x
+
+    def _truth(self, x: Tensor) -> bool:
+        """A stock `while_loop` makes a tensor of its counter, though no data goes into that."""
+        return known if isinstance(known := self._sizes_in(x), bool) else bool(x)
 
     def _index(self, x: Tensor, key: Any) -> Tensor:
         def with_sizes(part: Any) -> Any:

@@ -2,10 +2,7 @@
 
 import contextlib
 import functools
-import multiprocessing
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +13,7 @@ import kerasutils as ku
 from tests.export.runtimes import SUFFIXES
 from tests.export.sweep import cases
 from tests.export.sweep.inputs import EMPTY, FAR_OUT, KINDS, NOT_FINITE
+from tests.export.sweep.serving import serve_apart
 from tests.helpers import to_numpy, to_tensors
 
 RIGHT, REFUSED, WRONG = "right", "refused", "approved and wrong"
@@ -88,10 +86,7 @@ def _keras_is_right(model, path):
 
 def _first_fault(model, path):
     batches = {kind: model.draw(kind) for kind in KINDS}
-    try:
-        served = _server().submit(_serve, path, batches).result()
-    except BrokenProcessPool:
-        _server.cache_clear()
+    if (served := serve_apart(path, batches)) is None:
         return "It ends the process that serves it."
     for kind, arrays in batches.items():
         if isinstance(actual := served[kind], str):
@@ -101,22 +96,6 @@ def _first_fault(model, path):
         elif kind != "extreme" and (fault := _difference(model, kind, arrays, actual)):
             return f"On {kind} inputs, {fault}."
     return ""
-
-
-@functools.cache
-def _server():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-def _serve(path, batches):
-    """Give the outputs for each batch, or the text of the runtime's error."""
-    served, load = {}, functools.cache(lambda: ku.load_export(path))
-    for kind, arrays in batches.items():
-        try:
-            served[kind] = [np.asarray(y) for y in load().flat_outputs(*arrays)]
-        except Exception as error:  # Each runtime has its own.
-            served[kind] = str(error)
-    return served
 
 
 def _difference(model, kind, arrays, actual):
