@@ -106,12 +106,15 @@ def test_attention_over_the_top_quarter_of_the_tokens(export):
 
 
 @quick_on("jax")
-def test_the_exact_gelu_needs_no_accurate_tail(tmp_path):
+def test_only_a_gelu_inside_an_mlp_needs_no_accurate_tail(tmp_path):
     def gelu(x):
         return 0.5 * x * ops.erfc(-x * 0.5**0.5)
 
-    for function, has_erf in ((gelu, True), (lambda x: ops.erfc(x) * ops.sin(x), False)):
-        serve, x = convert(Fn(function), randn(2, 3), tmp_path), randn(3, 9) * 3
+    def mlp(x):
+        return ops.matmul(gelu(x), randn(3, 2))
+
+    for function, has_erf in ((mlp, True), (gelu, False)):
+        serve, x = convert(Fn(function), randn(2, 3), tmp_path, [0]), randn(9, 3) * 3
         assert ("Erf" in operators(serve.path)) == has_erf
         assert_close(serve(x), to_numpy(function(to_tensors(x))), 1e-5)
 

@@ -36,8 +36,8 @@ def _erfc_polynomial(dtype: str) -> np.polynomial.Polynomial:
 
 @_in_full_precision
 def erfc(op: Builder, x: Value) -> Value:
-    """`1 - erf(x)` would be zero from 4 on. ONNX and torch define the exact `gelu` with it."""
-    if op.dtype != "float64" and _is_in_gelu(op.node):
+    """`1 - erf(x)` is far quicker, but zero from 4 on. That is lost in a sum with others."""
+    if op.dtype != "float64" and _is_hidden_gelu(op.node):
         return op.Sub(1.0, op.Erf(x))
     polynomial = _erfc_polynomial(op.dtype)
     offset, scale = map(float, polynomial.mapparms())
@@ -50,15 +50,21 @@ def erfc(op: Builder, x: Value) -> Value:
     return op.Where(op.Less(x, 0.0), op.Sub(2.0, tail), tail)
 
 
-def _is_in_gelu(node: Node) -> bool:
-    """Whether this `erfc` is of `x` times a constant, and is only multiplied by such a multiple."""
-    (y,), x = node.outputs, _unscaled(node.inputs[0])
-    while len(readers := y.consumers()) == 1 and not y.is_graph_output():
-        others = [other for other in readers[0].inputs if other is not y]
-        if readers[0].op_type not in ("Identity", "Mul", "Div"):
+def _is_hidden_gelu(node: Node) -> bool:
+    """Whether this `erfc` is part of a `gelu` that only a layer's weights read, as in an MLP."""
+    (y,), factors = node.outputs, []
+    while (
+        len(readers := [x for x in y.consumers() if x.op_type != "Shape"]) == 1
+        and not y.is_graph_output()
+    ):
+        if readers[0].op_type in ("MatMul", "Gemm", "Einsum", "Conv"):
+            return factors == [_unscaled(node.inputs[0])]
+        if readers[0].op_type == "Mul":
+            factors += [
+                _unscaled(x) for x in readers[0].inputs if x is not y and constant(x) is None
+            ]
+        elif readers[0].op_type not in ("Identity", "Reshape", "Transpose", "Unsqueeze"):
             break
-        if others and constant(others[0]) is None:
-            return readers[0].op_type == "Mul" and _unscaled(others[0]) is x
         y = readers[0].outputs[0]
     return False
 
