@@ -47,6 +47,7 @@ def erfc(op: Builder, x: Value) -> Value:
     for coefficient in lower:
         total = op.Add(op.Mul(centred, total), coefficient)
     tail = op.Mul(op.Mul(total, t), op.Exp(op.Neg(op.Mul(x, x))))
+    tail = op.Where(op.Less(tail, np.finfo(op.dtype).tiny), 0.0, tail)  # As XLA and TensorFlow do.
     return op.Where(op.Less(x, 0.0), op.Sub(2.0, tail), tail)
 
 
