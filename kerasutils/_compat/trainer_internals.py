@@ -112,16 +112,17 @@ def install(make_guard: Callable[[keras.Model, str], StepGuard]) -> None:
 
 
 def _wrap(name: str, wrap: Callable[[Callable], Callable]) -> None:
-    trainer = next(kind for kind in keras.Model.__mro__ if name in vars(kind))
-    method = getattr(trainer, name)
-    setattr(trainer, name, functools.wraps(method)(wrap(method)))
+    # A backend that cannot train, such as NumPy, lacks some of these.
+    for trainer in [kind for kind in keras.Model.__mro__ if name in vars(kind)][:1]:
+        method = getattr(trainer, name)
+        setattr(trainer, name, functools.wraps(method)(wrap(method)))
 
 
 def _guarding(make_guard: Callable, kind: str, make_function: Callable) -> Callable:
     name = f"{kind}_function"
 
     def make_guarded(model: keras.Model, force: bool = False) -> Any:
-        if getattr(model, name) is not None and not force:
+        if getattr(model, name, None) is not None and not force:
             return make_function(model)
         try:
             guard = make_guard(model, kind)

@@ -8,7 +8,7 @@ import pytest
 from keras import layers as L
 
 from kerasutils._compat import trainer_internals
-from tests.helpers import BACKEND, assert_close, randn
+from tests.helpers import BACKEND, assert_close, randn, run_python
 
 X = randn(4, 2)
 
@@ -45,6 +45,14 @@ def test_a_guard_that_cannot_be_made_leaves_the_trainer_as_it_was(monkeypatch):
     model = small_model(run_eagerly=True)
     assert_close(model.predict(X, verbose=0), model(X))
     assert inspect.isfunction(model.predict_function)
+
+
+@pytest.mark.slow
+@pytest.mark.backends("jax")  # One is enough.
+def test_a_backend_that_cannot_train_still_predicts():
+    code = "import keras, kerasutils; keras.Sequential([keras.layers.ReLU()]).predict_on_batch(x)"
+    run = run_python("-c", f"import numpy; x = numpy.ones((1, 1)); {code}", backend="numpy")
+    assert run.returncode == 0, run.stderr
 
 
 @pytest.mark.backends("tensorflow")

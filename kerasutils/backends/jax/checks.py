@@ -159,7 +159,8 @@ class _Discharger:
         # A loop after a failure is stopped too, since spoiled values may never end it.
         if _is_or_has(equation, check_p.name, "while"):
             if primitive is check_p:
-                return self._check(failure, inputs[0], params["message"]), inputs
+                # A failed step is thrown away whole, so nothing in it needs spoiling.
+                return self._check(failure, inputs[0], params["message"]), [np.False_]
             if primitive.name == "cond":
                 branches = [functools.partial(self.run, each) for each in params["branches"]]
                 return jax.lax.switch(inputs[0], branches, failure, *inputs[1:])

@@ -132,12 +132,13 @@ class _Function:
         self._has_inner_checks = False
         self._added: set[tf.Operation] = set()  # Under a strategy, each replica finishes the graph.
 
-    def note(self, failed: Tensor, message: str) -> Tensor:
-        """Note a check under XLA, and give `failed` again."""
+    def note(self, failed: Tensor, message: str) -> Tensor | None:
+        """Note a check under XLA, and give `failed` again if tensors are to be spoiled by it."""
         failure = tf.where(failed, tf.constant([self.report.number_of(message)], tf.int64), _PASSED)
         if failure.graph is self._graph:
             self.failures.append(failure)
-        elif self.is_step or not current_target().is_export:  # A file holds only its own variables.
+            return None if self.is_step else failed  # A failed step is thrown away whole.
+        if self.is_step or not current_target().is_export:  # A file holds only its own variables.
             # No tensor can leave a loop or a branch that is not ours, so this goes by a variable.
             self._has_inner_checks = True
             write = graphs.assign_minimum(self.report.failure_handle(), failure)
@@ -260,7 +261,7 @@ class _StepGuard(trainer_internals.StepGuard):
     def __init__(self, model: keras.Model, kind: str) -> None:
         super().__init__(model, kind)
         _compiled_function()  # Raises now, and not in every step, if a private name has moved.
-        self._report, self._lock = _Report(), threading.Lock()
+        self._report, self._executing = _Report(), threading.Lock()
         self._contexts: list[object] = []  # Kept, so that no other takes the `id` of one.
 
     def trainer(self) -> Any:
@@ -294,7 +295,7 @@ class _StepGuard(trainer_internals.StepGuard):
     def execute(self, function: Callable, *arguments: Any) -> Any:
         # Threads would share the variable under XLA, and one might raise the failure of another.
         is_shared = self.model.jit_compile and backend.checks.are_in_use
-        with self._lock if is_shared else contextlib.nullcontext():
+        with self._executing if is_shared else contextlib.nullcontext():
             return self._execute(function, *arguments)
 
     def _execute(self, function: Callable, *arguments: Any) -> Any:
