@@ -5,6 +5,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import math
 import sys
 from collections.abc import Iterator
@@ -88,7 +89,8 @@ class PythonPath:
             return None
         self._modules.add(module)
         self.may_fork |= bool(_tests_in(code))
-        self.allocates |= any(_allocates(frame.f_globals.get(name)) for name in code.co_names)
+        names = _global_names(code)
+        self.allocates |= any(_allocates(frame.f_globals.get(name), then) for name, then in names)
         frame.f_trace = follow = frame.f_trace or self._follower(frame)  # A generator comes back.
         frame.f_trace_opcodes = True
         return follow
@@ -183,6 +185,22 @@ def _operands_of(line: list[dis.Instruction], frame: FrameType) -> Iterator[int]
         yield from (int(item) for item in items if type(item) in (int, np.int32, np.int64))
 
 
-def _allocates(value: Any) -> bool:
-    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-    return name in ("numpy", "torch")
+@functools.lru_cache(1024)
+def _global_names(code: CodeType) -> set[tuple[str, str]]:
+    """Give each global that `code` reads, with the attribute that it then takes, if any."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return {
+        (load.argval, then.argval if then.opname in ("LOAD_ATTR", "LOAD_METHOD") else "")
+        for load, then in pairs
+        if load.opname == "LOAD_GLOBAL"
+    }
+
+
+def _allocates(value: Any, attribute: str) -> bool:
+    """Whether it is NumPy's or torch's, and may turn a size into an array. `np.sqrt` cannot."""
+    package = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    if package not in ("numpy", "torch"):
+        return False
+    value = getattr(value, attribute, value)
+    is_scalar_type = isinstance(value, type) and issubclass(value, np.generic)
+    return not (is_scalar_type or isinstance(value, np.ufunc | float) or value is np.prod)

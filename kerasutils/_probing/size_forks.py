@@ -97,9 +97,8 @@ class SizeForks:
         if not lengths:
             return
         # A loop over the axis must show at a modest size. At the far one it might never end.
-        modest = lengths[
-            min(bisect.bisect_left(lengths, own * (_MODEST // own + 2)), len(lengths) - 1)
-        ]
+        position = bisect.bisect_left(lengths, own * (_MODEST // own + 2))
+        modest = lengths[min(position, len(lengths) - 1)]
         trial = self._follow({**start, axis: modest}).path
         loops = trial.is_cut_short or trial.calls - path.calls > (modest - own) / 2
         reach = modest if loops else self._reach(start, axis, lengths)
@@ -145,13 +144,12 @@ class SizeForks:
             return None
         allowed = axis.sizes or range(size + 1)
         between = allowed[bisect.bisect_right(allowed, own) : bisect.bisect_right(allowed, size)]
-        # Most limits are near, and a path that is far away may be slow to follow.
-        ends = (2**power for power in range(4, 32, 4) if 2**power < len(between))
-        end = next((end for end in ends if new_forks(between[end])), len(between) - 1)
         if size > own:
-            size = between[
-                bisect.bisect_left(between, True, hi=end, key=lambda n: bool(new_forks(n)))
-            ]
+            # Most limits are near, and a path that is far away may be slow to follow.
+            ends = (2**power for power in range(4, 32, 4) if 2**power < len(between))
+            end = next((end for end in ends if new_forks(between[end])), len(between) - 1)
+            first = bisect.bisect_left(between, True, hi=end, key=lambda n: bool(new_forks(n)))
+            size = between[first]
         forks, path = new_forks(size), self._follow({**start, axis: size}).path
         self._known |= forks.keys()
         jumps = [place for step, place in path.forks_from(before).items() if step in forks]

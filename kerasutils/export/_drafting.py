@@ -156,7 +156,7 @@ class Drafter:
     ) -> None:
         self._format, self._prober, self._live, self._rtol = format, prober, prober.live, rtol
         self._folder, self._name, self._say = folder, name, say
-        self._has_control_flow = False  # Whether any trace so far has met some.
+        self._is_straight = False  # Whether a whole trace has met no control flow.
 
     def best_draft(self) -> Draft:
         """Try each writer until one verifies. One that refuses short inputs is the last resort."""
@@ -168,7 +168,7 @@ class Drafter:
             if drafts and drafts[0].writer.keeps_branches > writer.keeps_branches:
                 continue  # Skipping work matters more than serving the shortest inputs.
             is_retry = any(each.writer.name == writer.name for each in with_branches)
-            if is_retry and not (writer.keeps_branches or self._has_control_flow):
+            if is_retry and self._is_straight and not writer.keeps_branches:
                 continue  # It would trace the same again.
             rounded = rounded_batches(self._live, example) if writer.follows_one_size else ()
             for batch in itertools.chain([example], rounded):
@@ -183,6 +183,8 @@ class Drafter:
                     return result
         if drafts:
             return min(drafts, key=lambda draft: len(draft.verdict.too_short))
+        if any(axis.sizes for axis in example.axes):
+            self._prober.add_sizes()  # The declared sizes may be what is wrong.
         furthest = FailedAttempt.furthest(failures)
         raise furthest.as_error(self._format.name, self._diagnosis(furthest)) from furthest.cause
 
@@ -231,7 +233,7 @@ class Drafter:
             stage = Stage.CONVERTING if call.has_returned else Stage.TRACING
             return FailedAttempt.of(error, stage, call.reads, writer, batch)
         finally:
-            self._has_control_flow |= call.coverage.has_control_flow
+            self._is_straight |= call.has_returned and not call.coverage.has_control_flow
         self._say("running the model on more inputs")
         traced = list(call.coverage.traced)
         prober.add_all(written.size_tests, batch, traced)

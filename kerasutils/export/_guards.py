@@ -8,8 +8,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import ml_dtypes
 from keras import ops
 
+from kerasutils._core.arguments import dtype_of
 from kerasutils._trace.checks import check
 from kerasutils.backends.types import Tensor
 
@@ -42,7 +44,10 @@ def checked(inputs: Sequence[Tensor], guards: Iterable[Guard]) -> list[Tensor]:
         message = f"This export has no answer when {guard.text}."
         if isinstance(guard, ValueGuard):
             x, value = inputs[guard.position], NONFINITE[guard.value]
-            is_refused = ops.isnan(x) if math.isnan(value) else ops.equal(x, value)
+            # LiteRT's converter would turn a constant infinity into the largest float.
+            largest = float(ml_dtypes.finfo(dtype_of(x)).max)
+            beyond = x > largest if value > 0 else x < -largest
+            is_refused = ops.isnan(x) if math.isnan(value) else beyond
             (inputs[guard.position],) = check([x], is_refused, message)
         else:
             for i, _ in guard.members:

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._compat.keras_internals import no_scope, stored_value
+from kerasutils._compat.keras_internals import backend_ops, no_scope, stored_value
+from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._core.arguments import to_numpy
 from kerasutils._core.structures import by_path, map_flat
 from kerasutils._probing.batches import Axis, Batch
@@ -24,16 +25,19 @@ from kerasutils._trace.checks import guarded, has_failed
 from kerasutils._trace.listening import Listener, Site, listening
 from kerasutils._trace.writes import NestedScope
 from kerasutils.backends import backend
-from kerasutils.backends.trace import Purpose
+from kerasutils.backends.trace import Purpose, Slot
 from kerasutils.backends.types import Tensor
 from kerasutils.export._guards import Guard, checked
 from kerasutils.export._metadata import layout_of
 from kerasutils.export._random import nudged_draws, portable_random
 from kerasutils.export.portable import Export, Reference, Work
+from kerasutils.torchlike.portable import Torchlike
 
 State = dict[int, tuple[keras.Variable, Tensor]]  # Some variables by id, with their values.
 
 _RERUNS = 3
+_ORDERINGS = {"numpy": ("argmax", "argmin", "argsort"), "math": ("top_k",)}
+_blur: Slot[Any] = Slot(None)
 
 
 class StateScope(NestedScope):
@@ -229,12 +233,16 @@ class LiveModel:
             return _or_refusal(lambda: self._quick_answer(batch, {}, work, is_eager=True))
 
     def reruns(
-        self, batch: Batch, state: State, tolerance: float, forced: Way | None = None
+        self, batch: Batch, state: State, tolerance: float, forced: Way | None, blurs: bool
     ) -> Iterator[Answer]:
-        """Answer again with the inputs and the weights off by a few roundings."""
+        """Answer again with the inputs and the weights off by a few roundings.
+
+        With `blurs`, so is whatever gets ordered. Far out, a sigmoid or a softmax saturates, and
+        its last bit decides an `argmax`.
+        """
         # Both ways, so that one of each pair falls on the other side of a near tie.
         for seed, sign in itertools.product(range(_RERUNS), (1, -1)):
-            jitter = _Jitter(sign * tolerance, np.random.default_rng(seed))
+            jitter = _Jitter(sign * tolerance, np.random.default_rng(seed), blurs)
             moved = batch._replace(arrays=list(map(jitter.keeping_ties, batch.arrays)))
             run = functools.partial(self._quick_answer, moved, state, Work(), jitter, bool(forced))
             with listening(Forcing([forced])) if forced else contextlib.nullcontext():
@@ -284,9 +292,10 @@ class LiveModel:
                 values = {key: _tensor_of(jitter(to_numpy(x))) for key, x in values.items()}
             values |= {key: value for key, (_, value) in state.items()}
             nudge = jitter.tolerance / 100 if jitter else 0.0
+            blur = 10 * nudge if jitter and jitter.blurs else None
             run = self._pure_call if is_eager else functools.partial(self._runner, work)
             with self._reference.metering(work):
-                return self._answer(batch, state, work, lambda x: run(values, x, nudge))
+                return self._answer(batch, state, work, lambda x: run(values, x, nudge, blur))
 
     @functools.cached_property
     def _host_values(self) -> dict[int, Tensor]:
@@ -300,10 +309,10 @@ class LiveModel:
         return Answer(flat_arrays(outputs), self._run.taken, state, work.largest)
 
     def _pure_call(
-        self, values: dict[int, Tensor], inputs: Any, nudge: float
+        self, values: dict[int, Tensor], inputs: Any, nudge: float, blur: float | None = None
     ) -> tuple[list[Tensor], dict[int, Tensor]]:
         scope = StateScope((self._variables[key], value) for key, value in values.items())
-        with scope, listening(self._run), nudged_draws(nudge):
+        with scope, listening(self._run), nudged_draws(nudge), _blurred_orderings(blur):
             outputs = by_path(call_in_inference(self.model, inputs)).values()
             # A size is a Python int here, and a tensor in the artifact.
             tensors = [y if ops.is_tensor(y) else ops.convert_to_tensor(y) for y in outputs]
@@ -314,6 +323,7 @@ class LiveModel:
 class _Jitter(NamedTuple):
     tolerance: float
     rng: np.random.Generator
+    blurs: bool
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return jittered(x, self.tolerance, self.rng)
@@ -322,6 +332,25 @@ class _Jitter(NamedTuple):
         """Move equal values alike. How the model breaks an exact tie is no matter of rounding."""
         values, places = np.unique(x, return_inverse=True)
         return np.where(x == 0, x, self(values)[places].reshape(x.shape)) if x.size else x
+
+
+@contextlib.contextmanager
+def _blurred_orderings(blur: Any) -> Iterator[None]:
+    """Add noise of up to `blur` to the floats that an op puts in order, unless it is None."""
+
+    def blurred(op: Callable) -> Callable:
+        def call(x: Any, *args: Any, **kwargs: Any) -> Any:
+            if _blur.get() is not None and ops.is_tensor(x) and "float" in str(x.dtype):
+                noise = np.random.default_rng(0).uniform(-1, 1, x.shape).astype("float32")
+                x = x + ops.cast(ops.multiply(noise, _blur.get()), x.dtype)
+            return op(x, *args, **kwargs)
+
+        return call
+
+    ordering = [(backend_ops(module), name) for module, own in _ORDERINGS.items() for name in own]
+    ordering.append((backend.part(Torchlike), "locate_extreme"))
+    with _blur.holding(blur), wrapped(Wrapping(*x, blurred) for x in ordering if blur is not None):
+        yield
 
 
 def _or_refusal(run: Callable[[], Answer]) -> Answer | Refusal:

@@ -92,11 +92,12 @@ class Prober:
         self._has_usual_probes = False
 
     def add_all(self, tests: Iterable[SizeTest], traced: Batch, branches: Collection[Way]) -> None:
-        """Add the probes for one trace. Raises if the model fails at a size that must work."""
+        """Add the probes for one trace, which met these tests of sizes and these branches."""
         if not self._has_usual_probes:
             self._has_usual_probes = True
-            self._add_sizes()
-            self._add_forks()
+            self.add_sizes()
+            if self.example.axes and (self.live.python_path.may_fork or branches):
+                self._add_forks()
             self._add_values()
         for test in tests:
             for sizes in self._sizes.past(test, traced):
@@ -123,7 +124,8 @@ class Prober:
                 probes.append(Refused(f"when {guard.text}", batch, answer, guard=guard))
         return probes
 
-    def _add_sizes(self) -> None:
+    def add_sizes(self) -> None:
+        """Probe every dynamic axis. Raises if the model fails at a size that must work."""
         axes = self.example.axes
         runs = list(map(self._sizes.near, axes))
         # All axes move at once, each from another point of its run, to keep the probes few.
@@ -143,8 +145,6 @@ class Prober:
     def _add_forks(self) -> None:
         """No exporter records every Python test of a size: `x.shape[1] == 9` is simply false."""
         live, example = self.live, self.example
-        if not (example.axes and live.python_path.may_fork):
-            return
 
         def call(inputs: list) -> None:
             with StateScope():

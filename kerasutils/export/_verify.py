@@ -105,8 +105,10 @@ class Matcher:
         probe: Probe,
         rtol: float,
     ) -> float:
+        is_far = probe.kind is Kind.FAR_OUT
+
         def reruns() -> Iterator[list[np.ndarray]]:
-            answers = self._live.reruns(probe.batch, probe.start or {}, rtol, probe.forced)
+            answers = self._live.reruns(probe.batch, probe.start or {}, rtol, probe.forced, is_far)
             return map(part_of, answers)
 
         expected, slack = part_of(probe.answer), _SLACK if probe.kind >= Kind.TIED else 1
@@ -120,7 +122,7 @@ class Matcher:
             noun,
             least_floors=list(slack * self._least_floors[noun]),
             reruns=reruns,
-            may_be_unstable=probe.kind is Kind.FAR_OUT,
+            may_be_unstable=is_far,
         )
         if found := found or _lost_dtype(actual, expected, noun):
             message = f"The exported model differs from the live one {probe.where}: {found}."

@@ -86,6 +86,18 @@ def test_a_model_that_is_unstable_or_overflows_far_out_is_not_refused(export, dt
     assert export(keras.Sequential([keras.Input((3,)), *layers]), X).report.probes > 20
 
 
+@pytest.mark.slow_on("jax", "torch")
+@only_onnx
+def test_the_order_of_saturated_values_is_no_mismatch(export):
+    def best(squash):
+        return lambda x: ops.argmax(squash(x), 1)
+
+    def flushed(x):
+        return ops.where(x < -30, 0.0, ops.sigmoid(x))
+
+    assert export(traced_as(best(flushed), best(ops.sigmoid)), X).report.probes > 20
+
+
 def filled(x):
     return ops.where(ops.isnan(x), 0.0, x)
 
@@ -300,9 +312,10 @@ def sequence_model(*layers, width=1):
         pytest.param(lambda self, n: n == self.config.limit, "has size 512:", marks=cheaply),
         pytest.param(lambda self, n: 700 < n < 800, "has size 701:", marks=cheaply),
         pytest.param(lambda self, n: n // 70_000, "has size 70000, .*too large", marks=cheaply),
+        pytest.param(lambda self, n: np.sqrt(n) > 300, "90001, .*too large", marks=cheaply),
         pytest.param(lambda self, n: n > 10**9, "1000000001, .*too large", marks=cheaply),
     ],
-    ids=["limit", "equality", "interval", "quotient", "huge"],
+    ids=["limit", "equality", "interval", "quotient", "numpy", "huge"],
 )
 def test_a_python_if_on_a_size_is_found_wherever_its_number_is(export, is_special, message):
     with pytest.raises(ValueError, match=message):
