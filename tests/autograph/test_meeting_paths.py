@@ -1,5 +1,6 @@
 """Values keep Python's meaning where two paths meet, and so do numbers and built-in functions."""
 
+import collections  # noqa: F401
 import dataclasses
 import heapq  # noqa: F401  (The programs use it.)
 import math
@@ -43,6 +44,7 @@ RIGHT = [
     ["a = State(x) if c else State(-x)", "a.value = a.value * 2", "return a.value"],
     ["n = 2**31 - 1 if c else 0", "n += 1", "return n > 0, n // 2**20, x * (n / 2**31)"],
     ["n = 2**31 - 1 if c else 0", "return ops.cast(n + 1, 'float32') / 2.0**31"],
+    ["d = collections.Counter(a=5) if c else collections.Counter(a=1)", "return d['a'], max(x)"],
     ["best = sys.maxsize if c else 5", "return best > 2**40, min(best, 7), best % 1000"],
     ["t = 0.1 if c else 0.2", "return t + 0.2 > 0.3, int(t * 30), 1.0 // t, round(t * 25)"],
     ["t = 1e-60 if c else math.inf", "return t > 0, t * 1e60 == 1"],
@@ -66,6 +68,8 @@ REFUSED = [
     (["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x}", "return [*d.values()]"], "one order"),
     (["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x}", "return list({**d})"], "one order"),
     (["return isinstance([x] if c else (x,), list)"], "list .* and tuple"),
+    (["return ops.cast(x[0], 'float16') if c else 1e5"], "float16 .* on one path"),
+    (["return ops.cast(x[0], 'uint8') if c else 300"], "uint8 .* on one path"),
     (["found = np.True_ if c else False", "return ~found"], "NumPy's bools"),
     (["found = np.True_ if c else np.False_", "return found + found"], "NumPy's"),
     (["return [v for v in (x[0], x[1]) if v > 0]"], "compress"),
@@ -108,6 +112,11 @@ def test_a_sum_that_is_still_zero_is_not_returned_as_a_tensor():
     assert_close(run(INPUTS[1]), INPUTS[1])
     with pytest.raises(Exception, match="still the 0"):
         run(INPUTS[0])
+
+
+def test_zero_to_a_negative_power_fails():
+    with pytest.raises(Exception, match="divided by zero"):
+        traced(ku.autograph(program("return (2 if c else 0) ** -1")))(INPUTS[0])
 
 
 def test_a_write_into_a_chosen_argument_is_not_lost():

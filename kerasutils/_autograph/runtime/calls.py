@@ -246,7 +246,9 @@ def _length(x: Any) -> Answer:
 
 
 def _extreme(is_min: bool, *arguments: Any) -> Answer:
-    if len(arguments) == 1:
+    if len(arguments) == 1 and is_tensor(x := arguments[0]) and [*map(type, x.shape)] == [int]:
+        values = tuple(backend.ops.unstack(ops.convert_to_tensor(x)))
+    elif len(arguments) == 1:
         if not isinstance(arguments[0], list | tuple | types.GeneratorType):
             return None
         values = tuple(iterated(arguments[0]))

@@ -189,6 +189,16 @@ def range_of(x: Any) -> Range:
     return int(x), int(x)
 
 
+def can_hold(dtype: str, x: Any) -> bool:
+    """Say False if `x` is a constant that `dtype` would wrap, or turn into infinity."""
+    if type(x) not in TYPES or dtype == "bool" or not math.isfinite(x):
+        return True
+    with np.errstate(over="ignore"):
+        return (
+            is_within((x, x), _limits(dtype)) if "int" in dtype else np.isfinite(np.array(x, dtype))
+        )
+
+
 def _computed(function: Callable[..., Tensor], dtype: str, *numbers: Any) -> Tensor:
     """Apply `function` to some numbers as scalars of `dtype`. A 64-bit result is packed."""
     has_64 = any("64" in x for x in (dtype, *(x.dtype for x in numbers if type(x) is Number)))
@@ -197,7 +207,7 @@ def _computed(function: Callable[..., Tensor], dtype: str, *numbers: Any) -> Ten
     def scalar(x: Any) -> Tensor:
         if type(x) is Number:
             return wide.cast(wide.unpack(x.tensor, x.dtype), dtype)
-        if "int" in dtype and not is_within(range_of(x), _limits(dtype)):
+        if "int" in dtype and not can_hold(dtype, x):
             raise ConversionError(f"The number {x} at {caller_place()} is too large for {dtype}.")
         constant = np.array(x, dtype)
         return (
@@ -313,6 +323,8 @@ def _binary(name: str, a: Any, b: Any) -> Any:
         return a * 2**b if name == "lshift" else a // 2**b
     if name in _DIVISIONS:
         b = _as_divisor(b)
+    if name == "pow" and type(a) is Number and type(b) is not Number and b < 0:
+        a = _as_divisor(a)
     if name == "pow" and range_of(b)[0] < 0 and int in kinds:
         kinds = {float} if range_of(b)[1] < 0 else kinds | {float}
     if base_kind(frozenset(kinds)) is int:

@@ -252,7 +252,7 @@ def _sequence(make: Callable, children: dict) -> Any:
 def _like(example: Any, children: dict) -> Any:
     new = copy.copy(example)
     for key, value in children.items():
-        new.update({key: value}) if isinstance(new, dict) else object.__setattr__(new, key, value)
+        (operator.setitem if isinstance(new, dict) else object.__setattr__)(new, key, value)
     return new
 
 
@@ -440,7 +440,8 @@ class Merging:
         if a.storage or b.storage:  # A number takes the dtype of the tensor, if that can hold it.
             tensor, number, value = (a, b, y) if a.storage else (b, a, x)
             fits = not len(tensor.shape) or (zero_fits and _is_zero(value))
-            return tensor if fits and kind_of(number.dtype) <= kind_of(tensor.dtype) else None
+            fits &= kind_of(number.dtype) <= kind_of(tensor.dtype)
+            return tensor if fits and numbers.can_hold(tensor.dtype, value) else None
         kinds, span = a.kinds | b.kinds, numbers.joined(a.range, b.range)
         if self.meeting.is_loop and (kind := numbers.base_kind(kinds)) is not bool:
             span = numbers.widened(span, kind)
