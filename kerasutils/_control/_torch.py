@@ -29,7 +29,7 @@ from kerasutils._trace.writes import exact_value, write_to
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.torch.internals import in_transform, is_compiling, write_count
 from kerasutils.backends.torch.runtime import default_device
-from kerasutils.backends.trace import Slot, tracing
+from kerasutils.backends.trace import tracing
 from kerasutils.backends.types import Outcome
 
 # From the number of a step and its state, to the next state and anything further.
@@ -44,7 +44,6 @@ _CHANGED_IN_PLACE = (
     "The body of a loop changes a tensor in place, as `x += y` does on torch, but the gradient "
     "needs its earlier value. Write `x = x + y`."
 )
-_is_inside = Slot(False)  # Whether an enclosing loop drops what autograd saves.
 
 
 @contextlib.contextmanager
@@ -67,8 +66,9 @@ def checkpointed_steps(
                 stack.enter_context(replay.forward_pass(body or step))
             return replay.advance(index, state)
 
-        # `torch.func` and the compiler allow no say in what autograd saves.
-        yield step if _is_inside.get() or in_transform() or is_compiling() else run
+        # An enclosing checkpoint already decides what autograd saves, and `torch.func` and the
+        # compiler allow no say in it.
+        yield step if is_repeatable.get() or in_transform() or is_compiling() else run
 
 
 class _Checkpoint(NamedTuple):
@@ -97,7 +97,6 @@ class _Replay:
     def _recording(self, region: Region) -> Iterator[None]:
         with (
             recording.RecordingScope(region, holds_writes=True),
-            _is_inside.holding(True),
             is_repeatable.holding(True),
             saved_tensors_hooks(self._pack, self._unpack),
         ):

@@ -530,3 +530,46 @@ def test_cudnn_is_turned_off_for_a_while():
     with keras_internals.without_cudnn(layer):
         assert layer.forward_layer.use_cudnn is False
     assert layer.forward_layer.use_cudnn == "auto"
+
+
+def test_the_scopes_of_a_call_can_be_resumed_after_it():
+    found = []
+
+    class Outer(keras.Layer):
+        def call(self, x, training=None):
+            found.append(keras_internals.scopes_now())
+            return x
+
+    with keras.StatelessScope() as scope:
+        Outer()(ops.ones(1), training=True)
+    with found[0]():
+        assert keras_internals.current_scope() is scope
+        assert keras_internals.outermost_call().training is True
+    assert keras_internals.current_scope() is keras_internals.outermost_call() is None
+
+
+@pytest.mark.backends("torch")
+def test_a_tensor_of_torch_func_can_be_read_outside_its_transform(torch):
+    from kerasutils.backends.torch.internals import outside_transforms, unbatched
+
+    def function(x):
+        with outside_transforms():
+            assert unbatched(x).numpy(force=True).tolist() == [1]
+        return x.sum()
+
+    torch.func.grad(function)(torch.ones(1))
+
+
+@pytest.mark.backends("tensorflow")
+def test_tensorflows_transformations_are_recognised(tf):
+    from kerasutils.backends.tensorflow import derivative_internals as internals
+
+    x, seen = tf.ones(2), []
+    assert not internals.is_tape_recording()
+    with tf.GradientTape():
+        assert internals.is_tape_recording()
+        assert not internals.has_tangents([x])
+    with tf.autodiff.ForwardAccumulator(x, x), pytest.raises(ValueError, match="cannot follow"):
+        internals.refuse_tangents([x])
+    tf.vectorized_map(lambda row: seen.append(internals.is_being_vectorized()) or row, x)
+    assert (seen, internals.is_being_vectorized()) == ([True], False)

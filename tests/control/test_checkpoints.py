@@ -11,7 +11,16 @@ from keras import ops
 
 import kerasutils as ku
 from tests.control.derivatives import COMPILERS, gradient
-from tests.helpers import BACKEND, Fn, assert_close, counter, gradients, randn, staged
+from tests.helpers import (
+    BACKEND,
+    Fn,
+    assert_close,
+    assert_trains_as_eagerly,
+    counter,
+    gradients,
+    randn,
+    staged,
+)
 
 X, W = randn(3), np.float32(0.01)
 
@@ -34,7 +43,9 @@ def turned_gradients(steps):
     return [by_x.astype("float32"), np.float32(by_w.sum())]
 
 
-@pytest.mark.parametrize("checkpoints", [None, 1, 2, 4, 7])
+@pytest.mark.parametrize(
+    "checkpoints", [None, 1, 4, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 7))]
+)
 def test_one_program_differentiates_any_number_of_steps(checkpoints):
     def both(x, w, steps):
         def function(inputs):
@@ -86,6 +97,7 @@ class Noisy(keras.Layer):
         return self.drop(x)  # By now `x` and the seed are no longer what the body read.
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_step_that_is_run_again_draws_the_same_and_writes_nothing(jit):
     def train(checkpoints, **options):
         keras.utils.set_random_seed(0)
@@ -132,7 +144,7 @@ def test_a_loop_that_is_not_differentiated_keeps_no_checkpoint():
 
 @pytest.mark.backends("jax", reason="a compiled loop can count its runs on the host")
 @pytest.mark.parametrize(
-    ("steps", "most"), [(60, 2), (4096, 3.1), pytest.param(50_000, 4, marks=pytest.mark.slow)]
+    ("steps", "most"), [(60, 2), pytest.param(9000, 3.7, marks=pytest.mark.slow)]
 )
 def test_a_step_runs_only_a_few_times(jax, steps, most):
     runs = itertools.count()
@@ -240,3 +252,41 @@ def test_checkpoints_must_be_a_positive_int(checkpoints, error):
     ):
         with pytest.raises(error, match="`checkpoints` must be"):
             call()
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow", "jax", reason="torch runs a plain loop")
+def test_nested_loops_with_no_bound_train_under_xla_with_sizes_that_vary():
+    def apply(x):
+        cell = keras.layers.Dense(3, "tanh")
+
+        def refine(h):
+            return ku.smart_while(lambda h: ops.max(ops.abs(h)) > 0.3, lambda h: cell(h) / 2, h)
+
+        def call(x):
+            def body(h, x):
+                return (refine(h + x),) * 2
+
+            mask = x[..., 0] > -0.5
+            return ku.smart_scan(body, x[:, 0], x, axis=1, mask=mask, checkpoints=2)[1]
+
+        return Fn(call, cell)(x)
+
+    assert_trains_as_eagerly(apply, sizes=[(4, 3), (5, 6), (1, 4)], tolerance=2e-3)
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_graph_keeps_checkpoints_of_a_large_state_and_still_asserts(tf):
+    def body(x):
+        tf.debugging.assert_less(x[0], 4.0, "too large")
+        return x + 1
+
+    @COMPILERS["graph"]
+    def run(x, end):
+        return gradient(lambda x: ku.smart_while(lambda x: x[0] < end, body, x) ** 2)(x)
+
+    x, few, many = tf.zeros(2**20), tf.constant(3.0), tf.constant(9.0)
+    assert "TensorListPushBack" not in str(run.get_concrete_function(x, few).graph.as_graph_def())
+    assert_close(run(x, few), np.full(2**20, 6, "float32"))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+        run(x, many)

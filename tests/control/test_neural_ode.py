@@ -61,6 +61,7 @@ def reference_gradient(starts):
     return np.float32(slopes).reshape(2, 2)
 
 
+@pytest.mark.slow_on("tensorflow")
 @pytest.mark.parametrize("checkpoints", [None, pytest.param(8, marks=pytest.mark.slow)])
 def test_its_gradient_matches_a_tight_reference(checkpoints):
     model = keras.Sequential([keras.Input((2,)), ode := NeuralODE(checkpoints)])

@@ -62,3 +62,29 @@ def test_it_takes_nested_inputs_and_reloads(tmp_path):
 def test_bad_arguments_are_refused(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_with_no_max_steps_it_runs_until_it_settles_or_meets_nan(mode):
+    run = mode(layers.Repeat(Rescaling(0.5), tolerance=0.6))
+    assert run(np.float32([[2**20]])).item() == 0.5
+    assert np.isnan(run(np.float32([[np.nan]])))
+
+
+def test_it_needs_a_reason_to_stop():
+    with pytest.raises(ValueError, match="`max_steps`, or a `tolerance`"):
+        layers.Repeat(Rescaling(0.5))
+
+
+@pytest.mark.parametrize("checkpoints", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_with_a_tolerance_it_trains_in_a_remat_scope(checkpoints):
+    def trained(remat):
+        keras.utils.set_random_seed(0)
+        with keras.RematScope(remat):
+            block = keras.Sequential([Dense(2, "tanh"), Rescaling(0.5)])
+            repeat = layers.Repeat(block, 9, 1e-3, checkpoints=checkpoints)
+        model = keras.Sequential([keras.Input((2,)), Dense(2), repeat])
+        model.compile(keras.optimizers.SGD(1.0), "mse")
+        model.train_on_batch(randn(3, 2), randn(3, 2, seed=1))
+        return model.get_weights()
+
+    assert_close(trained("full"), trained(None))

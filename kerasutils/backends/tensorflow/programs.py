@@ -103,11 +103,11 @@ class Subgraph:
         tensors |= {inner.name: value for inner, value in given}
         copies: dict[tf.Operation, tf.Operation] = {}
         pending = [y.op for y in outputs if y.name not in tensors]
+        replaced = {name.partition(":")[0] for name in tensors}
         keeps_assertions = internals.xla_context() is None
         while pending:
             op = pending[-1]
-            # An op that must run, though nothing reads it, has no outputs.
-            before = [x for x in op.control_inputs if keeps_assertions and not x.outputs]
+            before = [x for x in op.control_inputs if keeps_assertions and x.name not in replaced]
             missing = [x.op for x in op.inputs if x.name not in tensors]
             if op in copies:
                 pending.pop()
