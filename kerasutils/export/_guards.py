@@ -16,11 +16,12 @@ from kerasutils._trace.checks import check
 from kerasutils.backends.types import Tensor
 
 NONFINITE = {"NaN": math.nan, "infinity": math.inf, "minus infinity": -math.inf}
+NOT_A_MASK = "a number other than 0 or 1"
 
 
 class ValueGuard(NamedTuple):
     position: int  # Of the input.
-    value: str  # A key of `NONFINITE`.
+    value: str  # A key of `NONFINITE`, or `NOT_A_MASK`.
     text: str  # What holds for the inputs that it refuses.
 
 
@@ -43,15 +44,19 @@ def checked(inputs: Sequence[Tensor], guards: Iterable[Guard]) -> list[Tensor]:
     for guard in guards:
         message = f"This export has no answer when {guard.text}."
         if isinstance(guard, ValueGuard):
-            x, value = inputs[guard.position], NONFINITE[guard.value]
-            # LiteRT's converter would turn a constant infinity into the largest float.
-            largest = float(ml_dtypes.finfo(dtype_of(x)).max)
-            beyond = x > largest if value > 0 else x < -largest
-            is_refused = ops.isnan(x) if math.isnan(value) else beyond
-            (inputs[guard.position],) = check([x], is_refused, message)
+            x = inputs[guard.position]
+            (inputs[guard.position],) = check([x], _holds(x, guard.value), message)
         else:
             for i, _ in guard.members:
                 # From the data, since a trace takes for granted that no size is zero.
                 count = ops.sum(ops.ones_like(inputs[i], "float32"))
                 (inputs[i],) = check([inputs[i]], ops.equal(count, 0), message)
     return inputs
+
+
+def _holds(x: Tensor, value: str) -> Tensor:
+    if value == NOT_A_MASK:
+        return (x < 0) | (x > 1)
+    # LiteRT's converter would turn a constant infinity into the largest float.
+    number, largest = NONFINITE[value], float(ml_dtypes.finfo(dtype_of(x)).max)
+    return ops.isnan(x) if math.isnan(number) else x > largest if number > 0 else x < -largest

@@ -16,7 +16,7 @@ from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._core.arguments import to_numpy
 from kerasutils._core.structures import by_path, map_flat
 from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.comparing import flat_arrays, jittered
+from kerasutils._probing.comparing import flat_arrays, is_exact, jittered
 from kerasutils._probing.coverage import Coverage, Forcing, Way
 from kerasutils._probing.errors import chain_of, reason_of
 from kerasutils._probing.python_paths import following
@@ -25,7 +25,7 @@ from kerasutils._trace.checks import guarded, has_failed
 from kerasutils._trace.listening import Listener, Site, listening
 from kerasutils._trace.writes import NestedScope
 from kerasutils.backends import backend
-from kerasutils.backends.trace import Purpose, Slot
+from kerasutils.backends.trace import Purpose, Slot, current_target
 from kerasutils.backends.types import Tensor
 from kerasutils.export._guards import Guard, checked
 from kerasutils.export._metadata import layout_of
@@ -59,13 +59,15 @@ class StateScope(NestedScope):
 
 
 def call_in_inference(model: keras.Layer, inputs: Any, guards: Sequence[Guard] = ()) -> Any:
-    def call() -> Any:
-        x = map_flat(lambda leaves: checked(leaves, guards), inputs) if guards else inputs
-        # Without `training`, augmentation layers would go by their default of True.
-        return model(x, training=False)
+    def check(inputs: Any) -> Any:
+        return map_flat(lambda leaves: checked(leaves, guards), inputs) if guards else inputs
 
+    # A converted format raises at a guard. A framework's own may only spoil the outputs.
+    is_converted = not current_target().has_assertions
+    inputs = check(inputs) if is_converted else inputs
     with portable_random():
-        return guarded(call)
+        # Without `training`, augmentation layers would go by their default of True.
+        return guarded(lambda: model(inputs if is_converted else check(inputs), training=False))
 
 
 class ServedCall:
@@ -237,8 +239,8 @@ class LiveModel:
     ) -> Iterator[Answer]:
         """Answer again with the inputs and the weights off by a few roundings.
 
-        With `blurs`, so is whatever gets ordered. Far out, a sigmoid or a softmax saturates, and
-        its last bit decides an `argmax`.
+        With `blurs`, those and whatever gets ordered are off by a little whatever their size. Far
+        out, the last bit of a sigmoid or a softmax decides a threshold or an `argmax`.
         """
         # Both ways, so that one of each pair falls on the other side of a near tie.
         for seed, sign in itertools.product(range(_RERUNS), (1, -1)):
@@ -326,7 +328,10 @@ class _Jitter(NamedTuple):
     blurs: bool
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return jittered(x, self.tolerance, self.rng)
+        moved = jittered(x, self.tolerance, self.rng)
+        if self.blurs and not is_exact(x):  # Values near zero move too.
+            moved = moved + self.rng.standard_normal(x.shape, "float32") * (self.tolerance / 10)
+        return np.asarray(moved, x.dtype)
 
     def keeping_ties(self, x: np.ndarray) -> np.ndarray:
         """Move equal values alike. How the model breaks an exact tie is no matter of rounding."""

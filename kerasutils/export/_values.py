@@ -10,7 +10,7 @@ import numpy as np
 from kerasutils._core.arguments import summarize
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import is_exact
-from kerasutils.export._guards import NONFINITE, ValueGuard
+from kerasutils.export._guards import NONFINITE, NOT_A_MASK, ValueGuard
 
 Change = Callable[[np.ndarray], np.ndarray]
 
@@ -100,6 +100,7 @@ class Rung(NamedTuple):
     name: str  # Of the input that was changed.
     value: int  # Some of its elements are near this.
     batch: Batch
+    guard: ValueGuard | None  # For an input that looks like a mask.
 
 
 class Values:
@@ -179,6 +180,8 @@ class Values:
 
     def _climb(self, position: int, values: list[int]) -> Iterator[Rung]:
         name, x = self._example.names[position], self._example.arrays[position]
+        guard = ValueGuard(position, NOT_A_MASK, f"`{name}` holds {NOT_A_MASK}")
+        is_mask = np.isin(x, (0, 1)).all()
         for value in values:
             # Every other element stays, and the rest differ a little, to meet many remainders.
             changed = x.copy().ravel()
@@ -186,7 +189,9 @@ class Values:
             changed[::2] = value - np.sign(value) * offsets
             arrays = list(self._example.arrays)
             arrays[position] = self._fitted(name, changed.reshape(x.shape), x)
-            yield Rung(name, value, self._example._replace(arrays=arrays))
+            yield Rung(
+                name, value, self._example._replace(arrays=arrays), guard if is_mask else None
+            )
 
 
 def _named(example: Batch) -> Iterator[tuple[str, np.ndarray]]:

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from kerasutils._core.arguments import to_numpy
+from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import compare, floor_of, is_exact
 from kerasutils._probing.coverage import Way
 from kerasutils._probing.errors import reason_of, shortened
@@ -235,11 +236,8 @@ class Verifier:
 
     def _check(self, probe: Probe, outcome: Outcome | None = None) -> bool:
         """Give whether the probe passed. Raise unless it did, or the artifact may fail it."""
-        if probe.guard in self._guards:
-            refusal = Refusal("", is_by_check=False)
-            self._check_refusal(
-                Refused(probe.where, probe.batch, refusal, {}, probe.guard), outcome
-            )
+        if probe.guard and probe.guard in self._guards:
+            self._check_guard(probe.where, probe.batch, probe.guard, outcome)
             return False
         try:
             self._pass(probe, outcome)
@@ -274,6 +272,13 @@ class Verifier:
             cure = "If the model never gets such input, declare the range of each in `values`."
             return Mismatch(f"{mismatch} {cure}", mismatch.probe)
         return mismatch
+
+    def _check_guard(
+        self, where: str, batch: Batch, guard: Guard, outcome: Outcome | None = None
+    ) -> None:
+        self._check_refusal(
+            Refused(where, batch, Refusal("", is_by_check=False), guard=guard), outcome
+        )
 
     def _check_refusal(self, refused: Refused, outcome: Outcome | None = None) -> None:
         """The artifact may not answer where a check fails, or where the input is NaN or empty."""
@@ -331,6 +336,9 @@ class Verifier:
     def _climb(self, ladder: Iterable[Rung]) -> None:
         """Try ever more extreme integers in one input, for as long as that tells anything."""
         for rung in ladder:
+            if rung.guard and rung.guard in self._guards:
+                self._check_guard(f"when {rung.guard.text}", rung.batch, rung.guard)
+                return
             if reason := self._try_rung(rung):
                 self.verdict.left_out.append(reason)
                 return
@@ -351,7 +359,9 @@ class Verifier:
             self._excuse_failure(probe, failure)
             return self.verdict.left_out.pop()
         except Mismatch as mismatch:
-            if not self._is_only_rounding(probe, rung):
+            if rung.guard and abs(rung.value) > _EXACT_IN_FLOAT32 // _GROWTH:
+                self.verdict.missing_guards[rung.guard] = None  # OpenVINO sums a mask in float32.
+            elif not self._is_only_rounding(probe, rung):
                 raise Mismatch(
                     f"{mismatch} If that input never holds such a value, declare its range in "
                     "`values`.",

@@ -98,6 +98,21 @@ def test_the_order_of_saturated_values_is_no_mismatch(export):
     assert export(traced_as(best(flushed), best(ops.sigmoid)), X).report.probes > 20
 
 
+@cheaply
+@only_onnx
+def test_a_threshold_on_a_sigmoid_is_no_mismatch(export):
+    model = keras.Sequential([L.Dense(4, "sigmoid"), Fn(lambda p: ops.cast(p > 0.5, "int32"))])
+    assert_close(export(model, X)(3 * X), model(3 * X))
+
+
+@formats("openvino")
+def test_a_mask_is_summed_although_large_integers_would_round(export):
+    serve = export(Fn(lambda mask: ops.sum(mask, 1)), mask := np.int32([[1, 1, 0], [1, 0, 0]]))
+    assert_close(serve(mask), np.int32([2, 1]))
+    large = mask * 123_456_789
+    assert fails(serve, large) or (serve(large) == large.sum(1)).all()
+
+
 def filled(x):
     return ops.where(ops.isnan(x), 0.0, x)
 
