@@ -27,12 +27,12 @@ _WINDOWS = ("bartlett", "blackman", "hamming", "hanning", "kaiser")
 
 def with_portable_ops() -> contextlib.AbstractContextManager:
     """Make a context for tracing a model. Calls outside an export are as they always are."""
-    return wrapped(
-        Wrapping(backend_ops(module), name, functools.partial(_in_exports, replacement))
-        for module, replacements in _REPLACEMENTS.items()
-        for name, replacement in replacements.items()
-        if hasattr(backend_ops(module), name)  # Some came with a later Keras.
-    )
+    wrappings = []
+    for path, replacement in _REPLACEMENTS.items():
+        module, name = path.split(".")
+        if hasattr(owner := backend_ops(module), name):  # Some came with a later Keras.
+            wrappings.append(Wrapping(owner, name, functools.partial(_in_exports, replacement)))
+    return wrapped(wrappings)
 
 
 def _in_exports(replacement: Callable, stock: Callable) -> Callable:
@@ -84,10 +84,10 @@ def _adaptive_pool(is_max: bool, x: Tensor, output_size: Any, data_format: Any =
 
 def _pad(x: Tensor, pad_width: Any, mode: str = "constant", **_: Any) -> Tensor | None:
     """JAX mirrors only an axis that it knows to be longer than the padding."""
-    if mode not in ("reflect", "symmetric"):
+    if mode not in ("reflect", "symmetric") or not isinstance(pad_width, list | tuple):
         return None
     x, repeats_edge = ops.convert_to_tensor(x), int(mode == "symmetric")
-    for axis, (before, after) in enumerate(pad_width):
+    for axis, (before, after) in enumerate(pad_width * (len(x.shape) // len(pad_width))):
         if isinstance(before + after, int) and not before + after:
             continue
         size = backend.ops.of(x)[axis]
@@ -113,8 +113,9 @@ def _stft(
     frames = ops.take(x, starts[:, None] + backend.ops.range(fft_length), axis)
     if window is None or isinstance(window, str):
         window = backend.part(Export).stft_window(window, sequence_length, fft_length)
-    spare = fft_length - len(window)
-    frames *= ops.pad(ops.cast(window, _dtype(x)), [(spare // 2, spare - spare // 2)])
+    window = ops.convert_to_tensor(window, _dtype(x))
+    spare = fft_length - window.shape[0]
+    frames *= ops.pad(window, [(spare // 2, spare - spare // 2)])
     return ops.rfft(frames)
 
 
@@ -193,22 +194,19 @@ def _mod(x1: Any, x2: Any) -> Tensor | None:
 
 
 # By Keras's module and name. Each takes the op's arguments, and may give None for the stock op.
-_REPLACEMENTS: dict[str, dict[str, Callable]] = {
-    "math": {"rfft": _rfft, "stft": _stft},
-    "nn": {
-        "adaptive_average_pool": functools.partial(_adaptive_pool, False),
-        "adaptive_max_pool": functools.partial(_adaptive_pool, True),
-        "log_sigmoid": _when_converted(lambda x: -ops.softplus(-x)),
-        "softplus": _softplus,
-    },
-    "numpy": {
-        "arctan2": _arctan2,
-        "copysign": _copysign,
-        "cumprod": _cumprod,
-        "digitize": _digitize,
-        "mod": _mod,
-        "pad": _pad,
-        "signbit": _signbit,
-        **{name: functools.partial(_window, name) for name in _WINDOWS},
-    },
+_REPLACEMENTS: dict[str, Callable] = {
+    "math.rfft": _rfft,
+    "math.stft": _stft,
+    "nn.adaptive_average_pool": functools.partial(_adaptive_pool, False),
+    "nn.adaptive_max_pool": functools.partial(_adaptive_pool, True),
+    "nn.log_sigmoid": _when_converted(lambda x: -ops.softplus(-x)),
+    "nn.softplus": _softplus,
+    "numpy.arctan2": _arctan2,
+    "numpy.copysign": _copysign,
+    "numpy.cumprod": _cumprod,
+    "numpy.digitize": _digitize,
+    "numpy.mod": _mod,
+    "numpy.pad": _pad,
+    "numpy.signbit": _signbit,
 }
+_REPLACEMENTS |= {f"numpy.{name}": functools.partial(_window, name) for name in _WINDOWS}

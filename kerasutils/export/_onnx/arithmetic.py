@@ -53,7 +53,7 @@ def erfc(op: Builder, x: Value) -> Value:
 
 def _is_hidden_gelu(node: Node) -> bool:
     """Whether this `erfc` is part of a `gelu` that only a layer's weights read, as in an MLP."""
-    (y,), factors = node.outputs, []
+    (y,), factors = node.outputs, list[Value]()
     while (
         len(readers := [x for x in y.consumers() if x.op_type != "Shape"]) == 1
         and not y.is_graph_output()

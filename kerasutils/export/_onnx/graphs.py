@@ -138,7 +138,7 @@ class Builder:
     def loop(self, count: Value, step: Callable[[Value, Value], Value], x: Value) -> Value:
         """Add a `Loop`, whose body holds the nodes that `step(number, x)` adds."""
         ir, outer, self.nodes = self._ir, self.nodes, []
-        types = (
+        types: tuple = (
             (ir.DataType.INT64, []),
             (ir.DataType.BOOL, []),
             (onnx_type(self.dtype), None),

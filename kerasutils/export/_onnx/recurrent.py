@@ -48,7 +48,7 @@ def _recurrent(
     """
     first = list(states_and_mask[: 2 if kind == "LSTM" else 1])
     weights = _weights(op, kernel, recurrent_kernel, bias, _GATES[kind], units, resets_after)
-    options = {"hidden_size": units, "activations": activations.split()}
+    options: dict[str, Any] = {"hidden_size": units, "activations": activations.split()}
     options |= {"linear_before_reset": resets_after} if kind == "GRU" else {}
 
     def in_order(sequences: Value) -> Value:

@@ -273,19 +273,20 @@ _OVERRIDES: dict[Callable, Callable] = {
     functional.max_pool2d: functools.partial(_maximum, functional.max_pool2d),
     functional.max_pool3d: functools.partial(_maximum, functional.max_pool3d),
 }
-_ONNX_OVERRIDES: dict[Callable, Callable] = {
+_ONNX_BY_NAME: dict[str, Callable] = {
+    "remainder": _remainder,
+    "__mod__": _remainder,
+    "logaddexp": functools.partial(_logaddexp, 1.0),
+    "logaddexp2": functools.partial(_logaddexp, math.log(2)),
+    # The converter lacks these three.
+    "hypot": _hypot,
+    "fmax": functools.partial(_without_nan, torch.maximum),
+    "fmin": functools.partial(_without_nan, torch.minimum),
+}
+_ONNX_BY_NAME |= {x.lower(): functools.partial(_accurate, x) for x in ("Erfc", "Expm1", "Log1p")}
+_ONNX_OVERRIDES = {
     getattr(owner, name): override
-    for name, override in {
-        **{x.lower(): functools.partial(_accurate, x) for x in ("Erfc", "Expm1", "Log1p")},
-        "remainder": _remainder,
-        "__mod__": _remainder,
-        "logaddexp": functools.partial(_logaddexp, 1.0),
-        "logaddexp2": functools.partial(_logaddexp, math.log(2)),
-        # The converter lacks these three.
-        "hypot": _hypot,
-        "fmax": functools.partial(_without_nan, torch.maximum),
-        "fmin": functools.partial(_without_nan, torch.minimum),
-    }.items()
+    for name, override in _ONNX_BY_NAME.items()
     for owner in (torch, torch.special, torch.Tensor)
     if hasattr(owner, name)
 }
