@@ -95,6 +95,8 @@ def _read_values(values: Any, x: Tensor, mode: str | Combine) -> Tensor:
         values = backend.ops.to_scalar(values)
     if isinstance(values, numbers.Number | list | tuple) and _is_on_host(values):
         values = np.asarray(values)
+        if values.dtype.kind in "iu" and "int" in dtype and (values != values.astype(dtype)).any():
+            raise ValueError(f"`values` holds a number that {dtype} cannot. Cast the tensor first.")
     if not isinstance(values, np.ndarray):
         values = as_tensor(values, "values")
     if mode != "set" and kind_of(dtype_of(values)) > kind_of(dtype):

@@ -238,3 +238,9 @@ def test_a_mask_or_a_constant_index_never_waits_for_the_device(torch, kind):
     assert {"numpy", "tolist", "cpu", "item", "__bool__", "nonzero"}.isdisjoint(reads)
     index = keras.tree.map_structure(lambda i: i.numpy() if torch.is_tensor(i) else i, index)
     assert_close(y, oracle(x.numpy(), index, 2.0, "add"))
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("int32", 2**40), ("uint8", 300), ("uint8", [1, -1])])
+def test_a_python_int_that_does_not_fit_is_refused(dtype, value):
+    with pytest.raises(ValueError, match=f"{dtype} cannot"):
+        ku.at(ops.zeros(2, dtype))[:].set(value)
