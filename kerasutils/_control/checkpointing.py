@@ -119,7 +119,9 @@ class _Loop:
     stores_all: bool  # Whether there are surely as many slots as steps.
 
     def __call__(self, inputs: Flat) -> Flat:
-        return backend.loops.with_gradient(self._forward, self._backward, inputs)
+        return backend.loops.with_gradient(
+            self._forward, self._where_used, inputs, reports_use=True
+        )
 
     def _split(self, inputs: Flat) -> tuple[Flat, Flat, Flat]:
         end = self.carried + self.scanned
@@ -216,6 +218,17 @@ class _Loop:
         top = ops.minimum((steps - 1) // stride, period - 1)
         stack = () if self.stores_all else (top, levels * stride, stored)
         return _while(lambda end, *_: end > 0, go_back, steps, last, totals, *stack)[2]
+
+    def _where_used(self, inputs: Flat, saved: Flat, upstream: Flat, used: set[int]) -> Flat:
+        """Differentiate only what leads to an output that is used.
+
+        Zero times the slope of the rest may be NaN, as for a norm that only the test reads.
+        """
+        carried = set(range(len(floats(inputs[: self.carried]))))
+        while more := (self.program.reached_from(used) & carried) - used:
+            used = used | more
+        program = self.program if len(used) == len(upstream) else self.program.restricted_to(used)
+        return dataclasses.replace(self, program=program)._backward(inputs, saved, upstream)
 
     def _backward(self, inputs: Flat, saved: Flat, upstream: Flat) -> Flat:
         """Do `_reverse`, as a function that has a gradient too.

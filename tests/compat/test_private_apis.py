@@ -566,8 +566,11 @@ def test_tensorflows_transformations_are_recognised(tf):
 
     x, seen = tf.ones(2), []
     assert not internals.is_tape_recording()
-    with tf.GradientTape():
+    with tf.GradientTape() as tape:
         assert internals.is_tape_recording()
+        assert not internals.are_watched([x])
+        tape.watch(x)
+        assert internals.are_watched([x])
         assert not internals.has_tangents([x])
     with tf.autodiff.ForwardAccumulator(x, x), pytest.raises(ValueError, match="cannot follow"):
         internals.refuse_tangents([x])

@@ -290,3 +290,32 @@ def test_a_graph_keeps_checkpoints_of_a_large_state_and_still_asserts(tf):
     assert_close(run(x, few), np.full(2**20, 6, "float32"))
     with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
         run(x, many)
+
+
+def test_what_only_the_condition_reads_puts_no_nan_in_the_gradient():
+    def body(state, target):
+        x, before, _ = state
+        new = ops.minimum(before + 1, target)  # `before` is not used at the end, but leads to `x`.
+        return new, x, ops.sqrt(ops.sum(ops.square(before - new)))
+
+    def function(target):
+        init = target - 2, target - 2, 1.0
+        return ku.smart_while(lambda state: state[2] > 0, lambda s: body(s, target), init)[0] ** 3
+
+    first = gradient(function)
+    found = staged(lambda x: [first(x), gradient(first)(x)])(ops.array([2.5]))
+    assert_close(found, [np.float32([3 * 2.5**2]), np.float32([6 * 2.5])])
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_gradient_of_zeros_can_be_differentiated_by_those_zeros(tf):
+    def tangent(x):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = ku.smart_while(lambda x: x[0] < 5, lambda x: 2 * x, x)
+            outer.watch(zeros := tf.zeros_like(y))
+            found = inner.gradient(y, x, zeros)
+        return outer.gradient(found, zeros)
+
+    assert_close(staged(tangent)(tf.ones(1)), [8.0])

@@ -44,7 +44,7 @@ def is_differentiated(tensors: Flat) -> Tensor:
 is_differentiated.defjvp(lambda *_: (true := jnp.asarray(True), zero_from_primal(true)))
 
 
-def with_gradient(forward: Callable, backward: Callable, inputs: Flat) -> Flat:
+def with_gradient(forward: Callable, backward: Callable, inputs: Flat, reports_use: bool) -> Flat:
     run = jax.custom_jvp(lambda inputs: forward(inputs))
 
     def rule(primals: tuple[Flat], tangents: tuple[Flat]) -> tuple[tuple, tuple]:
@@ -55,7 +55,10 @@ def with_gradient(forward: Callable, backward: Callable, inputs: Flat) -> Flat:
         moving = [i for i, t in enumerate(by_float) if not isinstance(t, SymbolicZero)]
 
         def gradients(residuals: Flat, upstream: Flat) -> Flat:
-            found = backward(*jax.tree.unflatten(tree, residuals), upstream)
+            used = [{i for i, y in enumerate(upstream) if y is not None}] if reports_use else []
+            pairs = zip(upstream, specs, strict=True)
+            upstream = [jax.lax.full(x.shape, 0, x.dtype) if y is None else y for y, x in pairs]
+            found = backward(*jax.tree.unflatten(tree, residuals), upstream, *used)
             return [found[i] for i in moving]
 
         specs = tuple(jax.typeof(y).update(weak_type=False) for y in floats(outputs))
@@ -89,7 +92,9 @@ def _evaluate(*operands: Tensor, backward: Callable, count: int, specs: tuple) -
 def _transposed(
     upstream: Flat, *operands: Tensor, backward: Callable, count: int, **_: Any
 ) -> Flat:
-    gradients = backward(list(operands[:count]), list(map(ad.instantiate_zeros, upstream)))
+    gradients = backward(
+        list(operands[:count]), [None if isinstance(y, ad.Zero) else y for y in upstream]
+    )
     return [*[None] * count, *gradients]
 
 

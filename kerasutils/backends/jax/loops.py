@@ -17,6 +17,7 @@ from kerasutils.backends.portable.loops import (
     Step,
     floats,
     is_float,
+    stopped,
     with_tangents,
     zero_slice,
 )
@@ -50,15 +51,27 @@ class _Program:
         return self._function(list(itertools.chain(*inputs)))
 
     @functools.cached_property
-    def _cotangents(self) -> Flat:
-        return floats(jax.make_jaxpr(self.__call__)(self._inputs).out_avals)
+    def _traced(self) -> Any:
+        return jax.make_jaxpr(lambda inputs: floats(self(inputs)))(self._inputs)
+
+    def reached_from(self, outputs: set[int]) -> set[int]:
+        jaxpr = self._traced.jaxpr
+        live = {id(jaxpr.outvars[i]) for i in outputs}
+        for equation in reversed(jaxpr.eqns):
+            if not live.isdisjoint(map(id, equation.outvars)):
+                live |= {id(var) for var in equation.invars if is_float(var.aval)}
+        sources = [var for var in jaxpr.invars if is_float(var.aval)]
+        return {i for i, var in enumerate(sources) if id(var) in live}
+
+    def restricted_to(self, outputs: set[int]) -> "_Program":
+        return _Program(lambda inputs: stopped(self(inputs), outputs), self._inputs)
 
     @functools.cached_property
     def pull_back(self) -> "_Program":
         count = len(self._inputs)
         return _Program(
             lambda values: vjp(self, values[:count], values[count:])[1],
-            self._inputs + self._cotangents,
+            self._inputs + list(self._traced.out_avals),
         )
 
     @functools.cached_property
@@ -69,7 +82,9 @@ class _Program:
                 inputs.append(x)
                 tangents += [next(remaining)] if is_float(x) else []
             # Not `jax.jvp`, which refuses a body that uses `keras.ops.custom_gradient`.
-            found = transpose(functools.partial(self.pull_back, inputs), self._cotangents, tangents)
+            found = transpose(
+                functools.partial(self.pull_back, inputs), list(self._traced.out_avals), tangents
+            )
             return with_tangents(self(inputs), found)
 
         return _Program(function, with_tangents(self._inputs, floats(self._inputs)))
@@ -141,7 +156,10 @@ class Loops(loops.Loops):
             traced.consts,
         )
 
-    def with_gradient(self, forward: Callable, backward: Callable, inputs: Flat) -> Flat:
-        return with_gradient(forward, backward, _strongly_typed(list(map(jnp.asarray, inputs))))
+    def with_gradient(
+        self, forward: Callable, backward: Callable, inputs: Flat, reports_use: bool = False
+    ) -> Flat:
+        inputs = _strongly_typed(list(map(jnp.asarray, inputs)))
+        return with_gradient(forward, backward, inputs, reports_use)
 
     vjp, is_differentiated = staticmethod(vjp), staticmethod(is_differentiated)

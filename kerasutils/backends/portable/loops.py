@@ -1,5 +1,6 @@
 """The framework's own loops, over flat lists of tensors."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -47,6 +48,12 @@ class Program(Protocol):
     @property
     def push_forward(self) -> "Program":
         """The Jacobian-vector product. Each float input and output is followed by its tangent."""
+
+    def reached_from(self, outputs: set[int]) -> set[int]:
+        """Give the inputs that a gradient of `outputs` may reach. Both count only the floats."""
+
+    def restricted_to(self, outputs: set[int]) -> "Program":
+        """Stop the gradient of every other float output."""
 
     def gradients(self, inputs: Flat, outputs: Flat, upstream: Flat) -> Flat:
         """Run `pull_back`, without computing again the leading `outputs`, which are known."""
@@ -125,14 +132,17 @@ class Loops:
     def with_gradient(
         self,
         forward: Callable[[Flat], tuple[Flat, Any]],
-        backward: Callable[[Flat, Any, Flat], Flat],
+        backward: Callable[..., Flat],
         inputs: Flat,
+        reports_use: bool = False,
     ) -> Flat:
         """Run `forward`, which gives its outputs and what to save, and differentiate by `backward`.
 
         `backward(inputs, saved, upstream)` takes a gradient for each float output, and gives one
         for each float input. Forward mode and higher orders come from differentiating `backward`,
         with `saved` as constants. Neither function may close over a traced tensor.
+
+        With `reports_use`, `backward` also takes the positions in `upstream` that may not be zero.
         """
         raise NotImplementedError
 
@@ -164,3 +174,11 @@ def with_tangents(tensors: Iterable[Tensor], tangents: Iterable[Tensor]) -> Flat
     """Put the next of `tangents` after each float."""
     remaining = iter(tangents)
     return [y for x in tensors for y in ([x, next(remaining)] if is_float(x) else [x])]
+
+
+def stopped(tensors: Flat, kept: set[int]) -> Flat:
+    """Stop the gradient of each float, but for those at the positions `kept` among the floats."""
+    positions = itertools.count()
+    return [
+        ops.stop_gradient(x) if is_float(x) and next(positions) not in kept else x for x in tensors
+    ]

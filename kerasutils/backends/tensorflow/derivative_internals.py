@@ -12,6 +12,8 @@ _TRIED = ">=2.20,<2.23"
 
 # Whether a `GradientTape` or a `ForwardAccumulator` is open.
 is_tape_recording = private_name("tensorflow.python.eager.record:could_possibly_record", _TRIED)
+# Whether a tape would record an op on these tensors.
+are_watched = private_name("tensorflow.python.eager.record:should_record_backprop", _TRIED)
 _pack_tangents = private_name("tensorflow.python.eager.forwardprop_util:pack_tangents", _TRIED)
 
 

@@ -13,9 +13,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from kerasutils.backends.portable.loops import Flat, Step, floats, is_float, with_tangents
+from kerasutils.backends.portable.loops import Flat, Step, floats, is_float, stopped, with_tangents
 from kerasutils.backends.tensorflow import internals
-from kerasutils.backends.tensorflow.derivative_internals import refuse_tangents
+from kerasutils.backends.tensorflow.derivative_internals import (
+    are_watched,
+    has_tangents,
+    refuse_tangents,
+)
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
 
@@ -89,6 +93,18 @@ class Subgraph:
             found = _gradients(gradients, weights, tangents)
         inputs, outputs = with_tangents(self.inputs, tangents), with_tangents(self.outputs, found)
         return Subgraph(self.graph, inputs, outputs)
+
+    def reached_from(self, outputs: set[int]) -> set[int]:
+        pending, live = [floats(self.outputs)[i] for i in outputs], set()
+        while pending:
+            if (x := pending.pop()).name not in live:
+                live.add(x.name)
+                pending += [y for y in x.op.inputs if not (y.dtype.is_integer or y.dtype.is_bool)]
+        return {i for i, x in enumerate(floats(self.inputs)) if x.name in live}
+
+    def restricted_to(self, outputs: set[int]) -> "Subgraph":
+        with self.graph.as_default():
+            return Subgraph(self.graph, self.inputs, stopped(self.outputs, outputs))
 
     def gradients(self, inputs: Flat, outputs: Flat, upstream: Flat) -> Flat:
         known = zip(map(_behind_identities, floats(self.outputs)), floats(outputs), strict=False)
@@ -224,8 +240,9 @@ def dense(gradient: Any, x: Tensor) -> Tensor:
 
 def with_gradient(
     forward: Callable[[Flat], tuple[Flat, Any]],
-    backward: Callable[[Flat, Any, Flat], Flat],
+    backward: Callable[..., Flat],
     inputs: Sequence[Tensor],
+    reports_use: bool = False,
 ) -> Flat:
     """See `Loops.with_gradient`."""
     is_eager = tf.executing_eagerly()
@@ -242,13 +259,23 @@ def with_gradient(
         def gradient(*upstream: Tensor) -> list[Tensor | None]:
             pairs = zip(upstream, outputs, strict=True)
             weights = [dense(gradient, y) for gradient, y in pairs if is_float(y)]
-            found = iter(backward(list(inputs), saved, weights))
+            used = [{i for i, y in enumerate(weights) if not _is_zero(y)}] if reports_use else []
+            found = iter(backward(list(inputs), saved, weights, *used))
             return [next(found) if is_float(x) else None for x in inputs]
 
         return outputs if is_eager else _guarded(outputs, inputs), gradient
 
     # `tf.custom_gradient` fails on an eager tensor in a graph, so each is captured first.
     return run(*map(tf.identity, inputs))
+
+
+def _is_zero(x: Tensor) -> bool:
+    """Recognise the zeros that TensorFlow fills in for an output that has no gradient."""
+    if are_watched([x]) or has_tangents([x]):  # A derivative by it is still to come.
+        return False
+    if x.op.type == "Fill":
+        return _is_zero(x.op.inputs[1])
+    return x.op.type == "ZerosLike" or (x.op.type == "Const" and not tf.get_static_value(x).any())
 
 
 def _guarded(outputs: Flat, inputs: Sequence[Tensor]) -> Flat:
