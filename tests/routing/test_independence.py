@@ -115,6 +115,17 @@ def test_it_is_refused_with_the_name_of_the_op(name):
         with_static_sizes(MIXING[name])
 
 
+@pytest.mark.backends("torch")
+def test_an_axis_is_found_however_torch_is_given_it(torch):
+    for branch in (
+        lambda x: torch.sort(x, np.int64(0)).values,
+        lambda x: torch.fft.fft2(x, dim=(0, 1)).real,
+        lambda x: torch.gather(index=torch.zeros_like(x).long(), input=x, dim=0),
+    ):
+        with pytest.raises(ValueError, match="depend on the others"):
+            with_static_sizes(branch)
+
+
 def test_an_op_that_is_not_known_is_refused(request):
     def unknown(x):
         if BACKEND == "jax":

@@ -31,7 +31,7 @@ _ON_MATRICES = """
 _ON_VECTORS = """
     AdjustHue AdjustSaturation Cross DenseBincount FFT HSVToRGB IFFT IRFFT LogSoftmax LowerBound
     MatrixDiagV3 RFFT RGBToHSV Softmax SoftmaxCrossEntropyWithLogits TopKV2 UpperBound
-    SparseSoftmaxCrossEntropyWithLogits StatelessMultinomial
+    InTopKV2 SparseSoftmaxCrossEntropyWithLogits StatelessMultinomial
 """
 _ON_GIVEN_AXES = "Cumprod Cumsum CumulativeLogsumexp GatherV2 ReverseV2 Roll"  # The last input.
 _AT_INDICES = "GatherNd TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterUpdate"

@@ -54,7 +54,7 @@ _KINDS = portable.kinds(
     rms_norm tensordot T cat chunk concat concatenate getitem mT moveaxis movedim narrow pad permute
     select setitem split squeeze stack swapaxes t tensor_split transpose unbind unsqueeze
     binary_cross_entropy binary_cross_entropy_with_logits complex cross_entropy diagonal
-    linalg_cross multinomial quantile searchsorted standard_gamma
+    hstack inner linalg_cross multinomial quantile searchsorted standard_gamma
     {_ON_IMAGES} {_ON_MATRICES} {_RECURRENT} {_DIM_SECOND} {_DIM_THIRD}
     """,
     broadcast=f"broadcast_tensors expand_as {_SIZED}",
@@ -100,8 +100,9 @@ class _Notes(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = dict(kwargs or {})
         result = function(*args, **kwargs)
+        args = (kwargs.pop("input"), *args) if "input" in kwargs else args
         name = getattr(function, "__name__", "")
         if name == "__get__":  # A property, such as `T`.
             name = getattr(function, "__self__").__name__  # noqa: B009
@@ -132,6 +133,7 @@ class _Notes(TorchFunctionMode):
         if isinstance(x, np.ndarray):
             return Value(x.shape, constant=x)
         x = x.value if isinstance(x, keras.Variable) else x
+        x = x.item() if isinstance(x, np.generic) else x
         return self.value(x) if isinstance(x, torch.Tensor) else _example(x)
 
 
@@ -154,7 +156,7 @@ def _results(name: str, args: list, kwargs: dict, outputs: Flat) -> list[Value]:
         if all(x is not None for x in numbers):
             steps = {"step": kwargs["step"]} if "step" in kwargs else {}
             return [Value(_shape(outputs[0]), constant=np.arange(*numbers, **steps))]
-    if name in ("gather", "scatter") and isinstance(args[1], list):  # Ours.
+    if name in ("gather", "scatter") and list in map(type, args[1:2]):  # Ours.
         args, along = portable.at_indices(args[0], args[1], args[2:3], _MOVES)
     elif name in ("getitem", "setitem"):
         args[1], along = _indexed(args[0].shape, args[1])
@@ -184,9 +186,10 @@ def _along(name: str, args: list, kwargs: dict, result: tuple) -> Sequence[Any]:
     if name in (*_DIM_SECOND.split(), *_DIM_THIRD.split()):
         given = args[1 + (name in _DIM_THIRD.split()) :][: None if name == "flip" else 1]
         named = [kwargs.get(key) for key in ("dim", "dims", "axis")]
-        axes = [x for x in keras.tree.flatten([given, named]) if type(x) is int]
+        axes = [x for x in keras.tree.flatten([given, named]) if x is not None]
         axes = axes or ([-1] if name.endswith(("sort", "topk", "fft", "diff")) else [])
-        along = [shape[axis] for axis in axes if shape] or list(shape)
+        are_known = axes and shape and all(type(axis) is int for axis in axes)
+        along = [shape[axis] for axis in axes] if are_known else list(shape)
         is_partial = name in ("gather", "scatter", "scatter_add")  # The index may be smaller.
         return along + (portable.partly_covered(shape, shapes[1]) if is_partial else [])
     if name in ("repeat", "repeat_interleave", "tile"):
@@ -196,6 +199,8 @@ def _along(name: str, args: list, kwargs: dict, result: tuple) -> Sequence[Any]:
     if name == "pad":
         widths = args[1] if len(args) > 1 else kwargs["pad"]
         return [n for i, n in enumerate(shape[::-1]) if any(widths[2 * i : 2 * i + 2])]
+    if name.endswith("fft2") and (len(args) > 1 or "dim" in kwargs):
+        return shape
     if name in _RECURRENT.split():
         return [shape[1 if args[-1] else 0]]  # The last argument is `batch_first`.
     if name == "searchsorted":
