@@ -202,6 +202,8 @@ def test_random_changes(change, place, size, is_own):
         "np.save(path, np.ones(1))",
         "np.random.seed(0)",
         "keras.config.set_floatx('float16')",
+        "return keras.config.set_floatx('float16')",
+        "keras.Sequential([layer]).save_weights(path)",
         "np.pi = 3",
         "sys.path.append('')",
         "layer.kernel.trainable = False",
@@ -249,6 +251,7 @@ def test_logging_and_reading_keep_working(caplog):
             logging.info("%s", settings.folder)
             print(settings.options, file=sys.stderr)
             sys.stdout.write(str(settings.folder))
+            keras.layers.ReLU().build((2,))
             with warnings.catch_warnings(action="ignore"):
                 warnings.warn("taken", stacklevel=1)
             own, scratch = argparse.Namespace(), np.zeros(2, "float32")

@@ -70,6 +70,7 @@ REFUSED = [
     (["return isinstance([x] if c else (x,), list)"], "list .* and tuple"),
     (["return ops.cast(x[0], 'float16') if c else 1e5"], "float16 .* on one path"),
     (["return ops.cast(x[0], 'uint8') if c else 300"], "uint8 .* on one path"),
+    (["return collections.deque([x], 1) if c else collections.deque([x])"], "maxlen"),
     (["found = np.True_ if c else False", "return ~found"], "NumPy's bools"),
     (["found = np.True_ if c else np.False_", "return found + found"], "NumPy's"),
     (["return [v for v in (x[0], x[1]) if v > 0]"], "compress"),
@@ -170,6 +171,19 @@ def test_a_product_of_open_sizes_does_not_wrap(tf):
     assert float(run(x[:9])) == 81
     with pytest.raises(tf.errors.InvalidArgumentError, match="too large for int32"):
         run(x)
+
+
+@pytest.mark.backends("tensorflow", reason="only its graphs have open sizes outside an export")
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_size_may_come_of_a_product_that_has_no_room_in_32_bits(xla, tf):
+    function = program(
+        "n = len(x)",
+        "sizes = len(x[: n * n // 10**8]), len(ops.zeros((pow(n, 2) % 1000 + 1,)))",
+        "return *sizes, n * (n - 1) // 2000, divmod(n * n, 10**9)[0], abs(-(n * n)) > 2**32",
+    )
+    run = tf.function(ku.autograph(function), [tf.TensorSpec([None])], jit_compile=xla)
+    x = np.ones(70_001, "float32")
+    assert [int(y) for y in run(x)] == list(function(x))
 
 
 @pytest.mark.slow

@@ -378,6 +378,14 @@ def _identity(x: Any) -> None:
         refuse_identity()
 
 
+def _of_sizes(function: Callable, *arguments: Any) -> Answer:
+    if function is abs or len(arguments) != 2:
+        return partial(function, *map(numbers.as_number, arguments))
+    names = ["pow"] if function is pow else ["floordiv", "mod"]
+    results = tuple(numbers.size_arithmetic(name, *arguments) for name in names)
+    return _giving(results[0] if function is pow else results)
+
+
 def _of_traced_list(function: Callable, x: Any) -> Answer:
     return _giving(function(x)) if lists.has_traced_length(x) else None
 
@@ -404,6 +412,8 @@ _FORMS: dict[str, tuple[Callable[..., Answer], range]] = {
 def built_in(function: Any, arguments: tuple, options: dict) -> Answer:
     if function is operator.is_ or function is operator.is_not:
         return partial(as_bool if function is operator.is_ else logical_not, same(*arguments))
+    if id(function) in map(id, (abs, pow, divmod)) and any(map(numbers.is_open_size, arguments)):
+        return _of_sizes(function, *arguments)
     if function is math.prod and len(arguments) == 1 and not options:
         return _total("mul", *arguments, 1)
     if function is print:

@@ -258,7 +258,11 @@ def size_arithmetic(name: str, a: Any, b: Any) -> Any:
     if not (name in _SIZE_OPERATORS and is_whole and all(are_small)):
         return _binary(name, a, b)
     size = getattr(operator, name)(a, b)
-    may_wrap = name in ("mul", "pow") or id(a) in wide_sizes or id(b) in wide_sizes
+    may_wrap = id(a) in wide_sizes or id(b) in wide_sizes
+    if may_wrap and name in _DIVISIONS and owner_of(size).is_tensor(size):
+        size = stored(_binary(name, a, b), "int32")  # A quotient may fit where its parts do not.
+    is_large = any(type(x) is int and abs(x) > FLOAT32[1] for x in (a, b))
+    may_wrap |= is_large or name in ("mul", "pow")
     if may_wrap and type(size) is not int and size is not a and size is not b:
         wide_sizes[id(size)] = size, name, a, b
     return size
@@ -266,8 +270,10 @@ def size_arithmetic(name: str, a: Any, b: Any) -> Any:
 
 def checked_size(x: Any) -> Any:
     """Give `x`, and fail at run time if it is a size that has wrapped."""
-    if id(x) in current().wide_sizes:
+    if entry := current().wide_sizes.get(id(x)):
         as_number(x).to("int32")
+        if not owner_of(x).is_tensor(x):  # A symbol is evaluated step by step, in 32 bits.
+            list(map(checked_size, entry[2:]))
     return x
 
 

@@ -33,13 +33,14 @@ from kerasutils.backends import owner_of
 # The modules of the standard library whose functions change nothing but their arguments.
 _PURE_MODULES = {
     *("abc", "array", "ast", "base64", "binascii", "bisect", "builtins", "cmath", "collections"),
-    *("contextlib", "copy", "dataclasses", "datetime", "decimal", "enum", "fractions", "functools"),
+    *("contextlib", "copy", "dataclasses", "datetime", "enum", "fractions", "functools"),
     *("gc", "genericpath", "hashlib", "heapq", "importlib", "inspect", "itertools", "json", "math"),
     *("ntpath", "operator", "posixpath", "pprint", "re", "statistics", "string", "struct"),
     *("textwrap", "time", "traceback", "types", "typing", "unicodedata", "weakref"),
 }
 _QUERIES = re.compile("_?get.*|is.*|exists|exc_info|current_.*|cpu_count|fspath|joinpath|with_.*")
 _REPORTS = re.compile("_*(assert|check|print).*|debug|info|warn(ing)?|error|critical|log|display")
+_CARRIED = re.compile("_?(build|reset|add).*|set_weights|update_state|call")  # A layer's methods.
 _READERS = {"getattr", "getvalue", "hasattr", "id", "isinstance", "len", "print", "repr", "str"}
 _READERS |= {"locked", "tell", "type"}
 _BUFFERS = (bytearray, memoryview, array.array)
@@ -211,13 +212,17 @@ class Snapshot:
             if owner_of(x).is_tensor(x):  # torch would change it in place.
                 self.check_store(x)
         is_users = heap.is_users_value(function, self._package)
-        if is_users or _may_change(owner) or isinstance(function, type):
+        is_stock_method = bool(name) and isinstance(owner, keras.Layer)  # Such as `save`.
+        if is_users or isinstance(function, type) or (_may_change(owner) and not is_stock_method):
             return
-        package = heap.package_of_value(function if owner is None else owner).lstrip("_")
+        defined = function if owner is None or is_stock_method else owner
+        package = heap.package_of_value(defined).lstrip("_")
         if package in sys.stdlib_module_names:
             is_harmless: Any = package in _PURE_MODULES or _QUERIES.fullmatch(name)
         else:
-            is_harmless = not is_statement or _REPORTS.fullmatch(name) or _is_op(values, options)
+            has_result = not (is_statement or name.startswith(("set_", "save", "seed")))
+            is_known = _REPORTS.fullmatch(name) or (package == "keras" and _CARRIED.fullmatch(name))
+            is_harmless = has_result or is_known or _is_op(values, options)
         if not is_harmless:
             raise self.refusal(f"calls `{name}`, which may change something outside the function")
 

@@ -25,6 +25,7 @@ from kerasutils.backends import owner_of
 from kerasutils.backends.types import Tensor
 
 WHOLE, SOMEWHERE = "whole", "somewhere"
+_SETTINGS: dict = {collections.deque: "maxlen", collections.defaultdict: "default_factory"}
 
 
 class Storage(NamedTuple):
@@ -409,6 +410,10 @@ class Merging:
             return None
         if left.children.keys() != right.children.keys():
             return None
+        if setting := _SETTINGS.get(left.kind):
+            first, second = (getattr(x.make({}), setting) for x in (left, right))
+            if first != second:
+                raise Conflict(f"has another `{setting}` on one path")
         make = AnyOrder if right.make is AnyOrder else left.make
         if issubclass(left.kind, dict) and list(left.children) != list(right.children):
             if left.kind is not dict:
