@@ -142,6 +142,12 @@ def _softplus(x: Tensor) -> Tensor | None:
 
 
 @_when_converted
+def _rsqrt(x: Tensor) -> Tensor | None:
+    """LiteRT's is NaN at 0, and it fuses one into a normalization with an epsilon of its own."""
+    return None if onnx_ops.can_record() else ops.reciprocal(ops.sqrt(x))
+
+
+@_when_converted
 def _signbit(x: Tensor) -> Tensor:
     """The converters have no way to a float's bits. Its reciprocal shows the sign of a zero."""
     return x + 1 / x < 0
@@ -196,6 +202,7 @@ def _mod(x1: Any, x2: Any) -> Tensor | None:
 # By Keras's module and name. Each takes the op's arguments, and may give None for the stock op.
 _REPLACEMENTS: dict[str, Callable] = {
     "math.rfft": _rfft,
+    "math.rsqrt": _rsqrt,
     "math.stft": _stft,
     "nn.adaptive_average_pool": functools.partial(_adaptive_pool, False),
     "nn.adaptive_max_pool": functools.partial(_adaptive_pool, True),
