@@ -11,7 +11,7 @@ from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 
 
-class Way(NamedTuple):
+class BranchId(NamedTuple):
     """One branch of one conditional or route, or the body of one loop."""
 
     site: Site
@@ -27,8 +27,8 @@ class Way(NamedTuple):
 
 class Coverage(Listener):
     def __init__(self) -> None:
-        self.traced: dict[Way, None] = {}  # A set, in order.
-        self.taken: set[Way] = set()
+        self.traced: dict[BranchId, None] = {}  # A set, in order.
+        self.taken: set[BranchId] = set()
         self.has_control_flow = False
 
     def began(self, site: Site) -> None:
@@ -36,22 +36,22 @@ class Coverage(Listener):
 
     def entered(self, site: Site, label: str, is_traced: bool) -> None:
         if not is_traced:
-            self.taken.add(Way(site, label))
+            self.taken.add(BranchId(site, label))
         # No input can take a layer that decides by its own state down another branch.
         elif not (site.layers and getattr(site.layers[-1], "_decides_by_state", False)):
-            self.traced[Way(site, label)] = None
+            self.traced[BranchId(site, label)] = None
 
 
 class Forcing(Listener):
-    """Steers an eager run down its one way, or a trace down the one at a run-time `position`."""
+    """Steers an eager run down its one branch, or a trace down the one at a run-time `position`."""
 
-    def __init__(self, ways: Sequence[Way], position: Any = None) -> None:
-        self._ways, self._position = ways, position
+    def __init__(self, branches: Sequence[BranchId], position: Any = None) -> None:
+        self._branches, self._position = branches, position
 
     def steer(self, site: Site, selector: Any, labels: Sequence[str]) -> Any:
         is_traced = self._position is not None
-        for position, way in enumerate(self._ways):
-            if (label := _parts_around(way).get(site)) is None:
+        for position, branch in enumerate(self._branches):
+            if (label := _parts_around(branch).get(site)) is None:
                 continue
             # In a chain of predicates, the part may belong to a later one.
             choice = labels.index(label) if label in labels else 0
@@ -66,10 +66,10 @@ class Forcing(Listener):
         return selector
 
 
-def _parts_around(way: Way) -> dict[Site, str]:
-    """Give the part that each construct must run for `way` to be taken."""
-    site, label = way
-    outer = _parts_around(Way(*site.within)) if site.within else {}
+def _parts_around(branch: BranchId) -> dict[Site, str]:
+    """Give the part that each construct must run for `branch` to be taken."""
+    site, label = branch
+    outer = _parts_around(BranchId(*site.within)) if site.within else {}
     return outer | ({site: label} if label else {})
 
 
@@ -79,8 +79,10 @@ def watching(purpose: Purpose = Purpose.CHECK) -> Iterator[Coverage]:
         yield coverage
 
 
-def untaken(traced: Collection[Way], taken: Collection[Way]) -> list[Way]:
+def untaken(traced: Collection[BranchId], taken: Collection[BranchId]) -> list[BranchId]:
     # Eagerly, the steps of a loop over a list have labels of their own. In a trace it has one body.
-    run_in_python = {way.site for way in taken if way.site.kind == "loop" and way not in traced}
-    run_in_python -= {way.site for way in taken if way in traced}
-    return [way for way in traced if way not in taken and way.site not in run_in_python]
+    run_in_python = {
+        branch.site for branch in taken if branch.site.kind == "loop" and branch not in traced
+    }
+    run_in_python -= {branch.site for branch in taken if branch in traced}
+    return [branch for branch in traced if branch not in taken and branch.site not in run_in_python]

@@ -19,7 +19,7 @@ from kerasutils._probing import coverage
 from kerasutils._probing.advice import Advice, cause_of
 from kerasutils._probing.batches import Batch, output_names, unique_names
 from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils._probing.coverage import Way
+from kerasutils._probing.coverage import BranchId
 from kerasutils._probing.errors import (
     layer_of,
     notes_of,
@@ -138,7 +138,7 @@ class Draft(NamedTuple):
     metadata: Metadata
     writer: Writer
     verdict: Verdict
-    branches: list[Way]
+    branches: list[BranchId]
     why_no_branches: str = ""  # What stopped the writers that would have kept them.
 
 
@@ -278,16 +278,16 @@ class Drafter:
         return run
 
     def _check_forced(
-        self, writer: Writer, batch: Batch, untaken: list[Way], verifier: Verifier
+        self, writer: Writer, batch: Batch, untaken: list[BranchId], verifier: Verifier
     ) -> None:
         """Check the branches that no input took, in a twin with an input that forces each."""
         self._say("checking the branches that no input took")
         live, left_out = self._live, verifier.verdict.left_out
-        probes = {way: found for way in untaken if (found := self._prober.forced(way))}
+        probes = {branch: found for branch in untaken if (found := self._prober.forced(branch))}
         left_out += (
-            f"No input took {way}, and the model fails or ignores it when it is forced."
-            for way in untaken
-            if way not in probes
+            f"No input took {branch}, and the model fails or ignores it when it is forced."
+            for branch in untaken
+            if branch not in probes
         )
         if not probes:
             return
@@ -300,7 +300,7 @@ class Drafter:
         except Exception as error:  # As for the first.
             reason = shortened(reason_of(error))
             left_out += (
-                f"No input took {way}, and it cannot be forced ({reason})." for way in probes
+                f"No input took {branch}, and it cannot be forced ({reason})." for branch in probes
             )
         else:
             verifier.verify_forced(artifact, probes)

@@ -17,7 +17,7 @@ from kerasutils._core.arguments import to_numpy
 from kerasutils._core.structures import by_path, map_flat
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import flat_arrays, is_exact, jittered
-from kerasutils._probing.coverage import Coverage, Forcing, Way
+from kerasutils._probing.coverage import BranchId, Coverage, Forcing
 from kerasutils._probing.errors import chain_of, reason_of
 from kerasutils._probing.python_paths import following
 from kerasutils._trace.calls import CallListener, observing_calls
@@ -85,7 +85,7 @@ class ServedCall:
         model: keras.Layer,
         state: Sequence[keras.Variable] | None,
         guards: Sequence[Guard] = (),
-        forced: Sequence[Way] = (),
+        forced: Sequence[BranchId] = (),
     ) -> None:
         self.model, self.state, self.guards, self._forced = model, state, guards, forced
         self.coverage = Coverage()
@@ -124,7 +124,7 @@ class ServedCall:
 
 class Answer(NamedTuple):
     outputs: list[np.ndarray]
-    branches: set[Way]
+    branches: set[BranchId]
     state: State | None  # All that has been written so far, or None if it is not to be compared.
     largest: int = 0  # The most elements that any op gave, if that was measured.
 
@@ -160,21 +160,23 @@ class _Run(Listener):
     """Hears which branches the present run takes, even in a program that was compiled earlier."""
 
     def __init__(self) -> None:
-        self.taken: set[Way] = set()
+        self.taken: set[BranchId] = set()
         self.work = Work()
         self._when_run = backend.part(Reference).when_run
 
     def entered(self, site: Site, label: str, is_traced: bool) -> None:
         if not is_traced:
-            self.taken.add(Way(site, label))
+            self.taken.add(BranchId(site, label))
             if site.kind == "loop":
                 self.work.add_step()
         elif site.kind != "route":  # A compiled route may run a branch on filler rows alone.
-            self._when_run(lambda: self.taken.add(Way(site, label)))
+            self._when_run(lambda: self.taken.add(BranchId(site, label)))
 
     def steer(self, site: Site, selector: Any, labels: Sequence[str]) -> Any:
         def note(chosen: Any) -> None:
-            self.taken.update(Way(site, x) for i, x in enumerate(labels) if np.any(chosen == i))
+            self.taken.update(
+                BranchId(site, x) for i, x in enumerate(labels) if np.any(chosen == i)
+            )
 
         # `entered` hears neither of these inside a trace.
         if site.kind == "route" or (isinstance(selector, int) and all(labels)):
@@ -228,14 +230,14 @@ class LiveModel:
         """Run with the variables in `state` in place of the model's own."""
         return _or_refusal(lambda: self._quick_answer(batch, state, Work()))
 
-    def try_forced(self, batch: Batch, way: Way) -> Answer | Refusal:
+    def try_forced(self, batch: Batch, branch: BranchId) -> Answer | Refusal:
         """Run down one branch, whatever its predicate says."""
-        with listening(Forcing([way])):
+        with listening(Forcing([branch])):
             work = Work(self._max_steps)
             return _or_refusal(lambda: self._quick_answer(batch, {}, work, is_eager=True))
 
     def reruns(
-        self, batch: Batch, state: State, tolerance: float, forced: Way | None, blurs: bool
+        self, batch: Batch, state: State, tolerance: float, forced: BranchId | None, blurs: bool
     ) -> Iterator[Answer]:
         """Answer again with the inputs and the weights off by a few roundings.
 

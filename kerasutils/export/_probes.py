@@ -14,7 +14,7 @@ import numpy as np
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import is_exact
-from kerasutils._probing.coverage import Way, untaken
+from kerasutils._probing.coverage import BranchId, untaken
 from kerasutils._probing.errors import Place, reason_of, shortened
 from kerasutils._probing.size_forks import SizeForks
 from kerasutils.backends import backend
@@ -58,7 +58,7 @@ class Probe(NamedTuple):
     resized: Any = MappingProxyType({})  # From each axis that differs from the example's, its size.
     start: State | None = None  # What the probe before it left, if it follows on from that one.
     guard: Guard | None = None  # The check that would keep such input out of the artifact.
-    forced: Way | None = None
+    forced: BranchId | None = None
 
 
 class Refused(NamedTuple):
@@ -91,7 +91,9 @@ class Prober:
         self._left_out: list[str] = []
         self._has_usual_probes = False
 
-    def add_all(self, tests: Iterable[SizeTest], traced: Batch, branches: Collection[Way]) -> None:
+    def add_all(
+        self, tests: Iterable[SizeTest], traced: Batch, branches: Collection[BranchId]
+    ) -> None:
         """Add the probes for one trace, which met these tests of sizes and these branches."""
         if not self._has_usual_probes:
             self._has_usual_probes = True
@@ -189,7 +191,7 @@ class Prober:
                 where, own = f"when {guard.text}", None if is_given else guard
                 self.probes += filter(None, [self._made_up(where, batch, Kind.NONFINITE, own)])
 
-    def _add_sequence(self, wanted: Collection[Way]) -> None:
+    def _add_sequence(self, wanted: Collection[BranchId]) -> None:
         """Call a model with state several times in a row, and longer if a branch is left."""
         if self.sequence or not self.live.state:
             return
@@ -210,24 +212,28 @@ class Prober:
             state = answer.state or {}
 
     @property
-    def branches(self) -> set[Way]:
+    def branches(self) -> set[BranchId]:
         return branches_of([*self.probes, *self.sequence], self.live.usual)
 
-    def forced(self, way: Way) -> list[Probe]:
-        """Give a few probes on which the model is made to take `way`, if it can be."""
+    def forced(self, branch: BranchId) -> list[Probe]:
+        """Give a few probes on which the model is made to take `branch`, if it can be."""
         plain = [p for p in self.probes if p.kind <= Kind.VARIED and not p.resized][:4]
         by_size = sorted(
             (p for p in self.probes if p.resized), key=lambda p: max(p.resized.values())
         )
         # A test of a size may be what protects the branch.
         for candidates in (plain, by_size[-1:], by_size[:1]):
-            answers = ((p, self.live.try_forced(p.batch, way)) for p in candidates)
+            answers = ((p, self.live.try_forced(p.batch, branch)) for p in candidates)
             probes = [
                 Probe(
-                    f"{p.where}, if it is made to take {way}", p.batch, a, Kind.VARIED, forced=way
+                    f"{p.where}, if it is made to take {branch}",
+                    p.batch,
+                    a,
+                    Kind.VARIED,
+                    forced=branch,
                 )
                 for p, a in answers
-                if isinstance(a, Answer) and way in a.branches
+                if isinstance(a, Answer) and branch in a.branches
             ]
             if probes:
                 return probes
@@ -318,7 +324,7 @@ def is_void(answer: Answer, usual: Answer) -> bool:
     return any(is_now and not is_usually for is_now, is_usually in zip(*voids, strict=False))
 
 
-def branches_of(probes: Iterable[Probe], usual: Answer) -> set[Way]:
+def branches_of(probes: Iterable[Probe], usual: Answer) -> set[BranchId]:
     """Give the branches that these probes test. One that ends in NaN says little of its branch."""
     telling = (p for p in probes if p.kind <= Kind.FAR_OUT and not is_void(p.answer, usual))
     return set().union(*(probe.answer.branches for probe in telling))

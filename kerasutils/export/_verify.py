@@ -11,7 +11,7 @@ import numpy as np
 from kerasutils._core.arguments import to_numpy
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import compare, floor_of, is_exact
-from kerasutils._probing.coverage import Way
+from kerasutils._probing.coverage import BranchId
 from kerasutils._probing.errors import reason_of, shortened
 from kerasutils.backends.portable.checks import extreme_of
 from kerasutils.export._formats import Artifact
@@ -202,7 +202,7 @@ class Verifier:
         self.verdict = Verdict()
 
     @property
-    def branches(self) -> set[Way]:
+    def branches(self) -> set[BranchId]:
         return branches_of(self.verdict.passed, self._usual)
 
     def verify(self, artifact: Artifact, run_apart: RunApart | None = None) -> None:
@@ -223,7 +223,7 @@ class Verifier:
         if artifact.with_defaults is not None:
             self._check_defaults(artifact.with_defaults())
 
-    def verify_forced(self, artifact: Artifact, probes: dict[Way, list[Probe]]) -> None:
+    def verify_forced(self, artifact: Artifact, probes: dict[BranchId, list[Probe]]) -> None:
         """Check a second artifact, whose last input is the position of the branch to take."""
         matcher = Matcher(artifact, self._prober, self._state)
         for position, own in enumerate(probes.values()):
