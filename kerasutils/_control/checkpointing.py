@@ -51,8 +51,8 @@ def default_checkpoints(state: Flat) -> Size:
 
 def is_large(state: Flat) -> bool:
     """Whether it would be unsafe to keep the floats of `state` for each step."""
-    shapes = [owner_of(x).describe(x).shape for x in floats(state)]
-    is_fixed = all(shape is not None and None not in shape for shape in shapes)
+    found = [owner_of(x).describe(x) for x in floats(state)]
+    is_fixed = all(x is not None and x.shape is not None and None not in x.shape for x in found)
     return is_fixed and default_checkpoints(floats(state)) < _MOST
 
 

@@ -54,7 +54,7 @@ class _Option(NamedTuple):
     reads: list[int]
     writes: Sequence[int]
 
-    def __call__(self, inputs: Flat, count: int) -> Flat:
+    def run(self, inputs: Flat, count: int) -> Flat:
         """Only a gradient lacks outputs: those for the inputs that the other branch reads."""
         found = dict(zip(self.writes, self.function(inputs[i] for i in self.reads), strict=True))
         return [found[i] if i in found else tf.zeros_like(floats(inputs)[i]) for i in range(count)]
@@ -72,7 +72,7 @@ def _recomputed(switch: Callable, options: list[_Option], inputs: Flat, count: i
     differentiable: list[int] = []
 
     def forward(values: Flat) -> tuple[Flat, None]:
-        outputs = switch([functools.partial(option, count=count) for option in options], values)
+        outputs = switch([functools.partial(option.run, count=count) for option in options], values)
         differentiable[:] = [i for i, y in enumerate(outputs) if is_float(y)]
         return outputs, None
 
