@@ -190,6 +190,7 @@ def assigns_items(x):
             state["row"][i - 1 : i + 1] *= table[i, :2]
     table[0, 0], table[0, 1] = table[0, 1], table[0, 0]
     table[table > 9] = 9
+    table[[0, 1]] = table[[-2, 0]]
     table[[0, 0, 2], 2] += 1
     for i, value in enumerate(x := x * 1):
         x[i] = value + best

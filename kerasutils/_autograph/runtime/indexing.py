@@ -58,6 +58,9 @@ class _Answer:
 
 def indexed(x: Any, index: Any) -> tuple[Any, Any]:
     """Give `x` and `index` in forms for which `x[index]` does what Python would."""
+    if type(index) is list and set(map(type, index)) == {int} and is_tensor(x):
+        # As when it is assigned to. TensorFlow would read `x[[1, 0]]` as `x[1, 0]`.
+        return _Answer(), backend.ops.stack([x[position] for position in index])
     if not ((call := running()) and call.is_traced):
         return x, index
     x, index = x.checked() if type(x) is Broadcast else x, resolved(index)
