@@ -173,7 +173,8 @@ class Prober:
             varied += values.varied(self.example, FOR_MASKS)
         # A small fault changes a route or an `argmax` in only a few rows of very many.
         large = self._sizes.many_rows(sum(math.prod(w.shape) for w in model.weights))
-        large = large if large and self.live.works(large) else None
+        if large and not self._made_up("on the example in many rows", large):
+            large = None  # It may loop over its rows, and so be stopped on each of these probes.
         draws = _DRAWS if any(map(is_exact, self.live.usual.outputs)) else 1
         varied += values.varied(large, in_many_rows(draws)) if large else ()
         self.probes += filter(None, itertools.starmap(self._made_up, varied))
