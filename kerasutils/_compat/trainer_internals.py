@@ -14,6 +14,7 @@ tests/compat/test_trainer_hook.py fails if a name that is used here moves.
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class Run(NamedTuple):
     model: keras.Model
     arguments: dict[str, Any]  # By name, with the defaults.
     exits: contextlib.ExitStack  # Closed when the call ends.
+    outer: "Run | None"  # Such as the `fit` that this `evaluate` validates.
 
 
 _run: ContextVar[Run | None] = ContextVar("kerasutils.run", default=None)
@@ -142,7 +144,7 @@ def _published(method: Callable) -> Callable:
         bound = signature.bind(model, *args, **kwargs)
         bound.apply_defaults()
         with contextlib.ExitStack() as exits:
-            run = Run(method.__name__, model, bound.arguments, exits)
+            run = Run(method.__name__, model, bound.arguments, exits, current_run())
             exits.callback(_run.reset, _run.set(run))
             for prepare in before_runs:
                 prepare(run)
@@ -161,12 +163,20 @@ def hand_back_jax_state(model: keras.Model, kind: str, state: Sequence[list]) ->
     model.jax_state_sync()
 
 
-def skip_weight_averaging(model: keras.Model) -> None:
-    """Keep a failing `fit` on JAX from replacing the weights with their moving averages."""
-    if (run := current_run()) is not None and run.method == "fit" and model.optimizer is not None:
-        run.exits.enter_context(
-            swapped(model.optimizer, "finalize_variable_values", lambda _: None)
-        )
+def skip_weight_averaging() -> None:
+    """Keep a JAX `fit` that the current error ends from replacing weights with their averages."""
+    run, error = current_run(), sys.exception()
+    while run is not None and run.method != "fit":
+        run = run.outer
+    if run is None or (optimizer := run.model.optimizer) is None:
+        return
+    finalize = optimizer.finalize_variable_values
+
+    def finalize_unless_failed(variables: list) -> None:
+        if sys.exception() is not error:  # A callback has caught it.
+            finalize(variables)
+
+    run.exits.enter_context(swapped(optimizer, "finalize_variable_values", finalize_unless_failed))
 
 
 def forward_pass_state(model: keras.Model) -> list[keras.Variable]:

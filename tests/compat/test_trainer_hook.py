@@ -8,6 +8,7 @@ import pytest
 from keras import layers as L
 
 from kerasutils._compat import trainer_internals
+from kerasutils._compat.patching import is_anything_patched
 from tests.helpers import BACKEND, assert_close, randn, run_python
 
 X = randn(4, 2)
@@ -84,7 +85,7 @@ def test_state_goes_back_to_the_variables_and_is_not_averaged():
     def interfere(*_):
         state = [np.ones(v.shape, "float32") for v in model.trainable_variables], []
         trainer_internals.hand_back_jax_state(model, "predict", state)
-        trainer_internals.skip_weight_averaging(model)
+        trainer_internals.skip_weight_averaging()
 
     model = small_model()
     model.compile(keras.optimizers.SGD(use_ema=True), "mse", run_eagerly=True)
@@ -137,3 +138,21 @@ def test_an_inner_function_can_be_made_to_trace_again(tf, graphs):
 
     tf.function(outer, jit_compile=True, autograph=False)()
     assert inner.experimental_get_tracing_count() == 2
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="one backend is enough")
+def test_an_unused_op_can_be_made_to_see_every_row(tf, graphs):
+    variable = graphs.plain_variable([5], tf.int64)
+
+    def lower(row):
+        graphs.assign_minimum(variable.handle, row)
+        return row
+
+    @tf.function(autograph=False)
+    def run(x):
+        graphs.vectorize_when_unused(x.graph, graphs.written_handles)
+        return tf.vectorized_map(lower, x)
+
+    run(np.int64([3, 2]))
+    assert variable.numpy().tolist() == [2]
+    assert not is_anything_patched()

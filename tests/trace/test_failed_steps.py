@@ -1,5 +1,6 @@
 """A failed check raises from Keras's trainer, and leaves the model as it was before that step."""
 
+import contextlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -149,6 +150,8 @@ PLACES = {
     "own loop": lambda: lambda x: ops.fori_loop(0, 2, lambda _, x: unused(x), x),
     "cell": lambda: L.RNN(Cell(2, kernel_initializer="ones"), return_sequences=True),
     "vectorized": lambda: lambda x: ops.vectorized_map(small, x),
+    "vectorized, unused": lambda: lambda x: ops.vectorized_map(unused, x),
+    "vectorized twice": lambda: lambda x: ops.vectorized_map(PLACES["vectorized, unused"](), x),
     "remat": in_remat,
 }
 
@@ -216,6 +219,34 @@ def test_the_weights_are_not_replaced_by_their_averages():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_failure_in_validation_skips_the_averaging_only_if_it_ends_fit(is_caught):
+    model, seen = compiled_net(optimizer=keras.optimizers.SGD(use_ema=True)), []
+
+    def validate(*_):
+        seen.append(to_numpy(model.dense.kernel).copy())
+        with contextlib.suppress(*[ValueError] * is_caught):
+            model.evaluate(BAD, Y, verbose=0)
+
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=validate)
+    with contextlib.nullcontext() if is_caught else pytest.raises(ValueError, match=r"too. large"):
+        model.fit(X, Y, batch_size=2, callbacks=[callback], verbose=0)
+    assert np.array_equal(to_numpy(model.dense.kernel), seen[0]) != is_caught
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_check_in_the_dataset_does_not_undo_the_step_before_it(tf, steps):
+    model, twin = compiled_net(steps_per_execution=steps), compiled_net()
+    data = tf.data.Dataset.from_tensor_slices((BAD, Y)).batch(2).map(lambda x, y: (small(x), y))
+    with pytest.raises(ValueError, match=r"too. large"):
+        model.fit(data, shuffle=False, verbose=0)
+    fit(twin, X[:4])
+    assert_close(state_of(model), state_of(twin))
+
+
+@pytest.mark.slow
 @pytest.mark.backends("tensorflow")
 def test_each_thread_gets_its_own_failure():
     model = keras.Sequential([keras.Input((3, 2)), Fn(unused)])
@@ -234,6 +265,15 @@ def test_the_buffers_of_a_torch_module_are_put_back(torch):
     with pytest.raises(ValueError, match=r"too. large"):
         model.train_on_batch(X, BAD)
     assert not norm.running_mean.any()
+
+
+@pytest.mark.backends("torch")
+def test_a_buffer_that_cannot_be_written_does_not_hide_the_failure(torch):
+    module = torch.nn.Identity()
+    module.register_buffer("positions", torch.arange(3).expand(2, 3))
+    model = keras.Sequential([keras.Input((3, 2)), L.TorchModuleWrapper(module), Fn(small)])
+    with pytest.raises(ValueError, match=r"too. large"):
+        model.predict_on_batch(BAD)
 
 
 @pytest.mark.slow_on("tensorflow")
@@ -268,7 +308,9 @@ def test_a_size_that_does_not_fit_raises_with_its_message():
 
 
 @pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("place", ["branch", "assert", "own branch", "own loop"])
+@pytest.mark.parametrize(
+    "place", ["branch", "assert", "own branch", "own loop", "vectorized, unused"]
+)
 def test_under_bare_xla_every_output_is_spoiled_and_no_write_is_made(tf, place):
     total, check = keras.Variable(0.0), PLACES[place]()
 
@@ -286,7 +328,7 @@ def test_under_bare_xla_every_output_is_spoiled_and_no_write_is_made(tf, place):
 
 
 @pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("place", ["branch", "assert", "own loop"])
+@pytest.mark.parametrize("place", ["branch", "assert", "own loop", "vectorized, unused"])
 def test_in_a_plain_graph_nothing_is_written_after_a_failure(tf, place):
     total, check = keras.Variable(0.0), PLACES[place]()
 

@@ -285,7 +285,7 @@ class _StepGuard(trainer_internals.StepGuard):
             raise
         except BaseException as error:
             if isinstance(error, Exception):
-                trainer_internals.skip_weight_averaging(self.model)
+                trainer_internals.skip_weight_averaging()
             if not any(x.is_deleted() for x in jax.tree.leaves(self._latest)):
                 trainer_internals.hand_back_jax_state(self.model, self.kind, self._latest)
             raise

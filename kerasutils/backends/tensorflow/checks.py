@@ -26,8 +26,8 @@ from kerasutils.backends.tensorflow.xla_cond import follows_from_sizes
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
 
-_ASSERT_NAME = "kerasutils_check"
-_ASSERTION = re.compile(rf"assertion failed: \[(.*)\]\s+\[\[.*{_ASSERT_NAME}")  # With C's escapes.
+_CHECK_NAME = "kerasutils_check"
+_ASSERTION = re.compile(rf"assertion failed: \[(.*)\]\s+\[\[.*{_CHECK_NAME}")  # With C's escapes.
 _PASSED = 2**30  # Above the number of every check, so the lowest number is the first failure.
 
 
@@ -57,6 +57,8 @@ class Checks(checks.Checks):
     def raise_if(self, failed: Tensor, message: str, must_run: bool = False) -> Tensor | None:
         if not current_target().has_assertions:
             return super().raise_if(failed, message)
+        for outermost in graphs.enclosing_graphs()[-2:-1]:
+            graphs.vectorize_when_unused(outermost, _makes_check)
         if xla_context() is None:
             for graph in graphs.enclosing_graphs()[:-1]:
                 _function_of(graph)
@@ -70,7 +72,7 @@ class Checks(checks.Checks):
             passed = tf.size(tf.fill([size], 0, name=_op_name(message))) == 0
         else:
             return function.note(failed, message)
-        assertion = tf.raw_ops.Assert(condition=passed, data=[message], name=_ASSERT_NAME)
+        assertion = tf.raw_ops.Assert(condition=passed, data=[message], name=_CHECK_NAME)
         with tf.control_dependencies([assertion]):
             return tf.identity(failed)
 
@@ -141,7 +143,7 @@ class _Function:
         if self.is_step or not current_target().is_export:  # A file holds only its own variables.
             # No tensor can leave a loop or a branch that is not ours, so this goes by a variable.
             self._has_inner_checks = True
-            write = graphs.assign_minimum(self.report.failure_handle(), failure)
+            write = graphs.assign_minimum(self.report.failure_handle(), failure, _CHECK_NAME)
             with tf.control_dependencies([write]):
                 return tf.identity(failed)
         return failed
@@ -162,7 +164,7 @@ class _Function:
         """Have each write and each check wait for the checks that the Python made before it."""
         found: list[tf.Operation] = []
         for op in filter(lambda op: op.op_def.is_stateful, ops):
-            is_check = any(map(_is_check, graphs.nodes_under(op)))
+            is_check = _makes_check(op)
             if is_check or graphs.written_handles(op):
                 graphs.run_after(op, found[-1:])
             found += [op] * is_check
@@ -229,8 +231,9 @@ def _compiled_function() -> _Function | None:
     return function
 
 
-def _is_check(node: Any) -> bool:
-    return node.op == "Assert" and _ASSERT_NAME in node.name
+def _makes_check(op: tf.Operation) -> bool:
+    nodes = graphs.nodes_under(op) if op.op_def.is_stateful else ()
+    return any(x.op in ("Assert", "ResourceScatterMin") and _CHECK_NAME in x.name for x in nodes)
 
 
 def _writers(ops: list[tf.Operation]) -> dict[Any, list[tf.Operation]]:
@@ -304,7 +307,9 @@ class _StepGuard(trainer_internals.StepGuard):
             result = function(*arguments)
         except tf.errors.InvalidArgumentError as error:
             if found := _ASSERTION.search(error.message):
-                last = 0 if report.last_graph is None else int(report.last_graph)
+                # A check in `tf.data` fails between steps, when the backups are of one that passed.
+                is_in_step = "IteratorGetNext" not in error.message
+                last = int(report.last_graph) if is_in_step and report.last_graph is not None else 0
                 for handle, backup in report.backups.get(last, {}).values():
                     tf.raw_ops.AssignVariableOp(resource=handle, value=backup)
                 raise CheckError(ast.literal_eval(f'b"{found[1]}"').decode()) from error

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._compat.upstream import private_name
 
 
@@ -20,6 +21,7 @@ _resource_inputs = _private("framework.auto_control_deps_utils:get_read_write_re
 _XLAContext = _private("ops.control_flow_ops:XLAControlFlowContext")
 _ResourceVariable = _private("ops.resource_variable_ops:ResourceVariable")
 _handle_data = _private("ops.resource_variable_ops:get_eager_safe_handle_data")
+_PFor = _private("ops.parallel_for.pfor:PFor")
 
 
 def enclosing_graphs() -> list[Any]:
@@ -99,10 +101,32 @@ def nodes_under(op: tf.Operation) -> Iterator[Any]:
                     pending += function.cached_definition.node_def
 
 
-def assign_minimum(handle: tf.Tensor, values: tf.Tensor) -> tf.Operation:
+def assign_minimum(handle: tf.Tensor, values: tf.Tensor, name: str | None = None) -> tf.Operation:
     """Lower a variable of one element to the least of `values`, also in `tf.vectorized_map`."""
     least = tf.reshape(tf.reduce_min(values), [1])
-    op = tf.raw_ops.ResourceScatterMin(resource=handle, indices=[0], updates=least)
+    op = tf.raw_ops.ResourceScatterMin(resource=handle, indices=[0], updates=least, name=name)
     # TensorFlow's fallback for an op that it cannot vectorize fails on one that has no outputs.
     op.pfor_converter = lambda rows: assign_minimum(rows.input(0)[0], rows.input(2)[0])
     return op
+
+
+def vectorize_when_unused(graph: Any, is_needed: Callable[[tf.Operation], bool]) -> None:
+    """Until `graph` is traced, have `tf.vectorized_map` vectorize each op that `is_needed`.
+
+    By itself, it leaves an op that no output depends on to run for the first row alone.
+    """
+
+    def wrap(convert: Callable) -> Callable:
+        def convert_all(rows: Any, y: Any) -> Any:
+            if not hasattr(rows, "kerasutils_has_all"):
+                rows.kerasutils_has_all = True
+                for op in sorted(filter(is_needed, rows._pfor_ops), key=lambda op: op._id):
+                    convert(rows, op.outputs[0] if op.outputs else op)
+            return convert(rows, y)
+
+        return convert_all
+
+    if graph._scope_exit_callbacks is not None:
+        patch = contextlib.ExitStack()
+        patch.enter_context(wrapped([Wrapping(_PFor, "_convert_helper", wrap)]))
+        graph._scope_exit_callbacks.insert(0, patch.close)  # First, in case another one raises.

@@ -80,7 +80,8 @@ class _StepGuard(StepGuard):
                 self._copy()
                 yield batch
 
-        given = list(each_after_copying()) if len(batches) == 1 else each_after_copying()
+        is_one = isinstance(batches, list) and len(batches) == 1
+        given = list(each_after_copying()) if is_one else each_after_copying()
         try:
             with _guard.holding(self):
                 return function(given)
@@ -88,8 +89,9 @@ class _StepGuard(StepGuard):
             if self._has_updated() and not self._sentinels.keys() <= self._copies.keys():
                 error.add_note("This came after the optimizer's update, which the model keeps.")
             with torch.no_grad():
-                for x, (_, copy) in self._copies.items():
-                    x.copy_(copy)
+                for x, (count, copy) in self._copies.items():
+                    if not _is_unchanged(x, count):  # An expanded buffer refuses any write.
+                        x.copy_(copy)
             raise
 
     def note_check(self) -> None:
@@ -116,15 +118,19 @@ class _StepGuard(StepGuard):
         self._copies = {x: self._copy_of(x, "cpu" if is_first else x.device) for x in tensors}
 
     def _copy_of(self, x: Tensor, device: Any) -> tuple[int, Tensor]:
-        count, (old_count, old) = internals.write_count(x), self._copies.get(x, (None, x))
-        # torch's batch normalization writes its vectors without counting.
-        is_current = x.ndim > 1 and count == old_count
-        return count, old if is_current else x.detach().to(device, copy=True)
+        if x in self._copies and _is_unchanged(x, self._copies[x][0]):
+            return self._copies[x]
+        return internals.write_count(x), x.detach().to(device, copy=True)
 
     def _may_check_after_update(self) -> bool:
         # Keras has called the metrics already, to build them.
         has_own_step = type(self.model).train_step is not keras.Model.train_step
         return self.kind == "train" and (has_own_step or backend.checks.are_in_use)
+
+
+def _is_unchanged(x: Tensor, count: int) -> bool:
+    # torch's batch normalization writes its vectors without counting.
+    return x.ndim > 1 and internals.write_count(x) == count
 
 
 def _tensors(variables: list[keras.Variable]) -> list[Tensor]:
