@@ -58,9 +58,9 @@ class _Answer:
 
 def indexed(x: Any, index: Any) -> tuple[Any, Any]:
     """Give `x` and `index` in forms for which `x[index]` does what Python would."""
-    if type(index) is list and set(map(type, index)) == {int} and is_tensor(x):
+    if type(index) is list and set(map(type, index)) == {int} and ops.is_tensor(x):
         # As when it is assigned to. TensorFlow would read `x[[1, 0]]` as `x[1, 0]`.
-        return _Answer(), backend.ops.stack([x[position] for position in index])
+        return _Answer(), backend.ops.take(x, _position(np.array(index), backend.ops.of(x)[0]))
     if not ((call := running()) and call.is_traced):
         return x, index
     x, index = x.checked() if type(x) is Broadcast else x, resolved(index)
@@ -111,11 +111,13 @@ def _picked(x: Any, entries: tuple) -> Any:
 
 
 def _position(index: Any, size: Any) -> Any:
-    """Give an integer as an int32 scalar from 0 on, and fail if it is out of range."""
+    """Give integers as int32 from 0 on, and fail if one is out of range."""
     if type(index) is Number and type(size) is int and is_within(index.range, (0, size - 1)):
         return as_int32(index)
     index = as_int32(index)
-    index = np.asarray(index) if type(index) is int else backend.ops.to_scalar(index)
+    index = (
+        np.asarray(index) if isinstance(index, int | np.ndarray) else backend.ops.to_scalar(index)
+    )
     picked = by_integers(index, size, 0)
     if picked.is_wrong is not None:
         fail_with(IndexError(f"The index at {line_for_check()} is out of range."), picked.is_wrong)
