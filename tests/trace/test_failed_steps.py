@@ -247,6 +247,20 @@ def test_a_check_in_the_dataset_does_not_undo_the_step_before_it(tf, steps):
 
 
 @pytest.mark.slow
+@pytest.mark.backends("jax", "torch")
+def test_a_size_that_is_refused_in_the_middle_of_an_execution_keeps_the_steps_before_it():
+    def no_single_row(x):
+        return ku.error_if(x, x.shape[0] == 1, MESSAGE)
+
+    model, twin = compiled_net(no_single_row, steps_per_execution=3), compiled_net(no_single_row)
+    with pytest.raises(ValueError, match=r"too. large"):
+        fit(model, X[:5])
+    fit(twin, X[:4])
+    assert_close(state_of(model), state_of(twin))
+    assert_close(*(each.predict(X, batch_size=3, verbose=0) for each in (model, twin)))
+
+
+@pytest.mark.slow
 @pytest.mark.backends("tensorflow")
 def test_each_thread_gets_its_own_failure():
     model = keras.Sequential([keras.Input((3, 2)), Fn(unused)])

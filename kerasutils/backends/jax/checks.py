@@ -6,7 +6,8 @@ checks are taken out of the jaxpr, and the number of the first that fails become
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from jax.extend.core import (
 from jax.interpreters import ad, batching, mlir
 
 from kerasutils._compat import trainer_internals
+from kerasutils._compat.keras_internals import unstacked_batches_type
 from kerasutils.backends import backend
 from kerasutils.backends.jax import internals
 from kerasutils.backends.portable import checks
@@ -275,11 +277,16 @@ class _StepGuard(trainer_internals.StepGuard):
     def execute(self, function: Callable, state: Sequence[Any], iterator: Any) -> tuple[Any, Any]:
         self._latest = state
         try:
-            result, state = function(_with_failure(state, np.int32(0)), iterator)
-            state, failure = _without_failure(state)
-            self._latest = state
+            results, failure = [], np.int32(0)
+            for batches in self._dispatches(iterator):
+                result, state = function(_with_failure(state, failure), iter([batches]))
+                state, failure = _without_failure(state)
+                self._latest = state
+                results.append(result)
             if self._discharger.messages and (number := int(failure)):
                 raise CheckError(self._discharger.messages[number - 1])
+            if self.kind == "predict" and len(results) > 1:
+                result = keras.tree.map_structure(lambda *parts: jnp.concatenate(parts), *results)
             return result, state
         except StopIteration:
             raise
@@ -291,3 +298,14 @@ class _StepGuard(trainer_internals.StepGuard):
             raise
         finally:
             self._latest = None
+
+    def _dispatches(self, iterator: Any) -> Iterable[Any]:
+        """Split an execution into its calls of compiled code.
+
+        Keras would lose the state between two of them, if a check fails as the second is traced.
+        """
+        first, unstacked = next(iterator), unstacked_batches_type()
+        if unstacked is None:
+            others = itertools.islice(iterator, self.model.steps_per_execution - 1)
+            return itertools.chain([first], others)
+        return [unstacked([x]) for x in first] if isinstance(first, unstacked) else [first]
