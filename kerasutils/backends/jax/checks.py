@@ -304,7 +304,8 @@ class _StepGuard(trainer_internals.StepGuard):
 
         Keras would lose the state between two of them, if a check fails as the second is traced.
         """
-        first, unstacked = next(iterator), unstacked_batches_type()
+        first = next(iterator)
+        unstacked: Any = unstacked_batches_type()
         if unstacked is None:
             others = itertools.islice(iterator, self.model.steps_per_execution - 1)
             return itertools.chain([first], others)
