@@ -148,9 +148,10 @@ def divide(op: Builder, x: Value, divisor: Value, **_: int) -> Value | None:
 
 
 def sigmoid(op: Builder, x: Value) -> Value | None:
-    """onnxruntime's has no digits below 1e-7, which only a gate can do without."""
+    """onnxruntime's has no digits below 1e-7, which only `silu` can do without."""
     (y,) = op.node.outputs
-    if not y.is_graph_output() and all(node.op_type == "Mul" for node in y.consumers()):
+    is_silu = all(node.op_type == "Mul" and x in node.inputs for node in y.consumers())
+    if is_silu and not y.is_graph_output():
         return None
     return op.Reciprocal(op.Add(op.Exp(op.Neg(x)), 1.0))
 

@@ -7,6 +7,7 @@ import numpy as np
 EXAMPLE_SIZES = {"batch": 2, "length": 8, "width": 6}
 SIZES = {"batch": 3, "length": 13, "width": 7}
 EMPTY = {"no rows": SIZES | {"batch": 0}, "no length": SIZES | {"length": 0}}
+SHORT = {"one step": SIZES | {"length": 1}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Input:
     below: int | None = None  # Indices lie in `range(below)`.
 
     def draw(self, kind: str, seed: int) -> np.ndarray:
-        sizes = EXAMPLE_SIZES if kind == "example" else EMPTY.get(kind, SIZES)
+        sizes = EXAMPLE_SIZES if kind == "example" else (EMPTY | SHORT).get(kind, SIZES)
         shape, rng = [sizes.get(n, n) for n in self.shape], np.random.default_rng(seed)
         if self.below:
             return rng.integers(self.below, size=shape).astype(self.dtype)

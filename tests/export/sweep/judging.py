@@ -12,7 +12,7 @@ import numpy as np
 import kerasutils as ku
 from tests.export.runtimes import SUFFIXES
 from tests.export.sweep import cases
-from tests.export.sweep.inputs import EMPTY, FAR_OUT, KINDS, NOT_FINITE
+from tests.export.sweep.inputs import EMPTY, FAR_OUT, KINDS, NOT_FINITE, SHORT
 from tests.export.sweep.serving import serve_apart
 from tests.helpers import to_numpy, to_tensors
 
@@ -81,11 +81,11 @@ def _keras_is_right(model, path):
         model.export(str(path), "onnx", verbose=False, input_signature=[signature])
     except Exception:  # Each converter has its own.
         return False
-    return not _first_fault(model, path)
+    return not _first_fault(model, path, [*KINDS, *SHORT])  # Ours is refused for those too.
 
 
-def _first_fault(model, path):
-    batches = {kind: model.draw(kind) for kind in KINDS}
+def _first_fault(model, path, kinds=KINDS):
+    batches = {kind: model.draw(kind) for kind in kinds}
     if (served := serve_apart(path, batches)) is None:
         return "It ends the process that serves it."
     for kind, arrays in batches.items():
