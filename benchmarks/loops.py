@@ -121,6 +121,10 @@ def extra_megabytes(function, shape):
     """Give how far one gradient raises the peak memory. It reads Linux's /proc."""
     gradients = compiled(with_gradients(function))
     wait(gradients(*arguments_for(shape, 2)))
+    if BACKEND == "tensorflow":  # Its allocator keeps the buffers, which every call needs in full.
+        import tensorflow as tf
+
+        return tf.config.experimental.get_memory_info(ku.default_device().upper())["peak"] / 1e6
     arguments = arguments_for(shape, LENGTHS[-1])
     Path("/proc/self/clear_refs").write_text("5")  # Starts the peak anew.
     before = megabytes_of("VmRSS")
@@ -133,8 +137,9 @@ def beside_storing_every_step(shape=(128, 128)):
     times = race(*(timed(f, *arguments_for(shape, LENGTHS[-1])) for f in functions), rounds=3)
     yield Row(work, "storing every step", *times, 2)
     if Path("/proc/self/clear_refs").exists():
-        sizes = (in_a_fresh_process(extra_megabytes, f, shape) for f in functions)
-        yield Row(f"{work}, memory", "storing every step", *sizes, 0.1, "MB")
+        sizes = [in_a_fresh_process(extra_megabytes, f, shape) for f in functions]
+        if all(sizes):  # Some builds of TensorFlow do not count a CPU's memory.
+            yield Row(f"{work}, memory", "storing every step", *sizes, 0.1, "MB")
 
 
 def measure():
