@@ -7,7 +7,7 @@ from kerasutils._experts.tiling import Groups, TileOp
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.tensorflow import internals
-from kerasutils.backends.tensorflow.derivative_internals import has_tangents, is_being_vectorized
+from kerasutils.backends.tensorflow.internals import has_tangents, is_being_vectorized
 from kerasutils.backends.types import Tensor
 
 

@@ -14,7 +14,7 @@ from kerasutils._experts import portable, tiling
 from kerasutils._experts.tiling import Axis, Gradient, Groups, Schedule, TileOp, row_count
 from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.torch.internals import in_transform, is_compiling
-from kerasutils.backends.torch.values import is_traced
+from kerasutils.backends.torch.runtime import is_traced
 
 _MOST_ROWS = 1280  # What a longer tile computes on the way would not stay in the cache.
 

@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from kerasutils._routing import portable
 from kerasutils.backends import backend
-from kerasutils.backends.tensorflow.derivative_internals import is_being_vectorized
-from kerasutils.backends.tensorflow.internals import xla_context
+from kerasutils.backends.tensorflow.internals import is_being_vectorized, xla_context
 from kerasutils.backends.types import Tensor
 
 

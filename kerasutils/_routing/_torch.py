@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kerasutils._routing import portable
-from kerasutils.backends.torch.values import is_recording
+from kerasutils.backends.torch.runtime import is_recording
 from kerasutils.backends.types import Tensor
 
 _FEWEST_FOR_KEYS = 2048  # Fewer scores are sorted sooner than their keys are made.

@@ -15,34 +15,36 @@ if TYPE_CHECKING:
     from kerasutils.backends.portable.control import Control
     from kerasutils.backends.portable.loops import Loops
     from kerasutils.backends.portable.ops import Ops
-    from kerasutils.backends.portable.runtime import Runtime
-    from kerasutils.backends.portable.values import Values
+    from kerasutils.backends.portable.runtime import Runtime, Values
 
 FRAMEWORKS = ("tensorflow", "jax", "torch")
 Part = TypeVar("Part")
 
 
 class _Part:
-    """Imports a part on first use: `backend.ops` is the class `Ops` of the file `ops.py`."""
+    """Imports a part on first use: `backend.ops` is the class `Ops` of the framework's `ops.py`."""
+
+    def __init__(self, file: str | None) -> None:
+        self._file = file
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, backend: "Backend", owner: type) -> Any:
-        module = importlib.import_module(f"{__name__}.{backend.folder}.{self._name}")
+        module = importlib.import_module(f"{__name__}.{backend.folder}.{self._file or self._name}")
         part = getattr(module, self._name.title())()
         setattr(backend, self._name, part)  # Later reads find it without coming here.
         return part
 
 
-def _part() -> Any:
-    return _Part()
+def _part(file: str | None = None) -> Any:
+    return _Part(file)
 
 
 class Backend:
     """The parts of one framework. Those in `portable/` define and document each interface."""
 
-    values: "Values" = _part()
+    values: "Values" = _part("runtime")
     runtime: "Runtime" = _part()
     ops: "Ops" = _part()
     control: "Control" = _part()

@@ -14,8 +14,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasutils._compat.upstream import NO_USAGE_DATA, require
 from kerasutils._core.arguments import as_non_negative, summarize
-from kerasutils._core.extras import NO_USAGE_DATA, require
 from kerasutils._probing.batches import Batch, declared_inputs
 from kerasutils._probing.comparing import is_exact, tolerance_for
 from kerasutils.export._drafting import Draft, Drafter, Progress

@@ -10,7 +10,7 @@ import torch
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils.backends import owner_of
 from kerasutils.backends.torch.internals import write_count
-from kerasutils.backends.torch.values import is_traced
+from kerasutils.backends.torch.runtime import is_traced
 from kerasutils.backends.types import Tensor
 from kerasutils.inspection import portable
 

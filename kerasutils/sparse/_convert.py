@@ -9,8 +9,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.upstream import require
 from kerasutils._core.arguments import as_int, as_probability, summarize, to_numpy
-from kerasutils._core.extras import require
 from kerasutils._core.sizes import product
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor

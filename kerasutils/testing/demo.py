@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from kerasutils import layers
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 from kerasutils.backends.types import Tensor
 from kerasutils.export import export_model, load_export
 from kerasutils.export.formats import available_formats

@@ -1,6 +1,5 @@
 """Every framework has the same parts, and the target of a trace nests."""
 
-import importlib
 import inspect
 
 import pytest
@@ -15,8 +14,7 @@ def public_names(kind):
 
 @pytest.mark.parametrize("name", inspect.get_annotations(Backend))
 def test_a_part_adds_nothing_to_its_interface(name):
-    module = importlib.import_module(f"kerasutils.backends.portable.{name}")
-    interface, part = getattr(module, name.title()), getattr(backend, name)
+    interface, part = type(getattr(Backend("portable"), name)), getattr(backend, name)
     assert isinstance(part, interface)
     assert public_names(part) == public_names(interface)
 

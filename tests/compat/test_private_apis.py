@@ -379,7 +379,7 @@ def test_shape_inference_is_still_seen_after_clear_session():
 
 
 def test_a_function_lists_what_it_captures(tf):
-    from kerasutils.backends.tensorflow.folding.internals import captures_of
+    from kerasutils.backends.tensorflow.internals import captures_of
 
     outer = tf.ones(2)
     graph = tf.function(lambda: -outer, autograph=False).get_concrete_function().graph
@@ -562,7 +562,7 @@ def test_a_tensor_of_torch_func_can_be_read_outside_its_transform(torch):
 
 @pytest.mark.backends("tensorflow")
 def test_tensorflows_transformations_are_recognised(tf):
-    from kerasutils.backends.tensorflow import derivative_internals as internals
+    from kerasutils.backends.tensorflow import internals
 
     x, seen = tf.ones(2), []
     assert not internals.is_tape_recording()

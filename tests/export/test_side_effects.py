@@ -12,7 +12,7 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils._core import extras
+from kerasutils._compat import upstream
 from kerasutils.export.portable import Export
 from tests.export.runtimes import NATIVE, SUFFIXES, only_onnx, quick_on, skip_without_runtime
 from tests.helpers import ROOT, Fn, assert_close, randn, run_python
@@ -32,8 +32,8 @@ def test_the_process_is_as_it_was_after_an_export_and_after_a_failure(tmp_path):
 def test_usage_data_is_off_before_an_import_unless_the_user_chose(monkeypatch, extra, chosen):
     # On copies, and with no real import, so that no runtime ever sees the switches off.
     monkeypatch.setattr(os, "environ", dict.fromkeys(SWITCHES, chosen) if chosen else {})
-    monkeypatch.setattr(extras.importlib, "import_module", lambda name: dict(os.environ))
-    seen = extras.require("runtime", extra)
+    monkeypatch.setattr(upstream.importlib, "import_module", lambda name: dict(os.environ))
+    seen = upstream.require("runtime", extra)
     monkeypatch.undo()
     assert seen == dict.fromkeys(SWITCHES, chosen or "1")
 

@@ -1,5 +1,11 @@
-"""`lax.cond` for branches whose effects are not known until both have been traced."""
+"""`lax.cond` for branches whose effects are not known until both have been traced.
 
+Under `jit`, every op gives a tracer, even `jnp.asarray(5) >= 7`. A functional model compares a
+known size in just that way, and the branch that the comparison rules out may not even trace. So a
+predicate that depends on no input is folded first.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +16,7 @@ from jax.core import Tracer
 from jax.extend.core import jaxpr_as_fun
 
 from kerasutils.backends import backend
-from kerasutils.backends.jax import folding
+from kerasutils.backends.jax import internals
 from kerasutils.backends.jax.comparable import comparable
 from kerasutils.backends.portable import control
 from kerasutils.backends.trace import current_target
@@ -27,7 +33,7 @@ class Control(control.Control):
         return comparable(size)
 
     def fold(self, pred: Tensor) -> Tensor:
-        value = folding.fold(pred)
+        value = fold(pred)
         return pred if value is None else value
 
     def is_traced(self, pred: Tensor) -> bool:
@@ -85,3 +91,38 @@ class _TracedBranch:
         leaves = [next(values) if kept else None for kept in keras.tree.flatten(self._skeleton)]
         result = keras.tree.pack_sequence_as(self._skeleton, leaves)
         return Outcome(result, dict(zip(effects, values, strict=True)))
+
+
+# Arithmetic on sizes is short and scalar. These limits keep the search away from real work.
+_MAX_DEPTH, _MAX_ELEMENTS = 32, 8
+
+
+def fold(x: Tensor) -> Tensor | None:
+    """Give the value of `x` if it follows from constants by a few small ops, and else None."""
+    values: dict[int, Tensor | None] = {}
+
+    def value_of(x: Tensor, depth: int) -> Tensor | None:
+        if not isinstance(x, Tracer):
+            return x
+        if id(x) not in values:
+            is_small = (
+                all(isinstance(n, int) for n in x.shape) and math.prod(x.shape) <= _MAX_ELEMENTS
+            )
+            # A 64-bit number of `autograph` would be narrowed here.
+            is_wide = (name := str(x.dtype)).endswith("64") and backend.runtime.nearest_dtype(
+                name
+            ) != name
+            origin = internals.origin_of(x) if depth and is_small and not is_wide else None
+            values[id(x)] = None if origin is None else evaluate(origin, depth)
+        return values[id(x)]
+
+    def evaluate(origin: internals.Origin, depth: int) -> Tensor | None:
+        inputs = []
+        for each in origin.inputs:
+            if (value := value_of(each, depth - 1)) is None:
+                return None
+            inputs.append(value)
+        with jax.ensure_compile_time_eval():
+            return origin.compute(*inputs)
+
+    return value_of(x, _MAX_DEPTH)

@@ -10,11 +10,11 @@ from kerasutils._compat.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
 from kerasutils.backends.portable.loops import is_float
 from kerasutils.backends.tensorflow import programs, replicas, xla_cond
-from kerasutils.backends.tensorflow.derivative_internals import refuse_tangents
 from kerasutils.backends.tensorflow.internals import (
     EagerTensor,
     add_branch_outputs,
     is_branch_or_step,
+    refuse_tangents,
     xla_context,
 )
 from kerasutils.backends.trace import current_target

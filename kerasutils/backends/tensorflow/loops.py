@@ -9,7 +9,7 @@ import tensorflow as tf
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step, stack_for, zero_slice
 from kerasutils.backends.tensorflow import internals, programs, replicas
-from kerasutils.backends.tensorflow.derivative_internals import (
+from kerasutils.backends.tensorflow.internals import (
     is_being_vectorized,
     is_tape_recording,
     refuse_tangents,

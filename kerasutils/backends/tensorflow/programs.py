@@ -15,11 +15,7 @@ import tensorflow as tf
 
 from kerasutils.backends.portable.loops import Flat, Step, floats, is_float, stopped, with_tangents
 from kerasutils.backends.tensorflow import internals
-from kerasutils.backends.tensorflow.derivative_internals import (
-    are_watched,
-    has_tangents,
-    refuse_tangents,
-)
+from kerasutils.backends.tensorflow.internals import are_watched, has_tangents, refuse_tangents
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
 

@@ -15,7 +15,7 @@ from kerasutils.backends import backend
 from kerasutils.backends.portable import checks
 from kerasutils.backends.torch import internals
 from kerasutils.backends.torch.internals import is_exporting
-from kerasutils.backends.torch.values import is_recording
+from kerasutils.backends.torch.runtime import is_recording
 from kerasutils.backends.trace import Slot, current_target
 
 

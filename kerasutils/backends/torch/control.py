@@ -15,7 +15,7 @@ from kerasutils.backends import backend
 from kerasutils.backends.portable import control
 from kerasutils.backends.torch.boundary import gradient_gate
 from kerasutils.backends.torch.internals import is_batched, is_exporting, is_tracing
-from kerasutils.backends.torch.values import is_recording, is_traced
+from kerasutils.backends.torch.runtime import is_recording, is_traced
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Conditional, Outcome
 

@@ -9,7 +9,7 @@ from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.torch import regions
 from kerasutils.backends.torch.internals import is_exporting, unbatched
-from kerasutils.backends.torch.values import is_recording
+from kerasutils.backends.torch.runtime import is_recording
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 

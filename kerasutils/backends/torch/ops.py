@@ -17,8 +17,7 @@ from kerasutils.backends.portable import ops
 from kerasutils.backends.portable.ops import Block
 from kerasutils.backends.torch import stand_ins
 from kerasutils.backends.torch.internals import in_transform
-from kerasutils.backends.torch.runtime import default_device
-from kerasutils.backends.torch.values import is_recording
+from kerasutils.backends.torch.runtime import default_device, is_recording
 from kerasutils.backends.types import Size, StandIn, Tensor
 
 

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob
 from kerasutils.export._formats import METADATA_FILE, Artifact, saved_model, static_sizes

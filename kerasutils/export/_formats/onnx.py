@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 from kerasutils.export._formats import METADATA_KEY, Artifact, static_sizes
 
 

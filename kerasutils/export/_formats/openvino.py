@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Writer
 from kerasutils.export._formats import METADATA_KEY, Artifact

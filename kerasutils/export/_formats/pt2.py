@@ -16,7 +16,7 @@ from typing import IO, Any
 import keras
 import numpy as np
 
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 from kerasutils.backends import owner_of
 from kerasutils.export._formats import METADATA_FILE, Arrays, Artifact, Unsafe, packed, static_sizes
 

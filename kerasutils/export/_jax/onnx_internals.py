@@ -10,8 +10,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from kerasutils._compat.patching import swapped
-from kerasutils._compat.upstream import private_names_of
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import private_names_of, require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Tensor
 from kerasutils.export._onnx.failures import SUPPORTED, require_converter

@@ -12,8 +12,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from kerasutils._compat.patching import swapped
-from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings, require
 from kerasutils.backends import backend, onnx_ops
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, Tensor

@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 
 from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import flatten_layers
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 
 # We repair what these write by their undocumented parts. pyproject.toml has the same ranges.
 SUPPORTED = {"jax2onnx": ">=0.17,<0.21", "tf2onnx": ">=1.17,<1.18"}

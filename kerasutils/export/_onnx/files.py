@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from kerasutils._compat.keras_internals import stored_value
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._onnx import repairs
 from kerasutils.export._onnx.graphs import Model, Value, constant, onnx_ir, origin, passes

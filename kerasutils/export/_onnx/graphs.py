@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 
 # These are onnx-ir's classes. It is optional, so it is imported only when it is used.
 Model: TypeAlias = Any

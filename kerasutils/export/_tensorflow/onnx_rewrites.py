@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Tensor
 from kerasutils.export._onnx import nonfinite

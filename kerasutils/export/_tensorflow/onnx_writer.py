@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob

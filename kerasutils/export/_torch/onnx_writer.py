@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from kerasutils._compat.patching import swapped
-from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings
-from kerasutils._core.extras import require
+from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings, require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Tensor

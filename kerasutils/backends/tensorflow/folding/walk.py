@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from kerasutils.backends.tensorflow.folding import rules
-from kerasutils.backends.tensorflow.folding.internals import captures_of
 from kerasutils.backends.tensorflow.folding.kernels import (
     MAX_ELEMENTS,
     TOO_LARGE,
@@ -18,7 +17,7 @@ from kerasutils.backends.tensorflow.folding.kernels import (
     as_unknown,
     static_size,
 )
-from kerasutils.backends.tensorflow.internals import eager_mode, variable_name
+from kerasutils.backends.tensorflow.internals import captures_of, eager_mode, variable_name
 from kerasutils.backends.types import Unknown
 
 # A graph of n functions may make 2^n different calls, so only so many are followed.
