@@ -58,6 +58,8 @@ def with_gradient(forward: Callable, backward: Callable, inputs: Flat, reports_u
             used = [{i for i, y in enumerate(upstream) if y is not None}] if reports_use else []
             pairs = zip(upstream, specs, strict=True)
             upstream = [jax.lax.full(x.shape, 0, x.dtype) if y is None else y for y, x in pairs]
+            # Under `jax.checkpoint`, a constant comes back as a Python number.
+            residuals = [x if hasattr(x, "dtype") else jnp.asarray(x) for x in residuals]
             found = backward(*jax.tree.unflatten(tree, residuals), upstream, *used)
             return [found[i] for i in moving]
 
