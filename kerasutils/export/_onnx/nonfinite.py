@@ -79,6 +79,11 @@ def _guard(
 
 
 def _is_not_finite(op: Builder, tensors: Sequence[Value]) -> Value:
+    # OpenVINO cancels a transpose that only an RNN reads. One that stays may round to bfloat16.
+    tensors = [
+        node.inputs[0] if (node := x.producer()) is not None and node.op_type == "Transpose" else x
+        for x in tensors
+    ]
     wide = (x if dtype_of(x) == "float32" else op.cast(x, "float32") for x in tensors)
     total = op.Sum(np.float32(0), *(op.ReduceL1(x, keepdims=0) for x in wide))
     return op.Not(op.Less(total, np.float32(math.inf)))
