@@ -63,5 +63,8 @@ class HardMixture(keras.Layer):
 @pytest.mark.parametrize("make", [EarlyExit, HardMixture])
 def test_it_trains_saves_and_exports(make):
     x = randn(8, 4) * 0.3
-    report = check_layer(make, x, more_examples=[x * 50, -np.abs(x)], also=["export"])
+    meant = {"rows": "Its scale is a mean over the batch."} if make is HardMixture else {}
+    report = check_layer(
+        make, x, more_examples=[x * 50, -np.abs(x)], also=["export"], expected_failures=meant
+    )
     assert {report[name].status for name in ("training", "saving")} == {"passed"}
