@@ -45,7 +45,7 @@ def fails(serve, x):
 
 
 def first_and_last_maximum(x):
-    return ops.argmax(x, 1), 2 - ops.argmax(x[:, ::-1], 1)
+    return ops.argmax(x, 1), 2 - ops.argmax(ops.flip(x, 1), 1)
 
 
 @cheaply
