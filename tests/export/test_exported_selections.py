@@ -78,7 +78,7 @@ def test_a_detector_trains_and_exports(manual, tmp_path):
     report = ku.export_model(model, tmp_path / "m.onnx", 3 * randn(2, 9, 3), format="onnx")
     x = 3 * randn(12, 9, 3, seed=1)
     served = ku.load_export(report.path)(x)
-    found = ops.convert_to_numpy(head.head(model.layers[1](x)))
+    found = ops.convert_to_numpy(ops.sigmoid(head.head(model.layers[1](x))))
     for boxes, valid, own in zip(served["boxes"], served["valid"], found, strict=True):
         assert_close(boxes[valid], suppressed(own, 4))
     assert len(set(served["valid"].sum(1))) > 1
