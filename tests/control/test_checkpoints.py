@@ -13,6 +13,7 @@ import kerasutils as ku
 from tests.control.derivatives import COMPILERS, gradient
 from tests.helpers import (
     BACKEND,
+    KERAS,
     Fn,
     assert_close,
     assert_trains_as_eagerly,
@@ -23,6 +24,9 @@ from tests.helpers import (
 )
 
 X, W = randn(3), np.float32(0.01)
+frees_at_once = pytest.mark.skipif(
+    KERAS < (3, 13), reason="on torch, its `tree.flatten` leaves tensors in reference cycles"
+)
 
 
 def turned(x, w, steps, **options):
@@ -166,6 +170,7 @@ def test_a_step_runs_only_a_few_times(jax, steps, most):
 
 @pytest.mark.backends("torch", reason="the others trace the body")
 class TestRunningPythonAgain:
+    @frees_at_once
     def test_only_the_checkpoints_stay_alive(self):
         alive, counts = weakref.WeakSet(), []
 
@@ -178,6 +183,7 @@ class TestRunningPythonAgain:
         assert max(counts) <= 9
         assert len(counts) <= 5 * 200
 
+    @frees_at_once
     def test_a_graph_that_is_dropped_frees_its_checkpoints(self):
         x = ops.convert_to_tensor(X).requires_grad_()
         body = Fn(ops.tanh)
