@@ -32,7 +32,7 @@ from kerasutils.backends.portable.loops import (
 from kerasutils.backends.types import Size, Tensor
 
 # By default the checkpoints fill this many bytes, but their number stays in this range.
-_BUDGET, _FEWEST, _MOST = 2**27, 8, 100
+_BUDGET, _FEWEST, _MOST = 2**25, 8, 100
 _MOST_REPEATS = 32  # Beyond this, the plan takes longer than the best one would.
 
 
@@ -53,7 +53,7 @@ def is_large(state: Flat) -> bool:
     """Whether it would be unsafe to keep the floats of `state` for each step."""
     found = [owner_of(x).describe(x) for x in floats(state)]
     is_fixed = all(x is not None and x.shape is not None and None not in x.shape for x in found)
-    return is_fixed and default_checkpoints(floats(state)) < _MOST
+    return is_fixed and default_checkpoints(floats(state)) < _MOST // 4
 
 
 def forward_slots(checkpoints: Size) -> Size:
