@@ -97,6 +97,12 @@ def test_a_nan_that_is_left_out_reaches_neither_result_nor_gradient(compiled):
     assert_close(found, 4 * X * (X > 0))
 
 
+def test_a_zero_fill_value_keeps_its_sign():
+    for fill in (0.0, -0.0, 0.0):
+        values = to_numpy(ku.compress(X, X > 0, fill_value=fill)[0])
+        assert np.signbit(values[0, -1]) == np.signbit(fill)
+
+
 def test_a_fill_value_may_be_trained():
     assert_close(gradients(lambda v: ku.compress(X, X > 0, fill_value=v)[0], np.float32(1))[0], 6.0)
 

@@ -170,7 +170,8 @@ class Ops(ops.Ops):
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tensors))
         if is_traced or backend.loops.is_tracing():
             return function(*tensors, *options)
-        return _fused(function, tensors, options)
+        # Their text is part of the cache's key, since -0.0 equals 0.0.
+        return _fused(function, tensors, options, repr(options))
 
     def assign_eagerly(
         self, x: Tensor, block: Block, values: Tensor, combine: Any
@@ -229,8 +230,8 @@ def _scatter(x: Tensor, positions: list[Tensor], values: Tensor, mode: str) -> T
     return scatter(x, rows, values, axes, unique_indices=mode == "set", mode=_IN_RANGE)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _fused(function: Callable[..., Any], tensors: tuple, options: tuple) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+def _fused(function: Callable[..., Any], tensors: tuple, options: tuple, text: str) -> Any:
     return function(*tensors, *options)
 
 

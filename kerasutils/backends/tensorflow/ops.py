@@ -91,7 +91,8 @@ class Ops(ops.Ops):
         return tf.cast(x, dtype)
 
     def where(self, keep: Tensor, x: Tensor, filler: Any) -> Tensor:
-        return tf.where(keep, x, tf.constant(filler, x.dtype))
+        # TensorFlow caches the constants of Python numbers, and would give 0.0 for -0.0.
+        return tf.where(keep, x, tf.constant(np.asarray(filler, x.dtype.as_numpy_dtype)))
 
     def reduce(self, x: Tensor, axes: tuple[int, ...], reduction: str) -> Tensor:
         # A bfloat16 sum would stop growing at 256.
