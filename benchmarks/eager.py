@@ -20,13 +20,40 @@ def compressed(x, mask):
     return ops.where(valid[..., None], ops.take_along_axis(x, order[..., None], 1), 0.0), valid
 
 
+def repeated(x, counts, size):
+    ends, places = ops.cumsum(counts, 1), ops.arange(size)
+    sources = ops.sum(ops.cast(ends[:, None] <= places[:, None], "int32"), -1)
+    valid = sources < x.shape[1]
+    found = ops.take_along_axis(x, ops.where(valid, sources, 0)[..., None], 1)
+    return ops.where(valid[..., None], found, 0.0), valid
+
+
+def checked(x):
+    return ops.cond(ops.any(x > 1e9), lambda: x * np.nan, lambda: x)
+
+
+def halve(count, x):
+    return count + 1, ops.tanh(x) / 2
+
+
+def accumulate(total, row):
+    return ops.tanh(total + row), total
+
+
 def pairs(b, n, d):
     """Give ours and the plain form, as functions of `x`, its mask, and a row for each example."""
-    rows = np.int32([[0], [2], [3]])
+    rows, step = np.int32([[0], [2], [3]]), ops.array(3)
+    groups = np.int32([b // 3, 0, b - b // 3])
+    kernel, group_sizes = ops.ones((3, d, d)), ops.array(groups)
+    is_in_group = ops.array(np.repeat(np.eye(3, dtype="float32"), groups, 0))
     return {
         "at, a column": (
             lambda x, m, v: ku.at(x)[:, 3].set(v),
             lambda x, m, v: ops.slice_update(x, (0, 3, 0), ops.expand_dims(v, 1)),
+        ),
+        "at, a column by a tensor": (
+            lambda x, m, v: ku.at(x)[:, step].set(v),
+            lambda x, m, v: ops.slice_update(x, (0, step, 0), ops.expand_dims(v, 1)),
         ),
         "at, adding to a slice": (
             lambda x, m, v: ku.at(x)[1:3].add(1.0),
@@ -41,6 +68,31 @@ def pairs(b, n, d):
             lambda x, m, v: ops.where(ops.expand_dims(m, -1), 0.0, x),
         ),
         "compress": (lambda x, m, v: ku.compress(x, m), lambda x, m, v: compressed(x, m)),
+        "repeat_each": (
+            lambda x, m, v: ku.repeat_each(x, 2 * ops.cast(m, "int32"), 2 * n),
+            lambda x, m, v: repeated(x, 2 * ops.cast(m, "int32"), 2 * n),
+        ),
+        "error_if": (lambda x, m, v: ku.error_if(x, x > 1e9, "large"), lambda x, m, v: checked(x)),
+        "smart_cond": (
+            lambda x, m, v: ku.smart_cond(m[0, 0], lambda: x + 1, lambda: x - 1),
+            lambda x, m, v: ops.cond(m[0, 0], lambda: x + 1, lambda: x - 1),
+        ),
+        "smart_switch": (
+            lambda x, m, v: ku.smart_switch(step, [lambda: x + 1] * 5),
+            lambda x, m, v: ops.switch(step, [lambda: x + 1] * 5),
+        ),
+        "smart_while": (
+            lambda x, m, v: ku.smart_while(lambda s: s[0] < 9, lambda s: halve(*s), (step, x)),
+            lambda x, m, v: ops.while_loop(lambda count, _: count < 9, halve, (step, x)),
+        ),
+        "smart_scan": (
+            lambda x, m, v: ku.smart_scan(accumulate, x[0], x),
+            lambda x, m, v: ops.scan(accumulate, x[0], x),
+        ),
+        "ragged_dot": (
+            lambda x, m, v: ku.ragged_dot(v, kernel, group_sizes),
+            lambda x, m, v: ops.einsum("gbe,bg->be", ops.matmul(v, kernel), is_in_group),
+        ),
         "a masked mean": (
             lambda x, m, v: ku.reduce(x, "b n d -> b d", "mean", mask=m),
             lambda x, m, v: masked_mean(x, m),
@@ -56,6 +108,14 @@ def pairs(b, n, d):
         "pack": (
             lambda x, m, v: ku.pack([v, x], "b * d")[0],
             lambda x, m, v: ops.concatenate([ops.expand_dims(v, 1), x], 1),
+        ),
+        "unpack": (
+            lambda x, m, v: ku.unpack(x, [(), (n - 1,)], "b * d"),
+            lambda x, m, v: (ops.squeeze((parts := ops.split(x, [1], 1))[0], 1), parts[1]),
+        ),
+        "apply_op": (
+            lambda x, m, v: ku.apply_op(ops.reshape, x, (ku.dim_size(x, 0), -1)),
+            lambda x, m, v: ops.reshape(x, (ops.shape(x)[0], -1)),
         ),
         "split_dim": (
             lambda x, m, v: ku.split_dim(x, 2, (2, -1)),

@@ -9,7 +9,7 @@ from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._core.arguments import summarize
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils._core.sizes import sizes_of
-from kerasutils.backends import backend, backend_for
+from kerasutils.backends import backend, backend_for, framework_of
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Size, Tensor
 
@@ -24,7 +24,8 @@ def keep_mask(new: Tensor, old: Tensor) -> Tensor:
 
 def with_trailing_axes(x: Tensor, rank: int) -> Tensor:
     """Add axes of size 1 at the end, so that `x` broadcasts along a tensor of this rank."""
-    return x[(..., *[None] * (rank - len(x.shape)))] if rank > len(x.shape) else x
+    count = rank - len(x.shape)
+    return framework_of(x).ops.append_axes(x, count) if count > 0 else x
 
 
 def all_true(sizes: list[Size]) -> Tensor:

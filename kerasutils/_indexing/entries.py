@@ -22,10 +22,11 @@ def read_entries(index: Any, rank: int) -> list[Any]:
     An array whose value is known now is NumPy's, except that a lone mask stays on its device.
     """
     entries = [_entry(x) for x in (index if isinstance(index, tuple) else (index,))]
-    if sum(is_array(x) and len(x.shape) > 0 for x in entries) > 1:
-        entries = [known(x) if is_mask(x) else x for x in entries]
-    if sum(x is ... for x in entries) > 1:
-        raise IndexingError("An index may hold `...` only once.")
+    if len(entries) > 1:
+        if sum(is_array(x) and len(x.shape) > 0 for x in entries) > 1:
+            entries = [known(x) if is_mask(x) else x for x in entries]
+        if sum(x is ... for x in entries) > 1:
+            raise IndexingError("An index may hold `...` only once.")
     if (count := sum(map(axes_taken, entries))) > rank:
         raise IndexingError(f"The index is for {count} axes, but the tensor has only {rank}.")
     return entries
@@ -56,7 +57,7 @@ def _entry(x: Any) -> Any:
         return x
     if isinstance(x, slice):
         return _slice(x)
-    if isinstance(x, numbers.Integral):
+    if isinstance(x, int | np.integer):
         return np.asarray(x)
     if owner_of(x).is_symbolic_size(x):
         return backend.ops.to_scalar(x)

@@ -13,6 +13,7 @@ import numpy as np
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._core.arguments import as_tensor_beside, dtype_of, summarize
+from kerasutils._core.masks import with_trailing_axes
 from kerasutils._core.operations import is_keras_tensor, register
 from kerasutils._core.sizes import are_fixed, known_sizes, read_pad_value, sizes_of
 from kerasutils._shapes.arranging import covering
@@ -73,7 +74,7 @@ def _repeated(leaves: list[Tensor], counts: Tensor, size: Size, fills: list[Any]
     size = lengths[-1] if size is None else size
     for mask in map(get_mask, [counts, *leaves]):
         if mask is not None and len(mask.shape) <= len(lengths):
-            is_shown = _with_rank(kernels, covering(mask, counts), len(lengths))
+            is_shown = with_trailing_axes(covering(mask, counts), len(lengths))
             counts = counts & is_shown if is_mask else kernels.where(is_shown, counts, 0)
 
     if (results := kernels.repeat_eagerly(leaves, counts, size, fills)) is not None:
@@ -101,12 +102,15 @@ def _unchecked(
     ends = kernels.running_total(kernels.cast(counts, "int32"))
     fits = (ends >= 0) & (ends <= _int32(kernels, size))
     table = kernels.zeros([*lengths[:-1], size + 1], ends)
-    places = [*_leading_positions(kernels, lengths), kernels.where(fits, ends, 0)]
+    # For each axis but the last, every element's position along it.
+    rank = len(lengths)
+    rows = [with_trailing_axes(kernels.range(n), rank - i) for i, n in enumerate(lengths[:-1])]
+    places = [*(kernels.broadcast(x, lengths) for x in rows), kernels.where(fits, ends, 0)]
     marks = kernels.scatter(table, places, kernels.cast(fits, "int32"), "add")
 
-    sources = kernels.running_total(kernels.crop_axis(marks, len(lengths) - 1, size))
+    sources = kernels.running_total(kernels.crop_axis(marks, rank - 1, size))
     valid = sources < _int32(kernels, lengths[-1])
-    rows = _leading_positions(kernels, [*lengths[:-1], size])
+    rows = [kernels.broadcast(x, [*lengths[:-1], size]) for x in rows]
     positions = [*rows, kernels.where(valid, sources, 0)]
     results = [
         _gathered(kernels, x, lengths, positions, valid, fill)
@@ -117,20 +121,6 @@ def _unchecked(
 
 def _int32(kernels: Ops, size: Size) -> Any:
     return size if isinstance(size, int) else kernels.cast(kernels.to_scalar(size), "int32")
-
-
-def _with_rank(kernels: Ops, x: Tensor, rank: int) -> Tensor:
-    # Not by indexing with None, which LiteRT cannot do to bools.
-    return kernels.repeat(x, dict.fromkeys(range(len(x.shape), rank), 1))
-
-
-def _leading_positions(kernels: Ops, sizes: list[Size]) -> list[Tensor]:
-    """Give, for each axis but the last, every element's position along it."""
-    ranges = [kernels.range(size) for size in sizes[:-1]]
-    return [
-        kernels.broadcast(_with_rank(kernels, x, len(sizes) - axis), sizes)
-        for axis, x in enumerate(ranges)
-    ]
 
 
 def _gathered(
@@ -147,7 +137,7 @@ def _gathered(
     if not (are_fixed(lengths[-1]) and lengths[-1]):  # An empty place reads item 0.
         x = kernels.pad_axis(x, len(lengths) - 1, lengths[-1] + 1, 0)
     found = kernels.gather(x, positions)
-    valid = _with_rank(kernels, valid, len(found.shape))
+    valid = with_trailing_axes(valid, len(found.shape))
     if owner_of(fill).is_tensor(fill):
         return kernels.select(valid, found, kernels.cast(fill, dtype_of(x)))
     return kernels.where(valid, found, fill)

@@ -14,11 +14,16 @@ from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.state import kind_of
 from kerasutils._core.arguments import as_dtype, as_tensor, dtype_of, summarize
 from kerasutils._core.masks import keep_mask, with_trailing_axes
-from kerasutils._indexing.entries import OUT_OF_RANGE, failure, is_array, is_mask, read_entries
+from kerasutils._indexing.entries import (
+    OUT_OF_RANGE,
+    failure,
+    is_array,
+    is_mask,
+    read_entries,
+)
 from kerasutils._indexing.selection import Selection, as_positions, check_fits, check_mask
 from kerasutils._trace.checks import Failure, has_failed, spoiled
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.portable.ops import Block
 from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Tensor
 
@@ -41,13 +46,13 @@ def updated(x: Any, index: Any, values: Any, mode: str | Combine, is_plain: bool
     x = as_tensor(x, "x")
     dtype = dtype_of(x)
     values = _read_values(values, x, mode)
-    if (result := _updated_block(x, index, values, mode)) is not None:
-        return result
     entries = read_entries(index, len(backend.ops.of(x)))
     if in_shape_inference():  # Sizes are stand-ins there, which an index need not fit.
         return keep_mask(ops.copy(x), x)
     if dtype == "bool":  # Few kernels take bools.
         return keep_mask(_update(as_dtype(x, "int32"), entries, values, mode, is_plain) > 0, x)
+    if (result := _updated_quickly(x, entries, values, mode)) is not None:
+        return result
     return keep_mask(_update(x, entries, values, mode, is_plain), x)
 
 
@@ -61,38 +66,52 @@ def _nans(a: Tensor, b: Tensor) -> Tensor:
     return backend.ops.where(~is_nan, zeros, math.nan)
 
 
-def _updated_block(x: Tensor, index: Any, values: Tensor, mode: str | Combine) -> Tensor | None:
-    """Make the commonest eager update, by Python's ints and slices, with little planning."""
-    if callable(mode) or dtype_of(x) == "bool":
+def _updated_quickly(x: Tensor, entries: list, values: Tensor, mode: Any) -> Tensor | None:
+    """Make the commonest updates, of one block or of some rows, with little planning."""
+    if callable(mode) or not (shape := backend.ops.plain_shape(x)):
         return None
-    index = index if type(index) is tuple else (index,)
-    if not (shape := backend.ops.plain_shape(x)) or len(index) > len(shape):
-        return None
-    starts, lengths, selected = [0] * len(shape), list(shape), []
-    for axis, (entry, size) in enumerate(zip(index, shape, strict=False)):
-        if type(entry) is int and -size <= entry < size:
-            starts[axis], lengths[axis] = entry % size, 1
-        elif type(entry) is slice and _is_plain(entry):
-            own = range(size)[entry]
-            starts[axis], lengths[axis] = own.start, len(own)
-            selected.append(len(own))
+    block: list[int | range] = []
+    for entry, size in zip(entries, shape, strict=False):
+        if type(entry) is slice and _is_plain(entry):
+            block.append(range(size)[entry])
+        elif type(entry) is not np.ndarray or entry.dtype.kind == "b":
+            return None
+        elif entry.ndim == len(entries) == 1 and mode == "set":
+            return _with_rows(x, shape, entry, values)
+        elif not entry.ndim and -size <= int(entry) < size:
+            block.append(int(entry) % size)
         else:
             return None
-    selected += shape[len(index) :]
-    if not all(lengths) or list(values.shape) != selected[len(selected) - len(values.shape) :]:
+    block += map(range, shape[len(entries) :])
+    selected, given = [len(x) for x in block if type(x) is range], list(values.shape)
+    if (
+        len(entries) > len(shape)
+        or not all(selected)
+        or given != selected[len(selected) - len(given) :]
+    ):
         return None
-    block = Block(tuple(starts), tuple(lengths), tuple(selected))
     return backend.ops.assign_eagerly(x, block, values, _COMBINATIONS.get(mode))
 
 
 def _is_plain(part: slice) -> bool:
-    return part.step is None and {type(part.start), type(part.stop)} <= {int, type(None)}
+    return part.step == 1 and {type(part.start), type(part.stop)} <= {int, type(None)}
+
+
+def _with_rows(x: Tensor, shape: tuple, rows: np.ndarray, values: Tensor) -> Tensor | None:
+    distinct = set(rows.tolist())
+    if not distinct or backend.ops.plain_shape(values) != (len(rows), *shape[1:]):
+        return None
+    if len(distinct) < len(rows) or min(distinct) < 0 or max(distinct) >= shape[0]:
+        return None
+    return backend.ops.scatter(x, [backend.ops.constant(rows.astype("int32"), x)], values, "set")
 
 
 def _read_values(values: Any, x: Tensor, mode: str | Combine) -> Tensor:
     dtype = dtype_of(x)
     if owner_of(values).is_symbolic_size(values):
         values = backend.ops.to_scalar(values)
+    if type(values) is float and "float" in dtype:  # The commonest, which needs no checks.
+        return backend.ops.constant(np.array(values).astype(dtype), x)
     if isinstance(values, numbers.Number | list | tuple) and _is_on_host(values):
         values = np.asarray(values)
         if values.dtype.kind in "iu" and "int" in dtype and (values != values.astype(dtype)).any():
@@ -150,8 +169,9 @@ def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool)
 
 def _under_mask(x: Tensor, mask: Tensor, values: Tensor, combine: Combine | None) -> Tensor:
     sizes = backend.ops.of(x)
-    mask = backend.ops.repeat(mask, dict.fromkeys(range(len(mask.shape), len(sizes)), 1))
-    return _where([mask], backend.ops.broadcast(values, sizes), x, combine)
+    mask = with_trailing_axes(mask, len(sizes))
+    values = backend.ops.broadcast(values, sizes) if combine or len(values.shape) else values
+    return _where([mask], values, x, combine)
 
 
 def _is_held() -> bool:

@@ -5,6 +5,7 @@ of the output is known if none of them changes it.
 """
 
 import contextlib
+import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -31,13 +32,14 @@ _SIZES = {
     ops.reshape: "newshape",
     ops.tile: "repeats",
 }
+_signature = functools.cache(inspect.signature)
 
 
 def with_plain_sizes(op: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[tuple, dict]:
     """Keras takes one int for a tuple of one, but does not know a run-time size for an int."""
     if not inspect.isfunction(op) or (name := _SIZES.get(op)) is None:
         return args, kwargs
-    call = inspect.signature(op).bind(*args, **kwargs)
+    call = _signature(op).bind(*args, **kwargs)
     sizes = call.arguments[name]
     if op is ops.pad:
         sizes = (sizes, sizes) if _is_one_size(sizes) else sizes

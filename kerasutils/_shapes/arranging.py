@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasutils._compat.keras_internals import get_mask
 from kerasutils._core.arguments import as_tensor, dtype_of, summarize
-from kerasutils._core.masks import carry_mask, masks_as_saved
+from kerasutils._core.masks import carry_mask, masks_as_saved, with_trailing_axes
 from kerasutils._core.operations import is_keras_tensor, register
 from kerasutils._core.sizes import (
     are_fixed,
@@ -65,7 +65,7 @@ def reduced(x: Tensor, axes: tuple[int, ...], reduction: str, keep: Tensor | Non
 def _masked_reduction(x: Tensor, keep: Tensor, axes: tuple[int, ...], reduction: str) -> Tensor:
     kernels, dtype = backend_for(x).ops, dtype_of(x)
     sizes, covered = sizes_of(x), len(keep.shape)
-    keep = kernels.repeat(keep, dict.fromkeys(range(covered, len(sizes)), 1))
+    keep = with_trailing_axes(keep, len(sizes))
     # A select, since NaN in the padding would survive a product with 0.
     x = kernels.where(keep, x, _neutral(reduction, dtype))
     if reduction == "sum" or any(type(sizes[axis]) is int and not sizes[axis] for axis in axes):

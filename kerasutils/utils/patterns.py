@@ -24,8 +24,7 @@ def rearrange(x: Tensor, pattern: str, /, **sizes: Size) -> Tensor:
     >>> ku.rearrange(images, "b (h p) (w q) c -> b (h w) (p q c)", p=4, q=4).shape
     (None, None, 48)
 
-    Known sizes stay known. A mask goes along if the axes that it covers stay in front, and is
-    otherwise dropped with a warning.
+    Known sizes stay known. A mask goes along, so the axes that it covers must stay in front.
 
     Args:
         x: An array, tensor, variable or `KerasTensor`. A list of tensors is stacked first.

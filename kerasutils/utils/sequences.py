@@ -43,7 +43,7 @@ def sequence_mask(lengths: Tensor, maxlen: Size | None = None, dtype: Any = "boo
     lengths = as_tensor_beside(lengths, "lengths", [maxlen])
     framework = backend_for(lengths)
     cast, counted_in = framework.ops.cast, "int64" if dtype_of(lengths) == "int64" else "int32"
-    ends = framework.ops.repeat(cast(lengths, counted_in), {len(lengths.shape): 1})
+    ends = framework.ops.append_axes(cast(lengths, counted_in), 1)
     return cast(cast(framework.ops.range(maxlen), counted_in) < ends, dtype)
 
 

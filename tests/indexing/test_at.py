@@ -57,6 +57,15 @@ def test_any_index_follows_numpy(update):
     assert_close(tensor, x)
 
 
+@pytest.mark.parametrize("index", [[2, 0], [2, 2], [-1, 0], [-1, 2], 1, -3])
+@pytest.mark.parametrize("form", [np.int32, ops.array])
+def test_rows_that_are_known_now_follow_numpy_in_value_and_gradient(index, form):
+    x, values = randn(3, 2), randn(*np.shape(index), 2, seed=1)
+    assert_close(ours(x, form(index), values), oracle(x, index, values))
+    found, _ = gradients(lambda x, values: ours(x, form(index), values), x, values)
+    assert_close(found, oracle(np.ones_like(x), index, 0))
+
+
 def by_data(update, x, t, rows):
     """Updates whose indices are all known only at run time. `x` has the shape (?, ?, 2)."""
     first, keep = x[0], x[:, 0, 0] > 0

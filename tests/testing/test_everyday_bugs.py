@@ -122,6 +122,7 @@ BUGS = {
     "positions along the batch": (layer_of(positions_along_the_batch), *ROWS),
     "mixing in a branch": (layer_of(if_any_is_large(lambda x: x - ops.mean(x, 0))), *ROWS),
     "mixing, time first": (layer_of(lambda x: ops.softmax(ops.swapaxes(x, 0, 1), 1)), *ROWS),
+    "mixing, then merged": (layer_of(lambda x: ku.merge_dims(ops.softmax(x, 0), 0, 1)), *ROWS),
     "normalization that always trains": (AlwaysTrains, *ROWS),
     "norm with no epsilon": (layer_of(lambda x: x / length(x)), "outputs", "input of zeros"),
     "softmax by hand": (layer_of(softmax_by_hand), "outputs", "scaled to a size of 1,000"),
@@ -189,6 +190,17 @@ def test_a_right_layer_that_resembles_a_bug_passes(name):
     report = check_layer(RIGHT[name], X)
     checks = ("outputs", "rows", "gradients", "training", "mixed_precision")
     assert [report[check].status for check in checks] == ["passed"] * 5, report
+
+
+@alike
+@pytest.mark.parametrize(
+    "merge", [lambda x: x, lambda x: ops.swapaxes(x, 0, 1), if_any_is_large(abs)]
+)
+def test_an_output_that_merges_the_batch_is_no_fault(merge):
+    make = layer_of(lambda x: ku.merge_dims(merge(x), 0, 1))
+    result = layer_report(make, X, checks=["rows"])["rows"]
+    assert result.status == "skipped"
+    assert "not their order" in result.message or "another way" in result.message
 
 
 @alike

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,7 +18,7 @@ from kerasutils._compat.keras_internals import get_mask
 from kerasutils.backends import backend
 from kerasutils.backends.jax.internals import shape_assertion
 from kerasutils.backends.portable import ops
-from kerasutils.backends.portable.ops import DOES_NOT_SPLIT, TOO_SHORT, Block
+from kerasutils.backends.portable.ops import DOES_NOT_SPLIT, TOO_SHORT, Block, bounds_of
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 
@@ -77,6 +78,11 @@ class Ops(ops.Ops):
     def plain_shape(self, x: Any) -> tuple[int, ...] | None:
         is_fixed = isinstance(x, jax.Array) and all(type(size) is int for size in x.shape)
         return x.shape if is_fixed and get_mask(x) is None else None
+
+    def constant(self, array: np.ndarray, beside: Tensor) -> Tensor:
+        # JAX's ops take an array at less cost than converting it first, but would narrow 64 bits.
+        is_taken = not array.ndim and array.itemsize < 8 and not isinstance(beside, jax.core.Tracer)
+        return array if is_taken else super().constant(array, beside)
 
     def alias(self, x: Tensor) -> Tensor:
         return jnp.copy(x)
@@ -179,8 +185,11 @@ class Ops(ops.Ops):
         if backend.loops.is_tracing():
             return None
         # The starts are data, so that a loop over positions compiles once.
-        tensors = x, np.array(block.starts, "int32"), values
-        return self.fused(_with_block, tensors, block.lengths, block.shape, combine)
+        starts, ends = bounds_of(block)
+        lengths = tuple(map(operator.sub, ends, starts))
+        shape = tuple(len(axis) for axis in block if isinstance(axis, range))
+        tensors = x, np.array(starts, "int32"), values
+        return self.fused(_with_block, tensors, lengths, shape, combine)
 
 
 def not_negative(size: Size) -> Size:

@@ -31,7 +31,7 @@ class Values(runtime.Values):
         if not (self.is_tensor(x) or isinstance(x, jax.ShapeDtypeStruct)):
             return None
         shape = tuple(size if isinstance(size, int) else None for size in x.shape)
-        return Description(shape, x.dtype.name, sparse=_is_sparse(x))
+        return Description(shape, runtime.name_of(x.dtype), sparse=_is_sparse(x))
 
     def value_of(self, x: Tensor) -> np.ndarray | Unknown:
         return Unknown("it is a JAX tracer") if isinstance(x, Tracer) else np.asarray(x)

@@ -7,7 +7,7 @@ own ops take.
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -19,13 +19,14 @@ from kerasutils.backends.types import Size, Tensor
 TOO_SHORT = "An axis is shorter than the size that it is cropped to."
 DOES_NOT_SPLIT = "The size of an axis is not the product of the sizes that it is split into."
 
+# For each axis, a position or a range of step 1. They are in range, and select something.
+Block = Sequence[int | range]
 
-class Block(NamedTuple):
-    """What an index of ints and slices with no step selects. It is in range, and not empty."""
 
-    starts: tuple[int, ...]
-    lengths: tuple[int, ...]
-    shape: tuple[int, ...]  # `lengths`, without the axes that an int removes.
+def bounds_of(block: Block) -> tuple[list[int], list[int]]:
+    """Give where `block` starts on each axis, and where it ends."""
+    ranges = [x if isinstance(x, range) else range(x, x + 1) for x in block]
+    return [x.start for x in ranges], [x.stop for x in ranges]
 
 
 class Ops:
@@ -127,6 +128,9 @@ class Ops:
         for axis in new:
             x = ops.expand_dims(x, axis)
         return ops.broadcast_to(x, [new.get(i, n) for i, n in enumerate(self.of(x))])
+
+    def append_axes(self, x: Tensor, count: int) -> Tensor:
+        return x[(..., *[None] * count)]
 
     def concatenate(self, tensors: list[Tensor], axis: int = 0) -> Tensor:
         return ops.concatenate(tensors, axis)

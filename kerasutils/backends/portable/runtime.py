@@ -1,6 +1,8 @@
 """Looking at one value, and the active backend's devices, specs and tracing state."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,8 @@ from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, StandIn, Tensor, Unknown
 
 _KERAS_TENSOR = Unknown("it is a `KerasTensor`, which stands for data that has not arrived yet")
+# Cached, since NumPy takes as long to name a dtype as to run a small op.
+name_of = functools.cache(operator.attrgetter("name"))
 
 
 class Values:
@@ -43,7 +47,7 @@ class Values:
                 shape = tuple(sizes.get(axis) for axis in range(x.ndim))
             dtype = x.dtype or keras.config.floatx()
         elif isinstance(x, np.ndarray | np.generic):
-            shape, dtype = x.shape, "string" if x.dtype.kind in "OSU" else x.dtype.name
+            shape, dtype = x.shape, "string" if x.dtype.kind in "OSU" else name_of(x.dtype)
         elif self.is_tensor(x):
             shape, dtype = tuple(x.shape), keras.backend.standardize_dtype(x.dtype)
         else:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from kerasutils._compat.keras_internals import get_mask
 from kerasutils.backends import backend
 from kerasutils.backends.portable import ops
-from kerasutils.backends.portable.ops import TOO_SHORT, Block
+from kerasutils.backends.portable.ops import TOO_SHORT, Block, bounds_of
 from kerasutils.backends.tensorflow.internals import EagerTensor, update_slice, xla_context
 from kerasutils.backends.tensorflow.xla_cond import follows_from_sizes
 from kerasutils.backends.trace import current_target
@@ -27,6 +27,9 @@ class Ops(ops.Ops):
         return tf.ensure_shape(x, [None] * rank) if x.shape.rank is None else x
 
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
+        if type(x) is EagerTensor and tf.executing_eagerly() and {*map(type, sizes)} <= {int}:
+            # This takes a third of the time that `tf.reshape` does to read a list.
+            return tf.raw_ops.Reshape(tensor=x, shape=np.array(sizes, "int64"))
         return tf.reshape(x, sizes)
 
     def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
@@ -79,7 +82,7 @@ class Ops(ops.Ops):
 
     def plain_shape(self, x: Any) -> tuple[int, ...] | None:
         is_fixed = isinstance(x, tf.Tensor) and x.shape.is_fully_defined()
-        return tuple(x.shape) if is_fixed and get_mask(x) is None else None
+        return tuple(x.shape.as_list()) if is_fixed and get_mask(x) is None else None
 
     def constant(self, array: np.ndarray, beside: Tensor) -> Tensor:
         return tf.constant(array)
@@ -107,6 +110,10 @@ class Ops(ops.Ops):
         # `tf.broadcast_to` has no kernel for as many axes as `tf.tile` has.
         return x if all(type(n) is int and n == 1 for n in counts) else tf.tile(x, counts)
 
+    def append_axes(self, x: Tensor, count: int) -> Tensor:
+        # LiteRT cannot index bools with None.
+        return self.append_axes(tf.expand_dims(x, -1), count - 1) if count else x
+
     def concatenate(self, tensors: list[Tensor], axis: int = 0) -> Tensor:
         return tf.concat(tensors, axis)
 
@@ -117,6 +124,10 @@ class Ops(ops.Ops):
         # Reshaping turns a predicate of the wrong size into an error; `tf.cond` would abort.
         x = tf.convert_to_tensor(x)
         return x if x.shape.rank == 0 else tf.reshape(x, [])
+
+    def select(self, pred: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        is_plain = type(a) is type(b) is EagerTensor and a.dtype == b.dtype != tf.bool
+        return tf.where(pred, a, b) if is_plain else super().select(pred, a, b)
 
     def put(self, stack: Tensor, index: Tensor, value: Tensor) -> Tensor:
         if xla_context():
@@ -129,7 +140,7 @@ class Ops(ops.Ops):
 
     def broadcast(self, x: Tensor, sizes: list[Size]) -> Tensor:
         shape = [size if type(size) is int else None for size in sizes]
-        if None not in shape and x.shape == shape:
+        if None not in shape and x.shape.rank is not None and x.shape.as_list() == shape:
             return x
         x = tf.broadcast_to(x, sizes or tf.constant([], tf.int32))
         x.set_shape(shape)
@@ -158,15 +169,14 @@ class Ops(ops.Ops):
     ) -> Tensor | None:
         if not tf.executing_eagerly():
             return None
-        values = self.broadcast(values, list(block.shape))
-        if block.shape != block.lengths:
-            values = tf.reshape(values, block.lengths)
+        # As arrays: TensorFlow takes several times as long to read lists.
+        begin, end, strides = np.array([*bounds_of(block), [1] * len(block)], "int32")
+        dropped = sum(1 << axis for axis, x in enumerate(block) if not isinstance(x, range))
+        index = {"begin": begin, "end": end, "strides": strides, "shrink_axis_mask": dropped}
+        values = self.broadcast(values, [len(x) for x in block if isinstance(x, range)])
         if combine:
-            values = combine(tf.slice(x, block.starts, block.lengths), values)
-        ends = [start + length for start, length in zip(block.starts, block.lengths, strict=True)]
-        return tf.raw_ops.TensorStridedSliceUpdate(
-            input=x, begin=block.starts, end=ends, strides=[1] * len(ends), value=values
-        )
+            values = combine(tf.raw_ops.StridedSlice(input=x, **index), values)
+        return tf.raw_ops.TensorStridedSliceUpdate(input=x, value=values, **index)
 
 
 _SCATTERS = {

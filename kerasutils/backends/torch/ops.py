@@ -164,6 +164,9 @@ class Ops(ops.Ops):
     def broadcast(self, x: Tensor, sizes: list[Size]) -> Tensor:
         return x.expand(sizes)
 
+    def running_total(self, x: Tensor) -> Tensor:
+        return x.cumsum(x.ndim - 1, dtype=torch.int32)
+
     def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
         return x.index_select(axis, position.reshape(1)).squeeze(axis)
 
@@ -206,17 +209,18 @@ class Ops(ops.Ops):
     ) -> Tensor | None:
         if is_recording() or in_transform():
             return None
-        index = tuple([slice(i, i + n) for i, n in zip(block.starts, block.lengths, strict=True)])
+        index = tuple([slice(i.start, i.stop) if isinstance(i, range) else i for i in block])
         result, values = x.clone(), values.to(x.device)
-        if combine:
-            values = combine(x[index].reshape(block.shape), values)
-        result[index] = values.expand(block.shape).reshape(block.lengths)
+        result[index] = combine(x[index], values) if combine else values
         return result
 
     def constant(self, array: np.ndarray, beside: Tensor) -> Tensor:
-        if array.ndim or array.dtype.kind not in "fi" or is_recording():
+        if array.dtype.kind not in "fi" or is_recording():
             return super().constant(array, beside).to(beside.device)
-        return beside.new_full((), array.item(), dtype=getattr(torch, array.dtype.name))
+        tensor = torch.from_numpy(array.copy())
+        if array.ndim or beside.is_cpu:
+            return tensor.to(beside.device)
+        return beside.new_full((), array.item(), dtype=tensor.dtype)  # A copy would have to wait.
 
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "min": "amin", "max": "amax"}

@@ -67,6 +67,7 @@ def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) ->
     """Say whether any output has the axis, and so was checked."""
     batch = example.batch if example.batch.size(axis) > 1 else example.batch.resized(axis, 2)
     size, prober = batch.size(axis), Prober(case, example, layer, training=False)
+    tolerance = case.tolerance(layer, at_least=1e-3)
     # It keeps every example, and so most choices that are made for the whole batch.
     longer = _Probe(
         "in a batch with one row more", batch.resized(axis, size + 1), [*range(size), 0]
@@ -75,7 +76,8 @@ def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) ->
         expected, on_longer = (example.run(layer, batch=x) for x in (batch, longer.batch))
     except Exception:
         raise Skip('the layer takes no other batch size; see "dynamic_sizes"') from None
-    if not (output_axes := _batch_axes(case, expected, on_longer, size)):
+    output_axes, merged = _batch_axes(case, expected, on_longer, size)
+    if not (output_axes or merged):
         return False
 
     def choices(batch: Batch) -> list[tuple[str, Any]]:
@@ -83,20 +85,42 @@ def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) ->
             prober.run(layer, batch, "another batch")
         return listener.made
 
-    def agrees(probe: _Probe, outputs: list[np.ndarray]) -> bool:
+    def judge(found: str, what: str, *others: Batch) -> bool:
         """Raise if an answer differs, unless the layer chose another way for the whole batch."""
+        if not found or any(choices(other) != choices(batch) for other in others):
+            return not found
+        if not batch.can_shrink(axis):
+            raise Skip(f"another input may index {batch.describe(axis)}, as a graph's edges do")
+        seen = f"In inference, an example gets another answer {what}: {found}."
+        raise Failure(seen, _MIXED, same_as=_SAME_AS)
+
+    def agrees(probe: _Probe, outputs: list[np.ndarray]) -> bool:
         actual, wanted = list(expected), list(expected)
         for position, own in output_axes.items():
             actual[position] = outputs[position].take(range(len(probe.sources)), own, mode="clip")
             wanted[position] = expected[position].take(probe.sources, own)
-        found = difference(actual, wanted, case.tolerance(layer, at_least=1e-3))
-        if not found or choices(probe.batch) != choices(batch):
-            return not found
-        if not batch.can_shrink(axis):
-            raise Skip(f"another input may index {batch.describe(axis)}, as a graph's edges do")
-        seen = f"In inference, an example gets another answer {probe.what}: {found}."
-        raise Failure(seen, _MIXED, same_as=_SAME_AS)
+        return judge(difference(actual, wanted, tolerance), probe.what, probe.batch)
 
+    def halves_agree() -> bool:
+        """Nothing says where a merged output keeps each example, so its values are sorted."""
+        halves = [_rows(batch, axis, rows) for rows in np.array_split(range(size), 2)]
+        parts = [prober.run(layer, half, "half of the batch").outputs for half in halves]
+        actual, wanted = list(expected), list(expected)
+        for position in merged:
+            actual[position] = np.sort(np.concatenate([part[position] for part in parts], None))
+            wanted[position] = np.sort(expected[position], None)
+        return judge(difference(actual, wanted, tolerance), "in half of the batch", *halves)
+
+    if merged:
+        with continuing_after_skip(case):
+            if not halves_agree():
+                raise Skip("a conditional or a loop chose another way for half of the batch")
+            case.untested.append(
+                f"output {merged[0]} merges the batch with another axis, so its values were "
+                "compared but not their order"
+            )
+    if not output_axes:
+        return True
     agreed = [agrees(longer, on_longer)]
     for probe in _same_size_probes(batch, axis):
         if not all(map(np.array_equal, probe.batch.arrays, batch.arrays)):
@@ -114,25 +138,33 @@ def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) ->
 
 def _batch_axes(
     case: Case, outputs: list[np.ndarray], on_longer: list[np.ndarray], size: int
-) -> dict[int, int]:
-    """Find the axis of each output that grows with the batch. A summary of the batch has none."""
-    found = {}
+) -> tuple[dict[int, int], list[int]]:
+    """Find the batch axis of each output, and the outputs that merge it. A summary has none."""
+    found, merged = {}, []
     for position, (y, longer) in enumerate(zip(outputs, on_longer, strict=False)):
         sizes = list(zip(y.shape, longer.shape, strict=False))
         changes = [(old, new) for old, new in sizes if old != new]
         if changes == [(size, size + 1)] and y.ndim == longer.ndim:
             found[position] = sizes.index(changes[0])
+        elif y.size and y.size * (size + 1) == longer.size * size:
+            merged.append(position)
         elif y.shape != longer.shape:
             case.untested.append(f"output {position} does not have one row for each example")
-    return found
+    return found, merged
+
+
+def _rows(batch: Batch, axis: Axis, rows: Any) -> Batch:
+    members = {position for position, _ in axis.members}
+    return batch._replace(
+        arrays=[x[rows] if i in members else x for i, x in enumerate(batch.arrays)]
+    )
 
 
 def _same_size_probes(batch: Batch, axis: Axis) -> Iterator[_Probe]:
     """These keep the shapes, for which JAX has compiled each op already."""
     size, members = batch.size(axis), {position for position, _ in axis.members}
     for row in (0, size - 1):
-        copies = [x[[row] * size] if i in members else x for i, x in enumerate(batch.arrays)]
-        yield _Probe("among copies of itself", batch._replace(arrays=copies), [row] * size)
+        yield _Probe("among copies of itself", _rows(batch, axis, [row] * size), [row] * size)
     # This shows what only a large value sets off, such as clipping by the norm of the batch.
     larger = [x.copy() for x in batch.arrays]
     for x in filter(is_float, (larger[position] for position in members)):
