@@ -1,5 +1,6 @@
 """A private name that has moved breaks only the feature that needs it."""
 
+import json
 import types
 
 import keras
@@ -8,7 +9,7 @@ import pytest
 from kerasutils._compat import keras_internals
 from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import private_name
-from tests.helpers import Fn, run_python
+from tests.helpers import ROOT, Fn, run_python
 
 WITHOUT_PRIVATE_NAMES = """
 import pkgutil, keras
@@ -33,6 +34,16 @@ def test_importing_and_python_bools_need_no_private_name():
     run = run_python("-c", WITHOUT_PRIVATE_NAMES)
     assert run.returncode == 0, run.stderr
     assert "needs a private name" in run.stdout
+
+
+@pytest.mark.slow
+def test_each_hidden_name_breaks_only_what_needs_it():
+    run = run_python("-m", "tests.compat.hiding", cwd=ROOT)
+    assert run.returncode == 0, run.stderr
+    by_name = json.loads(run.stdout)
+    assert len(by_name) > 10
+    assert {each["a Python bool"] for each in by_name.values()} == {"works"}
+    assert {x for each in by_name.values() for x in each.values()} == {"works", "refuses"}
 
 
 @pytest.mark.parametrize(
