@@ -93,8 +93,25 @@ def test_a_pooled_convolution_is_checked_at_its_input():
     assert "If" not in [node.op_type for node in graph_of(text, [X], kernel=kernel).graph.node]
     x = randn(3, 4, 10)
     assert_close(run(text, x, kernel=kernel), run(text, x, is_repaired=False, kernel=kernel))
-    with pytest.raises(Exception, match="which max pooling would hide"):
+    with pytest.raises(Exception, match="which that op would hide"):
         run(text, X, kernel=kernel)
+
+
+@bare_too
+@pytest.mark.parametrize("depth", [1, 2, 9])
+@pytest.mark.parametrize(("size", "weight"), [(1e38, 4), (1e20, 1e20)])
+def test_an_overflow_inside_a_pooled_convolution_is_not_hidden(size, weight, depth, is_repaired):
+    """Two products overflow with opposite signs, although the input's sum is finite."""
+    x, same = np.zeros((1, 2, 4), "float32"), np.eye(2, dtype="float32")[..., None]
+    x[0, :, 0] = size
+    text = "".join(f"x{n + 1}_ = Conv(x{n}{'_' * bool(n)}, same) " for n in range(depth))
+    text += f"large = Mul(x{depth}_, weight) c = Conv(large, kernel) "
+    text += "y = MaxPool<kernel_shape=[2], strides=[2]>(c)"
+    constants = {"same": same, "weight": np.float32(weight), "kernel": np.float32([[[1], [-1]]])}
+    try:
+        assert np.isnan(run(text, x, is_repaired=is_repaired, **constants)[0, 0, 0])
+    except onnxruntime.capi.onnxruntime_pybind11_state.Fail as error:
+        assert "which that op would hide" in str(error)  # noqa: PT017
 
 
 def test_a_pooled_convolution_whose_gaps_are_filled_still_serves_them():

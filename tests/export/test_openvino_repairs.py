@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kerasutils.export._onnx import openvino_repairs
+from kerasutils.export._onnx import repairs
 from kerasutils.export._onnx.graphs import onnx_ir
 
 onnx = pytest.importorskip("onnx")
@@ -28,7 +28,7 @@ def run(is_repaired, kind, *arrays, **options):
     graph = helper.make_graph([node], "one", inputs, [output])
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)])
     if is_repaired:
-        openvino_repairs.repair(model := onnx_ir().from_proto(model))
+        repairs.repair_for_openvino(model := onnx_ir().from_proto(model))
         model = onnx_ir().to_proto(model)
     converted = openvino.Core().read_model(model.SerializeToString())
     return openvino.compile_model(converted, "CPU")(list(arrays))[0]

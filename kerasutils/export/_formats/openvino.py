@@ -10,7 +10,7 @@ from kerasutils._compat.upstream import require
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Writer
 from kerasutils.export._formats import METADATA_KEY, Artifact
-from kerasutils.export._onnx import openvino_repairs
+from kerasutils.export._onnx import repairs
 from kerasutils.export._onnx.graphs import onnx_ir
 
 _DIGEST_KEY = f"{METADATA_KEY}_weights"
@@ -42,7 +42,7 @@ def _write(onnx_writer: Writer, job: ExportJob) -> Sequence[SizeTest] | None:
 def _repair(path: Path) -> None:
     ir = onnx_ir()
     model = ir.from_proto(require("onnx", "onnx").load(path, load_external_data=False))
-    openvino_repairs.repair(model)
+    repairs.repair_for_openvino(model)
     path.write_bytes(ir.to_proto(model).SerializeToString())
 
 

@@ -17,8 +17,7 @@ from kerasutils.backends import backend, onnx_ops
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._jax import onnx_internals
-from kerasutils.export._jax.onnx_repairs import repair
-from kerasutils.export._jax.onnx_rewrites import has_float64, rewritten
+from kerasutils.export._jax.onnx_rewrites import has_float64, repair, rewritten
 from kerasutils.export._jax.symbolic_shapes import (
     abstract_inputs,
     constraints,

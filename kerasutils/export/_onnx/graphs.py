@@ -16,6 +16,8 @@ Node: TypeAlias = Any
 Value: TypeAlias = Any
 # Takes a `Builder`, a node's inputs and its attributes. Gives its new outputs, or None to keep it.
 Rule: TypeAlias = Callable[..., Any]
+# In a node's `meta`: its framework skips a NaN in `argmax`, or does not always rank it highest.
+UNORDERED = "nan_is_unordered"
 
 
 def onnx_ir() -> ModuleType:
@@ -61,12 +63,6 @@ def origin(x: Value) -> Value:
     return x
 
 
-def producer(x: Value, op_type: str) -> Node | None:
-    """Give the node that computes `x`, if it is an `op_type`."""
-    node = origin(x).producer()
-    return node if node is not None and node.op_type == op_type else None
-
-
 def constant(x: Value) -> np.ndarray | None:
     tensor = onnx_ir().convenience.get_const_tensor(origin(x))
     return None if tensor is None else tensor.numpy()
@@ -82,7 +78,7 @@ class Builder:
     def __init__(self, node: Node, dtype: str, numbers: Iterator[int]) -> None:
         self.node, self.dtype = node, dtype
         self.nodes: list[Node] = []
-        self._ir, self._numbers = onnx_ir(), numbers
+        self._ir, self.numbers = onnx_ir(), numbers
 
     def __getattr__(self, op_type: str) -> Callable[..., Value]:
         return functools.partial(self._one, op_type)
@@ -101,7 +97,7 @@ class Builder:
         return outputs
 
     def _new_name(self, kind: str) -> str:
-        return f"{self.node.outputs[0].name}/{kind}_{next(self._numbers)}"
+        return f"{self.node.outputs[0].name}/{kind}_{next(self.numbers)}"
 
     def _value(self, x: Any) -> Value | None:
         if x is None or isinstance(x, self._ir.Value):

@@ -1,23 +1,23 @@
-"""The passes that make a converter's graph standard ONNX, and right in onnxruntime.
+"""The passes that make a converter's graph standard ONNX, and right in onnxruntime and OpenVINO.
 
-Each fault has a strict xfail on the bare converter in tests/export/test_converter_faults.py.
+Each fault has a strict xfail on the bare converter or runtime, in tests/export/.
 """
 
-from collections.abc import Collection
+import functools
+import inspect
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from kerasutils.backends.onnx_ops import DOMAIN
-from kerasutils.export._onnx import arithmetic, indexing, nonfinite, recurrent
-from kerasutils.export._onnx.einsum import einsum
+from kerasutils.export._onnx import graphs, lowerings, nonfinite
 from kerasutils.export._onnx.graphs import (
     Builder,
     Model,
-    Rule,
     Value,
+    constant,
     dtype_of,
-    infer_types,
-    onnx_type,
-    origin,
     passes,
     rewrite,
 )
@@ -28,7 +28,7 @@ def repair(model: Model, weights: Collection[Value] = ()) -> None:
     lower(model)
     passes().OutputFixPass()(model)
     passes().RemoveUnusedNodesPass()(model)
-    infer_types(model)
+    graphs.infer_types(model)
     nonfinite.keep_nan(model, weights)
     rewrite(model, _REPAIRS)
     passes().RemoveUnusedNodesPass()(model)
@@ -36,7 +36,9 @@ def repair(model: Model, weights: Collection[Value] = ()) -> None:
 
 def lower(model: Model) -> None:
     """Replace each operator of `onnx_ops` by standard ones, of opset 18 or later."""
-    rewrite(model, _LOWERINGS, DOMAIN)
+    functions = inspect.getmembers(lowerings, inspect.isfunction)
+    rules = {"".join(map(str.capitalize, name.split("_"))): rule for name, rule in functions}
+    rewrite(model, rules, DOMAIN)
     model.opset_imports.pop(DOMAIN, None)
 
 
@@ -49,7 +51,9 @@ def _hoist_loop_invariants(
     then neither fold a weight nor spare its copies.
     """
     # A body takes the step and the condition before the state, and gives only the latter back.
-    unchanged = [i for i in range(len(state)) if origin(body.outputs[i + 1]) is body.inputs[i + 2]]
+    unchanged = [
+        i for i in range(len(state)) if graphs.origin(body.outputs[i + 1]) is body.inputs[i + 2]
+    ]
     if not unchanged:
         return None
     if len(unchanged) == len(op.node.outputs):
@@ -85,7 +89,7 @@ def _conv_transpose(op: Builder, x: Value, *weights: Value, **_: Any) -> list[Va
     """In three dimensions, onnxruntime reads past the end of an empty input."""
     if x.shape is not None and len(x.shape) < 5:
         return None
-    return op.again(indexing.nonempty(op, x, "A transposed convolution has no input."), *weights)
+    return op.again(_nonempty(op, x, "A transposed convolution has no input."), *weights)
 
 
 def _with_wide_indices(
@@ -95,47 +99,186 @@ def _with_wide_indices(
     return op.again(x, op.cast(indices, "int64"), *others)
 
 
-_LOWERINGS: dict[str, Rule] = {
-    "BitCast": lambda op, x, to: op.BitCast(x, to=onnx_type(to)),
-    "Check": indexing.check,
-    "Convolution": lambda op, x, kernel, **options: op.Conv(x, kernel, **options),
-    "CumulativeProduct": arithmetic.cumulative_product,
-    "Erfc": arithmetic.erfc,
-    "ExactReshape": indexing.reshape,
-    "Expm1": arithmetic.expm1,
-    "FloorDiv": arithmetic.floor_div,
-    "FloorMod": arithmetic.floor_mod,
-    "Largest": indexing.largest,
-    "Log1p": arithmetic.log1p,
-    "OneHot": indexing.one_hot,
-    "OnePerStep": indexing.one_per_step,
-    "Recurrent": recurrent.recurrent,
-    "Remainder": arithmetic.remainder,
-    "Rfft": arithmetic.rfft,
-    "Roll": indexing.roll,
-    "SaturatingCast": arithmetic.saturating_cast,
-    "ScatterSum": indexing.scatter_sum,
-    "Segments": indexing.segments,
-    "SignBit": arithmetic.sign_bit,
-    "SizesDiffer": indexing.sizes_differ,
-    "Sort": indexing.sort,
-    "SparseCrossentropy": arithmetic.sparse_crossentropy,
-    "Tiles": indexing.tiles,
-    "Unchanged": lambda op, x: x,
-    "UpdateWindow": indexing.update_window,
-    "Window": indexing.window,
-}
-_REPAIRS: dict[str, Rule] = {
+def _divide(op: Builder, x: Value, divisor: Value, **_: int) -> Value | None:
+    """The processor traps on the lowest integer divided by -1, and takes the process with it."""
+    known = constant(divisor)
+    if op.dtype not in ("int32", "int64") or (known is not None and (known != -1).all()):
+        return None
+    one = np.ones((), op.dtype)
+    sign = op.Where(op.Equal(divisor, -one), -one, one)
+    (y,) = op.again(x, op.Mul(divisor, sign))
+    return op.Mul(y, sign)
+
+
+def _sigmoid(op: Builder, x: Value) -> Value | None:
+    """onnxruntime's has no digits below 1e-7, which only `silu` can do without."""
+    (y,) = op.node.outputs
+    is_silu = all(node.op_type == "Mul" and x in node.inputs for node in y.consumers())
+    if is_silu and not y.is_graph_output():
+        return None
+    return op.Reciprocal(op.Add(op.Exp(op.Neg(x)), 1.0))
+
+
+def _reduce_sum(op: Builder, x: Value, *axes: Value, **_: int) -> Value | None:
+    """onnxruntime stops at the largest int32, where the frameworks wrap around."""
+    if op.dtype != "int32":
+        return None
+    return op.cast(op.again(op.cast(x, "int64"), *axes)[0], "int32")
+
+
+def _log(op: Builder, x: Value) -> Value | None:
+    """The converters split `log_sigmoid` in two, and the first half underflows."""
+    if (node := graphs.origin(x).producer()) is None or node.op_type != "Sigmoid":
+        return None
+    return op.Neg(op.Softplus(op.Neg(node.inputs[0])))
+
+
+def _nonempty(op: Builder, x: Value, message: str) -> Value:
+    """Give `x`, to an op that would crash if it were empty. Then this fails first."""
+    failed = lowerings.check(op, op.Equal(op.Size(x), 0), message)
+    return op.Reshape(x, op.Add(op.Shape(x), op.cast(failed, "int64")))
+
+
+def _einsum(op: Builder, *operands: Value, equation: str) -> Value | None:
+    """onnxruntime's divides by zero on an empty input, and takes the process with it."""
+    terms, wanted = _subscripts(equation, operands)
+    if wanted is None or any(len(set(term)) < len(term) for term in terms):
+        return op.again(
+            *(_nonempty(op, x, "This einsum cannot take an empty tensor.") for x in operands)
+        )[0]
+    (x, labels), *others = zip(operands, terms, strict=True)
+    for number, (y, term) in enumerate(others):
+        kept = wanted + "".join(terms[number + 2 :])
+        x, labels = _contract(
+            op, *_summed(op, x, labels, kept + term), *_summed(op, y, term, kept + labels), kept
+        )
+    return _transposed(op, *_summed(op, x, labels, wanted), wanted)
+
+
+def _subscripts(equation: str, operands: Sequence[Value]) -> tuple[list[str], str | None]:
+    """Label each axis, with digits for "...". Give None for the output if it is not known."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if not arrow or ("..." in inputs and any(x.shape is None for x in operands)):
+        return [], None
+    terms, digits, most = inputs.split(","), "9876543210", 0
+    for number, (term, x) in enumerate(zip(terms, operands, strict=True)):
+        if "..." in term:
+            most = max(most, count := len(x.shape) - len(term) + 3)
+            terms[number] = term.replace("...", digits[len(digits) - count :])
+    return terms, output.replace("...", digits[len(digits) - most :])
+
+
+def _summed(op: Builder, x: Value, labels: str, kept: str) -> tuple[Value, str]:
+    axes = [axis for axis, label in enumerate(labels) if label not in kept]
+    x = op.ReduceSum(x, axes, keepdims=0) if axes else x
+    return x, "".join(label for label in labels if label in kept)
+
+
+def _transposed(op: Builder, x: Value, labels: str, order: str) -> Value:
+    return x if labels == order else op.Transpose(x, perm=list(map(labels.index, order)))
+
+
+def _contract(
+    op: Builder, x: Value, of_x: str, y: Value, of_y: str, kept: str
+) -> tuple[Value, str]:
+    batch = "".join(label for label in of_x if label in of_y and label in kept)
+    inner = "".join(label for label in of_x if label in of_y and label not in kept)
+    rows = "".join(label for label in of_x if label not in of_y)
+    columns = "".join(label for label in of_y if label not in of_x)
+
+    def sizes(tensor: Value, labels: str, group: str) -> list[Value]:
+        return [op.Gather(op.Shape(tensor), [labels.index(label)]) for label in group]
+
+    def matrices(tensor: Value, labels: str, *groups: str) -> Value:
+        moved = _transposed(op, tensor, labels, batch + "".join(groups))
+        if all(len(group) == 1 for group in groups):
+            return moved
+        merged = [functools.reduce(op.Mul, sizes(tensor, labels, g) or [[1]]) for g in groups]
+        return reshaped(moved, *sizes(tensor, labels, batch), *merged)
+
+    def reshaped(tensor: Value, *shape: Value) -> Value:
+        if not shape:
+            return op.Squeeze(tensor)
+        return op.Reshape(tensor, op.Concat(*shape, axis=0), allowzero=1)
+
+    product = op.MatMul(matrices(x, of_x, rows, inner), matrices(y, of_y, inner, columns))
+    if not len(rows) == len(columns) == 1:
+        leading = sizes(product, batch, batch)
+        product = reshaped(product, *leading, *sizes(x, of_x, rows), *sizes(y, of_y, columns))
+    return product, batch + rows + columns
+
+
+_REPAIRS: dict[str, graphs.Rule] = {
     "ConvTranspose": _conv_transpose,
-    "Div": arithmetic.divide,
-    "Einsum": einsum,
-    "Log": arithmetic.log,
-    "Mod": arithmetic.divide,
-    "ReduceSum": arithmetic.reduce_sum,
-    "Sigmoid": arithmetic.sigmoid,
+    "Div": _divide,
+    "Einsum": _einsum,
+    "Log": _log,
+    "Mod": _divide,
+    "ReduceSum": _reduce_sum,
+    "Sigmoid": _sigmoid,
     "Loop": _hoist_loop_invariants,
     "OneHot": _one_hot,
     "GatherND": _with_wide_indices,
     "ScatterND": _with_wide_indices,
     "Where": _where,
 }
+
+
+def repair_for_openvino(model: Model) -> None:
+    """Change a finished graph so that OpenVINO answers as onnxruntime does."""
+    graphs.infer_types(model)
+    divide = functools.partial(_divide_exactly, _made_from_data(model))
+    rewrite(model, {"Div": divide, "Mod": divide, "Gather": _checked_gather})
+
+
+def _checked_gather(op: Builder, x: Value, indices: Value, axis: int = 0) -> list[Value] | None:
+    """Make an index out of range fail. OpenVINO would give zeros for it."""
+    if constant(indices) is not None:
+        return None
+    wide = op.cast(indices, "int64")
+    # A negative index counts from the end, so it reaches as far as `-1 - index` does.
+    largest = op.ReduceMax(op.Max(wide, op.Sub(-1, wide)), keepdims=0)
+    excess = op.cast(op.GreaterOrEqual(largest, op.size(x, axis)), "int64")
+    # Two vectors that can be added only with no excess. OpenVINO would drop a reshape's check.
+    pair = op.Add(op.Range(0, 2, 1), op.Range(0, op.Add(2, excess), 1))
+    return op.again(x, op.Add(wide, op.ReduceMin(pair, keepdims=0)))
+
+
+def _divide_exactly(
+    from_data: set[Value], op: Builder, a: Value, b: Value, fmod: int = 0
+) -> Value | None:
+    """OpenVINO divides integers in float32. Past 2**24 that is wrong, for only some of them."""
+    if op.dtype not in ("int32", "int64") or from_data.isdisjoint((a, b)):
+        return None  # Sizes are left for OpenVINO's shape inference.
+    is_mod = op.node.op_type == "Mod"
+    quotient, remainder = _divmod(op, a, b, is_floored=is_mod and not fmod)
+    return remainder if is_mod else quotient
+
+
+def _divmod(op: Builder, a: Value, b: Value, is_floored: bool) -> tuple[Value, Value]:
+    """Use only what is exact there: sums, products, and comparisons with zero."""
+
+    def sign(x: Value) -> Value:
+        zero = np.zeros((), op.dtype)
+        return op.Sub(op.cast(op.Greater(x, zero), op.dtype), op.cast(op.Less(x, zero), op.dtype))
+
+    def left_by(quotient: Value) -> Value:
+        return op.Sub(a, op.Mul(quotient, b))
+
+    # What the first guess leaves is small enough to divide, but may be of the wrong sign.
+    guess = op.Div(a, b)
+    quotient = op.Add(guess, op.Div(left_by(guess), b))
+    found, wanted = sign(left_by(quotient)), sign(b if is_floored else a)
+    is_wrong = op.cast(op.Less(op.Mul(found, wanted), np.zeros((), op.dtype)), op.dtype)
+    quotient = op.Add(quotient, op.Mul(is_wrong, op.Mul(found, sign(b))))
+    return quotient, left_by(quotient)
+
+
+def _made_from_data(model: Model) -> set[Value]:
+    """Find the tensors that may depend on the values of an input, and not just on its sizes."""
+    found = {x for graph in model.graphs() for x in graph.inputs}
+    for node in model.graph.all_nodes():
+        reads_values = node.op_type not in ("Shape", "Size")
+        if node.op_type in ("If", "Loop") or (reads_values and not found.isdisjoint(node.inputs)):
+            found.update(node.outputs)
+    return found

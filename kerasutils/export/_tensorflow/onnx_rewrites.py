@@ -14,7 +14,7 @@ import tensorflow as tf
 from kerasutils._compat.upstream import require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Tensor
-from kerasutils.export._onnx import nonfinite
+from kerasutils.export._onnx.graphs import UNORDERED
 
 # Marks our operators inside tf2onnx, which forgets a node's domain when it copies a branch.
 _PREFIX = f"{onnx_ops.DOMAIN}_"
@@ -60,7 +60,7 @@ def rewrite_graph(graph: Any, nodes: list[Any]) -> list[Any]:
 
 def restore_domain(node: Any) -> None:
     """Change a node that tf2onnx has written in place, for the passes that follow."""
-    node.meta[nonfinite.UNORDERED] = True
+    node.meta[UNORDERED] = True
     if node.op_type.startswith(_PREFIX):
         node.domain, node.op_type = onnx_ops.DOMAIN, node.op_type.removeprefix(_PREFIX)
 

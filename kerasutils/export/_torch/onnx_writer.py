@@ -19,8 +19,7 @@ from kerasutils.export._onnx.files import Conversion
 from kerasutils.export._onnx.graphs import onnx_ir
 from kerasutils.export._torch import internals, programs
 from kerasutils.export._torch.decomposing import decomposed
-from kerasutils.export._torch.onnx_rewrites import rewrite_graph
-from kerasutils.export._torch.overrides import LAYER_KEY
+from kerasutils.export._torch.overrides import LAYER_KEY, rewrite_graph
 
 
 def write_onnx(job: ExportJob) -> list[SizeTest]:
