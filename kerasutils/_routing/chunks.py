@@ -39,7 +39,7 @@ from kerasutils.backends.types import Effect, Outcome, Size, Tensor
 
 def with_static_sizes(index: Tensor, branches: list[RowBranch], rows: Rows) -> Rows:
     """Route where no size may follow the data: in chunks, or else on whole batches."""
-    if type(count := count_of(rows)) is int or current_target().is_export:
+    if not ops.is_tensor(count := count_of(rows)) or current_target().is_export:
         return _routed(index, branches, rows)
     # XLA refuses to index an empty tensor, so a batch that may be empty gets a row for nobody.
     length, pad = ops.maximum(count, 1), backend.ops.pad_axis

@@ -188,13 +188,13 @@ class RowBranch:
             return self.abstract_eval(rows, functools.partial(reader.trace, rows=count))
 
         try:
-            return proof.prove(trace, reader.most_rows(count_of(rows)))
+            return proof.prove(trace, functools.partial(reader.most_rows, count_of(rows)))
         except proof.NotIndependent as fault:
             raise ValueError(
                 f"{self.label} {fault}. Compiled, a routed branch gets its rows in chunks of a "
-                "fixed size, so it must treat them independently. Move that step before or after "
-                "the routing, with a mask that picks the rows."
-            ) from None
+                "fixed size, so it must treat them independently, and use their number only as a "
+                "size. Move that step before or after the routing, with a mask that picks the rows."
+            ) from fault.__cause__
 
     def _checked(self, results: Rows, count: Size) -> Rows:
         if not results:

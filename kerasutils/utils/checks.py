@@ -14,6 +14,7 @@ from kerasutils._core.masks import keep_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import are_fixed, read_size, sizes_of
 from kerasutils._core.structures import map_flat
+from kerasutils._routing.independence.watching import watched
 from kerasutils._shapes.patterns import matched
 from kerasutils._trace.checks import has_failed, spoiled
 from kerasutils.backends import backend, backend_for, owner_of
@@ -99,7 +100,8 @@ def assert_shapes(shapes: Iterable[tuple[Any, str]], /, **sizes: Any) -> dict[st
     if unused := [name for name, own in claims.items() if name in sizes and len(own) == 1]:
         raise ValueError(f"`{unused[0]}` is given a size, but it is in none of the patterns.")
     agreed = {word: _agreed(word, own) for word, own in claims.items()}
-    return {word: size for word, size in agreed.items() if isinstance(word, str)}
+    names = [word for word in agreed if isinstance(word, str)]
+    return dict(zip(names, watched([agreed[name] for name in names]), strict=True))
 
 
 class _Claim(NamedTuple):

@@ -12,6 +12,7 @@ from kerasutils._core.sizes import as_size
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._indexing.operation import update
 from kerasutils._indexing.repeating import repeated
+from kerasutils._routing.independence.watching import note_slices
 from kerasutils.backends import owner_of
 from kerasutils.backends.types import Size, Tensor
 
@@ -52,6 +53,7 @@ class _Indexer:
 
     @plain_python
     def __getitem__(self, index: Any) -> "_Selected":
+        note_slices(index)  # For the proof that a routed branch has no capacity.
         return _Selected(self._x, index)
 
 

@@ -33,6 +33,7 @@ from kerasutils._core.sizes import (
     read_split_sizes,
     sizes_of,
 )
+from kerasutils._routing.independence.watching import watched
 from kerasutils._shapes.expressions import DimSize, SizedOperation
 from kerasutils.backends import backend_for
 from kerasutils.backends.trace import current_target
@@ -70,7 +71,7 @@ def shape_list(x: Tensor, expected_rank: int | Sequence[int] | None = None) -> l
         if len(sizes_of(x)) not in ranks:
             wanted = " or ".join(map(str, ranks))
             raise ValueError(f"`x` must have rank {wanted}. Received: {summarize(x)}.")
-    return sizes_of(x)
+    return watched(sizes_of(x))
 
 
 def _measurable(x: Any, name: str) -> Tensor:
@@ -99,7 +100,7 @@ def dim_size(x: Tensor, axis: int) -> Any:
     sizes = sizes_of(x)
     axis = as_axis(axis, len(sizes))
     if type(sizes[axis]) is int:
-        return sizes[axis]
+        return watched(sizes[axis])
     return (
         DimSize(axis=axis)(x)
         if is_keras_tensor(x)

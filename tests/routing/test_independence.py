@@ -95,6 +95,11 @@ MIXING = {
     "parity": lambda x: x if count(x) % 2 else -x,
     "many rows": lambda x: ops.sin(x) if count(x) > 50 else ops.cos(x),
     "column by count": lambda x: x * x[..., count(x) % 2, None],
+    "map with the first row": lambda x: ops.map(lambda row: row - x[0], x),
+    "map of a mean": lambda x: ops.map(ops.sin, x - ops.mean(x, 0)),
+    "map along another axis": lambda x: ops.swapaxes(
+        ops.map(lambda column: ops.cumsum(column, 0), ops.swapaxes(x, 0, 1)), 0, 1
+    ),
     "scan": lambda x: ku.smart_scan(lambda last, row: (row, last), ops.zeros_like(x[0]), x)[1],
     "a step for each row": lambda x: ku.smart_scan(lambda x, _: (x / 2, None), x, length=count(x))[
         0
@@ -107,12 +112,98 @@ MIXING = {
 }
 
 
+def scaled(by):
+    return lambda x: x * ops.cast(by(x), "float32")
+
+
+def folded(pred):
+    return lambda x: ku.smart_cond(pred(x), lambda: -x, lambda: x)
+
+
+@ku.autograph
+def negated_if_alone(x):
+    if count(x) == 1:
+        return -x
+    return x
+
+
+# Each of these leaves the same program on two rows and on thousands.
+MIXING |= {
+    "one row": scaled(lambda x: count(x) == 1),
+    "several rows": scaled(lambda x: ku.dim_size(x, 0) > 1),
+    "five rows": scaled(lambda x: 5 in ku.shape_list(x)[:1]),
+    "the shape": scaled(lambda x: x.shape[:1] == (7,)),
+    "its own shape": lambda x: -x if x.shape[0] == 6 else x,
+    "remainder": scaled(lambda x: count(x) % 1000 == 7),
+    "a quotient": scaled(lambda x: 1 // count(x)),
+    "at most two": scaled(lambda x: min(count(x), 2)),
+    "an int": scaled(lambda x: int(count(x)) == 1),
+    "entries": scaled(lambda x: ops.size(x[:, 0]) == 3),
+    "a checked size": scaled(lambda x: ku.assert_shapes([(x, "n _ 3")])["n"] == 1),
+    "converted": negated_if_alone,
+    "an op on it": scaled(lambda x: ops.equal(count(x), 1)),
+    "folded": folded(lambda x: ops.equal(count(x), 1)),
+    "folded as a float": folded(lambda x: ops.cast(count(x), "float32") < 1.5),
+    "folded from the shape": folded(lambda x: ops.convert_to_tensor(count(x)) == 1),
+}
+
+
 @pytest.mark.parametrize("name", MIXING)
 def test_it_is_refused_with_the_name_of_the_op(name):
     with pytest.raises(
         ValueError, match=r"`branches\[1\]` (makes .* on the others|uses).* the op `"
     ):
         with_static_sizes(MIXING[name])
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda x: -x if len(x) == 1 else x,
+        lambda x: -x if count(x) in {1, 3} else x,
+        lambda x: ops.reshape(ops.reshape(x, (2, -1, 3)), ops.shape(x)) * {2: 1}[count(x)],
+    ],
+)
+def test_a_count_that_cannot_be_followed_is_refused(branch):
+    with pytest.raises((ValueError, TypeError), match=r"`branches\[1\]`|len is not well defined"):
+        with_static_sizes(branch)
+
+
+@pytest.mark.backends("tensorflow")
+def test_the_count_is_followed_through_the_graph(tf):
+    with pytest.raises(ValueError, match="in the op `Equal`"):
+        with_static_sizes(scaled(lambda x: tf.shape(x)[0] == 1))
+
+
+CAPACITIES = {
+    "slices": lambda x: ops.concatenate([x[:100_000], x[100_000:] * 0]),
+    "from the end": lambda x: ops.concatenate([x[:-100_000] * 0, x[-100_000:]]),
+    "at": lambda x: ku.at(x)[100_000:].set(0.0),
+}
+
+
+@pytest.mark.parametrize("name", CAPACITIES)
+def test_a_large_capacity_is_refused_when_the_batch_is_open(name, request):
+    def route(x):
+        return ku.smart_route(x[:, 0] > 0, [None, CAPACITIES[name]], x)
+
+    with pytest.raises(ValueError, match="depend on the others"):
+        trace_with_an_open_batch(route, request.getfixturevalue(FIXTURES[BACKEND]))
+
+
+FIXTURES = {"tensorflow": "tf", "jax": "jax", "torch": "torch"}
+
+
+def trace_with_an_open_batch(function, framework):
+    if BACKEND == "tensorflow":
+        compiled = framework.function(function, jit_compile=True, autograph=False)
+        return compiled.get_concrete_function(framework.TensorSpec((None, 3)))
+    if BACKEND == "jax":
+        shape = framework.export.symbolic_shape("b, 3")
+        return framework.eval_shape(function, framework.ShapeDtypeStruct(shape, "float32"))
+    module = type("Routed", (framework.nn.Module,), {"forward": lambda _, x: function(x)})()
+    sizes = [{0: framework.export.Dim.DYNAMIC}]
+    return framework.export.export(module, (ops.ones((9, 3)),), dynamic_shapes=sizes)
 
 
 @pytest.mark.backends("torch")
@@ -165,6 +256,14 @@ def time_major(x):
     return ops.transpose(ops.reshape(flat, (length, rows, 3)), (1, 0, 2))
 
 
+def as_a_size(x):
+    rows, (_, length, width) = ku.dim_size(x, 0), ku.shape_list(x)
+    if x.shape[0] == 0 or x.shape[0] != (2 * x).shape[0]:
+        return -x
+    flat = ops.reshape(x, (rows * length, width)) + ops.zeros((length * rows * 3 // 3, 1))
+    return ku.split_dim(ops.cumsum(flat, 1), 0, (rows, length))
+
+
 def with_layers():
     layers = [
         SelfAttention(),
@@ -192,6 +291,7 @@ INDEPENDENT = {
     "constants": lambda x: ops.add(
         x + ops.zeros((count(x), 1, 3)), np.ones((x.shape[0] or 1, 1, 1), "f")
     ),
+    "the count as a size": as_a_size,
     "column written": lambda x: ku.at(x)[:, 1].set(x[:, 0]),
     "patterns": lambda x: ku.rearrange(
         ops.sort(ku.rearrange(x, "b t d -> (b d) t")), "(b d) t -> b t d", d=3
@@ -216,9 +316,10 @@ def test_it_equals_the_eager_result(name):
     assert_as_eagerly(INDEPENDENT[name])
 
 
-@pytest.mark.backends("jax", reason="elsewhere it is a loop over the rows")
-def test_a_map_over_the_rows_passes():
-    assert_as_eagerly(lambda x: ops.map(lambda row: row - ops.mean(row), x))
+@pytest.mark.slow_on("jax", "tensorflow")
+@pytest.mark.parametrize("mapped", [ops.map, ops.vectorized_map])
+def test_a_map_over_the_rows_passes(mapped):
+    assert_as_eagerly(lambda x: mapped(lambda row: row - ops.mean(row), x))
 
 
 @pytest.mark.backends("tensorflow", "jax")

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.extend.core import Literal
 
 from kerasutils._routing.independence import portable
 from kerasutils._routing.independence.portable import Kind, Op, Value, inlined_loop, merged
+from kerasutils._routing.independence.watching import check_arithmetic, watching
 from kerasutils.backends.portable.loops import Flat, Step
 
 _ON_MATRICES = "cholesky eig eigh geqrf householder_product lu qr svd triangular_solve"
@@ -42,8 +44,13 @@ _SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes", "sizes", "reps")
 class Reader(portable.Reader):
     def trace(self, function: Step, examples: Flat, rows: int) -> list[Value]:
         specs = [jax.core.ShapedArray((rows, *x.shape[1:]), x.dtype) for x in examples]
-        traced = jax.make_jaxpr(lambda arguments: function(arguments))(specs)
+        with watching(Tracer, "shape", "size", indexers=(Tracer, _at_type())):
+            traced = jax.make_jaxpr(lambda arguments: function(arguments))(specs)
         return _read(traced, [Value(x.shape, position=i) for i, x in enumerate(specs)])
+
+
+def _at_type() -> type:
+    return type(jax.device_put(np.zeros(0)).at)
 
 
 def _read(jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
@@ -82,6 +89,9 @@ def _results(equation: Any, inputs: list[Value]) -> list[Value]:
         own = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
         return _read(params["jaxprs"].solve, own + inputs[sum(lengths) :])
     shapes = [getattr(y.aval, "shape", ()) for y in equation.outvars]
+    if not any(shapes) and all(x.constant is not None for x in inputs):
+        # The result may have been folded, to choose a branch, and be of no further use.
+        check_arithmetic(name, [1, *(x.constant for x in inputs)], None, False)
     if name == "gather" or name.startswith(("scatter", "dynamic_")):
         inputs, along = _indexing(params, inputs)
     else:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from kerasutils._routing.independence import portable
 from kerasutils._routing.independence.portable import Kind, Op, Value, inlined_loop, merged
+from kerasutils._routing.independence.watching import check_arithmetic, note_slices, watching
 from kerasutils.backends import owner_of
 from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.tensorflow import internals, replicas
@@ -69,7 +70,7 @@ _LONGEST_FOLDED = 64  # Sizes, axes and paddings have fewer entries.
 class Reader(portable.Reader):
     def trace(self, function: Step, examples: Flat, rows: int) -> list[Value]:
         specs = [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in examples]
-        with replicas.explaining_cross_replica_ops():
+        with replicas.explaining_cross_replica_ops(), watching(tf.Tensor, "shape"):
             graph = Program(lambda *arguments: function(list(arguments)), specs).graph
         arguments = [Value(_shape(x), position=i) for i, x in enumerate(specs)]
         with tf.Graph().as_default():
@@ -113,6 +114,13 @@ def _results(op: tf.Operation, inputs: list[Value]) -> list[Value]:
         return [merged(name, options, inputs[:1]) for options in zip(*branches, strict=True)]
     attrs = {key: x for key, x in op.node_def.attr.items() if not key.startswith("_")}
     results = _inferred(op, attrs, inputs)
+    if not results[0].shape and all(x.constant is not None and not x.shape for x in inputs):
+        # The result may have been folded, here or to choose a branch, and be of no further use.
+        numbers = [x.constant for x in inputs] + [1] * op.outputs[0].dtype.is_floating
+        check_arithmetic(op.type, numbers, results[0].constant, op.type in ("Mul", "FloorDiv"))
+    if name == "StridedSlice":
+        for bound in (n for x in inputs[1:3] if x.constant is not None for n in x.constant):
+            note_slices(slice(bound))
     if name == "StridedSlice" and results[0].shape == (0,) and np.all(inputs[2].constant == 0):
         return [Value((0,), constant=np.zeros(0))]  # `x[:0]`, which only ties a gradient to `x`.
     if name in ("SpaceToBatchND", "BatchToSpaceND") and inputs[1].constant is not None:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode, wrap_torch_function
 from kerasutils._compat.patching import swapped
 from kerasutils._routing.independence import portable
 from kerasutils._routing.independence.portable import Kind, Op, Value, merged
+from kerasutils._routing.independence.watching import check_len, note_slices, watched
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.torch import regions
@@ -54,7 +55,7 @@ _KINDS = portable.kinds(
     rms_norm tensordot T cat chunk concat concatenate getitem mT moveaxis movedim narrow pad permute
     select setitem split squeeze stack swapaxes t tensor_split transpose unbind unsqueeze
     binary_cross_entropy binary_cross_entropy_with_logits complex cross_entropy diagonal
-    hstack inner linalg_cross multinomial quantile searchsorted standard_gamma
+    hstack inner linalg_cross multinomial quantile rot90 searchsorted standard_gamma
     {_ON_IMAGES} {_ON_MATRICES} {_RECURRENT} {_DIM_SECOND} {_DIM_THIRD}
     """,
     broadcast=f"broadcast_tensors expand_as {_SIZED}",
@@ -77,9 +78,10 @@ class Reader(portable.Reader):
         with _as_one_op("gather"), _as_one_op("scatter"):
             return regions.record_unused(noted, examples)
 
-    def most_rows(self, count: Size) -> int:
-        # `torch.jit.trace`, whose sizes are tensors, really computes what it traces.
-        return max(int(count), 256) if torch.is_tensor(count) else super().most_rows(count)
+    def most_rows(self, count: Size, longest_slice: int) -> int:
+        if torch.is_tensor(count):  # `torch.jit.trace` really computes what it traces.
+            return max(int(count), longest_slice + 1, 256)
+        return super().most_rows(count, longest_slice)
 
 
 def _as_one_op(name: str) -> AbstractContextManager:
@@ -112,6 +114,12 @@ class _Notes(TorchFunctionMode):
         is_write = is_write or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
         if (name := name.strip("_")) in ("getitem", "setitem") and type(args[1]) is not tuple:
             args = args[0], (args[1],), *args[2:]
+        if name in ("shape", "size", "numel", "nelement", "len") and not torch.jit.is_tracing():
+            return check_len(result) if name == "len" else watched(result)
+        if name in ("getitem", "setitem"):
+            note_slices(args[1])
+        elif name in ("split", "tensor_split"):
+            note_slices(tuple(map(slice, keras.tree.flatten([args[1:], kwargs]))))
         listed = result if isinstance(result, list | tuple) else [result]
         outputs = [args[0]] if name == "setitem" else list(filter(torch.is_tensor, listed))
         if not outputs and name in _HOST_READS:
@@ -203,6 +211,8 @@ def _along(name: str, args: list, kwargs: dict, result: tuple) -> Sequence[Any]:
         return shape
     if name in _RECURRENT.split():
         return [shape[1 if args[-1] else 0]]  # The last argument is `batch_first`.
+    if name == "rot90":
+        return [shape[axis] for axis in (*args[2:3], kwargs.get("dims", (0, 1)))[0]]
     if name == "searchsorted":
         return shape[-1:]
     if name in ("bucketize", "embedding"):
@@ -222,7 +232,7 @@ def _indexed(shape: tuple, index: list) -> tuple[list, list[int]]:
     def is_whole(item: Any, length: int) -> bool:
         if isinstance(item, dict):  # A slice.
             starts_at_0, stop = item.get("start") in (None, 0), item.get("stop")
-            is_long = stop is None or (type(stop) is int and stop >= length)
+            is_long = stop is None or (isinstance(stop, int) and stop >= length)
             return starts_at_0 and is_long and item.get("step") in (None, 1)
         return isinstance(item, Value) and portable.is_range(item, length, _MOVES)
 

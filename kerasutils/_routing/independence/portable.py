@@ -46,9 +46,9 @@ class Reader:
         """Trace `function` on `rows` rows like those of `examples`, outside the current program."""
         raise NotImplementedError
 
-    def most_rows(self, count: Size) -> int:
-        """Give a number of rows that `count`, which may not be known yet, is taken not to pass."""
-        return count if type(count) is int else 2**14
+    def most_rows(self, count: Size, longest_slice: int) -> int:
+        """Give a number of rows beyond which nothing new happens, when there may be `count`."""
+        return count if type(count) is int else max(longest_slice + 1, 2**14)
 
 
 def kinds(**names: str) -> dict[str, Kind]:

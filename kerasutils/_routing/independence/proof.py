@@ -4,8 +4,10 @@ The branch is traced twice, on two rows and on many. The two programs must be th
 one axis of some values, whose size is a multiple of the number of rows: their row axis. Each op on
 the way to the result must be known to pass that axis through, as it does a batch axis. A sharding
 propagation, such as GSPMD's (Xu et al., 2021), follows an axis through a program in the same way.
+`watching.py` sees to it that the branch's Python would leave that program at any other count.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,22 +15,15 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from kerasutils._compat.keras_internals import backend_ops
 from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._routing.independence.portable import Kind, Op, Value
-from kerasutils.backends.trace import Slot
+from kerasutils._routing.independence.watching import NotIndependent, Watch, current_watch, mixing
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import Flat, zero_slice
+from kerasutils.backends.types import Tensor
 
 Pair = tuple[Value, Value]  # One value in both traces.
-
-
-class NotIndependent(Exception):
-    """Says what the branch does, in words that follow its name."""
-
-
-def _mixing(op_name: str) -> NotIndependent:
-    return NotIndependent(
-        "makes the result for one row depend on the others, or on how many there are, in the op "
-        f"`{op_name}`"
-    )
 
 
 def _unknown(op_name: str) -> NotIndependent:
@@ -43,15 +38,26 @@ class _RowAxis(NamedTuple):
     outer: Any = None  # None if any would do, as for an axis of copies.
 
 
-def prove(trace: Callable[[int], list[Value]], most_rows: int) -> bool:
+def prove(trace: Callable[[int], list[Value]], most_rows: Callable[[int], int]) -> bool:
     """Raise `NotIndependent` unless each result of `trace(count)` follows from each row by itself.
 
-    A maximum or the like over the rows is let through. Give whether there is one.
+    `most_rows` gives the larger count, from the furthest bound of a slice in the branch. A maximum
+    or the like over the rows is let through. Give whether there is one.
     """
-    # One count is even and one odd, and any threshold that the rows can pass lies between them.
-    counts = 2, max(most_rows | 1, 3)
-    with wrapped(_PER_IMAGE), _is_proving.holding(True):
-        results = list(zip(*map(trace, counts), strict=False))
+    with wrapped(_stand_ins()):
+        with current_watch.holding(watch := Watch()):
+            few = trace(2)
+        # One count is even and one odd, and any threshold that the rows can pass lies between them.
+        count = watch.count_apart(most_rows(watch.longest_slice))
+        try:
+            with current_watch.holding(Watch(count)):
+                many = trace(count)
+        except Exception as error:
+            raise NotIndependent(f"takes 2 rows but fails on {count:,}, with {error!r}") from error
+    return _follow_rows(list(zip(few, many, strict=False)), (2, count))
+
+
+def _follow_rows(results: list[Pair], counts: tuple[int, int]) -> bool:
     axes: dict[Pair, _RowAxis | None] = {}
     has_extreme = False
     for pair, name in _in_order(results):
@@ -59,15 +65,19 @@ def prove(trace: Callable[[int], list[Value]], most_rows: int) -> bool:
         if op is None:
             axes[pair] = _of_leaf(pair, own, name)
             continue
-        inputs = {x: found for x in _operands(pair)[: len(op.inputs)] if (found := axes[x])}
+        operands, split = _operands(pair), len(op.inputs)
+        inputs = {x: found for x in operands[:split] if (found := axes[x])}
         if inputs and not own and op.kind is Kind.EXTREME and not pair[0].position:
             has_extreme = True
         elif inputs or own:
             own = _passed_on(pair, op, inputs, own)
+            if own.outer is None:  # Copies are laid out as the rows that they are tied to.
+                tied = (axes[x] for x in operands[split:])
+                own = next((own._replace(outer=x.outer) for x in tied if x and x[1] == own[1]), own)
         axes[pair] = own
     for pair in results:
         if (axes[pair] or ())[:2] != (0, 1):
-            raise _mixing(pair[0].op.name if pair[0].op else "return")
+            raise mixing(pair[0].op.name if pair[0].op else "return")
     return has_extreme
 
 
@@ -96,7 +106,7 @@ def _common_op(pair: Pair) -> Op | None:
         return None
     a, b = ((op.name, op.options, len(op.inputs), len(op.conditions)) for op in (few, many))
     if a != b or pair[0].position != pair[1].position:
-        raise _unknown(few.name) if few.kind is many.kind is Kind.UNKNOWN else _mixing(many.name)
+        raise _unknown(few.name) if few.kind is many.kind is Kind.UNKNOWN else mixing(many.name)
     return few
 
 
@@ -106,9 +116,9 @@ def _row_axis(pair: Pair, counts: tuple[int, int], name: str) -> _RowAxis | None
         return None
     changed = [i for i, (a, b) in enumerate(zip(few, many, strict=False)) if a != b]
     if len(few) != len(many) or len(changed) > 1:
-        raise _mixing(name)
+        raise mixing(name)
     if few[axis := changed[0]] * counts[1] != many[axis] * counts[0]:
-        raise _mixing(name)
+        raise mixing(name)
     return _RowAxis(axis, few[axis] // counts[0])
 
 
@@ -120,11 +130,11 @@ def _of_leaf(pair: Pair, own: _RowAxis | None, name: str) -> _RowAxis | None:
     if few.captured is not None and few.captured is many.captured:
         return None
     if few.constant is None or many.constant is None:
-        raise _mixing(name)
+        raise mixing(name)
     row = _entries(few.constant).take([0], own.axis) if own else _entries(few.constant)
     for x in map(_entries, (few.constant, many.constant)):
         if not np.all((x == row) | ((x != x) & (row != row))):  # NaN matches NaN.
-            raise _mixing(name)
+            raise mixing(name)
     return own
 
 
@@ -140,30 +150,36 @@ def _passed_on(pair: Pair, op: Op, inputs: dict[Pair, _RowAxis], own: _RowAxis |
     few, many = (list(x.op.along) for x in pair if x.op)
     # With no rows among its inputs, any other op gives something like the first rows of a table.
     if not own or few != many or not (inputs or op.kind is Kind.BROADCAST):
-        raise _mixing(op.name)
+        raise mixing(op.name)
     if op.kind is Kind.RESHAPE:
         (x, _), old = next(iter(inputs.items()))
         cycles = math.prod(x.shape[: old.axis]) * (old.outer or 1)
         outer, rest = divmod(cycles, math.prod(pair[0].shape[: own.axis]) or 1)
         if len(inputs) > 1 or rest != 0 or own.multiple % (outer or 1) != 0:
-            raise _mixing(op.name)
+            raise mixing(op.name)
         return own._replace(outer=outer)
     outers = {found.outer for found in inputs.values()} - {None}
     if len(outers) > 1 or any(found.multiple != own.multiple for found in inputs.values()):
-        raise _mixing(op.name)
+        raise mixing(op.name)
     return own._replace(outer=next(iter(outers), None))
 
 
-_is_proving = Slot(False)
+def _map_of_one_slice(function: Callable, xs: Any) -> Any:
+    """Stand in for a map, which is a loop on most backends. It does the same to each slice."""
+    sizes, tensors = backend.ops, list(map(keras.ops.convert_to_tensor, keras.tree.flatten(xs)))
+
+    def tied(x: Tensor, sources: Flat) -> Tensor:
+        return backend.control.together([x, *sources])[0]
+
+    def stacked(y: Tensor) -> Tensor:
+        return tied(sizes.broadcast(y, [sizes.of(tensors[0])[0], *sizes.of(y)]), tensors)
+
+    slices = [tied(zero_slice(x), [x]) for x in tensors]
+    return keras.tree.map_structure(stacked, function(keras.tree.pack_sequence_as(xs, slices)))
 
 
-def _within_each_image(method: Callable) -> Callable:
-    def transform_images(layer: keras.Layer, images: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_proving.get():
-            return method(layer, images, *args, **kwargs)
-        return keras.ops.flip(keras.ops.cast(images, layer.compute_dtype), (-3, -2, -1))
-
-    return transform_images
+def _flip_each_image(layer: keras.Layer, images: Any, *args: Any, **kwargs: Any) -> Any:
+    return keras.ops.flip(keras.ops.cast(images, layer.compute_dtype), (-3, -2, -1))
 
 
 # These layers treat each image by itself, but on some backend through a Python loop over the batch,
@@ -172,8 +188,13 @@ _IMAGE_LAYERS = """
     ContrastLimitedAdaptiveHistogramEqualization RandomElasticTransform RandomPerspective
     RandomRotation RandomShear RandomTranslation RandomZoom
 """
-_PER_IMAGE = [
-    Wrapping(getattr(keras.layers, name), "transform_images", _within_each_image)
-    for name in _IMAGE_LAYERS.split()
-    if hasattr(keras.layers, name)
-]
+
+
+def _stand_ins() -> Iterator[Wrapping]:
+    def in_proof(stand_in: Callable) -> Callable:  # Other threads go on calling the real one.
+        return lambda real: lambda *a, **k: (stand_in if current_watch.get() else real)(*a, **k)
+
+    for name in ("map", "vectorized_map"):
+        yield Wrapping(backend_ops("core"), name, in_proof(_map_of_one_slice))
+    for name in filter(functools.partial(hasattr, keras.layers), _IMAGE_LAYERS.split()):
+        yield Wrapping(getattr(keras.layers, name), "transform_images", in_proof(_flip_each_image))
