@@ -1,11 +1,12 @@
 """Noting which branches are traced and which are taken, and forcing those that no input takes."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keras import ops
 
+from kerasutils._trace.checks import check
 from kerasutils._trace.listening import Listener, Site, listening
 from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
@@ -26,7 +27,10 @@ class BranchId(NamedTuple):
 
 
 class Coverage(Listener):
-    def __init__(self) -> None:
+    """Notes the branches. Those in `barred` are traced so that they fail with their message."""
+
+    def __init__(self, barred: Mapping[BranchId, str] | None = None) -> None:
+        self._barred = barred or {}
         self.traced: dict[BranchId, None] = {}  # A set, in order.
         self.taken: set[BranchId] = set()
         self.has_control_flow = False
@@ -40,6 +44,8 @@ class Coverage(Listener):
         # No input can take a layer that decides by its own state down another branch.
         elif not (site.layers and getattr(site.layers[-1], "_decides_by_state", False)):
             self.traced[BranchId(site, label)] = None
+            if message := self._barred.get(BranchId(site, label)):
+                check([], True, message)
 
 
 class Forcing(Listener):

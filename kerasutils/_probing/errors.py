@@ -1,5 +1,6 @@
 """An exception's own reason, and the place in the user's code that it came from."""
 
+import dis
 import linecache
 import re
 import traceback
@@ -95,6 +96,16 @@ def _own_frames(error: BaseException) -> list[tuple[FrameType, int]]:
 def user_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     """Give the frames of the user's code that `error` passed, with their lines, deepest last."""
     return [entry for each in chain_of(error) for entry in _own_frames(each)]
+
+
+def is_raised_by_user(error: BaseException) -> bool:
+    """Whether it comes from a `raise` or an `assert` in the user's code, and not from an op."""
+    steps = chain_of(error)[-1].__traceback__
+    while steps and steps.tb_next:
+        steps = steps.tb_next
+    if steps is None or is_library(module_of(steps.tb_frame)):
+        return False
+    return dis.opname[steps.tb_frame.f_code.co_code[steps.tb_lasti]] == "RAISE_VARARGS"
 
 
 def place_of(error: BaseException) -> Place | None:

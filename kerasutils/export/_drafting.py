@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import itertools
 import shutil
 import tempfile
@@ -15,7 +16,6 @@ import numpy as np
 
 from kerasutils._compat.frames import is_library, module_of
 from kerasutils._compat.keras_internals import flatten_layers, stored_value
-from kerasutils._probing import coverage
 from kerasutils._probing.advice import Advice, cause_of
 from kerasutils._probing.batches import Batch, output_names, unique_names
 from kerasutils._probing.comparing import difference, flat_arrays
@@ -33,18 +33,17 @@ from kerasutils._probing.layer_outputs import EveryOutput, first_layer_that_diff
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, ExportJob, SizeTest, Writer
-from kerasutils.export._formats import Artifact, Unsafe
-from kerasutils.export._formats.isolated import run_isolated
-from kerasutils.export._guards import Guard, ValueGuard, nonempty_axes
+from kerasutils.export._formats import Unsafe
+from kerasutils.export._formats.runtimes import Artifact
 from kerasutils.export._live import ServedCall, StateScope, call_in_inference, tensors_of
-from kerasutils.export._metadata import DynamicAxis, Metadata
-from kerasutils.export._probes import Probe, Prober, Refused
+from kerasutils.export._probes import Probe, Prober
 from kerasutils.export._random import UNSEEDED
 from kerasutils.export._sequences import with_real_loops
-from kerasutils.export._serving import ServedModel
+from kerasutils.export._serving import DynamicAxis, Metadata, ServedModel
 from kerasutils.export._sizes import rounded_batches, tracing_batch
 from kerasutils.export._stock_ops import with_portable_ops
-from kerasutils.export._verify import Mismatch, Outcome, RunApart, Verdict, Verifier
+from kerasutils.export._values import Guard
+from kerasutils.export._verify import Mismatch, Verdict, Verifier
 from kerasutils.export.formats import Format
 from kerasutils.export.portable import Export
 
@@ -190,14 +189,15 @@ class Drafter:
 
     def _attempt(self, writer: Writer, batch: Batch) -> Draft | FailedAttempt:
         """Write and check. Start again if that shows more state, or input that must be refused."""
-        guards = self._free_guards()
+        # An ONNX graph refuses an empty axis at no cost, so that need not wait for a second round.
+        guards = self._prober.hopeless_axes() if self._format.is_from_onnx else []
         for _ in range(_ROUNDS):
             known, values = len(self._live.state), map(stored_value, self._live.state)
             if any(owner_of(value).is_symbolic(value) for value in values):  # A trace made it.
                 break
             result = self._write_and_check(writer, batch, guards)
             if isinstance(result, Draft) and result.verdict.missing_guards:
-                guards = [*guards, *result.verdict.missing_guards]
+                guards = list(dict.fromkeys([*guards, *result.verdict.missing_guards]))
                 shutil.rmtree(result.path.parent)
             elif writer.keeps_state or len(self._live.state) == known:
                 return result
@@ -206,23 +206,12 @@ class Drafter:
             f"`{self._live.state[-1].path}`. Make variables and seed generators in `build`."
         )
 
-    def _free_guards(self) -> list[Guard]:
-        """Refuse each empty axis that the model has no answer for, if that saves a second round."""
-        empty = self._prober.empty if self._format.is_from_onnx else []
-        return [
-            each.guard
-            for each in empty
-            if each.guard
-            if isinstance(each, Refused) or any((y != y).any() for y in each.answer.outputs)
-        ]
-
     def _write_and_check(
         self, writer: Writer, batch: Batch, guards: list[Guard]
     ) -> Draft | FailedAttempt:
         self._say(f"converting with {writer.name}")
         live, prober = self._live, self._prober
-        # An ONNX graph refuses an empty axis by itself, which costs nothing.
-        in_trace = [x for x in guards if isinstance(x, ValueGuard) or not self._format.is_from_onnx]
+        in_trace = [x for x in guards if not (x.nonempty and self._format.is_from_onnx)]
         call = ServedCall(live.model, None if writer.keeps_state else live.state, in_trace)
         try:
             written = self._write(writer, call, batch, guards)
@@ -246,64 +235,36 @@ class Drafter:
         except Exception as error:  # Nor do the runtimes.
             return FailedAttempt.of(error, Stage.LOADING, 0, writer, batch)
         try:
-            verifier.verify(artifact, self._run_apart(written))
+            with contextlib.closing(artifact):
+                verifier.verify(artifact)
             del artifact
-            untaken = coverage.untaken(traced, verifier.branches)
-            if untaken and not verifier.verdict.missing_guards:
-                self._check_forced(writer, batch, untaken, verifier)
+            if not verifier.verdict.missing_guards:
+                verifier.verify_branches(traced, functools.partial(self._twin, writer, call, batch))
         except Mismatch as mismatch:
             stage = Stage.RUNNING if mismatch.probe is None else Stage.COMPARING
             return FailedAttempt.of(mismatch, stage, len(verifier.verdict.passed), writer, batch)
         return Draft(written.path, written.metadata, writer, verifier.verdict, traced)
 
     def _load(self, path: Path, verdict: Verdict) -> Artifact:
-        """Open a draft as `load_export` will."""
+        """Open a draft as `load_export` will, but where a crash does no harm."""
         try:
-            return (self._format.load_safely or self._format.load)(path)
+            return self._format.open(path, safe_mode=True, is_isolated=True)
         except Unsafe as refusal:
             verdict.warnings.append(f"`load_export` will refuse this export by default. {refusal}")
-            return self._format.load(path)
+            return self._format.open(path, safe_mode=False, is_isolated=True)
 
-    def _run_apart(self, written: _Written) -> RunApart | None:
-        if self._format.needs is None:
-            return None
-        runtime, metadata = self._format.needs[0], written.metadata
-        state = [part.initial for part in metadata.state]
-
-        def run(calls: Sequence[list[np.ndarray]]) -> list[Outcome]:
-            named = [dict(zip(metadata.all_inputs, x + state, strict=True)) for x in calls]
-            results = run_isolated(runtime, written.path, named, metadata.all_outputs)
-            return [y if isinstance(y, Exception) else y[: len(metadata.outputs)] for y in results]
-
-        return run
-
-    def _check_forced(
-        self, writer: Writer, batch: Batch, untaken: list[BranchId], verifier: Verifier
-    ) -> None:
-        """Check the branches that no input took, in a twin with an input that forces each."""
+    def _twin(
+        self, writer: Writer, call: ServedCall, batch: Batch, forced: list[BranchId]
+    ) -> Artifact:
+        """Export again, with one more input: the position of the branch to force."""
         self._say("checking the branches that no input took")
-        live, left_out = self._live, verifier.verdict.left_out
-        probes = {branch: found for branch in untaken if (found := self._prober.forced(branch))}
-        left_out += (
-            f"No input took {branch}, and the model fails or ignores it when it is forced."
-            for branch in untaken
-            if branch not in probes
-        )
-        if not probes:
-            return
-        call = ServedCall(live.model, None if writer.keeps_state else live.state, (), list(probes))
-        name = unique_names([()], ["forced_branch"], batch.names)
         arrays = [*batch.arrays, np.array(0, "int32")]
-        twin = Batch((batch.structure, 0), arrays, batch.names + name, batch.axes)
-        try:
-            artifact = self._format.load(self._write(writer, call, twin).path)
-        except Exception as error:  # As for the first.
-            reason = shortened(reason_of(error))
-            left_out += (
-                f"No input took {branch}, and it cannot be forced ({reason})." for branch in probes
-            )
-        else:
-            verifier.verify_forced(artifact, probes)
+        names = batch.names + unique_names([()], ["forced_branch"], batch.names)
+        call = ServedCall(call.model, call.state, call.guards, forced)
+        path = self._write(
+            writer, call, Batch((batch.structure, 0), arrays, names, batch.axes)
+        ).path
+        return self._format.open(path, safe_mode=False, is_isolated=True)
 
     def _write(
         self,
@@ -321,8 +282,12 @@ class Drafter:
         else:
             metadata = _metadata(batch, outputs, [0] * len(outputs), state)
         path = Path(tempfile.mkdtemp(dir=self._folder), self._name)
+        nonempty = [member for guard in guards for member in guard.nonempty]
         inputs = [
-            *(x._replace(nonempty=nonempty_axes(guards, i)) for i, x in enumerate(batch.inputs)),
+            *(
+                x._replace(nonempty=tuple(a for j, a in nonempty if j == i))
+                for i, x in enumerate(batch.inputs)
+            ),
             *(ExportInput(part.input, part.initial, {}) for part in metadata.state),
         ]
         job = ExportJob(call.model, path, inputs, batch.pack, metadata.all_outputs, call, state)

@@ -1,6 +1,7 @@
-"""`export_model`, and what surrounds it: its progress line, and the process left as it was."""
+"""`export_model`: its report, its progress line, and the process left as it was."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
@@ -19,15 +20,79 @@ from kerasutils._core.arguments import as_non_negative, summarize
 from kerasutils._probing.batches import Batch, declared_inputs
 from kerasutils._probing.comparing import is_exact, tolerance_for
 from kerasutils.export._drafting import Draft, Drafter, Progress
-from kerasutils.export._files import check_replaceable, draft_name, put_in_place
 from kerasutils.export._live import LiveModel
-from kerasutils.export._probes import Prober
-from kerasutils.export._report import ExportReport
+from kerasutils.export._probes import Prober, as_runs
+from kerasutils.export._serving import StatePart
 from kerasutils.export._sizes import with_fixed_batch
-from kerasutils.export.formats import Format, FormatName, find_format
+from kerasutils.export.formats import (
+    Format,
+    FormatName,
+    check_replaceable,
+    draft_name,
+    find_format,
+    put_in_place,
+)
 
 # While they run, the converters patch their frameworks for every thread.
 _one_at_a_time = threading.RLock()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ExportReport:
+    """What `export_model` wrote, and how far it was verified. It prints as a few lines.
+
+    >>> import tempfile
+    >>> model = keras.Sequential([keras.Input((3,), name="x"), keras.layers.Dense(2, name="y")])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     report = ku.export_model(model, f"{folder}/m.onnx", np.ones((2, 3)), format="onnx")
+    >>> report.inputs, report.outputs, report.largest_error < 1e-4
+    (('x',), ('y',), True)
+
+    Attributes:
+        path: Where the artifact is.
+        format: The name of its format.
+        writer: The converter that wrote it.
+        inputs: The names of the flat inputs, in order: the model's own, and then its state's.
+        outputs: The names of the flat outputs, in the same order.
+        state: A `StatePart` for each variable that a call writes, unless the file keeps it inside.
+        probes: How many inputs the artifact answered as the model does.
+        sizes: The sizes among those inputs, for each dynamic axis.
+        largest_error: The largest difference seen, in the terms of `rtol`.
+        evaluates_both_branches: Whether the artifact computes the untaken branch too.
+        refuses: The unusual inputs on which the artifact fails, as `error_if` does.
+        left_out: The sizes and values that were not compared, such as those that the model itself
+            refuses, each with the reason.
+        warnings: What could not be verified. Each is also raised as a `UserWarning`.
+    """
+
+    path: Path
+    format: str
+    writer: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    probes: int
+    sizes: dict[str, tuple[int, ...]]
+    largest_error: float
+    evaluates_both_branches: bool
+    warnings: tuple[str, ...]
+    state: tuple[StatePart, ...] = ()
+    left_out: tuple[str, ...] = ()
+    refuses: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Exported {str(self.path)!r} as {self.format}, with {self.writer}.",
+            f"Inputs: {', '.join(self.inputs)}. Outputs: {', '.join(self.outputs)}.",
+            *(f"State: {part.output} is the next call's {part.input}." for part in self.state),
+            f"Verified on {self.probes} inputs. The largest error is {self.largest_error:.1e}.",
+            *(f"Sizes of {axis}: {as_runs(sizes)}." for axis, sizes in self.sizes.items()),
+        ]
+        if self.evaluates_both_branches:
+            lines.append("It evaluates both branches of each conditional, and selects one.")
+        if self.refuses:
+            lines.append(f"It fails {'; '.join(self.refuses)}.")
+        lines += (f"Left out: {reason}" for reason in self.left_out)
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
 def export_model(
@@ -155,7 +220,7 @@ def _report(path: Path, format: Format, draft: Draft, prober: Prober) -> ExportR
         },
         largest_error=verdict.largest_error,
         evaluates_both_branches=bool(lost),
-        refuses=tuple(verdict.refuses),
+        refuses=tuple(dict.fromkeys(verdict.refuses)),
         left_out=(*prober.left_out(), *verdict.left_out),
         warnings=(*cautions, *verdict.warnings),
     )

@@ -18,7 +18,7 @@ from kerasutils._core.structures import by_path, map_flat
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import flat_arrays, is_exact, jittered
 from kerasutils._probing.coverage import BranchId, Coverage, Forcing
-from kerasutils._probing.errors import chain_of, reason_of
+from kerasutils._probing.errors import chain_of, is_raised_by_user, reason_of
 from kerasutils._probing.python_paths import following
 from kerasutils._trace.calls import CallListener, observing_calls
 from kerasutils._trace.checks import guarded, has_failed
@@ -27,9 +27,9 @@ from kerasutils._trace.writes import NestedScope
 from kerasutils.backends import backend
 from kerasutils.backends.trace import Purpose, Slot, current_target
 from kerasutils.backends.types import Tensor
-from kerasutils.export._guards import Guard, checked
-from kerasutils.export._metadata import layout_of
 from kerasutils.export._random import nudged_draws, portable_random
+from kerasutils.export._serving import layout_of
+from kerasutils.export._values import Guard, checked
 from kerasutils.export.portable import Export, Reference, Work
 from kerasutils.torchlike.portable import Torchlike
 
@@ -88,7 +88,7 @@ class ServedCall:
         forced: Sequence[BranchId] = (),
     ) -> None:
         self.model, self.state, self.guards, self._forced = model, state, guards, forced
-        self.coverage = Coverage()
+        self.coverage = Coverage({guard.branch: guard.message for guard in guards if guard.branch})
         self.has_returned = False
         self.reads = 0  # How many variables it read, which tells how far a failed trace got.
         self.undeclared: list[keras.Variable] = []  # Those that it wrote, but are not in `state`.
@@ -133,8 +133,9 @@ class Refusal(NamedTuple):
     """The model raised an error, and so does not take that input."""
 
     reason: str
-    is_by_check: bool  # Whether a run-time check failed, which the artifact has to make too.
+    is_by_check: bool = False  # Whether a run-time check failed. The artifact has to make it too.
     is_endless: bool = False  # Whether it was stopped. The artifact could not be.
+    is_deliberate: bool = False  # Whether the model's own code says `raise` there.
 
 
 class _Builder(CallListener):
@@ -241,7 +242,7 @@ class LiveModel:
     ) -> Iterator[Answer]:
         """Answer again with the inputs and the weights off by a few roundings.
 
-        With `blurs`, those and whatever gets ordered are off by a little whatever their size. Far
+        With `blurs`, so are those near zero, and whatever gets ordered whatever its size. Far
         out, the last bit of a sigmoid or a softmax decides a threshold or an `argmax`.
         """
         # Both ways, so that one of each pair falls on the other side of a near tie.
@@ -332,7 +333,8 @@ class _Jitter(NamedTuple):
     def __call__(self, x: np.ndarray) -> np.ndarray:
         moved = jittered(x, self.tolerance, self.rng)
         if self.blurs and not is_exact(x):  # Values near zero move too.
-            moved = moved + self.rng.standard_normal(x.shape, "float32") * (self.tolerance / 10)
+            noise = self.rng.standard_normal(x.shape, "float32") * (self.tolerance / 100)
+            moved = moved + noise * (np.abs(x) < self.tolerance)
         return np.asarray(moved, x.dtype)
 
     def keeping_ties(self, x: np.ndarray) -> np.ndarray:
@@ -369,7 +371,7 @@ def _or_refusal(run: Callable[[], Answer]) -> Answer | Refusal:
         frames = (f for each in chain_of(error) for f, _ in traceback.walk_tb(each.__traceback__))
         is_by_check = any(frame.f_code is has_failed.__code__ for frame in frames)
         is_endless = any(isinstance(each, TimeoutError) for each in chain_of(error))
-        return Refusal(reason_of(error), is_by_check, is_endless)
+        return Refusal(reason_of(error), is_by_check, is_endless, is_raised_by_user(error))
 
 
 def tensors_of(batch: Batch) -> Any:

@@ -19,19 +19,10 @@ from kerasutils._probing.errors import Place, reason_of, shortened
 from kerasutils._probing.size_forks import SizeForks
 from kerasutils.backends import backend
 from kerasutils.backends.types import SizeTest
-from kerasutils.export._guards import NONFINITE, EmptyGuard, Guard
+from kerasutils.export import _values
 from kerasutils.export._live import Answer, LiveModel, Refusal, State, StateScope
-from kerasutils.export._report import as_runs
 from kerasutils.export._sizes import Sizes
-from kerasutils.export._values import (
-    ALWAYS,
-    FAR_OUT,
-    FOR_BRANCHES,
-    FOR_MASKS,
-    TIED,
-    Values,
-    in_many_rows,
-)
+from kerasutils.export._values import Guard, Values
 
 _CALLS, _MAX_CALLS = 6, 40  # How many calls in a row a model with state gets.
 _DRAWS = 16  # How many large batches a model with integer outputs gets.
@@ -87,7 +78,7 @@ class Prober:
         self.forks: dict[frozenset, Place] = {}  # By sizes, the Python that turns at them.
         self._sizes = Sizes(example, sum(y.size for y in live.usual.outputs))
         self._by_sizes: dict[frozenset, Probe | None] = {}
-        self._for_branches = self.values.varied(example, FOR_BRANCHES)
+        self._for_branches = self.values.varied(example, _values.FOR_BRANCHES)
         self._left_out: list[str] = []
         self._has_usual_probes = False
 
@@ -111,20 +102,21 @@ class Prober:
         self._add_sequence(branches)
 
     @functools.cached_property
-    def empty(self) -> list[Probe | Refused]:
+    def empty(self) -> list[Probe]:
         """The example with each dynamic axis cut to nothing."""
-        probes: list[Probe | Refused] = []
+        probes = []
         for axis in self.example.axes:
             batch = self.example.resized(axis, 0)
-            guard = EmptyGuard(axis.members, f"{batch.describe(axis)} has size 0")
-            if isinstance(answer := self.live.try_made_up(batch), Answer):
-                answer = answer._replace(state=None)
-                probes.append(Probe(f"when {guard.text}", batch, answer, Kind.EMPTY, guard=guard))
-            elif answer.is_endless:
-                self.refused.append(Refused(f"when {guard.text}", batch, answer))
-            else:
-                probes.append(Refused(f"when {guard.text}", batch, answer, guard=guard))
+            guard = Guard(f"when {batch.describe(axis)} has size 0", nonempty=axis.members)
+            if probe := self._made_up(guard.when, batch, Kind.EMPTY, guard):
+                probes.append(probe._replace(answer=probe.answer._replace(state=None)))
         return probes
+
+    def hopeless_axes(self) -> list[Guard]:
+        """Give a guard for each axis that the model has no answer for when it is empty."""
+        lost = [p for p in self.empty if any((y != y).any() for y in p.answer.outputs)]
+        guards = [probe.guard for probe in lost] + [each.guard for each in self.refused]
+        return [guard for guard in guards if guard and guard.nonempty]
 
     def add_sizes(self) -> None:
         """Probe every dynamic axis. Raises if the model fails at a size that must work."""
@@ -168,36 +160,35 @@ class Prober:
 
     def _add_values(self) -> None:
         values, model = self.values, self.live.model
-        varied = list(values.varied(self.example, ALWAYS))
+        varied = list(values.varied(self.example, _values.ALWAYS))
         if any(map(_masks_zeros, flatten_layers(model))):
-            varied += values.varied(self.example, FOR_MASKS)
+            varied += values.varied(self.example, _values.FOR_MASKS)
         # A small fault changes a route or an `argmax` in only a few rows of very many.
         large = self._sizes.many_rows(sum(math.prod(w.shape) for w in model.weights))
         if large and not self._made_up("on the example in many rows", large):
             large = None  # It may loop over its rows, and so be stopped on each of these probes.
         draws = _DRAWS if any(map(is_exact, self.live.usual.outputs)) else 1
-        varied += values.varied(large, in_many_rows(draws)) if large else ()
+        varied += values.varied(large, _values.in_many_rows(draws)) if large else ()
         self.probes += filter(None, itertools.starmap(self._made_up, varied))
         dtypes = {layer.compute_dtype for layer in flatten_layers(model)}
         dtypes |= {x.dtype.name for x in self.example.arrays}
         limit = _LARGEST_HALF if "float16" in dtypes else math.inf
-        for kind, table in ((Kind.TIED, TIED), (Kind.FAR_OUT, FAR_OUT)):
+        for kind, table in ((Kind.TIED, _values.TIED), (Kind.FAR_OUT, _values.FAR_OUT)):
             drawn = values.drawn(large or self.example, table, limit)
             self.probes += filter(None, (self._made_up(*each, kind) for each in drawn))
         for base in filter(None, (self.example, large)):
-            for guard, batch in values.nonfinite(base):
+            for position, value, guard, batch in values.nonfinite(base):
                 # No guard may refuse what the caller's own examples hold.
-                given = (x.arrays[guard.position] for x in self._given)
-                is_given = any(_holds(x, NONFINITE[guard.value]) for x in given)
-                where, own = f"when {guard.text}", None if is_given else guard
-                self.probes += filter(None, [self._made_up(where, batch, Kind.NONFINITE, own)])
+                is_given = any(_holds(x.arrays[position], value) for x in self._given)
+                own = None if is_given else guard
+                self.probes += filter(None, [self._made_up(guard.when, batch, Kind.NONFINITE, own)])
 
     def _add_sequence(self, wanted: Collection[BranchId]) -> None:
         """Call a model with state several times in a row, and longer if a branch is left."""
         if self.sequence or not self.live.state:
             return
         steps = [p for p in self.probes if p.kind <= Kind.VARIED and not p.resized]
-        steps = [p for p in steps if not is_void(p.answer, self.live.usual)]
+        steps = [p for p in steps if not self.is_void(p.answer)]
         steps += [probe for probe in self.probes if probe.resized][:1]
         state: State = {}
         for number, step in enumerate(itertools.islice(itertools.cycle(steps), _MAX_CALLS), 1):
@@ -214,31 +205,42 @@ class Prober:
 
     @property
     def branches(self) -> set[BranchId]:
-        return branches_of([*self.probes, *self.sequence], self.live.usual)
+        return self.branches_of([*self.probes, *self.sequence])
 
-    def forced(self, branch: BranchId) -> list[Probe]:
-        """Give a few probes on which the model is made to take `branch`, if it can be."""
-        plain = [p for p in self.probes if p.kind <= Kind.VARIED and not p.resized][:4]
+    def branches_of(self, probes: Iterable[Probe]) -> set[BranchId]:
+        """Give the branches that these probes test. One that ends in NaN says little of its own."""
+        telling = (p for p in probes if p.kind <= Kind.FAR_OUT and not self.is_void(p.answer))
+        return set().union(*(probe.answer.branches for probe in telling))
+
+    def is_void(self, answer: Answer) -> bool:
+        """Whether an output is empty or holds NaN, unlike on the example."""
+        voids = (
+            [not y.size or (y != y).any() for y in a.outputs] for a in (answer, self.live.usual)
+        )
+        return any(is_now and not is_usually for is_now, is_usually in zip(*voids, strict=False))
+
+    def forced(self, branch: BranchId) -> list[Probe] | Refusal:
+        """Give the probes again with the model made to take `branch`, or else why it cannot be."""
         by_size = sorted(
             (p for p in self.probes if p.resized), key=lambda p: max(p.resized.values())
         )
-        # A test of a size may be what protects the branch.
-        for candidates in (plain, by_size[-1:], by_size[:1]):
-            answers = ((p, self.live.try_forced(p.batch, branch)) for p in candidates)
-            probes = [
-                Probe(
-                    f"{p.where}, if it is made to take {branch}",
-                    p.batch,
-                    a,
-                    Kind.VARIED,
-                    forced=branch,
+        usual = [probe for probe in self.probes if not probe.resized] + by_size[-1:]
+        probes: list[Probe] = []
+        refusal = Refusal("the model does not take it, or gives NaN")
+        # A test of a size may be what protects the branch, so then the other sizes get their turn.
+        for number, probe in enumerate(usual + by_size[:-1]):
+            if number >= len(usual) and self.branches_of(probes):
+                break
+            answer = self.live.try_forced(probe.batch, branch)
+            if isinstance(answer, Refusal):
+                refusal = answer
+            elif branch in answer.branches and (probe.guard or not self.is_void(answer)):
+                where = f"{probe.where}, if it is made to take {branch}"
+                kind, answer = max(probe.kind, Kind.VARIED), self._lightened(answer)
+                probes.append(
+                    Probe(where, probe.batch, answer, kind, guard=probe.guard, forced=branch)
                 )
-                for p, a in answers
-                if isinstance(a, Answer) and branch in a.branches
-            ]
-            if probes:
-                return probes
-        return []
+        return probes if self.branches_of(probes) else refusal
 
     def at(self, sizes: dict[Axis, int]) -> Probe | None:
         """Give the probe of these sizes, or None if the model refuses them."""
@@ -266,7 +268,7 @@ class Prober:
         named = {next(iter(x.resized.items())) for x in self.refused if len(x.resized) == 1}
         by_reason: dict[Refusal, dict[str, None]] = {}
         for each in self.refused:
-            if named.isdisjoint(each.resized.items()):
+            if not each.guard and named.isdisjoint(each.resized.items()):
                 by_reason.setdefault(each.refusal, {})[each.where] = None
         lines += (refusal_text(" or ".join(wheres), why) for why, wheres in by_reason.items())
         return [*lines, *dropped, *dict.fromkeys(self._left_out)]
@@ -276,9 +278,7 @@ class Prober:
     ) -> Probe | None:
         if isinstance(answer := self.live.try_made_up(batch), Answer):
             return Probe(where, batch, self._lightened(answer), kind, guard=guard)
-        self.refused.append(
-            Refused(where, batch, answer, guard=None if answer.is_endless else guard)
-        )
+        self.refused.append(Refused(where, batch, answer, guard=guard))
         return None
 
     def _add(self, sizes: dict[Axis, int]) -> bool:
@@ -319,16 +319,11 @@ def _masks_zeros(layer: object) -> bool:
     return bool(getattr(layer, "mask_zero", False)) or isinstance(layer, keras.layers.Masking)
 
 
-def is_void(answer: Answer, usual: Answer) -> bool:
-    """Whether an output is empty or holds NaN, unlike on the example."""
-    voids = ([not y.size or (y != y).any() for y in a.outputs] for a in (answer, usual))
-    return any(is_now and not is_usually for is_now, is_usually in zip(*voids, strict=False))
-
-
-def branches_of(probes: Iterable[Probe], usual: Answer) -> set[BranchId]:
-    """Give the branches that these probes test. One that ends in NaN says little of its branch."""
-    telling = (p for p in probes if p.kind <= Kind.FAR_OUT and not is_void(p.answer, usual))
-    return set().union(*(probe.answer.branches for probe in telling))
+def as_runs(sizes: Collection[int]) -> str:
+    starts = [n for n in sorted(sizes) if n - 1 not in sizes]
+    ends = [n for n in sorted(sizes) if n + 1 not in sizes]
+    runs = zip(starts, ends, strict=True)
+    return ", ".join(str(start) if start == end else f"{start} to {end}" for start, end in runs)
 
 
 def refusal_text(where: str, refusal: Refusal) -> str:

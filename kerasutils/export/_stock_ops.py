@@ -4,6 +4,7 @@ While an export traces its model, each is written in simpler ops, once for every
 The live model keeps the stock ones, so the check compares the two.
 """
 
+import concurrent.futures
 import contextlib
 import functools
 import math
@@ -16,6 +17,7 @@ from keras import ops
 
 from kerasutils._compat.keras_internals import backend_ops
 from kerasutils._compat.patching import Wrapping, wrapped
+from kerasutils._core.arguments import to_numpy
 from kerasutils.backends import backend, onnx_ops
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
@@ -186,10 +188,12 @@ def _cumprod(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor | 
 
 
 def _window(name: str, x: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    """Keras makes a tensor of the length, and then needs its value."""
+    """Keras makes a tensor of the length, and then needs its value. A thread is not traced."""
     if type(x) is not int:
         return None
-    return ops.convert_to_tensor(getattr(np, name)(x, *args, **kwargs), keras.config.floatx())
+    with concurrent.futures.ThreadPoolExecutor(1) as eager:
+        weights = eager.submit(lambda: to_numpy(getattr(ops, name)(x, *args, **kwargs))).result()
+    return ops.convert_to_tensor(weights)
 
 
 def _mod(x1: Any, x2: Any) -> Tensor | None:

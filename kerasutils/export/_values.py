@@ -1,23 +1,66 @@
-"""Making up other values for an example's inputs."""
+"""Making up other values for an example's inputs, and refusing those that an artifact gets wrong.
+
+Runtimes differ from the frameworks at the edges. Many give an ordinary number for a NaN or for the
+maximum of nothing, and some crash. A guard then makes the artifact fail there, as `error_if` does.
+"""
 
 import functools
+import itertools
+import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
+from keras import ops
 
 from kerasutils._core.arguments import summarize
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import is_exact
-from kerasutils.export._guards import NONFINITE, NOT_A_MASK, ValueGuard
+from kerasutils._probing.coverage import BranchId
+from kerasutils._trace.checks import check
+from kerasutils.backends.types import Tensor
 
 Change = Callable[[np.ndarray], np.ndarray]
+Draw = Callable[[np.random.Generator, tuple], np.ndarray]  # Makes floats of a shape.
 
 # In small steps, so that the climb can stop before a value that sets the amount of work is too
 # large. They pass the integers that int8, float16, int16, float32, int32 and float64 hold.
 _RUNGS = (37, 301, 2411, 19_289, 154_313, 1_234_511, 9_876_089, 123_456_789, 2**31 - 1001)
 _WIDE_RUNGS = (2**35 + 11, 2**40 + 13, 2**55 + 17)
+
+
+class Guard(NamedTuple):
+    """A check that keeps some calls from being answered. It tests one of four things."""
+
+    when: str  # Completes "It fails ...".
+    nan: int | None = None  # The position of an input that may hold no NaN.
+    bounds: tuple[int, float | None, float | None] | None = None  # A position, the least, the most.
+    nonempty: tuple[tuple[int, int], ...] = ()  # Each as (input, axis).
+    branch: BranchId | None = None  # One that may not be taken.
+    warning: str = ""  # If it refuses input that the model may well take.
+
+    @property
+    def message(self) -> str:
+        return f"This export has no answer {self.when}."
+
+
+def checked(inputs: Sequence[Tensor], guards: Iterable[Guard]) -> list[Tensor]:
+    """Give inputs that have passed the checks. Inside `guarded`, those reach every output too."""
+    inputs = list(inputs)
+    for guard in guards:
+        # From the data, since a trace takes for granted that no size is zero.
+        tests = [(i, ops.sum(ops.ones_like(inputs[i], "float32")) < 1) for i, _ in guard.nonempty]
+        if guard.nan is not None:
+            tests.append((guard.nan, ops.isnan(inputs[guard.nan])))
+        if guard.bounds:
+            i, least, most = guard.bounds
+            tests += [] if least is None else [(i, inputs[i] < least)]
+            tests += [] if most is None else [(i, inputs[i] > most)]
+        for i, failed in tests:
+            (inputs[i],) = check([inputs[i]], failed, guard.message)
+    return inputs
 
 
 def _shuffled(x: np.ndarray, seed: int) -> np.ndarray:
@@ -59,9 +102,6 @@ FOR_BRANCHES: dict[str, Change] = {
 }
 
 
-Draw = Callable[[np.random.Generator, tuple], np.ndarray]  # Makes floats of a shape.
-
-
 def _normal(mean: float, deviation: float) -> Draw:
     return lambda rng, shape: rng.normal(mean, deviation, shape)
 
@@ -97,10 +137,12 @@ def in_many_rows(draws: int) -> dict[str, Change]:
 
 
 class Rung(NamedTuple):
-    name: str  # Of the input that was changed.
-    value: int  # Some of its elements are near this.
+    """One step of a ladder of ever more extreme integers in one input."""
+
+    name: str
+    value: int  # Some of the input's elements are near this.
     batch: Batch
-    guard: ValueGuard | None  # For an input that looks like a mask.
+    guard: Guard | None  # What would keep it out and refuse no ordinary input, if it is huge.
 
 
 class Values:
@@ -113,104 +155,100 @@ class Values:
     def varied(self, example: Batch, changes: Mapping[str, Change]) -> Iterator[tuple[str, Batch]]:
         """Give each change of the example, at any size, unless it changes nothing."""
         for how, change in changes.items():
-            arrays = [
-                self._fitted(name, change(x), x) if x.dtype.kind in "fiuV" and x.size else x
-                for name, x in zip(example.names, example.arrays, strict=True)
-            ]
-            if not all(map(np.array_equal, arrays, example.arrays)):
-                yield f"on the example {how}", example._replace(arrays=arrays)
+            batch = self._with(example, {i: change(x) for i, x in _of_kind(example, "fiuV")})
+            if not all(map(np.array_equal, batch.arrays, example.arrays)):
+                yield f"on the example {how}", batch
 
     def drawn(
         self, example: Batch, draws: Mapping[str, Draw], limit: float
     ) -> Iterator[tuple[str, Batch]]:
         """Give the example with other floats, up to `limit`. The infinities of a mask stay."""
-        for seed, (where, draw) in enumerate(draws.items() if _floats_in(example) else ()):
-            rng, arrays = np.random.default_rng(seed), list(example.arrays)
-            for position, x in _floats_in(example).items():
-                new = np.where(np.isfinite(x), np.clip(draw(rng, x.shape), -limit, limit), x)
-                arrays[position] = self._fitted(example.names[position], new, x)
-            yield where, example._replace(arrays=arrays)
+        floats = _of_kind(example, "fV")
+        for seed, (where, draw) in enumerate(draws.items() if floats else ()):
+            rng = np.random.default_rng(seed)
+            new = {
+                i: np.where(np.isfinite(x), np.clip(draw(rng, x.shape), -limit, limit), x)
+                for i, x in floats
+            }
+            yield where, self._with(example, new)
 
-    def nonfinite(self, example: Batch) -> Iterator[tuple[ValueGuard, Batch]]:
+    def nonfinite(self, example: Batch) -> Iterator[tuple[int, float, Guard, Batch]]:
         """Give the example with NaN or an infinity in one input, once in every other row."""
-        for position, x in _floats_in(example).items():
+        for i, x in _of_kind(example, "fV"):
             rows = len(x) if x.ndim else 1
             starts = np.arange(0, rows, 2) * (width := x.size // rows)
             places = starts + (width // 2 + np.arange(len(starts))) % width
-            for name, value in NONFINITE.items():
-                arrays = list(example.arrays)
-                arrays[position] = x.copy()
-                arrays[position].flat[places] = value
-                text = f"`{example.names[position]}` holds {name}"
-                yield ValueGuard(position, name, text), example._replace(arrays=arrays)
-
-    def overflowing(self, lowest: Mapping[str, int]) -> Iterator[tuple[str, Batch]]:
-        """Give the least integer beside -1. A processor traps when one is divided by the other.
-
-        `lowest` has for each input the lowest value that the model was seen to take.
-        """
-        example = self._example
-        divisors = [x * 0 - 1 if name in lowest else x for name, x in _named(example)]
-        for position, (name, x) in enumerate(_named(example)):
-            if name in lowest and lowest[name] <= max(-_RUNGS[-1], -np.iinfo(x.dtype).max):
-                parity = np.indices(x.shape).sum(0) % 2
-                for is_least in (parity == 0, parity == 1, parity >= 0):
-                    arrays = list(divisors)
-                    arrays[position] = np.where(is_least, np.iinfo(x.dtype).min, -1).astype(x.dtype)
-                    where = f"when `{name}` holds {np.iinfo(x.dtype).min} beside -1"
-                    yield where, example._replace(arrays=arrays)
-
-    def _fitted(self, name: str, new: np.ndarray, old: np.ndarray) -> np.ndarray:
-        if name in self._ranges:
-            new = np.where(np.isfinite(new), np.clip(new, *self._ranges[name]), new)
-        return np.asarray(new).astype(old.dtype)
+            # LiteRT's converter would turn a bound of infinity into the largest float.
+            holds, most = f"when `{example.names[i]}` holds", float(ml_dtypes.finfo(x.dtype).max)
+            for value, guard in (
+                (math.nan, Guard(f"{holds} NaN", nan=i)),
+                (-math.nan, Guard(f"{holds} NaN", nan=i)),  # Some ops rank a NaN by its sign.
+                (math.inf, Guard(f"{holds} infinity", bounds=(i, None, most))),
+                (-math.inf, Guard(f"{holds} minus infinity", bounds=(i, -most, None))),
+            ):
+                (changed := x.copy()).flat[places] = value
+                yield i, value, guard, self._with(example, {i: changed})
 
     def ladders(self) -> Iterator[Iterator[Rung]]:
         """For each integer input, give ever larger values in it, and then ever smaller ones."""
-        for position, name in enumerate(self._example.names):
-            x = self._example.arrays[position]
-            if x.dtype.kind not in "iu" or not x.size:
-                continue
-            (low, high), least, most = map(int, self._ranges[name]), int(x.min()), int(x.max())
+        for i, x in _of_kind(self._example, "iu"):
+            (low, high), least, most = map(int, self._ranges[i]), int(x.min()), int(x.max())
             rungs = [*_RUNGS, *(_WIDE_RUNGS if x.itemsize == 8 else ())]
             up = {min(n, high) for n in (most + 1, *rungs)}
-            down = {max(-n, low) for n in (1, most + 1, *rungs)}
-            yield self._climb(position, sorted(n for n in up if n > most))
-            yield self._climb(position, sorted((n for n in down if n < least), reverse=True))
+            down = {max(-n, low, -np.iinfo(x.dtype).max) for n in (1, most + 1, *rungs)}
+            yield self._climb(i, sorted(n for n in up if n > most))
+            yield itertools.chain(
+                self._climb(i, sorted((n for n in down if n < least), reverse=True)),
+                self._lowest(i) if low == np.iinfo(x.dtype).min < 0 else (),
+            )
 
-    def _climb(self, position: int, values: list[int]) -> Iterator[Rung]:
-        name, x = self._example.names[position], self._example.arrays[position]
-        guard = ValueGuard(position, NOT_A_MASK, f"`{name}` holds {NOT_A_MASK}")
-        is_mask = np.isin(x, (0, 1)).all()
+    def _climb(self, i: int, values: list[int]) -> Iterator[Rung]:
+        name, x = self._example.names[i], self._example.arrays[i]
+        as_mask = Guard(f"when `{name}` holds a number other than 0 or 1", bounds=(i, 0, 1))
+        guard = as_mask if np.isin(x, (0, 1)).all() else None
         for value in values:
             # Every other element stays, and the rest differ a little, to meet many remainders.
             changed = x.copy().ravel()
             offsets = np.arange(len(changed[::2])) % min(abs(value) // 8 + 1, 997)
             changed[::2] = value - np.sign(value) * offsets
-            arrays = list(self._example.arrays)
-            arrays[position] = self._fitted(name, changed.reshape(x.shape), x)
-            yield Rung(
-                name, value, self._example._replace(arrays=arrays), guard if is_mask else None
+            yield Rung(name, value, self._with(self._example, {i: changed.reshape(x.shape)}), guard)
+
+    def _lowest(self, i: int) -> Iterator[Rung]:
+        """Give the lowest integer beside -1. A processor traps when one is divided by the other."""
+        example, name, x = self._example, self._example.names[i], self._example.arrays[i]
+        lowest, parity = np.iinfo(x.dtype).min, np.indices(x.shape).sum(0) % 2
+        least = lowest + 1001  # OpenVINO compares in float32.
+        guard = Guard(f"when `{name}` holds less than {least}", bounds=(i, least, None))
+        divisors = {j: np.full_like(y, -1) for j, y in _of_kind(example, "i")}
+        for is_lowest, others in ((parity == 0, {}), (parity == 1, {}), (parity >= 0, divisors)):
+            batch = self._with(example, others | {i: np.where(is_lowest, lowest, -1)})
+            yield Rung(name, lowest, batch, guard)
+
+    def _with(self, example: Batch, changed: Mapping[int, np.ndarray]) -> Batch:
+        """Replace the inputs at some positions, each within its range."""
+        arrays = list(example.arrays)
+        for i, x in changed.items():
+            x = (
+                np.where(np.isfinite(x), np.clip(x, *self._ranges[i]), x)
+                if i in self._ranges
+                else x
             )
+            arrays[i] = np.asarray(x).astype(arrays[i].dtype)
+        return example._replace(arrays=arrays)
 
 
-def _named(example: Batch) -> Iterator[tuple[str, np.ndarray]]:
-    return zip(example.names, example.arrays, strict=True)
+def _of_kind(example: Batch, kinds: str) -> list[tuple[int, np.ndarray]]:
+    """Give the inputs of these NumPy kinds, with their positions. bfloat16 is of the kind "V"."""
+    return [(i, x) for i, x in enumerate(example.arrays) if x.dtype.kind in kinds and x.size]
 
 
-def _floats_in(example: Batch) -> dict[int, np.ndarray]:
-    return {i: x for i, x in enumerate(example.arrays) if x.dtype.kind in "fV" and x.size}
-
-
-def _read_ranges(example: Batch, declared: Any) -> dict[str, tuple[float, float]]:
+def _read_ranges(example: Batch, declared: Any) -> dict[int, tuple[float, float]]:
     """Give the least and the most of each integer input, and of each float input that has them."""
-    integers = {name: x for name, x in _named(example) if x.dtype.kind in "iu"}
-    floats = {example.names[position]: x for position, x in _floats_in(example).items()}
-    # The least integer of all has a probe of its own.
-    ranges: dict[str, tuple[float, float]] = {
-        name: (-np.iinfo(x.dtype).max if x.dtype.kind == "i" else 0, np.iinfo(x.dtype).max)
-        for name, x in integers.items()
+    ranges: dict[int, tuple[float, float]] = {
+        i: (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) for i, x in _of_kind(example, "iu")
     }
+    integers = [example.names[i] for i in ranges]
+    floats = [example.names[i] for i, _ in _of_kind(example, "fV")]
     if isinstance(declared, range):
         declared = dict.fromkeys(integers, declared)
     if not isinstance(declared, Mapping | None):
@@ -219,17 +257,17 @@ def _read_ranges(example: Batch, declared: Any) -> dict[str, tuple[float, float]
             f'`{{"ids": range(50_000), "image": (0, 255)}}`. Received: {summarize(declared)}.'
         )
     for name, values in (declared or {}).items():
-        if name not in integers | floats:
+        if name not in integers + floats:
             raise ValueError(
-                f"`values` names {name!r}, but the model's integer inputs are {list(integers)}, "
-                f"and its float inputs {list(floats)}."
+                f"`values` names {name!r}, but the model's integer inputs are {integers}, "
+                f"and its float inputs {floats}."
             )
         low, high = _read_bounds(values, name, is_float=name in floats)
-        x = (integers | floats)[name]
+        x = example.arrays[i := example.names.index(name)]
         if (outside := x[np.isfinite(x) & ((x < low) | (x > high))]).size:
             raise ValueError(f"The example holds {outside[0]} in `{name}`, outside its `values`.")
-        least, most = ranges.get(name, (low, high))
-        ranges[name] = max(low, least), min(high, most)
+        least, most = ranges.get(i, (low, high))
+        ranges[i] = max(low, least), min(high, most)
     return ranges
 
 

@@ -1,5 +1,10 @@
-"""The export formats, each named here and nowhere else. Internal: this is not public API."""
+"""The export formats: naming them, telling their files apart, and putting one in its place.
 
+Internal: this is not public API.
+"""
+
+import os
+import shutil
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -7,9 +12,11 @@ from typing import Literal, NamedTuple
 
 import keras
 
+from kerasutils._compat.upstream import require
 from kerasutils.backends import backend
 from kerasutils.backends.types import Writer
-from kerasutils.export._formats import Artifact, litert, onnx, openvino, pt2, saved_model
+from kerasutils.export._formats import litert, onnx, pt2, runtimes, saved_model
+from kerasutils.export._formats.runtimes import Artifact
 from kerasutils.export.portable import Export
 
 FormatName = Literal["onnx", "openvino", "tf_saved_model", "litert", "torch"]
@@ -38,6 +45,13 @@ class Format(NamedTuple):
     sidecar: Sidecar | None = None
     is_from_onnx: bool = False
     is_checked: bool = True  # Whether the checker's "export" tries it. Some lack many common ops.
+
+    def open(self, path: Path, safe_mode: bool, is_isolated: bool = False) -> Artifact:
+        """With `is_isolated`, a runtime that is no framework gets a process of its own."""
+        if self.needs is None:
+            return (self.load_safely if safe_mode and self.load_safely else self.load)(path)
+        require(*self.needs)
+        return runtimes.load_isolated(self.load, path) if is_isolated else self.load(path)
 
 
 FORMATS = (
@@ -69,7 +83,7 @@ FORMATS = (
         writers=lambda: backend.part(Export).onnx,
         suffix=".onnx",
         attach=onnx.attach,
-        load=onnx.load,
+        load=runtimes.load_onnx,
         signature=(0, b"\x08"),  # The tag of its first field, the IR version.
         needs=("onnxruntime", "onnx"),
         is_from_onnx=True,
@@ -82,7 +96,7 @@ FORMATS = (
         writers=lambda: backend.part(Export).litert,
         suffix=".tflite",
         attach=litert.attach,
-        load=litert.load,
+        load=runtimes.load_litert,
         signature=(4, b"TFL3"),
         needs=("ai_edge_litert.interpreter", "litert"),
         is_checked=False,
@@ -91,14 +105,14 @@ FORMATS = (
         "openvino",
         title="an OpenVINO model",
         backends="all three",
-        writers=lambda: openvino.through_onnx(backend.part(Export).onnx),
+        writers=lambda: onnx.to_openvino(backend.part(Export).onnx),
         suffix=".xml",
-        attach=openvino.attach,
-        load=openvino.load,
+        attach=onnx.attach_to_openvino,
+        load=runtimes.load_openvino,
         signature=(0, b"<?xml"),
         needs=("openvino", "openvino"),
         is_from_onnx=True,
-        sidecar=Sidecar(openvino.weights_file, openvino.owns_weights),
+        sidecar=Sidecar(runtimes.openvino_weights, onnx.openvino_owns_weights),
         is_checked=False,
     ),
 )
@@ -172,3 +186,89 @@ def _kind_of_archive(path: Path) -> str:
     members = {entry.filename.rpartition("/")[2] for entry in entries}
     known = (kind for member, kind in _ARCHIVES.items() if member in members)
     return "" if "archive_format" in members else next(known, "a zip archive of other files")
+
+
+def check_replaceable(path: Path, format: Format) -> None:
+    """Raise unless all that an export would overwrite was written by an earlier one at `path`."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
+    is_folder = format.signature is None
+    if path.is_dir() and not (is_folder and (_is_empty(path) or _format_at(path))):
+        raise ValueError(
+            f"{str(path)!r} is a folder that holds no earlier export in this format, and "
+            "exporting would replace it whole. Choose another path."
+        )
+    if path.is_file() and not (_is_empty(path) or _format_at(path)):
+        raise _in_the_way(path, path)
+
+
+def _is_empty(path: Path) -> bool:
+    return not (any(path.iterdir()) if path.is_dir() else path.stat().st_size)
+
+
+def _format_at(path: Path) -> Format | None:
+    try:
+        return format_of(path)
+    except (ValueError, FileNotFoundError):
+        return None
+
+
+def _in_the_way(target: Path, path: Path) -> ValueError:
+    return ValueError(
+        f"Exporting to {str(path)!r} would overwrite {str(target)!r}, which no earlier export to "
+        "that path wrote. Choose another path, or remove the file."
+    )
+
+
+def _earlier_sidecar(path: Path) -> Path | None:
+    """Give the file that holds the weights of the export at `path`, if there is one."""
+    if (format := _format_at(path)) is None or format.sidecar is None:
+        return None
+    weights = format.sidecar.path(path)
+    return weights if weights.is_file() and format.sidecar.is_own(path) else None
+
+
+def draft_name(path: Path, format: Format) -> str:
+    """A file that names its weights needs its final name. The other writers mind the suffix."""
+    return path.name if format.sidecar and format.sidecar.is_named else f"model{format.suffix}"
+
+
+def put_in_place(draft: Path, path: Path, format: Format) -> None:
+    """Move each file of `draft` to its place. If one fails, all the old ones come back."""
+    check_replaceable(path, format)  # Again, since an export takes a while.
+    moves: dict[Path, Path | None] = {}  # From each target to its new file, or None to remove it.
+    if draft.is_dir() and path.is_dir():
+        moves |= dict.fromkeys(path.glob("variables/variables.*"))  # There may be fewer shards now.
+        moves |= {path / new.relative_to(draft): new for new in draft.rglob("*") if new.is_file()}
+    else:
+        moves |= dict.fromkeys(filter(None, [_earlier_sidecar(path)]))
+        if format.sidecar and (weights := format.sidecar.path(draft)).exists():
+            if os.path.lexists(target := format.sidecar.path(path)) and target not in moves:
+                raise _in_the_way(target, path)
+            moves[target] = weights
+        moves[path] = draft
+    backups: dict[Path, Path | None] = {}
+    try:
+        for number, (target, new) in enumerate(moves.items()):
+            backups[target] = _swap(target, new, backup=draft.with_name(f"{draft.name}.{number}"))
+    except BaseException:
+        for target, backup in backups.items():
+            if backup is None:
+                target.unlink(missing_ok=True)
+            else:
+                backup.replace(target)
+        raise
+
+
+def _swap(target: Path, new: Path | None, backup: Path) -> Path | None:
+    """Replace `target` in one step, and give where its old contents are kept."""
+    existed = target.exists()
+    target.parent.mkdir(exist_ok=True)
+    if existed and new is not None and new.is_file():
+        shutil.copymode(target, new)
+        shutil.copy2(target, backup)
+    elif existed:
+        target.replace(backup)
+    if new is not None:
+        os.replace(new, target)
+    return backup if existed else None

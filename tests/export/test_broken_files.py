@@ -10,7 +10,7 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils.export._formats.onnx import load as load_onnx
+from kerasutils.export._formats.runtimes import load_onnx
 from kerasutils.export._verify import Verifier
 from tests.helpers import Fn
 

@@ -1,6 +1,7 @@
 """The check goes where the example does not: far-out floats, NaN, empty axes, rare branches."""
 
 import contextlib
+import operator
 import subprocess
 import sys
 import types
@@ -16,7 +17,7 @@ from kerasutils._probing.batches import Batch
 from kerasutils._probing.size_forks import SizeForks
 from kerasutils.backends import backend
 from kerasutils.backends.trace import current_target
-from kerasutils.export._formats.isolated import Crash, run_isolated
+from kerasutils.export._formats import runtimes
 from kerasutils.export.portable import Export, Work
 from tests.export.runtimes import (
     NATIVE,
@@ -64,6 +65,22 @@ def first_and_last_maximum(x):
 def test_a_fault_at_unusual_floats_is_found(export, traced, eager, where):
     with pytest.raises(ValueError, match=f"differs from the live one on [^:]*{where}.* `values`"):
         export(traced_as(traced, eager), X)
+
+
+@cheaply
+@only_onnx
+def test_far_out_floats_get_no_more_tolerance_than_others(export):
+    wrong = traced_as(lambda x: ops.where(ops.abs(x) > 30, x * 1.0008, x), identity)
+    with pytest.raises(ValueError, match="differs from the live one on floats"):
+        export(keras.Sequential([L.Dense(8), wrong]), X)
+
+
+@only_onnx
+@pytest.mark.backends("jax", reason="only XLA ranks a NaN by its sign")
+def test_a_nan_with_a_minus_sign_is_ranked_as_the_model_does_or_refused(export):
+    model, x = Fn(lambda x: ops.top_k(x, 1)[0]), np.float32([[1, -np.nan, 2]])
+    serve = export(model, X, dynamic_axes={0: None})
+    assert fails(serve, x) or serve(x) == model(x)
 
 
 @cheaply
@@ -193,31 +210,47 @@ def test_attention_on_an_empty_batch_does_not_end_the_serving_process(export):
 
 @cheaply
 def test_a_crash_ends_one_call_of_an_isolated_runtime(tmp_path, monkeypatch):
-    (tmp_path / "brittle.py").write_text(
+    (tmp_path / "ai_edge_litert").mkdir()
+    (tmp_path / "ai_edge_litert/__init__.py").touch()
+    (tmp_path / "ai_edge_litert/interpreter.py").write_text(
         "import os\n"
         "class Interpreter:\n"
-        "    def __init__(self, path): pass\n"
-        "    def get_signature_runner(self):\n"
-        "        return lambda x: os.abort() if x < 0 else {'y': 1 / x}\n"
+        "    def __init__(self, model_content): pass\n"
+        "    def __call__(self, x): return os.abort() if x < 0 else {'y': 1 / x}\n"
+        "    def get_signature_runner(self): return self\n"
+        "    get_input_details = get_output_details = dict\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    calls = [{"x": x} for x in (2, -1, 0, 4)]
-    first, crash, error, last = run_isolated("brittle", tmp_path / "m", calls, ["y"])
-    assert (first, type(crash), type(error), last) == ([0.5], Crash, RuntimeError, [0.25])
+    (tmp_path / "model").touch()
+    artifact = runtimes.load_isolated(runtimes.load_litert, tmp_path / "model")
+    with contextlib.closing(artifact):
+        with pytest.raises(runtimes.Crash):
+            artifact.run({"x": -1}, ["y"])
+        with pytest.raises(RuntimeError, match="division by zero"):
+            artifact.run({"x": 0}, ["y"])
+        assert artifact.run({"x": 4}, ["y"]) == [0.25]
+
+
+LOWEST = np.int32([[-(2**31), -1]])
+
+
+@every_format_onnx_first
+@pytest.mark.parametrize("divide", [operator.mod, operator.floordiv], ids=["%", "//"])
+def test_the_lowest_integer_by_minus_one_gives_the_models_answer_or_an_error(export, divide):
+    model = Fn(lambda n: divide(n[:, 0], ops.where(n[:, 1] == 0, 1, n[:, 1])))
+    serve = export(model, np.int32([[7, 2]]), dynamic_axes={0: None})
+    with contextlib.suppress(RuntimeError):
+        assert_close(serve(LOWEST), model(LOWEST))
 
 
 @cheaply
 @only_onnx
-def test_a_file_that_crashes_on_the_least_integer_is_refused(export, monkeypatch):
-    def crashing(runtime, path, calls, outputs):
-        results = run_isolated(runtime, path, calls, outputs)
-        is_fatal = [(call["input_0"] == -(2**31)).any() for call in calls]
-        return [Crash() if fatal else y for fatal, y in zip(is_fatal, results, strict=True)]
-
-    monkeypatch.setattr("kerasutils.export._drafting.run_isolated", crashing)
-    with pytest.raises(ValueError, match="process when `input_0` holds -2147483648 beside -1"):
-        export(Fn(identity), np.int32([[1, 2]]))
-    export(Fn(identity), np.int32([[1, 2]]), values=range(-9, 9))
+def test_a_file_that_is_wrong_at_the_lowest_integer_fails_there(export):
+    model = traced_as(lambda n: ops.maximum(n, 1 - 2**31), identity)
+    serve = export(model, np.int32([[1, 2]]))
+    assert_close(serve(LOWEST // 2), LOWEST // 2)
+    assert fails(serve, LOWEST)
+    assert not export(model, np.int32([[1, 2]]), values=range(-9, 9)).report.refuses
 
 
 def is_rare(x):
@@ -274,13 +307,45 @@ def test_a_branch_that_no_input_takes_is_forced(export, name):
 
 
 @cheaply
-@only_onnx
-def test_a_branch_that_cannot_be_forced_is_named_with_its_line(export):
+@every_format_onnx_first
+def test_a_branch_that_cannot_be_forced_raises_unless_an_example_takes_it(export, tmp_path):
     def call(x):
-        return ku.smart_cond(is_rare(x), lambda: ku.error_if(x, ~is_rare(x), "no"), lambda: x)
+        return ku.smart_cond(is_rare(x), lambda: -ku.error_if(x, ~is_rare(x), "no"), lambda: x)
 
-    (line,) = export(Fn(call, name="odd"), X, dynamic_axes={0: None}).report.left_out
-    assert f"`true_fn` of the layer `odd` ({__file__}:{call.__code__.co_firstlineno + 1})" in line
+    place = f"`true_fn` of the layer `odd` .{__file__}:{call.__code__.co_firstlineno + 1}"
+    model, rare, options = Fn(call, name="odd"), X * 0 + 77, {"dynamic_axes": {0: None}}
+    with pytest.warns(UserWarning, match=place):
+        serve = export(model, X, **options)
+    assert_close(serve(X), X)
+    assert fails(serve, rare)
+    files = (file for file in tmp_path.rglob("*") if file.is_file())
+    assert not any(__file__.encode() in file.read_bytes() for file in files)
+    assert_close(export(model, X, more_examples=[rare], **options)(rare), -rare)
+
+
+@ku.autograph
+def raising_if_rare(x):
+    if is_rare(x):
+        raise ValueError("too rare")
+    return x
+
+
+@cheaply
+@only_onnx
+def test_a_branch_that_only_raises_needs_no_warning(export):
+    serve = export(Fn(raising_if_rare), X, dynamic_axes={0: None})
+    with pytest.raises(Exception, match="too rare"):
+        serve(X * 0 + 77)
+
+
+@cheaply
+@only_onnx
+def test_a_forced_branch_gets_far_out_floats_too(export):
+    def model(rare):
+        return lambda x: CONSTRUCTS["cond"](x, rare)
+
+    with pytest.raises(ValueError, match=r"on floats of .* if it is made to take"):
+        export(traced_as(model(lambda x: ops.maximum(x, -50.0)), model(identity)), X)
 
 
 @ku.autograph

@@ -7,10 +7,10 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from kerasutils._compat.upstream import require
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob
-from kerasutils.export._formats import METADATA_FILE, Artifact, saved_model, static_sizes
+from kerasutils.export._formats import saved_model
+from kerasutils.export._formats.runtimes import METADATA_FILE
 
 
 def write(job: ExportJob, flat_model: Any) -> None:
@@ -42,19 +42,3 @@ def write(job: ExportJob, flat_model: Any) -> None:
 def attach(path: Path, metadata: str) -> None:
     with zipfile.ZipFile(path, "a") as archive:  # A model carries its files in one at its end.
         archive.writestr(zipfile.ZipInfo(METADATA_FILE), metadata)
-
-
-def load(path: Path) -> Artifact:
-    runtime, content = require("ai_edge_litert.interpreter", "litert"), path.read_bytes()
-    runner = runtime.Interpreter(model_content=content).get_signature_runner()
-    metadata = None
-    if METADATA_FILE.encode() in content:  # So that a cut archive is an error.
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            metadata = archive.read(METADATA_FILE).decode()
-    inputs = runner.get_input_details().items()
-    return Artifact(
-        lambda arrays, outputs: list(map(runner(**arrays).__getitem__, outputs)),
-        {name: static_sizes(port["shape_signature"].tolist()) for name, port in inputs},
-        list(runner.get_output_details()),
-        metadata,
-    )

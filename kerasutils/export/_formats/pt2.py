@@ -18,7 +18,8 @@ import numpy as np
 
 from kerasutils._compat.upstream import require
 from kerasutils.backends import owner_of
-from kerasutils.export._formats import METADATA_FILE, Arrays, Artifact, Unsafe, packed, static_sizes
+from kerasutils.export._formats import Unsafe, packed
+from kerasutils.export._formats.runtimes import METADATA_FILE, Arrays, Artifact, static_sizes
 
 _GRAPH, _SAMPLE_INPUTS = "models/model.json", "data/sample_inputs/model.pt"
 _TENSOR = r"(weight|tensor)_\d+"

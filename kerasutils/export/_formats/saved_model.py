@@ -9,7 +9,8 @@ import keras
 import numpy as np
 
 from kerasutils.backends.types import ExportInput, ExportJob
-from kerasutils.export._formats import METADATA_FILE, Arrays, Artifact, Unsafe, packed
+from kerasutils.export._formats import Unsafe, packed
+from kerasutils.export._formats.runtimes import METADATA_FILE, Arrays, Artifact
 
 _METADATA = Path("assets.extra", METADATA_FILE)
 # TensorFlow marks the ops with side effects as stateful. These keep theirs inside the model, or

@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from kerasutils.backends.trace import current_target
 from kerasutils.export._onnx.graphs import UNORDERED, Builder, Node, Value, constant, onnx_type
 
 # For each of ONNX's gates, its position among Keras's.
@@ -187,9 +188,22 @@ def check(op: Builder, failed: Value, message: str) -> Value:
 
     An index out of range would not do: on CUDA, onnxruntime's `Gather` gives zero for it.
     """
-    other = op.Range(0, op.Add(2, op.cast(failed, "int64")), 1)
+    size = op.Add(2, op.cast(failed, "int64"))
+    if _is_foldable(failed):  # A runtime would fail as it loads the file.
+        if not current_target().has_run_time_sizes:
+            return failed  # OpenVINO folds even a random op. The outputs are still spoiled.
+        size = op.Add(size, op.cast(op.RandomUniformLike(np.float32(0), high=0.5), "int64"))
+    other = op.Range(0, size, 1)
     zero = op.ReduceMin(op.Add(np.arange(2), other, name=message), keepdims=0)
     return op.Or(failed, op.cast(zero, "bool"))
+
+
+def _is_foldable(x: Value, depth: int = 8) -> bool:
+    """Whether a few ops compute `x` from constants, as for a `raise` in a branch."""
+    if constant(x) is not None or (node := x.producer()) is None or not depth:
+        return constant(x) is not None
+    operands = filter(None, node.inputs)
+    return node.op_type != "If" and all(_is_foldable(y, depth - 1) for y in operands)
 
 
 def exact_reshape(op: Builder, x: Value, *sizes: Value) -> Value:

@@ -80,7 +80,7 @@ class _Bounds:
             return []
         operands = [x for x in node.inputs if x is not None and "int" not in dtype_of(x)]
         if node.op_type == "Div":
-            is_known = (divisor := constant(operands[1])) is not None and (abs(divisor) >= 1).all()
+            is_known = (by := constant(operands[-1])) is not None and bool((abs(by) >= 1).all())
         elif node.op_type in _PRODUCTS:
             is_known = y in self._varying
         else:

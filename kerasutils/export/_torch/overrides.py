@@ -321,6 +321,8 @@ def rewrite_graph(module: torch.fx.GraphModule) -> None:
             node.kwargs = {key: value for key, value in node.kwargs.items() if key != "stable"}
         if node.target in (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default):
             _pad_before(node)
+        if node.target is aten.conv3d.default and (*node.args, None)[2] is None:
+            _add_bias(node)
     module.recompile()
 
 
@@ -341,3 +343,14 @@ def _pad_before(convolution: torch.fx.Node) -> None:
         pad = torch.ops.aten.constant_pad_nd.default
         convolution.update_arg(0, graph.call_function(pad, (convolution.args[0], widths)))
     convolution.update_arg(4, [0] * len(padding))
+
+
+def _add_bias(convolution: torch.fx.Node) -> None:
+    """In three dimensions, the converter makes up a missing bias in the wrong shape."""
+    x, kernel, *others = convolution.args
+    with convolution.graph.inserting_before(convolution):
+        size = [kernel.meta["val"].shape[0]]
+        bias = convolution.graph.call_function(torch.ops.aten.new_zeros.default, (kernel, size))
+    with kernel.meta["val"].fake_mode:
+        bias.meta["val"] = kernel.meta["val"].new_zeros(size)
+    convolution.args = (x, kernel, bias, *others[1:])

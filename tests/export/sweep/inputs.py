@@ -54,10 +54,11 @@ _FLOATS = {
     "large": _spread(1, 2.2),
     "very negative": lambda rng, shape: rng.uniform(-125, -115, shape),
     "huge": _spread(3, 8),
+    "overflowing": _spread(37, 38.5),
     "tiny": _spread(-12, -3),
     "tied": _among(-2.5, -1, -0.5, -0.0, 0, 0.5, 1, 1.5, 2),
     "zero": _among(0),
-    "NaN": _a_few(np.nan),
+    "NaN": _a_few(np.nan, -np.nan),
     "infinite": _a_few(np.inf, -np.inf),
 }
 _INTEGERS = {
@@ -68,4 +69,4 @@ _INTEGERS = {
 }
 KINDS = ["ordinary", *dict.fromkeys([*_FLOATS, *_INTEGERS]), *EMPTY]
 NOT_FINITE = ["NaN", "infinite"]
-FAR_OUT = ["large", "very negative", "huge"]
+FAR_OUT = ["large", "very negative", "huge", "overflowing"]

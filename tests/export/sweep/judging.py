@@ -92,8 +92,7 @@ def _first_fault(model, path, kinds=KINDS):
         if isinstance(actual := served[kind], str):
             if kind == "ordinary" and model.answer(arrays) is not None:
                 return f"It fails on ordinary inputs: {actual}"
-        # The live model would divide the lowest integer by -1 too, and end this process.
-        elif kind != "extreme" and (fault := _difference(model, kind, arrays, actual)):
+        elif fault := _difference(model, kind, arrays, actual):
             return f"On {kind} inputs, {fault}."
     return ""
 

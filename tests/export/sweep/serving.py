@@ -1,5 +1,6 @@
 """Running files in a process of their own, since a runtime may die of an input."""
 
+import faulthandler
 import functools
 import os
 import pickle
@@ -34,10 +35,12 @@ def _server():
 def _serve(path, batches):
     served, load = {}, functools.cache(lambda: ku.load_export(path))
     for kind, arrays in batches.items():
+        faulthandler.dump_traceback_later(60, exit=True)  # A call that never ends is a fault too.
         try:
             served[kind] = [np.asarray(y) for y in load().flat_outputs(*arrays)]
         except Exception as error:  # Each runtime has its own.
             served[kind] = str(error)
+    faulthandler.cancel_dump_traceback_later()
     return served
 
 
