@@ -8,7 +8,8 @@ import keras
 
 _LIBRARIES = {
     *("absl", "h5py", "jax", "jax2onnx", "jaxlib", "keras", "kerasutils", "ml_dtypes", "numpy"),
-    *("onnx", "onnxruntime", "optree", "tensorflow", "tf2onnx", "torch"),
+    *("ai_edge_litert", "onnx", "onnx_ir", "onnxruntime", "onnxscript", "openvino", "optree"),
+    *("tensorflow", "tf2onnx", "torch"),
     *sys.stdlib_module_names,
 }
 _LAYER_METHODS = {"__call__", "add_loss", "build", "call", "stateless_call"}

@@ -11,9 +11,12 @@ from kerasutils.backends.types import Size, Tensor
 from kerasutils.sparse import portable
 from kerasutils.sparse.portable import Pattern, RowForm
 
+# torch 2.11 gives the second even when it is told what to do.
+_NO_NEWS = "Sparse (CSR tensor support is in beta|invariant checks are implicitly disabled)"
+
 
 def _csr(pattern: Pattern, form: RowForm, values: Tensor) -> Tensor:
-    with ignoring_warnings("Sparse CSR tensor support is in beta"):
+    with ignoring_warnings(_NO_NEWS):
         return torch.sparse_csr_tensor(
             form.offsets, form.columns, values, pattern.shape, check_invariants=False
         )
@@ -120,13 +123,11 @@ class Sparse(portable.Sparse):
         return super().sampled(pattern, x, y)
 
     def to_native(self, pattern: Pattern, values: Tensor, is_canonical: bool) -> Any:
-        return torch.sparse_coo_tensor(
-            pattern.indices.T.long(),
-            values,
-            pattern.shape,
-            is_coalesced=is_canonical,
-            check_invariants=False,
-        )
+        arguments = pattern.indices.T.long(), values, pattern.shape
+        with ignoring_warnings(_NO_NEWS):
+            return torch.sparse_coo_tensor(
+                *arguments, is_coalesced=is_canonical, check_invariants=False
+            )
 
     def from_native(self, x: Any) -> tuple[Tensor, Tensor, tuple[Size, ...]]:
         x = x.to_sparse_coo().coalesce()

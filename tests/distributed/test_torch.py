@@ -1,11 +1,12 @@
 """torch's own data parallelism and Keras's distributions, in two processes."""
 
 import pickle
+from importlib.metadata import version
 
 import pytest
 
 from tests.distributed.stateful import STEPS
-from tests.helpers import KERAS, assert_close, run_python
+from tests.helpers import BACKEND, KERAS, assert_close, run_python
 from tests.modes.models import BY_ROW, on_one_device, trained
 
 pytestmark = [
@@ -14,6 +15,9 @@ pytestmark = [
 ]
 HAS_DISTRIBUTIONS = KERAS >= (3, 16)
 needs_distributions = pytest.mark.skipif(not HAS_DISTRIBUTIONS, reason="needs Keras 3.16")
+# torch 2.11's own `pad` gives a distributed tensor too few placements.
+CAN_SPLIT = HAS_DISTRIBUTIONS and BACKEND == "torch" and not version("torch").startswith("2.11.")
+needs_splitting = pytest.mark.skipif(not CAN_SPLIT, reason="needs Keras 3.16 and torch 2.13")
 HALVES = [slice(4), slice(4, 8)]
 
 
@@ -28,7 +32,7 @@ def train_in_two_processes(folder, *ways):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     """What each process ended with, for each way to train. They share one start of Python."""
-    ways = ["wrapper", *["by-row", "by-batch", "weights-split"] * HAS_DISTRIBUTIONS]
+    ways = ["wrapper", *["by-row", "by-batch"] * HAS_DISTRIBUTIONS, *["weights-split"] * CAN_SPLIT]
     return train_in_two_processes(tmp_path_factory.mktemp("ranks"), *ways)
 
 
@@ -54,12 +58,12 @@ def test_under_data_parallel_processes_that_branch_differently_keep_the_same_wei
     assert_close(first["trainable"], second["trainable"], 0)
 
 
-@needs_distributions
+@needs_splitting
 def test_with_the_weights_split_every_part_equals_one_device(ranks):
     assert_equal_to_one_device(ranks["weights-split"], on_one_device(), [slice(8)] * 2)
 
 
-@needs_distributions
+@needs_splitting
 @pytest.mark.slow
 def test_with_the_batch_split_every_part_equals_one_device(tmp_path):
     found = train_in_two_processes(tmp_path, "batch-split")["batch-split"]

@@ -49,7 +49,9 @@ def in_backward() -> bool:
 
 def is_exporting() -> bool:
     """Whether this thread is in `torch.export`. torch's own answer is the same for all threads."""
-    return torch.compiler.is_exporting() and _is_recorded_here()
+    if not (torch.compiler.is_exporting() and _is_recorded_here()):
+        return False
+    return getattr(torch.compiler, "_is_exporting_flag", True)  # 2.11 says so in any compilation.
 
 
 def is_compiling() -> bool:
