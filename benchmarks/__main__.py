@@ -6,8 +6,10 @@ import importlib.util
 import os
 import subprocess
 import sys
+import traceback
 
 TOPICS = (
+    "gpu",
     "overhead",
     "eager",
     "tracing",
@@ -30,6 +32,19 @@ TOPICS = (
 BACKENDS = ("tensorflow", "jax", "torch")
 
 
+def run(topic: str) -> int:
+    """Print a topic's rows. One that fails, or lacks a peer, does not stop the others."""
+    try:
+        for row in importlib.import_module(f"benchmarks.{topic}").measure():
+            print(row, flush=True)
+    except ImportError as error:
+        print(f"The rest of `{topic}` is skipped: {error}", flush=True)
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("topics", nargs="*", metavar="topic", help=", ".join(TOPICS))
@@ -48,10 +63,7 @@ def main() -> int:
     import kerasutils as ku
 
     print(f"== {os.environ['KERAS_BACKEND']} on {ku.default_device()}", flush=True)
-    for topic in topics:
-        for row in importlib.import_module(f"benchmarks.{topic}").measure():
-            print(row, flush=True)
-    return 0
+    return max(map(run, topics))
 
 
 if __name__ == "__main__":

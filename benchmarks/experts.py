@@ -24,16 +24,19 @@ class Peer(ku.layers.StackedExperts):
     """The same weights, with Keras's own ops for a router and another way to run the experts."""
 
     def call(self, inputs):
-        x = ops.reshape(inputs, (-1, WIDTH))
+        x = ops.reshape(inputs, (-1, inputs.shape[-1]))
         weights, numbers = ops.top_k(ops.softmax(ops.matmul(x, self.router)), self.top_k)
         weights = weights / ops.sum(weights, -1, keepdims=True)
-        kernels = map(ops.convert_to_tensor, (self.gate_kernel, self.up_kernel, self.down_kernel))
+        kernels = (
+            ops.cast(w, x.dtype) for w in (self.gate_kernel, self.up_kernel, self.down_kernel)
+        )
         return ops.reshape(self.mix(x, weights, numbers, *kernels), ops.shape(inputs))
 
 
 class Dense(Peer):
     def mix(self, x, weights, numbers, gate, up, down):
         shares = ops.sum(ops.one_hot(numbers, self.num_experts) * weights[..., None], 1)
+        shares = ops.cast(shares, x.dtype)
         hidden = ops.silu(ops.einsum("ti,eih->eth", x, gate)) * ops.einsum("ti,eih->eth", x, up)
         return ops.sum(ops.matmul(hidden, down) * ops.transpose(shares)[..., None], 0)
 

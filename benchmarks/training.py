@@ -36,7 +36,7 @@ class StockCondDepth(MaskedDepth):
 def make_model(depth, shape=(WIDTH,), jit_compile="auto"):
     x = inputs = keras.Input(shape)
     for seed in range(BLOCKS):
-        dense = [keras.layers.Dense(WIDTH, "relu"), keras.layers.Dense(WIDTH)]
+        dense = [keras.layers.Dense(shape[-1], "relu"), keras.layers.Dense(shape[-1])]
         x = depth(keras.Sequential(dense), RATE, seed)(x)
     model = keras.Model(inputs, x)
     model.compile(keras.optimizers.SGD(1e-4), "mse", jit_compile=jit_compile)
