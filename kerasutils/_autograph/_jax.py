@@ -22,6 +22,9 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return lax.convert_element_type(x, np.dtype(dtype))
 
 
+constant = cast
+
+
 def pack(x: Tensor) -> Tensor:
     if x.dtype.itemsize < 8:
         return x

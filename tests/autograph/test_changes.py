@@ -192,6 +192,60 @@ def test_random_changes(change, place, size, is_own):
     check(*change, place, size, is_own)
 
 
+INSTALLED = """
+def notify(path):
+    return path.write_text("")
+
+class Logbook:
+    __init__ = lambda self, path: None if path.write_text("") else None
+
+def doubled(x):
+    return x * 2
+
+def shown(x):
+    pass
+"""
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """A package that counts as installed, and so is not converted."""
+    module = types.ModuleType("installed")
+    module.__file__ = os.path.join("site-packages", "installed.py")
+    monkeypatch.setitem(sys.modules, "installed", module)
+    exec(INSTALLED, vars(module))
+    return module
+
+
+def test_an_installed_function_counts_as_an_op_if_it_takes_and_gives_data(installed):
+    def program(x, function):
+        return x + len([function(x)]) if x[0] > 0 else x
+
+    run = ku.autograph(program)
+    assert_same_numbers(traced(lambda x: run(x, installed.doubled))(INPUTS[1]), INPUTS[1] + 1)
+    with pytest.raises(ValueError, match="calls `shown`"):
+        traced(lambda x: run(x, installed.shown))(INPUTS[1])
+
+
+def test_a_sublayer_that_is_built_in_a_branch_keeps_no_count_of_it():
+    class Counts(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def build(self, shape):
+            self.scale = self.add_weight(shape=(), initializer="ones")
+
+        def call(self, x):
+            self.calls += 1
+            return x * self.scale
+
+    layer = Counts()
+    with pytest.raises(ValueError, match=r"`layer\.calls`"):
+        traced(ku.autograph(lambda x: layer(x) if x[0] > 0 else x))(INPUTS[0])
+    assert layer.calls == 0
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -208,30 +262,47 @@ def test_random_changes(change, place, size, is_own):
         "sys.path.append('')",
         "layer.kernel.trainable = False",
         "layer.dtype_policy = 'float16'",
+        "unbuilt.trainable = False; x = unbuilt(x[None])[0]",
+        "model.layers[0].rate = 0.5",
+        "logging.getLogger(__name__).setLevel(5)",
+        "logging.getLogger(__name__).disabled = True",
+        "logging.FileHandler(path, 'w')",
+        "decimal.getcontext().prec = 3",
+        "cached().value = 2.0",
+        "old = np.seterr(all='raise')",
+        "done = keras.config.disable_traceback_filtering()",
+        "list(map(os.remove, [path]))",
+        "answer = installed.notify(path)",
+        "installed.Logbook(path)",
     ],
 )
-def test_a_change_to_the_world_is_refused_and_does_not_happen(line, tmp_path):
+def test_a_change_to_the_world_is_refused_and_does_not_happen(line, tmp_path, installed):
     (path := tmp_path / "kept.npy").write_text("kept")
     (layer := keras.layers.Dense(1)).build((1,))
+    unbuilt, model = keras.layers.Dense(2), keras.Sequential([keras.layers.Dropout(0.1)])
+    cached, log = functools.cache(Record), logging.getLogger(__name__)
 
     def state():
+        settings = unbuilt.trainable, model.layers[0].rate, log.level, log.disabled, cached().value
+        settings += (
+            decimal.getcontext().prec,
+            np.geterr(),
+            keras.config.is_traceback_filtering_enabled(),
+        )
         options = keras.config.floatx(), layer.dtype_policy.name, layer.kernel.trainable, np.pi
-        return [*options, *sys.path, *os.environ, path.read_text(), *np.random.get_state()[1]]
+        return [
+            *settings,
+            *options,
+            *sys.path,
+            *os.environ,
+            path.read_text(),
+            *np.random.get_state()[1],
+        ]
 
     source, before = f"def program(x):\n    if x[0] > 0:\n        {line}\n    return x", state()
     with pytest.raises(ValueError, match=r"The line <program \d+>:3 "):
         traced(ku.autograph(function_from(source, globals() | locals())))(INPUTS[0])
     assert state() == before
-
-
-def test_an_object_that_only_a_library_gives_out_is_known_by_its_second_visit():
-    def program(x):
-        if x[0] > 0:
-            decimal.getcontext().prec = 3
-        return x
-
-    with decimal.localcontext(), pytest.raises(ValueError, match=r"`Context\.prec`"):
-        traced(ku.autograph(program))(INPUTS[0])
 
 
 def test_logging_and_reading_keep_working(caplog):
@@ -254,6 +325,9 @@ def test_logging_and_reading_keep_working(caplog):
             keras.layers.ReLU().build((2,))
             with warnings.catch_warnings(action="ignore"):
                 warnings.warn("taken", stacklevel=1)
+            assert keras.backend.standardize_dtype(x.dtype) == keras.config.floatx()
+            assert np.prod(keras.tree.flatten([x.shape[0]])) < np.finfo("float32").max
+            keras.activations.get("relu")(np.random.default_rng(0).random(2, "float32"))[0]
             own, scratch = argparse.Namespace(), np.zeros(2, "float32")
             own.size = len(settings.text.getvalue()) + len(os.getenv("KERASUTILS_TEST", ""))
             np.copyto(scratch, settings.table[0, :2])

@@ -1,5 +1,7 @@
 """The work of tracing, and of an eager write, grows with the source and with nothing else."""
 
+import contextlib
+import itertools
 from unittest import mock
 
 import keras
@@ -65,6 +67,7 @@ def test_a_long_chain_traces_only_the_arms_that_may_run():
 HEADS = {
     "test": "i{0} = 0\nwhile i{0} < 2 + 0 * x[0]:\n i{0} += 1",
     "break": "i{0} = 0\nwhile True:\n i{0} += 1\n if i{0} > 2 + 0 * x[0]: break",
+    "assert": "i{0} = 0\nwhile i{0} < 2 + 0 * x[0]:\n i{0} += 1\n assert x[0] >= 0",
     "list": "i{0} = 0\nwhile i{0} < 2 + 0 * x[0]:\n i{0} += 1\n log.append(x)",
 }
 
@@ -72,7 +75,7 @@ HEADS = {
 @pytest.mark.parametrize(
     "head", [pytest.param(x, marks=[pytest.mark.slow] * (x != "test")) for x in HEADS]
 )
-def test_nested_loops_do_not_multiply_the_traces_of_the_innermost(head):
+def test_the_innermost_loop_is_traced_as_often_at_any_depth(head):
     def traces(depth):
         lines = [
             " " * (level + 1) + line
@@ -89,7 +92,8 @@ def test_nested_loops_do_not_multiply_the_traces_of_the_innermost(head):
         assert_same_numbers(result, program(np.float32([0])))
         return count
 
-    assert traces(6) < 5 * traces(3)
+    # Each level shows the inner ones a list with a new history, which they must be traced on.
+    assert traces(6) < 5 * traces(3) if head == "list" else traces(7) <= traces(4)
 
 
 class Recurrence(keras.Layer):
@@ -137,3 +141,32 @@ def test_a_holder_that_comes_between_two_writes_is_found(keeps):
         ku.autograph(
             function_from(source.replace("x.T", "ops.transpose(x)"), {"LOG": [], "ops": ops})
         )(ops.zeros((2, 2)))
+
+
+def numpy_s_views():
+    """Give the names of the functions of `keras.ops` whose twins in NumPy may give a view."""
+    arguments = [(), (0,), (1,), (0, 1), ((4, 1),), ((2, 2, 1),)]
+    for name in {*dir(ops)} & {*dir(np)}:
+        for shape, extra in itertools.product([(2, 2), (2, 2, 1), (4,)], arguments):
+            with contextlib.suppress(Exception):
+                result = getattr(np, name)(x := np.ones(shape), *extra)
+                parts = result if isinstance(result, list | tuple) else [result]
+                if any(y is not x and np.shares_memory(x, y) for y in parts):
+                    yield name
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_op_that_gives_a_view_in_numpy_is_known_to():
+    assert {"reshape", "hsplit"} < set(numpy_s_views()) <= aliases.VIEWS
+
+
+@pytest.mark.backends("torch", reason="only its tensors can be written into without conversion")
+@pytest.mark.parametrize("first", ["pass", "x[0] = 1"])
+@pytest.mark.parametrize(
+    "view", ["x.narrow(0, 1, 1)", "x[1].unfold(0, 1, 1)", "ops.stop_gradient(x)", "flatten(x)"]
+)
+def test_any_view_that_torch_makes_is_found(first, view):
+    source = f"def program(x):\n x = x * 1\n {first}\n y = {view}\n x[1] = 3\n return x, y"
+    program = function_from(source, {"ops": ops, "flatten": keras.layers.Flatten()})
+    with pytest.raises(ValueError, match=">:5 writes into `x`"):
+        ku.autograph(program)(ops.zeros((2, 2, 2)))

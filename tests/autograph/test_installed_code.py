@@ -19,25 +19,29 @@ from tests.routing.test_stock_layers import CASES, IMAGE, VECTOR, inferring, tra
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SAME_NAME = """
-    base64 calendar cmd colorsys configparser copy csv dataclasses difflib filecmp fnmatch fractions
-    getopt graphlib heapq html ipaddress mimetypes netrc optparse plistlib pprint quopri reprlib
-    sched shlex string textwrap uuid wave
+    base64 calendar cmd colorsys configparser copy csv dataclasses difflib enum filecmp fnmatch
+    fractions functools getopt graphlib heapq html ipaddress linecache mimetypes netrc optparse
+    plistlib pprint quopri reprlib sched shlex string textwrap uuid wave
 """
 MODULES = {name: name for name in SAME_NAME.split()}
 MODULES |= {"urllib.parse": "urlparse", "html.parser": "htmlparser", "http.cookies": "http_cookies"}
+IN_PIECES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def convert_everything(owner, module, monkeypatch):
-    """Convert the functions that are written in a module or in its classes, and count them."""
+def convert_everything(owner, module, monkeypatch, done):
+    """Convert the functions that are written in a module or in its classes, and count them.
+
+    `done` holds each one's converted form, so that two names for a function stay that.
+    """
     count = 0
 
     def converted(f):
         nonlocal count
         is_own = inspect.isfunction(f) and f.__code__.co_filename == module.__file__
-        if not is_own or hasattr(f, "__wrapped__") or inspect.isgeneratorfunction(f):
+        if not is_own or hasattr(f, "__wrapped__") or f.__code__.co_flags & IN_PIECES:
             return f
-        count += 1
-        return ku.autograph(f)
+        count += f not in done
+        return done.get(f) or done.setdefault(f, ku.autograph(f))
 
     for name, x in list(vars(owner).items()):
         if (
@@ -45,7 +49,7 @@ def convert_everything(owner, module, monkeypatch):
             and x.__module__ == module.__name__
             and x.__qualname__.endswith(name)
         ):
-            count += convert_everything(x, module, monkeypatch)
+            count += convert_everything(x, module, monkeypatch, done)
         elif isinstance(x, staticmethod | classmethod) and inspect.isfunction(x.__func__):
             monkeypatch.setattr(owner, name, type(x)(converted(x.__func__)))
         elif type(x) is property:
@@ -74,7 +78,12 @@ def test_python_s_own_tests_pass(name, is_traced, monkeypatch, tmp_path):
     before = failures()
     with monkeypatch.context() as patches:
         patches.setattr(Call, "is_traced", is_traced)
-        assert convert_everything(module, module, patches)
+        assert convert_everything(module, module, patches, {})
+        if name == "functools":  # Its tests pickle the functions of this table, by their names.
+            table = module._convert.items()
+            new = {k: [(op, getattr(module, f.__name__)) for op, f in pairs] for k, pairs in table}
+            patches.setattr(module, "_convert", new)
+            importlib.reload(tests)
         after = failures()
     assert not (broken := after.keys() - before.keys()), after[min(broken)]
 

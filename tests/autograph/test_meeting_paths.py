@@ -39,7 +39,6 @@ RIGHT = [
     ["found = (np.float64(2) if c else np.float64(0)) > 1", "return ~found, found is True"],
     ["found = True if c else False", "return ~found + 0, found + found"],
     ["small = np.uint8(250) if c else np.uint8(3)", "return small * small"],
-    ["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x * 2}", "return d['a'] - d['b'], len(d)"],
     ["y = x + 1 if c else x - 1", "return x * (y is x)"],
     ["a = State(x) if c else State(-x)", "a.value = a.value * 2", "return a.value"],
     ["n = 2**31 - 1 if c else 0", "n += 1", "return n > 0, n // 2**20, x * (n / 2**31)"],
@@ -47,6 +46,13 @@ RIGHT = [
     ["d = collections.Counter(a=5) if c else collections.Counter(a=1)", "return d['a'], max(x)"],
     ["best = sys.maxsize if c else 5", "return best > 2**40, min(best, 7), best % 1000"],
     ["t = 0.1 if c else 0.2", "return t + 0.2 > 0.3, int(t * 30), 1.0 // t, round(t * 25)"],
+    [
+        "t = x[0] if c else 0.1",
+        "return t + 0.2 > 0.3, float(t) == 0.1 or c, x * t, isinstance(t, list)",
+    ],
+    ["t = x[0] if c else 1e-60", "return 1 if t else 0, max(t, 1e-70) > 1e-65, 6 / (t - 1)"],
+    ["t = x[0] if c else 0", "n = 2 if x[1] > 0 else 3", "return (t + 1) / n, n / (t - 2), -t"],
+    ["i = 1 if c else 0", "return np.array([0.1, 0.2])[i] + 0.2 > 0.3, [x[0], 0.5][i]"],
     ["t = 1e-60 if c else math.inf", "return t > 0, t * 1e60 == 1"],
     ["return x if (x[0] + x[1]).item() < 0 else -x, (x[1] > 0).item() + 1"],
     ["return any(x[i] > 2 for i in range(3)), all(v < 0 for v in x), any(()), all([c, True])"],
@@ -60,13 +66,20 @@ REFUSED = [
     (["a, b = State(x), State(-x)", "p = a if c else b", "p.value = x * 0; return a.value"], "`a`"),
     (["a, b = State(x), State(-x)", "p = a if c else b", "b.value = x * 0; return p.value"], "`p`"),
     (["a, b = [1], [1]", "p = a if c else b", "heapq.heappush(p, 0); return len(a)"], "`a`"),
-    (["a, b = np.ones(1), np.zeros(1)", "p = a if c else b", "a.fill(5); return p"], "`p`"),
+    (
+        ["a, b = np.ones(1, 'f'), np.zeros(1, 'f')", "p = a if c else b", "a.fill(5); return p"],
+        "`p`",
+    ),
     (["y = x + 1 if c else x", "return y * 2 if y is x else y"], "Set a flag"),
     (["y = x + 1 if c else x", "return id(y) == id(x)"], "Set a flag"),
     (["a = State(x)", "p = a if c else State(x)", "vars(p)['value'] = -x; return a.value"], "`a`"),
     (["a = State(x)", "p = a if c else State(x)", "return p is a"], "Set a flag"),
-    (["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x}", "return [*d.values()]"], "one order"),
-    (["d = {'a': x, 'b': -x} if c else {'b': x, 'a': x}", "return list({**d})"], "one order"),
+    (["if c: return {'a': x, 'b': -x}", "return {'b': x, 'a': x}"], "one order of keys"),
+    (["return np.full(2, 0.1) if c else np.zeros(2)"], "float64.* cast it first"),
+    (["done = x[1] > 0 if c else False", "return ~done"], "means two things"),
+    (["done = x[1] > 0 if c else True", "return done is True"], "Set a flag"),
+    (["t = x[1] if c else 0.5", "return isinstance(t, float)"], "asks the type"),
+    (["n = ops.argmax(x) if c else 300", "return n * ops.cast(x, 'uint8')"], "tensor of uint8"),
     (["return isinstance([x] if c else (x,), list)"], "list .* and tuple"),
     (["return ops.cast(x[0], 'float16') if c else 1e5"], "float16 .* on one path"),
     (["return ops.cast(x[0], 'uint8') if c else 300"], "uint8 .* on one path"),
@@ -98,7 +111,9 @@ def test_it_gives_python_s_answer(lines):
 def test_it_is_refused_with_the_line_and_the_cure(lines, cure):
     with pytest.raises(ValueError, match=cure) as caught:
         traced(ku.autograph(program(*lines)))(INPUTS[0])
-    assert f">:{len(lines) + 2 - ('except' in lines[-1])}" in str(caught.value)
+    assert f">:{len(lines) + 2 - ('except' in lines[-1] or 'if c:' in lines[0])}" in str(
+        caught.value
+    )
 
 
 @pytest.mark.backends("jax", reason="the others can compile some sizes that depend on values")
@@ -137,6 +152,24 @@ def counts_in_tenths(x):
     while 1 + epsilon > 1 and ops.max(x) < 1e6:
         epsilon, steps = epsilon / 2, steps + 2**26
     return x + steps // 2**26 * 100
+
+
+def counts_past_32_bits(x):
+    count, total = 2**30 - 2, 0.0
+    while ops.max(x) < 8:
+        x, count = x + 1, count + 1
+        if ops.max(x) > 99:
+            total = ops.sum(x)
+        total += 0.1
+    return (
+        x
+        * (1 if count + (2**30 - 1) > 0 else 0)
+        * (2 if total == 0.1 + 0.1 + 0.1 + 0.1 + 0.1 else 3)
+    )
+
+
+def test_a_counter_and_a_sum_that_may_be_a_tensor_stay_python_s(mode):
+    assert_close(mode(Fn(ku.autograph(counts_past_32_bits)))(INPUTS[1]), (INPUTS[1] + 5) * 2)
 
 
 def squares_its_length(x):

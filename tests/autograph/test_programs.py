@@ -27,7 +27,7 @@ def early_returns(x):
             return {"y": x, "kind": 0}
         x = x + 1
     if ops.min(x) < -5:
-        return {"kind": 1, "y": -x}
+        return {"y": -x, "kind": 1}
     return {"y": x * 2, "kind": 2}
 
 

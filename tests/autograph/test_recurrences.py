@@ -8,6 +8,7 @@ import pytest
 from keras import ops
 
 import kerasutils as ku
+from kerasutils._autograph.runtime import loops
 from tests.autograph.tracing import assert_fails
 from tests.helpers import BACKEND, Fn, assert_close, assert_trains_as_eagerly, gradients, randn
 
@@ -153,6 +154,13 @@ def by_rows(x):
     return y
 
 
+def by_a_list(x):
+    y = x
+    for t, function in enumerate([noted] * 12):
+        y = function(y) * 0.9 + x / (t + 1)
+    return y
+
+
 def by_appending(x):
     ys = [x]
     for _ in range(9):
@@ -198,3 +206,22 @@ def test_a_step_that_may_run_again_changes_no_object():
     log = []
     with pytest.raises(ValueError, match="changes `log` in some of its steps"):
         gradients(program, randn(2))
+
+
+def test_with_checkpoints_a_loop_over_a_list_runs_its_steps_again(monkeypatch):
+    expected = gradients(by_a_list, x := randn(2, 2))
+    monkeypatch.setattr(loops, "run_while", run := mock.Mock(wraps=loops.run_while))
+    assert_close(gradients(ku.autograph(by_a_list, checkpoints=3), x), expected, 1e-4)
+    assert 3 in (*run.call_args.args[-1:], run.call_args.kwargs.get("checkpoints"))
+
+
+@pytest.mark.backends("tensorflow", "jax", reason="torch needs no run-time loop for it")
+def test_a_loop_over_a_list_that_cannot_keep_to_checkpoints_is_refused():
+    @ku.autograph(checkpoints=2)
+    def widens(x):
+        for count in (1, 2, 3, 4):
+            x = ops.tile(x, count)
+        return x
+
+    with pytest.raises(ValueError, match="more items than `checkpoints`"):
+        gradients(widens, randn(2), compiled=True)

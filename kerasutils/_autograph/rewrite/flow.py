@@ -4,15 +4,15 @@ import ast
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from kerasutils._autograph.rewrite import names
-from kerasutils._autograph.rewrite.nodes import RESULT
+from kerasutils._autograph.rewrite import syntax
+from kerasutils._autograph.rewrite.syntax import JUMPS, LOOPS, RESULT, SCOPES, TRIES, bound, reads
 
 Names = frozenset[str]
-LOOPS = (ast.While, ast.For)
-TRIES = (ast.Try, ast.TryStar)
 # The most conditionals that a flat piece of source may nest. Each level takes some thirty frames.
 MAX_NESTING = 8
 _NONE: Names = frozenset()
+_READ_BY_TEXT = {("locals", 0), ("vars", 0), ("eval", 1), ("exec", 1)}  # And how many arguments.
+_RUN_LATER = (*SCOPES, ast.GeneratorExp, getattr(ast, "TypeAlias", ast.Lambda))
 
 
 class Chain(ast.stmt):
@@ -25,32 +25,31 @@ class Chain(ast.stmt):
 
 def blocks_of(node: Any) -> Iterator[list[ast.stmt]]:
     """Give the lists of statements in a compound statement, but not in a `def` or a class."""
-    if not isinstance(node, names.SCOPES):
+    if not isinstance(node, SCOPES):
         for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
             fields = ("body", "orelse", "finalbody")
             yield from (getattr(part, field) for field in fields if hasattr(part, field))
 
 
-def restructure(function: Any) -> None:
+def _restructure(body: list[Any], may_chain: bool) -> None:
     """Make one conditional of `if c: return x` and what follows it, and one of a long chain."""
-    pending = [function.body]
-    # With a jump out of `finally`, statements that jump stay Python's, and a `Chain` cannot.
-    may_chain = not any(map(_jumps_from_finally, names.in_scope(*function.body)))
+    pending = [body]
     while pending:
         block = pending.pop()
         block[:] = [_as_chain(node) or node for node in block] if may_chain else block
         may_fold = sum(map(_is_exit, block)) <= MAX_NESTING
         for position, node in enumerate(block):
             if may_fold and _is_exit(node):
-                (node.orelse if _always_jumps(node.body) else node.body).extend(
-                    block[position + 1 :]
-                )
+                going_on = node.orelse if _always_jumps(node.body) else node.body
+                going_on += block[position + 1 :]
                 del block[position + 1 :]
             pending += blocks_of(node)
 
 
-def _jumps_from_finally(node: Any) -> bool:
-    return any(isinstance(x, names.JUMPS) for x in names.in_scope(*getattr(node, "finalbody", ())))
+def _may_leave(node: Any) -> bool:
+    if isinstance(node, LOOPS):
+        return syntax.holds(ast.Return, node) or any(map(_may_leave, node.orelse))
+    return isinstance(node, JUMPS) or any(_may_leave(x) for xs in blocks_of(node) for x in xs)
 
 
 def _is_exit(node: Any) -> bool:
@@ -59,7 +58,7 @@ def _is_exit(node: Any) -> bool:
 
 def _as_chain(first: Any) -> Chain | None:
     cases, rest = [], [first]
-    while len(rest) == 1 and isinstance(node := rest[0], ast.If) and not names.bound(node.test):
+    while len(rest) == 1 and isinstance(node := rest[0], ast.If) and not bound(node.test):
         cases.append(ast.match_case(ast.MatchSingleton(None), node.test, node.body))
         rest = node.orelse
     if len(cases) <= MAX_NESTING:
@@ -73,7 +72,7 @@ def _always_jumps(block: list[ast.stmt]) -> bool:
     last = block[-1] if block else None
     if isinstance(last, ast.If):
         return _always_jumps(last.body) and _always_jumps(last.orelse)
-    return isinstance(last, names.JUMPS)
+    return isinstance(last, JUMPS)
 
 
 class Exits(NamedTuple):
@@ -87,23 +86,29 @@ class Exits(NamedTuple):
 
 
 class Flow:
-    """The facts about the statements of one function.
+    """The facts about the statements of one function, whose tree it first restructures.
 
     A name is "live" where some path may still read it before binding it again.
     """
 
     def __init__(self, function: Any) -> None:
-        self.own = names.own_names(function)
-        self.sees_all = names.looks_at_its_names(function.body)
-        self._always = frozenset(self.own if self.sees_all else names.captured(function.body))
+        nodes = list(syntax.in_scope(*function.body))
+        # A jump out of `finally` drops an error, which no flag can. There, all jumps stay Python's.
+        final = (x for node in nodes for x in getattr(node, "finalbody", ()))
+        self.keeps_jumps = any(map(_may_leave, final))
+        _restructure(function.body, may_chain=not self.keeps_jumps)
+        self.own = syntax.own_names(function)
+        calls = ((getattr(x.func, "id", ""), len(x.args)) for x in nodes if type(x) is ast.Call)
+        self.sees_all = not _READ_BY_TEXT.isdisjoint(calls)
+        captured = reads(*(node for node in nodes if isinstance(node, _RUN_LATER)))
+        self._always = frozenset(self.own if self.sees_all else captured)
         # The names whose items are assigned, and which no other function can read.
-        self.private = (names.written(*function.body) & self.own) - self._always
+        self.private = (syntax.written(*function.body) & self.own) - self._always
         self.jumps: dict[ast.stmt, set[type]] = {}  # Those that leave the statement.
         self.changes: dict[ast.stmt, set[str]] = {}  # The function's own names that it may bind.
         self.live_after: dict[ast.stmt, Names] = {}
         self.live_after_head: dict[ast.stmt, Names] = {}  # Of an `if`, or of a loop at any step.
         self.exits: dict[ast.stmt, Exits] = {}
-        self.jumps_from_finally = False
         for node in function.body:
             self._summarize(node)
         self._is_recording = True
@@ -120,14 +125,13 @@ class Flow:
         for statement in inner:
             self._summarize(statement)
         heads = _heads(node) if inner else [node]
-        changes = names.bound(*heads) | names.written(*heads)
+        changes = bound(*heads) | syntax.written(*heads)
         changes |= {handler.name for handler in getattr(node, "handlers", ())}
         self.changes[node] = (changes & self.own) | self.changes_in(inner)
-        jumps = {type(node)} if isinstance(node, names.JUMPS) else self.jumps_in(inner)
+        jumps = {type(node)} if isinstance(node, JUMPS) else self.jumps_in(inner)
         if isinstance(node, LOOPS):
             jumps = (jumps & {ast.Return}) | self.jumps_in(node.orelse)
         self.jumps[node] = jumps
-        self.jumps_from_finally |= bool(self.jumps_in(getattr(node, "finalbody", [])))
 
     def _block(self, block: list[ast.stmt], live: Names, exits: Exits) -> Names:
         for node in reversed(block):
@@ -139,33 +143,33 @@ class Flow:
 
     def _statement(self, node: Any, live: Names, exits: Exits) -> Names:
         """Give what is live before `node`, from what is live after it."""
-        if isinstance(node, names.JUMPS):
-            return exits.by_jump[type(node)] | names.reads(node)
+        if isinstance(node, JUMPS):
+            return exits.by_jump[type(node)] | reads(node)
         if isinstance(node, LOOPS):
             return self._loop(node, live, exits)
         if isinstance(node, TRIES):
             return self._try(node, live, exits)
         if isinstance(node, ast.With):  # It may swallow an error.
             inside = self._block(node.body, live, exits._replace(by_error=exits.by_error | live))
-            return inside | names.reads(*node.items)
+            return inside | reads(*node.items)
         if isinstance(node, ast.If | ast.Match | Chain):
             paths = [self._block(block, live, exits) for block in blocks_of(node)]
             inside = _NONE.union(*paths, live if isinstance(node, ast.Match) else ())
             if self._is_recording:
-                later_tests = names.reads(*_heads(node)) if isinstance(node, Chain) else ()
+                later_tests = reads(*_heads(node)) if isinstance(node, Chain) else ()
                 self.live_after_head[node] = inside.union(self._always, later_tests)
-            return inside | names.reads(*_heads(node))
+            return inside | reads(*_heads(node))
         if isinstance(node, ast.Raise):
-            return frozenset(names.reads(node))
-        return (live - replaced_by(node)) | names.reads(node)
+            return frozenset(reads(node))
+        return (live - replaced_by(node)) | reads(node)
 
     def _loop(self, node: Any, live: Names, exits: Exits) -> Names:
         def before_step(head: Names) -> Names:
             by_jump = exits.by_jump | {ast.Break: live, ast.Continue: head}
             inside = self._block(node.body, head, exits._replace(by_jump=by_jump))
             if isinstance(node, ast.While):
-                return inside | names.reads(node.test)
-            return (inside - names.bound(node.target)) | names.reads(node.target)
+                return inside | reads(node.test)
+            return (inside - bound(node.target)) | reads(node.target)
 
         head = self._block(node.orelse, live, exits) | self._always
         # One pass finds what a step reads before it binds. A second one notes that inside it.
@@ -174,17 +178,17 @@ class Flow:
         self._is_recording = was_recording
         if was_recording:
             self.live_after_head[node] = before_step(head) | head | live
-        return head | names.reads(getattr(node, "iter", None))
+        return head | reads(getattr(node, "iter", None))
 
     def _try(self, node: Any, live: Names, exits: Exits) -> Names:
         if node.finalbody:
-            final = frozenset(names.reads(*node.finalbody)) | self._always
+            final = frozenset(reads(*node.finalbody)) | self._always
             on_any_exit = live.union([RESULT], *exits.by_jump.values())
             self._block(node.finalbody, on_any_exit, exits)
             by_jump = {kind: after | final for kind, after in exits.by_jump.items()}
             live, exits = live | final, Exits(by_jump, exits.by_error | final)
         handled = exits.by_error.union(
-            *(self._block(h.body, live, exits) | names.reads(h.type) for h in node.handlers)
+            *(self._block(h.body, live, exits) | reads(h.type) for h in node.handlers)
         )
         live = self._block(node.orelse, live, exits)
         return self._block(node.body, live, exits._replace(by_error=handled))
@@ -193,9 +197,9 @@ class Flow:
 def replaced_by(node: ast.stmt) -> set[str]:
     """Give the names that a simple statement is sure to bind."""
     if isinstance(node, ast.Assign):
-        return names.bound(*node.targets)
+        return bound(*node.targets)
     if isinstance(node, ast.AnnAssign) and node.value:
-        return names.bound(node.target)
+        return bound(node.target)
     return {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else set()
 
 
@@ -230,7 +234,7 @@ def _statements(
         if isinstance(node, ast.Return) or (isinstance(node, ast.Break) and is_own_loop):
             yield None, tests
         elif isinstance(node, _ASSIGNMENTS) and node.value:
-            yield from ((names.bound(to), (*tests, value)) for to, value in _parts(node))
+            yield from ((bound(to), (*tests, value)) for to, value in _parts(node))
         test = getattr(node, "test", getattr(node, "iter", None))
         heads = _heads(node) if isinstance(node, Chain) else [test] if test else []
         for inner in blocks_of(node):

@@ -17,9 +17,9 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from kerasutils._autograph.rewrite import syntax
 from kerasutils._autograph.rewrite.internals import rewrite_asserts_as_in
-from kerasutils._autograph.rewrite.names import FUNCTIONS
-from kerasutils._autograph.rewrite.nodes import BLOCK, FUNCTION, RUNTIME, at, definition
+from kerasutils._autograph.rewrite.syntax import BLOCK, FUNCTION, FUNCTIONS, RUNTIME, at
 from kerasutils._compat.upstream import ignoring_warnings
 
 # These follow the layout of the lines, or what stands around the function in its module.
@@ -57,12 +57,12 @@ def first_line(function: Any) -> int:
 
 def _texts(file: str, module_names: dict) -> Iterator[tuple[str, str]]:
     """Give each text that may hold the code of `file`, after the name to show for it."""
-    yield file, "".join(linecache.getlines(file, module_names))
     yield file, _matched_texts.get(file, "")
     # `%autoreload` and Python's frozen modules compile a function under another file's name.
     for path in (file, module_names.get("__file__") or ""):
         with contextlib.suppress(OSError, SyntaxError, UnicodeError), tokenize.open(path) as stream:
             yield path, stream.read()
+    yield file, "".join(linecache.getlines(file, module_names))
     if "get_ipython" in module_names:
         cached = ("".join(entry[2]) for entry in [*linecache.cache.values()] if len(entry) == 4)
         cells = [*module_names.get("_ih", ()), *(x for x in cached if x.startswith("get_ipython("))]
@@ -119,11 +119,7 @@ def _fingerprint(code: types.CodeType) -> tuple:
         value = code.co_consts[step.arg]
         if isinstance(value, types.CodeType):
             return _fingerprint(value)
-        return (
-            sorted(map(ascii, value))
-            if isinstance(value, frozenset)
-            else (type(value), ascii(value))
-        )
+        return type(value), sorted(map(ascii, value)) if type(value) is frozenset else ascii(value)
 
     count = code.co_argcount + code.co_kwonlyargcount
     return (
@@ -138,7 +134,9 @@ def _as_definition(node: Any) -> ast.FunctionDef:
     """Copy a `def` or a lambda as a `def` with the name that `_compiled` looks for."""
     new = _copied(node)
     if isinstance(new, ast.Lambda):
-        return at(new, definition(FUNCTION, new.args, [at(new.body, ast.Return(new.body))]))
+        parameters = new.args
+        new = at(new, syntax.definition(FUNCTION, "", [at(new.body, ast.Return(new.body))]))
+        new.args = parameters
     vars(new).update(name=FUNCTION, type_params=[])
     return new
 
@@ -174,14 +172,10 @@ def _compiled(module: ast.Module, file: str, like: types.CodeType) -> types.Code
     flags = like.co_flags & __future__.annotations.compiler_flag
     with ignoring_warnings():  # Python gave them when it compiled the original.
         whole = compile(module, file, "exec", flags, dont_inherit=True)
-    return next(code for code in codes_in(whole) if code.co_name == FUNCTION)
-
-
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    pending = [code]
-    while pending:
-        yield (code := pending.pop())
-        pending += [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    codes = [whole]
+    for code in codes:
+        codes += [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    return next(code for code in codes if code.co_name == FUNCTION)
 
 
 def compile_in_place_of(old: types.CodeType, new: Source) -> tuple[types.CodeType, set[int]]:
@@ -191,10 +185,8 @@ def compile_in_place_of(old: types.CodeType, new: Source) -> tuple[types.CodeTyp
     """
     module = _enclosed(new.function, new.owner, (RUNTIME, *old.co_freevars))
     _fill_positions(module)
-    functions: set[int] = set()
-    return _renamed(
-        _compiled(module, new.file, old), old.co_name, old.co_qualname, functions
-    ), functions
+    code, functions = _compiled(module, new.file, old), set[int]()
+    return _renamed(code, old.co_name, old.co_qualname, functions), functions
 
 
 def _fill_positions(tree: ast.AST) -> None:
@@ -208,7 +200,7 @@ def _fill_positions(tree: ast.AST) -> None:
                 for field in ("lineno", "end_lineno", "col_offset", "end_col_offset"):
                     setattr(child, field, getattr(node, field))
             # Python puts a call of a method at the line on which the method's name ends.
-            if isinstance(child, ast.Attribute) and getattr(child.value, "id", "") == RUNTIME:
+            if type(child) is syntax.Runtime:
                 child.end_lineno, child.col_offset, child.end_col_offset = child.lineno, -1, -1
             pending.append(child)
 
@@ -216,15 +208,12 @@ def _fill_positions(tree: ast.AST) -> None:
 def _renamed(code: types.CodeType, name: str, full_name: str, functions: set[int]) -> Any:
     """Give each block the name of its function, which is what a traceback should show."""
 
-    def inner(x: types.CodeType) -> Any:
+    def constant(x: Any) -> Any:
+        if not isinstance(x, types.CodeType):  # The body of a class holds its own full name.
+            return full_name if type(x) is str and x == code.co_qualname else x
         if x.co_name.startswith(BLOCK):
             return _renamed(x, name, full_name, functions)
         return _renamed(x, x.co_name, f"{full_name}.<locals>.{x.co_name}", functions)
-
-    def constant(x: Any) -> Any:
-        if isinstance(x, types.CodeType):
-            return inner(x)
-        return full_name if type(x) is str and x == code.co_qualname else x  # A class's own name.
 
     constants = tuple(map(constant, code.co_consts))
     new = code.replace(co_name=name, co_qualname=full_name, co_consts=constants)

@@ -6,19 +6,19 @@ Likewise, a container that a traced statement has chosen is a copy, and may not 
 original can be seen.
 """
 
+import contextlib
 import functools
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import keras
 from keras import ops
 
-from kerasutils._autograph.rewrite.nodes import RESULT, RUNTIME
-from kerasutils._autograph.runtime import lists
-from kerasutils._autograph.runtime.boundary import as_index
+from kerasutils._autograph.rewrite.syntax import RESULT, RUNTIME
+from kerasutils._autograph.runtime import values
 from kerasutils._autograph.runtime.context import ConversionError, current, line_for_check, running
 from kerasutils._autograph.runtime.side_effects import outliving
 from kerasutils._autograph.runtime.values import (
@@ -26,7 +26,6 @@ from kerasutils._autograph.runtime.values import (
     WHOLE,
     Storage,
     known_storage,
-    set_storage,
     storage_of,
 )
 from kerasutils._compat.frames import caller_place, frames
@@ -50,7 +49,7 @@ def live_values() -> Iterator[heap.Named]:
         # A function's innermost frame, which may be a block's, says where it is.
         if found := _live_at(runtime, code, frame.f_lasti):
             waiting.setdefault((id(runtime), found[0]), found[1])
-        if id(code) in runtime.functions:
+        if id(code) in runtime.conversion.function_ids:
             live = waiting.pop((id(runtime), code.co_firstlineno), None)
             for name, x in frame.f_locals.items():
                 if live is None or name in live:
@@ -59,15 +58,11 @@ def live_values() -> Iterator[heap.Named]:
 
 def _live_at(runtime: Any, code: types.CodeType, instruction: int) -> tuple | None:
     if (key := (id(code), instruction)) not in runtime.live:
-        line, end_line, column, end = next(
-            itertools.islice(code.co_positions(), instruction // 2, None)
-        )
+        places = itertools.islice(code.co_positions(), instruction // 2, None)
+        line, end_line, column, end = next(places)
         first, last = (line, column), (end_line, end)
-        around = [
-            s
-            for s in runtime.statements
-            if column is not None and s.first <= first and last <= s.last
-        ]
+        noted = runtime.conversion.statements if column is not None else ()
+        around = [each for each in noted if each.first <= first and last <= each.last]
         statement = max(around, key=lambda s: s.first, default=None)
         # What the statement reads outside of the running call may be used once that has returned.
         runtime.live[key] = statement and (
@@ -115,10 +110,53 @@ def note_view(view: Any, base: Any, region: Any = SOMEWHERE) -> None:
     if view is base:
         shared(base)
         return
-    storage = set_storage(view, storage_of(base).part(region))
+    storage = values.set_storage(view, storage_of(base).part(region))
     axis, position = _row_of(storage.region)
     for buffer in storage.buffers:
         buffer.views.setdefault(axis, {}).setdefault(position, []).append(weakref.ref(view))
+
+
+# The functions and methods that give a view in NumPy, by their names there and in `keras.ops`.
+VIEWS = {
+    *("array_split", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_to", "diag", "diagonal"),
+    *("dsplit", "einsum", "expand_dims", "flip", "fliplr", "flipud", "hsplit", "imag", "moveaxis"),
+    *(
+        "matrix_transpose",
+        "permute_dims",
+        "ravel",
+        "real",
+        "rearrange",
+        "reshape",
+        "rot90",
+        "slice",
+    ),
+    *("split", "squeeze", "swapaxes", "transpose", "trim_zeros", "unstack", "view", "vsplit"),
+}
+
+
+def _memory_of(x: Any) -> Any:
+    """torch has more kinds of view, but in an eager call it tells which tensors share memory."""
+    # A scalar is a copy in NumPy.
+    if hasattr(type(x), "untyped_storage") and getattr(x, "ndim", 0) and not current().is_traced:
+        with contextlib.suppress(RuntimeError):  # It is sparse, or under `torch.func`.
+            return x.untyped_storage()
+    return x
+
+
+def note_views(name: str, given: tuple, result: Any) -> Any:
+    """Note what the library function `name` has made of the tensors among `given`."""
+    bases = list(filter(ops.is_tensor, given))
+    is_view = name in VIEWS and (name != "einsum" or len(bases) == 1)
+    for view in filter(ops.is_tensor, result if isinstance(result, list | tuple) else [result]):
+        for base in (
+            bases[:1] if is_view else (x for x in bases if _memory_of(x) is _memory_of(view))
+        ):
+            note_view(view, base)
+    return result
+
+
+def attribute_view(x: Any, name: str) -> Any:
+    return note_views("view", (x,), getattr(x, name)) if ops.is_tensor(x) else getattr(x, name)
 
 
 def _row_of(index: Any) -> tuple[int | None, int | None]:
@@ -140,75 +178,75 @@ def _views_at(storage: Storage, index: Any) -> list[list[Any]]:
     return found
 
 
-class Write(NamedTuple):
-    text: str  # How the user's code spells the tensor.
-    put: Callable[[Any], Any]  # Gives its holder a new one.
-    is_private: bool  # Whether that is a local name, which `shared` watches and is read again.
-    waiting: tuple  # The values that the same statement has yet to assign.
+class Holder(NamedTuple):
+    """The name, attribute or item that holds a tensor which is written into."""
+
+    text: str  # How the user's code spells it.
+    put: Any  # Gives it a new tensor, if anything can.
+    is_private: bool  # Whether it is a local name, which `shared` watches and is read again.
 
 
-def replace(write: Write, old: Tensor, new: Tensor, index: Any) -> Callable[[], Any] | None:
+def replace(holder: Holder, old: Tensor, new: Tensor, index: Any, waiting: tuple) -> Any:
     """Put `new` in the place of `old`. Give a check to run once the caller has let go of `old`."""
+    if holder.put is None:
+        _refuse_write(holder.text, "no name here can take a new one")
     call, storage = current(), storage_of(old)
-    is_unshared = write.is_private and id(old) not in call.read_whole
-    set_storage(new, Storage(storage.buffers, storage.region, write.is_private))
+    is_unshared = holder.is_private and id(old) not in call.read_whole
+    values.set_storage(new, Storage(storage.buffers, storage.region, holder.is_private))
     call.read_whole.discard(id(new))
     call.written |= storage.buffers
-    write.put(new)
+    holder.put(new)
     views = _views_at(storage, index)
     unread = [x for rest in call.iterated for x in rest() if x.buffers & storage.buffers]
-    is_new_use = not write.is_private if storage.is_written else storage.region is not WHOLE
+    is_new_use = not holder.is_private if storage.is_written else storage.region is not WHOLE
+    check = functools.partial(_check, holder, new, index, waiting, views, unread)
     if call.is_traced or views or unread or is_new_use:
-        return functools.partial(_check, write, old, new, index, views, unread)
+        return functools.partial(check, old)
     if is_unshared and storage.is_written:
         return None
-    if is_unshared and len(call.functions) == 1 and _is_sole_argument(write.text, old):
+    if is_unshared and len(call.functions) == 1 and _is_sole_argument(holder.text, old):
         return None  # The caller's tensor stays as it was, whoever else holds it.
-    reference = weakref.ref(old)
-
-    def check_if_alive() -> None:
-        if (old := reference()) is not None:
-            _check(write, old, new, index, [], [])
-
-    return check_if_alive
+    # A view keeps its base alive, but what torch has detached keeps only the memory.
+    reference = weakref.ref(_memory_of(old) if holder.is_private and not is_unshared else old)
+    return lambda: reference() is None or check(reference())
 
 
 def _is_sole_argument(name: str, x: Tensor) -> bool:
-    others = [each for each in current().arguments if each[0] != name or each[1] is not x]
+    others = [y for key, y in current().arguments if key != name or y is not x]
     is_argument = len(others) < len(current().arguments)
-    return is_argument and all(y is not x for _, y in heap.walk(others, heap.held_as_values))
+    return is_argument and all(_memory_of(y) is not _memory_of(x) for y in values.held(*others))
 
 
 def _check(
-    write: Write,
-    old: Any,
-    new: Tensor,
-    index: Any,
-    views: list,
-    unread: list,
+    holder: Holder, new: Tensor, index: Any, waiting: tuple, views: list, unread: list, old: Any
 ) -> None:
-    """Fail, and put `old` back, if the write at `index` would show anywhere else."""
+    """Fail if the write at `index` would show anywhere else. `old` may be only its memory."""
     call, storage = current(), storage_of(new)
-    live = list(holders(write.waiting))
+    live, memory = list(holders(waiting)), _memory_of(old)
+    for _, x in (*live, *_outliving().values()):
+        if _memory_of(x) is memory and not any(_sharing(storage, [("", x)])):
+            note_view(x, new)
     kept = list(_sharing(storage, _outliving().values()))
     others = [each for each in (*_sharing(storage, live), *kept) if each[1] is not new]
     try:
         if kept and backend.loops.is_tracing() and any(x is old or x is new for _, x, _ in kept):
-            refuse_write(write.text, "this one outlives the call")
+            _refuse_write(holder.text, "this one outlives the call")
         for name, _, other in (*others, *(("the `for` around it", None, x) for x in unread)):
-            _check_apart(write.text, name, new, index, other)
-        given = heap.walk(call.arguments, heap.held_as_values)
-        if not kept and all(x is not new for _, x in (*live, *given)):
+            _check_apart(holder.text, name, new, index, other)
+        if not kept and all(
+            x is not new for x in (*(x for _, x in live), *values.held(call.arguments))
+        ):
             check_lost_write(call.arguments, storage)
     except ValueError:
-        write.put(old)
+        if ops.is_tensor(old):
+            holder.put(old)
         raise
     seen = {id(x) for _, x, _ in others}
     for references in views:  # One that nothing will read is of no further interest.
         references[:] = [view for view in references if id(view()) in seen]
 
 
-def refuse_write(text: str, reason: str) -> NoReturn:
+def _refuse_write(text: str, reason: str) -> NoReturn:
     raise ConversionError(
         f"The line {caller_place()} writes into `{text}`, but a tensor never changes, and "
         f"{reason}. Write into a `keras.ops.copy` of it, or keep the state in a "
@@ -232,7 +270,7 @@ def _check_apart(text: str, name: str, new: Tensor, index: Any, other: Storage) 
 
 
 def _overlaps(x: Tensor, index: Any, region: tuple) -> Any:
-    sizes, region = backend.ops.of(x), as_index(region)
+    sizes, region = backend.ops.of(x), values.as_index(region)
     written, seen = (read_entries(each, len(sizes)) for each in (index, region))
     firsts = [*written[:1], *seen[:1]]
     are_rows = all(is_array(e) and not is_mask(e) and not len(e.shape) for e in firsts)
@@ -255,8 +293,8 @@ def changing(x: Any, attribute: str = "") -> Any:
 
 
 def changing_item(x: Any) -> Any:
-    if lists.has_traced_length(x):
-        lists.refuse("to assign or delete an item")
+    if values.has_traced_length(x):
+        values.refuse_list("to assign or delete an item")
     return changing(x)
 
 

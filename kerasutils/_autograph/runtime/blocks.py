@@ -13,24 +13,13 @@ from typing import Any, TypeVar
 
 from keras import ops
 
-from kerasutils._autograph.rewrite.nodes import RESULT, BlockInfo
-from kerasutils._autograph.runtime import context, lists, values
+from kerasutils._autograph.rewrite.statements import Site
+from kerasutils._autograph.rewrite.syntax import RESULT
+from kerasutils._autograph.runtime import context, lists, merging, numbers, values
 from kerasutils._autograph.runtime.context import ConversionError, current
-from kerasutils._autograph.runtime.lists import TracedItems
-from kerasutils._autograph.runtime.numbers import SIZES, Number, as_number, clipped, is_open_size
+from kerasutils._autograph.runtime.merging import Leaf, Meeting, form_of
 from kerasutils._autograph.runtime.side_effects import Change, Snapshot, contents_of, is_only_cached
-from kerasutils._autograph.runtime.values import (
-    UNBOUND,
-    UNUSED,
-    Leaf,
-    Meeting,
-    filled,
-    form_of,
-    leaf_for,
-    leaves_of,
-    read,
-)
-from kerasutils._compat.frames import caller_place
+from kerasutils._autograph.runtime.values import UNBOUND, UNUSED, TracedItems, read
 from kerasutils._control.cond import Branch, run_time_cond
 from kerasutils._core.heap import cells_of
 from kerasutils._core.masks import keep_mask
@@ -128,14 +117,14 @@ class Items(Location):
             return [list(self.target)]
         rest = self.target[self.split :]
         tail = [lists.from_end(rest, place + 1) for place in range(lists.TAIL)]
-        return [self.target[: self.split], as_number(lists.length_of(rest)), *tail]
+        return [self.target[: self.split], numbers.as_number(lists.length_of(rest)), *tail]
 
     def set(self, values: list[Any]) -> None:
         items = list(read(values[0]))
         if self.split is not None:
             count, *tail = values[1:]
-            if type(count) is Number:
-                count = count.within(clipped(count.range, (0, SIZES[1])))
+            if type(count) is numbers.Number:  # Python could hold no longer list either.
+                count = count.within(numbers.clipped(count.range, (0, numbers.SIZES[1])))
             is_known = type(count) is int and count <= len(tail)
             items += map(read, reversed(tail[:count])) if is_known else [TracedItems(count, tail)]
             current().has_traced_lists |= not is_known
@@ -149,7 +138,7 @@ def _location_for(change: Change) -> Location:
 
 
 Values = list[Any]  # Those of all the places, in a row.
-_EXPRESSION = BlockInfo()
+_EXPRESSION = Site()
 
 
 class _Forbidden(Exception):
@@ -165,8 +154,9 @@ class BlockState:
     """
 
     blocks: list[Callable]
-    site: BlockInfo
+    site: Site
     extra: Iterable[Name] = ()
+    given: Any = None  # What the blocks get as an argument.
 
     def __post_init__(self) -> None:
         sharing = self.blocks if self.site.names else ()
@@ -174,8 +164,7 @@ class BlockState:
         own = [Name(name, cells[name]) for name in self.site.names if name in cells]
         self.names = {place.name: place for place in (*self.extra, *own)}
         self.places: list[Location] = list(self.names.values())
-        self.line = caller_place()
-        self._snapshot = Snapshot(self.blocks, (place.target for place in self.places), self.line)
+        self.snapshot = Snapshot([*self.blocks, self.given], [x.target for x in self.places])
         self.is_settled = True
         self.raised: BaseException | None = None  # By the last run, if it did not get to its end.
         current().is_traced = True
@@ -185,7 +174,7 @@ class BlockState:
     def _recall_places(self) -> None:
         """Start with what earlier runs found, or each level of nesting would double the time."""
         for old in current().learned.get((id(self.site), Location), ()):
-            if id(old.target) in self._snapshot.seen and self._snapshot.is_own(old.target):
+            if id(old.target) in self.snapshot.seen and self.snapshot.is_own(old.target):
                 place = _location_for(Change(old.name, old.target, contents_of(old.target)))
                 if isinstance(place, Items) and old.split == len(old.before):
                     place.split = len(place.before)
@@ -193,15 +182,11 @@ class BlockState:
 
     def get(self) -> Values:
         """Give the values now, with `UNUSED` for each name that nothing will read."""
-        site, needed = self.site, set[str]()
-        has_jumped = site.flag and (
-            self.names[site.flag].get()[0] if site.flag in self.names else None
-        )
-        needed |= site.live if has_jumped is not True else set()
-        needed |= site.live_after_jumps if site.flag and has_jumped is not False else set()
-        unused = [
-            self.names[name] for name in site.names if name in self.names and name not in needed
-        ]
+        site = self.site
+        has_jumped = self.names[site.flag].get()[0] if site.flag in self.names else None
+        needed = site.live if has_jumped is not True else frozenset()
+        needed |= site.live_after_jumps if site.flag and has_jumped is not False else frozenset()
+        unused = [self.names.get(name) for name in site.names if name not in needed]
         parts = [[UNUSED] if place in unused else place.get() for place in self.places]
         self._owners = [place for place, part in zip(self.places, parts, strict=True) for _ in part]
         return [value for part in parts for value in part]
@@ -212,12 +197,12 @@ class BlockState:
             place.set([value for owner, value in pairs if owner is place])
 
     def spec_of(self, found: Values) -> Values:
-        return [values.spec_of(x, self._snapshot.seen) for x in found]
+        return [merging.spec_of(x, self.snapshot.seen) for x in found]
 
     def merged(self, left: Values, right: Values, meeting: Meeting) -> Values:
-        changed = {id(place.target) for place in self.places}
+        meeting = meeting._replace(changed={id(place.target) for place in self.places})
         return [
-            values.Merging(meeting, changed, place.name != RESULT).result(a, b, str(place))
+            meeting._replace(broadcasts_zero=place.name != RESULT).merged(a, b, str(place))
             for place, a, b in zip(self._owners, left, right, strict=True)
         ]
 
@@ -230,18 +215,18 @@ class BlockState:
             return self._run(block, start)
         except _Forbidden as forbidden:
             refusal = forbidden.args[0]
-        self._snapshot.is_strict = True  # Once more, to find the line.
+        self.snapshot.is_strict = True  # Once more, to find the line.
         try:
             self._run(block, start)
         except Exception as error:
             refusal = error if isinstance(error, ConversionError) else refusal
-        refusal.can_retry = self._snapshot.is_restored
+        refusal.can_retry = self.snapshot.is_restored
         raise refusal
 
     def _run(self, block: Callable[[], Any], start: Values | None) -> Values:
         call, saved = current(), [(name, name.get()) for name in self.names.values()]
-        outer, call.snapshot, self.raised = call.snapshot, self._snapshot, None
-        self._snapshot.runs += 1
+        outer, call.snapshot, self.raised = call.snapshot, self.snapshot, None
+        self.snapshot.runs += 1
         changes = escaped = None
         try:
             if start is not None:
@@ -253,7 +238,7 @@ class BlockState:
                     raise
                 call.raised, self.raised = None, error
                 context.fail_with(error, True)
-            for change in (changes := self._snapshot.changes()):
+            for change in (changes := self.snapshot.changes()):
                 self._take_in(change)
             found = self.get()
             return [UNUSED] * len(found) if self.raised else found
@@ -262,8 +247,8 @@ class BlockState:
             raise
         finally:
             call.snapshot = outer
-            self._snapshot.restore(self._snapshot.changes() if changes is None else changes)
-            if escaped and not self._snapshot.is_restored:
+            self.snapshot.restore(self.snapshot.changes() if changes is None else changes)
+            if escaped and not self.snapshot.is_restored:
                 escaped.can_retry = False  # type: ignore[attr-defined]
             for name, old in saved:
                 name.set(old)
@@ -271,8 +256,8 @@ class BlockState:
     def _take_in(self, change: Change) -> None:
         if is_only_cached(change):
             return
-        if not self._snapshot.can_carry(change):
-            raise _Forbidden(self._snapshot.refusal_of(change))
+        if not self.snapshot.can_carry(change):
+            raise _Forbidden(self.snapshot.refusal_of(change))
         place = next((x for x in self.places if x.target is change.target), None)
         if place is None:
             self.places.append(place := _location_for(change))
@@ -308,7 +293,7 @@ def _abstract_eval(scope: BlockState, run: Callable[[Flat], Values], examples: F
 
 
 def _paired(specs: Values, found: Values) -> list[tuple[Leaf, Any]]:
-    return [pair for each in zip(specs, found, strict=True) for pair in leaves_of(*each)]
+    return [pair for each in zip(specs, found, strict=True) for pair in merging.leaves_of(*each)]
 
 
 def _padding(specs: Values, lacking: Values, donor: Callable[[Flat], Values], xs: Flat) -> Padding:
@@ -344,7 +329,7 @@ def _flat(specs: Values, found: Values, padding: Padding) -> Flat:
 
 def _filled(specs: Values, tensors: Flat) -> Values:
     remaining = iter(tensors)
-    return [filled(spec, remaining) for spec in specs]
+    return [merging.filled(spec, remaining) for spec in specs]
 
 
 def run_if(
@@ -370,7 +355,7 @@ def run_if(
             errors.append(scope.raised)
     if is_once:
         runs = [functools.partial(list, found) for found in results]
-    merged = scope.merged(specs[0], specs[1], Meeting(f"the condition at {scope.line}"))
+    merged = scope.merged(specs[0], specs[1], Meeting(f"the condition at {scope.snapshot.place}"))
 
     def branch(own: int) -> Branch:
         padding = _padding(merged, specs[own], lambda _: runs[1 - own](), [])
@@ -383,17 +368,23 @@ def run_if(
     scope.set(_filled(merged, tensors))
 
 
-def choose_traced(
-    pred: Tensor,
-    true_fn: Callable[[], Any],
-    false_fn: Callable[[], Any],
-    labels: Sequence[str] = ("", ""),
-    events: Visit = NO_VISIT,
-) -> Any:
-    """Choose a value at run time."""
+def run_switch(
+    index: Tensor, blocks: Sequence[Callable], scope: Callable[[slice], BlockState], first: int = 0
+) -> None:
+    """Run the block at `index`, by a balanced tree. `scope` gives that of a slice of the blocks."""
+    if len(blocks) == 1:
+        return blocks[0]()
+    middle = len(blocks) // 2
+    left = functools.partial(run_switch, index, blocks[:middle], scope, first)
+    right = functools.partial(run_switch, index, blocks[middle:], scope, first + middle)
+    return run_if(index < first + middle, (left, right), scope(slice(first, first + len(blocks))))
+
+
+def choose_traced(pred: Tensor, true_fn: Callable, false_fn: Callable, *reporting: Any) -> Any:
+    """Choose a value at run time. `reporting` is the labels and the events of `run_if`."""
     result = Name("", types.CellType(UNUSED))
     blocks = [lambda: result.set([true_fn()]), lambda: result.set([false_fn()])]
-    run_if(pred, blocks, BlockState([true_fn, false_fn], _EXPRESSION, [result]), labels, events)
+    run_if(pred, blocks, BlockState([true_fn, false_fn], _EXPRESSION, [result]), *reporting)
     return read(result.get()[0])
 
 
@@ -402,6 +393,10 @@ def peek(question: Callable[[], bool], scope: BlockState) -> bool:
     answers: list[bool] = []
     _abstract_eval(scope, lambda _: scope.run(lambda: answers.append(question())), [])
     return any(answers)
+
+
+def is_tracing_loops() -> bool:
+    return backend.loops.is_tracing() and backend.loops.has_loops()
 
 
 class _TooNarrow(Exception):
@@ -427,7 +422,7 @@ class LoopBody:
 
     def run(self, loop: Callable[[], Result]) -> Result:
         """Call `loop`, which runs `step` from `first` on, until the specs are wide enough."""
-        self._meeting = Meeting(f"the loop at {self.scope.line}", True, self.is_by_sizes)
+        self._meeting = Meeting(f"the loop at {self.scope.snapshot.place}", True, self.is_by_sizes)
         self._reset()
         learned, key = current().learned, (id(self.scope.site), *(str(x.shape) for x in self.first))
         if only_shapes_matter() and key in learned:
@@ -438,27 +433,25 @@ class LoopBody:
                     return loop()
             self._reset()
         # Where a step really runs, it cannot be taken back.
-        may_restart = only_shapes_matter() or (
-            backend.loops.is_tracing() and backend.loops.has_loops()
-        )
-        while (
-            self._widen(_abstract_eval(self.scope, self._run, [*self.first, *self.examples]))
-            and not may_restart
-        ):
-            pass
+        may_restart = only_shapes_matter() or is_tracing_loops()
+        while self._widen(_abstract_eval(self.scope, self._run, [*self.first, *self.examples])):
+            if may_restart:
+                break
         while True:
             try:
                 result = loop()
             except _TooNarrow as error:
                 self._widen(*error.args)
             else:
-                learned[key] = list(map(values.leaves_only, self.specs))
+                learned[key] = list(map(merging.leaves_only, self.specs))
                 return result
 
     def _reset(self) -> None:
         self.scope.is_settled, start = True, self.scope.get()
         # A size that the loop rebinds will be a tensor, and some ops take only that form of it.
-        self.specs = [leaf_for(x) if is_open_size(x) else x for x in self.scope.spec_of(start)]
+        specs = self.scope.spec_of(start)
+        self.specs = [merging.leaf_for(x) if numbers.is_open_size(x) else x for x in specs]
+        self._after = self.specs  # Those of what the last step gave.
         self.first = _flat(self.specs, start, {})
 
     def _run(self, tensors: Flat) -> Values:
@@ -480,24 +473,23 @@ class LoopBody:
 
     def _adopt(self, specs: Values) -> None:
         start, arguments = _filled(self.specs, self.first), [*self.first, *self.examples]
-        self.specs, self.first = (
-            specs,
-            _flat(specs, start, _padding(specs, start, self._run, arguments)),
-        )
+        self.first = _flat(specs, start, _padding(specs, start, self._run, arguments))
+        self.specs = specs
 
     def step(self, state: Flat, extra: Flat) -> Flat:
         after = self.scope.spec_of(found := self._run([*state, *extra]))
-        if not (
-            self.scope.is_settled
-            and self._fits(merged := self.scope.merged(self.specs, after, self._meeting))
-        ):
+        merged = self.scope.is_settled and self.scope.merged(self.specs, after, self._meeting)
+        if merged is False or not self._fits(merged):
             raise _TooNarrow(after)
         pairs = zip(_paired(self.specs, found), state, strict=True)
-        self.specs = merged  # It knows more of which tensors are one.
+        self.specs, self._after = merged, after  # `merged` knows more of which tensors are one.
         return [
             old if x is UNUSED else ops.zeros_like(old) if leaf.lacks(x) else leaf.tensor(x)
             for (leaf, x), old in pairs
         ]
 
-    def finish(self, state: Flat) -> None:
-        self.scope.set(_filled(self.specs, state))
+    def finish(self, state: Flat, has_stepped: bool) -> None:
+        """After a step, what started as a number is no longer one if every step gives a tensor."""
+        pairs = zip(_filled(self.specs, state), self._after, strict=True)
+        is_tensor = lambda spec: has_stepped and type(spec) is Leaf and spec.storage  # noqa: E731
+        self.scope.set([x.tensor if merging.is_mixed(x) and is_tensor(y) else x for x, y in pairs])

@@ -4,27 +4,20 @@ A function here that gives a function has it called at once, by the user's own l
 """
 
 import functools
-import numbers
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
+from numbers import Real
 from typing import Any, NoReturn
 
 from keras import ops
 
-from kerasutils._autograph.rewrite.nodes import BlockInfo
-from kerasutils._autograph.runtime import context, lists
+from kerasutils._autograph.rewrite.statements import Site
+from kerasutils._autograph.runtime import blocks, context, lists, numbers, values
 from kerasutils._autograph.runtime.blocks import BlockState, choose_traced, run_if
 from kerasutils._autograph.runtime.context import ConversionError, current, running
-from kerasutils._autograph.runtime.numbers import (
-    Number,
-    as_number,
-    as_operands,
-    is_open_size,
-    is_size,
-    size_arithmetic,
-)
-from kerasutils._autograph.runtime.side_effects import check_iterator
-from kerasutils._autograph.runtime.values import Broadcast, elementwise, known_storage, resolved
+from kerasutils._autograph.runtime.numbers import Number, as_number, is_open_size, is_size
+from kerasutils._autograph.runtime.values import Mixed, has_traced_length, is_tensor, resolved
 from kerasutils._compat.frames import caller_place
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.cond import read_predicate
@@ -33,7 +26,7 @@ from kerasutils._trace.listening import Visit, open_listeners, visit
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
-_VALUE_LABELS = ("the value before `if`", "the value after `else`")
+_VALUE = Site(labels=("the value before `if`", "the value after `else`"))
 _eager_truth = backend.control.eager_truth
 
 
@@ -48,8 +41,10 @@ def truth(value: Any) -> bool | Tensor:
     if (known := _eager_truth(value)) is not None:
         note_decision()
         return known
-    if lists.has_traced_length(value):
+    if has_traced_length(value):
         value = lists.length_of(value)
+    elif type(value) is Mixed and value.tensor.dtype != value.is_number.tensor.dtype:
+        value = value != 0
     if type(number := as_number(value := resolved(value))) is Number:
         value = (number if number.kind is bool else operator.ne(number, 0)).tensor
     elif not is_tensor(value):
@@ -63,11 +58,6 @@ def truth(value: Any) -> bool | Tensor:
         return known
     known = backend.control.fold(known)
     return known if backend.control.is_traced(known) else bool(known)
-
-
-def is_tensor(x: Any) -> bool:
-    """Whether `x` is a tensor or a variable. NumPy's arrays stay plain Python."""
-    return owner_of(x).is_tensor(x) and type(x).__module__ != "numpy"
 
 
 def note_decision() -> None:
@@ -85,27 +75,18 @@ def logical_not(value: Any) -> bool | Number:
     return not pred if type(pred := truth(value)) is bool else Number(ops.logical_not(pred))
 
 
-def choose(test: Any, body: Callable, orelse: Callable, site: BlockInfo) -> Callable[[], Any]:
+def choose(test: Any, body: Callable, orelse: Callable, site: Site = _VALUE) -> Callable[[], Any]:
+    """Give an `if` statement, or with no `site` the value of `a if test else b`."""
     if type(pred := truth(test)) is bool and not open_listeners:
         return body if pred else orelse
     pred = (events := visit("cond")).steer(pred, site.labels[::-1])
     if type(pred) is bool:
-        return functools.partial(
-            _reported, events, pred, site.labels[not pred], body if pred else orelse
-        )
-    scope = BlockState([body, orelse], site)
-    return functools.partial(run_if, pred, (body, orelse), scope, site.labels, events)
-
-
-def choose_value(test: Any, true_fn: Callable, false_fn: Callable) -> Callable[[], Any]:
-    if type(pred := truth(test)) is bool and not open_listeners:
-        return true_fn if pred else false_fn
-    pred = (events := visit("cond")).steer(pred, _VALUE_LABELS[::-1])
-    if type(pred) is bool:
-        return functools.partial(
-            _reported, events, pred, _VALUE_LABELS[not pred], true_fn if pred else false_fn
-        )
-    return functools.partial(choose_traced, pred, true_fn, false_fn, _VALUE_LABELS, events)
+        return partial(_reported, events, pred, site.labels[not pred], body if pred else orelse)
+    if site is _VALUE:
+        return partial(choose_traced, pred, body, orelse, site.labels, events)
+    return partial(
+        run_if, pred, (body, orelse), BlockState([body, orelse], site), site.labels, events
+    )
 
 
 def _reported(events: Visit, choice: int, label: str, block: Callable[[], Any]) -> Any:
@@ -114,7 +95,7 @@ def _reported(events: Visit, choice: int, label: str, block: Callable[[], Any]) 
         return block()
 
 
-def choose_among(tests: tuple, blocks: tuple, site: BlockInfo) -> Callable[[], Any]:
+def choose_among(tests: tuple, arms: tuple, site: Site) -> Callable[[], Any]:
     """Run a long chain of `elif`: a row of tests finds the arm, and a balanced tree runs it."""
     events, possible = visit("cond"), list[int]()
     is_found: Any = False
@@ -128,38 +109,33 @@ def choose_among(tests: tuple, blocks: tuple, site: BlockInfo) -> Callable[[], A
 
     with events.part(""):
         for arm, test in enumerate([*tests, lambda: True]):
-            is_found = logical_or(is_found, functools.partial(tested, arm, test))
+            is_found = logical_or(is_found, partial(tested, arm, test))
             if is_found is True:
                 break
             index += logical_not(is_found) if arm in possible else 0
     if len(possible) == 1:
         arm = events.steer(possible[0], site.labels)
-        return functools.partial(_reported, events, arm, site.labels[arm], blocks[arm])
+        return partial(_reported, events, arm, site.labels[arm], arms[arm])
     selector = events.steer(as_number(index).as_tensor(), [site.labels[arm] for arm in possible])
 
-    def run(first: int, end: int) -> None:
-        if end - first == 1:
-            with events.part(site.labels[possible[first]], is_traced=True):
-                return blocks[possible[first]]()
-        middle, scope = (
-            (first + end) // 2,
-            BlockState([blocks[i] for i in possible[first:end]], site),
-        )
-        return run_if(
-            selector < middle, (lambda: run(first, middle), lambda: run(middle, end)), scope
-        )
+    def traced(arm: int) -> None:
+        with events.part(site.labels[arm], is_traced=True):
+            arms[arm]()
 
-    return functools.partial(run, 0, len(possible))
+    def scope(part: slice) -> BlockState:
+        return BlockState([arms[arm] for arm in possible[part]], site)
+
+    return partial(blocks.run_switch, selector, [partial(traced, arm) for arm in possible], scope)
 
 
-def unless(flag: Callable[[], Any], block: Callable, site: BlockInfo) -> Callable[[], Any]:
+def unless(flag: Callable[[], Any], block: Callable, site: Site) -> Callable[[], Any]:
     """Run `block` unless a jump has set the flag that the first function reads."""
     if type(pred := truth(flag())) is bool:
         return nothing if pred else block
-    return functools.partial(run_unless, pred, flag, block, BlockState([block, flag], site))
+    return partial(run_unless, pred, flag, block, BlockState([block, flag], site))
 
 
-def run_unless(pred: Tensor, flag: Callable, block: Callable, scope: BlockState) -> None:
+def run_unless(pred: Tensor, flag: Any, block: Callable, scope: BlockState) -> None:
     (cell,) = heap.cells_of(flag).values()
 
     def side(has_jumped: bool, then: Callable[[], Any]) -> None:
@@ -200,6 +176,18 @@ def static_filter(test: Any) -> bool:
     return pred
 
 
+def static_subject(x: Any) -> Any:
+    """Give the subject of a statement that stays Python's, such as a `match`."""
+    for part in values.held(values.iterated(x)) if current().is_traced else ():
+        is_symbol = owner_of(part).is_symbolic_size(part) and not isinstance(part, int)
+        if is_symbol or type(part) in (Number, Mixed):
+            raise ConversionError(
+                f"The statement at {caller_place()} is not converted, so it cannot test a size or "
+                "a number that is known only at run time. Write it with `if`."
+            )
+    return x
+
+
 def assertion_fails(test: Any, make_error: Callable[[], AssertionError]) -> bool:
     backend.checks.begin()
     if type(pred := truth(test)) is bool:
@@ -223,71 +211,63 @@ class _Source(str):
 
 def shown(value: Any, source: str) -> Any:
     """Give a part of an error's message. A value that is not known yet is shown as its source."""
-    if current().is_traced:
-        for _, x in heap.walk([("", value)], heap.held_as_values):
-            if type(x) is Number or owner_of(x).is_symbolic(x):
-                return _Source(f"{{{source}}}")
-    return value
+    parts = values.held(value) if current().is_traced else ()
+    is_known = not any(type(x) is Number or owner_of(x).is_symbolic(x) for x in parts)
+    return value if is_known else _Source(f"{{{source}}}")
 
 
-def binary(name: str, function: Callable, a: Any, b: Any) -> Callable[[], Any]:
-    """Apply the operator `name`, which `function` does on plain values."""
+def binary(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
+    """Apply one of the functions of `operator`."""
     if not ((call := running()) and call.is_traced):
-        return functools.partial(function, a, b)
-    if type(a) is Broadcast or type(b) is Broadcast:
+        return partial(function, a, b)
+    name = function.__name__
+    if Mixed in (type(a), type(b)):
         if name == "matmul":
-            return functools.partial(function, resolved(a), resolved(b))
-        return functools.partial(elementwise, lambda *x: binary(name, function, *x)(), a, b)
-    if type(a) is Number or type(b) is Number:
-        return functools.partial(function, *as_operands(a, b))
-    if (is_open_size(a) or is_open_size(b)) and all(
-        is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b)
-    ):
-        return functools.partial(size_arithmetic, name, a, b)
-    return functools.partial(function, a, b)
+            return partial(function, resolved(a), resolved(b))
+        if all(type(x) is Mixed or is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b)):
+            return partial(values.elementwise, lambda *x: binary(function, *x)(), a, b)
+    if name in numbers.COMPARISONS:
+        return _comparison(function, a, b)
+    are_numeric = all(is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b))
+    if are_numeric and (is_open_size(a) or is_open_size(b)):
+        return partial(numbers.size_arithmetic, name, a, b)
+    if are_numeric and Number in (type(a), type(b)):
+        return partial(numbers.binary, name, a, b)
+    return partial(function, a, b)
 
 
 def negative(x: Any) -> Callable[[], Any]:
-    if type(x) is Broadcast:
-        return functools.partial(elementwise, operator.neg, x)
-    if id(x) in current().wide_sizes:
-        return functools.partial(size_arithmetic, "sub", 0, x)
-    return functools.partial(operator.neg, x)
+    is_wide = (call := running()) and id(x) in call.wide_sizes
+    return partial(numbers.size_arithmetic, "sub", 0, x) if is_wide else partial(operator.neg, x)
 
 
 def is_dynamic(x: Any) -> bool:
     """Whether `x` is a tensor, a run-time number or a size that is kept open."""
-    return type(x) is Number or is_tensor(x) or owner_of(x).is_symbolic_size(x)
+    return type(x) in (Number, Mixed) or is_tensor(x) or owner_of(x).is_symbolic_size(x)
 
 
 def is_scalar(x: Any) -> bool:
-    return isinstance(x, numbers.Real) or (is_dynamic(x) and not len(getattr(x, "shape", ())))
+    x = x.tensor if type(x) is Mixed else x
+    return isinstance(x, Real) or (is_dynamic(x) and not len(getattr(x, "shape", ())))
 
 
-def compared(a: Any, b: Any) -> tuple[Any, Any]:
-    """Give two operands in forms that compare as in Python. JAX says that `size == 4` is false."""
-    if not ((call := running()) and call.is_traced):
-        return a, b
-    a, b = resolved(a), resolved(b)
+def _comparison(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
+    """Compare sizes as Python's numbers. JAX itself says that `size == 4` is false."""
     if type(a) is int and type(b) is int:
         a, b = backend.ops.marked([a, b])
-    elif lists.has_traced_length(a) or lists.has_traced_length(b):
-        lists.refuse("in a comparison")
-    elif _are_shapes_of_one_rank(a, b):
-        return _Shape(a), tuple(b)
-    if not any(type(x) is Number or is_size(x) for x in (a, b)):
-        return a, b
-    is_symbol = [owner_of(x).is_symbolic_size(x) and not isinstance(x, int) for x in (a, b)]
-    return (0, 0) if all(is_symbol) and str(a) == str(b) else as_operands(a, b)
-
-
-class _Shape(tuple):
-    def __ne__(self, other: Any) -> Any:
-        pairs = zip(self, other, strict=True)
-        return any_true(x is not y and operator.ne(*compared(x, y)) for x, y in pairs)
-
-    def __eq__(self, other: Any) -> Any:
-        return logical_not(self != other)
+    elif has_traced_length(a) or has_traced_length(b):
+        values.refuse_list("in a comparison")
+    elif function in (operator.eq, operator.ne) and _are_shapes_of_one_rank(a, b):
+        pairs = zip(a, b, strict=True)
+        differs = any_true(x is not y and binary(operator.ne, x, y)() for x, y in pairs)
+        return partial(as_bool if function is operator.ne else logical_not, differs)
+    are_numeric = all(is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b))
+    if not (are_numeric and any(type(x) is Number or is_size(x) for x in (a, b))):
+        return partial(function, a, b)
+    are_symbols = all(owner_of(x).is_symbolic_size(x) and not isinstance(x, int) for x in (a, b))
+    if are_symbols and str(a) == str(b):
+        return partial(function, 0, 0)
+    return partial(numbers.binary, function.__name__, a, b)
 
 
 def _are_shapes_of_one_rank(a: Any, b: Any) -> bool:
@@ -295,9 +275,9 @@ def _are_shapes_of_one_rank(a: Any, b: Any) -> bool:
     return are_alike and len(a) == len(b) and all(map(is_scalar, (*a, *b)))
 
 
-def any_true(values: Iterable[Any]) -> Any:
+def any_true(tests: Iterable[Any]) -> Any:
     unknown = []
-    for pred in map(as_bool, values):
+    for pred in map(as_bool, tests):
         if pred is True:
             return True
         if pred is not False:
@@ -313,13 +293,10 @@ def chained(left: Any, *links: tuple[Callable, Callable]) -> Any:
 
 
 def contains(item: Any, container: Any) -> Callable[[], Any]:
-    item = resolved(item)
-    plain = functools.partial(operator.contains, container, item)
+    plain = partial(operator.contains, container, item)
     if not is_dynamic(item) and not ((call := running()) and call.is_traced):
         return plain
-    check_iterator(container)
-    if lists.has_traced_length(container):
-        lists.refuse("after `in`")
+    values.iterated(container)
     if type(item) is int:
         (item,) = backend.ops.marked([item])
     is_searched = isinstance(container, list | tuple) or (
@@ -330,17 +307,18 @@ def contains(item: Any, container: Any) -> Callable[[], Any]:
     dynamic = [x for x in (item, *container) if is_dynamic(x)]
     if not dynamic or not all(map(is_scalar, dynamic)):
         return plain
-    tests = (x is item or operator.eq(*compared(item, x)) for x in container if is_scalar(x))
-    return functools.partial(any_true, tests)
+    tests = (x is item or binary(operator.eq, item, x)() for x in container if is_scalar(x))
+    return partial(any_true, tests)
 
 
 def same(a: Any, b: Any) -> Any:
     """Give `a is b`."""
     if a is b or not current().is_traced:
         return a is b
-    a, b = resolved(a), resolved(b)
+    if Mixed in (type(a), type(b)) and all(is_dynamic(x) or is_scalar(x) for x in (a, b)):
+        refuse_identity()
     if type(a) is not Number and type(b) is not Number:
-        first, second = known_storage(a), known_storage(b)
+        first, second = values.known_storage(a), values.known_storage(b)
         if first and second and first.buffers & second.buffers:
             refuse_identity()
         return False

@@ -9,9 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import keras
-
-from kerasutils._autograph.rewrite.nodes import RUNTIME
+from kerasutils._autograph.rewrite.syntax import RUNTIME
 from kerasutils._compat.frames import caller_place, frames, is_library, module_of
 from kerasutils._trace.checks import check
 from kerasutils.backends.types import Tensor
@@ -28,14 +26,16 @@ class Call:
 
     # Whether anything may be traced. Until then, each operator is Python's own.
     is_traced = False
-    has_traced_lists = False  # Whether some list holds a `lists.TracedItems`.
+    has_traced_lists = False  # Whether some list holds a `values.TracedItems`.
     snapshot: Any = None  # The `side_effects.Snapshot` of the innermost block that is being traced.
     raised: BaseException | None = None  # What a `raise` there has just raised.
-    handlers: tuple[Any, ...] = ()  # For each `try` around here, a function for what it catches.
+    handlers: tuple[Any, ...] = ()  # For each `try` and `with` around here, if it catches an error.
+    guard: Any = None  # If it is given, a failure counts only where this tensor is true.
     deciding: tuple[Any, ...] = ()  # The `StepLimit` of each loop that the running test may end.
     # The options of the decorated functions that are running. They hold for their helpers too.
     max_steps: int | None = None  # There, it only limits a loop that must be unrolled.
     checkpoints: int | None = None
+    is_in_loop = False
     numbers_given = 0  # How often a traced number has gone to code that is not converted.
     # For `aliases`:
     iterated: tuple[Any, ...] = ()  # What the running `for` loops have yet to read.
@@ -58,6 +58,20 @@ running = CALL.get
 def current() -> Call:
     """Give the running call. A generator may outlive its own, and then has nothing to share."""
     return running() or Call()
+
+
+class Setting:
+    """A context in which some attributes of the running call have other values."""
+
+    def __init__(self, **fields: Any) -> None:
+        self._call, self._fields = current(), fields
+
+    def __enter__(self) -> Any:
+        self._outer = {name: getattr(self._call, name) for name in self._fields}
+        vars(self._call).update(self._fields)
+
+    def __exit__(self, *error: Any) -> Any:
+        vars(self._call).update(self._outer)
 
 
 # Errors on a path that may not be taken.
@@ -84,19 +98,20 @@ def raised(error: Any) -> Any:
 
 def fail_with(error: BaseException, pred: bool | Tensor) -> None:
     """Fail at run time with the message of `error`, if `pred` is true."""
-    place = getattr(error, "raised_at", None) or caller_place()
-    for kinds in current().handlers:
-        if isinstance(error, tuple(keras.tree.flatten(kinds()))):
-            raise ConversionError(
-                f"The line {place} has a `raise`, an `assert` or a division that may fail only at "
-                f"run time, where the {type(error).__name__} can no longer be caught by the `try` "
-                "around it. Write an `if` in place of the `try`."
-            ) from None
+    call, place = current(), getattr(error, "raised_at", None) or caller_place()
+    if any(catches(error) for catches in call.handlers):
+        raise ConversionError(
+            f"The line {place} has a `raise`, an `assert` or a division that may fail only at run "
+            f"time, where the {type(error).__name__} can no longer be caught by the `try` around "
+            "it. Write an `if` in place of the `try`."
+        ) from None
+    if call.guard is not None:
+        pred = call.guard if pred is True else call.guard & pred
     text = " ".join(part for part in error.args if isinstance(part, str))
     check([], pred, f"{type(error).__name__}: {text or f'raised at {os.path.basename(place)}'}")
 
 
-def fail_if(pred: Tensor, kind: type[Exception], trouble: str) -> None:
+def fail_if(pred: bool | Tensor, kind: type[Exception], trouble: str) -> None:
     fail_with(kind(f"A Python number at {line_for_check()} {trouble}."), pred)
 
 
@@ -104,10 +119,8 @@ def mark_escaped(error: BaseException) -> None:
     vars(error)[_ESCAPED] = True
 
 
-def _is_final(error: BaseException | None) -> bool:
-    """Whether `error` comes from tracing, so that the function itself might never have met it."""
-    if error is None:
-        return False
+def _is_from_tracing(error: BaseException) -> bool:
+    """Whether the function itself might never have met `error`."""
     return isinstance(error, ConversionError) or _ESCAPED in vars(error) or bool(explained(error))
 
 
@@ -116,7 +129,7 @@ def handling() -> None:
     error: Any = sys.exception()
     if isinstance(error, ConversionError):
         raise
-    if _is_final(error):
+    if _is_from_tracing(error):
         raise explained(error) or ConversionError(
             f"The `except` at {caller_place()} would catch an error from under a condition that is "
             f"known only at run time, on every path: {error!r}. Put the `try` inside the branch or "
@@ -124,37 +137,19 @@ def handling() -> None:
         ) from error
 
 
-class Trying:
+def trying(kinds: Callable[[], Any]) -> Setting:
     """Stands around the body of a `try`. `kinds` gives the errors that it catches."""
-
-    def __init__(self, kinds: Callable[[], Any]) -> None:
-        self._kinds, self._call = kinds, current()
-
-    def __enter__(self) -> None:
-        self._call.handlers += (self._kinds,)
-
-    def __exit__(self, *error: Any) -> None:
-        self._call.handlers = self._call.handlers[:-1]
+    return Setting(handlers=(*current().handlers, lambda error: isinstance(error, kinds())))
 
 
-class _Managed(Trying):
+class _Managed(Setting):
     def __init__(self, manager: Any) -> None:
-        super().__init__(self._suppressed)
-        self._manager = manager
+        def catches(error: BaseException) -> bool:
+            is_suppress = isinstance(manager, contextlib.suppress)
+            return is_suppress and manager.__exit__(type(error), error, None)
 
-    def _suppressed(self) -> list[type]:
-        """Ask a `suppress` about each kind of error, since it has no public list of its own."""
-        if not isinstance(self._manager, contextlib.suppress):
-            return []
-        kinds, found = [BaseException], list[type]()
-        for kind in kinds:
-            if issubclass(kind, BaseExceptionGroup):
-                continue
-            if self._manager.__exit__(kind, None, None):
-                found.append(kind)
-            else:
-                kinds += type.__subclasses__(kind)
-        return found
+        super().__init__(handlers=(*current().handlers, catches))
+        self._manager = manager
 
     def __enter__(self) -> Any:
         value = type(self._manager).__enter__(self._manager)
@@ -163,7 +158,8 @@ class _Managed(Trying):
 
     def __exit__(self, *error: Any) -> Any:
         super().__exit__()
-        return type(self._manager).__exit__(self._manager, *error) and not _is_final(error[1])
+        is_swallowed = type(self._manager).__exit__(self._manager, *error)
+        return is_swallowed and error[1] is not None and not _is_from_tracing(error[1])
 
 
 def managed(manager: Any) -> Any:

@@ -1,18 +1,21 @@
 """From a function to one that calls the operators, and the way into it from other code."""
 
+import builtins
 import functools
+import inspect
+import operator
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kerasutils._autograph.rewrite import statements
 from kerasutils._autograph.rewrite.internals import has_temporary_class
-from kerasutils._autograph.rewrite.nodes import RUNTIME
+from kerasutils._autograph.rewrite.source import source_of
+from kerasutils._autograph.rewrite.statements import Conversion
+from kerasutils._autograph.rewrite.syntax import RUNTIME
 from kerasutils._autograph.runtime import aliases
-from kerasutils._autograph.runtime.boundary import as_plain
 from kerasutils._autograph.runtime.context import CALL, Call, current, explained, running
-from kerasutils._autograph.runtime.values import Storage
+from kerasutils._autograph.runtime.values import Storage, as_plain
 from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._compat.upstream import plain_python
@@ -23,7 +26,7 @@ from kerasutils.backends import backend
 
 SKIPPED = "_skipped_by_autograph"
 _INNER = "_converted_by_autograph"
-_IN_PIECES = 0x20 | 0x80 | 0x200  # The flags of the code of generators and coroutines.
+_IN_PIECES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 # By the id of a function's code, for as long as that lives. None where it cannot be converted.
 _runtimes: dict[int, Any] = {}
@@ -39,30 +42,22 @@ class _Converted(NamedTuple):
 
 
 class _Runtime:
-    """What converted code is given: the operators, and the notes on its source."""
+    """What converted code is given: the modules of this folder, and the notes on its source."""
 
-    def __init__(self, conversion: statements.Conversion) -> None:
-        from kerasutils._autograph.runtime.operators import OPERATORS  # Some of them convert.
+    def __init__(self, conversion: Conversion, max_steps: int | None = None) -> None:
+        from kerasutils._autograph import runtime
+        from kerasutils._autograph.runtime import loops  # noqa: F401  (It imports all the others.)
 
-        vars(self).update(OPERATORS, **conversion._asdict())
-        self.code, self.max_steps = conversion.code, None
+        vars(self).update(vars(runtime), builtins=builtins, operator=operator)
+        self.conversion, self.max_steps, self.cell = conversion, max_steps, types.CellType(self)
         self.live: dict[tuple, Any] = {}  # What `aliases` has worked out.
-        self.cell = types.CellType(self)
-
-    def bounded(self, max_steps: int | None) -> "_Runtime":
-        twin = object.__new__(_Runtime)
-        vars(twin).update(vars(self), max_steps=max_steps, cell=types.CellType(twin))
-        return twin
 
 
 def _runtime_for(function: types.FunctionType) -> _Runtime | None:
-    code = function.__code__
-    if id(code) not in _runtimes:
-        found = (
-            None if code.co_flags & _IN_PIECES else statements.converted(code, function.__globals__)
-        )
+    if id(code := function.__code__) not in _runtimes:
+        source = None if code.co_flags & _IN_PIECES else source_of(code, function.__globals__)
         weakref.finalize(code, _runtimes.pop, id(code), None)
-        _runtimes.setdefault(id(code), found and _Runtime(found))
+        _runtimes.setdefault(id(code), source and _Runtime(Conversion(code, source)))
     return _runtimes[id(code)]
 
 
@@ -80,8 +75,8 @@ def convert(function: Any, max_steps: int | None, checkpoints: int | None) -> Ca
             return function
         old = _converted_in(function)
         max_steps = old.max_steps if max_steps is None else max_steps
-        cell = heap.cells_of(new := old.function).get(RUNTIME)
-        new = _with_code(new, new.__code__, cell.cell_contents.bounded(max_steps)) if cell else new
+        if cell := heap.cells_of(new := old.function).get(RUNTIME):
+            new = _with_code(new, new.__code__, _Runtime(cell.cell_contents.conversion, max_steps))
         return _entry(_Converted(new, old.original, max_steps, checkpoints or old.checkpoints))
     place = f"`{code.co_name}` ({code.co_filename}:{code.co_firstlineno})"
     if code.co_flags & _IN_PIECES:
@@ -96,7 +91,7 @@ def convert(function: Any, max_steps: int | None, checkpoints: int | None) -> Ca
             "file or a notebook, not at a prompt or through `exec`, and import the file again if "
             "it has changed."
         )
-    new = _with_code(function, runtime.code, runtime.bounded(max_steps))
+    new = _with_code(function, runtime.conversion.code, _Runtime(runtime.conversion, max_steps))
     return _entry(_Converted(new, function, max_steps, checkpoints))
 
 
@@ -124,7 +119,7 @@ def as_helper(function: Any) -> Any:
         is_users = heap.is_users(function.__globals__, heap.package_of(first.__globals__))
         if not is_users or (runtime := _runtime_for(function)) is None:
             return None
-        original, new = function, _with_code(function, runtime.code, runtime)
+        original, new = function, _with_code(function, runtime.conversion.code, runtime)
     if id(original) not in call.functions:
         call.functions[id(original)], call.outliving = original, None
     return new
@@ -172,9 +167,7 @@ def _enter(converted: _Converted, args: tuple, kwargs: dict) -> Any:
         else:
             call.is_traced = call.is_traced or in_shape_inference()
             result = function(*args, **kwargs)
-            result = (
-                as_plain(result, is_result=True) if call.is_traced else with_every_gradient(result)
-            )
+            result = as_plain(result, None, True) if call.is_traced else with_every_gradient(result)
         if call.written and result is None:
             aliases.check_lost_write(given, Storage(frozenset(call.written)))
         return result

@@ -7,28 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
-from kerasutils._autograph.runtime import lists
-from kerasutils._autograph.runtime.aliases import note_view
-from kerasutils._autograph.runtime.boundary import iterated
-from kerasutils._autograph.runtime.calls import call
-from kerasutils._autograph.runtime.conditions import is_tensor, note_decision
+from kerasutils._autograph.runtime import aliases, calls, conditions, lists, numbers, values
 from kerasutils._autograph.runtime.context import ConversionError, current
-from kerasutils._autograph.runtime.numbers import (
-    INT32,
-    SIZES,
-    Number,
-    as_int32,
-    as_number,
-    checked_size,
-    clipped,
-    is_open_size,
-    is_size,
-    range_of,
-)
-from kerasutils._autograph.runtime.values import SOMEWHERE, Storage, resolved, storage_of
+from kerasutils._autograph.runtime.numbers import INT32, Number, is_size
+from kerasutils._autograph.runtime.values import Storage, is_tensor
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.cond import read_selector
 from kerasutils._core.arguments import as_tensor
@@ -58,6 +42,9 @@ class LoopItems:
     def __bool__(self) -> bool:
         return True
 
+    def __getitem__(self, number: int) -> Any:
+        return self.item(number, [x[number] for x in self.xs])
+
     def __iter__(self) -> Iterator[Any]:
         """Give each item, if the length is an int."""
         rows = [backend.ops.unstack(x) for x in self.xs if self.length]
@@ -70,17 +57,17 @@ def loop_items(x: Any) -> LoopItems | None:
         return x
     if type(x) is range:
         return _known_range(x)
-    if lists.has_traced_length(x := resolved(x)):
+    if values.has_traced_length(x := values.resolved(x)):
         x = lists.as_rows(x, "in a `for`")
     is_own = isinstance(x, keras.Variable) or (framework_of(x) is backend and is_tensor(x))
     if not is_own or not len(x.shape):
         return None
     x = as_tensor(x, "x")
-    storage = storage_of(x)
+    storage = values.storage_of(x)
 
     def row(number: Any, rows: Flat) -> Any:
         if len(x.shape) > 1:
-            note_view(rows[0], x, (number,))
+            aliases.note_view(rows[0], x, (number,))
         return rows[0]
 
     unread = lambda number: [storage.part((slice(number + 1, None),))]  # noqa: E731
@@ -90,7 +77,7 @@ def loop_items(x: Any) -> LoopItems | None:
 def comprehended(x: Any) -> Any:
     """Give what a comprehension runs over. TensorFlow cannot iterate a symbolic tensor itself."""
     if not (current().is_traced and is_tensor(x)) or (items := loop_items(x)) is None:
-        return iterated(x)
+        return values.iterated(x)
     if not _is_known(items):
         raise ConversionError(
             f"The comprehension at {caller_place()} runs over an axis whose size is known only at "
@@ -116,7 +103,7 @@ def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], 
         iter(part) if type(part) is LoopItems else x
         for part, x in zip(parts or arguments, arguments, strict=True)
     )
-    return call(function, *plain, **options)
+    return calls.call(function, *plain, **options)
 
 
 def _is_known(steps: LoopItems) -> bool:
@@ -131,17 +118,15 @@ def _counted(number: Any, start: Any, step: Any, span: tuple) -> Any:
     return Number(number if is_plain else start + number * step, [int], span)
 
 
-def _known_range(numbers: range, **fields: Any) -> LoopItems:
-    ends = (numbers[0], numbers[-1]) if numbers else (0, 0)
+def _known_range(known: range, **fields: Any) -> LoopItems:
+    ends = (known[0], known[-1]) if known else (0, 0)
     span = min(ends), max(ends)
-    length = max(-((numbers.start - numbers.stop) // numbers.step), 0)
-    return LoopItems(
-        length, [], lambda i, _: _counted(i, numbers.start, numbers.step, span), **fields
-    )
+    length = max(-((known.start - known.stop) // known.step), 0)
+    return LoopItems(length, [], lambda i, _: _counted(i, known.start, known.step, span), **fields)
 
 
 def _enumerated(steps: LoopItems, start: Any = 0) -> LoopItems:
-    span = 0, steps.length - 1 if type(steps.length) is int else SIZES[1]
+    span = 0, steps.length - 1 if type(steps.length) is int else numbers.SIZES[1]
 
     def item(number: Any, rows: Flat) -> tuple:
         index = _counted(number, 0, 1, span)
@@ -160,7 +145,7 @@ def _reversed(steps: LoopItems) -> LoopItems:
         before = (slice(None, place(number)),)
         is_row = len(steps.xs) == 1
         return [
-            m._replace(region=before if is_row and type(m.region) is tuple else SOMEWHERE)
+            m._replace(region=before if is_row and type(m.region) is tuple else values.SOMEWHERE)
             for m in steps.unread(number)
         ]
 
@@ -171,17 +156,17 @@ def _reversed(steps: LoopItems) -> LoopItems:
 
 
 def _range(*arguments: Any) -> LoopItems | range:
-    arguments = tuple(x.item() if isinstance(x, np.ndarray | np.generic) else x for x in arguments)
+    arguments = tuple(map(values.resolved, arguments))
     is_by_tensor = any(is_tensor(x) and not is_size(x) for x in arguments)
     if is_by_tensor:
-        note_decision()
+        conditions.note_decision()
     bounds = list(map(_as_bound, arguments))
     if not any(type(x) is Number or is_tensor(x) or is_size(x) for x in bounds):
         return _known_range(range(*bounds), is_by_tensor=True) if is_by_tensor else range(*bounds)
     start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
     span = _span(start, stop, step)
     first, last, stride = (
-        x if type(x) is int else scalar(as_int32(x)) for x in (start, stop, step)
+        x if type(x) is int else scalar(numbers.as_int32(x)) for x in (start, stop, step)
     )
     item = lambda i, _: _counted(i, first, stride, span)  # noqa: E731
     if all(type(x) is int or is_size(x) for x in bounds):
@@ -195,18 +180,20 @@ def _range(*arguments: Any) -> LoopItems | range:
 
 def _span(*bounds: Any) -> tuple[float, float]:
     """Give the least and the most that an item of `range(start, stop, step)` may be."""
-    start, stop, step = (INT32 if (n := as_number(x)) is None else range_of(n) for x in bounds)
+    start, stop, step = (
+        INT32 if (n := numbers.as_number(x)) is None else numbers.range_of(n) for x in bounds
+    )
     low, high = (
         (start[0], max(start[0], stop[1]))
         if step[0] > 0
         else (min(start + stop), max(start + stop))
     )
-    return clipped((low, high), INT32)
+    return numbers.clipped((low, high), INT32)
 
 
 def _as_bound(x: Any) -> Any:
-    if type(x) is Number or is_open_size(x):
-        return checked_size(x)
+    if type(x) is Number or numbers.is_open_size(x):
+        return numbers.checked_size(x)
     if not is_tensor(x):
         return int(operator.index(x))
     x = read_selector(x, "an argument of `range`")

@@ -1,78 +1,30 @@
-"""Lists that grow under a run-time condition, or in a traced loop.
+"""Reading a list at a traced index, or one that has grown in a traced branch or loop."""
 
-Such a list stays a real one, so every name for it sees it grow. One `TracedItems` stands for the
-items whose number is not known.
-"""
-
-import dataclasses
 import functools
-import operator
-from typing import Any, NoReturn
+from typing import Any
 
+import numpy as np
 from keras import ops
 
-from kerasutils._autograph.runtime import values
-from kerasutils._autograph.runtime.context import (
-    ConversionError,
-    fail_with,
-    line_for_check,
-    running,
-)
-from kerasutils._autograph.runtime.numbers import (
-    SIZES,
-    Number,
-    as_number,
-    clipped,
-    range_of,
-    stored,
-)
-from kerasutils._autograph.runtime.values import UNUSED
+from kerasutils._autograph.runtime import merging, numbers, values
+from kerasutils._autograph.runtime.context import ConversionError, fail_with, line_for_check
+from kerasutils._autograph.runtime.numbers import Number, as_number
+from kerasutils._autograph.runtime.values import UNUSED, TracedItems, read, refuse_list
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import may_be_equal
 from kerasutils._core.arguments import as_axis, as_tensor
 from kerasutils._core.masks import keep_mask
+from kerasutils._indexing.entries import by_integers
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
 TAIL = 3  # How many of the last items are kept, for `items[-1]` and its like.
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class TracedItems:
-    count: Any  # A size or a `Number`.
-    tail: list[Any]  # The last item, the one before it, and so on.
-    rows: Tensor | None = None  # All of them, stacked, if sizes alone decide their number.
-    holds_numbers: bool = False
-
-    def __repr__(self) -> NoReturn:
-        refuse("as text")
-
-
-def has_traced_length(x: Any) -> bool:
-    call = running()
-    is_searched = call and call.has_traced_lists and isinstance(x, list | tuple)
-    return bool(is_searched) and any(type(item) is TracedItems for item in x)
-
-
-def refuse(use: str) -> NoReturn:
-    raise ConversionError(
-        f"The line {caller_place()} uses a list {use}, but its length is known only at run time. "
-        "Such a list has `append`, `len` and `[-1]`. If sizes alone decide its length, it has "
-        "`keras.ops.stack` and `concatenate` too, once the loop has ended. If values do, make a "
-        "tensor of the largest length first, and assign its rows."
-    )
-
-
 def length_of(items: Any) -> Any:
     counts = [item.count for item in items if type(item) is TracedItems]
     counts.append(len(items) - len(counts))
-    if Number not in map(type, counts):
-        return sum(counts)
-    # No list is long enough to need a check for overflow.
-    numbers = list(map(as_number, counts))
-    low, high = (sum(range_of(number)[end] for number in numbers) for end in (0, 1))
-    total = functools.reduce(operator.add, (stored(x, "int32") for x in numbers))
-    return Number(total, [int], clipped((low, high), (0, SIZES[1])))
+    return sum(map(as_number, counts) if Number in map(type, counts) else counts)
 
 
 def from_end(items: Any, place: int) -> Any:
@@ -83,58 +35,107 @@ def from_end(items: Any, place: int) -> Any:
     if type(last) is not TracedItems:
         return last if place == 1 else from_end(others, place - 1)
     if place > len(last.tail):
-        refuse(f"at `[-{place}]`")
+        refuse_list(f"at `[-{place}]`")
     found = last.tail[place - 1]
     for count in range(place) if others else ():
-        is_short = as_number(last.count) == count
-        found = selected(is_short, from_end(others, place - count), found)
+        found = selected(as_number(last.count) == count, from_end(others, place - count), found)
     return found
-
-
-def item_from_end(items: Any, place: int) -> Any:
-    is_short = as_number(length_of(items)) < place
-    pred = is_short.tensor if type(is_short) is Number else is_short
-    fail_with(IndexError(f"The list at {line_for_check()} has no item `[-{place}]`."), pred)
-    if (found := from_end(items, place)) is UNUSED:
-        refuse(f"at `[-{place}]`")
-    return values.read(found)
 
 
 def selected(pred: Any, a: Any, b: Any) -> Any:
     """Choose between two values that have been computed already."""
     if type(pred) is bool or a is UNUSED or b is UNUSED:
         return b if a is UNUSED or (pred is False and b is not UNUSED) else a
-    spec = values.Merging(values.Meeting(f"the choice at {caller_place()}")).result(a, b)
+    spec = merging.Meeting(f"the choice at {caller_place()}").merged(a, b)
 
     def chosen(left: tuple, right: tuple) -> Tensor:
-        x, y = (leaf.tensor(value) for leaf, value in (left, right))
-        return keep_mask(backend.ops.select(pred.tensor, x, y), y)
+        both = [leaf.tensor(value) for leaf, value in (left, right) if value is not UNUSED]
+        return keep_mask(backend.ops.select(pred.tensor, both[0], both[-1]), both[-1])
 
-    left, right = (list(values.leaves_of(spec, x)) for x in (a, b))
-    if any(value is UNUSED for _, value in left + right):
-        refuse("in a way that mixes items of several kinds")
-    return values.filled(spec, map(chosen, left, right))
+    return merging.filled(spec, map(chosen, merging.leaves_of(spec, a), merging.leaves_of(spec, b)))
+
+
+def position(index: Any, size: Any) -> Tensor:
+    """Give integers as int32 from 0 on, and fail if one is out of range."""
+    if (
+        type(index) is Number
+        and type(size) is int
+        and numbers.is_within(index.range, (0, size - 1))
+    ):
+        return numbers.as_int32(index)
+    index = numbers.as_int32(index)
+    is_known = isinstance(index, int | list)
+    picked = by_integers(np.asarray(index) if is_known else backend.ops.to_scalar(index), size, 0)
+    if picked.is_wrong is not None:
+        fail_with(IndexError(f"The index at {line_for_check()} is out of range."), picked.is_wrong)
+    return ops.convert_to_tensor(picked.positions, "int32")
+
+
+def _row(rows: Tensor, index: Any) -> Tensor:
+    return backend.ops.pick(rows, 0, position(index, backend.ops.of(rows)[0]))
+
+
+def item_of(items: Any, index: Any) -> Any:
+    """Index a list whose length is not known."""
+    runs = [x for x in items if type(x) is TracedItems]
+    known = list(map(type, items)).index(TracedItems)
+    if type(index) is int and 0 <= index < known:
+        return items[index]
+    if type(index) is int and all(0 < -index <= len(x.tail) for x in runs):
+        is_short = as_number(length_of(items)) < -index
+        error = IndexError(f"The list at {line_for_check()} has no item `[{index}]`.")
+        fail_with(error, getattr(is_short, "tensor", is_short))
+        found = from_end(items, -index)
+        return refuse_list(f"at `[{index}]`") if found is UNUSED else read(found)
+    if type(index) is not slice:
+        return _row(as_rows(items, "at that index"), index)
+    ends = index.start, index.stop
+    if index.step is None and all(x is None or (type(x) is int and 0 <= x <= known) for x in ends):
+        return items[index]
+    is_reversed = index.start is index.stop is None and index.step == -1
+    return reversed_items(items) if is_reversed else refuse_list("with that slice")
+
+
+def item_at_run_time(items: Any, index: Any) -> Any:
+    """Pick from a list of numbers, or of tensors that are alike."""
+    if len(items) and numbers.TYPES.keys() >= set(map(type, items)):
+        return numbers.picked(list(items), position(index, len(items)))
+    spec = functools.reduce(merging.Meeting("").merged, items, UNUSED)
+    if not merging.is_mixed(spec) and (spec := merging.leaf_for(spec)) is None:
+        raise ConversionError(
+            f"The line {caller_place()} picks from a list by an index that is known only at run "
+            "time, so the items must be numbers, or tensors of one shape and dtype. To call one of "
+            "several layers, use `kerasutils.smart_switch`."
+        )
+    columns = zip(*(merging.leaves_of(spec, x) for x in items), strict=True)
+    stacks = ([leaf.tensor(0 if x is UNUSED else x) for leaf, x in column] for column in columns)
+    return merging.filled(spec, (_row(backend.ops.stack(x), index) for x in stacks))
 
 
 def rows_of(items: Any) -> Tensor | None:
     """Stack some items along a new first axis, if that has a size."""
-    parts = []
-    for item in items:
-        if type(item) is TracedItems:
-            parts.append(item.rows)
-        elif (number := as_number(item)) is not None:
-            tensor = number.as_tensor() if type(number) is Number else ops.convert_to_tensor(number)
-            parts.append(tensor[None])
-        else:
-            parts.append(
-                as_tensor(item, "an item")[None] if owner_of(item).is_tensor(item) else None
-            )
+
+    def rows(x: Any) -> Any:
+        if type(x) is TracedItems:
+            return x.rows
+        x = number.as_tensor() if type(number := as_number(x)) is Number else x
+        return (
+            as_tensor(x, "an item")[None]
+            if number is not None or owner_of(x).is_tensor(x)
+            else None
+        )
+
+    parts = [
+        rows(x.tensor if type(x) is values.Mixed and not values.has_shape(x) else x) for x in items
+    ]
     if not parts or any(part is None for part in parts):
         return None
-    forms = [values.Leaf(x.shape[1:], x.dtype) for x in parts]  # type: ignore[union-attr]
-    if not all(f.dtype == forms[0].dtype and may_be_equal(f.shape, forms[0].shape) for f in forms):
+    first = parts[0]
+    if not all(
+        x.dtype == first.dtype and may_be_equal(x.shape[1:], first.shape[1:]) for x in parts
+    ):
         return None
-    return backend.ops.concatenate(parts, 0) if len(parts) > 1 else parts[0]
+    return backend.ops.concatenate(parts, 0) if len(parts) > 1 else first
 
 
 def holds_numbers(items: Any) -> bool:
@@ -146,25 +147,29 @@ def holds_numbers(items: Any) -> bool:
 def as_rows(items: Any, use: str) -> Tensor:
     """Give the tensors of a list as the rows of one. Numbers would stop being Python's there."""
     if holds_numbers(items) or (rows := rows_of(items)) is None:
-        refuse(use)
+        refuse_list(use)
     return rows
 
 
 def stacked(items: Any, axis: int = 0) -> Tensor:
     if (rows := rows_of(items)) is None:
-        refuse("to stack it")
-    return _moved(rows, as_axis(axis, len(rows.shape)))
+        refuse_list("to stack it")
+    order = list(range(1, len(rows.shape)))
+    order.insert(axis := as_axis(axis, len(rows.shape)), 0)
+    return backend.ops.transpose(rows, order) if axis else rows
 
 
 def concatenated(items: Any, axis: int = 0) -> Tensor:
     def joined(run: TracedItems) -> Tensor:
-        rows = stacked([run])
-        place = as_axis(axis, len(rows.shape) - 1)
-        sizes = backend.ops.of(rows := _moved(rows, place))
+        place = as_axis(axis, len(stacked([run]).shape) - 1)
+        sizes = backend.ops.of(rows := stacked([run], place))
         sizes[place : place + 2] = [sizes[place] * sizes[place + 1]]
         return backend.ops.reshape(rows, sizes)
 
-    parts = [joined(x) if type(x) is TracedItems else as_tensor(x, "an item") for x in items]
+    parts = [
+        joined(x) if type(x) is TracedItems else as_tensor(values.resolved(x), "an item")
+        for x in items
+    ]
     place = as_axis(axis, len(parts[0].shape))
     return backend.ops.concatenate(parts, place) if len(parts) > 1 else parts[0]
 
@@ -172,13 +177,7 @@ def concatenated(items: Any, axis: int = 0) -> Tensor:
 def reversed_items(items: Any) -> list[Any]:
     def flipped(run: TracedItems) -> TracedItems:
         if run.rows is None:
-            refuse("in reverse")
+            refuse_list("in reverse")
         return TracedItems(run.count, [], backend.ops.flip(run.rows), run.holds_numbers)
 
     return [flipped(item) if type(item) is TracedItems else item for item in reversed(items)]
-
-
-def _moved(rows: Tensor, axis: int) -> Tensor:
-    order = list(range(1, len(rows.shape)))
-    order.insert(axis, 0)
-    return backend.ops.transpose(rows, order) if axis else rows

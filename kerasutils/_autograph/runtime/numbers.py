@@ -5,10 +5,11 @@ exactly, and otherwise in 64. Where even those may not do, it is checked at run 
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import keras
@@ -34,9 +35,9 @@ ANY: Range = (-math.inf, math.inf)
 INT32: Range = (-(2**31), 2**31 - 1)
 SIZES: Range = (-(2**30), 2**30)
 FLOAT32: Range = (-(2**24), 2**24)  # The ints that float32 holds. Also given to any float it holds.
-# A loop's int has one of these bounds. With steps up to the given size, it needs no check: leaving
-# its dtype would take a billion of them.
-_COUNTER_STEPS = {SIZES[1]: 1, 2**62: 2**31}
+# The bound of a loop's int that starts below half of it. Adding up to `_STEP` needs no check,
+# since it would take 2**45 additions to reach the bound.
+_COUNTER, _STEP = 2**62, 2**16
 
 
 class _Native64:
@@ -44,6 +45,7 @@ class _Native64:
 
     enabled = contextlib.nullcontext
     cast = staticmethod(as_dtype)
+    constant = staticmethod(backend.runtime.to_tensor)
     pack = unpack = staticmethod(lambda x, dtype=None: x)
 
 
@@ -62,7 +64,7 @@ def dtype_for(kind: type, range: Range) -> str:
     return f"{kind.__name__}{64 if current_target().has_64_bits and not fits else 32}"
 
 
-def base_kind(kinds: frozenset[type]) -> type:
+def base_kind(kinds: Iterable[type]) -> type:
     return max(map(TYPES.__getitem__, kinds), key=KINDS.index)
 
 
@@ -96,8 +98,8 @@ class Number:
     def to(self, dtype: str) -> Tensor:
         """Give it as a tensor for the user's code."""
         if "int" in dtype and not is_within(self.range, limits := _limits(dtype)):
-            too_low: Any = self.range[0] < limits[0] and _binary("lt", self, limits[0])
-            too_high: Any = self.range[1] > limits[1] and _binary("gt", self, limits[1])
+            too_low: Any = self.range[0] < limits[0] and binary("lt", self, limits[0])
+            too_high: Any = self.range[1] > limits[1] and binary("gt", self, limits[1])
             fail_if((too_low | too_high).tensor, OverflowError, f"is too large for {dtype}")
         return self.tensor if dtype == self.dtype else _computed(lambda x: x, dtype, self)
 
@@ -152,8 +154,11 @@ def clipped(range: Range, limits: Range) -> Range:
 
 def widened(range: Range, kind: type) -> Range:
     """Give one of a few ranges, so that a loop's is found in a few passes."""
-    bounds = [0, FLOAT32[1], math.inf] if kind is float else [0, *_COUNTER_STEPS, math.inf]
-    low, high = (next(x for x in bounds if x >= end) for end in (-range[0], range[1]))
+    largest, bound = (FLOAT32[1], FLOAT32[1]) if kind is float else (_COUNTER // 2, _COUNTER)
+    low, high = (
+        0 if end <= 0 else bound if end <= largest or end == bound else math.inf
+        for end in (-range[0], range[1])
+    )
     return -low, high
 
 
@@ -172,7 +177,7 @@ def as_number(x: Any) -> Any:
         return x
     if id(x) in (wide_sizes := current().wide_sizes):
         _, name, *operands = wide_sizes[id(x)]
-        return _binary(name, *map(as_number, operands))
+        return binary(name, *map(as_number, operands))
     return Number(backend.ops.to_scalar(x), [int], SIZES) if is_size(x) else None
 
 
@@ -209,12 +214,7 @@ def _computed(function: Callable[..., Tensor], dtype: str, *numbers: Any) -> Ten
             return wide.cast(wide.unpack(x.tensor, x.dtype), dtype)
         if "int" in dtype and not can_hold(dtype, x):
             raise ConversionError(f"The number {x} at {caller_place()} is too large for {dtype}.")
-        constant = np.array(x, dtype)
-        return (
-            backend.runtime.to_tensor(constant, dtype)
-            if wide is _Native64
-            else wide.cast(constant, dtype)
-        )
+        return wide.constant(np.array(x, dtype), dtype)
 
     with wide.enabled():
         return wide.pack(function(*map(scalar, numbers)))
@@ -228,6 +228,13 @@ def in_dtype(x: Any, dtype: str) -> Tensor:
 def stored(x: Any, dtype: str) -> Tensor:
     """Give what a `Number` of `dtype` would hold for `x`."""
     return x.tensor if type(x) is Number and x.dtype == dtype else _computed(lambda x: x, dtype, x)
+
+
+def picked(table: list[Any], position: Tensor) -> Number:
+    """Give the one at `position` of some constant numbers."""
+    kinds, span = frozenset(map(type, table)), joined(*map(range_of, table))
+    pick = functools.partial(backend.ops.pick, axis=0, position=position)
+    return Number(_computed(pick, dtype_for(base_kind(kinds), span), table), kinds, span)
 
 
 def as_int32(x: Any) -> Any:
@@ -256,11 +263,11 @@ def size_arithmetic(name: str, a: Any, b: Any) -> Any:
     are_small = (is_size(x) or (type(x) is int and abs(x) <= SIZES[1]) for x in (a, b))
     is_whole = name != "pow" or (type(b) is int and b >= 0)
     if not (name in _SIZE_OPERATORS and is_whole and all(are_small)):
-        return _binary(name, a, b)
+        return binary(name, a, b)
     size = getattr(operator, name)(a, b)
     may_wrap = id(a) in wide_sizes or id(b) in wide_sizes
     if may_wrap and name in _DIVISIONS and owner_of(size).is_tensor(size):
-        size = stored(_binary(name, a, b), "int32")  # A quotient may fit where its parts do not.
+        size = stored(binary(name, a, b), "int32")  # A quotient may fit where its parts do not.
     is_large = any(type(x) is int and abs(x) > FLOAT32[1] for x in (a, b))
     may_wrap |= is_large or name in ("mul", "pow")
     if may_wrap and type(size) is not int and size is not a and size is not b:
@@ -279,13 +286,13 @@ def checked_size(x: Any) -> Any:
 
 # Arithmetic.
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BITWISE = ("and_", "or_", "xor")
 _DIVISIONS = ("truediv", "floordiv", "mod")
 _OPERATORS = (*_SIZE_OPERATORS, "truediv", "lshift", "rshift", *_BITWISE)
 
 
-def as_operands(a: Any, b: Any) -> tuple[Any, Any]:
+def _as_operands(a: Any, b: Any) -> tuple[Any, Any]:
     """Make sizes numbers, and adapt a traced number to the tensor that it meets."""
     a, b = (x if (number := as_number(x)) is None else number for x in (a, b))
     if type(a) is Number and type(b) not in TYPES and owner_of(b).is_tensor(b):
@@ -304,24 +311,31 @@ def _adapted(number: Number, x: Any) -> tuple[Tensor, Tensor]:
     return tensor, as_dtype(x, dtype_of(tensor))
 
 
-def _binary(name: str, a: Any, b: Any) -> Any:
-    a, b = as_operands(a, b)
+def _is_int_tensor(x: Any) -> bool:
+    return ops.is_tensor(x) and x.shape == () and dtype_of(x) == "int32" and not is_size(x)
+
+
+def binary(name: str, a: Any, b: Any) -> Any:
+    """Apply the function `name` of `operator`, where `a` or `b` is a `Number` or a size."""
     function = getattr(operator, name)
+    if name in COMPARISONS and sum(map(_is_int_tensor, (a, b))) == 1:
+        x, y = (Number(x) if _is_int_tensor(x) else x for x in (a, b))
+        if all(type(each) is Number and each.kind is int for each in (x, y)):
+            return _compared(function, x, y)  # The number need not fit the tensor's dtype.
+    a, b = _as_operands(a, b)
     if type(a) is not Number and type(b) is not Number:
         return function(a, b)
     if not all(type(x) in TYPES or type(x) is Number for x in (a, b)):
         return NotImplemented
     # Python and NumPy themselves say what types the result may have.
     kinds = {type(function(x(1), y(1))) for x, y in itertools.product(kinds_of(a), kinds_of(b))}
-    if name in _COMPARISONS:
+    if name in COMPARISONS:
         return Number(_compared(function, a, b), kinds)
     if not kinds <= TYPES.keys() or (np.bool_ in kinds and name not in _BITWISE):
         (a if type(a) is Number else b).refuse("for arithmetic, and this may be NumPy's")
     if name in _BITWISE:
         span = _bits(joined(range_of(a), range_of(b)))
-        return Number(
-            _computed(function, dtype_for(base_kind(frozenset(kinds)), span), a, b), kinds, span
-        )
+        return Number(_computed(function, dtype_for(base_kind(kinds), span), a, b), kinds, span)
     if name in ("lshift", "rshift"):
         if range_of(b)[0] < 0:
             fail_if(in_dtype(b, "int32") < 0, ValueError, "is a negative count for a shift")
@@ -333,17 +347,14 @@ def _binary(name: str, a: Any, b: Any) -> Any:
         a = _as_divisor(a)
     if name == "pow" and range_of(b)[0] < 0 and int in kinds:
         kinds = {float} if range_of(b)[1] < 0 else kinds | {float}
-    if base_kind(frozenset(kinds)) is int:
+    if base_kind(kinds) is int:
         return _int_arithmetic(name, a, b, kinds)
     function = _float_floordiv if name == "floordiv" else function
     return Number(_computed(function, dtype_for(float, ANY), a, b), kinds, ANY)
 
 
 def _compared(function: Callable, a: Any, b: Any) -> Tensor:
-    span, kind = (
-        joined(range_of(a), range_of(b)),
-        max(base_kind(kinds_of(a) | kinds_of(b)), int, key=KINDS.index),
-    )
+    span, kind = joined(range_of(a), range_of(b)), base_kind([int, *kinds_of(a), *kinds_of(b)])
     for x in (a, b):
         _check_precision(x)
     constants = [range_of(x) for x in (a, b) if type(x) is not Number]
@@ -382,7 +393,7 @@ def _int_arithmetic(name: str, a: Any, b: Any, kinds: set[type]) -> Number:
     function, span = getattr(operator, name), _range(name, range_of(a), range_of(b))
     limits = _limits(dtype_for(int, ANY))
     step, bound = sorted(max(-low, high) for low, high in map(range_of, (a, b)))
-    if name in ("add", "sub") and bound < limits[1] and step <= _COUNTER_STEPS.get(bound, -1):
+    if name in ("add", "sub") and bound == _COUNTER and step <= _STEP:
         span = clipped(span, (-bound, bound))
     elif name not in _DIVISIONS and not is_within(span, limits):
         is_outside = _computed(
@@ -419,7 +430,7 @@ def truncated(x: Any) -> Any:
     if x.kind is not float:
         return as_python(x) + 0
     _check_precision(x)
-    limit = max(bound for bound in _COUNTER_STEPS if bound < _limits(dtype_for(int, ANY))[1])
+    limit = _COUNTER // 2 if current_target().has_64_bits else SIZES[1]
     fail_if(~(abs(x) < float(limit)).tensor, OverflowError, "is not finite, or too large")
     return Number(stored(x, dtype_for(int, ANY)), [int], (-limit, limit))
 
@@ -449,9 +460,8 @@ def _absolute(x: Any) -> Number:
     a, b = +x, -x
     span = x.range if x.kind is float else (0, max(a.range[1], b.range[1]))
     dtype = dtype_for(a.kind, span)
-    return Number(
-        backend.ops.select((x < 0).tensor, stored(b, dtype), stored(a, dtype)), a.kinds, span
-    )
+    tensor = backend.ops.select((x < 0).tensor, stored(b, dtype), stored(a, dtype))
+    return Number(tensor, a.kinds, span)
 
 
 def _inverted(x: Any) -> Any:
@@ -468,25 +478,21 @@ def _negative(x: Any) -> Number:
     return Number(_computed(operator.neg, x.dtype, x), x.kinds, x.range)
 
 
-def _give_operators() -> None:
-    methods: dict[str, Callable] = {
-        "pos": lambda x: x if x.kind is float else x + 0,
-        "neg": _negative,
-        "invert": _inverted,
-        "abs": _absolute,
-        "divmod": lambda a, b: (a // b, a % b),
-        "rdivmod": lambda b, a: (a // b, a % b),
-        "floor": _floor,
-        "ceil": _ceil,
-        "trunc": truncated,
-        "round": _round,
-    }
-    for name in (*_OPERATORS, *_COMPARISONS):
-        methods[name.rstrip("_")] = lambda a, b, name=name: _binary(name, a, b)
+def give_operators(kind: type, apply: Callable[[str, Any, Any], Any], **others: Callable) -> None:
+    """Give a class its binary operators, which call `apply` with their name, and some `others`."""
+    methods = {"divmod": lambda a, b: (a // b, a % b), "rdivmod": lambda b, a: (a // b, a % b)}
+    for name in (*_OPERATORS, *COMPARISONS):
+        methods[name.rstrip("_")] = lambda a, b, name=name: apply(name, a, b)  # type: ignore[misc]
     for name in _OPERATORS:
-        methods[f"r{name.rstrip('_')}"] = lambda b, a, name=name: _binary(name, a, b)
-    for name, method in methods.items():
-        setattr(Number, f"__{name}__", method)
+        methods[f"r{name.rstrip('_')}"] = lambda b, a, name=name: apply(name, a, b)  # type: ignore[misc]
+    for name, method in (methods | others).items():
+        setattr(kind, f"__{name}__", method)
 
 
-_give_operators()
+give_operators(
+    Number,
+    binary,
+    **{"neg": _negative, "invert": _inverted, "abs": _absolute, "round": _round},
+    **{"floor": _floor, "ceil": _ceil, "trunc": truncated},
+    pos=lambda x: x if x.kind is float else x + 0,
+)

@@ -1,8 +1,8 @@
 """Noticing what a traced block does to Python objects. It does that whether or not it is taken.
 
 Converted code announces each store before it makes it. For all other code, a snapshot holds the
-contents of everything that the block can reach, of any size. A call whose effect the snapshot could
-not show is refused, unless it is known to be harmless.
+contents of everything that the block can reach, of any size. A library may keep state where no
+snapshot sees it, so a call into one is refused unless it is known to be harmless.
 """
 
 import array
@@ -18,34 +18,25 @@ import random
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from kerasutils._autograph.rewrite.nodes import RUNTIME
+from kerasutils._autograph.rewrite.syntax import RUNTIME
+from kerasutils._autograph.runtime import values
 from kerasutils._autograph.runtime.context import Call, ConversionError, current, running
 from kerasutils._compat.frames import caller_place, is_library
+from kerasutils._compat.keras_internals import is_keras_op
 from kerasutils._core import heap
 from kerasutils.backends import owner_of
 
-# The modules of the standard library whose functions change nothing but their arguments.
-_PURE_MODULES = {
-    *("abc", "array", "ast", "base64", "binascii", "bisect", "builtins", "cmath", "collections"),
-    *("contextlib", "copy", "dataclasses", "datetime", "enum", "fractions", "functools"),
-    *("gc", "genericpath", "hashlib", "heapq", "importlib", "inspect", "itertools", "json", "math"),
-    *("ntpath", "operator", "posixpath", "pprint", "re", "statistics", "string", "struct"),
-    *("textwrap", "time", "traceback", "types", "typing", "unicodedata", "weakref"),
-}
-_QUERIES = re.compile("_?get.*|is.*|exists|exc_info|current_.*|cpu_count|fspath|joinpath|with_.*")
-_REPORTS = re.compile("_*(assert|check|print).*|debug|info|warn(ing)?|error|critical|log|display")
-_CARRIED = re.compile("_?(build|reset|add).*|set_weights|update_state|call")  # A layer's methods.
-_READERS = {"getattr", "getvalue", "hasattr", "id", "isinstance", "len", "print", "repr", "str"}
-_READERS |= {"locked", "tell", "type"}
 _BUFFERS = (bytearray, memoryview, array.array)
 _COPIED = (list, dict, set, collections.deque, np.ndarray, *_BUFFERS, *heap.RANDOM_STATES)
-_FIXED = (keras.Layer, keras.Variable, type, types.ModuleType, types.FunctionType)
+_NO_RECORDS = (*_COPIED, keras.Layer, keras.Variable, type, types.ModuleType, types.FunctionType)
+_READABLE = (*_COPIED, tuple, slice, BaseException, collections.abc.MappingView, types.CellType)
+_READABLE += (types.MappingProxyType, types.ModuleType, types.SimpleNamespace)
 _SETTINGS = ("trainable", "dtype_policy", "supports_masking")  # Keras keeps them in private.
 _IS_WRITTEN_IN_C = 1 << 8  # `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets.
 
@@ -67,7 +58,8 @@ def reach(roots: Iterable[heap.Named], package: str) -> Iterator[heap.Named]:
             held = [y for cell in x.__closure__ or () for y in heap.held_as_values("", cell)]
             held.append((name, getattr(x, "__wrapped__", None)))
             return [each for each in held if callable(each[1]) or type(each[1]) is tuple]
-        return heap.held_by_code(package, name, x)
+        inner = [(f"{name}.layers", tuple(x.layers))] if isinstance(x, keras.Model) else []
+        return heap.held_by_code(package, name, x) + inner
 
     return heap.walk(roots, held_by)
 
@@ -88,45 +80,60 @@ def _is_container(x: Any) -> bool:
     return isinstance(x, list | tuple | dict) or hasattr(type(x), "__dataclass_fields__")
 
 
+def _is_stream(x: Any) -> bool:
+    return (
+        id(x) in map(id, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)) and x is not None
+    )
+
+
 def _is_for_logging(x: Any) -> bool:
     """Whether `x` only records that something happened. A mock does that too."""
-    is_stream = id(x) in map(id, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
-    return is_stream or heap.package_of_value(x) in ("logging", "unittest", "warnings", "_warnings")
+    return _is_stream(x) or heap.package_of_value(x).lstrip("_") in (
+        "logging",
+        "unittest",
+        "warnings",
+    )
 
 
 class Snapshot:
     """The contents of all that some blocks can reach, from before they first ran."""
 
-    def __init__(self, blocks: list[Any], own_cells: Iterable[Any], place: str) -> None:
-        self.place = place
+    def __init__(self, blocks: list[Any], own_cells: Iterable[Any]) -> None:
+        self.place = caller_place()
         self.is_strict = False  # Whether to compare after each statement, to name the guilty line.
         self.runs, self.is_restored = 0, True
         self.seen: dict[int, heap.Named] = {}
         self._package = _users_package(current())
         self._own_cells = set(map(id, own_cells))
-        self._contents: list[Change] = []
-        self._unbuilt: set[int] = set()
-        self._met: dict[int, tuple[Any, int]] = {}  # Other objects, and in which run.
+        self.contents: list[Change] = []
+        self._unbuilt: list[heap.Named] = []
+        self._before_build: dict[int, Any] = {}  # The contents of layers that a run has built.
+        self._met: dict[int, tuple[int, Callable]] = {}  # Other objects: in which run, and an undo.
         found = self._add(("", block) for block in blocks)
         functions = (x for _, x in found if type(x) is types.FunctionType)
         scopes = {id(x.__globals__): x.__globals__ for x in functions}
         users = (x for x in scopes.values() if heap.is_users(x, self._package))
-        self._contents += [Change("", x, contents_of(x)) for x in users]
+        self.contents += [Change("", x, contents_of(x)) for x in users]
 
     def _add(self, roots: Iterable[heap.Named]) -> list[heap.Named]:
         found = [(name, x) for name, x in reach(roots, self._package) if id(x) not in self.seen]
         for name, x in found:
             self.seen[id(x)] = name, x
             if id(x) not in self._own_cells and (contents := contents_of(x)) is not None:
-                self._contents.append(Change(name, x, contents))
+                self.contents.append(Change(name, x, contents))
             if isinstance(x, keras.Layer) and not x.built:
-                self._unbuilt.add(id(x))
+                self._unbuilt.append((name, x))
         return found
 
-    def is_from_outside(self, x: Any) -> bool:
+    def is_from_outside(self, x: Any, attribute: str = "") -> bool:
         """What only a library gives out is not in the snapshot, but every run meets it."""
-        is_old = self._met.setdefault(id(x), (x, self.runs))[1] < self.runs
-        if id(x) not in self.seen and (is_old or isinstance(x, keras.Variable)):
+        if id(x) in self.seen:
+            return True
+        run, undo = self._met.get(id(x)) or self._met.setdefault(
+            id(x), (self.runs, _undoer(x, attribute))
+        )
+        if run < self.runs or isinstance(x, keras.Variable):
+            undo()
             self._outliving.update(id(y) for _, y in self._add([(type(x).__name__, x)]))
         return id(x) in self.seen
 
@@ -136,38 +143,40 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         # A layer sets its attributes as it is built.
-        if built := [self.seen[key] for key in self._unbuilt if self.seen[key][1].built]:
-            self._unbuilt -= {id(x) for _, x in built}
+        if built := [each for each in self._unbuilt if each[1].built]:
+            self._unbuilt = [each for each in self._unbuilt if not each[1].built]
             new = {id(x) for _, x in heap.walk(built, heap.held_by_objects)}
-            self._contents = [
-                each._replace(before=contents_of(each.target)) if id(each.target) in new else each
-                for each in self._contents
-            ]
-        return [each for each in self._contents if _changed_keys(each)]
+            for position, (name, x, before) in enumerate(self.contents):
+                if id(x) in new:
+                    self._before_build[id(x)] = before
+                    self.contents[position] = Change(name, x, contents_of(x))
+        return [each for each in self.contents if _changed_keys(each)]
 
     def restore(self, changes: list[Change]) -> None:
         for change in changes:
+            # What a layer changes at every call, it has changed in the run that built it too.
+            if isinstance(first := self._before_build.get(id(change.target)), dict):
+                change.before.update((k, first[k]) for k in _changed_keys(change) if k in first)
+            elif first is not None:
+                change.before[:] = first
             _undo(change)
             self.is_restored &= not _changed_keys(change)
 
     def is_own(self, x: Any) -> bool:
         """Whether `x` is the call's own, and of a kind that may end up with run-time contents."""
-        is_record = heap.has_attributes(x) and not (
-            isinstance(x, _FIXED + _COPIED) or _is_opaque(x)
-        )
+        is_record = heap.has_attributes(x) and not (isinstance(x, _NO_RECORDS) or _is_opaque(x))
         is_carried = is_record or isinstance(x, list | dict | types.CellType)
         return is_carried and id(x) not in self._outliving
 
     def can_carry(self, change: Change) -> bool:
         if not (change.name and self.is_own(change.target)):
             return False
-        given = heap.walk(current().arguments, heap.held_as_values)
-        if all(x is not change.target for _, x in given):
+        if all(x is not change.target for x in values.held(current().arguments)):
             return True
         # The caller is not converted, so it can be left only a tensor in place of a tensor.
         keys, now = _changed_keys(change), contents_of(change.target)
-        values = (_as_dict(c).get(key) for c in (change.before, now) for key in keys)
-        return all(owner_of(value).is_tensor(value) for value in values)
+        changed = (_as_dict(c).get(key) for c in (change.before, now) for key in keys)
+        return all(owner_of(value).is_tensor(value) for value in changed)
 
     def refusal(self, deed: str) -> ConversionError:
         return ConversionError(
@@ -185,7 +194,7 @@ class Snapshot:
         return self.refusal(f"changes the Python object `{change.name}{f'.{key}' * is_attribute}`")
 
     def check_store(self, x: Any, attribute: str = "") -> None:
-        if self.is_from_outside(x) and not (self.is_own(x) or id(x) in self._unbuilt):
+        if self.is_from_outside(x, attribute) and not self.is_own(x):
             name = self.seen[id(x)][0] + f".{attribute}" * bool(attribute)
             raise self.refusal(f"changes the Python object `{name}`")
 
@@ -194,44 +203,123 @@ class Snapshot:
         if is_unreadable and self.is_from_outside(x):
             raise self.refusal("takes from an iterator that was made outside")
 
-    def check_call(
-        self, function: Any, arguments: tuple, options: dict, is_statement: bool
-    ) -> None:
-        """Refuse a call of code that is not converted, if the snapshot might miss its effect."""
-        name = getattr(function, "__name__", "")
-        owner = getattr(function, "__self__", None if name else function)
-        owner = None if isinstance(owner, types.ModuleType) else owner
-        if _is_for_logging(function if owner is None else owner):
-            return
-        values = [owner, *arguments, *options.values()]
-        for x in values if name not in _READERS else ():
+    def check_call(self, function: Any, given: list[Any], options: dict, is_statement: bool) -> Any:
+        """Refuse a call of code that is not converted, if the snapshot might miss its effect.
+
+        `given` are its arguments. Give a check of its result, if only that can tell.
+        """
+        name, owner = _name_and_owner(function)
+        given = [owner, *given, *options.values()]
+        is_reader = name in _READERS or _is_for_logging(function if owner is None else owner)
+        for x in () if is_reader else given:
             self.check_iterator(x)
             if _may_change(x) and self.is_from_outside(x) and _is_opaque(x):
                 raise self.refusal(f"may change `{self.seen[id(x)][0]}`, whose state is hidden")
         for x in (owner if re.fullmatch("[^_].*_", name) else None, options.get("out")):
             if owner_of(x).is_tensor(x):  # torch would change it in place.
                 self.check_store(x)
-        is_users = heap.is_users_value(function, self._package)
-        is_stock_method = bool(name) and isinstance(owner, keras.Layer)  # Such as `save`.
-        if is_users or isinstance(function, type) or (_may_change(owner) and not is_stock_method):
-            return
-        defined = function if owner is None or is_stock_method else owner
-        package = heap.package_of_value(defined).lstrip("_")
-        if package in sys.stdlib_module_names:
-            is_harmless: Any = package in _PURE_MODULES or _QUERIES.fullmatch(name)
-        else:
-            has_result = not (is_statement or name.startswith(("set_", "save", "seed")))
-            is_known = _REPORTS.fullmatch(name) or (package == "keras" and _CARRIED.fullmatch(name))
-            is_harmless = has_result or is_known or _is_op(values, options)
-        if not is_harmless:
-            raise self.refusal(f"calls `{name}`, which may change something outside the function")
+        passed = [x for x in given[1:] if isinstance(x, _FUNCTIONS) and not is_reader]
+        for each in (function, *passed):
+            if _is_harmless(each, given, is_statement and each is function, self._package) is False:
+                raise self._refusal_to_call(each)
+
+        def check_result(result: Any) -> Any:
+            if not _is_computed(result, given):
+                (refusal := self._refusal_to_call(function)).can_retry = False
+                raise refusal
+            return result
+
+        return None if _is_harmless(function, given, is_statement, self._package) else check_result
+
+    def _refusal_to_call(self, function: Any) -> ConversionError:
+        name = getattr(function, "__name__", type(function).__name__)
+        return self.refusal(f"calls `{name}`, which may change something outside the function")
 
 
-def _is_op(values: list[Any], options: dict) -> bool:
-    """Whether a call whose result is dropped acts on a tensor, or on an array that it takes."""
-    held = (x for _, x in heap.walk((("", x) for x in values), heap.held_as_values))
-    has_tensor = any(owner_of(x).is_tensor(x) and not isinstance(x, np.ndarray) for x in held)
-    return has_tensor or any(isinstance(x, np.ndarray) for x in (*values[1:2], options.get("out")))
+# Which calls are known to change nothing that a snapshot would miss.
+
+_FRAMEWORKS = {"jax", "jaxlib", "keras", "ml_dtypes", "numpy", "optree", "tensorflow", "torch"}
+_PURE_PACKAGES = {
+    *("abc", "array", "ast", "base64", "binascii", "bisect", "builtins", "cmath", "collections"),
+    *("contextlib", "copy", "dataclasses", "datetime", "enum", "fractions", "functools", "hashlib"),
+    *("genericpath", "heapq", "inspect", "itertools", "json", "math", "ntpath"),
+    *("operator", "posixpath", "pprint", "queue", "random", "re", "statistics", "string", "struct"),
+    *("textwrap", "time", "traceback", "types", "typing", "unicodedata", "unittest", "weakref"),
+}
+# The packages of the standard library that also act on the world, and what is harmless in them.
+_QUERIED_PACKAGES = {
+    *("argparse", "contextvars", "decimal", "importlib", "io", "logging", "nt", "os", "pathlib"),
+    *("posix", "sys", "threading", "warnings"),
+}
+_QUERIES = re.compile(
+    "(_?get.*|is.*|current_.*|with_.*|read_.*|exists|exc_info|cpu_count|fspath|joinpath|resolve"
+    "|import_module|catch_warnings|Namespace|Decimal|.*Path|StringIO|BytesIO)$"
+)
+_REPORTS = re.compile(
+    "_*(assert|check|print)|(debug|info|warn(ing)?|error|exception|critical|log|display)$"
+)
+# What the frameworks do harmlessly with no tensor to show for it.
+_FRAMEWORK_CALLS = re.compile(
+    "_?(build|reset|add_|is|standardize_)|(set_weights|update_state|call|floatx|epsilon|backend"
+    "|image_data_format|result_type|executing_eagerly|ndim|size)$"
+)
+# These are refused before they do their harm, whatever they would give.
+_SETTERS = re.compile(
+    "set_|seterr|save|dump|tofile|export|(manual_)?seed|(en|dis)able_|clear_|use_"
+)
+_READERS = {"getattr", "getvalue", "hasattr", "id", "isinstance", "len", "print", "repr", "str"}
+_READERS |= {"locked", "tell", "type"}
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+
+
+def _name_and_owner(function: Any) -> tuple[str, Any]:
+    """Give the name of a function or a class, and the object that a method or a call is of."""
+    name = getattr(function, "__name__", "")
+    owner = getattr(function, "__self__", None if name else function)
+    return name, None if isinstance(owner, types.ModuleType) else owner
+
+
+def _is_harmless(function: Any, given: list[Any], is_statement: bool, users: str) -> bool | None:
+    """Give None if the call is harmless only where `_is_computed` accepts its result."""
+    name, owner = _name_and_owner(function)
+    has_module = owner is None or (name and getattr(function, "__module__", None))
+    package = heap.package_of_value(defined := function if has_module else owner).lstrip("_")
+    is_layer = isinstance(function, keras.Layer) or keras.Layer in getattr(function, "__mro__", ())
+    is_local = isinstance(owner, (*_COPIED, io.StringIO, io.BytesIO)) and not _SETTERS.match(name)
+    if is_layer or is_local or _is_stream(owner) or heap.is_users_value(defined, users):
+        return True
+    if package in sys.stdlib_module_names:
+        is_query = package in _QUERIED_PACKAGES and (_QUERIES.match(name) or _REPORTS.match(name))
+        return bool(is_query) or package in _PURE_PACKAGES or name in _READERS
+    is_framework = package in _FRAMEWORKS
+    if _REPORTS.match(name) or (is_framework and _FRAMEWORK_CALLS.match(name)):
+        return True
+    if _SETTERS.match(name) and not values.is_tensor(owner):
+        return False
+    if package == "kerasutils" or (is_framework and isinstance(function, type)):
+        return True
+    takes_tensor = any(map(values.is_tensor, held := values.held(given)))
+    takes_array = np.ndarray in map(type, held)
+    if is_statement:  # It must be an op, or write into an array, which the snapshot watches.
+        return (is_framework and takes_tensor) or (package == "numpy" and takes_array)
+    may_compute = is_framework or takes_tensor or takes_array or heap.has_attributes(owner)
+    return is_keras_op(function) or (None if may_compute else False)
+
+
+def _is_computed(result: Any, given: list[Any]) -> bool:
+    """Whether a library has given data or a function, or an answer about what it was `given`."""
+    is_asked = any(isinstance(x, list | tuple | dict) or owner_of(x).is_tensor(x) for x in given)
+    owner = given[0]
+    if is_asked or (owner is not None and (heap.is_immutable(owner) or heap.has_attributes(owner))):
+        return result is not None
+    parts = (x for x in values.held(result) if type(x) is not tuple)
+    return any(
+        callable(x)
+        or heap.is_immutable(x)
+        or isinstance(x, heap.RANDOM_STATES)
+        or owner_of(x).is_tensor(x)
+        for x in parts
+    )
 
 
 def _may_change(x: Any) -> bool:
@@ -246,24 +334,11 @@ def check_objects() -> None:
                 raise snapshot.refusal_of(change)
 
 
-def check_iterator(x: Any) -> None:
-    """Refuse to advance an iterator from outside the block."""
-    if (snapshot := current().snapshot) is not None:
-        snapshot.check_iterator(x)
-
-
 def _is_opaque(x: Any) -> bool:
     """Whether `x` may have state, in C, that `contents_of` cannot copy and put back."""
-    kind = type(x)
-    is_readable = isinstance(
-        x, (*_COPIED, tuple, types.SimpleNamespace, types.ModuleType, BaseException)
-    )
-    is_view = isinstance(
-        x, collections.abc.MappingView | types.MappingProxyType | slice | types.CellType
-    )
-    if is_readable or is_view or x is None or x is ... or callable(x) or heap.is_immutable(x):
+    if isinstance(x, _READABLE) or x is None or x is ... or callable(x) or heap.is_immutable(x):
         return False
-    is_in_c = any(base.__flags__ & _IS_WRITTEN_IN_C for base in kind.__mro__[:-1])
+    is_in_c = any(base.__flags__ & _IS_WRITTEN_IN_C for base in type(x).__mro__[:-1])
     package = heap.package_of_value(x)
     is_frameworks = is_library(package) and package not in sys.stdlib_module_names
     return is_in_c and not is_frameworks and not _is_for_logging(x)
@@ -293,9 +368,8 @@ def contents_of(x: Any) -> Any:
     if _is_opaque(x):
         return _traces_of(x)
     if isinstance(x, keras.Layer | keras.Variable):
-        return {
-            name: getattr(x, name) for name in _SETTINGS if hasattr(x, name)
-        } | heap.attributes_of(x)
+        settings = {name: getattr(x, name) for name in _SETTINGS if hasattr(x, name)}
+        return settings | heap.attributes_of(x)
     return heap.attributes_of(x) if heap.has_attributes(x) else None
 
 
@@ -303,10 +377,8 @@ def _traces_of(x: Any) -> list[Any]:
     """Give what changes when an opaque object is used. It cannot be put back."""
     found = gc.get_referents(x) if isinstance(x, Iterator) else []
     if isinstance(x, types.GeneratorType):
-        return [
-            x.gi_frame and x.gi_frame.f_lasti,
-            *(y for y in found if type(y) is not types.FrameType),
-        ]
+        place = x.gi_frame and x.gi_frame.f_lasti
+        return [place, *(y for y in found if type(y) is not types.FrameType)]
     if isinstance(x, io.IOBase):
         with contextlib.suppress(OSError, ValueError):  # It is closed, or a pipe.
             return [x.tell()]
@@ -360,15 +432,20 @@ def is_only_cached(change: Change) -> bool:
     return all(isinstance(getattr(kind, str(key), None), functools.cached_property) for key in keys)
 
 
+def _undoer(x: Any, attribute: str) -> Callable[[], Any]:
+    if attribute and _is_opaque(x) and hasattr(x, attribute):
+        return functools.partial(setattr, x, attribute, getattr(x, attribute))
+    change = Change(type(x).__name__, x, contents_of(x))
+    return lambda: change.before is not None and _undo(change)
+
+
 def _undo(change: Change) -> None:
     """Put back what was there, if that can be done."""
     x, before = change.target, change.before
     if isinstance(x, types.CellType):
         setattr(x, "cell_contents", *before) if before else delattr(x, "cell_contents")
     elif isinstance(x, np.ndarray):
-        old = (
-            np.fromiter(before, object) if x.dtype == object else np.frombuffer(before[0], x.dtype)
-        )
+        old = np.fromiter(before, "O") if x.dtype == object else np.frombuffer(before[0], x.dtype)
         x[...] = old.reshape(x.shape)
     elif isinstance(x, _BUFFERS) and len(bytes(x)) == len(before[0]):
         memoryview(x).cast("B")[:] = before[0]

@@ -1,74 +1,37 @@
-"""The values of names, their specs, and what a name holds once two paths have met again.
+"""What stands in a name for a value that is known only at run time, beside tensors and numbers.
 
-A spec is a value with a `Leaf` for each tensor or number that a conditional or a loop carries.
+Code that is not converted knows none of these, so `as_plain` hands it tensors in their place.
 """
 
 import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import operator
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-import keras
+from keras import ops
 
 from kerasutils._autograph.runtime import numbers
-from kerasutils._autograph.runtime.context import ConversionError, current, fail_if
-from kerasutils._autograph.runtime.numbers import TYPES, Number, Range, as_number
+from kerasutils._autograph.runtime.context import (
+    ConversionError,
+    Setting,
+    current,
+    fail_if,
+    running,
+)
+from kerasutils._autograph.runtime.numbers import Number, as_number
 from kerasutils._compat.frames import caller_place
-from kerasutils._control.state import kind_of, may_be_equal, read_tensor
+from kerasutils._control.state import kind_of
 from kerasutils._core import heap
-from kerasutils._core.arguments import dtype_of, path_text, summarize
-from kerasutils.backends import owner_of
+from kerasutils._core.arguments import dtype_of
+from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
-WHOLE, SOMEWHERE = "whole", "somewhere"
-_SETTINGS: dict = {collections.deque: "maxlen", collections.defaultdict: "default_factory"}
-
-
-class Storage(NamedTuple):
-    """The memory that a value would share with others in plain Python, on NumPy's arrays.
-
-    A tensor or a container that has come out of a traced statement is a copy. It gets the buffers
-    of all that it may stand for.
-    """
-
-    buffers: frozenset[Any]
-    region: Any = WHOLE  # Or `SOMEWHERE`, or the tuple that indexes it in the whole.
-    is_written: bool = False  # Whether an item's assignment has made it, for one local name.
-
-    def joined(self, other: "Storage") -> "Storage":
-        is_whole = self.region is WHOLE and other.region is WHOLE
-        return Storage(self.buffers | other.buffers, WHOLE if is_whole else SOMEWHERE)
-
-    def part(self, index: Any = SOMEWHERE) -> "Storage":
-        return Storage(self.buffers, index if self.region is WHOLE else SOMEWHERE)
-
-
-class Buffer:
-    def __init__(self) -> None:
-        # Weak references to its views, by an axis and a position on it. `aliases` keeps them.
-        self.views: dict[int | None, dict[int | None, list[Any]]] = {}
-
-
-def known_storage(x: Any) -> Storage | None:
-    entry = current().storages.get(id(x))
-    return entry[1] if entry and entry[0]() is x else None
-
-
-def storage_of(x: Any) -> Storage:
-    return known_storage(x) or set_storage(x, Storage(frozenset([Buffer()])))
-
-
-def set_storage(x: Any, storage: Storage) -> Storage:
-    try:
-        reference: Any = weakref.ref(x)
-    except TypeError:  # A list or a dict.
-        reference = lambda: x  # noqa: E731
-    current().storages[id(x)] = reference, storage
-    return storage
+PLAIN = {bool, int, float, str, type(None)}
 
 
 class Undefined:
@@ -95,125 +58,201 @@ def is_conflict(x: Any) -> bool:
     return type(x) is Undefined and x is not UNUSED and x is not UNBOUND
 
 
-class Meeting:
-    """A statement after which two paths meet."""
+def users_names(names: dict[str, Any]) -> dict[str, Any]:
+    """Give what `locals()` would."""
+    ours = [n for n in names if n.startswith("ag_") and n.endswith("__")]
+    return {n: read(x) for n, x in names.items() if n not in ours and x is not UNBOUND}
 
-    def __init__(self, text: str, is_loop: bool = False, is_by_sizes: bool = False) -> None:
-        self.text, self.is_loop, self.is_by_sizes = text, is_loop, is_by_sizes
+
+def is_tensor(x: Any) -> bool:
+    """Whether `x` is a tensor or a variable. NumPy's arrays stay plain Python."""
+    return owner_of(x).is_tensor(x) and type(x).__module__ != "numpy"
+
+
+# The memory that values would share.
+
+WHOLE, SOMEWHERE = "whole", "somewhere"
+
+
+class Buffer:
+    def __init__(self) -> None:
+        # Weak references to its views, by an axis and a position on it. `aliases` keeps them.
+        self.views: dict[int | None, dict[int | None, list[Any]]] = {}
+
+
+class Storage(NamedTuple):
+    """The memory that a value would share with others in plain Python, on NumPy's arrays.
+
+    A tensor or a container that has come out of a traced statement is a copy. It gets the buffers
+    of all that it may stand for.
+    """
+
+    buffers: frozenset[Buffer]
+    region: Any = WHOLE  # Or `SOMEWHERE`, or the tuple that indexes it in the whole.
+    is_written: bool = False  # Whether an item's assignment has made it, for one local name.
+
+    def joined(self, other: "Storage") -> "Storage":
+        is_whole = self.region is WHOLE and other.region is WHOLE
+        return Storage(self.buffers | other.buffers, WHOLE if is_whole else SOMEWHERE)
+
+    def part(self, index: Any = SOMEWHERE) -> "Storage":
+        return Storage(self.buffers, index if self.region is WHOLE else SOMEWHERE)
+
+
+def known_storage(x: Any) -> Storage | None:
+    entry = current().storages.get(id(x))
+    return entry[1] if entry and entry[0]() is x else None
+
+
+def storage_of(x: Any) -> Storage:
+    return known_storage(x) or set_storage(x, Storage(frozenset([Buffer()])))
+
+
+def set_storage(x: Any, storage: Storage) -> Storage:
+    reference = weakref.ref(x) if type(x).__weakrefoffset__ else lambda: x
+    current().storages[id(x)] = reference, storage
+    return storage
+
+
+# Lists whose length is not known.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Broadcast:
-    """A Python 0 on one path and a tensor on another, as the start of a sum is.
+class TracedItems:
+    """The items that a list has gained at run time. The list stays a real one, which holds this."""
 
-    It is carried in the shape of the tensor. Elementwise arithmetic gives the same either way, and
-    with a tensor of that shape it gives a plain tensor again. Any other use would show the shape.
+    count: Any  # A size or a `Number`.
+    tail: list[Any]  # The last item, the one before it, and so on.
+    rows: Tensor | None = None  # All of them, stacked, if sizes alone decide their number.
+    holds_numbers: bool = False
+
+    def __repr__(self) -> NoReturn:
+        refuse_list("as text")
+
+
+def has_traced_length(x: Any) -> bool:
+    is_searched = (call := running()) and call.has_traced_lists and isinstance(x, list | tuple)
+    return bool(is_searched) and TracedItems in map(type, x)
+
+
+def refuse_list(use: str) -> NoReturn:
+    raise ConversionError(
+        f"The line {caller_place()} uses a list {use}, but its length is known only at run time. "
+        "Such a list has `append`, `len` and `[-1]`. If sizes alone decide its length, it has "
+        "`keras.ops.stack` and `concatenate` too, once the loop has ended. If values do, make a "
+        "tensor of the largest length first, and assign its rows."
+    )
+
+
+# A number on one path, and a tensor on another.
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Mixed:
+    """A Python number on some paths and a tensor on the others, as the start of a sum is.
+
+    `tensor` holds the value on every path. If that is a scalar, `number` keeps Python's arithmetic
+    beside it. Otherwise the number was 0, and only elementwise arithmetic does not show its shape.
     """
 
     tensor: Any
     is_number: Any
-    origin: Meeting
+    number: Any
+    origin: str  # Where the paths met, or "" if only an empty axis can leave it a number.
+
+    __array_ufunc__ = None  # NumPy then leaves an operator to us.
 
     def checked(self) -> Tensor:
-        """Give the tensor, and fail at run time wherever Python would have a number."""
-        if self.is_number is not False:
-            pred = getattr(self.is_number, "tensor", True)
-            fail_if(pred, TypeError, "is still the 0 that a sum starts from, and has no shape")
+        """Give the tensor, and fail at run time wherever Python's value would have no shape."""
+        if len(self.tensor.shape):
+            trouble = "is still the 0 that a sum starts from, and has no shape"
+            fail_if(self.is_number.tensor, TypeError, trouble)
         return self.tensor
 
-    def resolved(self) -> Tensor:
-        if not self.origin.is_by_sizes:  # There, only an empty axis can leave it a number.
-            raise ConversionError(
-                f"The line {caller_place()} needs the shape of a value that is a Python 0 on one "
-                f"path through {self.origin.text}, and a tensor on another. Start it as "
-                "`keras.ops.zeros_like` that tensor."
-            )
-        return self.checked()
-
     def __getattr__(self, name: str) -> Any:
-        if (
-            name.startswith("_")
-            or name in self.__dataclass_fields__
-            or not hasattr(self.tensor, name)
-        ):
+        if name.startswith("_") or name == "tensor" or not hasattr(self.tensor, name):
             raise AttributeError(name)
-        return getattr(self.checked(), name)  # A number would raise here too.
-
-    def __bool__(self) -> bool:
-        return bool(self.resolved())
+        return getattr(self.checked(), name)
 
 
 def resolved(x: Any) -> Any:
-    return x.resolved() if type(x) is Broadcast else x
+    """Give a `Mixed` as its tensor, and anything else as it is."""
+    if type(x) is not Mixed:
+        return x
+    if x.origin and has_shape(x):
+        raise ConversionError(
+            f"The line {caller_place()} needs the shape of a value that is a Python 0 on one path "
+            f"through {x.origin}, and a tensor on another. Start it as `keras.ops.zeros_like` that "
+            "tensor."
+        )
+    return x.checked()
+
+
+def has_shape(x: Any) -> bool:
+    """Whether `x` is a `Mixed` whose tensor is no scalar."""
+    return type(x) is Mixed and len(x.tensor.shape) > 0
+
+
+def can_stand_for(dtype: str, number: Any) -> bool:
+    kind = numbers.KINDS.index(numbers.base_kind(numbers.kinds_of(number)))
+    return kind <= kind_of(dtype) and numbers.can_hold(dtype, number)
 
 
 def elementwise(function: Callable, *arguments: Any) -> Any:
-    """Call a function that broadcasts its arguments, some of which are a `Broadcast`."""
-    uncertain = [x for x in arguments if type(x) is Broadcast]
-    result = function(*(x.tensor if type(x) is Broadcast else x for x in arguments))
-    shapes = (x.shape for x in arguments if owner_of(x).is_tensor(x))
-    if any(tuple(shape) == tuple(result.shape) for shape in shapes):
+    """Call a function that broadcasts its arguments, some of which are `Mixed`."""
+    mixed = [x for x in arguments if type(x) is Mixed]
+    tensors = [x for x in arguments if owner_of(x).is_tensor(x) and as_number(x) is None]
+    for x, other in itertools.product(mixed, map(dtype_of, filter(is_tensor, tensors))):
+        # A number would take the other's dtype. A float that stays wider loses nothing.
+        own = dtype_of(x.tensor)
+        if own != other and kind_of(own) == kind_of(other) and not other.endswith("float16"):
+            refuse_mixed(x, f"meets a tensor of {other} with")
+    result = function(*(x.tensor if type(x) is Mixed else x for x in arguments))
+    if shaped := list(filter(has_shape, mixed)):
+        if any(tuple(x.shape) == tuple(result.shape) for x in tensors):
+            return result
+        is_number = functools.reduce(operator.or_, (x.is_number for x in shaped))
+        return Mixed(result, is_number, 0, max(x.origin for x in shaped))
+    if tensors:
         return result
-    is_number = functools.reduce(operator.or_, (x.is_number for x in uncertain))
-    return Broadcast(result, is_number, min((x.origin for x in uncertain), key=_is_by_sizes))
+    is_number = functools.reduce(operator.and_, (x.is_number for x in mixed))
+    with Setting(guard=is_number.tensor):
+        try:
+            number = as_number(function(*(x.number if type(x) is Mixed else x for x in arguments)))
+        except (ArithmeticError, TypeError, ValueError) as error:
+            fail_if(True, type(error), "cannot take the operator that a tensor there could")
+            return result
+        if number is None or not can_stand_for(dtype_of(result), number):
+            refuse_mixed(mixed[0], "has an operator that means two things for")
+        exact = numbers.in_dtype(number, dtype_of(result))
+    return Mixed(
+        backend.ops.select(is_number.tensor, exact, result), is_number, number, mixed[0].origin
+    )
 
 
-_is_by_sizes = operator.attrgetter("is_by_sizes")
+def refuse_mixed(x: Mixed, use: str) -> NoReturn:
+    raise ConversionError(
+        f"The line {caller_place()} {use} a value that is a Python number on one path through "
+        f"{x.origin or 'a loop'}, and a tensor on another. Make it a tensor on every path, with "
+        "`keras.ops.array`."
+    )
 
 
-class AnyOrder(dict):
-    """A dict whose keys have one order on one path, and another on the other."""
-
-    def _refuse(self) -> NoReturn:
-        raise ConversionError(
-            f"The line {caller_place()} goes through a dict whose keys are in an order that is "
-            "known only at run time. Write them in one order on every path."
-        )
-
-    __iter__ = __reversed__ = keys = values = items = popitem = _refuse
-
-
-@dataclasses.dataclass
-class Leaf:
-    shape: Any
-    dtype: str
-    storage: Storage | None = None  # Of a tensor.
-    kinds: frozenset[type] = frozenset()  # Of a number.
-    range: Range = numbers.ANY
-
-    def tensor(self, x: Any) -> Tensor:
-        if (number := as_number(x)) is None:
-            return read_tensor(x, "a value")
-        return (numbers.in_dtype if self.storage else numbers.stored)(number, self.dtype)
-
-    def value(self, tensor: Tensor) -> Any:
-        if self.storage is None:
-            return Number(tensor, self.kinds, self.range)
-        set_storage(tensor, self.storage)
-        return tensor
-
-    def lacks(self, x: Any) -> bool:
-        """Whether `x` can fill this only with zeros, of sizes that it may not know."""
-        return x is UNUSED or bool(len(self.shape) and _is_zero(x))
+numbers.give_operators(
+    Mixed,
+    lambda name, a, b: elementwise(functools.partial(numbers.binary, name), a, b),
+    **{
+        x: functools.partialmethod(lambda x, f: elementwise(f, x), getattr(operator, x))
+        for x in ("neg", "pos", "abs", "invert")
+    },
+    **{
+        x.__name__: functools.partialmethod(lambda x, f: f(resolved(x)), x)
+        for x in (bool, float, operator.index)
+    },
+)
 
 
-def _number_leaf(kinds: frozenset[type], range: Range) -> Leaf:
-    return Leaf((), numbers.dtype_for(numbers.base_kind(kinds), range), None, kinds, range)
-
-
-class Node(NamedTuple):
-    """A container that must be made anew."""
-
-    kind: type
-    make: Callable[[dict], Any]
-    children: dict
-    storage: Storage | None
-
-
-class Escaped(NamedTuple):
-    """An object that holds the tensors of a trace which has ended."""
-
-    kind: type
+# Containers.
 
 
 def children_of(x: Any) -> dict | None:
@@ -227,243 +266,76 @@ def children_of(x: Any) -> dict | None:
     return None
 
 
-def maker_of(x: Any) -> Callable[[dict], Any]:
-    """Give a function that makes a container like `x` from its children."""
-    kind = _kind_of(x)
-    if kind is dict:
-        return AnyOrder if type(x) is AnyOrder else dict
-    if isinstance(x, collections.deque):
-        return functools.partial(_sequence, functools.partial(kind, maxlen=x.maxlen))
-    if isinstance(x, list | tuple):
-        return functools.partial(_sequence, getattr(kind, "_make", kind))
-    return functools.partial(_like, copy.copy(x))
-
-
-def _kind_of(x: Any) -> Any:
-    """Give the type of a container. Keras wraps a layer's lists and dicts in types of its own."""
+def container_type(x: Any) -> Any:
+    """Keras wraps a layer's lists and dicts in types of its own, which count as the plain ones."""
     is_wrapped = heap.package_of_value(x) in ("keras", "kerasutils", "tensorflow", "torch")
     plain = (kind for kind in (list, dict, tuple) if isinstance(x, kind))
     return next(plain, type(x)) if is_wrapped and not hasattr(x, "_make") else type(x)
 
 
-def _sequence(make: Callable, children: dict) -> Any:
-    return make(children.values())
-
-
-def _like(example: Any, children: dict) -> Any:
-    new = copy.copy(example)
+def rebuilt(example: Any, children: dict) -> Any:
+    """Make a container like `example` that holds `children`."""
+    if (kind := container_type(example)) is dict:
+        return children
+    if isinstance(example, collections.deque):
+        return kind(children.values(), example.maxlen)
+    if isinstance(example, list | tuple):
+        return getattr(kind, "_make", kind)(children.values())
+    if is_dict := isinstance(new := copy.copy(example), dict):
+        new.clear()
     for key, value in children.items():
-        (operator.setitem if isinstance(new, dict) else object.__setattr__)(new, key, value)
+        (operator.setitem if is_dict else object.__setattr__)(new, key, value)
     return new
 
 
-def _is_zero(x: Any) -> bool:
-    return type(x) in TYPES and x == 0
+# Handing values to code that is not converted.
 
 
-def node_for(x: Any, children: dict) -> Node:
-    storage = None if isinstance(x, tuple | Broadcast) else storage_of(x)
-    return Node(_kind_of(x), maker_of(x), children, storage)
-
-
-def leaf_for(x: Any) -> Leaf | None:
-    if type(x) is Leaf:
+def as_plain(x: Any, floats: str | None = None, is_result: bool = False, seen: tuple = ()) -> Any:
+    """Give `x` with a tensor for each traced number. A float takes the dtype `floats`."""
+    if type(x) is Number:
+        current().numbers_given += 1
+        return x.to(floats) if floats and x.kind is float else x.as_tensor()
+    if type(x) is Mixed:
+        return x.checked() if is_result else resolved(x)
+    if type(x) is TracedItems:
+        refuse_list("in code that is not converted")
+    if type(x) in PLAIN or id(x) in seen or (children := children_of(x)) is None:
+        return numbers.checked_size(x)
+    new = {key: as_plain(y, floats, is_result, (*seen, id(x))) for key, y in children.items()}
+    if all(new[key] is value for key, value in children.items()):
         return x
-    if (number := as_number(x)) is not None:
-        return _number_leaf(numbers.kinds_of(number), numbers.range_of(number))
-    if not owner_of(x).is_tensor(x):
-        return None
-    tensor = read_tensor(x, "a value")
-    return Leaf(tensor.shape, dtype_of(tensor), storage_of(x))
+    plain = rebuilt(x, new)
+    if not (is_result or isinstance(x, tuple)):
+        set_storage(plain, storage_of(x))
+    return plain
 
 
-def spec_of(x: Any, outside: Container[int]) -> Any:
-    """Put a leaf for each tensor and traced number that is not from `outside` the block."""
-    if id(x) in outside or x is None or type(x) in (*TYPES, str, Undefined):
-        return x
-    if (children := children_of(x)) is not None:
-        return node_for(x, {key: spec_of(value, outside) for key, value in children.items()})
-    if (leaf := leaf_for(x)) is not None:
-        return leaf
-    if isinstance(x, keras.Layer):
-        return x
-    new = [
-        each for each in heap.walk([("", x)], heap.held_by_objects) if id(each[1]) not in outside
-    ]
-    is_traced = any(heap.tensors_among(new)) or any(type(y) is Number for _, y in new)
-    return Escaped(type(x)) if is_traced else x
+def plain_arguments(arguments: tuple, options: dict) -> tuple[tuple, dict]:
+    floats = (dtype_of(x) for x in arguments if ops.is_tensor(x) and "float" in str(x.dtype))
+    dtype = next(floats, None)
+    return as_plain(arguments, dtype), {key: as_plain(x, dtype) for key, x in options.items()}
 
 
-def _parts(x: Any, kind: type) -> dict:
-    """Give the children of `x`, a value or a spec, which stands in the place of a `kind`."""
-    if x is UNUSED:
-        return {}
-    if kind is Broadcast and not _origin_of(x):
-        return {"tensor": x, "is_number": _is_zero(x)}
-    return x.children if type(x) is Node else children_of(read(x))  # type: ignore[return-value]
+def as_index(index: Any) -> Any:
+    """Give an index with a tensor for each run-time number."""
+    if type(index) in (tuple, list):
+        return type(index)(map(as_index, index))
+    if type(index) is slice:
+        return slice(*map(as_index, (index.start, index.stop, index.step)))
+    current().numbers_given += type(index) is Number
+    return numbers.as_int32(resolved(index))
 
 
-def _origin_of(x: Any) -> Meeting | None:
-    if type(x) is Node:
-        return x.children["origin"] if x.kind is Broadcast else None
-    return x.origin if type(x) is Broadcast else None
+def iterated(x: Any) -> Any:
+    """Give what Python is about to run over by itself."""
+    if (snapshot := current().snapshot) is not None:
+        snapshot.check_iterator(x)
+    if has_traced_length(x):
+        refuse_list("item by item")
+    return resolved(x) if has_shape(x) else x
 
 
-def leaves_of(spec: Any, x: Any = UNUSED) -> Iterator[tuple[Leaf, Any]]:
-    """Give each leaf of `spec`, with what `x`, a value or another spec, has in its place."""
-    if type(spec) is Leaf:
-        yield spec, x
-    elif type(spec) is Node:
-        own = _parts(x, spec.kind)
-        for key, child in spec.children.items():
-            yield from leaves_of(child, own.get(key, UNUSED))
-
-
-def filled(spec: Any, tensors: Iterator[Tensor]) -> Any:
-    if type(spec) is Leaf:
-        return spec.value(next(tensors))
-    if type(spec) is not Node:
-        return spec
-    new = spec.make({key: filled(child, tensors) for key, child in spec.children.items()})
-    if spec.storage:
-        set_storage(new, spec.storage)
-    return new
-
-
-def form_of(spec: Any) -> Any:
-    """Give something that is equal for two specs if a loop can use either."""
-    if type(spec) is Node:
-        return spec.make is AnyOrder, {key: form_of(x) for key, x in spec.children.items()}
-    if type(spec) is Leaf:
-        is_whole = spec.storage and spec.storage.region is WHOLE
-        return spec.dtype, len(spec.shape), spec.kinds, spec.range, is_whole
-    return spec is UNUSED or (type(spec) is Undefined and "undefined")
-
-
-def leaves_only(spec: Any) -> Any:
-    """Give the part of a spec that holds for another run of the same code, `UNUSED` elsewhere."""
-    if type(spec) is Node and spec.kind is not Broadcast:
-        children = {key: leaves_only(x) for key, x in spec.children.items()}
-        return spec._replace(children=children)
-    return spec if type(spec) in (Leaf, Node) else UNUSED
-
-
-class Conflict(Exception):
-    """Says how two values differ, in words that follow their name and come before "through"."""
-
-
-@dataclasses.dataclass
-class Merging:
-    meeting: Meeting
-    changed: Container[int] = ()  # The containers whose contents are carried apart from any name.
-    broadcasts_zero: bool = False
-
-    def result(self, a: Any, b: Any, subject: str = "The value") -> Any:
-        """Give one spec for two. A conflict becomes a value that raises when it is read."""
-        try:
-            return self.merged(a, b)
-        except Conflict as conflict:
-            return Undefined(
-                f"{subject} {conflict} through {self.meeting.text}, which is decided only at run "
-                "time. Give it one type, structure, shape and dtype on every path."
-            )
-
-    def merged(self, a: Any, b: Any, path: tuple = ()) -> Any:
-        part = f"holds at {path_text(path)}" if path else "is"
-        for x in (a, b):
-            if type(x) is Escaped:
-                raise Conflict(f"{part} a {x.kind.__name__} that holds the tensors of a path")
-            if is_conflict(x):
-                return x
-        if a is UNUSED or b is UNUSED:
-            a = b = b if a is UNUSED else a
-            if type(a) is not Node:
-                return a
-        if type(a) is not Node and (a is b or _are_equal_constants(a, b)):
-            return a
-        if a is UNBOUND or b is UNBOUND:
-            raise Conflict("is bound on only one path")
-        if (spec := self._broadcast(a, b) or self._container(a, b, path)) is not None:
-            return spec
-        if (leaf := self._common_leaf(a, b)) is None:
-            raise Conflict(f"{part} {_shown(a)} on one path and {_shown(b)} on another")
-        return leaf
-
-    def _broadcast(self, a: Any, b: Any) -> Node | None:
-        origins = list(filter(None, map(_origin_of, (a, b))))
-        if not (origins or (self.broadcasts_zero and (_is_zero(a) or _is_zero(b)))):
-            return None
-        left, right = _parts(a, Broadcast), _parts(b, Broadcast)
-        leaf = self._common_leaf(left["tensor"], right["tensor"], zero_fits=True)
-        if leaf is None or not len(leaf.shape):
-            return None
-        children = {
-            "tensor": leaf,
-            "is_number": self.merged(left["is_number"], right["is_number"]),
-            "origin": min(origins or [self.meeting], key=_is_by_sizes),
-        }
-        return Node(Broadcast, lambda fields: Broadcast(**fields), children, None)
-
-    def _container(self, a: Any, b: Any, path: tuple) -> Node | None:
-        left, right = map(self._as_node, (a, b))
-        if not (left and right and left.kind is right.kind):
-            return None
-        if left.children.keys() != right.children.keys():
-            return None
-        if setting := _SETTINGS.get(left.kind):
-            first, second = (getattr(x.make({}), setting) for x in (left, right))
-            if first != second:
-                raise Conflict(f"has another `{setting}` on one path")
-        make = AnyOrder if right.make is AnyOrder else left.make
-        if issubclass(left.kind, dict) and list(left.children) != list(right.children):
-            if left.kind is not dict:
-                raise Conflict("has its keys in another order on one path")
-            make = AnyOrder
-        pairs = ((key, x, right.children[key]) for key, x in left.children.items())
-        children = {key: self.merged(x, y, (*path, key)) for key, x, y in pairs}
-        storages = [x.storage for x in (left, right) if x.storage]
-        return Node(
-            left.kind, make, children, storages[0].joined(storages[-1]) if storages else None
-        )
-
-    def _as_node(self, x: Any) -> Node | None:
-        if type(x) in (Node, Leaf):
-            return x if type(x) is Node else None
-        if id(x) in self.changed:
-            raise Conflict(
-                f"is another {type(x).__name__} than the one changed in place, on a path"
-            )
-        return None if (children := children_of(x)) is None else node_for(x, children)
-
-    def _common_leaf(self, x: Any, y: Any, zero_fits: bool = False) -> Leaf | None:
-        a, b = leaf_for(x), leaf_for(y)
-        if a is None or b is None:
-            return None
-        if a.storage and b.storage:
-            is_alike = a.dtype == b.dtype and may_be_equal(a.shape, b.shape)
-            return Leaf(a.shape, a.dtype, a.storage.joined(b.storage)) if is_alike else None
-        if a.storage or b.storage:  # A number takes the dtype of the tensor, if that can hold it.
-            tensor, number, value = (a, b, y) if a.storage else (b, a, x)
-            fits = not len(tensor.shape) or (zero_fits and _is_zero(value))
-            fits &= kind_of(number.dtype) <= kind_of(tensor.dtype)
-            return tensor if fits and numbers.can_hold(tensor.dtype, value) else None
-        kinds, span = a.kinds | b.kinds, numbers.joined(a.range, b.range)
-        if self.meeting.is_loop and (kind := numbers.base_kind(kinds)) is not bool:
-            span = numbers.widened(span, kind)
-        return _number_leaf(kinds, span)
-
-
-def _are_equal_constants(a: Any, b: Any) -> bool:
-    return type(a) is type(b) and type(a) in (*TYPES, str, bytes) and repr(a) == repr(b)
-
-
-def _shown(x: Any) -> str:
-    if _origin_of(x):
-        return f"0 or {_shown(_parts(x, Broadcast)['tensor'])}"
-    children = x.children if type(x) is Node else None if type(x) is Leaf else children_of(x)
-    if children is not None:
-        kind = x.kind if type(x) is Node else _kind_of(x)
-        return f"{kind.__name__} [{', '.join(map(_shown, children.values()))}]"
-    if x is None or type(x) in TYPES or (leaf := leaf_for(x)) is None:
-        return summarize(x)
-    return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
+def held(*values: Any) -> list[Any]:
+    """Give some values, with all that the containers among them hold, but for plain constants."""
+    return [x for _, x in heap.walk((("", x) for x in values), heap.held_as_values)]
