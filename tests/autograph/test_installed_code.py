@@ -78,10 +78,10 @@ def test_python_s_own_tests_pass(name, is_traced, monkeypatch, tmp_path):
     before = failures()
     with monkeypatch.context() as patches:
         patches.setattr(Call, "is_traced", is_traced)
-        assert convert_everything(module, module, patches, {})
+        assert convert_everything(module, module, patches, done := {})
         if name == "functools":  # Its tests pickle the functions of this table, by their names.
             table = module._convert.items()
-            new = {k: [(op, getattr(module, f.__name__)) for op, f in pairs] for k, pairs in table}
+            new = {k: [(op, done[f]) for op, f in pairs] for k, pairs in table}
             patches.setattr(module, "_convert", new)
             importlib.reload(tests)
         after = failures()

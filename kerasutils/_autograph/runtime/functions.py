@@ -27,6 +27,7 @@ from kerasutils.backends import backend
 SKIPPED = "_skipped_by_autograph"
 _INNER = "_converted_by_autograph"
 _IN_PIECES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_is_tracing = backend.loops.is_tracing  # Loaded now, since its import may call converted code.
 
 # By the id of a function's code, for as long as that lives. None where it cannot be converted.
 _runtimes: dict[int, Any] = {}
@@ -161,7 +162,7 @@ def _enter(converted: _Converted, args: tuple, kwargs: dict) -> Any:
     call.max_steps = call.max_steps if max_steps is None else max_steps
     call.checkpoints = checkpoints or call.checkpoints
     try:
-        if backend.loops.is_tracing():
+        if _is_tracing():
             call.is_traced = True
             result = guarded(lambda: as_plain(function(*args, **kwargs), is_result=True))
         else:
