@@ -75,10 +75,10 @@ def test_python_s_own_tests_pass(name, is_traced, monkeypatch, tmp_path):
         assert result.testsRun
         return {case.id(): text for case, text in result.errors + result.failures}
 
-    before = failures()
+    before, done = failures(), {}
     with monkeypatch.context() as patches:
         patches.setattr(Call, "is_traced", is_traced)
-        assert convert_everything(module, module, patches, done := {})
+        assert convert_everything(module, module, patches, done)
         if name == "functools":  # Its tests pickle the functions of this table, by their names.
             table = module._convert.items()
             new = {k: [(op, done[f]) for op, f in pairs] for k, pairs in table}
