@@ -1,4 +1,4 @@
-"""Following the user's Python code from one instruction to the next, to see which way it goes."""
+"""Following the user's Python code, to see which way it goes and what it hands to the libraries."""
 
 import collections
 import contextlib
@@ -8,21 +8,57 @@ import inspect
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 
 from kerasutils._compat.frames import is_library, module_of
 from kerasutils._probing.errors import Place
-from kerasutils.backends import FRAMEWORKS
+from kerasutils.backends import FRAMEWORKS, owner_of
 
-Step = tuple[tuple[CodeType, int], ...]  # An instruction, after the calls that led to it.
-
+JUMP, CALLEE = ("<jump>",), ("<callee>",)
 _RESULTS = ("STORE_FAST", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "RETURN", "YIELD")
 _KERAS = ("keras", "kerasutils")
 _REPORTS = ("warn", "warning", "info", "debug", "print")
+_EQUALITIES = ("==", "!=", "bool(==)", "bool(!=)")
+_FEW, _DEPTH = 32, 4  # How many items are read from one array or list, and how deeply nested.
+
+
+class _Code:
+    """A function's bytecode, read once. It also stands for the code, which is slow to hash."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.file, own = code.co_filename, list(dis.get_instructions(code))
+        self.instructions = {each.offset: each for each in own}
+        # Each comparison, conditional jump and loop. An equality has the code of its operands.
+        self.tests: dict[int, list[dis.Instruction]] = {}
+        for each in own:
+            if each.opname == "CONTAINS_OP" or each.argrepr in _EQUALITIES:
+                self.tests[each.offset] = [x for x in own if _is_part_of(x, each)]
+            elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval == "get":  # Of a dict.
+                self.tests[each.offset] = [x for x in own if _line_of(x) == _line_of(each)]
+            elif "_IF_" in each.opname or each.opname in ("COMPARE_OP", "FOR_ITER"):
+                self.tests[each.offset] = []
+
+
+_read = functools.lru_cache(4096)(_Code)
+Step = tuple[tuple[_Code, int], ...]  # An instruction, after the calls that led to it.
+
+
+class Choice(NamedTuple):
+    """One thing that an instruction decides."""
+
+    step: Step
+    what: tuple  # `JUMP`, `CALLEE`, or the name and the indices of a value that it hands on.
+
+    @property
+    def place(self) -> Place:
+        code, offset = self.step[-1]
+        return Place(code.file, _line_of(code.instructions[offset]))
 
 
 class TooLong(Exception):
@@ -34,104 +70,136 @@ class PythonPath:
 
     def __init__(self, max_calls: float) -> None:
         self.calls = 0  # Those that it, Keras or we made. A framework's own depend on its caches.
-        self.may_fork = False  # Whether it has a test, or hands a function to our control flow.
-        self.allocates = False  # Whether it uses a package whose arrays always hold data.
+        self.may_fork = False  # Whether it has a test, reads a shape, or uses our control flow.
+        self.data = 0  # How many items were in the real arrays and the lists that it handled.
         self.tests: set[Place] = set()  # The comparisons and conditional jumps that it made.
-        self.operands: set[int] = set()  # The ints on their lines.
-        self.exact_operands: set[int] = set()  # Those on a line that tests for equality.
+        self.operands: dict[int, Place] = {}  # The ints that it may have found equal to a size.
+        self.outcomes: dict[Choice, list[Any]] = collections.defaultdict(list)
         self._max_calls = max_calls
-        self._next: dict[Step, set[int]] = {}
-        self._callees: dict[Step, set[CodeType]] = {}
-        self._turns: dict[Step, int] = {}  # For each loop, the most that one call took.
-        self._places: dict[Step, Place] = {}
         self._modules: set[str] = set()
+        self._running: dict[FrameType, Step] = {}
+        self._origins: dict[int, tuple[weakref.ref, Choice]] = {}  # Where each tensor first was.
 
     @property
     def is_cut_short(self) -> bool:
         return self.calls > self._max_calls
 
-    def forks_from(self, other: "PythonPath") -> dict[Step, Place]:
-        """Give the steps that both runs reached, and where they branched or looped differently."""
-        both = [step for step in self._next if step in other._next]
-        if self.is_cut_short:  # It has not been all the ways that it would go.
-            steps = [step for step in both if self._next[step] - other._next[step]]
-        else:
-            steps = [step for step in both if self._next[step] != other._next[step]]
-            steps += [step for step, n in self._turns.items() if other._turns.get(step, n) != n]
-        return {step: self._places[step] for step in steps}
+    @property
+    def steps(self) -> set[Step]:
+        return {choice.step for choice in self.outcomes}
 
-    def other_callees(self, other: "PythonPath") -> dict[Step, Place]:
-        """Give the calls that led to other functions of the user's, as a `smart_cond` may."""
-        both = () if self.is_cut_short else (step for step in self._next if step in other._next)
-        steps = (step for step in both if self._callees.get(step) != other._callees.get(step))
-        return {step: self._places[step] for step in steps}
+    def differences(self, other: "PythonPath") -> dict[Choice, tuple[Any, Any]]:
+        """Give each choice that `other` made differently, with the two outcomes."""
+        return {
+            choice: (own, theirs)
+            for choice, outcomes in self.outcomes.items()
+            for own, theirs in zip(outcomes, other.outcomes.get(choice, ()), strict=False)
+            if own != theirs
+        }
+
+    def test_of_unknown(self, known: "PythonPath") -> Choice | None:
+        """Find where this run, a trace with unknown sizes, tells them from known ones.
+
+        Code that never does can only pass a size on, or fail when it orders one.
+        """
+        for choice, outcomes in self.outcomes.items():
+            plain = {x for x in outcomes if choice.what == JUMP or x in ("True", "False", "None")}
+            if not plain.issubset(known.outcomes.get(choice, plain)):
+                return choice
+        return None
 
     def only_warns(self, other: "PythonPath") -> bool:
         """Whether the code that just one of the two runs went through does nothing but report."""
-        steps = [step[-1] for step in self._places.keys() ^ other._places.keys()]
-        own = [
-            each for code, at in steps for each in dis.get_instructions(code) if each.offset == at
-        ]
+        own = [code.instructions[offset] for *_, (code, offset) in self.steps ^ other.steps]
         has_result = any(each.opname.startswith(_RESULTS) for each in own)
         return not has_result and any(each.argval in _REPORTS for each in own)
 
-    def _enter(self, frame: FrameType, event: str, _: Any) -> Any:
-        module, code = module_of(frame), frame.f_code
-        caller = module_of(frame.f_back) if frame.f_back else ""
-        is_from_keras = caller.partition(".")[0] in _KERAS
-        self.calls += is_from_keras or caller in self._modules
+    def _enter(self, frame: FrameType, event: str, _: Any) -> Callable | None:
+        module, code, back = module_of(frame), frame.f_code, frame.f_back or frame
+        package, caller = module.partition(".")[0], module_of(back)
+        is_from_keras, is_from_user = caller.partition(".")[0] in _KERAS, caller in self._modules
+        if not (is_from_keras or is_from_user or module in self._modules):
+            return None  # The small packages that the frameworks lean on are not the user's code.
+        self.calls += is_from_keras or is_from_user
         # It stops only where an error is usual, or a framework could be left half way.
-        is_op = is_from_keras and module.partition(".")[0] in FRAMEWORKS
+        is_op = is_from_keras and package in FRAMEWORKS
         if code.co_name == "call" or (is_op and code.co_name not in ("__enter__", "__exit__")):
             self._stop_if_too_long()
-        # The small packages that the frameworks lean on are not the user's code.
-        if is_library(module) or not (is_from_keras or {module, caller} & self._modules):
-            return None
-        self._modules.add(module)
-        self.may_fork |= bool(_tests_in(code))
-        names = _global_names(code)
-        self.allocates |= any(_allocates(frame.f_globals.get(name), then) for name, then in names)
-        frame.f_trace = follow = frame.f_trace or self._follower(frame)  # A generator comes back.
-        frame.f_trace_opcodes = True
-        return follow
+        if not is_library(module):
+            self._modules.add(module)
+            return self._follow_user(frame, is_callback=caller.startswith("kerasutils."))
+        if back in self._running and package in (*_KERAS, *FRAMEWORKS, "numpy"):
+            return self._follow_library(frame, self._running[back])
+        return None
 
-    def _follower(self, start: FrameType) -> Any:
-        callers, code, last = self._callers(start), start.f_code, None
-        tests, turns = _tests_in(code), collections.Counter[Step]()
-        if callers and start.f_back and module_of(start.f_back).startswith("kerasutils."):
-            self.may_fork = True
-            self._callees.setdefault(callers, set()).add(code)
+    def _follow_user(self, start: FrameType, is_callback: bool) -> Callable:
+        outer: FrameType | None = start
+        while outer is not None and outer not in self._running:
+            outer = outer.f_back
+        callers, code = self._running[outer] if outer else (), _read(start.f_code)
+        self.may_fork |= bool(code.tests or is_callback) or "shape" in start.f_code.co_names
+        if callers:
+            self.outcomes[Choice(callers, CALLEE)].append(code)
+        self._running[start] = (*callers, (code, 0))
+        self._note(self._running[start], start.f_locals, is_handed_on=False)
+        start.f_trace_opcodes, start.f_trace_lines = True, False
 
-        def follow(frame: FrameType, event: str, _: Any) -> Any:
-            nonlocal last
+        def follow(frame: FrameType, event: str, result: Any) -> Callable:
+            step = self._running[frame]
             if event == "opcode":
                 self._stop_if_too_long()
-                before, last = last, (*callers, (code, frame.f_lasti))
-                if before is not None:
-                    self._next.setdefault(before, set()).add(frame.f_lasti)
-                if before is not None and frame.f_lasti < before[-1][1]:
-                    turns[last] += 1
-                    self._turns[last] = max(turns[last], self._turns.get(last, 0))
-                self._places[last] = Place(code.co_filename, frame.f_lineno)
-                if frame.f_lasti in tests:
-                    self._note_test(self._places[last], tests[frame.f_lasti], frame)
+                self.outcomes[Choice(step, JUMP)].append(offset := frame.f_lasti)
+                self._running[frame] = step = (*callers, (code, offset))
+                if offset in code.tests:
+                    self.tests.add(place := Choice(step, JUMP).place)
+                    self.operands |= dict.fromkeys(_operands_of(code.tests[offset], frame), place)
+            elif event == "return":
+                self._note(step, {"return": result})
+                self._note(self._running.pop(frame), frame.f_locals, is_handed_on=False)
             return follow
 
         return follow
 
-    def _note_test(self, place: Place, line: list[dis.Instruction], frame: FrameType) -> None:
-        self.tests.add(place)
-        self.operands |= (operands := set(_operands_of(line, frame)))
-        if any(each.opname == "CONTAINS_OP" or each.argval in ("==", "!=") for each in line):
-            self.exact_operands |= operands
+    def _follow_library(self, start: FrameType, step: Step) -> Callable:
+        """Note what a call gets. A comparison that is used only as a number shows nowhere else."""
+        self._note(step, {"<function>": start.f_code.co_name, **start.f_locals})
+        start.f_trace_lines = False
 
-    def _callers(self, frame: FrameType) -> Step:
-        found = []
-        while frame.f_back is not None:
-            frame = frame.f_back
-            if frame.f_trace_opcodes and module_of(frame) in self._modules:
-                found.append((frame.f_code, frame.f_lasti))
-        return tuple(found)
+        def follow(frame: FrameType, event: str, result: Any) -> Callable:
+            if event == "return":
+                self._note(step, {"return": result}, is_handed_on=False)
+            return follow
+
+        return follow
+
+    def _note(self, step: Step, values: Mapping, is_handed_on: bool = True, at: tuple = ()) -> None:
+        for key, x in list(itertools.islice(values.items(), _FEW)):
+            x = (x.start, x.stop, x.step) if type(x) in (slice, range) else x
+            if type(x) in (tuple, list, dict) and len(at) < _DEPTH:
+                self.data += len(x)
+                items = x if type(x) is dict else dict(enumerate(x[:_FEW]))
+                self._note(step, items, is_handed_on, (*at, key))
+                continue
+            outcome = self._outcome_of(x, choice := Choice(step, (*at, key)))
+            if is_handed_on:
+                self.outcomes[choice].append(outcome)
+
+    def _outcome_of(self, x: Any, choice: Choice) -> Any:
+        """Give what stands for `x` in any run: a value's text, or where a tensor came from."""
+        if x is None or type(x) in (bool, int, float, str) or isinstance(x, np.generic):
+            return str(x)
+        if type(x) is np.ndarray:
+            self.data += x.size
+            return str(x.flat[:_FEW].tolist())
+        if isinstance(x, keras.Layer | keras.Variable):
+            return x.path or x.name
+        if not (owner := owner_of(x)).is_tensor(x):
+            return type(x)
+        tensor, origin = self._origins.get(id(x), (None, choice))
+        if tensor is None or tensor() is not x:
+            self.data += 0 if owner.is_symbolic(x) else math.prod(x.shape)
+            self._origins[id(x)] = weakref.ref(x), (origin := choice)
+        return origin
 
     def _stop_if_too_long(self) -> None:
         if self.is_cut_short:
@@ -150,57 +218,36 @@ def following(max_calls: float = math.inf) -> Iterator[PythonPath]:
         sys.settrace(debugger)
 
 
-@functools.lru_cache(1024)
-def _tests_in(code: CodeType) -> dict[int, list[dis.Instruction]]:
-    """Give the instructions of the same line, for each comparison, conditional jump or loop."""
-    by_line: dict[int | None, list[dis.Instruction]] = {}
-    for instruction in dis.get_instructions(code):
-        by_line.setdefault(instruction.positions and instruction.positions.lineno, []).append(
-            instruction
-        )
-    return {
-        each.offset: line
-        for line in by_line.values()
-        for each in line
-        if "_IF_" in each.opname or each.opname in ("COMPARE_OP", "CONTAINS_OP", "FOR_ITER")
-    }
+def _line_of(instruction: dis.Instruction) -> int:
+    return (instruction.positions and instruction.positions.lineno) or 0
 
 
-def _operands_of(line: list[dis.Instruction], frame: FrameType) -> Iterator[int]:
-    """Read the ints that a line loads, through any attributes and keys, and call nothing.
+def _is_part_of(instruction: dis.Instruction, expression: dis.Instruction) -> bool:
+    own, whole = (tuple(x.positions or [None]) for x in (instruction, expression))
+    if None in own + whole:  # Python may be told to keep no columns.
+        return _line_of(instruction) == _line_of(expression)
+    return whole[::2] <= own[::2] and own[1::2] <= whole[1::2]  # Each is a line and a column.
+
+
+def _operands_of(code: list[dis.Instruction], frame: FrameType) -> Iterator[int]:
+    """Read the ints that some code loads, through any attributes and keys, and call nothing.
 
     An equality holds at one size alone, which no far size would meet.
     """
-    scope, values = frame.f_globals | frame.f_locals, list[Any]([None])
-    for each in line:
+    scope, values = collections.ChainMap(frame.f_locals, frame.f_globals), list[Any]([None])
+    for each in code:
         if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
             values.append(each.argval)
         elif each.opname == "LOAD_ATTR":
             values.append(inspect.getattr_static(values[-1], each.argval, None))
         elif each.opname.startswith("LOAD_"):  # One instruction may load two variables.
             values += map(scope.get, each.argval if type(each.argval) is tuple else [each.argval])
+    reads_size = any(each.argval in ("shape", "len") for each in code) or any(
+        inspect.isfunction(x) and not is_library(x.__module__) for x in values
+    )
+    if not reads_size and any(owner_of(x).is_tensor(x) for x in values):
+        return  # As in `token == self.end`.
     for value in values:
-        value = list(value.values()) if isinstance(value, dict) else value
+        value = [*value, *value.values()] if isinstance(value, dict) else value
         items = value if isinstance(value, tuple | list | set | frozenset) else [value]
         yield from (int(item) for item in items if type(item) in (int, np.int32, np.int64))
-
-
-@functools.lru_cache(1024)
-def _global_names(code: CodeType) -> set[tuple[str, str]]:
-    """Give each global that `code` reads, with the attribute that it then takes, if any."""
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return {
-        (load.argval, then.argval if then.opname in ("LOAD_ATTR", "LOAD_METHOD") else "")
-        for load, then in pairs
-        if load.opname == "LOAD_GLOBAL"
-    }
-
-
-def _allocates(value: Any, attribute: str) -> bool:
-    """Whether it is NumPy's or torch's, and may turn a size into an array. `np.sqrt` cannot."""
-    package = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-    if package not in ("numpy", "torch"):
-        return False
-    value = getattr(value, attribute, value)
-    is_scalar_type = isinstance(value, type) and issubclass(value, np.generic)
-    return not (is_scalar_type or isinstance(value, np.ufunc | float) or value is np.prod)

@@ -7,6 +7,7 @@ differs, bisection finds the size at which it turns. So it does not matter where
 import bisect
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,13 +19,14 @@ from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.errors import Place
-from kerasutils._probing.python_paths import PythonPath, Step, following
+from kerasutils._probing.python_paths import JUMP, Choice, PythonPath, following
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 
 Sizes = Mapping[Axis, int]  # Those that differ from the example's.
 
-_FAR, _LARGEST = 2**24, 2**31 - 1
+LARGEST = 2**31 - 2**16  # Keras holds a size in an int32, and a model may add to it.
+_LARGEST_SQUARED = 2**24  # The square of a larger size overflows the count of a tensor's bytes.
 _LARGEST_WITH_DATA = 2**13  # NumPy really fills an array of that size, or of its square.
 _MODEST = 1024
 _MAX_FORKS = 16
@@ -40,13 +42,20 @@ class Fork(NamedTuple):
     # Whether it is the user's own `if` or loop, and does more than warn. If not, a trace may well
     # keep both ways, as it does for `smart_cond`.
     is_frozen: bool
+    changes: Mapping[Choice, tuple[Any, Any]]  # What it hands on short of that size, and at it.
 
     def beyond(self, example: Batch) -> list[Sizes]:
         """Give this size and the next, since both ways often agree at the limit itself."""
-        size, allowed = self.sizes[self.axis], self.axis.sizes or range(1, _LARGEST)
+        size, allowed = self.sizes[self.axis], self.axis.sizes or range(1, 2 * LARGEST)
         start = allowed.index(size)
         count = 2 if size > example.size(self.axis) else 1
         return [{**self.sizes, self.axis: n} for n in allowed[start : start + count]]
+
+    def is_kept_by(self, trace: PythonPath) -> bool:
+        """Whether a trace with unknown sizes has both outcomes of each change, or a symbol."""
+        traced = ((trace.outcomes.get(key, []), *pair) for key, pair in self.changes.items())
+        are_kept = (own and (new in own or old not in own) for own, old, new in traced)
+        return not self.is_frozen and all(are_kept)
 
 
 class _Run(NamedTuple):
@@ -55,7 +64,10 @@ class _Run(NamedTuple):
 
 
 class SizeForks:
-    """Searches one layer, which `call` calls on a flat list of tensors like those of `example`."""
+    """Searches one layer, which `call` calls on a flat list of tensors like those of `example`.
+
+    A `patient` search follows a Python loop over an axis to the largest size that is declared.
+    """
 
     def __init__(
         self,
@@ -63,98 +75,95 @@ class SizeForks:
         call: Callable[[list[Tensor]], Any],
         example: Batch,
         dtypes: Sequence[str],
+        patient: bool = False,
     ) -> None:
         self._layer, self._call, self._example, self._dtypes = layer, call, example, dtypes
         self._runs: dict[frozenset, _Run] = {}
-        self._known: set[Step] = set()
-        self._max_calls = math.inf
+        self._known: set[tuple[Axis, Choice]] = set()
+        self._patient, self._max_calls = patient, math.inf
         self.usual, self.error = self._follow({})
-        self._max_calls = _CALL_BUDGET * self.usual.calls + _MODEST
+        self._max_calls = math.inf if patient else _CALL_BUDGET * self.usual.calls + _MODEST
         self.limits: dict[Axis, str] = {}  # Why the search stopped short on an axis.
 
     def search(self, near: bool = False) -> Iterator[Fork]:
-        """Give each fork once. With `near`, also try 1 and the size after the example's."""
+        """Give each fork once. With `near`, also try a size of 1."""
         starts: list[Sizes] = [{}]
-        for start in starts:  # Code that only one way of a fork runs may fork again.
+        count, steps = 0, self.usual.steps
+        for start in starts:
             for axis in self._example.axes:
-                for size in self._candidates(start, axis, near):
-                    while fork := self._fork_towards(start, axis, size):
-                        starts.append(fork.sizes)
-                        yield fork
-                        if len(starts) > _MAX_FORKS:
-                            own = self._example.size(axis)
-                            self.limits[axis] = self._limit(axis, own, "it has too many forks")
-                            return
+                for fork in self._forks_along(start, axis, near):
+                    yield fork
+                    if new := self._follow(fork.sizes).path.steps - steps:
+                        steps |= new
+                        starts.append(fork.sizes)  # Code that only this way runs may fork again.
+                    if (count := count + 1) > _MAX_FORKS:
+                        self._note_limit(axis, self._example.size(axis), "it has too many forks")
+                        return
 
-    def _candidates(self, start: Sizes, axis: Axis, near: bool) -> Iterator[int]:
-        path, own = self._follow(start).path, start.get(axis, self._example.size(axis))
-        largest = _LARGEST_WITH_DATA if path.allocates else _LARGEST
-        allowed = axis.sizes or range(1, largest + 1)
-        sizes = path.exact_operands | ({1, own + 1} if near else set())
-        yield from sorted(n for n in sizes if n in allowed and n <= largest)
-        far = min(max(_FAR, max(path.operands, default=0) + 1), largest)
-        lengths = allowed[bisect.bisect_left(allowed, own) : bisect.bisect_right(allowed, far)]
-        if not lengths:
-            return
-        # A loop over the axis must show at a modest size. At the far one it might never end.
-        position = bisect.bisect_left(lengths, own * (_MODEST // own + 2))
-        modest = lengths[min(position, len(lengths) - 1)]
-        trial = self._follow({**start, axis: modest}).path
-        loops = trial.is_cut_short or trial.calls - path.calls > (modest - own) / 2
-        reach = modest if loops else self._reach(start, axis, lengths)
-        if self._follow({**start, axis: reach}).path.is_cut_short:
-            self.limits[axis] = self._limit(axis, own, "it loops over that axis")
-        elif loops and reach < allowed[-1]:
-            self.limits[axis] = self._limit(axis, reach, "it does more work at that size")
-        elif reach < lengths[-1] - own:
-            self.limits[axis] = self._limit(axis, reach, "the model fails at more")
-        elif path.allocates and (not axis.sizes or reach < axis.sizes[-1]):
-            self.limits[axis] = self._limit(axis, reach, "it calls NumPy or torch directly")
-        else:
-            self.limits.pop(axis, None)
-        yield reach
-
-    def _limit(self, axis: Axis, size: int, reason: str) -> str:
-        where = self._example.describe(axis)
-        return f"The Python was not followed past size {size} of {where}, since {reason}."
-
-    def _reach(self, start: Sizes, axis: Axis, sizes: Sequence[int]) -> int:
-        """Give the largest of `sizes` that the model takes. It may hold a table of positions."""
-
-        def fails(size: int) -> bool:
-            return self._follow({**start, axis: size}).error is not None
-
-        if fails(sizes[-1]) and not axis.sizes and fails(sizes[0] + 1):
-            sizes = sizes[:: sizes[0]]  # It may take only multiples, as a U-Net does.
-        if not fails(sizes[-1]):
-            return sizes[-1]
-        sizes = sizes[: bisect.bisect_right(sizes, max(_LARGEST_WITH_DATA, sizes[0]))]
-        return sizes[bisect.bisect_left(sizes, True, 1, key=fails) - 1]
-
-    def _fork_towards(self, start: Sizes, axis: Axis, size: int) -> Fork | None:
-        """Find the first size on the way to `size` at which the path has a fork not yet known."""
+    def _forks_along(self, start: Sizes, axis: Axis, near: bool) -> Iterator[Fork]:
         before, own = self._follow(start).path, start.get(axis, self._example.size(axis))
+        allowed = axis.sizes or range(1, LARGEST + 1)
+        sizes = allowed[bisect.bisect_left(allowed, own) :] or [own]
 
-        def new_forks(size: int) -> dict[Step, Place]:
-            path, error = self._follow({**start, axis: size})
-            forks = {} if error else path.forks_from(before) | path.other_callees(before)
-            return {step: place for step, place in forks.items() if step not in self._known}
+        def at(size: int) -> _Run:
+            return self._follow({**start, axis: size})
 
-        if not new_forks(size):
-            return None
-        allowed = axis.sizes or range(size + 1)
-        between = allowed[bisect.bisect_right(allowed, own) : bisect.bisect_right(allowed, size)]
-        if size > own:
-            # Most limits are near, and a path that is far away may be slow to follow.
-            ends = (2**power for power in range(4, 32, 4) if 2**power < len(between))
-            end = next((end for end in ends if new_forks(between[end])), len(between) - 1)
-            first = bisect.bisect_left(between, True, hi=end, key=lambda n: bool(new_forks(n)))
-            size = between[first]
-        forks, path = new_forks(size), self._follow({**start, axis: size}).path
-        self._known |= forks.keys()
-        jumps = [place for step, place in path.forks_from(before).items() if step in forks]
-        is_frozen = bool(jumps) and not path.only_warns(before)
-        return Fork(axis, {**start, axis: size}, [*jumps, *forks.values()][0], is_frozen)
+        def changes(size: int) -> dict[Choice, Any]:
+            found = {} if at(size).error else before.differences(at(size).path)
+            return {key: x for key, x in found.items() if (axis, key) not in self._known}
+
+        def fork_at(size: int) -> Fork:
+            found, path = changes(size), at(size).path
+            self._known |= {(axis, choice) for choice in found}
+            jumps = [choice for choice in found if choice.what == JUMP]
+            is_frozen = bool(jumps) and not path.only_warns(before)
+            place = [*jumps, *found][0].place
+            return Fork(axis, {**start, axis: size}, place, is_frozen, {} if jumps else found)
+
+        if not axis.sizes and at(own + 1).error:
+            sizes = sizes[::own]  # It may take only multiples, as a U-Net does.
+        # A number that moves with every size is no fork. Any other size shows if it is frozen.
+        for choice, (outcome, _) in changes(sizes[:2][-1]).items():
+            if isinstance(outcome, str) and outcome not in ("True", "False"):
+                self._known.add((axis, choice))
+        reach = self._reach(axis, sizes, at)
+        for size in sorted({*before.operands, 1} if near else before.operands):
+            if size in allowed and size <= reach and changes(size):
+                between = allowed[bisect.bisect_left(allowed, own) : allowed.index(size) + 1]
+                yield fork_at(first_of(between, changes) if between else size)
+        sizes = sizes[: bisect.bisect_right(sizes, reach)]
+        while changes(reach):
+            yield fork_at(first_of(sizes, changes))
+
+    def _reach(self, axis: Axis, sizes: Sequence[int], at: Callable[[int], _Run]) -> int:
+        """Give the largest of `sizes` that the model takes and that can be followed."""
+
+        def up_to(limit: int) -> int:
+            return sizes[max(bisect.bisect_right(sizes, limit) - 1, 0)]
+
+        # A loop or an array along the axis must show at a modest size. At a far one it may not end.
+        own, modest = sizes[0], up_to(sizes[0] * (_MODEST // sizes[0] + 2))
+        usual, trial = at(own).path, at(modest).path
+        reach, reason = sizes[-1], ""
+        if self._patient or modest == reach:
+            pass
+        elif trial.is_cut_short or trial.calls - usual.calls > (modest - own) / 2:
+            reach, reason = modest, "it loops over that axis"
+        elif trial.data - usual.data > (modest - own) / 2:
+            reach, reason = up_to(_LARGEST_WITH_DATA), "it fills a list or an array along that axis"
+        if at(reach).error and at(reach := min(reach, up_to(_LARGEST_SQUARED))).error:
+            # It may hold a table of positions.
+            failing = first_of(sizes[: sizes.index(reach) + 1], lambda size: at(size).error)
+            reach, reason = up_to(failing - 1), ""
+        if at(reach).path.is_cut_short:
+            self._note_limit(axis, own, "it loops over that axis")
+        elif reason and reach < sizes[-1]:
+            self._note_limit(axis, reach, reason)
+        return reach
+
+    def _note_limit(self, axis: Axis, size: int, reason: str) -> None:
+        where = f"size {size} of {self._example.describe(axis)}"
+        self.limits[axis] = f"The Python was not followed past {where}, since {reason}."
 
     def _follow(self, sizes: Sizes) -> _Run:
         sizes = {axis: n for axis, n in sizes.items() if n != self._example.size(axis)}
@@ -174,6 +183,17 @@ class SizeForks:
             error = abstract_eval(call, list(map(keras.KerasTensor, shapes, self._dtypes)))
         self._runs[key] = _Run(paths[0], None if paths[0].is_cut_short else error)
         return self._runs[key]
+
+
+def first_of(sizes: Sequence[int], test: Callable[[int], Any]) -> int:
+    """Find where `test` turns true, if it fails for the first size and holds for the last."""
+    # Most limits are near, and a size that is far away may be slow to try.
+    ends = [0, *(n for n in (1, *(16**power for power in range(1, 8))) if n < len(sizes) - 1)]
+    for start, end in itertools.pairwise([*ends, len(sizes) - 1]):
+        if test(sizes[end]):
+            first = bisect.bisect_left(sizes, True, start + 1, end, key=lambda n: bool(test(n)))
+            return sizes[first]
+    return sizes[-1]
 
 
 def abstract_eval(

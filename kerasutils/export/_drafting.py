@@ -212,7 +212,8 @@ class Drafter:
         self._say(f"converting with {writer.name}")
         live, prober = self._live, self._prober
         in_trace = [x for x in guards if not (x.nonempty and self._format.is_from_onnx)]
-        call = ServedCall(live.model, None if writer.keeps_state else live.state, in_trace)
+        state = None if writer.keeps_state else live.state
+        call = ServedCall(live.model, state, in_trace, follows_python=prober.forks.needs_trace)
         try:
             written = self._write(writer, call, batch, guards)
         except ImportError:
@@ -224,6 +225,8 @@ class Drafter:
         finally:
             self._is_straight |= call.has_returned and not call.coverage.has_control_flow
         self._say("running the model on more inputs")
+        if call.python_path:
+            prober.forks.check(call.python_path)
         traced = list(call.coverage.traced)
         prober.add_all(written.size_tests, batch, traced)
         self._say(f"checking the file on {len(prober.probes) + len(prober.sequence)} inputs")

@@ -19,7 +19,7 @@ from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import flat_arrays, is_exact, jittered
 from kerasutils._probing.coverage import BranchId, Coverage, Forcing
 from kerasutils._probing.errors import chain_of, is_raised_by_user, reason_of
-from kerasutils._probing.python_paths import following
+from kerasutils._probing.python_paths import PythonPath, following
 from kerasutils._trace.calls import CallListener, observing_calls
 from kerasutils._trace.checks import guarded, has_failed
 from kerasutils._trace.listening import Listener, Site, listening
@@ -78,6 +78,7 @@ class ServedCall:
         state: The variables to pass in and hand back, or None if the file keeps them inside.
         guards: The checks to make on the inputs.
         forced: Branches to force. The inputs are then a pair: the model's, and a position in this.
+        follows_python: Whether to note its `python_path`, which is slow.
     """
 
     def __init__(
@@ -86,9 +87,12 @@ class ServedCall:
         state: Sequence[keras.Variable] | None,
         guards: Sequence[Guard] = (),
         forced: Sequence[BranchId] = (),
+        follows_python: bool = False,
     ) -> None:
         self.model, self.state, self.guards, self._forced = model, state, guards, forced
         self.coverage = Coverage({guard.branch: guard.message for guard in guards if guard.branch})
+        self._following = following if follows_python else contextlib.nullcontext
+        self.python_path: PythonPath | None = None
         self.has_returned = False
         self.reads = 0  # How many variables it read, which tells how far a failed trace got.
         self.undeclared: list[keras.Variable] = []  # Those that it wrote, but are not in `state`.
@@ -118,7 +122,7 @@ class ServedCall:
             inputs, position = inputs
             listener = Forcing(self._forced, position)
         # Only here, since saving on TensorFlow also traces calls that the artifact never serves.
-        with listening(listener, Purpose.EXPORT):
+        with listening(listener, Purpose.EXPORT), self._following() as self.python_path:
             return call_in_inference(self.model, inputs, self.guards)
 
 

@@ -15,13 +15,11 @@ from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import is_exact
 from kerasutils._probing.coverage import BranchId, untaken
-from kerasutils._probing.errors import Place, reason_of, shortened
-from kerasutils._probing.size_forks import SizeForks
-from kerasutils.backends import backend
+from kerasutils._probing.errors import shortened
 from kerasutils.backends.types import SizeTest
 from kerasutils.export import _values
-from kerasutils.export._live import Answer, LiveModel, Refusal, State, StateScope
-from kerasutils.export._sizes import Sizes
+from kerasutils.export._live import Answer, LiveModel, Refusal, State
+from kerasutils.export._sizes import Forks, Sizes
 from kerasutils.export._values import Guard, Values
 
 _CALLS, _MAX_CALLS = 6, 40  # How many calls in a row a model with state gets.
@@ -75,8 +73,8 @@ class Prober:
         self._given = [example, *more_examples]
         self.refused: list[Refused] = []
         self.sequence: list[Probe] = []
-        self.forks: dict[frozenset, Place] = {}  # By sizes, the Python that turns at them.
         self._sizes = Sizes(example, sum(y.size for y in live.usual.outputs))
+        self.forks = Forks(live, example, self._sizes)
         self._by_sizes: dict[frozenset, Probe | None] = {}
         self._for_branches = self.values.varied(example, _values.FOR_BRANCHES)
         self._left_out: list[str] = []
@@ -89,9 +87,9 @@ class Prober:
         if not self._has_usual_probes:
             self._has_usual_probes = True
             self.add_sizes()
-            if self.example.axes and (self.live.python_path.may_fork or branches):
-                self._add_forks()
             self._add_values()
+        for fork in self.forks.places:
+            self._add(dict(fork))
         for test in tests:
             for sizes in self._sizes.past(test, traced):
                 self._add(sizes)
@@ -135,28 +133,6 @@ class Prober:
             for size in self._sizes.far(axis):
                 if size not in run:
                     self._add({axis: size})
-
-    def _add_forks(self) -> None:
-        """No exporter records every Python test of a size: `x.shape[1] == 9` is simply false."""
-        live, example = self.live, self.example
-
-        def call(inputs: list) -> None:
-            with StateScope():
-                live.model(example.pack(inputs), training=False)
-
-        dtypes = [_dtype_of(x) for x in example.arrays]
-        forks = SizeForks(live.model, call, example, dtypes)
-        if forks.error:
-            self._left_out.append(
-                "The model cannot run without data, so its Python was not followed to other sizes "
-                f"({shortened(reason_of(forks.error))})."
-            )
-            return
-        for fork in forks.search():
-            for sizes in self._sizes.at_fork(fork):
-                self._add(sizes)
-                self.forks[frozenset(sizes.items())] = fork.place
-        self._left_out += forks.limits.values()
 
     def _add_values(self) -> None:
         values, model = self.values, self.live.model
@@ -271,7 +247,7 @@ class Prober:
             if not each.guard and named.isdisjoint(each.resized.items()):
                 by_reason.setdefault(each.refusal, {})[each.where] = None
         lines += (refusal_text(" or ".join(wheres), why) for why, wheres in by_reason.items())
-        return [*lines, *dropped, *dict.fromkeys(self._left_out)]
+        return [*lines, *dropped, *dict.fromkeys([*self.forks.limits.values(), *self._left_out])]
 
     def _made_up(
         self, where: str, batch: Batch, kind: Kind = Kind.VARIED, guard: Guard | None = None
@@ -305,10 +281,6 @@ class Prober:
             return answer
         self._left_out.append("The state is large, and was compared only in a sequence of calls.")
         return answer._replace(state=None)
-
-
-def _dtype_of(x: np.ndarray) -> str:
-    return "string" if x.dtype.kind in "OSU" else backend.runtime.nearest_dtype(x.dtype.name)
 
 
 def _holds(x: np.ndarray, value: float) -> bool:

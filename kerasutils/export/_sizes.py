@@ -2,12 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.size_forks import Fork
+from kerasutils._probing.errors import Place, reason_of, shortened
+from kerasutils._probing.python_paths import PythonPath
+from kerasutils._probing.size_forks import LARGEST, Fork, SizeForks, first_of
+from kerasutils.backends import backend
 from kerasutils.backends.types import SizeTest
-from kerasutils.export._live import LiveModel, Refusal
+from kerasutils.export._live import LiveModel, Refusal, StateScope
 
 # This many sizes in a row meet every remainder of a stride or a window of up to that size.
 _RUN, _BATCH_RUN = 16, 8
@@ -15,7 +20,6 @@ _MAX_ELEMENTS = 2**22  # No probe is grown past this, unless the example nearly 
 _MAX_LENGTH = 4097  # Nor past this to meet a limit, since attention needs the square of it.
 _MAX_PRODUCTS = 2**29
 _MANY_ROWS = 200
-_LARGEST = 2**31 - 1
 
 
 def with_fixed_batch(live: LiveModel, example: Batch) -> Batch:
@@ -88,19 +92,7 @@ class Sizes:
         above = [2 * size, 2 * size + 1, multiple, max(4 * size, 256) + 1]
         return self._affordable(axis, [1, max(size // 2, 1), *above])
 
-    def at_fork(self, fork: Fork) -> Iterator[dict[Axis, int]]:
-        """Give sizes at which the model's Python goes another way than on the example.
-
-        Raises:
-            ValueError: If a trace freezes that choice, and it turns at a size too large to try.
-        """
-        fitted = [self._fitted(sizes, fork.axis) for sizes in fork.beyond(self._example)]
-        if fitted[0] is None and fork.is_frozen:
-            place = f"{fork.place.file}:{fork.place.line}"
-            raise self._too_large(place, fork.axis, fork.sizes[fork.axis])
-        return filter(None, fitted)
-
-    def _fitted(self, sizes: Mapping[Axis, int], axis: Axis) -> dict[Axis, int] | None:
+    def fitted(self, sizes: Mapping[Axis, int], axis: Axis) -> dict[Axis, int] | None:
         """Make room for a size of `axis` with a smaller batch, or give None if there is none."""
         example, size = self._example, sizes[axis]
         batches = (a for a in example.axes if a.name == "batch" and example.can_shrink(a))
@@ -114,7 +106,7 @@ class Sizes:
         self.dropped.setdefault(axis, set()).add(size)
         return None
 
-    def _too_large(self, place: str, axis: Axis, size: int) -> ValueError:
+    def too_large(self, place: str, axis: Axis, size: int) -> ValueError:
         return ValueError(
             f"{place} compares a dynamic size in Python, and an export keeps only one outcome. The "
             f"other comes when {self._example.describe(axis)} has size {size}, which is too large "
@@ -154,39 +146,92 @@ class Sizes:
             for size in _turning_points(test, traced, axis):
                 if size < as_traced[axis]:
                     yield as_traced | {axis: size}
-                elif sizes := self._fitted({axis: size}, axis):
+                elif sizes := self.fitted({axis: size}, axis):
                     yield as_traced | sizes
                 elif test.line:
-                    raise self._too_large(test.line, axis, size)
+                    raise self.too_large(test.line, axis, size)
+
+
+class Forks:
+    """The sizes at which the model's Python goes another way, of which a trace may keep just one.
+
+    No exporter records every Python test of a size: `x.shape[1] == 9` is simply false.
+    """
+
+    def __init__(self, live: LiveModel, example: Batch, sizes: Sizes) -> None:
+        self._live, self._example, self._sizes = live, example, sizes
+        self.places: dict[frozenset, Place] = {}  # By sizes to try, the Python that turns at them.
+        self.limits: dict[Axis, str] = {}  # Why the search stopped short on an axis.
+        self._too_large: list[Fork] = []
+        self._usual = live.python_path
+        if example.axes and (live.python_path.may_fork or live.usual.branches):
+            self._search(patient=False)
+
+    @property
+    def needs_trace(self) -> bool:
+        """Whether only the Python of the export's own trace can tell if the rest is safe."""
+        return bool(self._too_large or self.limits)
+
+    def check(self, trace: PythonPath) -> None:
+        """Raise if `trace` may have frozen a choice that turns where no probe goes."""
+        if self.limits and (test := trace.test_of_unknown(self._usual)):
+            if all(a.sizes and a.sizes[-1] <= _MAX_LENGTH for a in self.limits):
+                self._search(patient=True)
+            if self.limits:
+                raise ValueError(
+                    f"{test.place.file}:{test.place.line} asks in Python whether a size is known, "
+                    "so the export may be right at some sizes only. Read the size with `dim_size`, "
+                    f"or declare `sizes` of at most {_MAX_LENGTH}. {min(self.limits.values())}"
+                )
+        for fork in self._too_large:
+            if not fork.is_kept_by(trace):
+                place = f"{fork.place.file}:{fork.place.line}"
+                raise self._sizes.too_large(place, fork.axis, fork.sizes[fork.axis])
+
+    def _search(self, patient: bool) -> None:
+        live, example = self._live, self._example
+
+        def call(inputs: list) -> None:
+            with StateScope():
+                live.model(example.pack(inputs), training=False)
+
+        dtypes = [_dtype_of(x) for x in example.arrays]
+        search = SizeForks(live.model, call, example, dtypes, patient)
+        if search.error:
+            reason = shortened(reason_of(search.error))
+            line = f"The Python was not followed, since the model needs data to run ({reason})."
+            forks, self.limits = [], dict.fromkeys(example.axes, line)
+        else:
+            forks, self.limits, self._usual = list(search.search()), search.limits, search.usual
+        # Where the search stopped short, each size that an equality names is tried with data.
+        for axis, (size, place) in itertools.product(self.limits, self._usual.operands.items()):
+            if size in (axis.sizes or range(1, LARGEST)):
+                forks.append(Fork(axis, {axis: size}, place, is_frozen=True, changes={}))
+        for fork in forks:
+            fitted = [self._sizes.fitted(sizes, fork.axis) for sizes in fork.beyond(example)]
+            self.places |= {frozenset(sizes.items()): fork.place for sizes in fitted if sizes}
+            self._too_large += [] if fitted[0] else [fork]
+
+
+def _dtype_of(x: np.ndarray) -> str:
+    return "string" if x.dtype.kind in "OSU" else backend.runtime.nearest_dtype(x.dtype.name)
 
 
 def _turning_points(test: SizeTest, traced: Batch, axis: Axis) -> Iterator[int]:
     """Give the nearest allowed size on each side of the traced one at which `test` fails."""
-    allowed = axis.sizes or range(1, _LARGEST)
+    allowed = axis.sizes or range(1, LARGEST)
 
-    def fails(position: int) -> bool:
+    def fails(size: int) -> bool:
         shapes = [list(x.shape) for x in traced.arrays]
         for i, a in axis.members:
-            shapes[i][a] = allowed[position]
+            shapes[i][a] = size
         return not test.holds(list(map(tuple, shapes)))
 
     start = allowed.index(traced.size(axis))
-    # Near the start for a remainder, at each number for an equality, and far away for a product.
-    named = {n + step for n in test.limits for step in (-1, 0, 1)}
-    steps = {*range(1, _RUN + 1), *(2**power for power in range(31))}
-    candidates = {allowed.index(n) for n in named if n in allowed} | {0, len(allowed) - 1}
-    candidates |= {start + sign * step for sign, step in itertools.product((-1, 1), steps)}
-    below = sorted((p for p in candidates if 0 <= p < start), reverse=True)
-    above = sorted(p for p in candidates if start < p < len(allowed))
-    for side in (below, above):
-        for held, position in itertools.pairwise([start, *side]):
-            if fails(position):
-                yield allowed[_bisect(fails, held, position)]
-                break
-
-
-def _bisect(fails: Callable[[int], bool], good: int, bad: int) -> int:
-    while abs(bad - good) > 1:
-        middle = (good + bad) // 2
-        good, bad = (good, middle) if fails(middle) else (middle, bad)
-    return bad
+    named = sorted({n + step for n in test.limits for step in (-1, 0, 1)})
+    for side in (allowed[start::-1], allowed[start:]):
+        # Near the start for a remainder, at each number for an equality, and far for a product.
+        ends = {*range(_RUN + 1), *(side.index(n) for n in named if n in side)}
+        ends |= {len(side) - 1, *(2**power for power in range(31))}
+        if end := next((n for n in sorted(ends) if n < len(side) and fails(side[n])), None):
+            yield first_of(side[: end + 1], fails)

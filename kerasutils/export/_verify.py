@@ -307,7 +307,7 @@ class Verifier:
         )
 
     def _explained(self, mismatch: Mismatch, probe: Probe) -> Mismatch:
-        if place := self._prober.forks.get(frozenset(probe.resized.items())):
+        if place := self._prober.forks.places.get(frozenset(probe.resized.items())):
             cause = f"The model's Python goes another way at that size, at {place}"
             return Mismatch(f"{mismatch} {cause}\n", mismatch.probe)
         # The error is clearer if it names only the axis that matters.

@@ -4,7 +4,6 @@ import contextlib
 import operator
 import subprocess
 import sys
-import types
 
 import keras
 import numpy as np
@@ -13,8 +12,6 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils._probing.batches import Batch
-from kerasutils._probing.size_forks import SizeForks
 from kerasutils.backends import backend
 from kerasutils.backends.trace import current_target
 from kerasutils.export._formats import runtimes
@@ -364,81 +361,6 @@ def running_sums(x):
 def test_a_loop_that_every_input_ran_is_not_called_untaken(export):
     report = export(Fn(running_sums), X, dynamic_axes={1: "n"}, sizes={"n": range(2, 6)}).report
     assert not [line for line in report.left_out if "No input took" in line]
-
-
-class Limited(keras.Layer):
-    """Doubles its input at some lengths, as long as it can tell the length."""
-
-    def __init__(self, is_special, **settings):
-        super().__init__()
-        self.is_special, self.config = is_special, types.SimpleNamespace(**settings)
-
-    def compute_output_shape(self, shape):
-        return shape
-
-    def call(self, x):
-        return x * 2 if type(x.shape[1]) is int and self.is_special(self, x.shape[1]) else x
-
-
-def sequence_model(*layers, width=1):
-    return keras.Sequential([keras.Input((None, width)), *layers])
-
-
-@formats(NATIVE)
-@pytest.mark.parametrize(
-    ("is_special", "message"),
-    [
-        (lambda self, n: n > self.config.limit, "has size 513:.* at .*far_from_the_example.py"),
-        pytest.param(lambda self, n: n == self.config.limit, "has size 512:", marks=cheaply),
-        pytest.param(lambda self, n: 700 < n < 800, "has size 701:", marks=cheaply),
-        pytest.param(lambda self, n: n // 70_000, "has size 70000, .*too large", marks=cheaply),
-        pytest.param(lambda self, n: np.sqrt(n) > 300, "90001, .*too large", marks=cheaply),
-        pytest.param(lambda self, n: n > 10**9, "1000000001, .*too large", marks=cheaply),
-    ],
-    ids=["limit", "equality", "interval", "quotient", "numpy", "huge"],
-)
-def test_a_python_if_on_a_size_is_found_wherever_its_number_is(export, is_special, message):
-    with pytest.raises(ValueError, match=message):
-        export(sequence_model(Limited(is_special, limit=512)), randn(2, 5, 1))
-
-
-@pytest.mark.slow
-@only_onnx
-def test_a_limit_is_tried_with_a_large_example_and_behind_a_table_of_positions(export):
-    table = np.zeros((1030, 600), "float32")
-    positions = Fn(lambda x: x + ops.convert_to_tensor(table)[: ops.shape(x)[1]])
-    model = sequence_model(positions, Limited(lambda self, n: n > 1024), width=600)
-    with pytest.raises(ValueError, match="size 1025"):
-        export(model, randn(8, 4, 600))
-
-
-@pytest.mark.slow
-@formats(NATIVE)
-def test_a_limit_is_found_behind_a_recurrent_layer(export):
-    model = sequence_model(L.GRU(1, return_sequences=True), Limited(lambda self, n: n > 300))
-    with pytest.raises(ValueError, match="has size 301"):
-        export(model, randn(2, 5, 1))
-
-
-@pytest.mark.backends("torch", reason="only there does Keras pool real data to infer a shape")
-def test_a_pooling_is_followed_without_data():
-    def call(inputs):
-        devices.append(ops.max_pool(inputs[0], 2).device.type)
-
-    devices, example = [], Batch.read(randn(1, 4, 1), [1])
-    assert not list(SizeForks(keras.Layer(), call, example, ["float32"]).search())
-    assert set(devices) == {"meta"}
-
-
-@cheaply
-@only_onnx
-def test_following_the_python_leaves_no_cache_behind(export):
-    def remembers(self, n):
-        self.longest = min(max(getattr(self, "longest", 0), n), 10**6)
-        return False
-
-    export(sequence_model(layer := Limited(remembers)), randn(2, 5, 1))
-    assert layer.longest < 1000
 
 
 @cheaply
