@@ -79,7 +79,7 @@ class SizeForks:
     ) -> None:
         self._layer, self._call, self._example, self._dtypes = layer, call, example, dtypes
         self._runs: dict[frozenset, _Run] = {}
-        self._known: set[tuple[Axis, Choice]] = set()
+        self._known: set[tuple[Axis, bool, Choice]] = set()  # Apart for smaller and larger sizes.
         self._patient, self._max_calls = patient, math.inf
         self.usual, self.error = self._follow({})
         self._max_calls = math.inf if patient else _CALL_BUDGET * self.usual.calls + _MODEST
@@ -110,11 +110,13 @@ class SizeForks:
 
         def changes(size: int) -> dict[Choice, Any]:
             found = {} if at(size).error else before.differences(at(size).path)
-            return {key: x for key, x in found.items() if (axis, key) not in self._known}
+            return {
+                key: x for key, x in found.items() if (axis, size > own, key) not in self._known
+            }
 
         def fork_at(size: int) -> Fork:
             found, path = changes(size), at(size).path
-            self._known |= {(axis, choice) for choice in found}
+            self._known |= {(axis, size > own, choice) for choice in found}
             jumps = [choice for choice in found if choice.what == JUMP]
             is_frozen = bool(jumps) and not path.only_warns(before)
             place = [*jumps, *found][0].place
@@ -125,7 +127,7 @@ class SizeForks:
         # A number that moves with every size is no fork. Any other size shows if it is frozen.
         for choice, (outcome, _) in changes(sizes[:2][-1]).items():
             if isinstance(outcome, str) and outcome not in ("True", "False"):
-                self._known.add((axis, choice))
+                self._known |= {(axis, False, choice), (axis, True, choice)}
         reach = self._reach(axis, sizes, at)
         for size in sorted({*before.operands, 1} if near else before.operands):
             if size in allowed and size <= reach and changes(size):

@@ -148,7 +148,7 @@ def converted_limit(x):
 
 
 def with_a_table(x):
-    return x + np.zeros((known(x) or 1, 1), "float32")
+    return ops.add(x, np.zeros((known(x) or 1, 1), "float32"))
 
 
 @cheaply
