@@ -5,13 +5,18 @@ the tensors that it would save are dropped. When it asks for one, steps are run 
 nearest checkpoint, in the surroundings that they first had.
 """
 
+import collections
 import contextlib
 import contextvars
-import operator
+import gc
+import sys
 import types
+import weakref
+import zlib
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
+import keras
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
@@ -19,7 +24,6 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from kerasutils._compat.keras_internals import scopes_now
 from kerasutils._control.checkpointing import forward_slots, next_checkpoint
-from kerasutils._control.state import are_close
 from kerasutils._core.heap import held_as_values, walk
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import recording
@@ -38,12 +42,16 @@ IndexedStep = Callable[[int, Flat], Flat]
 _DID_OTHERWISE = (
     "With `checkpoints`, the gradient runs steps of a loop again, and they did not do the same as "
     "before. Between the loop and the gradient, change no weight or attribute that the body reads, "
-    "and draw random numbers only with `keras.random` or torch."
+    "and draw random numbers only with `keras.random` or torch. On an accelerator, the body may "
+    "also need `torch.use_deterministic_algorithms(True)`."
 )
 _CHANGED_IN_PLACE = (
     "The body of a loop changes a tensor in place, as `x += y` does on torch, but the gradient "
     "needs its earlier value. Write `x = x + y`."
 )
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_waiting = weakref.WeakSet["_Replay"]()  # The loops that have ended, and whose graphs are alive.
 
 
 @contextlib.contextmanager
@@ -62,6 +70,7 @@ def checkpointed_steps(
             if not index:  # It may build layers and settle dtypes, which no later run would do.
                 return step(index, state)
             if replay is None:
+                _clear_dead_cells()
                 replay = _Replay(step, checkpoints)
                 stack.enter_context(replay.forward_pass(body or step))
             return replay.advance(index, state)
@@ -73,9 +82,8 @@ def checkpointed_steps(
 
 class _Checkpoint(NamedTuple):
     index: int  # type: ignore[assignment]
-    state: Flat
-    variables: dict[int, Tensor]  # What the loop has written so far, by the variables' ids.
-    bindings: list[Any]
+    # The state, what the loop has written to variables, and the names that it has bound anew.
+    values: tuple[Flat, dict[int, Tensor], dict[int, Any]]
     generators: tuple
 
 
@@ -83,74 +91,81 @@ class _Replay:
     def __init__(self, step: IndexedStep, slots: int) -> None:
         self._step, self._slots, self._stride = step, slots, 1
         self._stack: list[_Checkpoint] = []
-        # What autograd has saved in the steps at hand, and how often each tensor had been written.
-        self._saved: dict[int, list[tuple[Tensor, int]]] = {}
+        # What autograd has saved in the steps at hand, each with its write count and checksum.
+        self._saved: dict[int, list[tuple[Tensor, int, int]]] = {}
+        # By id, the same tensors for this step and the one before, which spares most checksums.
+        self._recent, self._earlier = dict[int, tuple](), dict[int, tuple]()
         self._index = 0  # Of the step that is running.
-        self._later: tuple[int, Flat] = 0, []  # A later state, which the steps must reach again.
         self._variables: dict[int, Tensor] = {}  # What they held before the loop.
-        self._names, self._device = _Names(step), default_device()
+        self.names, self._device = _Names(step), default_device()
         self._scopes, self._context = scopes_now(), contextvars.copy_context()
         kind = self._device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     @contextlib.contextmanager
     def _recording(self, region: Region) -> Iterator[None]:
-        with (
-            recording.RecordingScope(region, holds_writes=True),
-            is_repeatable.holding(True),
-            saved_tensors_hooks(self._pack, self._unpack),
-        ):
-            self._written = region.values
-            yield
-        self._written = {}
+        self._written = region.values
+        try:
+            with (
+                recording.RecordingScope(region, holds_writes=True),
+                is_repeatable.holding(True),
+                saved_tensors_hooks(self._pack, self._unpack),
+            ):
+                yield
+        finally:  # These are part of the graph, which holds this object.
+            self._written, self._recent, self._earlier = {}, {}, {}
 
     @contextlib.contextmanager
     def forward_pass(self, body: IndexedStep) -> Iterator[None]:
-        bindings, random = self._names.read(), torch.get_rng_state()
+        random = torch.get_rng_state()
         with self._recording(region := Region(may_not_run=False)):
             yield
         # On an accelerator, the test may also have drawn from its generator.
-        is_pure = not region.held and all(map(operator.is_, bindings, self._names.read()))
-        if is_pure and self._device.type == "cpu" and torch.equal(random, torch.get_rng_state()):
+        is_pure = not (region.held or self.names.changes()) and self._device.type == "cpu"
+        if is_pure and torch.equal(random, torch.get_rng_state()):
             self._step = body
-        self._saved, self._later = {}, (self._later[0], _detached(self._later[1]))
         # Later code may write to a seed or a counter. A copy of every weight would be too dear.
         for key, variable in region.read.items():
             if write_to(variable) in region.held or len(variable.shape) < 2:
-                (self._variables[key],) = _detached([exact_value(variable)])
+                self._variables[key] = _copied(exact_value(variable), is_detached=True)
+        self._saved = {}
+        _waiting.add(self)
         recording.apply(Outcome([], region.held))
 
     def advance(self, index: int, state: Flat) -> Flat:
         if (index - 1) % self._stride == 0 and len(self._stack) == forward_slots(self._slots):
             self._stack, self._stride = self._stack[::2], 2 * self._stride
         if (index - 1) % self._stride == 0:
-            self._stack.append(self._checkpoint(index, state))
+            self._store(index, state)
         self._saved = {}  # The body itself may take a gradient, so each step keeps its own.
-        results = self._run(index, state)
-        self._later = index + 1, results[: len(state)]
-        return results
+        return self._run(index, state)
 
     def _run(self, index: int, state: Flat) -> Flat:
         self._index, self._saved[index] = index, []
+        self._earlier, self._recent = self._recent, {}
         return self._step(index, state)
 
-    def _checkpoint(self, index: int, state: Flat) -> _Checkpoint:
-        variables = dict(zip(self._written, _detached(list(self._written.values())), strict=True))
+    def _store(self, index: int, state: Flat) -> None:
+        values = _copied((state, self._written, self.names.changes()), is_detached=True)
         generators = torch.get_rng_state(), *get_device_states(*state)
-        return _Checkpoint(index, _detached(state), variables, self._names.read(), generators)
+        self._stack.append(_Checkpoint(index, values, generators))
 
-    def _pack(self, x: Tensor) -> tuple[int, int]:
-        saved = self._saved[self._index]
-        saved.append((x.detach(), write_count(x)))
-        return self._index, len(saved) - 1
+    def _pack(self, x: Tensor) -> tuple[int, int, int]:
+        """Give where to find `x`, and the checksum which shows that it is the same there."""
+        known = self._recent.get(id(x)) or self._earlier.get(id(x))
+        if known is None or known[1][1] != write_count(x):
+            known = x, (values := x.detach(), write_count(x), _checksum(values))
+        self._recent[id(x)], saved = known, self._saved[self._index]
+        saved.append(known[1])
+        return self._index, len(saved) - 1, known[1][2]
 
-    def _unpack(self, key: tuple[int, int]) -> Tensor:
-        index, position = key
+    def _unpack(self, key: tuple[int, int, int]) -> Tensor:
+        index, position, checksum = key
         if index not in self._saved:
             self._context.copy().run(self._go_back_to, index)
-        if position >= len(self._saved[index]):
+        if position >= len(saved := self._saved[index]) or saved[position][2] != checksum:
             raise ValueError(_DID_OTHERWISE)
-        x, writes = self._saved[index][position]
+        x, writes, _ = saved[position]
         if write_count(x) != writes:
             raise ValueError(_CHANGED_IN_PLACE)
         return x
@@ -158,10 +173,12 @@ class _Replay:
     def _go_back_to(self, goal: int) -> None:
         while self._stack[-1].index > goal:
             self._stack.pop()
-        start, (random, devices, device_random) = self._stack[-1], self._stack[-1].generators
+        index, values, (random, devices, device_random) = self._stack[-1]
+        with torch.enable_grad():
+            variables, (state, written, changes) = _copied((self._variables, values))
         with (
             self._scopes(),
-            self._names.bound_to(start.bindings),
+            self.names.bound_to(changes),
             tracing(listeners=()),
             torch.enable_grad(),
             torch.autocast(*self._autocast),
@@ -170,31 +187,45 @@ class _Replay:
         ):
             torch.set_rng_state(random)
             set_device_states(devices, device_random, device_type=self._device.type)
-            region.values |= {k: x.clone() for k, x in (self._variables | start.variables).items()}
-            self._run_until(goal, start.index, [keep_mask(x.clone(), x) for x in start.state])
+            region.values |= variables | written
+            self._run_until(goal, index, state)
 
     def _run_until(self, goal: int, index: int, state: Flat) -> None:
         """Store checkpoints on the way, until the free slots suffice to keep every step."""
         while goal - index > (slots := self._slots - len(self._stack) + 1):
-            end = index + int(next_checkpoint(goal + 1 - index, slots))
-            for number in range(index, end):
+            for _ in range(int(next_checkpoint(goal + 1 - index, slots))):
                 self._saved = {}
-                state = self._run(number, state)[: len(state)]
-            index = end
+                index, state = index + 1, self._run(index, state)[: len(state)]
             if slots > 1:
-                self._stack.append(self._checkpoint(index, state))
-        self._saved, first = {}, (index, _detached(state))
+                self._store(index, state)
+        self._saved = {}
         for number in range(index, goal + 1):
             state = self._run(number, state)[: len(state)]
-        end, expected = self._later
-        pairs = zip(_detached(state), expected, strict=True) if end == goal + 1 else ()
-        if not all(torch.equal(a, b) or are_close(a, b).all() for a, b in pairs):
-            raise ValueError(_DID_OTHERWISE)
-        self._later = first
 
 
-def _detached(tensors: Flat) -> Flat:
-    return [keep_mask(x.detach().clone().requires_grad_(x.requires_grad), x) for x in tensors]
+def _copied(values: Any, is_detached: bool = False) -> Any:
+    """Copy the tensors, since a step may change them in place."""
+
+    def copy(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        # A copy that lay otherwise in memory could take a kernel that rounds otherwise.
+        y = x.clone()
+        y = (
+            x
+            if x.layout == torch.strided and (x.storage_offset() or y.stride() != x.stride())
+            else y
+        )
+        return keep_mask(y.detach().requires_grad_(x.requires_grad) if is_detached else y, x)
+
+    return keras.tree.map_structure(copy, values)
+
+
+def _checksum(x: Tensor) -> int:
+    if x.layout != torch.strided or x.is_complex():
+        x = x.sum().abs()
+    bits = x.resolve_neg().contiguous().view(_INTEGERS[x.element_size()])
+    return zlib.crc32(bits.numpy()) if x.is_cpu else int(bits.flatten().cumsum(0).sum())
 
 
 class _Names:
@@ -205,27 +236,31 @@ class _Names:
     """
 
     def __init__(self, function: Callable) -> None:
-        self._cells, self._globals = list[types.CellType](), list[tuple[MutableMapping, str]]()
+        self.cells, self._globals = list[types.CellType](), list[tuple[MutableMapping, str]]()
         for _, x in walk([("", function)], held_as_values):
             if isinstance(x, types.FunctionType):
-                self._cells += [cell for cell in x.__closure__ or () if _is_bound(cell)]
+                self.cells += [cell for cell in x.__closure__ or () if _is_bound(cell)]
                 names = x.__globals__.keys() & x.__code__.co_names
                 self._globals += [(x.__globals__, name) for name in names]
+        self._first = self._read()
 
-    def read(self) -> list[Any]:
-        cells = [cell.cell_contents if _is_bound(cell) else None for cell in self._cells]
+    def _read(self) -> list[Any]:
+        cells = [cell.cell_contents if _is_bound(cell) else None for cell in self.cells]
         return cells + [scope.get(name) for scope, name in self._globals]
 
     def _write(self, values: list[Any]) -> None:
-        for cell, value in zip(self._cells, values, strict=False):
+        for cell, value in zip(self.cells, values, strict=False):
             cell.cell_contents = value
-        for (scope, name), value in zip(self._globals, values[len(self._cells) :], strict=True):
+        for (scope, name), value in zip(self._globals, values[len(self.cells) :], strict=True):
             scope[name] = value
 
+    def changes(self) -> dict[int, Any]:
+        return {i: x for i, x in enumerate(self._read()) if x is not self._first[i]}
+
     @contextlib.contextmanager
-    def bound_to(self, values: list[Any]) -> Iterator[None]:
-        now = self.read()
-        self._write(values)
+    def bound_to(self, changes: dict[int, Any]) -> Iterator[None]:
+        now = self._read()
+        self._write([changes.get(i, x) for i, x in enumerate(self._first)])
         try:
             yield
         finally:
@@ -234,3 +269,23 @@ class _Names:
 
 def _is_bound(cell: types.CellType) -> bool:
     return cell != types.CellType()
+
+
+def _clear_dead_cells() -> None:
+    """Free the graphs of earlier loops that were never differentiated.
+
+    A graph holds its body, whose closure may hold the result and so the graph. Python's collector
+    cannot see through a graph. But once only such bodies lead to a cell, nothing else can read it.
+    """
+    restored = {id(cell) for replay in _waiting for cell in replay.names.cells}
+    found, references = gc.get_referents(*_waiting), collections.Counter[int]()
+    x, dead = object(), list[types.CellType]()
+    own = sys.getrefcount(x)  # The references that counting itself adds.
+    while found:
+        references[id(x := found.pop())] += 1
+        if references[id(x)] == sys.getrefcount(x) - own:
+            found += gc.get_referents(x)
+            if isinstance(x, types.CellType) and id(x) in restored:
+                dead.append(x)
+    for cell in dead:
+        cell.cell_contents = None

@@ -20,15 +20,8 @@ import numpy as np
 from keras import ops
 
 from kerasutils._core.arguments import dtype_of
-from kerasutils.backends import backend, owner_of
-from kerasutils.backends.portable.loops import (
-    Flat,
-    Program,
-    floats,
-    stack_for,
-    with_tangents,
-    zero_slice,
-)
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import Flat, Program, floats, stack_for, with_tangents
 from kerasutils.backends.types import Size, Tensor
 
 # By default the checkpoints fill this many bytes, but their number stays in this range.
@@ -47,13 +40,6 @@ def default_checkpoints(state: Flat) -> Size:
     if isinstance(size, float):
         return max(_FEWEST, min(int(_BUDGET / size), _MOST))
     return ops.cast(ops.clip(_BUDGET / size, _FEWEST, _MOST), "int32")
-
-
-def is_large(state: Flat) -> bool:
-    """Whether it would be unsafe to keep the floats of `state` for each step."""
-    found = [owner_of(x).describe(x) for x in floats(state)]
-    is_fixed = all(x is not None and x.shape is not None and None not in x.shape for x in found)
-    return is_fixed and default_checkpoints(floats(state)) < _MOST // 4
 
 
 def forward_slots(checkpoints: Size) -> Size:
@@ -82,7 +68,7 @@ def run_while(
     program: Program, carry: Flat, max_steps: Size | None, checkpoints: int | None
 ) -> Flat:
     """Run `program` while `carry[0]` is true, which it is not after `max_steps` steps."""
-    slots = checkpoints or default_checkpoints(carry)
+    slots = max(checkpoints, 2) if checkpoints else default_checkpoints(carry)
     stores_all = type(max_steps) is int and type(slots) is int and max_steps <= slots
     loop = _Loop(program, len(carry), 0, None, max_steps if stores_all else slots, stores_all)
     return loop([*carry, *program.captures])
@@ -95,9 +81,8 @@ def run_scan(
     rows = _at_least_one(length)
     xs = [x if rows is length else backend.ops.pad_axis(x, 0, rows, 0) for x in xs]
     stores_all = checkpoints is None or (type(length) is int and length <= checkpoints)
-    loop = _Loop(
-        program, len(carry), len(xs), length, rows if stores_all else checkpoints, stores_all
-    )
+    slots = rows if stores_all else max(checkpoints or 0, 2)
+    loop = _Loop(program, len(carry), len(xs), length, slots, stores_all)
     results = loop([*carry, *xs, *program.captures])
     return results[: len(carry)] + [stack[:length] for stack in results[len(carry) :]]
 
@@ -105,6 +90,10 @@ def run_scan(
 def _at_least_one(length: Size) -> Size:
     """XLA refuses to index an empty tensor, even in a loop that takes no step."""
     return ops.maximum(length, 1) if ops.is_tensor(length) else length
+
+
+def _traced(method: Callable) -> Callable:
+    return lambda *arguments: backend.loops.call_traced(functools.partial(method, *arguments))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,52 +108,45 @@ class _Loop:
     stores_all: bool  # Whether there are surely as many slots as steps.
 
     def __call__(self, inputs: Flat) -> Flat:
-        return backend.loops.with_gradient(
-            self._forward, self._where_used, inputs, reports_use=True
-        )
+        return backend.loops.with_gradient(self._forward, self._backward, inputs, reports_use=True)
 
     def _split(self, inputs: Flat) -> tuple[Flat, Flat, Flat]:
         end = self.carried + self.scanned
         return inputs[: self.carried], inputs[self.carried : end], inputs[end:]
 
+    @_traced
     def _forward(self, inputs: Flat) -> tuple[Flat, Flat]:
         """Give the outputs, and what `_reverse` needs."""
-        first, xs, captures = self._split(inputs)
-        period = self.slots if self.stores_all else forward_slots(self.slots)
+        (first, xs, captures), period = self._split(inputs), forward_slots(self.slots)
 
         def goes_on(index: Tensor, carry: Flat, *_: Any) -> Tensor:
             return carry[0] if self.length is None else index < self.length
 
-        def step(index: Tensor, carry: Flat, ys: Flat) -> tuple:
-            results = self.program(carry, _take(xs, index), captures)
-            return index + 1, results[: self.carried], _put(ys, index, results[self.carried :])
+        def step(index: Tensor, carry: Flat, ys: Flat, stride: Tensor, stored: Flat) -> tuple:
+            slot, results = index, self.program(carry, _take(xs, index), captures)
+            if not self.stores_all:
+                # Since `period` is odd, the multiples of a stride take different slots, and once it
+                # has doubled, new states replace just the odd multiples of the old one. All other
+                # states go to a spare slot, which costs less than a conditional.
+                stride = ops.where(index >= period * stride, 2 * stride, stride)
+                slot = ops.where(index % stride > 0, period, index % period)
+            ys = _put(ys, index, results[self.carried :])
+            return index + 1, results[: self.carried], ys, stride, _store(stored, slot, carry)
 
-        def stretch(index: Tensor, carry: Flat, ys: Flat, stride: Tensor, stored: Flat) -> tuple:
-            # Since `period` is odd, the multiples of a stride take different slots, and once the
-            # stride has doubled, new states replace just the odd multiples of the old one.
-            stored = _put(stored, index % period, carry)
-            if self.stores_all:
-                return *step(index, carry, ys), stride, stored
-            stride = ops.where(index >= period * stride, 2 * stride, stride)
-            end = index + ops.where(index + stride >= period * stride, 2 * stride, stride)
-
-            def is_within(index: Tensor, carry: Flat, ys: Flat) -> Tensor:
-                return goes_on(index, carry) & ((index < end) | (period == 1))
-
-            return *_while(is_within, step, index, carry, ys), stride, stored
-
-        # This run gives only the shapes of the outputs. The compiler drops its ops.
-        like = [] if self.length is None else self.program(first, map(zero_slice, xs), captures)
-        ys = [stack_for(y, _at_least_one(self.length)) for y in like[self.carried :]]
-        zero, stored = ops.zeros((), "int32"), [stack_for(x, self.slots) for x in first]
-        steps, last, ys, stride, stored = _while(
-            goes_on, stretch, zero, first, ys, zero + 1, stored
+        zero, stored = (
+            ops.zeros((), "int32"),
+            [backend.loops.new_store(x, self.slots) for x in first],
         )
+        example = [*first, *_take(xs, zero), *captures]
+        like = [] if self.length is None else backend.loops.dry_run(self.program, example)
+        ys = [stack_for(y, _at_least_one(self.length)) for y in like[self.carried :]]
+        steps, last, ys, stride, stored = _while(goes_on, step, zero, first, ys, zero + 1, stored)
         return last + ys, [steps, stride, *last, *stored]
 
+    @_traced
     def _reverse(self, inputs: Flat, saved: Flat, upstream: Flat) -> Flat:
         """Go back over the steps. The checkpoints form a stack, whose top is at `level`."""
-        (_, xs, captures), (steps, stride) = self._split(inputs), saved[:2]
+        (first, xs, captures), (steps, stride) = self._split(inputs), saved[:2]
         last, stored = saved[2 : 2 + self.carried], saved[2 + self.carried :]
         period, levels = forward_slots(self.slots), backend.ops.range(self.slots)
         # Where the gradients of the carry, and then those of `xs`, end.
@@ -174,28 +156,24 @@ class _Loop:
         def slot(level: Tensor) -> Tensor:
             return ops.where(level < period, level * stride % period, level)
 
+        def load(stored: Flat, slot: Tensor) -> Flat:
+            return [backend.loops.load(x, slot, y) for x, y in zip(stored, first, strict=True)]
+
         def step(index: Tensor, carry: Flat) -> tuple:
             return index + 1, self.program(carry, _take(xs, index), captures)[: self.carried]
 
         def restore(goal: Tensor, level: Tensor, indices: Tensor, stored: Flat) -> tuple:
             """Give the carry before the step `goal`, and the stack without it."""
 
-            def advance(
-                index: Tensor, carry: Flat, level: Tensor, indices: Tensor, stored: Flat
-            ) -> tuple:
-                indices, stored = (
-                    backend.ops.put(indices, level, index),
-                    _put(stored, slot(level), carry),
+            def advance(index: Tensor, carry: Flat, level: Tensor, *stack: Any) -> tuple:
+                stack = (
+                    backend.ops.put(stack[0], level, index),
+                    _store(stack[1], slot(level), carry),
                 )
                 end = index + next_checkpoint(goal + 1 - index, self.slots - level)
-                return (
-                    *_while(lambda index, _: index < end, step, index, carry),
-                    level + 1,
-                    indices,
-                    stored,
-                )
+                return *_while(lambda index, _: index < end, step, index, carry), level + 1, *stack
 
-            top = backend.ops.take(indices, level), _take(stored, slot(level))
+            top = backend.ops.take(indices, level), load(stored, slot(level))
             _, carry, level, indices, stored = _while(
                 lambda index, *_: index < goal, advance, *top, level, indices, stored
             )
@@ -203,56 +181,65 @@ class _Loop:
 
         def go_back(end: Tensor, after: Flat, totals: Flat, *stack: Any) -> tuple:
             index = end - 1
-            carry, *rest = restore(index, *stack) if stack else [_take(stored, index)]
+            carry, *rest = restore(index, *stack) if stack else [load(stored, index)]
             weights = totals[:a] + _take(upstream[a:], index)
             found = self.program.gradients([*carry, *_take(xs, index), *captures], after, weights)
             by_capture = [x + y for x, y in zip(totals[b:], found[b:], strict=True)]
-            return (
-                index,
-                carry,
-                found[:a] + _put(totals[a:b], index, found[a:b]) + by_capture,
-                *rest,
-            )
+            totals = found[:a] + _put(totals[a:b], index, found[a:b]) + by_capture
+            return index, carry, totals, *rest
 
         totals = upstream[:a] + list(map(ops.zeros_like, floats(xs + captures)))
-        top = ops.minimum((steps - 1) // stride, period - 1)
-        stack = () if self.stores_all else (top, levels * stride, stored)
+        stack = () if self.stores_all else ((steps - 1) // stride, levels * stride, stored)
         return _while(lambda end, *_: end > 0, go_back, steps, last, totals, *stack)[2]
 
-    def _where_used(self, inputs: Flat, saved: Flat, upstream: Flat, used: set[int]) -> Flat:
-        """Differentiate only what leads to an output that is used.
-
-        Zero times the slope of the rest may be NaN, as for a norm that only the test reads.
-        """
-        carried = set(range(len(floats(inputs[: self.carried]))))
-        while more := (self.program.reached_from(used) & carried) - used:
-            used = used | more
-        program = self.program if len(used) == len(upstream) else self.program.restricted_to(used)
-        return dataclasses.replace(self, program=program)._backward(inputs, saved, upstream)
-
-    def _backward(self, inputs: Flat, saved: Flat, upstream: Flat) -> Flat:
+    def _backward(self, inputs: Flat, saved: Flat, upstream: Flat, used: set[int]) -> Flat:
         """Do `_reverse`, as a function that has a gradient too.
 
         The gradient's product with some directions is `upstream`'s product with the tangents that
         those directions give. And the tangents come from a loop like this one, of twice the size.
         """
         a, b = len(inputs), len(inputs) + len(upstream)
+        carry, xs, _ = self._split(inputs)
+        sizes = [len(group) + len(floats(group)) for group in (carry, xs)]
+        carried = set(range(len(floats(carry))))
+        program, reached = _through_steps(self.program.restricted_to, used, carried)
 
         def forward(values: Flat) -> tuple[Flat, Flat]:
-            return self._reverse(values[:a], values[b:], values[a:b]), []
+            loop = dataclasses.replace(self, program=program)
+            return loop._reverse(values[:a], values[b:], values[a:b]), []
 
-        def backward(values: Flat, _: Flat, directions: Flat) -> Flat:
-            tangents = functools.partial(self._tangents, directions)
+        def backward(values: Flat, _: Flat, directions: Flat, moving: set[int]) -> Flat:
+            with_tangent, _ = _through_steps(program.push_forward, moving, carried)
+            loop = _Loop(with_tangent, *sizes, self.length, self.slots, self.stores_all)
+
+            def tangents(inputs: Flat) -> Flat:
+                return floats(loop(with_tangents(inputs, directions)))[1::2]
+
             by_upstream, by_input = backend.loops.vjp(tangents, values[:a], values[a:b])
-            return [*by_input, *by_upstream, *map(ops.zeros_like, floats(values[b:]))]
+            odd, doubled = set(range(1, 2 * len(upstream), 2)), set(range(2 * len(carried)))
+            _, paired = _through_steps(with_tangent.restricted_to, odd, doubled)
+            by_input = _only({i // 2 for i in paired if i % 2 == 0}, by_input)
+            return [*by_input, *by_upstream, *[None] * len(floats(values[b:]))]
 
-        return backend.loops.with_gradient(forward, backward, [*inputs, *upstream, *saved])
+        values = [*inputs, *upstream, *saved]
+        return _only(reached, backend.loops.with_gradient(forward, backward, values, True))
 
-    def _tangents(self, directions: Flat, inputs: Flat) -> Flat:
-        carried, scanned = (len(group) + len(floats(group)) for group in self._split(inputs)[:2])
-        program = self.program.push_forward
-        loop = dataclasses.replace(self, program=program, carried=carried, scanned=scanned)
-        return floats(loop(with_tangents(inputs, directions)))[1::2]
+
+def _through_steps(
+    derive: Callable, start: set[int], carried: set[int]
+) -> tuple[Program, set[int]]:
+    """Derive a program for just the floats that a derivative reaches from `start`, in any step.
+
+    Zero times the slope of the others may be NaN, as for a norm that only the test reads.
+    """
+    program, reached = derive(start)
+    if reached & carried <= start:
+        return program, reached | (start & carried)
+    return _through_steps(derive, start | (reached & carried), carried)
+
+
+def _only(positions: set[int], gradients: Flat) -> Flat:
+    return [x if i in positions else None for i, x in enumerate(gradients)]
 
 
 def _while(test: Callable[..., Tensor], step: Callable[..., tuple], *state: Any) -> tuple:
@@ -264,6 +251,10 @@ def _while(test: Callable[..., Tensor], step: Callable[..., tuple], *state: Any)
 
     last = backend.loops.repeat(flat_step, [test(*state), *keras.tree.flatten(state)])
     return keras.tree.pack_sequence_as(state, last[1:])
+
+
+def _store(stores: Flat, slot: Tensor, carry: Flat) -> Flat:
+    return [backend.loops.store(store, slot, x) for store, x in zip(stores, carry, strict=True)]
 
 
 def _take(stacks: Flat, index: Tensor) -> Flat:

@@ -142,6 +142,8 @@ def _shape_and_dtype(x: Any) -> str:
 
 def read_predicate(pred: Any, name: str) -> bool | Tensor:
     """Give a bool if `pred` is known now, and otherwise a rank-0 bool backend tensor."""
+    if (truth := backend.control.eager_truth(pred)) is not None:
+        return truth
     value = 0 if pred is None else read_selector(pred, name)
     return bool(value) if isinstance(value, int) else backend_for(value).ops.cast(value, "bool")
 

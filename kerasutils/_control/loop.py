@@ -5,7 +5,6 @@ what it writes, and again as the framework's loop, with those effects among what
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,16 +22,9 @@ from kerasutils._trace.checks import check, unless_failed
 from kerasutils._trace.effect import abstract_evaluation, only_shapes_matter
 from kerasutils._trace.listening import Visit, visit
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import (
-    Flat,
-    NeedsLoops,
-    Program,
-    Step,
-    stack_for,
-    zero_slice,
-)
+from kerasutils.backends.portable.loops import Flat, NeedsLoops, stack_for, zero_slice
 from kerasutils.backends.trace import current_target, current_trace
-from kerasutils.backends.types import Effect, Outcome, Size, Tensor
+from kerasutils.backends.types import Size, Tensor
 
 _STATE_RULE = (
     "A loop's state must keep its structure, shapes and dtypes from `init` on. Give `init` its "
@@ -42,11 +34,6 @@ _OUTPUT_RULE = "Every step must give outputs of one structure, shape and dtype."
 _TOO_LONG_TO_UNROLL = (
     "A loop took more than `max_steps` steps, and here it is unrolled for only that many. Raise "
     "`max_steps`."
-)
-_CANNOT_REPEAT = (
-    "With `checkpoints`, the gradient runs steps again, and this body would not do the same twice: "
-    "it uses a `tf.Variable`, an unseeded `tf.random` op or a `tf.py_function`. Use "
-    "`keras.Variable` and `keras.random`, or leave `checkpoints` out."
 )
 
 
@@ -97,7 +84,7 @@ def run_while(
         return not isinstance(go, bool) and backend.control.is_traced(go)
 
     if only_shapes_matter():
-        goes_on(first := _opaque(spec.tensors))
+        goes_on(first := hidden(spec.tensors))
         last = recording.apply(recording.record(lambda: advance(_own_copies(first))))
         spec.adopt_dtypes()
         spec.is_at_start = False
@@ -116,8 +103,8 @@ def run_while(
     is_traced, left = True, None if max_steps is None else max_steps - steps
     if not backend.loops.has_loops():
         return spec.layout.pack(_unrolled_while(state, go, goes_on, advance, left, max_unrolled))
-    loop = functools.partial(_traced_while, spec, state, go, goes_on, advance, left, checkpoints)
-    return spec.layout.pack(_in_a_trace(functools.partial(loop, body_fn), checkpoints))
+    last = _traced_while(spec, state, go, goes_on, advance, left, checkpoints, body_fn)
+    return spec.layout.pack(last)
 
 
 def _must_trace(checkpoints: int | None) -> bool:
@@ -133,30 +120,6 @@ def _python_steps(step: Callable, checkpoints: int | None, body: Callable | None
     from kerasutils._control._torch import checkpointed_steps  # Only torch has no loop to trace.
 
     return checkpointed_steps(step, checkpoints, body)
-
-
-def _in_a_trace(loop: Callable[[], Flat], checkpoints: int | None) -> Flat:
-    """Run a loop that is made of traced steps, even if the code around it is not being traced."""
-    if not uses_checkpoints(checkpoints):
-        return loop()
-    effects: list[Effect] = []
-
-    def pure() -> Flat:
-        outcome = recording.record(loop, carried={})
-        effects[:] = outcome.effects
-        return [*outcome.effects.values(), *outcome.result]
-
-    results = backend.loops.call_traced(pure)
-    values = dict(zip(effects, results, strict=False))
-    return recording.apply(Outcome(results[len(effects) :], values))
-
-
-def _staged(step: Step, examples: Flat, checkpoints: int | None, always: bool) -> Program | None:
-    """Trace `step`, unless the framework's own loop and gradient will do."""
-    program = backend.loops.stage(step, examples, always or checkpoints is not None)
-    if program is None and checkpoints is not None and not current_target().is_export:
-        raise ValueError(_CANNOT_REPEAT)
-    return program
 
 
 def _own_copies(tensors: Flat) -> Flat:
@@ -208,8 +171,7 @@ def _traced_while(
         zero,
         *pure.plan([zero]),
     ]
-    is_at_risk = backend.loops.records_gradients() and checkpointing.is_large(carry)
-    if (program := _staged(step, carry, checkpoints, is_at_risk)) is None:
+    if (program := backend.loops.stage(step, carry, None, checkpoints)) is None:
         return pure.finish(backend.loops.repeat(step, carry, max_steps)[2:])
     return pure.finish(checkpointing.run_while(program, carry, max_steps, checkpoints)[2:])
 
@@ -286,7 +248,7 @@ def run_scan(
         slices = [x[0] if is_fixed and length else zero_slice(x) for x in xs]
         first = _own_copies(spec.tensors)
         if only_shapes_matter():
-            first, slices = _opaque(first), _opaque(slices)
+            first, slices = hidden(first), hidden(slices)
         with abstract_evaluation():
             outcome = recording.record(lambda: traced_body(first, slices), carried={})
         recording.initialize_variables()
@@ -317,7 +279,7 @@ def run_scan(
         stacks = list(map(_stacked, zip(*rows, strict=True)))
     else:
         pure = PureStep(spec, spec.tensors, traced_body, body_fn)
-        results = _in_a_trace(lambda: _traced_scan(pure, xs, length, checkpoints), checkpoints)
+        results = _traced_scan(pure, xs, length, checkpoints)
         state, stacks = results[:count], _with_masks(results[count:], has_mask)
     if is_plain:
         events.chose(length)
@@ -348,18 +310,12 @@ def _traced_scan(pure: PureStep, xs: Flat, length: Size, checkpoints: int | None
         )
     slices = list(map(zero_slice, xs))
     carry = pure.plan(slices)
-    program = _staged(pure.step, [*carry, *slices], checkpoints, always=False)
-    if program is None or (
-        checkpoints is None and program.has_native_gradient and type(length) is int
-    ):
-        step = pure.step if program is None else lambda x: program(x, program.captures)
-        results = backend.loops.scan(step, carry, xs, length, pure.outputs)
-    else:
-        results = checkpointing.run_scan(program, carry, xs, length, checkpoints)
-    return pure.finish(results)
+    if (program := backend.loops.stage(pure.step, [*carry, *slices], length, checkpoints)) is None:
+        return pure.finish(backend.loops.scan(pure.step, carry, xs, length, pure.outputs))
+    return pure.finish(checkpointing.run_scan(program, carry, xs, length, checkpoints))
 
 
-def _opaque(tensors: Flat) -> Flat:
+def hidden(tensors: Flat) -> Flat:
     """Keep constants from being folded. A counter at 0 would hide what later steps do."""
     if not backend.loops.is_tracing():
         return tensors
@@ -368,7 +324,7 @@ def _opaque(tensors: Flat) -> Flat:
 
 def interdependent(tensors: Flat) -> Flat:
     """Make results unknown, and show an enclosing route that each may follow from the others."""
-    region, tensors = current_trace().region, _opaque(tensors)
+    region, tensors = current_trace().region, hidden(tensors)
     if region is None or not region.routed_as or in_shape_inference() or not tensors:
         return tensors
     return list(map(keep_mask, backend.control.together(tensors), tensors))

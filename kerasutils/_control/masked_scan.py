@@ -6,8 +6,8 @@ from typing import Any
 from keras import ops
 
 from kerasutils._compat.keras_internals import get_mask, set_mask
-from kerasutils._control.loop import run_scan
-from kerasutils._control.state import are_close, may_be_equal, read_tensor
+from kerasutils._control.loop import hidden, run_scan
+from kerasutils._control.state import may_be_equal, read_tensor
 from kerasutils._core.arguments import as_dtype, dtype_of, path_text, summarize
 from kerasutils._core.masks import keep_mask, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
@@ -75,12 +75,14 @@ def _without_padding(body: Body, state: Any, slices: Flat, spares: Flat) -> tupl
             outcome = recording.record(lambda: body(*inputs(keeps)), carried={})
         return by_path(outcome.result) | outcome.effects
 
-    plain, filled = results(ops.ones_like(is_real)), results(is_real)
+    # Hidden, so that a compiler treats both runs alike, and they round alike.
+    plain, filled = results(hidden([ops.ones_like(is_real)])[0]), results(is_real)
     if plain.keys() != filled.keys():
         return state, slices
     differs = ops.logical_not(backend.loops.is_differentiated(floats(filled.values())))
     for key, x in plain.items():
-        is_wrong = ops.logical_not(are_close(x, filled[key]))
+        y = filled[key]  # NaN, which differs from itself, counts as the same.
+        is_wrong = ops.not_equal(x, y) & (ops.equal(x, x) | ops.equal(y, y))
         if (
             isinstance(key, tuple | Mask)
             and len(x.shape)

@@ -21,7 +21,7 @@ from kerasutils._trace.effect import (
     masks_restored,
 )
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.portable.loops import Flat, is_float
+from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.types import Outcome, Tensor
 
 _NUMBERS = (bool, int, float)
@@ -94,7 +94,7 @@ class StateSpec:
         if (
             type(leaf) is type(first)
             and leaf.dtype == first.dtype
-            and may_be_equal(first.shape, leaf.shape)
+            and (leaf.shape == first.shape or may_be_equal(first.shape, leaf.shape))
         ):
             return leaf
         name, dtype = self._name + path_text(self.layout.paths[position]), dtype_of(first)
@@ -131,15 +131,6 @@ def may_be_equal(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(
         x is None or y is None or x == y for x, y in zip(a, b, strict=True)
     )
-
-
-def are_close(a: Tensor, b: Tensor) -> Tensor:
-    """Compare two runs of the same code, elementwise. A kernel may add up in another order."""
-    if not is_float(a):
-        return ops.equal(a, b)
-    tolerance = 1e-2 if dtype_of(a).endswith("16") else 1e-4
-    is_near = ops.abs(a - b) <= tolerance * (ops.abs(a) + ops.abs(b) + 1e-2)
-    return (is_near & ops.isfinite(a - b)) | ops.equal(a, b) | (ops.isnan(a) & ops.isnan(b))
 
 
 def _form(x: Tensor) -> str:

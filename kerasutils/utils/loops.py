@@ -123,10 +123,12 @@ def smart_scan(
     is_length_given, length = length is not None, _common_length(inputs, length)
 
     def step(state: Any, slices: list[Tensor]) -> Any:
-        named = shared_masks | dict(zip(inputs, slices, strict=True))
-        for label in labels if len(named) > len(labels) else ():
-            set_mask(named[label], named.get(f"the mask of {label}"))
-        return body_fn(state, layout.pack([named[label] for label in labels]))
+        if shared_masks or len(inputs) > len(labels):
+            named = shared_masks | dict(zip(inputs, slices, strict=True))
+            slices = [named[label] for label in labels]
+            for label, x in zip(labels, slices, strict=True):
+                set_mask(x, named.get(f"the mask of {label}"))
+        return body_fn(state, layout.pack(slices))
 
     with backend.runtime.name_scope(name):
         flat = list(inputs.values())

@@ -568,9 +568,9 @@ def test_tensorflows_transformations_are_recognised(tf):
     assert not internals.is_tape_recording()
     with tf.GradientTape() as tape:
         assert internals.is_tape_recording()
-        assert not internals.are_watched([x])
+        assert internals.tapes_watching([x]) == 0
         tape.watch(x)
-        assert internals.are_watched([x])
+        assert internals.tapes_watching([x]) == 1
         assert not internals.has_tangents([x])
     with tf.autodiff.ForwardAccumulator(x, x), pytest.raises(ValueError, match="cannot follow"):
         internals.refuse_tangents([x])

@@ -16,7 +16,7 @@ from kerasutils._routing.independence.portable import Kind, Op, Value, inlined_l
 from kerasutils._routing.independence.watching import check_arithmetic, note_slices, watching
 from kerasutils.backends import owner_of
 from kerasutils.backends.portable.loops import Flat, Step
-from kerasutils.backends.tensorflow import internals, replicas
+from kerasutils.backends.tensorflow import internals
 from kerasutils.backends.tensorflow.programs import Program
 
 _ON_IMAGES = """
@@ -70,7 +70,7 @@ _LONGEST_FOLDED = 64  # Sizes, axes and paddings have fewer entries.
 class Reader(portable.Reader):
     def trace(self, function: Step, examples: Flat, rows: int) -> list[Value]:
         specs = [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in examples]
-        with replicas.explaining_cross_replica_ops(), watching(tf.Tensor, "shape"):
+        with watching(tf.Tensor, "shape"):
             graph = Program(lambda *arguments: function(list(arguments)), specs).graph
         arguments = [Value(_shape(x), position=i) for i, x in enumerate(specs)]
         with tf.Graph().as_default():

@@ -1,4 +1,10 @@
-"""JAX's loops. It cannot differentiate one whose number of steps is known only at run time."""
+"""JAX's loops. It cannot differentiate one whose number of steps is known only at run time.
+
+So such a loop gets a custom gradient, which must also serve forward mode and higher orders.
+`jax.custom_vjp` has no forward mode, and a `jax.custom_jvp` rule that holds a `while_loop` has no
+reverse mode. The rule here gives its tangents through a primitive that stands for the transpose of
+`backward`. Reverse mode transposes it back, and so runs `backward`. Forward mode evaluates it.
+"""
 
 import functools
 import itertools
@@ -7,10 +13,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var, get_opaque_trace_state
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Primitive, Var, get_opaque_trace_state, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
 
 from kerasutils.backends import backend
-from kerasutils.backends.jax.derivatives import is_differentiated, transpose, vjp, with_gradient
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import (
     Flat,
@@ -21,16 +28,23 @@ from kerasutils.backends.portable.loops import (
     with_tangents,
     zero_slice,
 )
-from kerasutils.backends.trace import current_target
+from kerasutils.backends.trace import Slot, current_target
 from kerasutils.backends.types import Description, Size, Tensor
 
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
+# While a `backward` runs, how many derivatives of its function were taken before this one.
+_earlier_derivatives = Slot(0)
+
 
 def specs_of(tensors: Flat) -> list[jax.core.ShapedArray]:
     # Not `ShapeDtypeStruct`, whose 64-bit dtypes JAX narrows under Keras's "explicit_x64".
     return [jax.typeof(x).update(weak_type=False) for x in tensors]
+
+
+def _zeros(spec: Any) -> Tensor:
+    return jax.lax.full(spec.shape, 0, spec.dtype)
 
 
 def _strongly_typed(tensors: Flat) -> Flat:
@@ -40,9 +54,43 @@ def _strongly_typed(tensors: Flat) -> Flat:
     ]
 
 
-class _Program:
-    has_native_gradient = True
+def _linearize(function: Step, inputs: Flat, moving: set[int] | None = None) -> tuple[Flat, Step]:
+    """Give all the outputs, and the way from a gradient for each float one to those of the inputs.
 
+    Only the floats at the positions `moving` get one, or by default all.
+    """
+    places = [i for i, x in enumerate(inputs) if is_float(x)]
+    places = places if moving is None else [places[i] for i in sorted(moving)]
+
+    def on_moving(values: Flat) -> tuple[Flat, Flat]:
+        given = dict(zip(places, values, strict=True))
+        outputs = function([given.get(i, x) for i, x in enumerate(inputs)])
+        return floats(outputs), outputs
+
+    _, backward, outputs = jax.vjp(on_moving, [inputs[i] for i in places], has_aux=True)
+    return outputs, lambda upstream: backward(list(upstream))[0]
+
+
+def _vjp(function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
+    outputs, backward = _linearize(function, inputs)
+    return floats(outputs), backward(upstream)
+
+
+def _transpose(linear: Step, specs: Sequence[Any], values: Sequence[Tensor]) -> Flat:
+    """Apply the transpose of a linear function, whose own inputs have these `specs`."""
+    return _linearize(linear, list(map(_zeros, specs)))[1](values)
+
+
+def _reached(jaxpr: Any, sources: list[Var], targets: list[Any]) -> set[int]:
+    """Give the positions of the `targets` that are computed from any of `sources`."""
+    live = set(map(id, sources))
+    for equation in jaxpr.eqns:
+        if not live.isdisjoint(map(id, equation.invars)):
+            live.update(map(id, equation.outvars))
+    return {i for i, var in enumerate(targets) if id(var) in live}
+
+
+class _Program:
     def __init__(self, function: Step, inputs: Flat, captures: Sequence[Tensor] = ()) -> None:
         """`inputs` are the specs of all that `function` takes."""
         self._function, self._inputs, self.captures = function, inputs, list(captures)
@@ -50,48 +98,54 @@ class _Program:
     def __call__(self, *inputs: Iterable[Tensor]) -> Flat:
         return self._function(list(itertools.chain(*inputs)))
 
-    @functools.cached_property
-    def _traced(self) -> Any:
-        return jax.make_jaxpr(lambda inputs: floats(self(inputs)))(self._inputs)
+    def _after(self, derivatives: int) -> "_Program":
+        """Give the function as JAX leaves it then: the first one uses up each `custom_vjp` rule."""
+        if not derivatives:
+            return self
+        return _Program(lambda x: _linearize(self._after(derivatives - 1), x)[0], self._inputs)
 
-    def reached_from(self, outputs: set[int]) -> set[int]:
-        jaxpr = self._traced.jaxpr
-        live = {id(jaxpr.outvars[i]) for i in outputs}
-        for equation in reversed(jaxpr.eqns):
-            if not live.isdisjoint(map(id, equation.outvars)):
-                live |= {id(var) for var in equation.invars if is_float(var.aval)}
-        sources = [var for var in jaxpr.invars if is_float(var.aval)]
-        return {i for i, var in enumerate(sources) if id(var) in live}
-
-    def restricted_to(self, outputs: set[int]) -> "_Program":
-        return _Program(lambda inputs: stopped(self(inputs), outputs), self._inputs)
+    def restricted_to(self, outputs: set[int]) -> tuple["_Program", set[int]]:
+        function = self._after(_earlier_derivatives.get())
+        program = _Program(lambda inputs: stopped(function(inputs), outputs), self._inputs)
+        jaxpr = program._derivative.jaxpr
+        gradients = jaxpr.outvars[len(program._outputs) :]
+        return program, _reached(jaxpr, jaxpr.invars[len(self._inputs) :], gradients)
 
     @functools.cached_property
+    def _outputs(self) -> list[Any]:
+        return floats(jax.make_jaxpr(self._function)(self._inputs).out_avals)
+
+    @functools.cached_property
+    def _derivative(self) -> Any:
+        return jax.make_jaxpr(functools.partial(_vjp, self))(self._inputs, self._outputs)
+
+    @property
     def pull_back(self) -> "_Program":
-        count = len(self._inputs)
-        return _Program(
-            lambda values: vjp(self, values[:count], values[count:])[1],
-            self._inputs + list(self._traced.out_avals),
-        )
+        function, count = self._after(_earlier_derivatives.get()), len(self._inputs)
+        specs = self._inputs + self._outputs
+        return _Program(lambda x: function.gradients(x[:count], [], x[count:]), specs)
 
-    @functools.cached_property
-    def push_forward(self) -> "_Program":
+    def push_forward(self, inputs: set[int]) -> tuple["_Program", set[int]]:
         def function(values: Flat) -> Flat:
-            remaining, inputs, tangents = iter(values), list[Tensor](), list[Tensor]()
+            remaining, primals, tangents = iter(values), list[Tensor](), list[Tensor]()
             for x in remaining:
-                inputs.append(x)
+                primals.append(x)
                 tangents += [next(remaining)] if is_float(x) else []
             # Not `jax.jvp`, which refuses a body that uses `keras.ops.custom_gradient`.
-            found = transpose(
-                functools.partial(self.pull_back, inputs), list(self._traced.out_avals), tangents
-            )
-            return with_tangents(self(inputs), found)
+            outputs, backward = _linearize(self, primals, inputs)
+            found = _transpose(backward, self._outputs, [tangents[i] for i in sorted(inputs)])
+            return with_tangents(outputs, found)
 
-        return _Program(function, with_tangents(self._inputs, floats(self._inputs)))
+        specs = with_tangents(self._inputs, floats(self._inputs))
+        traced = jax.make_jaxpr(function)(specs)
+        jaxpr, run = traced.jaxpr, jaxpr_as_fun(traced)
+        tangents = [
+            [x for x in xs if is_float(x.aval)][1::2] for xs in (jaxpr.invars, jaxpr.outvars)
+        ]
+        return _Program(lambda values: run(*values), specs), _reached(jaxpr, *tangents)
 
     def gradients(self, inputs: Flat, outputs: Flat, upstream: Flat) -> Flat:
-        traced = jax.make_jaxpr(functools.partial(vjp, self))(inputs, upstream)
-        jaxpr, count = traced.jaxpr, len(upstream)
+        jaxpr = self._derivative.jaxpr
         # The equations that make an output give way to its known value.
         made = {e.outvars[0] for e in jaxpr.eqns if len(e.outvars) == 1 and not e.effects}
         pairs = zip(jaxpr.outvars, floats(outputs), strict=False)
@@ -100,22 +154,113 @@ class _Program:
             constvars=[*jaxpr.constvars, *known],
             eqns=[e for e in jaxpr.eqns if known.keys().isdisjoint(e.outvars)],
         )
-        consts = [*traced.consts, *known.values()]
-        return jax.core.eval_jaxpr(jaxpr, consts, *inputs, *upstream)[count:]
+        consts = [*self._derivative.consts, *known.values()]
+        return jax.core.eval_jaxpr(jaxpr, consts, *inputs, *upstream)[len(upstream) :]
+
+
+@jax.custom_jvp
+def _is_differentiated(tensors: Flat) -> Tensor:
+    """A traced function cannot know that yet. But a derivative replaces this by its rule."""
+    return jnp.asarray(False)
+
+
+_is_differentiated.defjvp(lambda *_: (true := jnp.asarray(True), zero_from_primal(true)))
+
+
+def _with_gradient(
+    forward: Callable, backward: Callable, inputs: Flat, reports_use: bool, earlier: int
+) -> tuple[Flat, Any]:
+    run = jax.custom_jvp(lambda inputs: forward(inputs))
+
+    def rule(primals: tuple[Flat], tangents: tuple[Flat]) -> tuple[tuple, tuple]:
+        (inputs,), (given,) = primals, tangents
+        outputs, saved = _with_gradient(forward, backward, inputs, reports_use, earlier + 1)
+        residuals, tree = jax.tree.flatten((inputs, saved))
+        by_float = [t for x, t in zip(inputs, given, strict=True) if is_float(x)]
+        moving = {i: t for i, t in enumerate(by_float) if not isinstance(t, SymbolicZero)}
+        specs = tuple(specs_of(floats(outputs)))
+
+        def gradients(residuals: Flat, upstream: Flat) -> Flat:
+            used = [{i for i, y in enumerate(upstream) if y is not None}] if reports_use else []
+            upstream = [_zeros(x) if y is None else y for y, x in zip(upstream, specs, strict=True)]
+            # Under `jax.checkpoint`, a constant comes back as a Python number.
+            residuals = [x if hasattr(x, "dtype") else jnp.asarray(x) for x in residuals]
+            with _earlier_derivatives.holding(earlier):
+                found = backward(*jax.tree.unflatten(tree, residuals), upstream, *used)
+            return [found[i] for i in moving]
+
+        options = {"backward": gradients, "count": len(residuals), "specs": specs}
+        found = iter(_tangents.bind(*residuals, *moving.values(), **options))
+        zero = functools.partial(zero_from_primal, symbolic_zeros=True)
+        by_output = [next(found) if is_float(y) else zero(y) for y in outputs]
+        return (outputs, saved), (by_output, zero(saved))
+
+    run.defjvp(rule, symbolic_zeros=True)
+    return run(inputs)
+
+
+# Takes `count` residuals and then the inputs' tangents. Gives the outputs' tangents, of `specs`.
+_tangents = Primitive("kerasutils_tangents")
+_tangents.multiple_results = True
+_tangents.def_abstract_eval(lambda *_, specs, **__: list(specs))
+
+
+@_tangents.def_impl
+def _evaluate(*operands: Tensor, backward: Callable, count: int, specs: tuple) -> Flat:
+    def linear(upstream: Flat) -> Flat:
+        found = zip(backward(list(operands[:count]), upstream), operands[count:], strict=True)
+        return [_zeros(x) if gradient is None else gradient for gradient, x in found]
+
+    return _transpose(linear, specs, operands[count:])
+
+
+def _transposed(
+    upstream: Flat, *operands: Tensor, backward: Callable, count: int, **_: Any
+) -> Flat:
+    upstream = [None if isinstance(y, ad.Zero) else y for y in upstream]
+    return [*[None] * count, *backward(list(operands[:count]), upstream)]
+
+
+def _differentiated(primals: Flat, tangents: Flat, **options: Any) -> tuple[Flat, Flat]:
+    moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
+
+    def on_moving(*values: Tensor) -> Flat:
+        given = dict(zip(moving, values, strict=True))
+        return _evaluate(*(given.get(i, x) for i, x in enumerate(primals)), **options)
+
+    return jax.jvp(on_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _batched(operands: Flat, axes: list, *, backward: Callable, count: int, specs: tuple) -> tuple:
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    found = _tangents.bind(
+        *operands[:count],
+        *(batching.bdim_at_front(x, axis, size) for x, axis in pairs[count:]),
+        backward=jax.vmap(backward, (list(axes[:count]), 0)),
+        count=count,
+        specs=tuple(jax.core.ShapedArray((size, *x.shape), x.dtype) for x in specs),
+    )
+    return found, [0] * len(found)
+
+
+mlir.register_lowering(_tangents, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_transposes[_tangents] = _transposed
+ad.primitive_jvps[_tangents] = _differentiated
+batching.primitive_batchers[_tangents] = _batched
 
 
 class Loops(loops.Loops):
     def is_tracing(self) -> bool:
         # While JAX traces, even an op on a constant gives a tracer.
-        return get_opaque_trace_state() != _UNTRACED and isinstance(
-            jax.lax.neg(1.0), jax.core.Tracer
-        )
+        return self.records_gradients() and isinstance(jax.lax.neg(1.0), jax.core.Tracer)
 
     def has_loops(self) -> bool:
         return True
 
-    def abstract_eval(self, function: Callable[[Flat], Any], examples: Flat) -> None:
-        jax.eval_shape(lambda arguments: function(arguments), specs_of(examples))
+    def abstract_eval(self, function: Callable[[Flat], Any], examples: Flat) -> Any:
+        # A new function each time, since JAX caches traces, and this one is for its Python.
+        return jax.eval_shape(lambda arguments: function(arguments), specs_of(examples))
 
     def repeat(self, step: Step, carry: Flat, max_steps: Size | None = None) -> Flat:
         return jax.lax.while_loop(lambda values: values[0], step, _strongly_typed(carry))
@@ -128,7 +273,7 @@ class Loops(loops.Loops):
             return results[: len(carry)] + [stack[:length] for stack in results[len(carry) :]]
 
         def split_step(carried: Flat, slices: Flat) -> tuple[Flat, Flat]:
-            results = step(carried + slices[: len(xs)])
+            results = _strongly_typed(step(carried + slices[: len(xs)]))
             return results[: len(carry)], results[len(carry) :]
 
         # `lax.scan` takes a symbolic length only from an input.
@@ -138,14 +283,15 @@ class Loops(loops.Loops):
         return last + stacks
 
     def dry_run(self, step: Step, arguments: Flat) -> Flat:
-        specs = jax.eval_shape(lambda values: step(values), specs_of(arguments))
-        return [jax.lax.full(spec.shape, 0, spec.dtype) for spec in specs]
+        return list(map(_zeros, self.abstract_eval(step, arguments)))
 
     def records_gradients(self) -> bool:
         return get_opaque_trace_state() != _UNTRACED
 
-    def stage(self, step: Step, examples: Flat, always: bool = False) -> loops.Program | None:
-        if current_target().is_export:
+    def stage(
+        self, step: Step, examples: Flat, length: Size | None = None, checkpoints: int | None = None
+    ) -> loops.Program | None:
+        if current_target().is_export or (type(length) is int and checkpoints is None):
             return None
         count, specs = len(examples), specs_of(examples)
         traced = jax.make_jaxpr(lambda arguments: _strongly_typed(step(arguments)))(specs)
@@ -160,6 +306,6 @@ class Loops(loops.Loops):
         self, forward: Callable, backward: Callable, inputs: Flat, reports_use: bool = False
     ) -> Flat:
         inputs = _strongly_typed(list(map(jnp.asarray, inputs)))
-        return with_gradient(forward, backward, inputs, reports_use)
+        return _with_gradient(forward, backward, inputs, reports_use, earlier=0)[0]
 
-    vjp, is_differentiated = staticmethod(vjp), staticmethod(is_differentiated)
+    vjp, is_differentiated = staticmethod(_vjp), staticmethod(_is_differentiated)

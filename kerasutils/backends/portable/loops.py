@@ -30,10 +30,6 @@ class Program(Protocol):
     def captures(self) -> Flat:
         """The tensors from outside that it reads."""
 
-    @property
-    def has_native_gradient(self) -> bool:
-        """Whether the framework can differentiate its own scan or conditional around this."""
-
     def __call__(self, *inputs: Iterable[Tensor]) -> Flat:
         """Run it on the inputs, which may come in several lists."""
 
@@ -45,15 +41,17 @@ class Program(Protocol):
         input.
         """
 
-    @property
-    def push_forward(self) -> "Program":
-        """The Jacobian-vector product. Each float input and output is followed by its tangent."""
+    def restricted_to(self, outputs: set[int]) -> tuple["Program", set[int]]:
+        """Stop the gradient of all other outputs. Also give the inputs that it then reaches.
 
-    def reached_from(self, outputs: set[int]) -> set[int]:
-        """Give the inputs that a gradient of `outputs` may reach. Both count only the floats."""
+        Here and below, a position counts only the floats.
+        """
 
-    def restricted_to(self, outputs: set[int]) -> "Program":
-        """Stop the gradient of every other float output."""
+    def push_forward(self, inputs: set[int]) -> tuple["Program", set[int]]:
+        """Make the Jacobian-vector product, in which each float is followed by its tangent.
+
+        It reads only the tangents of `inputs`. Also give the outputs that those reach.
+        """
 
     def gradients(self, inputs: Flat, outputs: Flat, upstream: Flat) -> Flat:
         """Run `pull_back`, without computing again the leading `outputs`, which are known."""
@@ -118,16 +116,28 @@ class Loops:
         """Give true, or false as a constant if it turns out that none of them has a gradient."""
         return ops.convert_to_tensor(True)
 
-    def call_traced(self, function: Callable[[], Flat]) -> Flat:
+    def call_traced(self, function: Callable[[], Any]) -> Any:
         """Call `function` so that it is traced, even if nothing around it is."""
         return function()
 
-    def stage(self, step: Step, examples: Flat, always: bool = False) -> Program | None:
-        """Trace `step`, if it can be run twice, and the framework cannot differentiate a loop here.
+    def stage(
+        self, step: Step, examples: Flat, length: Size | None = None, checkpoints: int | None = None
+    ) -> Program | None:
+        """Trace the step of a loop, unless the framework's own loop and gradient are to run it.
 
-        With `always`, trace it even where the framework can.
+        A scan has a `length`, and `checkpoints` are those that the user asked for.
         """
         return None
+
+    def new_store(self, like: Tensor, slots: Size) -> Tensor:
+        """Make room for the values that one carried tensor takes."""
+        return stack_for(like, slots)
+
+    def store(self, store: Tensor, slot: Tensor, x: Tensor) -> Tensor:
+        return backend.ops.put(store, slot, x)
+
+    def load(self, store: Tensor, slot: Tensor, like: Tensor) -> Tensor:
+        return backend.ops.take(store, slot)
 
     def with_gradient(
         self,
@@ -142,7 +152,8 @@ class Loops:
         for each float input. Forward mode and higher orders come from differentiating `backward`,
         with `saved` as constants. Neither function may close over a traced tensor.
 
-        With `reports_use`, `backward` also takes the positions in `upstream` that may not be zero.
+        With `reports_use`, `backward` also takes the positions in `upstream` that may not be zero,
+        and gives None for an input that those do not reach.
         """
         raise NotImplementedError
 

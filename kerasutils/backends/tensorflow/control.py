@@ -13,7 +13,10 @@ from kerasutils.backends.tensorflow import programs, replicas, xla_cond
 from kerasutils.backends.tensorflow.internals import (
     EagerTensor,
     add_branch_outputs,
+    is_being_vectorized,
     is_branch_or_step,
+    is_higher_order,
+    is_tape_recording,
     refuse_tangents,
     xla_context,
 )
@@ -38,10 +41,11 @@ class Control(control.Control):
         if programs.in_program() or is_branch_or_step(tf.compat.v1.get_default_graph()):
             true, false = map(_without_tangents, (conditional.true_fn, conditional.false_fn))
             conditional = conditional._replace(true_fn=true, false_fn=false)
-        with replicas.explaining_cross_replica_ops():
-            is_for_xla = xla_context() is not None and not in_shape_inference()
-            outcome = xla_cond.cond(conditional) if is_for_xla else None
-            return outcome or _graph_cond(conditional)
+        # TensorFlow's own gradient can be neither vectorized nor pruned for a second derivative.
+        is_staged = xla_context() or is_higher_order()
+        is_staged = is_staged or (is_tape_recording() and is_being_vectorized())
+        outcome = xla_cond.cond(conditional) if is_staged and not in_shape_inference() else None
+        return outcome or _graph_cond(conditional)
 
     def branch_output(self, leaf: Any) -> Any:
         # `tf.cond` converts all but Keras's variables itself, and takes more than tensors.
@@ -86,11 +90,12 @@ def _graph_cond(conditional: Conditional) -> Outcome:
     effects: list[Effect] = []
     true: Any = None
     true_graph: Any = None
+    pruning = programs.Pruning()
 
     def true_fn() -> tuple[Any, list]:
         nonlocal true, true_graph
         true, true_graph = conditional.true_fn(), tf.compat.v1.get_default_graph()
-        return true.result, list(true.effects.values())
+        return pruning.inside(true.result), list(true.effects.values())
 
     def false_fn() -> tuple[Any, list]:
         false = conditional.false_fn()
@@ -101,12 +106,13 @@ def _graph_cond(conditional: Conditional) -> Outcome:
                 neutral = list(map(tf.identity, true.carried(missing, false)))
             add_branch_outputs(true_graph, neutral)
         effects.extend([*true.effects, *missing])
-        return false.result, false.carried(effects, true)
+        return pruning.inside(false.result), false.carried(effects, true)
 
-    result, values = tf.cond(conditional.pred, true_fn, false_fn, name=conditional.name)
+    with programs.explaining_cross_replica_ops():
+        result, values = tf.cond(conditional.pred, true_fn, false_fn, name=conditional.name)
     if is_branch_or_step(tf.compat.v1.get_default_graph()) and not current_target().is_export:
         result, values = tf.nest.map_structure(_with_dense_gradient, (result, values))
-    return Outcome(result, dict(zip(effects, values, strict=True)))
+    return Outcome(pruning.outside(result), dict(zip(effects, values, strict=True)))
 
 
 def _with_dense_gradient(x: Any) -> Any:

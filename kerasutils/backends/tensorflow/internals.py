@@ -1,7 +1,7 @@
 """Every use of TensorFlow's private API. tests/compat/test_private_apis.py fails if one moves."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -96,8 +96,10 @@ def captures_of(graph: tf.Graph) -> list[tuple[tf.Tensor, tf.Tensor]]:
 
 # Whether a `GradientTape` or a `ForwardAccumulator` is open.
 is_tape_recording = private_name("tensorflow.python.eager.record:could_possibly_record", _TRIED)
-# Whether a tape would record an op on these tensors.
-are_watched = private_name("tensorflow.python.eager.record:should_record_backprop", _TRIED)
+# How many tapes would record an op on these tensors: 0, 1, or 2 for more or a persistent one.
+tapes_watching = private_name(
+    "tensorflow.python.ops.gradients_util:PossibleTapeGradientTypes", _TRIED
+)
 _pack_tangents = private_name("tensorflow.python.eager.forwardprop_util:pack_tangents", _TRIED)
 
 
@@ -112,16 +114,24 @@ def refuse_tangents(tensors: Iterable[Any]) -> None:
     if has_tangents(tensors):
         raise ValueError(
             "A `ForwardAccumulator` cannot follow this loop, conditional or route while it is "
-            "being traced. Open the accumulator outside the `tf.function`, or run eagerly and "
-            "without `checkpoints`."
+            "being traced. Open the accumulator outside the `tf.function`, or run eagerly."
         )
+
+
+def _graphs_being_traced() -> Iterator[tf.Graph]:
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        yield graph
+        graph = graph.outer_graph
 
 
 def is_being_vectorized() -> bool:
     """Whether `tf.vectorized_map` is tracing. Only the name of its scope tells."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None:
-        if re.search(r"(^|/)loop_body(_\d+)?(/|$)", graph.get_name_scope()):
-            return True
-        graph = getattr(graph, "outer_graph", None)
-    return False
+    scopes = (graph.get_name_scope() for graph in _graphs_being_traced())
+    return any(re.search(r"(^|/)loop_body(_\d+)?(/|$)", scope) for scope in scopes)
+
+
+def is_higher_order() -> bool:
+    """Whether several tapes or accumulators follow the code being traced."""
+    operations = (op for graph in _graphs_being_traced() for op in graph.get_operations())
+    return is_tape_recording() and tapes_watching([y for op in operations for y in op.outputs]) > 1

@@ -1,4 +1,4 @@
-"""TensorFlow's loops. Under XLA, its gradient of one fails in the ways that `xla_cond` lists."""
+"""TensorFlow's loops. Its own gradient of one keeps every step, and under XLA needs a bound."""
 
 import functools
 from collections.abc import Callable
@@ -7,25 +7,30 @@ from typing import Any
 import tensorflow as tf
 
 from kerasutils.backends.portable import loops
-from kerasutils.backends.portable.loops import Flat, Step, stack_for, zero_slice
-from kerasutils.backends.tensorflow import internals, programs, replicas
+from kerasutils.backends.portable.loops import Flat, Step, is_float, stack_for, zero_slice
+from kerasutils.backends.tensorflow import programs
 from kerasutils.backends.tensorflow.internals import (
+    has_tangents,
     is_being_vectorized,
+    is_higher_order,
     is_tape_recording,
     refuse_tangents,
+    xla_context,
 )
-from kerasutils.backends.tensorflow.programs import Program
+from kerasutils.backends.tensorflow.programs import CANNOT_VECTORIZE, Program, Pruning
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Size, Tensor
 
-_CANNOT_VECTORIZE = (
-    "TensorFlow cannot compile a loop or a route with XLA inside `vectorized_map`, nor "
-    "differentiate a `while` there. Use `keras.ops.map`, or loop on the whole batch."
+_CANNOT_REPEAT = (
+    "The gradient of this loop runs steps again, and its body would not do the same twice: it uses "
+    "a `tf.Variable`, an unseeded `tf.random` op, a `tf.py_function` or another op with state. Use "
+    "`keras.Variable` and `keras.random`. Or leave `checkpoints` out, and give XLA `max_steps`."
 )
 
 
-def _specs(tensors: Flat) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
+def _traced(step: Callable[[Flat], Any], examples: Flat) -> Program:
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in examples]
+    return Program(lambda *arguments: step(list(arguments)), specs)
 
 
 def _shaped_like(results: Flat, carry: Flat) -> Flat:
@@ -36,10 +41,6 @@ def _shaped_like(results: Flat, carry: Flat) -> Flat:
     ]
 
 
-def _bound(max_steps: Size | None) -> Size | None:
-    return max_steps if internals.xla_context() else None  # Only XLA needs one.
-
-
 class Loops(loops.Loops):
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
@@ -48,33 +49,37 @@ class Loops(loops.Loops):
         return True
 
     def abstract_eval(self, function: Callable[[Flat], Any], examples: Flat) -> None:
-        with replicas.explaining_cross_replica_ops():
-            Program(lambda *arguments: function(list(arguments)), _specs(examples))
+        _traced(function, examples)
 
     def repeat(self, step: Step, carry: Flat, max_steps: Size | None = None) -> Flat:
         if is_tape_recording() and is_being_vectorized():
-            raise ValueError(_CANNOT_VECTORIZE)
+            raise ValueError(CANNOT_VECTORIZE)
 
         def body(*values: Tensor) -> Flat:
             results, read = step(list(values)), tf.compat.v1.get_default_graph().external_captures
             if any(x.dtype == tf.resource for x in read):  # Forward mode fails on a variable here.
                 refuse_tangents(carry + read)
-            return _shaped_like(results, carry)
+            return pruning.inside(_shaped_like(results, carry), values)
 
-        return list(
-            tf.while_loop(lambda go, *_: go, body, carry, maximum_iterations=_bound(max_steps))
-        )
+        pruning, bound = Pruning(), max_steps if xla_context() else None
+        last = list(tf.while_loop(lambda go, *_: go, body, carry, maximum_iterations=bound))
+        if bound is None and xla_context() and is_tape_recording():
+            refuse = functools.partial(tf.raw_ops.PreventGradient, message=_CANNOT_REPEAT)
+            return [refuse(input=x) if is_float(x) else x for x in last]
+        return pruning.outside(last)
 
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
         if not current_target().has_tensor_lists:
             return super().scan(step, carry, xs, length, ys)
         refuse_tangents(carry + xs)
+        pruning = Pruning()
         count, specs = len(carry), [tf.TensorSpec(y.shape, y.dtype) for y in ys]
         inputs = [tf.TensorArray(x.dtype, length, element_shape=x.shape[1:]).unstack(x) for x in xs]
 
         def body(index: Tensor, carried: Flat, arrays: list) -> tuple:
             results = step([*carried, *(array.read(index) for array in inputs)])
             refuse_tangents(results)
+            results = pruning.inside(results, carried)
             arrays = [
                 array.write(index, y) for array, y in zip(arrays, results[count:], strict=True)
             ]
@@ -85,7 +90,7 @@ class Loops(loops.Loops):
             lambda index, *_: index < length,
             body,
             (0, carry, arrays),
-            maximum_iterations=_bound(length),
+            maximum_iterations=length if xla_context() else None,
         )
 
         def stacked() -> Flat:
@@ -96,20 +101,17 @@ class Loops(loops.Loops):
             return [stack_for(y, 0) for y in outputs]
 
         # An empty `TensorArray` cannot be stacked unless all the sizes of its elements are known.
-        is_plain = type(length) is int or all(y.shape.is_fully_defined() for y in specs)
-        if is_plain:
-            return [*last, *stacked()]
+        if type(length) is int or all(y.shape.is_fully_defined() for y in specs):
+            return pruning.outside([*last, *stacked()])
         # tf2onnx converts a stack only beside its loop. An empty one lacks its other sizes there.
         full = functools.partial(list, stacked()) if current_target().is_onnx else stacked
         stacks = tf.nest.flatten(tf.cond(length > 0, full, empty))
-        return [
-            *last,
-            *(tf.ensure_shape(s, [None, *y.shape]) for s, y in zip(stacks, specs, strict=True)),
-        ]
+        stacks = [tf.ensure_shape(x, [None, *y.shape]) for x, y in zip(stacks, specs, strict=True)]
+        return pruning.outside([*last, *stacks])
 
     def zeros_like_results(self, step: Step, arguments: Flat) -> Flat:
-        program = Program(lambda *values: step(list(values)), _specs(arguments))
-        if internals.xla_context():  # It needs the true sizes, and drops the ops that give them.
+        program = _traced(step, arguments)
+        if xla_context():  # It needs the true sizes, and drops the ops that give them.
             return [tf.zeros_like(y) for y in program(arguments, program.captures)]
         # Elsewhere a size may differ between branches or steps, and the ops would really run.
         blanks = [
@@ -120,18 +122,50 @@ class Loops(loops.Loops):
             for x, y in zip(blanks, program.outputs, strict=True)
         ]
 
-    def records_gradients(self) -> bool:
-        return is_tape_recording()
+    def call_traced(self, function: Callable[[], Any]) -> Any:
+        if self.is_tracing():
+            return function()
+        return tf.function(lambda: function(), autograph=False).get_concrete_function()()
 
-    def call_traced(self, function: Callable[[], Flat]) -> Flat:
-        return tf.function(function, autograph=False).get_concrete_function()()
-
-    def stage(self, step: Step, examples: Flat, always: bool = False) -> Any:
-        if internals.xla_context() and is_being_vectorized():
-            raise ValueError(_CANNOT_VECTORIZE)
-        if not (internals.xla_context() or (always and not current_target().is_export)):
+    def stage(
+        self, step: Step, examples: Flat, length: Size | None = None, checkpoints: int | None = None
+    ) -> Any:
+        is_export, is_mapped = current_target().is_export, is_being_vectorized()
+        if xla_context() and is_mapped:
+            raise ValueError(CANNOT_VECTORIZE)
+        is_needed = xla_context() or (checkpoints and not is_export)
+        if not is_needed and (is_export or is_mapped or not is_tape_recording()):
             return None
-        program = Program(lambda *arguments: step(list(arguments)), _specs(examples))
-        return program if program.is_repeatable else None
+        if not (program := _traced(step, examples)).is_repeatable:
+            if checkpoints and not is_export:
+                raise ValueError(_CANNOT_REPEAT)
+            return None
+        # Forward mode can follow only TensorFlow's own loop.
+        is_forward = has_tangents(examples + program.captures) and not is_higher_order()
+        return None if is_forward and not is_needed else program
 
+    # Without XLA, the size of a carried tensor may change from step to step, which a list allows.
+
+    def new_store(self, like: Tensor, slots: Size) -> Tensor:
+        if xla_context():
+            return super().new_store(like, slots)
+        return tf.raw_ops.TensorListReserve(
+            element_shape=-1, num_elements=slots, element_dtype=like.dtype
+        )
+
+    def store(self, store: Tensor, slot: Tensor, x: Tensor) -> Tensor:
+        if store.dtype != tf.variant:
+            return super().store(store, slot, x)
+        return tf.raw_ops.TensorListSetItem(input_handle=store, index=slot, item=x)
+
+    def load(self, store: Tensor, slot: Tensor, like: Tensor) -> Tensor:
+        if store.dtype != tf.variant:
+            return super().load(store, slot, like)
+        x = tf.raw_ops.TensorListGetItem(
+            input_handle=store, index=slot, element_shape=-1, element_dtype=like.dtype
+        )
+        x.set_shape(like.shape)
+        return x
+
+    records_gradients = staticmethod(is_tape_recording)
     with_gradient, vjp = staticmethod(programs.with_gradient), staticmethod(programs.vjp)

@@ -10,7 +10,7 @@ from kerasutils.backends import backend
 from kerasutils.backends.portable import ops
 from kerasutils.backends.portable.ops import TOO_SHORT, Block, bounds_of
 from kerasutils.backends.tensorflow.internals import EagerTensor, update_slice, xla_context
-from kerasutils.backends.tensorflow.xla_cond import follows_from_sizes
+from kerasutils.backends.tensorflow.programs import follows_from_sizes
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
 
@@ -132,7 +132,18 @@ class Ops(ops.Ops):
     def put(self, stack: Tensor, index: Tensor, value: Tensor) -> Tensor:
         if xla_context():
             return update_slice(stack, index, value)
-        return tf.tensor_scatter_nd_update(stack, tf.reshape(index, (1, 1)), value[None])
+        if current_target().is_export:
+            return tf.tensor_scatter_nd_update(stack, tf.reshape(index, (1, 1)), value[None])
+        # A scatter copies the whole stack. A strided update does not, and is fast on a vector.
+        start = tf.cast(index, tf.int64) * (size := tf.size(value, tf.int64))
+        updated = tf.raw_ops.TensorStridedSliceUpdate(
+            input=tf.reshape(stack, [-1]),
+            begin=[start],
+            end=[start + size],
+            strides=tf.ones(1, tf.int64),
+            value=tf.reshape(value, [-1]),
+        )
+        return tf.ensure_shape(tf.reshape(updated, tf.shape(stack)), stack.shape)
 
     # Reading and writing elements.
 

@@ -1,4 +1,4 @@
-"""Functions that are traced once, and can then be run again with other values for all they read.
+"""Functions that are traced once and run again, and the gradients that are made of them.
 
 A backward pass that runs a branch again must see what the forward pass saw, and must change
 nothing. So while a program is traced, each Keras variable is read once, outside it, and its writes
@@ -8,33 +8,41 @@ leave it as outputs.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from kerasutils.backends.portable.loops import Flat, Step, floats, is_float, stopped, with_tangents
 from kerasutils.backends.tensorflow import internals
-from kerasutils.backends.tensorflow.internals import are_watched, has_tangents, refuse_tangents
-from kerasutils.backends.trace import Slot
+from kerasutils.backends.tensorflow.internals import has_tangents, refuse_tangents, tapes_watching
+from kerasutils.backends.trace import Purpose, Slot, current_target, current_trace
 from kerasutils.backends.types import Tensor
 
 _READS_NO_DATA = ("Const", "Shape", "ShapeN", "Size", "Rank")
+# The stateful ops that do no harm when they run twice. The bodies of the last four count too.
+_REPEATABLE = {"Assert", "CheckNumerics", "CheckNumericsV2", "StatelessRandomGetAlg"}
+_REPEATABLE |= {"If", "Case", "While", "StatefulPartitionedCall"}
 _LOST_GRADIENT = (
     "`tf.vectorized_map` drops custom gradients, and this loop, conditional or route of kerasutils "
     "has one. Take the gradient inside the mapped function, use `tf.map_fn`, or give `jacobian` "
     "the option `experimental_use_pfor=False`."
 )
+CANNOT_VECTORIZE = (
+    "TensorFlow cannot compile a loop or a route with XLA inside `vectorized_map`, nor "
+    "differentiate one there. Use `keras.ops.map`, or loop on the whole batch."
+)
 
 
 class _Outside(NamedTuple):
-    """The graph around the outermost program being traced, and the reads made there."""
+    """The way back to the code around the outermost program being traced, and the reads there."""
 
-    graph: tf.Graph
+    resume: Callable[[], contextlib.AbstractContextManager]
     reads: dict[int, Tensor]
 
 
 _outside = Slot[_Outside | None](None)
+_is_deriving = Slot(False)  # Whether the gradient being taken is one of ours, and not a tape's.
 
 
 def in_program() -> bool:
@@ -46,14 +54,31 @@ def read_outside(variable: tf.Variable) -> Tensor | None:
     if (outside := _outside.get()) is None:
         return None
     if id(variable) not in outside.reads:
-        with outside.graph.as_default():
+        with outside.resume():
             outside.reads[id(variable)] = tf.convert_to_tensor(variable)
     return outside.reads[id(variable)]
 
 
 def sharing_reads() -> contextlib.AbstractContextManager:
     """Let the programs traced in this context share one read of each variable."""
-    return _outside.holding(_outside.get() or _Outside(tf.compat.v1.get_default_graph(), {}))
+    graph = tf.compat.v1.get_default_graph()
+    resume = internals.eager_mode if tf.executing_eagerly() else graph.as_default
+    return _outside.holding(_outside.get() or _Outside(resume, {}))
+
+
+@contextlib.contextmanager
+def explaining_cross_replica_ops() -> Iterator[None]:
+    """Reword the error that TensorFlow gives for such an op inside control flow."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "`merge_call` called while defining a new graph" not in str(error):
+            raise
+        raise ValueError(
+            "A run-time branch holds a cross-replica op, such as a synchronized "
+            "BatchNormalization. A replica that took the other branch would never join it. Move "
+            "the op out of the branch, or pass `synchronized=False`."
+        ) from error
 
 
 class Subgraph:
@@ -73,34 +98,32 @@ class Subgraph:
         return self._copy(self.outputs, zip(self.inputs, itertools.chain(*inputs), strict=True))
 
     @functools.cached_property
-    def pull_back(self) -> "Subgraph":
+    def _derivative(self) -> tuple["Subgraph", set[int]]:
+        sources = floats(self.inputs)
         with self.graph.as_default():
             weights = _placeholders(floats(self.outputs))
-            gradients = _gradients(floats(self.outputs), floats(self.inputs), weights)
-        return Subgraph(self.graph, self.inputs + weights, gradients)
+            found = _gradients(floats(self.outputs), sources, weights)
+            gradients = list(map(_dense, found, sources))
+        return Subgraph(self.graph, self.inputs + weights, gradients), _present(found)
 
-    @functools.cached_property
-    def push_forward(self) -> "Subgraph":
+    @property
+    def pull_back(self) -> "Subgraph":
+        return self._derivative[0]
+
+    def restricted_to(self, outputs: set[int]) -> tuple["Subgraph", set[int]]:
+        with self.graph.as_default():
+            restricted = Subgraph(self.graph, self.inputs, stopped(self.outputs, outputs))
+        return restricted, restricted._derivative[1]
+
+    def push_forward(self, inputs: set[int]) -> tuple["Subgraph", set[int]]:
+        xs, ys = floats(self.inputs), floats(self.outputs)
         with self.graph.as_default():
             # The gradients are linear in the weights, so their own gradient is the transpose.
-            weights = [tf.identity(tf.zeros_like(y)) for y in floats(self.outputs)]
-            tangents = _placeholders(floats(self.inputs))
-            gradients = _gradients(floats(self.outputs), floats(self.inputs), weights)
-            found = _gradients(gradients, weights, tangents)
-        inputs, outputs = with_tangents(self.inputs, tangents), with_tangents(self.outputs, found)
-        return Subgraph(self.graph, inputs, outputs)
-
-    def reached_from(self, outputs: set[int]) -> set[int]:
-        pending, live = [floats(self.outputs)[i] for i in outputs], set()
-        while pending:
-            if (x := pending.pop()).name not in live:
-                live.add(x.name)
-                pending += [y for y in x.op.inputs if not (y.dtype.is_integer or y.dtype.is_bool)]
-        return {i for i, x in enumerate(floats(self.inputs)) if x.name in live}
-
-    def restricted_to(self, outputs: set[int]) -> "Subgraph":
-        with self.graph.as_default():
-            return Subgraph(self.graph, self.inputs, stopped(self.outputs, outputs))
+            weights, tangents = [tf.identity(tf.zeros_like(y)) for y in ys], _placeholders(xs)
+            gradients = _gradients(ys, [xs[i] for i in inputs], weights)
+            found = _gradients(gradients, weights, [tangents[i] for i in inputs])
+            outputs = with_tangents(self.outputs, map(_dense, found, ys))
+        return Subgraph(self.graph, with_tangents(self.inputs, tangents), outputs), _present(found)
 
     def gradients(self, inputs: Flat, outputs: Flat, upstream: Flat) -> Flat:
         known = zip(map(_behind_identities, floats(self.outputs)), floats(outputs), strict=False)
@@ -116,7 +139,8 @@ class Subgraph:
         copies: dict[tf.Operation, tf.Operation] = {}
         pending = [y.op for y in outputs if y.name not in tensors]
         replaced = {name.partition(":")[0] for name in tensors}
-        keeps_assertions = internals.xla_context() is None
+        is_real = current_trace().purpose is not Purpose.SHAPES
+        keeps_assertions = is_real and internals.xla_context() is None
         while pending:
             op = pending[-1]
             before = [x for x in op.control_inputs if keeps_assertions and x.name not in replaced]
@@ -141,7 +165,7 @@ class Program(Subgraph):
 
     def __init__(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec] = ()) -> None:
         traced = tf.function(lambda *arguments: function(*arguments), autograph=False)
-        with sharing_reads():
+        with sharing_reads(), explaining_cross_replica_ops():
             self._concrete = traced.get_concrete_function(*specs)
         self.graph = self._concrete.graph
         self._arguments, self.outputs = self.graph.inputs[: len(specs)], list(self.graph.outputs)
@@ -157,15 +181,14 @@ class Program(Subgraph):
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether it keeps clear of TensorFlow's own variables, unseeded draws and Python."""
+        """Whether it keeps clear of TensorFlow's own variables, and of any other state."""
         if any(x.dtype == tf.resource for x in self.graph.external_captures):
             return False
-        stateful = [kind for kind in self._kinds if "Stateless" not in kind]
-        return not any(is_random(kind) or "PyFunc" in kind for kind in stateful)
+        return not any(self.graph.op_def_for_type(x).is_stateful for x in self._kinds - _REPEATABLE)
 
     @property
     def has_native_gradient(self) -> bool:
-        """Whether XLA can compile TensorFlow's own gradient of control flow around a copy."""
+        """Whether XLA can compile TensorFlow's own gradient of a conditional around a copy."""
         # `IdentityN` marks a custom gradient, which is tied to the tensors of this very graph.
         if any(kind.endswith(("If", "Case", "While", "IdentityN")) for kind in self._kinds):
             return False
@@ -218,20 +241,37 @@ def _placeholders(tensors: Flat) -> Flat:
     return [tf.compat.v1.placeholder(x.dtype, x.shape) for x in tensors]
 
 
-def _gradients(targets: Flat, sources: Flat, weights: Flat) -> Flat:
-    found = tf.gradients(targets, sources, weights) if targets and sources else []
-    return list(itertools.starmap(dense, itertools.zip_longest(found, sources)))
+def _gradients(targets: Flat, sources: Flat, weights: Flat) -> list[Any]:
+    """Give None for a source that is not reached, and leave out a target that is None."""
+    pairs = [pair for pair in zip(targets, weights, strict=True) if pair[0] is not None]
+    if not (pairs and sources):
+        return [None] * len(sources)
+    with _is_deriving.holding(True):
+        return tf.gradients([y for y, _ in pairs], sources, [weight for _, weight in pairs])
+
+
+def _present(gradients: list[Any]) -> set[int]:
+    return {i for i, gradient in enumerate(gradients) if gradient is not None}
 
 
 def _behind_identities(x: Tensor) -> Tensor:
     return _behind_identities(x.op.inputs[0]) if x.op.type == "Identity" else x
 
 
-def dense(gradient: Any, x: Tensor) -> Tensor:
+def _dense(gradient: Any, x: Tensor) -> Tensor:
     """Give the gradient of `x` as a plain tensor, where TensorFlow may give None or slices."""
     gradient = tf.zeros_like(x) if gradient is None else tf.convert_to_tensor(gradient)
     gradient.set_shape(x.shape)
     return gradient
+
+
+def _is_zero(x: Any) -> bool:
+    """Recognise the zeros that TensorFlow fills in for an output that has no gradient."""
+    if not isinstance(x, tf.Tensor) or (tapes_watching([x]) and not _is_deriving.get()):
+        return x is None  # A tape may yet differentiate by the zeros that it watches.
+    if not tf.is_symbolic_tensor(x) or x.op.type == "Const":
+        return not tf.get_static_value(x).any()
+    return _is_zero(x.op.inputs[1]) if x.op.type == "Fill" else x.op.type == "ZerosLike"
 
 
 def with_gradient(
@@ -244,34 +284,27 @@ def with_gradient(
     is_eager = tf.executing_eagerly()
     if not is_eager:
         refuse_tangents(inputs)
+    # A tape around `tf.vectorized_map` sees no custom gradient, and needs TensorFlow's own.
+    keeps_native = not internals.xla_context() and internals.is_being_vectorized()
 
     @tf.custom_gradient
     def run(*inputs: Tensor) -> tuple[Flat, Callable]:
         # Stopped, or an enclosing tape would have TensorFlow prepare a backward pass of its own.
-        outputs, saved = forward([tf.stop_gradient(x) for x in inputs])
+        outputs, saved = forward([x if keeps_native else tf.stop_gradient(x) for x in inputs])
         # A tape around a `tf.function` would differentiate whatever its backward pass reads.
         saved = tf.nest.map_structure(lambda x: x if x is None else tf.stop_gradient(x), saved)
 
         def gradient(*upstream: Tensor) -> list[Tensor | None]:
             pairs = zip(upstream, outputs, strict=True)
-            weights = [dense(gradient, y) for gradient, y in pairs if is_float(y)]
+            weights = [_dense(gradient, y) for gradient, y in pairs if is_float(y)]
             used = [{i for i, y in enumerate(weights) if not _is_zero(y)}] if reports_use else []
             found = iter(backward(list(inputs), saved, weights, *used))
             return [next(found) if is_float(x) else None for x in inputs]
 
-        return outputs if is_eager else _guarded(outputs, inputs), gradient
+        return outputs if is_eager or keeps_native else _guarded(outputs, inputs), gradient
 
     # `tf.custom_gradient` fails on an eager tensor in a graph, so each is captured first.
     return run(*map(tf.identity, inputs))
-
-
-def _is_zero(x: Tensor) -> bool:
-    """Recognise the zeros that TensorFlow fills in for an output that has no gradient."""
-    if are_watched([x]) or has_tangents([x]):  # A derivative by it is still to come.
-        return False
-    if x.op.type == "Fill":
-        return _is_zero(x.op.inputs[1])
-    return x.op.type == "ZerosLike" or (x.op.type == "Const" and not tf.get_static_value(x).any())
 
 
 def _guarded(outputs: Flat, inputs: Sequence[Tensor]) -> Flat:
@@ -287,8 +320,66 @@ def vjp(function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
     sources = floats(inputs := list(map(tf.identity, inputs)))
     if not tf.executing_eagerly():  # A tape is paused while forward mode transposes a function.
         outputs = floats(function(inputs))
-        return outputs, _gradients(outputs, sources, upstream)
+        return outputs, list(map(_dense, _gradients(outputs, sources, upstream), sources))
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(sources)
         outputs = floats(function(inputs))
-    return outputs, list(map(dense, tape.gradient(outputs, sources, upstream), sources))
+    return outputs, list(map(_dense, tape.gradient(outputs, sources, upstream), sources))
+
+
+class Pruning:
+    """Keeps TensorFlow's own gradient of a conditional or a loop out of its unused outputs.
+
+    It gives those a gradient of zero, and zero times an infinite slope, as a norm has at 0, is NaN.
+    So the results note which of them get a gradient, and the body lets no other through.
+    """
+
+    def __init__(self) -> None:
+        self._is_on = internals.is_tape_recording() and not current_target().is_export
+        self._is_mapped = internals.is_being_vectorized() and not internals.xla_context()
+        self._used: set[int] = set()  # It only grows, since a higher derivative needs them all.
+
+    def inside(self, outputs: Any, carry: Sequence[Tensor] = ()) -> Any:
+        """Pass on the outputs of a branch, or those of a step that starts from `carry`."""
+        self._carry, self._outputs = carry, tf.nest.flatten(outputs)
+
+        def gate(position: int, y: Tensor) -> Tensor:
+            def gradient(upstream: Any) -> Any:
+                return upstream if position in self._used or not self._used else None
+
+            return tf.custom_gradient(lambda y: (y, gradient))(y)
+
+        return self._replaced(outputs, lambda found: itertools.starmap(gate, found.items()))
+
+    def outside(self, results: Any) -> Any:
+        """Pass on the results of the conditional or the loop."""
+
+        def noted(found: dict[int, Tensor]) -> Flat:
+            def gradient(*upstream: Any) -> tuple:
+                if self._is_mapped and internals.is_being_vectorized():
+                    raise ValueError(CANNOT_VECTORIZE)
+                self._use([i for i, y in zip(found, upstream, strict=True) if not _is_zero(y)])
+                return upstream
+
+            return tf.custom_gradient(lambda *ys: (list(ys), gradient))(*found.values())
+
+        return self._replaced(results, noted)
+
+    def _use(self, positions: list[int]) -> None:
+        """Note these outputs, and in a loop, the carried ones that lead to them."""
+        carried = {id(x): i for i, x in enumerate(self._carry)}
+        pending, seen = [self._outputs[i] for i in positions if carried], set[int]()
+        while pending:
+            if id(x := pending.pop()) not in seen and tf.is_symbolic_tensor(x):
+                seen.add(id(x))
+                pending += [self._outputs[carried[id(x)]]] if id(x) in carried else []
+                pending += [y for y in x.op.inputs if not (y.dtype.is_integer or y.dtype.is_bool)]
+        self._used.update(positions, (carried[key] for key in carried.keys() & seen))
+
+    def _replaced(self, structure: Any, replace: Callable[[dict[int, Tensor]], Any]) -> Any:
+        flat = dict(enumerate(tf.nest.flatten(structure)))
+        found = {i: x for i, x in flat.items() if tf.is_symbolic_tensor(x) and is_float(x)}
+        if not (self._is_on and found) or has_tangents(found.values()):
+            return structure
+        flat.update(zip(found, replace(found), strict=True))
+        return tf.nest.pack_sequence_as(structure, list(flat.values()))

@@ -1,8 +1,5 @@
 """Keeping the replicas of a `tf.distribute` strategy alike when they take different branches."""
 
-import contextlib
-from collections.abc import Iterator
-
 import keras
 import tensorflow as tf
 
@@ -21,18 +18,3 @@ def agree(variable: keras.Variable, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor
     context = tf.distribute.get_replica_context()
     values, changes = context.all_gather([new[None], changed[None]], axis=0)
     return tf.gather(values, tf.argmax(changes))
-
-
-@contextlib.contextmanager
-def explaining_cross_replica_ops() -> Iterator[None]:
-    """Reword the error that TensorFlow gives for such an op inside control flow."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "`merge_call` called while defining a new graph" not in str(error):
-            raise
-        raise ValueError(
-            "A run-time branch holds a cross-replica op, such as a synchronized "
-            "BatchNormalization. A replica that took the other branch would never join it. Move "
-            "the op out of the branch, or pass `synchronized=False`."
-        ) from error

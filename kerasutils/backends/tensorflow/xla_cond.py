@@ -31,15 +31,23 @@ def cond(conditional: Conditional) -> Outcome | None:
     if not (branches[0].outputs and all(branch.is_repeatable for branch in branches)):
         return None
     pred = conditional.pred
-    if all(branch.has_native_gradient for branch in branches):
-        calls = [functools.partial(branch, (), branch.captures) for branch in branches]
-        outputs = tf.cond(pred, *calls[::-1], name=conditional.name)
+    captures = [x for branch in branches for x in branch.captures]
+    # TensorFlow's own gradient is faster. But it fails for a tape around the compiled function,
+    # which watches nothing here, and for two tapes it differentiates unused outputs.
+    is_xla = internals.xla_context() is not None
+    is_simple = is_xla and internals.tapes_watching(captures) == 1
+    if is_simple and all(x.has_native_gradient for x in branches):
+        pruning = programs.Pruning()
+        calls = [lambda x=branch: pruning.inside(x(x.captures)) for branch in branches]
+        outputs = pruning.outside(tf.cond(pred, *calls[::-1], name=conditional.name))
     else:
-        keys = list(dict.fromkeys(x.ref() for branch in branches for x in branch.captures))
+        keys = list(dict.fromkeys(x.ref() for x in captures))
         writes = range(len(branches[0].outputs))
         options = [_Option(b, [keys.index(x.ref()) for x in b.captures], writes) for b in branches]
         inputs = [key.deref() for key in keys]
-        switch = functools.partial(_switch, follows_from_sizes(pred), conditional.name or "cond")
+        switch = functools.partial(
+            _switch, is_xla and follows_from_sizes(pred), conditional.name or "cond"
+        )
         outputs = _recomputed(switch, options, [*inputs, tf.cast(pred, tf.int32)], len(writes))
     layout, flat = [true.traced.result, [0] * len(effects)], iter(tf.nest.flatten(outputs))
     leaves = [x if x is None else next(flat) for x in tf.nest.flatten(layout, True)]
@@ -55,16 +63,19 @@ class _Option(NamedTuple):
     writes: Sequence[int]
 
     def run(self, inputs: Flat, count: int) -> Flat:
-        """Only a gradient lacks outputs: those for the inputs that the other branch reads."""
+        """Only a gradient lacks outputs: those for the inputs that it does not reach."""
         found = dict(zip(self.writes, self.function(inputs[i] for i in self.reads), strict=True))
         return [found[i] if i in found else tf.zeros_like(floats(inputs)[i]) for i in range(count)]
 
-    def pulled_back(self, inputs: Flat, upstream: Sequence[int]) -> "_Option":
-        """The gradients of the outputs at the positions `upstream` come after `inputs`."""
+    def pulled_back(self, inputs: Flat, outputs: list[int], used: set[int]) -> "_Option":
+        """Differentiate. A gradient for each of the float `outputs` comes after `inputs`."""
         sources = [i for i, x in enumerate(inputs) if is_float(x)]
-        weights = [len(inputs) + upstream.index(i) for i in self.writes if i in upstream]
+        own = [outputs.index(i) for i in self.writes if i in outputs]
+        function, reached = self.function.restricted_to({i for i, y in enumerate(own) if y in used})
         writes = [sources.index(i) for i in self.reads if i in sources]
-        return _Option(self.function.pull_back, self.reads + weights, writes)
+        found = {writes[i]: function.pull_back.outputs[i] for i in reached}
+        gradient = Subgraph(function.graph, function.pull_back.inputs, list(found.values()))
+        return _Option(gradient, self.reads + [len(inputs) + y for y in own], list(found))
 
 
 def _recomputed(switch: Callable, options: list[_Option], inputs: Flat, count: int) -> Flat:
@@ -76,11 +87,12 @@ def _recomputed(switch: Callable, options: list[_Option], inputs: Flat, count: i
         differentiable[:] = [i for i, y in enumerate(outputs) if is_float(y)]
         return outputs, None
 
-    def backward(values: Flat, _: None, upstream: Flat) -> Flat:
-        pulled = [option.pulled_back(values, differentiable) for option in options]
-        return _recomputed(switch, pulled, [*values, *upstream, values[-1]], len(floats(values)))
+    def backward(values: Flat, _: None, upstream: Flat, used: set[int]) -> Flat:
+        pulled = [option.pulled_back(values, differentiable, used) for option in options]
+        found = _recomputed(switch, pulled, [*values, *upstream, values[-1]], len(floats(values)))
+        return [x if any(i in y.writes for y in pulled) else None for i, x in enumerate(found)]
 
-    return programs.with_gradient(forward, backward, inputs)
+    return programs.with_gradient(forward, backward, inputs, reports_use=True)
 
 
 def _switch(is_settled: bool, name: str, branches: list[Step], values: Flat) -> Flat:
