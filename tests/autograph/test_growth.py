@@ -10,7 +10,7 @@ import pytest
 from keras import ops
 
 import kerasutils as ku
-from kerasutils._autograph.runtime import aliases
+from kerasutils._autograph.runtime import items
 from kerasutils._probing.coverage import watching
 from tests.autograph.tracing import assert_same_numbers, eager, function_from, traced
 from tests.helpers import BACKEND, Fn
@@ -113,8 +113,8 @@ class Recurrence(keras.Layer):
 
 def test_eager_writes_search_neither_a_growing_list_nor_the_sublayers(monkeypatch):
     (layer := Recurrence())(ops.ones(2))
-    monkeypatch.setattr(aliases, "holders", search := mock.Mock(wraps=aliases.holders))
-    monkeypatch.setattr(aliases, "outliving", sublayers := mock.Mock(wraps=aliases.outliving))
+    monkeypatch.setattr(items, "holders", search := mock.Mock(wraps=items.holders))
+    monkeypatch.setattr(items, "outliving", sublayers := mock.Mock(wraps=items.outliving))
     layer(ops.ones(2))
     assert (search.call_count, sublayers.call_count) == (0, 0)
     table, rows = layer(ops.ones(2), steps=30)
@@ -157,7 +157,7 @@ def numpy_s_views():
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_op_that_gives_a_view_in_numpy_is_known_to():
-    assert {"reshape", "hsplit"} < set(numpy_s_views()) <= aliases.VIEWS
+    assert {"reshape", "hsplit"} < set(numpy_s_views()) <= items.VIEWS
 
 
 @pytest.mark.backends("torch", reason="only its tensors can be written into without conversion")

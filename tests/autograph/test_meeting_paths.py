@@ -37,7 +37,7 @@ RIGHT = [
     ["total = 0", "if c: total += x", "if x[1] < 2: total = ops.maximum(total, x)", "return total"],
     ["found = np.True_ if c else np.False_", "return x * 2 if ~found else x"],
     ["found = (np.float64(2) if c else np.float64(0)) > 1", "return ~found, found is True"],
-    ["found = True if c else False", "return ~found + 0, found + found"],
+    ["found = True if c else False", "return ~(found + 0), found + found"],
     ["small = np.uint8(250) if c else np.uint8(3)", "return small * small"],
     ["y = x + 1 if c else x - 1", "return x * (y is x)"],
     ["a = State(x) if c else State(-x)", "a.value = a.value * 2", "return a.value"],

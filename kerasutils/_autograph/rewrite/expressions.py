@@ -90,10 +90,9 @@ class Expressions(Reads):
         return at(node, call(f"conditions.{name}", first, *map(thunk, others)))
 
     def visit_Name(self, node: ast.Name) -> Any:
-        new, is_read = super().visit_Name(node), isinstance(node.ctx, ast.Load)
-        return (
-            at(node, call("aliases.shared", new)) if is_read and node.id in self._private else new
-        )
+        is_shared = isinstance(node.ctx, ast.Load) and node.id in self._private
+        new = super().visit_Name(node)
+        return at(node, call("items.shared", new)) if is_shared else new
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         return self._joined(node, self.visit) if self.may_wait(node) else self.generic_visit(node)
@@ -123,9 +122,8 @@ class Expressions(Reads):
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         if len(node.ops) == 1:
-            return at(
-                node, _binary(node.ops[0], *map(self.operand, (node.left, *node.comparators)))
-            )
+            operands = map(self.operand, (node.left, *node.comparators))
+            return at(node, _binary(node.ops[0], *operands))
         if not self.may_wait(node):
             return self.generic_visit(node)
         links = [
@@ -138,7 +136,7 @@ class Expressions(Reads):
         if isinstance(node.ctx, ast.Load):
             rewrite = self.operand if type(node.value) is ast.Name else self.visit
             return at(node, deferred(hook, rewrite(node.value), self.visit(node.slice)))
-        node.value = call("aliases.changing_item", self.visit(node.value))
+        node.value = call("items.changing", self.visit(node.value))
         node.slice = self.visit(node.slice)
         return node
 
@@ -149,11 +147,11 @@ class Expressions(Reads):
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         node.value = self.operand(node.value) if node.attr in _METADATA else self.visit(node.value)
         if not isinstance(node.ctx, ast.Load):
-            node.value = call("aliases.changing", node.value, node.attr)
+            node.value = call("items.changing", node.value, node.attr)
         elif node.attr == "__dict__":
-            node.value = call("aliases.check_copy", node.value)
+            node.value = call("items.check_copy", node.value)
         elif node.attr in _VIEWS:
-            return at(node, call("aliases.attribute_view", node.value, node.attr))
+            return at(node, call("items.attribute_view", node.value, node.attr))
         return node
 
     def visit_Call(self, node: Any, hook: str = "calls.call") -> Any:
@@ -168,9 +166,8 @@ class Expressions(Reads):
             return at(node, deferred("calls.item", self.operand(receiver)))
         is_generator = [*map(type, node.args + node.keywords)] == [ast.GeneratorExp]
         if name in ("any", "all") and is_generator and not syntax.bound(node):
-            return at(
-                node, deferred("calls.quantify", self.visit(node.func), self._lazy(*node.args))
-            )
+            parts: Any = self.visit(node.func), self._lazy(*node.args)
+            return at(node, deferred("calls.quantify", *parts))
         is_self = getattr(getattr(receiver, "func", receiver), "id", "") in (self._first, "super")
         hook = "calls.call_unless_layer" if method == "call" and not is_self else hook
         rewrite = self._shown if self._is_message and method == "format" else self.visit

@@ -226,9 +226,7 @@ def deciding(loop: ast.While) -> set[ast.expr]:
     return found
 
 
-def _statements(
-    block: list[Any], tests: tuple, is_own_loop: bool
-) -> Iterator[tuple[set[str] | None, tuple]]:
+def _statements(block: list[Any], tests: tuple, is_own_loop: bool) -> Iterator[tuple[Any, tuple]]:
     """Give the names that each assignment binds, or None for an exit, and what it depends on."""
     for node in block:
         if isinstance(node, ast.Return) or (isinstance(node, ast.Break) and is_own_loop):

@@ -4,7 +4,7 @@
         x = block(x)                        block = item; x = block(x)
         if is_sure(x):                      def then(): ended = True
             break                           choose(is_sure(x), then, nothing, site)()
-                                        for_loop(blocks, step, site, lambda: ended)
+                                        for_loop(blocks, ..., step, site, lambda: ended)
 
 A block shares its function's names by `nonlocal`. A jump sets flags, and what follows a statement
 that may jump runs `unless` its flag is set.
@@ -45,7 +45,7 @@ class Site(NamedTuple):
     live: frozenset[str] = frozenset()  # Those that may be read after it, or by its next step.
     live_after_jumps: frozenset[str] = frozenset()
     flag: str | None = None  # What is true once a jump has left it.
-    labels: tuple[str, ...] = ("", "")  # What listeners call its branches.
+    labels: tuple[str, ...] = ()  # What listeners call its branches.
     is_item_read: bool = True  # Of a `for`.
     holds_while: bool = False
     must_return: bool = False  # Of a `while True` with no `break`.
@@ -157,10 +157,10 @@ class _Rewriter:
         (sites := self._notes.sites).append(Site(tuple(sorted(names)), live, after_jumps, **fields))
         return ast.Subscript(runtime("conversion.sites"), ast.Constant(len(sites) - 1), ast.Load())
 
-    def _site_of(self, nodes: list[Any], binds: set[str], flags: _Flags, **fields: Any) -> ast.expr:
+    def _site_of(self, nodes: list[Any], binds: set[str], flags: _Flags, labels: Any = ()) -> Any:
         jumps, last = self._flow.jumps_in(nodes), nodes[-1]
         after_jumps, flag = self._flow.exits[last].after(jumps), flags.left if jumps else None
-        return self._site(binds, self._flow.live_after[last], after_jumps, flag=flag, **fields)
+        return self._site(binds, self._flow.live_after[last], after_jumps, flag=flag, labels=labels)
 
     def _note(self, node: Any, live: Any) -> None:
         """Note what may be read after the statement or the test `node`."""
@@ -168,9 +168,8 @@ class _Rewriter:
         reads = tuple((mangled(x.id, self._owner), x.lineno, x.col_offset) for x in loads)
         live = frozenset(mangled(name, self._owner) for name in live) if self._owner else live
         span = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-        self._notes.statements.append(
-            Statement(source.first_line(self._function), *span, live, reads)
-        )
+        function = source.first_line(self._function)
+        self._notes.statements.append(Statement(function, *span, live, reads))
 
     def _decided(self, node: ast.expr, rewrite: Any, is_test: bool = False) -> ast.expr:
         """Rewrite an expression, and have the loops that it may end told if a tensor decides it."""
@@ -226,14 +225,11 @@ class _Rewriter:
 
     def _after_jump(self, block: list[Any], flags: _Flags) -> list[Any]:
         """Guard what follows `block[0]`, in a row of pieces, so that many jumps do not nest."""
-        jumps = [position for position, node in enumerate(block) if self._sets_flags(node)]
-        edges = [
-            position + 1 for position in jumps[:: flow.MAX_NESTING] if position + 1 < len(block)
-        ]
-        pieces = itertools.pairwise([*edges, len(block)])
-        return [
-            x for a, b in pieces for x in self._unless([flags.left], block[:a], block[a:b], flags)
-        ]
+        after_jumps = [i + 1 for i, node in enumerate(block[:-1]) if self._sets_flags(node)]
+        new: list[Any] = []
+        for start, end in itertools.pairwise([*after_jumps[:: flow.MAX_NESTING], len(block)]):
+            new += self._unless([flags.left], block[:start], block[start:end], flags)
+        return new
 
     def _unless(self, tested: list[str], before: list, rest: list[Any], flags: _Flags) -> list[Any]:
         """Run `rest`, which follows `before`, unless one of some flags is set."""
@@ -248,9 +244,7 @@ class _Rewriter:
 
     def _if(self, node: ast.If, flags: _Flags) -> list[Any]:
         labels = tuple(map(_label, (node.body, node.orelse), _LABELS))
-        site = self._site_of(
-            [node], self._binds(node.body + node.orelse, flags), flags, labels=labels
-        )
+        site = self._site_of([node], self._binds(node.body + node.orelse, flags), flags, labels)
         test = self._test(node.test, node)
         blocks = [self._as_block(node, arm, flags) for arm in (node.body, node.orelse) if arm]
         functions = [*(load(block.name) for block in blocks), runtime("conditions.nothing")][:2]
@@ -258,13 +252,11 @@ class _Rewriter:
         return [*blocks, at_start(node, ast.Expr(choice))]
 
     def _chain(self, node: Chain, flags: _Flags) -> list[Any]:
-        arms, guards = list(blocks_of(node)), [case.guard for case in node.cases]
-        arms.append(arms.pop(0))  # The `else` comes last.
-        labels = map(
-            _label, arms, [*(f"the branch at line {x.lineno}" for x in guards), _LABELS[1]]
-        )
-        binds = self._binds([statement for arm in arms for statement in arm], flags)
-        site = self._site_of([node], binds, flags, labels=tuple(labels))
+        arms = [*(case.body for case in node.cases), node.orelse]
+        guards = [case.guard for case in node.cases]
+        names = [*(f"the branch at line {x.lineno}" for x in guards), _LABELS[1]]
+        labels = tuple(map(_label, arms, names))
+        site = self._site_of([node], self._binds([node], flags), flags, labels)
         tests = [at(x, thunk(call("conditions.as_bool", self._test(x, node)))) for x in guards]
         blocks = [self._as_block(arm[0] if arm else node, arm, flags) for arm in arms]
         choice = deferred("conditions.choose_among", tests, [load(x.name) for x in blocks], site)
@@ -307,8 +299,8 @@ class _Rewriter:
         # By keyword, since a frame whose first argument is a layer is taken for that layer's.
         takes = "" if is_while else f"*, {_ITEM}"
         step = self._block(node, start + self._statements(node.body, inner), binds, takes)
-        getters = [thunk(load(name)) if name else None for name in (has_end and ended, cut)]
-        new += [step, ast.Expr(call(hook, *arguments, load(step.name), site, *getters))]
+        is_cut, has_ended = (thunk(load(x)) if x else None for x in (cut, has_end and ended))
+        new += [step, ast.Expr(call(hook, *arguments, is_cut, load(step.name), site, has_ended))]
         orelse = self._unless([cut, *[ended] * has_end], [node], node.orelse, flags) if cut else []
         return [at_start(node, statement) for statement in new] + orelse
 
@@ -322,9 +314,8 @@ class _Rewriter:
             else:
                 block[:] = self._statements(block, flags) or [ast.Pass()]
         for field in {"test", "iter", "subject"}.intersection(node._fields):
-            setattr(
-                node, field, call("conditions.static_subject", self._visit(getattr(node, field)))
-            )
+            subject = self._visit(getattr(node, field))
+            setattr(node, field, call("conditions.static_subject", subject))
         for case in getattr(node, "cases", ()):
             case.guard = case.guard and self._visit(case.guard)
         for item in getattr(node, "items", ()):
@@ -431,13 +422,9 @@ class _Rewriter:
         if isinstance(target, ast.Name):
             old = self._visit(at(target, load(target.id)))
         else:
-            new = [
-                assign(_OPERAND, call("aliases.changing", self._visit(target.value), target.attr))
-            ]
-            target.value, old = (
-                load(_OPERAND),
-                ast.Attribute(load(_OPERAND), target.attr, ast.Load()),
-            )
+            owner = call("items.changing", self._visit(target.value), target.attr)
+            new, target.value = [assign(_OPERAND, owner)], load(_OPERAND)
+            old = ast.Attribute(load(_OPERAND), target.attr, ast.Load())
         return [*new, ast.Assign([target], deferred("items.augmented", operator, old, value))]
 
     def _item(self, target: ast.Subscript, private: set[str]) -> ast.expr:

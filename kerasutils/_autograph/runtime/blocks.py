@@ -15,11 +15,10 @@ from keras import ops
 
 from kerasutils._autograph.rewrite.statements import Site
 from kerasutils._autograph.rewrite.syntax import RESULT
-from kerasutils._autograph.runtime import context, lists, merging, numbers, values
+from kerasutils._autograph.runtime import context, lists, numbers, values
 from kerasutils._autograph.runtime.context import ConversionError, current
-from kerasutils._autograph.runtime.merging import Leaf, Meeting, form_of
-from kerasutils._autograph.runtime.side_effects import Change, Snapshot, contents_of, is_only_cached
-from kerasutils._autograph.runtime.values import UNBOUND, UNUSED, TracedItems, read
+from kerasutils._autograph.runtime.side_effects import Change, Snapshot, contents_of, undo
+from kerasutils._autograph.runtime.values import UNBOUND, UNUSED, Leaf, TracedItems, read
 from kerasutils._control.cond import Branch, run_time_cond
 from kerasutils._core.heap import cells_of
 from kerasutils._core.masks import keep_mask
@@ -34,8 +33,8 @@ from kerasutils.backends.types import Tensor
 Result = TypeVar("Result")
 
 
-class Location:
-    """Where a block can leave values: a name, or a list, dict or object of the call's own."""
+class Place:
+    """Where a block can leave values: a dict or an object of the call's own, or a subclass's."""
 
     def __init__(self, name: str, target: Any) -> None:
         self.name, self.target = name, target
@@ -48,51 +47,28 @@ class Location:
         return True
 
     def get(self) -> list[Any]:
-        raise NotImplementedError
+        return [contents_of(self.target)]
 
-    def set(self, values: list[Any]) -> None:
-        raise NotImplementedError
+    def set(self, new: list[Any]) -> None:
+        undo(Change(self.name, self.target, read(new[0])))
 
 
-class Name(Location):
-    """A name. Unless it `is_checked` each time that it is read, it must not be left unusable."""
-
-    def __init__(self, name: str, target: types.CellType, is_checked: bool = True) -> None:
-        super().__init__(name, target)
-        self.is_checked = is_checked
+class Name(Place):
+    is_checked = True  # Whether each read is. If not, the name must not be left unusable.
 
     def get(self) -> list[Any]:
         return contents_of(self.target) or [UNBOUND]
 
-    def set(self, values: list[Any]) -> None:
-        (value,) = values
-        self.target.cell_contents = value if self.is_checked or value is UNBOUND else read(value)
+    def set(self, new: list[Any]) -> None:
+        self.target.cell_contents = new[0] if self.is_checked or new[0] is UNBOUND else read(new[0])
 
 
-class _Entries(Location):
-    """A dict, or the attributes of an object."""
-
-    def get(self) -> list[Any]:
-        return [contents_of(self.target)]
-
-    def set(self, values: list[Any]) -> None:
-        x, entries = self.target, dict(read(values[0]).items())
-        if isinstance(x, dict):
-            x.clear()
-            x.update(entries)
-            return
-        for key in contents_of(x).keys() - entries.keys():
-            delattr(x, key)
-        for key, value in entries.items():
-            setattr(x, key, value)
-
-
-class Items(Location):
+class Items(Place):
     """A list. If its length changes, all from `split` on is kept as a count and the last items."""
 
-    def __init__(self, change: Change) -> None:
-        super().__init__(change.name, change.target)
-        self.before: list[Any] = change.before
+    def __init__(self, name: str, target: list[Any], before: list[Any]) -> None:
+        super().__init__(name, target)
+        self.before = before
         self.split: int | None = None
 
     def settle(self) -> bool:
@@ -119,26 +95,30 @@ class Items(Location):
         tail = [lists.from_end(rest, place + 1) for place in range(lists.TAIL)]
         return [self.target[: self.split], numbers.as_number(lists.length_of(rest)), *tail]
 
-    def set(self, values: list[Any]) -> None:
-        items = list(read(values[0]))
+    def set(self, new: list[Any]) -> None:
+        items = list(read(new[0]))
         if self.split is not None:
-            count, *tail = values[1:]
+            count, *tail = new[1:]
             if type(count) is numbers.Number:  # Python could hold no longer list either.
                 count = count.within(numbers.clipped(count.range, (0, numbers.SIZES[1])))
             is_known = type(count) is int and count <= len(tail)
-            items += map(read, reversed(tail[:count])) if is_known else [TracedItems(count, tail)]
+            items += map(read, tail[:count][::-1]) if is_known else [TracedItems(count, tail)]
             current().has_traced_lists |= not is_known
         self.target[:] = items
 
 
-def _location_for(change: Change) -> Location:
-    if isinstance(change.target, types.CellType):
-        return Name(change.name, change.target, is_checked=False)
-    return Items(change) if isinstance(change.target, list) else _Entries(*change[:2])
+class _OuterName(Name):
+    is_checked = False
+
+
+def _place_for(change: Change) -> Place:
+    if isinstance(change.target, list):
+        return Items(*change)
+    return (_OuterName if isinstance(change.target, types.CellType) else Place)(*change[:2])
 
 
 Values = list[Any]  # Those of all the places, in a row.
-_EXPRESSION = Site()
+EXPRESSION = Site(labels=("the value before `if`", "the value after `else`"))
 
 
 class _Forbidden(Exception):
@@ -163,7 +143,7 @@ class BlockState:
         cells = {name: cell for block in sharing for name, cell in cells_of(block).items()}
         own = [Name(name, cells[name]) for name in self.site.names if name in cells]
         self.names = {place.name: place for place in (*self.extra, *own)}
-        self.places: list[Location] = list(self.names.values())
+        self.places: list[Place] = list(self.names.values())
         self.snapshot = Snapshot([*self.blocks, self.given], [x.target for x in self.places])
         self.is_settled = True
         self.raised: BaseException | None = None  # By the last run, if it did not get to its end.
@@ -173,9 +153,9 @@ class BlockState:
 
     def _recall_places(self) -> None:
         """Start with what earlier runs found, or each level of nesting would double the time."""
-        for old in current().learned.get((id(self.site), Location), ()):
+        for old in current().learned.get((id(self.site), Place), ()):
             if id(old.target) in self.snapshot.seen and self.snapshot.is_own(old.target):
-                place = _location_for(Change(old.name, old.target, contents_of(old.target)))
+                place = _place_for(Change(old.name, old.target, contents_of(old.target)))
                 if isinstance(place, Items) and old.split == len(old.before):
                     place.split = len(place.before)
                 self.places.append(place)
@@ -197,10 +177,11 @@ class BlockState:
             place.set([value for owner, value in pairs if owner is place])
 
     def spec_of(self, found: Values) -> Values:
-        return [merging.spec_of(x, self.snapshot.seen) for x in found]
+        return [values.spec_of(x, self.snapshot.seen) for x in found]
 
-    def merged(self, left: Values, right: Values, meeting: Meeting) -> Values:
-        meeting = meeting._replace(changed={id(place.target) for place in self.places})
+    def merged(self, left: Values, right: Values, kind: str, *of_loop: bool) -> Values:
+        changed = {id(place.target) for place in self.places}
+        meeting = values.Meeting(f"{kind} at {self.snapshot.place}", changed, *of_loop)
         return [
             meeting._replace(broadcasts_zero=place.name != RESULT).merged(a, b, str(place))
             for place, a, b in zip(self._owners, left, right, strict=True)
@@ -243,7 +224,7 @@ class BlockState:
             found = self.get()
             return [UNUSED] * len(found) if self.raised else found
         except Exception as error:
-            context.mark_escaped(escaped := error)
+            vars(escaped := error)[context.ESCAPED] = True
             raise
         finally:
             call.snapshot = outer
@@ -254,16 +235,16 @@ class BlockState:
                 name.set(old)
 
     def _take_in(self, change: Change) -> None:
-        if is_only_cached(change):
+        if change.is_only_cached():
             return
         if not self.snapshot.can_carry(change):
             raise _Forbidden(self.snapshot.refusal_of(change))
         place = next((x for x in self.places if x.target is change.target), None)
         if place is None:
-            self.places.append(place := _location_for(change))
+            self.places.append(place := _place_for(change))
             self.is_settled = False
-            if self.site is not _EXPRESSION:
-                current().learned[id(self.site), Location] = self.places[len(self.names) :]
+            if self.site is not EXPRESSION:
+                current().learned[id(self.site), Place] = self.places[len(self.names) :]
         self.is_settled &= place.settle()
 
 
@@ -293,7 +274,7 @@ def _abstract_eval(scope: BlockState, run: Callable[[Flat], Values], examples: F
 
 
 def _paired(specs: Values, found: Values) -> list[tuple[Leaf, Any]]:
-    return [pair for each in zip(specs, found, strict=True) for pair in merging.leaves_of(*each)]
+    return [pair for each in zip(specs, found, strict=True) for pair in values.leaves_of(*each)]
 
 
 def _padding(specs: Values, lacking: Values, donor: Callable[[Flat], Values], xs: Flat) -> Padding:
@@ -329,17 +310,14 @@ def _flat(specs: Values, found: Values, padding: Padding) -> Flat:
 
 def _filled(specs: Values, tensors: Flat) -> Values:
     remaining = iter(tensors)
-    return [merging.filled(spec, remaining) for spec in specs]
+    return [values.filled(spec, remaining) for spec in specs]
 
 
 def run_if(
-    pred: Tensor,
-    blocks: Sequence[Callable[[], Any]],
-    scope: BlockState,
-    labels: Sequence[str] = ("", ""),
-    events: Visit = NO_VISIT,
+    pred: Tensor, blocks: Sequence[Callable], scope: BlockState, events: Visit = NO_VISIT
 ) -> None:
     """Run the first block or the second, and leave the places of `scope` with what it gives."""
+    labels = ("", "") if events is NO_VISIT else scope.site.labels
     runs: list[Callable[[], Values]] = [functools.partial(BlockState.run, scope, b) for b in blocks]
     # For shapes alone, each block runs once, or each level of nesting would double the time.
     is_once = current_trace().purpose is Purpose.SHAPES or only_shapes_matter()
@@ -355,7 +333,7 @@ def run_if(
             errors.append(scope.raised)
     if is_once:
         runs = [functools.partial(list, found) for found in results]
-    merged = scope.merged(specs[0], specs[1], Meeting(f"the condition at {scope.snapshot.place}"))
+    merged = scope.merged(specs[0], specs[1], "the condition")
 
     def branch(own: int) -> Branch:
         padding = _padding(merged, specs[own], lambda _: runs[1 - own](), [])
@@ -380,11 +358,11 @@ def run_switch(
     return run_if(index < first + middle, (left, right), scope(slice(first, first + len(blocks))))
 
 
-def choose_traced(pred: Tensor, true_fn: Callable, false_fn: Callable, *reporting: Any) -> Any:
-    """Choose a value at run time. `reporting` is the labels and the events of `run_if`."""
+def choose_traced(pred: Tensor, *functions: Callable, events: Visit = NO_VISIT) -> Any:
+    """Choose a value at run time."""
     result = Name("", types.CellType(UNUSED))
-    blocks = [lambda: result.set([true_fn()]), lambda: result.set([false_fn()])]
-    run_if(pred, blocks, BlockState([true_fn, false_fn], _EXPRESSION, [result]), *reporting)
+    blocks = [lambda function=function: result.set([function()]) for function in functions]
+    run_if(pred, blocks, BlockState(list(functions), EXPRESSION, [result]), events)
     return read(result.get()[0])
 
 
@@ -422,13 +400,12 @@ class LoopBody:
 
     def run(self, loop: Callable[[], Result]) -> Result:
         """Call `loop`, which runs `step` from `first` on, until the specs are wide enough."""
-        self._meeting = Meeting(f"the loop at {self.scope.snapshot.place}", True, self.is_by_sizes)
         self._reset()
         learned, key = current().learned, (id(self.scope.site), *(str(x.shape) for x in self.first))
         if only_shapes_matter() and key in learned:
             # With the specs of the last time, an inner loop is traced once for each outer trace.
             with contextlib.suppress(Exception):  # Whatever is wrong will show again below.
-                self._adopt(self.scope.merged(self.specs, learned[key], self._meeting))
+                self._adopt(self._merged(learned[key]))
                 if not any(map(values.is_conflict, self.specs)):
                     return loop()
             self._reset()
@@ -443,14 +420,14 @@ class LoopBody:
             except _TooNarrow as error:
                 self._widen(*error.args)
             else:
-                learned[key] = list(map(merging.leaves_only, self.specs))
+                learned[key] = list(map(values.leaves_only, self.specs))
                 return result
 
     def _reset(self) -> None:
         self.scope.is_settled, start = True, self.scope.get()
         # A size that the loop rebinds will be a tensor, and some ops take only that form of it.
         specs = self.scope.spec_of(start)
-        self.specs = [merging.leaf_for(x) if numbers.is_open_size(x) else x for x in specs]
+        self.specs = [values.leaf_for(x) if numbers.is_open_size(x) else x for x in specs]
         self._after = self.specs  # Those of what the last step gave.
         self.first = _flat(self.specs, start, {})
 
@@ -463,13 +440,15 @@ class LoopBody:
         if not self.scope.is_settled:
             self._reset()
             return True
-        merged = self.scope.merged(self.specs, after, self._meeting)
-        is_wider = not self._fits(merged)
+        is_wider = not self._fits(merged := self._merged(after))
         self._adopt(merged)
         return is_wider
 
+    def _merged(self, other: Values) -> Values:
+        return self.scope.merged(self.specs, other, "the loop", True, self.is_by_sizes)
+
     def _fits(self, merged: Values) -> bool:
-        return list(map(form_of, merged)) == list(map(form_of, self.specs))
+        return list(map(values.form_of, merged)) == list(map(values.form_of, self.specs))
 
     def _adopt(self, specs: Values) -> None:
         start, arguments = _filled(self.specs, self.first), [*self.first, *self.examples]
@@ -478,8 +457,7 @@ class LoopBody:
 
     def step(self, state: Flat, extra: Flat) -> Flat:
         after = self.scope.spec_of(found := self._run([*state, *extra]))
-        merged = self.scope.is_settled and self.scope.merged(self.specs, after, self._meeting)
-        if merged is False or not self._fits(merged):
+        if not (self.scope.is_settled and self._fits(merged := self._merged(after))):
             raise _TooNarrow(after)
         pairs = zip(_paired(self.specs, found), state, strict=True)
         self.specs, self._after = merged, after  # `merged` knows more of which tensors are one.
@@ -492,4 +470,4 @@ class LoopBody:
         """After a step, what started as a number is no longer one if every step gives a tensor."""
         pairs = zip(_filled(self.specs, state), self._after, strict=True)
         is_tensor = lambda spec: has_stepped and type(spec) is Leaf and spec.storage  # noqa: E731
-        self.scope.set([x.tensor if merging.is_mixed(x) and is_tensor(y) else x for x, y in pairs])
+        self.scope.set([x.tensor if values.is_mixed(x) and is_tensor(y) else x for x, y in pairs])

@@ -17,11 +17,13 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._autograph.runtime import aliases, conditions, lists, numbers, side_effects, values
+from kerasutils._autograph.runtime import conditions, lists, numbers, values
 from kerasutils._autograph.runtime.conditions import as_bool, binary, is_dynamic, logical_not
 from kerasutils._autograph.runtime.context import ConversionError, current, running
 from kerasutils._autograph.runtime.functions import as_helper, is_library_code
+from kerasutils._autograph.runtime.items import VIEWS, changing, check_copy, note_views
 from kerasutils._autograph.runtime.numbers import Number, is_size
+from kerasutils._autograph.runtime.side_effects import Change, contents_of
 from kerasutils._autograph.runtime.values import Mixed, has_traced_length, is_tensor, iterated
 from kerasutils._compat.frames import caller_place, is_from_tensorflow, is_library
 from kerasutils._compat.keras_internals import is_keras_op
@@ -39,7 +41,7 @@ _MAX_QUANTIFIED = 1000  # A generator that is longer may have no end.
 def call(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
     if type(function) is types.FunctionType and is_library_code(id(function.__code__)):
         is_plain = (state := running()) and not (state.is_traced or state.written)
-        if is_plain and function.__name__ not in aliases.VIEWS:  # The commonest call: an op.
+        if is_plain and function.__name__ not in VIEWS:  # The commonest call: an op.
             return partial(function, *arguments, **options)
     return _call(function, arguments, options, False)
 
@@ -73,7 +75,7 @@ def _call(function: Any, arguments: tuple, options: dict, is_statement: bool) ->
     if (state := current()).is_traced:
         return _while_traced(function, arguments, options, is_statement)
     run = partial(function, *arguments, **options)
-    if (state.written and not is_statement) or getattr(function, "__name__", "") in aliases.VIEWS:
+    if (state.written and not is_statement) or getattr(function, "__name__", "") in VIEWS:
         return _then(run, _view_noter(function, arguments, options))
     return run
 
@@ -102,14 +104,14 @@ def _then(run: Callable[[], Any], *steps: Any) -> Callable[[], Any]:
 
 def _view_noter(function: Any, arguments: tuple, options: dict) -> Callable[[Any], Any] | None:
     given = getattr(function, "__self__", None), *arguments, *options.values()
-    noter = partial(aliases.note_views, getattr(function, "__name__", ""), given)
+    noter = partial(note_views, getattr(function, "__name__", ""), given)
     return noter if any(map(ops.is_tensor, given)) else None
 
 
 def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: bool) -> Callable:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if function is setattr or function is delattr:
-        aliases.changing(*arguments[:2])
+        changing(*arguments[:2])
     if isinstance(owner, list | dict | set):
         return _then(_container_method(function, owner, arguments, options), _copy_check([owner]))
     state = current()
@@ -117,13 +119,10 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
     if (answer := _own_answer(function, name, arguments, options)) is not NotImplemented:
         return lambda: answer
     if name.startswith("assign") and isinstance(owner, keras.Variable):
-        aliases.check_copy(owner)
+        check_copy(owner)
     if _keeps_python_values(function, owner):
-        arguments = (
-            arguments
-            if name in ("abs", "isinstance", "type", "id")
-            else tuple(map(iterated, arguments))
-        )
+        if name not in ("abs", "isinstance", "type", "id"):
+            arguments = tuple(map(iterated, arguments))
     elif name != "reshape" or {Number, Mixed} & set(map(type, values.held(arguments, options))):
         arguments, options = values.plain_arguments(arguments, options)  # `reshape` checks sizes.
     is_op = is_keras_op(function)
@@ -134,7 +133,7 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
         partial(function, *arguments, **options),
         check,
         gives_data and state.max_steps is not None and backend.ops.as_data,
-        name in aliases.VIEWS and _view_noter(function, arguments, options),
+        name in VIEWS and _view_noter(function, arguments, options),
         not is_reader and _copy_check(values.held(owner, arguments, options)),
     )
 
@@ -142,12 +141,11 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
 def _copy_check(objects: Iterable[Any]) -> Callable[[Any], Any] | None:
     """Have a call refused if it changes an object that a traced statement may have copied."""
     copied = (x for x in objects if values.known_storage(x) and not is_tensor(x))
-    contents = [(x, side_effects.contents_of(x)) for x in copied]
+    contents = [Change("x", x, contents_of(x)) for x in copied]
 
     def check(result: Any) -> Any:
-        for x, before in contents:
-            if side_effects.has_changed(x, before):
-                aliases.check_copy(x)
+        for change in filter(Change.changed_keys, contents):
+            check_copy(change.target)
         return result
 
     return check if contents else None
@@ -160,7 +158,7 @@ def _keeps_python_values(function: Any, owner: Any) -> bool:
     if isinstance(function, type) and not is_library(module):
         return not issubclass(function, keras.Layer)
     package = module.partition(".")[0]
-    is_report = function is print or package in ("logging", "warnings", "_warnings")
+    is_report = function is print or package in ("logging", "warnings", "_warnings", "_py_warnings")
     return package in sys.stdlib_module_names and not is_report
 
 
@@ -211,9 +209,8 @@ def _length(x: Any) -> Any:
         return lists.length_of(x)
     x = values.resolved(x)
     is_own = is_tensor(x) and (owner_of(x) is backend.values or owner_of(x).is_variable(x))
-    return (
-        backend.ops.of(ops.convert_to_tensor(x))[0] if is_own and len(x.shape) else NotImplemented
-    )
+    is_sized = is_own and len(x.shape)
+    return backend.ops.of(ops.convert_to_tensor(x))[0] if is_sized else NotImplemented
 
 
 def _extreme(is_min: bool, x: Any, *others: Any) -> Any:
@@ -275,16 +272,13 @@ def item(x: Any) -> Callable[[], Any]:
     return ops.convert_to_numpy(x).item
 
 
-def _about_type(question: Callable[[type], Any], x: Any) -> Any:
-    """Answer a question about the type of `x`, if every type that it may have gives one answer."""
+def _about_type(x: Any, *kinds: Any) -> Any:
+    """Give `type(x)`, or `isinstance(x, kinds)`, if it has one answer on every path."""
     if type(x) not in (Number, Mixed):
         return NotImplemented
-    kinds = (
-        x.kinds
-        if type(x) is Number
-        else {*numbers.kinds_of(numbers.as_number(x.number)), type(x.tensor)}
-    )
-    if len(answers := set(map(question, kinds))) > 1:
+    own = numbers.kinds_of(x if type(x) is Number else numbers.as_number(x.number))
+    own |= {type(x.tensor)} if type(x) is Mixed else set()
+    if len(answers := {issubclass(kind, *kinds) if kinds else kind for kind in own}) > 1:
         x.refuse("of one type") if type(x) is Number else values.refuse_mixed(x, "asks the type of")
     return answers.pop()
 
@@ -320,15 +314,12 @@ _BUILT_INS: dict[tuple[Any, str], tuple[Callable, Any]] = {
     (builtins, "abs"): (partial(_of_sizes, lambda x: abs(numbers.as_number(x))), [1]),
     (builtins, "pow"): (partial(_of_sizes, partial(numbers.size_arithmetic, "pow")), [2]),
     (builtins, "divmod"): (partial(_of_sizes, _divmod), [2]),
-    (builtins, "isinstance"): (
-        lambda x, kinds: _about_type(lambda y: issubclass(y, kinds), x),
-        [2],
-    ),
-    (builtins, "type"): (partial(_about_type, lambda kind: kind), [1]),
+    (builtins, "isinstance"): (_about_type, [2]),
+    (builtins, "type"): (_about_type, [1]),
     (builtins, "id"): (_identity, [1]),
     (operator, "is_"): (conditions.same, [2]),
     (operator, "is_not"): (lambda a, b: logical_not(conditions.same(a, b)), [2]),
-    (builtins, "vars"): (lambda x: vars(aliases.check_copy(x)), [1]),
+    (builtins, "vars"): (lambda x: vars(check_copy(x)), [1]),
     (builtins, "reversed"): (partial(_of_traced_list, lists.reversed_items), [1]),
     (builtins, "list"): (partial(_of_traced_list, list), [1]),
     (builtins, "tuple"): (partial(_of_traced_list, tuple), [1]),

@@ -14,7 +14,7 @@ from keras import ops
 
 from kerasutils._autograph.rewrite.statements import Site
 from kerasutils._autograph.runtime import blocks, context, lists, numbers, values
-from kerasutils._autograph.runtime.blocks import BlockState, choose_traced, run_if
+from kerasutils._autograph.runtime.blocks import EXPRESSION, BlockState, choose_traced, run_if
 from kerasutils._autograph.runtime.context import ConversionError, current, running
 from kerasutils._autograph.runtime.numbers import Number, as_number, is_open_size, is_size
 from kerasutils._autograph.runtime.values import Mixed, has_traced_length, is_tensor, resolved
@@ -26,7 +26,6 @@ from kerasutils._trace.listening import Visit, open_listeners, visit
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
-_VALUE = Site(labels=("the value before `if`", "the value after `else`"))
 _eager_truth = backend.control.eager_truth
 
 
@@ -75,18 +74,18 @@ def logical_not(value: Any) -> bool | Number:
     return not pred if type(pred := truth(value)) is bool else Number(ops.logical_not(pred))
 
 
-def choose(test: Any, body: Callable, orelse: Callable, site: Site = _VALUE) -> Callable[[], Any]:
+def choose(
+    test: Any, body: Callable, orelse: Callable, site: Site = EXPRESSION
+) -> Callable[[], Any]:
     """Give an `if` statement, or with no `site` the value of `a if test else b`."""
     if type(pred := truth(test)) is bool and not open_listeners:
         return body if pred else orelse
     pred = (events := visit("cond")).steer(pred, site.labels[::-1])
     if type(pred) is bool:
         return partial(_reported, events, pred, site.labels[not pred], body if pred else orelse)
-    if site is _VALUE:
-        return partial(choose_traced, pred, body, orelse, site.labels, events)
-    return partial(
-        run_if, pred, (body, orelse), BlockState([body, orelse], site), site.labels, events
-    )
+    if site is EXPRESSION:
+        return partial(choose_traced, pred, body, orelse, events=events)
+    return partial(run_if, pred, (body, orelse), BlockState([body, orelse], site), events)
 
 
 def _reported(events: Visit, choice: int, label: str, block: Callable[[], Any]) -> Any:
@@ -145,25 +144,21 @@ def run_unless(pred: Tensor, flag: Any, block: Callable, scope: BlockState) -> N
     run_if(pred, (lambda: side(True, nothing), lambda: side(False, block)), scope)
 
 
-def logical_and(left: Any, *others: Callable[[], Any]) -> Any:
+def _short_circuit(stops_at: bool, left: Any, *others: Callable[[], Any]) -> Any:
     for right_fn in others:
-        if (pred := truth(left)) is False:
+        if (pred := truth(left)) is stops_at:
             break
-        left = right_fn() if pred is True else choose_traced(pred, right_fn, _known_as(left, False))
+        if type(pred) is bool:
+            left = right_fn()
+            continue
+        # On the path that stops, the value of a bool is known.
+        kept = stops_at if type(left) is Number and left.kinds == {bool} else left
+        functions = right_fn, lambda kept=kept: kept
+        left = choose_traced(pred, *functions[:: -1 if stops_at else 1])
     return left
 
 
-def logical_or(left: Any, *others: Callable[[], Any]) -> Any:
-    for right_fn in others:
-        if (pred := truth(left)) is True:
-            break
-        left = right_fn() if pred is False else choose_traced(pred, _known_as(left, True), right_fn)
-    return left
-
-
-def _known_as(x: Any, is_true: bool) -> Callable[[], Any]:
-    """Give a function for `x` on the path where its truth is known."""
-    return lambda: is_true if type(x) is Number and x.kinds == {bool} else x
+logical_and, logical_or = partial(_short_circuit, False), partial(_short_circuit, True)
 
 
 def static_filter(test: Any) -> bool:
@@ -220,20 +215,25 @@ def binary(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
     """Apply one of the functions of `operator`."""
     if not ((call := running()) and call.is_traced):
         return partial(function, a, b)
-    name = function.__name__
+    is_test = (name := function.__name__) in numbers.COMPARISONS
+    if has_traced_length(a) or has_traced_length(b):
+        return values.refuse_list("in a comparison") if is_test else partial(function, a, b)
+    if name in ("eq", "ne") and _are_shapes_of_one_rank(a, b):
+        pairs = zip(a, b, strict=True)
+        differs = any_true(x is not y and binary(operator.ne, x, y)() for x, y in pairs)
+        return partial(as_bool if name == "ne" else logical_not, differs)
+    if not all(type(x) is Mixed or is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b)):
+        return partial(function, a, b)
     if Mixed in (type(a), type(b)):
         if name == "matmul":
             return partial(function, resolved(a), resolved(b))
-        if all(type(x) is Mixed or is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b)):
-            return partial(values.elementwise, lambda *x: binary(function, *x)(), a, b)
-    if name in numbers.COMPARISONS:
+        return partial(values.elementwise, lambda *x: binary(function, *x)(), a, b)
+    if is_test:
         return _comparison(function, a, b)
-    are_numeric = all(is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b))
-    if are_numeric and (is_open_size(a) or is_open_size(b)):
+    if is_open_size(a) or is_open_size(b):
         return partial(numbers.size_arithmetic, name, a, b)
-    if are_numeric and Number in (type(a), type(b)):
-        return partial(numbers.binary, name, a, b)
-    return partial(function, a, b)
+    has_number = Number in (type(a), type(b))
+    return partial(numbers.binary, name, a, b) if has_number else partial(function, a, b)
 
 
 def negative(x: Any) -> Callable[[], Any]:
@@ -255,14 +255,7 @@ def _comparison(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
     """Compare sizes as Python's numbers. JAX itself says that `size == 4` is false."""
     if type(a) is int and type(b) is int:
         a, b = backend.ops.marked([a, b])
-    elif has_traced_length(a) or has_traced_length(b):
-        values.refuse_list("in a comparison")
-    elif function in (operator.eq, operator.ne) and _are_shapes_of_one_rank(a, b):
-        pairs = zip(a, b, strict=True)
-        differs = any_true(x is not y and binary(operator.ne, x, y)() for x, y in pairs)
-        return partial(as_bool if function is operator.ne else logical_not, differs)
-    are_numeric = all(is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b))
-    if not (are_numeric and any(type(x) is Number or is_size(x) for x in (a, b))):
+    if not any(type(x) is Number or is_size(x) for x in (a, b)):
         return partial(function, a, b)
     are_symbols = all(owner_of(x).is_symbolic_size(x) and not isinstance(x, int) for x in (a, b))
     if are_symbols and str(a) == str(b):
@@ -299,10 +292,8 @@ def contains(item: Any, container: Any) -> Callable[[], Any]:
     values.iterated(container)
     if type(item) is int:
         (item,) = backend.ops.marked([item])
-    is_searched = isinstance(container, list | tuple) or (
-        is_dynamic(item) and isinstance(container, set | frozenset | dict | range)
-    )
-    if not (is_scalar(item) and is_searched):
+    kinds = (list, tuple, set, frozenset, dict, range) if is_dynamic(item) else (list, tuple)
+    if not (is_scalar(item) and isinstance(container, kinds)):
         return plain
     dynamic = [x for x in (item, *container) if is_dynamic(x)]
     if not dynamic or not all(map(is_scalar, dynamic)):

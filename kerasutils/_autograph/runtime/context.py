@@ -37,7 +37,7 @@ class Call:
     checkpoints: int | None = None
     is_in_loop = False
     numbers_given = 0  # How often a traced number has gone to code that is not converted.
-    # For `aliases`:
+    # For `items`:
     iterated: tuple[Any, ...] = ()  # What the running `for` loops have yet to read.
     outliving: dict[int, Any] | None = None  # A cache.
 
@@ -76,7 +76,7 @@ class Setting:
 
 # Errors on a path that may not be taken.
 
-_ESCAPED = "_left_a_traced_block"
+ESCAPED = "_left_a_traced_block"  # Marks an error, in its attributes.
 
 
 def line_for_check() -> str:
@@ -115,13 +115,9 @@ def fail_if(pred: bool | Tensor, kind: type[Exception], trouble: str) -> None:
     fail_with(kind(f"A Python number at {line_for_check()} {trouble}."), pred)
 
 
-def mark_escaped(error: BaseException) -> None:
-    vars(error)[_ESCAPED] = True
-
-
 def _is_from_tracing(error: BaseException) -> bool:
     """Whether the function itself might never have met `error`."""
-    return isinstance(error, ConversionError) or _ESCAPED in vars(error) or bool(explained(error))
+    return isinstance(error, ConversionError) or ESCAPED in vars(error) or bool(explained(error))
 
 
 def handling() -> None:

@@ -13,7 +13,7 @@ from kerasutils._autograph.rewrite.internals import has_temporary_class
 from kerasutils._autograph.rewrite.source import source_of
 from kerasutils._autograph.rewrite.statements import Conversion
 from kerasutils._autograph.rewrite.syntax import RUNTIME
-from kerasutils._autograph.runtime import aliases
+from kerasutils._autograph.runtime import items
 from kerasutils._autograph.runtime.context import CALL, Call, current, explained, running
 from kerasutils._autograph.runtime.values import Storage, as_plain
 from kerasutils._compat.frames import is_library
@@ -51,7 +51,7 @@ class _Runtime:
 
         vars(self).update(vars(runtime), builtins=builtins, operator=operator)
         self.conversion, self.max_steps, self.cell = conversion, max_steps, types.CellType(self)
-        self.live: dict[tuple, Any] = {}  # What `aliases` has worked out.
+        self.live: dict[tuple, Any] = {}  # What `items` has worked out.
 
 
 def _runtime_for(function: types.FunctionType) -> _Runtime | None:
@@ -170,7 +170,7 @@ def _enter(converted: _Converted, args: tuple, kwargs: dict) -> Any:
             result = function(*args, **kwargs)
             result = as_plain(result, None, True) if call.is_traced else with_every_gradient(result)
         if call.written and result is None:
-            aliases.check_lost_write(given, Storage(frozenset(call.written)))
+            items.check_lost_write(given, Storage(frozenset(call.written)))
         return result
     except Exception as error:
         if (ours := explained(error)) is None:

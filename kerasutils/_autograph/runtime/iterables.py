@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._autograph.runtime import aliases, calls, conditions, lists, numbers, values
+from kerasutils._autograph.runtime import calls, conditions, items, lists, numbers, values
 from kerasutils._autograph.runtime.context import ConversionError, current
 from kerasutils._autograph.runtime.numbers import INT32, Number, is_size
 from kerasutils._autograph.runtime.values import Storage, is_tensor
@@ -31,8 +31,8 @@ class LoopItems:
     is_by_value: bool = False  # Whether `length` is a tensor, and not a size.
     is_by_tensor: bool = False  # Whether that was a tensor in Python too, so `max_steps` applies.
     longest: int | None = None  # What such a length cannot pass.
-    # From the number of a step, the parts of tensors that later steps will read.
-    unread: Callable[[Any], list[Storage]] = dataclasses.field(default=lambda number: [])
+    # For each tensor, from the number of a step, the part of it that later steps will read.
+    unread: tuple[Callable[[Any], Storage], ...] = ()
 
     replaced = dataclasses.replace
 
@@ -62,28 +62,27 @@ def loop_items(x: Any) -> LoopItems | None:
     is_own = isinstance(x, keras.Variable) or (framework_of(x) is backend and is_tensor(x))
     if not is_own or not len(x.shape):
         return None
-    x = as_tensor(x, "x")
-    storage = values.storage_of(x)
+    storage = values.storage_of(x := as_tensor(x, "x"))
 
     def row(number: Any, rows: Flat) -> Any:
         if len(x.shape) > 1:
-            aliases.note_view(rows[0], x, (number,))
+            items.note_view(rows[0], x, (number,))
         return rows[0]
 
-    unread = lambda number: [storage.part((slice(number + 1, None),))]  # noqa: E731
+    unread = (lambda number: storage.part((slice(number + 1, None),)),)
     return LoopItems(backend.ops.of(x)[0], [x], row, unread=unread)
 
 
 def comprehended(x: Any) -> Any:
     """Give what a comprehension runs over. TensorFlow cannot iterate a symbolic tensor itself."""
-    if not (current().is_traced and is_tensor(x)) or (items := loop_items(x)) is None:
+    if not (current().is_traced and is_tensor(x)) or (steps := loop_items(x)) is None:
         return values.iterated(x)
-    if not _is_known(items):
+    if not _is_known(steps):
         raise ConversionError(
             f"The comprehension at {caller_place()} runs over an axis whose size is known only at "
             "run time. Write a `for` statement that appends, or compute on the whole tensor."
         )
-    return iter(items)
+    return iter(steps)
 
 
 def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
@@ -91,18 +90,15 @@ def iterable(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], 
     if function is range and not options and 0 < len(arguments) < 4:
         is_plain = not current().is_traced and set(map(type, arguments)) == {int}
         return functools.partial(range if is_plain else _range, *arguments)
-    parts: list[Any] = (
-        list(map(loop_items, arguments)) if function in (enumerate, reversed, zip) else []
-    )
-    if parts and parts[0] and function is not zip:
+    is_joining = function is enumerate or function is reversed or function is zip
+    parts: list[Any] = [loop_items(x) if is_joining else None for x in arguments]
+    if any(parts[:1]) and function is not zip:
         joined = _enumerated if function is enumerate else _reversed
         return functools.partial(joined, parts[0], *arguments[1:], **options)
-    if parts and function is zip and (all(parts) or not all(map(_is_known, filter(None, parts)))):
+    are_known = all(_is_known(part) for part in parts if part)
+    if function is zip and any(parts) and (all(parts) or not are_known):
         return functools.partial(_zipped, parts, **options)
-    plain = (
-        iter(part) if type(part) is LoopItems else x
-        for part, x in zip(parts or arguments, arguments, strict=True)
-    )
+    plain = (iter(part) if part else x for part, x in zip(parts, arguments, strict=True))
     return calls.call(function, *plain, **options)
 
 
@@ -141,17 +137,15 @@ def _reversed(steps: LoopItems) -> LoopItems:
         is_known = type(number) is int and _is_known(steps)
         return int(steps.length) - 1 - number if is_known else scalar(steps.length) - 1 - number
 
-    def unread(number: Any) -> list[Storage]:
-        before = (slice(None, place(number)),)
-        is_row = len(steps.xs) == 1
-        return [
-            m._replace(region=before if is_row and type(m.region) is tuple else values.SOMEWHERE)
-            for m in steps.unread(number)
-        ]
+    def unread(forward: Callable, number: Any) -> Storage:
+        is_rows = type((storage := forward(number)).region) is tuple and len(steps.xs) == 1
+        region = (slice(None, place(number)),) if is_rows else values.SOMEWHERE
+        return storage._replace(region=region)
 
-    flipped = list(map(backend.ops.flip, steps.xs))
     return steps.replaced(
-        xs=flipped, item=lambda i, rows: steps.item(place(i), rows), unread=unread
+        xs=list(map(backend.ops.flip, steps.xs)),
+        item=lambda number, rows: steps.item(place(number), rows),
+        unread=tuple(functools.partial(unread, x) for x in steps.unread),
     )
 
 
@@ -180,15 +174,10 @@ def _range(*arguments: Any) -> LoopItems | range:
 
 def _span(*bounds: Any) -> tuple[float, float]:
     """Give the least and the most that an item of `range(start, stop, step)` may be."""
-    start, stop, step = (
-        INT32 if (n := numbers.as_number(x)) is None else numbers.range_of(n) for x in bounds
-    )
-    low, high = (
-        (start[0], max(start[0], stop[1]))
-        if step[0] > 0
-        else (min(start + stop), max(start + stop))
-    )
-    return numbers.clipped((low, high), INT32)
+    known = map(numbers.as_number, bounds)
+    start, stop, step = (INT32 if x is None else numbers.range_of(x) for x in known)
+    span = (start[0], max(start[0], stop[1])) if step[0] > 0 else numbers.joined(start, stop)
+    return numbers.clipped(span, INT32)
 
 
 def _as_bound(x: Any) -> Any:
@@ -213,18 +202,12 @@ def _zipped(parts: list[Any], strict: bool = False) -> LoopItems:
     if strict and all(type(n) is int for n in lengths) and len(set(lengths)) > 1:
         raise ValueError(f"zip() has arguments of different lengths: {lengths}")
     length = functools.reduce(backend.ops.smaller, lengths)
-    sizes = backend.ops
-    xs = [
-        sizes.split_axis(x, 0, [length]) if strict else sizes.crop_axis(x, 0, length)
-        for part in parts
-        for x in part.xs
-    ]
+    cut, size = (backend.ops.split_axis, [length]) if strict else (backend.ops.crop_axis, length)
+    xs = [cut(x, 0, size) for part in parts for x in part.xs]
 
     def item(number: Any, rows: Flat) -> tuple:
         remaining = iter(rows)
         return tuple(part.item(number, [next(remaining) for _ in part.xs]) for part in parts)
 
-    unread = lambda number: [storage for part in parts for storage in part.unread(number)]  # noqa: E731
-    return LoopItems(
-        length, xs, item, is_by_tensor=any(p.is_by_tensor for p in parts), unread=unread
-    )
+    unread = tuple(x for part in parts for x in part.unread)
+    return LoopItems(length, xs, item, False, any(x.is_by_tensor for x in parts), unread=unread)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerasutils._autograph.runtime import merging, numbers, values
+from kerasutils._autograph.runtime import numbers, values
 from kerasutils._autograph.runtime.context import ConversionError, fail_with, line_for_check
 from kerasutils._autograph.runtime.numbers import Number, as_number
 from kerasutils._autograph.runtime.values import UNUSED, TracedItems, read, refuse_list
 from kerasutils._compat.frames import caller_place
-from kerasutils._control.state import may_be_equal
+from kerasutils._control.state import may_be_equal, read_tensor
 from kerasutils._core.arguments import as_axis, as_tensor
 from kerasutils._core.masks import keep_mask
 from kerasutils._indexing.entries import by_integers
@@ -46,22 +46,19 @@ def selected(pred: Any, a: Any, b: Any) -> Any:
     """Choose between two values that have been computed already."""
     if type(pred) is bool or a is UNUSED or b is UNUSED:
         return b if a is UNUSED or (pred is False and b is not UNUSED) else a
-    spec = merging.Meeting(f"the choice at {caller_place()}").merged(a, b)
+    spec = values.Meeting(f"the choice at {caller_place()}").merged(a, b)
 
     def chosen(left: tuple, right: tuple) -> Tensor:
         both = [leaf.tensor(value) for leaf, value in (left, right) if value is not UNUSED]
         return keep_mask(backend.ops.select(pred.tensor, both[0], both[-1]), both[-1])
 
-    return merging.filled(spec, map(chosen, merging.leaves_of(spec, a), merging.leaves_of(spec, b)))
+    return values.filled(spec, map(chosen, values.leaves_of(spec, a), values.leaves_of(spec, b)))
 
 
 def position(index: Any, size: Any) -> Tensor:
     """Give integers as int32 from 0 on, and fail if one is out of range."""
-    if (
-        type(index) is Number
-        and type(size) is int
-        and numbers.is_within(index.range, (0, size - 1))
-    ):
+    is_bounded = type(index) is Number and type(size) is int
+    if is_bounded and numbers.is_within(index.range, (0, size - 1)):
         return numbers.as_int32(index)
     index = numbers.as_int32(index)
     is_known = isinstance(index, int | list)
@@ -100,16 +97,16 @@ def item_at_run_time(items: Any, index: Any) -> Any:
     """Pick from a list of numbers, or of tensors that are alike."""
     if len(items) and numbers.TYPES.keys() >= set(map(type, items)):
         return numbers.picked(list(items), position(index, len(items)))
-    spec = functools.reduce(merging.Meeting("").merged, items, UNUSED)
-    if not merging.is_mixed(spec) and (spec := merging.leaf_for(spec)) is None:
+    spec = functools.reduce(values.Meeting("").merged, items, UNUSED)
+    if not values.is_mixed(spec) and (spec := values.leaf_for(spec)) is None:
         raise ConversionError(
             f"The line {caller_place()} picks from a list by an index that is known only at run "
             "time, so the items must be numbers, or tensors of one shape and dtype. To call one of "
             "several layers, use `kerasutils.smart_switch`."
         )
-    columns = zip(*(merging.leaves_of(spec, x) for x in items), strict=True)
+    columns = zip(*(values.leaves_of(spec, x) for x in items), strict=True)
     stacks = ([leaf.tensor(0 if x is UNUSED else x) for leaf, x in column] for column in columns)
-    return merging.filled(spec, (_row(backend.ops.stack(x), index) for x in stacks))
+    return values.filled(spec, (_row(backend.ops.stack(x), index) for x in stacks))
 
 
 def rows_of(items: Any) -> Tensor | None:
@@ -118,30 +115,22 @@ def rows_of(items: Any) -> Tensor | None:
     def rows(x: Any) -> Any:
         if type(x) is TracedItems:
             return x.rows
-        x = number.as_tensor() if type(number := as_number(x)) is Number else x
-        return (
-            as_tensor(x, "an item")[None]
-            if number is not None or owner_of(x).is_tensor(x)
-            else None
-        )
+        if type(x) in (Number, values.Mixed) and not values.has_shape(x):
+            x = values.as_plain(x)
+        is_data = as_number(x) is not None or owner_of(x).is_tensor(x)
+        return read_tensor(x, "an item")[None] if is_data else None
 
-    parts = [
-        rows(x.tensor if type(x) is values.Mixed and not values.has_shape(x) else x) for x in items
-    ]
+    parts = list(map(rows, items))
     if not parts or any(part is None for part in parts):
         return None
-    first = parts[0]
-    if not all(
-        x.dtype == first.dtype and may_be_equal(x.shape[1:], first.shape[1:]) for x in parts
-    ):
+    dtype, shape = parts[0].dtype, parts[0].shape[1:]
+    if not all(x.dtype == dtype and may_be_equal(x.shape[1:], shape) for x in parts):
         return None
-    return backend.ops.concatenate(parts, 0) if len(parts) > 1 else first
+    return backend.ops.concatenate(parts, 0) if len(parts) > 1 else parts[0]
 
 
 def holds_numbers(items: Any) -> bool:
-    return any(
-        x.holds_numbers if type(x) is TracedItems else as_number(x) is not None for x in items
-    )
+    return any(getattr(x, "holds_numbers", False) or as_number(x) is not None for x in items)
 
 
 def as_rows(items: Any, use: str) -> Tensor:
@@ -160,16 +149,15 @@ def stacked(items: Any, axis: int = 0) -> Tensor:
 
 
 def concatenated(items: Any, axis: int = 0) -> Tensor:
-    def joined(run: TracedItems) -> Tensor:
-        place = as_axis(axis, len(stacked([run]).shape) - 1)
-        sizes = backend.ops.of(rows := stacked([run], place))
+    def joined(x: Any) -> Tensor:
+        if type(x) is not TracedItems:
+            return as_tensor(values.as_plain(x), "an item")
+        place = as_axis(axis, len(stacked([x]).shape) - 1)
+        sizes = backend.ops.of(rows := stacked([x], place))
         sizes[place : place + 2] = [sizes[place] * sizes[place + 1]]
         return backend.ops.reshape(rows, sizes)
 
-    parts = [
-        joined(x) if type(x) is TracedItems else as_tensor(values.resolved(x), "an item")
-        for x in items
-    ]
+    parts = list(map(joined, items))
     place = as_axis(axis, len(parts[0].shape))
     return backend.ops.concatenate(parts, place) if len(parts) > 1 else parts[0]
 

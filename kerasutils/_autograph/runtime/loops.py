@@ -16,7 +16,7 @@ from keras import ops
 
 from kerasutils._autograph.rewrite.statements import Site
 from kerasutils._autograph.rewrite.syntax import RESULT
-from kerasutils._autograph.runtime import aliases, blocks, conditions, items, lists, merging, values
+from kerasutils._autograph.runtime import blocks, conditions, items, lists, values
 from kerasutils._autograph.runtime.blocks import BlockState, LoopBody
 from kerasutils._autograph.runtime.conditions import truth
 from kerasutils._autograph.runtime.context import ConversionError, Setting, current
@@ -63,33 +63,28 @@ def deciding(limits: tuple[StepLimit, ...], value_fn: Callable[[], Any]) -> Any:
     return value_fn()
 
 
-def while_loop(
-    test: Callable, limit: StepLimit, body: Callable, site: Site, ended: Flag, cut: Flag
-) -> None:
-    """`ended` is set by a `break` or a `return`, and `cut` is for us to set at the limit."""
+def while_loop(test: Callable, limit: StepLimit, cut: Flag, *loop: Any) -> None:
+    """`cut` is for us to set at the limit. `loop` are the arguments of `_Loop`."""
     with Setting(is_in_loop=True):
-        is_cut = _While(body, site, ended, test).run(limit)
-    if cut:
-        items.bind(cut, is_cut if type(is_cut) is bool else Number(is_cut))
+        _set(cut, _While(*loop, test).run(limit))
 
 
-def for_loop(
-    iterable: Any, max_steps: int | None, body: Callable, site: Site, ended: Flag, cut: Flag
-) -> None:
-    loop, call, is_cut = _For(body, site, ended), current(), False
-    is_plain = type(iterable) is range and not (
-        call.is_traced or open_listeners or call.checkpoints
-    )
-    steps, is_inner = None if is_plain else loop_items(iterable), call.is_in_loop
-    unread = (lambda: steps.unread(loop.number),) if steps else ()
+def for_loop(iterable: Any, max_steps: int | None, cut: Flag, *loop: Any) -> None:
+    run, call = _For(*loop), current()
+    is_watched = call.is_traced or open_listeners or call.checkpoints
+    steps = loop_items(iterable) if is_watched or type(iterable) is not range else None
+    unread = tuple(lambda x=x: x(run.number) for x in steps.unread) if steps else ()
+    checkpoints = None if call.is_in_loop else call.checkpoints
     with Setting(is_in_loop=True, iterated=call.iterated + unread):
         if steps is None:
-            loop.over_objects(values.iterated(iterable), is_inner)
-        else:
-            loop.over(steps, max_steps := max_steps if steps.is_by_tensor else None)
-            is_cut = max_steps is not None and steps.length > max_steps
-    if cut:
-        items.bind(cut, is_cut if type(is_cut) is bool else Number(is_cut))
+            return run.over_objects(values.iterated(iterable), checkpoints)
+        run.over(steps, max_steps := max_steps if steps.is_by_tensor else None)
+    return _set(cut, max_steps is not None and steps.length > max_steps)
+
+
+def _set(flag: Flag, value: bool | Tensor) -> None:
+    if flag:
+        items.bind(flag, value if type(value) is bool else Number(value))
 
 
 def _has_checkpointed_loops() -> bool:
@@ -99,9 +94,7 @@ def _has_checkpointed_loops() -> bool:
     return bool(is_wanted) and backend.loops.has_loops()
 
 
-def _attempt(
-    run: Callable[[], Any], is_certain: Callable[[Exception], bool] = lambda _: False
-) -> bool:
+def _attempt(run: Callable[[], Any], is_certain: Callable = lambda error: False) -> bool:
     """Say False if `run` fails. Plain Python steps come next, and meet any real error again."""
     try:
         return run() is not False
@@ -112,7 +105,7 @@ def _attempt(
 
 
 class _Loop:
-    """One run of a loop. `others` are its blocks beside the body."""
+    """One run of a loop. `ended` is set by a `break` or a `return`. `others` are its test."""
 
     def __init__(self, body: Callable, site: Site, ended: Flag, *others: Callable) -> None:
         self._body, self._site, self._ended, self._others = body, site, ended, others
@@ -165,15 +158,8 @@ class _Loop:
             return sum((ops.mean(ops.cast(ops.stop_gradient(x), "float32")) for x in state()), zero)
 
         zero = ops.zeros((), "float32")
-        run_while(
-            lambda _: is_next(answer),
-            advance,
-            zero,
-            None,
-            _LABEL,
-            NO_VISIT,
-            checkpoints=checkpoints,
-        )
+        options = None, _LABEL, NO_VISIT
+        run_while(lambda _: is_next(answer), advance, zero, *options, checkpoints=checkpoints)
         for change in snapshot.changes():
             raise ConversionError(
                 f"The loop at {caller_place()} changes `{change.name}` in some of its steps. With "
@@ -181,9 +167,7 @@ class _Loop:
             )
         return answer
 
-    def _traced_while(
-        self, go: Any, step: Callable, max_steps: Callable[[], int | None], is_optional: bool
-    ) -> Tensor:
+    def _traced_while(self, go: Any, step: Callable, max_steps: Callable, is_optional: bool) -> Any:
         """Trace the rest of the loop, from the answer to its first test. Give that to its last.
 
         `step` takes the number of steps taken, and says whether to go on. A loop `is_optional` if
@@ -202,9 +186,7 @@ class _Loop:
 
         def run() -> Flat:
             if is_optional:
-                _check_all_is_carried(
-                    loop, may_grow=bool(self._others) and backend.loops.is_tracing()
-                )
+                _check_all_is_carried(loop, bool(self._others) and backend.loops.is_tracing())
             first = [ops.convert_to_tensor(go, "bool"), *loop.examples, *loop.first]
             options = _LABEL, NO_VISIT, call.max_steps, call.checkpoints
             return run_while(lambda x: x[0], advance, first, max_steps(), *options)
@@ -218,7 +200,7 @@ class _Loop:
 def _check_all_is_carried(loop: LoopBody, may_grow: bool) -> None:
     """Refuse a loop that would leave less usable than Python's own steps do."""
     for spec in loop.specs:
-        is_zero = merging.is_mixed(spec) and len(spec.children["tensor"].shape)
+        is_zero = values.is_mixed(spec) and len(spec.children["tensor"].shape)
         if values.is_conflict(spec) or is_zero or (loop.scope.growing() and not may_grow):
             raise ConversionError(getattr(spec, "reason", "A list grows, or a 0 becomes a tensor."))
 
@@ -233,9 +215,11 @@ def _remembered_step(loop: LoopBody, state: Flat, extra: Flat) -> Flat:
         return loop.step(state, extra)
 
     def inputs() -> tuple:
-        contents = [each.before for each in loop.scope.snapshot.contents]
-        held = [*state, *loop.specs, *(x.values() if type(x) is dict else x for x in contents)]
-        return id(loop.scope.site), *map(_look_of, held)
+        snapshot = loop.scope.snapshot
+        reached = [*state, *loop.specs, *(x for _, x in snapshot.seen.values())]
+        for _, _, held in snapshot.contents:
+            reached.append(tuple(held.items() if isinstance(held, dict) else held))
+        return id(loop.scope.site), *map(_look_of, reached)
 
     if (known := current().learned.get(inputs())) is not None:
         values_now = interdependent([ops.zeros(shape, dtype) for shape, dtype in known[0].values()])
@@ -251,24 +235,16 @@ def _look_of(x: Any) -> Any:
     """Give all that tracing can tell of `x`, but for the contents that a snapshot lists."""
     if type(x) in (*values.PLAIN, bytes):
         return type(x), x
-    if type(x) in (merging.Leaf, Number, values.Undefined):
-        return merging.form_of(merging.leaf_for(x) or x)
-    if type(x) is StepLimit:
-        return x.max_steps, x.is_by_tensor
+    if type(x) in (values.Leaf, values.Node, values.Undefined, Number):
+        return values.form_of(values.leaf_for(x) or x)
+    if isinstance(x, tuple | StepLimit | values.Mixed):
+        return tuple(map(_look_of, x if isinstance(x, tuple) else vars(x).values()))
     if owner_of(x).is_symbolic(x):
-        value = owner_of(x).value_of(x)
-        return (
-            str(x.shape),
-            x.dtype,
-            get_mask(x) is None,
-            isinstance(value, Unknown) or value.tobytes(),
-        )
+        is_unknown = isinstance(value := owner_of(x).value_of(x), Unknown)
+        return str(x.shape), x.dtype, get_mask(x) is None, is_unknown or value.tobytes()
     if isinstance(x, types.FunctionType):
         return id(x.__code__)
-    parts = x.children if type(x) is merging.Node else values.children_of(x)
-    if parts is None:
-        return tuple(map(_look_of, x)) if isinstance(x, type({}.values())) else id(x)
-    return type(x), *parts, *map(_look_of, parts.values())
+    return type(x) if isinstance(x, list | dict | types.CellType | values.TracedItems) else id(x)
 
 
 class _While(_Loop):
@@ -293,9 +269,7 @@ class _While(_Loop):
 
         def traced(go: Any) -> None:
             nonlocal is_cut
-            go = self._traced_while(
-                go, step, lambda: limit.steps_left(steps), is_optional=go is True
-            )
+            go = self._traced_while(go, step, lambda: limit.steps_left(steps), go is True)
             is_cut = limit.steps_left(steps) is not None and go
             if limit.steps_left(steps) is None and self._site.must_return:
                 for name, cell in heap.cells_of(body).items():
@@ -337,38 +311,29 @@ class _For(_Loop):
         elif not isinstance(steps.length, int):
             self._scanned(steps)
         else:
-            self._fixed(
-                steps if max_steps is None else steps.replaced(length=min(steps.length, max_steps))
-            )
+            length = steps.length if max_steps is None else min(steps.length, max_steps)
+            self._fixed(steps.replaced(length=length))
 
-    def over_objects(self, objects: Iterable[Any], is_inner: bool) -> None:
+    def over_objects(self, objects: Iterable[Any], checkpoints: int | None) -> None:
         """Unroll a loop over a list or its like, unless that would keep more than `checkpoints`."""
-        checkpoints = (
-            None
-            if is_inner or open_listeners or current_target().is_export
-            else current().checkpoints
-        )
-        if not (checkpoints and (uses_checkpoints(checkpoints) or _has_checkpointed_loops())):
+        is_wanted = checkpoints and (uses_checkpoints(checkpoints) or _has_checkpointed_loops())
+        if not is_wanted or open_listeners or current_target().is_export:
             return self._unrolled(objects, has_own_steps=type(objects) is not range)
-        objects = iter(objects)
-        sources = [x for x in _iterators_in(objects) if type(x) not in (enumerate, zip)]
-        if min(map(operator.length_hint, sources), default=0) <= checkpoints:
+        inner = _iterators_in(objects := iter(objects))
+        lengths = (operator.length_hint(x) for x in inner if type(x) not in (enumerate, zip))
+        if min(lengths, default=0) <= checkpoints:  # type: ignore[operator]
             return self._unrolled(objects)
         snapshot, state = self._watched()
         before = state()
         self._unrolled(itertools.islice(objects, 1))
-        if (
-            snapshot.changes()
-            or self._has_ended() is True
-            or {*map(id, state())} <= {*map(id, before)}
-        ):
-            return self._unrolled(objects)  # It has no state, or it keeps each one anyway.
+        has_state = not {*map(id, state())} <= {*map(id, before)}
+        if not has_state or snapshot.changes() or self._has_ended() is True:
+            return self._unrolled(objects)  # A loop that appends keeps each state anyway.
         self._given = rest = list(objects)
         if not _has_checkpointed_loops():
-            return self._in_python(LoopItems(len(rest), [], lambda number, _: rest[number]))
+            return self._in_python(LoopItems(len(rest), [], lambda i, _: rest[i]))
         try:
-            steps = LoopItems(len(rest), [], lambda number, _: _AnyOf(rest, number))
-            return self._as_real_loop(steps, 1)
+            return self._as_real_loop(LoopItems(len(rest), [], lambda i, _: _AnyOf(rest, i)), 1)
         except ConversionError as error:
             raise ConversionError(
                 f"The `for` at {caller_place()} has more items than `checkpoints`, so it must be "
@@ -382,9 +347,7 @@ class _For(_Loop):
         with self._events.part(label, is_traced):
             return self._body(ag_item__=item)
 
-    def _unrolled(
-        self, objects: Iterable[Any], has_own_steps: bool = False, start: int = 0
-    ) -> None:
+    def _unrolled(self, objects: Iterable, has_own_steps: bool = False, start: int = 0) -> None:
         """With `has_own_steps`, listeners tell apart what happens in each step, as for layers."""
         has_ended, traced, taken = self._has_ended(), 0, start
         for item in objects if has_ended is not True else ():
@@ -417,9 +380,8 @@ class _For(_Loop):
         if is_long and not _has_checkpointed_loops():
             return self._in_python(steps)
         is_export = current_target().is_export and backend.loops.has_loops()
-        is_wanted = (
-            steps.xs or not self._site.is_item_read or (is_export and ended and length > _FEW)
-        )
+        may_end_early = is_export and ended and length > _FEW
+        is_wanted = steps.xs or not self._site.is_item_read or may_end_early
         if length < 2 or not (is_stand_in or is_long or (is_wanted and backend.loops.is_tracing())):
             return self._unrolled(steps)
 
@@ -444,20 +406,16 @@ class _For(_Loop):
             # A function that wants an int, and got a tensor, raises whatever error it likes.
             return not isinstance(error, ConversionError) and call.numbers_given == numbers_given
 
-        is_worth_it = has_ended is not True and (
-            rest.xs or is_stand_in or is_long or has_ended is not False
-        )
-        if not (is_worth_it and _attempt(lambda: self._as_real_loop(rest, 1), is_certain)):
-            self._unrolled(rest, start=1)
-        return None
+        is_worth_it = has_ended is not False or rest.xs or is_stand_in or is_long
+        as_loop = partial(self._as_real_loop, rest, 1)
+        if has_ended is not True and is_worth_it and _attempt(as_loop, is_certain):
+            return None
+        return self._unrolled(rest, start=1)
 
     def _in_python(self, steps: LoopItems) -> None:
         """Unroll a loop that is longer than `checkpoints`, where there is no loop to trace."""
-        body, ended, taken = (
-            self._body,
-            self._ended,
-            0,
-        )  # A replay puts back what `step` closes over.
+        # A replay puts back only the names that `step` closes over.
+        body, ended, taken = self._body, self._ended, 0
 
         def step() -> Any:
             nonlocal taken
@@ -470,29 +428,27 @@ class _For(_Loop):
         self._unrolled(itertools.islice(steps, taken, None) if taken else steps, start=taken)
 
     def _as_real_loop(self, steps: LoopItems, start: int) -> None:
-        """Fail if the steps need Python's own numbers or objects, which unrolling gives."""
+        """Trace from the step `start` on. Fail if the steps need what only unrolling gives."""
         if steps.xs or type(steps.length) is StandIn:
-            self._scanned(steps, start, is_optional=True)
+            self._scanned(steps, start)
         else:
             go = True if (has_ended := self._has_ended()) is False else ops.logical_not(has_ended)
-            self._counted(steps, go, steps.length, start, is_optional=True)
+            self._counted(steps, go, steps.length, start)
 
-    def _traced_step(self, steps: LoopItems, start: int, number: Tensor, *rows: Tensor) -> None:
+    def _traced_step(self, steps: LoopItems, start: Any, number: Tensor, *rows: Tensor) -> None:
         self.number = number + start if start else number
         self._step(steps.item(number, list(rows)), is_traced=True)
 
-    def _counted(
-        self, steps: LoopItems, go: Any, max_steps: Any, start: int = 0, is_optional: bool = False
-    ) -> None:
+    def _counted(self, steps: LoopItems, go: Any, max_steps: Any, start: int | None = None) -> None:
         def step(number: Tensor) -> Any:
             self._traced_step(steps, start, number)
             is_left, has_ended = number + 1 < steps.length, self._has_ended()
             return is_left if has_ended is False else is_left & ops.logical_not(has_ended)
 
-        self._traced_while(go, step, lambda: max_steps, is_optional)
+        self._traced_while(go, step, lambda: max_steps, is_optional=start is not None)
 
-    def _scanned(self, steps: LoopItems, start: int = 0, is_optional: bool = False) -> None:
-        scope, added = self._scope(), dict[int, Any]()
+    def _scanned(self, steps: LoopItems, start: int | None = None) -> None:
+        scope, added, is_optional = self._scope(), dict[int, Any](), start is not None
 
         def block(extra: Flat) -> None:
             before = [list(place.target) for place in scope.growing()]
@@ -542,9 +498,8 @@ def _iterators_in(iterator: Any) -> list[Any]:
     found = [iterator]
     for x in found:
         held = gc.get_referents(x) if type(x) in (enumerate, zip, map, filter, tuple) else ()
-        found += [
-            y for y in held if isinstance(y, Iterator if type(x) is tuple else Iterator | tuple)
-        ]
+        kinds = Iterator if type(x) is tuple else Iterator | tuple
+        found += [y for y in held if isinstance(y, kinds)]
     return [x for x in found if isinstance(x, Iterator)]
 
 
@@ -555,12 +510,10 @@ def _check_unrolling(objects: Iterable[Any], traced: int) -> None:
             f"The `for` at {caller_place()} may have no end, since only a tensor can break it. "
             "Write a `while`, or loop over a `range` or a list."
         )
-    iterators = (
-        set(map(id, _iterators_in(objects)))
-        if traced == 1 and isinstance(objects, Iterator)
-        else ()
-    )
-    for name, x in aliases.holders() if iterators else ():
+    if traced > 1 or not isinstance(objects, Iterator):
+        return
+    iterators = set(map(id, _iterators_in(objects)))
+    for name, x in items.holders():
         if id(x) in iterators:
             raise ConversionError(
                 f"The `for` at {caller_place()} takes from the iterator `{name}`, which is used "

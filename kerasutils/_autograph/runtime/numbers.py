@@ -26,9 +26,7 @@ from kerasutils.backends.types import Tensor, Unknown
 
 KINDS = (bool, int, float)
 # NumPy's narrower scalars wrap and round as tensors do, so they become tensors.
-TYPES: dict[type, type] = dict(
-    zip((*KINDS, np.bool_, np.int64, np.float64), KINDS * 2, strict=True)
-)
+TYPES: dict[type, type] = {x: x for x in KINDS} | {np.bool_: bool, np.int64: int, np.float64: float}
 
 Range = tuple[float, float]  # The least and the most that an int may be.
 ANY: Range = (-math.inf, math.inf)
@@ -114,25 +112,6 @@ class Number:
             "operators and `keras.ops`, or decide it with Python values."
         )
 
-    def __bool__(self) -> NoReturn:
-        self.refuse("as a condition that is not converted")
-
-    def __index__(self) -> NoReturn:
-        self.refuse("itself")
-
-    __int__ = __float__ = __complex__ = __index__
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.refuse("for NumPy")
-
-    def __hash__(self) -> NoReturn:
-        self.refuse("as a key")
-
-    def __format__(self, spec: str = "") -> NoReturn:
-        self.refuse("as text")
-
-    __str__ = __repr__ = __format__
-
 
 def _limits(dtype: str) -> Range:
     if "int" in dtype:
@@ -199,9 +178,8 @@ def can_hold(dtype: str, x: Any) -> bool:
     if type(x) not in TYPES or dtype == "bool" or not math.isfinite(x):
         return True
     with np.errstate(over="ignore"):
-        return (
-            is_within((x, x), _limits(dtype)) if "int" in dtype else np.isfinite(np.array(x, dtype))
-        )
+        is_float = "int" not in dtype
+        return np.isfinite(np.array(x, dtype)) if is_float else is_within((x, x), _limits(dtype))
 
 
 def _computed(function: Callable[..., Tensor], dtype: str, *numbers: Any) -> Tensor:
@@ -439,10 +417,6 @@ def _floor(x: Any) -> Any:
     return (whole := truncated(x)) - as_python(whole > x)
 
 
-def _ceil(x: Any) -> Any:
-    return (whole := truncated(x)) + as_python(whole < x)
-
-
 def _round(x: Any, digits: int | None = None) -> Any:
     if digits is not None:
         x.refuse("to round it to some digits")
@@ -457,7 +431,7 @@ def as_python(x: Number) -> Any:
 
 
 def _absolute(x: Any) -> Number:
-    a, b = +x, -x
+    a, b = x if x.kind is float else x + 0, -x
     span = x.range if x.kind is float else (0, max(a.range[1], b.range[1]))
     dtype = dtype_for(a.kind, span)
     tensor = backend.ops.select((x < 0).tensor, stored(b, dtype), stored(a, dtype))
@@ -478,7 +452,7 @@ def _negative(x: Any) -> Number:
     return Number(_computed(operator.neg, x.dtype, x), x.kinds, x.range)
 
 
-def give_operators(kind: type, apply: Callable[[str, Any, Any], Any], **others: Callable) -> None:
+def give_operators(kind: type, apply: Callable[[str, Any, Any], Any], others: dict) -> None:
     """Give a class its binary operators, which call `apply` with their name, and some `others`."""
     methods = {"divmod": lambda a, b: (a // b, a % b), "rdivmod": lambda b, a: (a // b, a % b)}
     for name in (*_OPERATORS, *COMPARISONS):
@@ -489,10 +463,15 @@ def give_operators(kind: type, apply: Callable[[str, Any, Any], Any], **others: 
         setattr(kind, f"__{name}__", method)
 
 
-give_operators(
-    Number,
-    binary,
-    **{"neg": _negative, "invert": _inverted, "abs": _absolute, "round": _round},
-    **{"floor": _floor, "ceil": _ceil, "trunc": truncated},
-    pos=lambda x: x if x.kind is float else x + 0,
-)
+def _refusing(use: str) -> Callable:
+    return lambda x, *args, **kwargs: x.refuse(use)
+
+
+_METHODS = {
+    **{"neg": _negative, "pos": lambda x: x * 1, "abs": _absolute, "invert": _inverted},
+    **{"round": _round, "floor": _floor, "ceil": lambda x: -_floor(-x), "trunc": truncated},
+    **{"bool": _refusing("as a condition that is not converted"), "hash": _refusing("as a key")},
+    **dict.fromkeys(["index", "int", "float", "complex", "array"], _refusing("itself")),
+    **dict.fromkeys(["format", "str", "repr"], _refusing("as text")),
+}
+give_operators(Number, binary, _METHODS)

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import functools
 import gc
+import inspect
 import io
 import itertools
 import operator
@@ -38,6 +39,7 @@ _NO_RECORDS = (*_COPIED, keras.Layer, keras.Variable, type, types.ModuleType, ty
 _READABLE = (*_COPIED, tuple, slice, BaseException, collections.abc.MappingView, types.CellType)
 _READABLE += (types.MappingProxyType, types.ModuleType, types.SimpleNamespace)
 _SETTINGS = ("trainable", "dtype_policy", "supports_masking")  # Keras keeps them in private.
+_LOGGING = ("logging", "unittest", "warnings", "py_warnings")
 _IS_WRITTEN_IN_C = 1 << 8  # `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets.
 
 
@@ -45,6 +47,27 @@ class Change(NamedTuple):
     name: str
     target: Any
     before: Any  # What `contents_of` gave.
+
+    def changed_keys(self) -> list[Any]:
+        """Give the keys, attributes or positions that are not as they were."""
+        if self.before is None:
+            return []
+        before, now = self.before, contents_of(self.target) or type(self.before)()
+        is_reordered = isinstance(now, dict) and list(before) != list(now)
+        parts = (x.values() if isinstance(x, dict) else x for x in (before, now))
+        if not is_reordered and len(before) == len(now) and all(map(operator.is_, *parts)):
+            return []
+        before, now = _as_dict(before), _as_dict(now)
+        keys = [k for k in before | now if not _is_same(before.get(k, before), now.get(k, now))]
+        if self.name and not isinstance(self.target, types.ModuleType):
+            return keys or (list(now) if is_reordered and isinstance(self.target, dict) else [])
+        # Python itself adds to a module, when it warns or imports.
+        return [k for k in keys if not (k.startswith("__") or inspect.ismodule(now.get(k)))]
+
+    def is_only_cached(self) -> bool:
+        """Whether reading a `cached_property` has made the change, so that it can be undone."""
+        members = (getattr(type(self.target), str(key), None) for key in self.changed_keys())
+        return all(isinstance(member, functools.cached_property) for member in members)
 
 
 def reach(roots: Iterable[heap.Named], package: str) -> Iterator[heap.Named]:
@@ -81,18 +104,12 @@ def _is_container(x: Any) -> bool:
 
 
 def _is_stream(x: Any) -> bool:
-    return (
-        id(x) in map(id, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)) and x is not None
-    )
+    return any(x is y for y in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) if y)
 
 
 def _is_for_logging(x: Any) -> bool:
     """Whether `x` only records that something happened. A mock does that too."""
-    return _is_stream(x) or heap.package_of_value(x).lstrip("_") in (
-        "logging",
-        "unittest",
-        "warnings",
-    )
+    return _is_stream(x) or heap.package_of_value(x).lstrip("_") in _LOGGING
 
 
 class Snapshot:
@@ -129,11 +146,11 @@ class Snapshot:
         """What only a library gives out is not in the snapshot, but every run meets it."""
         if id(x) in self.seen:
             return True
-        run, undo = self._met.get(id(x)) or self._met.setdefault(
-            id(x), (self.runs, _undoer(x, attribute))
-        )
+        if id(x) not in self._met:
+            self._met[id(x)] = self.runs, _undoer(x, attribute)
+        run, take_back = self._met[id(x)]
         if run < self.runs or isinstance(x, keras.Variable):
-            undo()
+            take_back()
             self._outliving.update(id(y) for _, y in self._add([(type(x).__name__, x)]))
         return id(x) in self.seen
 
@@ -150,17 +167,17 @@ class Snapshot:
                 if id(x) in new:
                     self._before_build[id(x)] = before
                     self.contents[position] = Change(name, x, contents_of(x))
-        return [each for each in self.contents if _changed_keys(each)]
+        return [each for each in self.contents if each.changed_keys()]
 
     def restore(self, changes: list[Change]) -> None:
         for change in changes:
             # What a layer changes at every call, it has changed in the run that built it too.
             if isinstance(first := self._before_build.get(id(change.target)), dict):
-                change.before.update((k, first[k]) for k in _changed_keys(change) if k in first)
+                change.before.update((k, first[k]) for k in change.changed_keys() if k in first)
             elif first is not None:
                 change.before[:] = first
-            _undo(change)
-            self.is_restored &= not _changed_keys(change)
+            undo(change)
+            self.is_restored &= not change.changed_keys()
 
     def is_own(self, x: Any) -> bool:
         """Whether `x` is the call's own, and of a kind that may end up with run-time contents."""
@@ -174,7 +191,7 @@ class Snapshot:
         if all(x is not change.target for x in values.held(current().arguments)):
             return True
         # The caller is not converted, so it can be left only a tensor in place of a tensor.
-        keys, now = _changed_keys(change), contents_of(change.target)
+        keys, now = change.changed_keys(), contents_of(change.target)
         changed = (_as_dict(c).get(key) for c in (change.before, now) for key in keys)
         return all(owner_of(value).is_tensor(value) for value in changed)
 
@@ -187,7 +204,7 @@ class Snapshot:
         )
 
     def refusal_of(self, change: Change) -> ConversionError:
-        x, key = change.target, _changed_keys(change)[0]
+        x, key = change.target, change.changed_keys()[0]
         if not change.name:
             return self.refusal(f"assigns to the outer name `{key}`")
         is_attribute = isinstance(change.before, dict) and not isinstance(x, dict)
@@ -249,7 +266,7 @@ _PURE_PACKAGES = {
 # The packages of the standard library that also act on the world, and what is harmless in them.
 _QUERIED_PACKAGES = {
     *("argparse", "contextvars", "decimal", "importlib", "io", "logging", "nt", "os", "pathlib"),
-    *("posix", "sys", "threading", "warnings"),
+    *("posix", "py_warnings", "sys", "threading", "warnings"),
 }
 _QUERIES = re.compile(
     "(_?get.*|is.*|current_.*|with_.*|read_.*|exists|exc_info|cpu_count|fspath|joinpath|resolve"
@@ -260,15 +277,14 @@ _REPORTS = re.compile(
 )
 # What the frameworks do harmlessly with no tensor to show for it.
 _FRAMEWORK_CALLS = re.compile(
-    "_?(build|reset|add_|is|standardize_)|(set_weights|update_state|call|floatx|epsilon|backend"
-    "|image_data_format|result_type|executing_eagerly|ndim|size)$"
+    "_?(build|reset_(state|metrics)|add_|is|standardize_)|(set_weights|update_state|call|floatx"
+    "|epsilon|backend|image_data_format|result_type|executing_eagerly|ndim|size)$"
 )
 # These are refused before they do their harm, whatever they would give.
-_SETTERS = re.compile(
-    "set_|seterr|save|dump|tofile|export|(manual_)?seed|(en|dis)able_|clear_|use_"
-)
+_SETTERS = re.compile("set(_|err)|save|dump|tofile|export|(manual_)?seed|(en|dis)able_|clear_|use_")
 _READERS = {"getattr", "getvalue", "hasattr", "id", "isinstance", "len", "print", "repr", "str"}
 _READERS |= {"locked", "tell", "type"}
+_MADE = (np.ndarray, np.generic, *heap.RANDOM_STATES)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
 
@@ -312,14 +328,9 @@ def _is_computed(result: Any, given: list[Any]) -> bool:
     owner = given[0]
     if is_asked or (owner is not None and (heap.is_immutable(owner) or heap.has_attributes(owner))):
         return result is not None
-    parts = (x for x in values.held(result) if type(x) is not tuple)
-    return any(
-        callable(x)
-        or heap.is_immutable(x)
-        or isinstance(x, heap.RANDOM_STATES)
-        or owner_of(x).is_tensor(x)
-        for x in parts
-    )
+    parts = [x for x in values.held(result) if type(x) is not tuple]
+    tests = (callable, heap.is_immutable, values.is_tensor, lambda x: isinstance(x, _MADE))
+    return any(test(x) for x in parts for test in tests)
 
 
 def _may_change(x: Any) -> bool:
@@ -330,7 +341,7 @@ def check_objects() -> None:
     """Follows each statement that may change an object, so that a refusal can name its line."""
     if (call := running()) and (snapshot := call.snapshot) is not None and snapshot.is_strict:
         for change in snapshot.changes():
-            if not (is_only_cached(change) or snapshot.can_carry(change)):
+            if not (change.is_only_cached() or snapshot.can_carry(change)):
                 raise snapshot.refusal_of(change)
 
 
@@ -361,8 +372,8 @@ def contents_of(x: Any) -> Any:
         return None if is_fixed else list(x.flat) if x.dtype == object else [x.tobytes()]
     if isinstance(x, _BUFFERS):
         return [bytes(x)]
-    if isinstance(x, heap.RANDOM_STATES):
-        return None if isinstance(x, random.SystemRandom) else [pickle.dumps(_random_state(x))]
+    if isinstance(x, heap.RANDOM_STATES) and not isinstance(x, random.SystemRandom):
+        return [pickle.dumps(getattr(x, "bit_generator", x).__getstate__())]
     if _is_for_logging(x):
         return None
     if _is_opaque(x):
@@ -386,39 +397,8 @@ def _traces_of(x: Any) -> list[Any]:
     return [repr(x)] if isinstance(x, itertools.count) else [operator.length_hint(x), *found]
 
 
-def _random_state(x: Any) -> Any:
-    if isinstance(x, np.random.Generator):
-        return x.bit_generator.state
-    return x.getstate() if isinstance(x, random.Random) else x.get_state(legacy=False)
-
-
-def _set_random_state(x: Any, state: Any) -> None:
-    if isinstance(x, np.random.Generator):
-        x.bit_generator.state = state
-    else:
-        x.setstate(state) if isinstance(x, random.Random) else x.set_state(state)
-
-
 def _as_dict(contents: Any) -> dict:
     return contents if isinstance(contents, dict) else dict(enumerate(contents))
-
-
-def _changed_keys(change: Change) -> list[Any]:
-    before, now = change.before, contents_of(change.target) or type(change.before)()
-    is_reordered = isinstance(now, dict) and list(before) != list(now)
-    parts = (x.values() if isinstance(x, dict) else x for x in (before, now))
-    if not is_reordered and len(before) == len(now) and all(map(operator.is_, *parts)):
-        return []
-    before, now = _as_dict(before), _as_dict(now)
-    keys = [key for key in before | now if not _is_same(before.get(key, before), now.get(key, now))]
-    if change.name and not isinstance(change.target, types.ModuleType):
-        return keys or (list(now) if is_reordered and isinstance(change.target, dict) else [])
-    # Python itself adds to a module, when it warns or imports.
-    return [k for k in keys if not k.startswith("__") and type(now.get(k)) is not types.ModuleType]
-
-
-def has_changed(x: Any, before: Any) -> bool:
-    return before is not None and bool(_changed_keys(Change("x", x, before)))
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -426,20 +406,14 @@ def _is_same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, kinds) and a == b)
 
 
-def is_only_cached(change: Change) -> bool:
-    """Whether reading a `cached_property` has made the change, so that it can just be undone."""
-    kind, keys = type(change.target), _changed_keys(change)
-    return all(isinstance(getattr(kind, str(key), None), functools.cached_property) for key in keys)
-
-
 def _undoer(x: Any, attribute: str) -> Callable[[], Any]:
     if attribute and _is_opaque(x) and hasattr(x, attribute):
         return functools.partial(setattr, x, attribute, getattr(x, attribute))
     change = Change(type(x).__name__, x, contents_of(x))
-    return lambda: change.before is not None and _undo(change)
+    return lambda: change.changed_keys() and undo(change)  # type: ignore[func-returns-value]
 
 
-def _undo(change: Change) -> None:
+def undo(change: Change) -> None:
     """Put back what was there, if that can be done."""
     x, before = change.target, change.before
     if isinstance(x, types.CellType):
@@ -450,7 +424,7 @@ def _undo(change: Change) -> None:
     elif isinstance(x, _BUFFERS) and len(bytes(x)) == len(before[0]):
         memoryview(x).cast("B")[:] = before[0]
     elif isinstance(x, heap.RANDOM_STATES):
-        _set_random_state(x, pickle.loads(before[0]))
+        getattr(x, "bit_generator", x).__setstate__(pickle.loads(before[0]))
     elif isinstance(x, list | collections.deque):
         x.clear()
         x.extend(before)
@@ -459,5 +433,5 @@ def _undo(change: Change) -> None:
         x.update(before[0] if isinstance(x, set) else before)
     elif isinstance(before, dict):
         put, drop = (operator.setitem, operator.delitem) if type(x) is dict else (setattr, delattr)
-        for key in _changed_keys(change):
+        for key in change.changed_keys():
             put(x, key, before[key]) if key in before else drop(x, key)

@@ -1,4 +1,4 @@
-"""What stands in a name for a value that is known only at run time, beside tensors and numbers.
+"""What a name may hold once two paths have met again, beside tensors and numbers.
 
 Code that is not converted knows none of these, so `as_plain` hands it tensors in their place.
 """
@@ -6,28 +6,24 @@ Code that is not converted knows none of these, so `as_plain` hands it tensors i
 import collections
 import copy
 import dataclasses
-import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from functools import partial, partialmethod, reduce
 from typing import Any, NamedTuple, NoReturn
 
+import keras
+import numpy as np
 from keras import ops
 
-from kerasutils._autograph.runtime import numbers
-from kerasutils._autograph.runtime.context import (
-    ConversionError,
-    Setting,
-    current,
-    fail_if,
-    running,
-)
-from kerasutils._autograph.runtime.numbers import Number, as_number
+from kerasutils._autograph.runtime import context, numbers
+from kerasutils._autograph.runtime.context import ConversionError, Setting, current, running
+from kerasutils._autograph.runtime.numbers import TYPES, Number, as_number
 from kerasutils._compat.frames import caller_place
-from kerasutils._control.state import kind_of
+from kerasutils._control.state import kind_of, may_be_equal, read_tensor
 from kerasutils._core import heap
-from kerasutils._core.arguments import dtype_of
+from kerasutils._core.arguments import dtype_of, path_text, summarize
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
@@ -76,7 +72,7 @@ WHOLE, SOMEWHERE = "whole", "somewhere"
 
 class Buffer:
     def __init__(self) -> None:
-        # Weak references to its views, by an axis and a position on it. `aliases` keeps them.
+        # Weak references to its views, by an axis and a position on it. `items` keeps them.
         self.views: dict[int | None, dict[int | None, list[Any]]] = {}
 
 
@@ -166,13 +162,29 @@ class Mixed:
         """Give the tensor, and fail at run time wherever Python's value would have no shape."""
         if len(self.tensor.shape):
             trouble = "is still the 0 that a sum starts from, and has no shape"
-            fail_if(self.is_number.tensor, TypeError, trouble)
+            context.fail_if(self.is_number.tensor, TypeError, trouble)
         return self.tensor
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "tensor" or not hasattr(self.tensor, name):
             raise AttributeError(name)
         return getattr(self.checked(), name)
+
+    def __invert__(self) -> Any:
+        if bool in numbers.kinds_of(self.number):  # `~True` is -2.
+            refuse_mixed(self, "has an operator that means two things for")
+        return elementwise(operator.invert, self)
+
+    def _unary(self, function: Callable) -> Any:
+        return elementwise(function, self)
+
+    def _converted(self, function: Callable) -> Any:
+        return function(resolved(self))
+
+    __neg__, __abs__ = partialmethod(_unary, operator.neg), partialmethod(_unary, abs)
+    __bool__, __float__ = partialmethod(_converted, bool), partialmethod(_converted, float)
+    __pos__ = partialmethod(_unary, operator.pos)
+    __index__ = partialmethod(_converted, operator.index)
 
 
 def resolved(x: Any) -> Any:
@@ -193,9 +205,9 @@ def has_shape(x: Any) -> bool:
     return type(x) is Mixed and len(x.tensor.shape) > 0
 
 
-def can_stand_for(dtype: str, number: Any) -> bool:
-    kind = numbers.KINDS.index(numbers.base_kind(numbers.kinds_of(number)))
-    return kind <= kind_of(dtype) and numbers.can_hold(dtype, number)
+def _can_stand_for(dtype: str, number: Any) -> bool:
+    leaf = leaf_for(number)
+    return bool(leaf and kind_of(leaf.dtype) <= kind_of(dtype) and numbers.can_hold(dtype, number))
 
 
 def elementwise(function: Callable, *arguments: Any) -> Any:
@@ -211,23 +223,22 @@ def elementwise(function: Callable, *arguments: Any) -> Any:
     if shaped := list(filter(has_shape, mixed)):
         if any(tuple(x.shape) == tuple(result.shape) for x in tensors):
             return result
-        is_number = functools.reduce(operator.or_, (x.is_number for x in shaped))
+        is_number = reduce(operator.or_, (x.is_number for x in shaped))
         return Mixed(result, is_number, 0, max(x.origin for x in shaped))
     if tensors:
         return result
-    is_number = functools.reduce(operator.and_, (x.is_number for x in mixed))
+    is_number = reduce(operator.and_, (x.is_number for x in mixed))
     with Setting(guard=is_number.tensor):
         try:
             number = as_number(function(*(x.number if type(x) is Mixed else x for x in arguments)))
         except (ArithmeticError, TypeError, ValueError) as error:
-            fail_if(True, type(error), "cannot take the operator that a tensor there could")
+            context.fail_if(True, type(error), "cannot take the operator that a tensor there could")
             return result
-        if number is None or not can_stand_for(dtype_of(result), number):
+        if not _can_stand_for(dtype_of(result), number):
             refuse_mixed(mixed[0], "has an operator that means two things for")
         exact = numbers.in_dtype(number, dtype_of(result))
-    return Mixed(
-        backend.ops.select(is_number.tensor, exact, result), is_number, number, mixed[0].origin
-    )
+    result = backend.ops.select(is_number.tensor, exact, result)
+    return Mixed(result, is_number, number, mixed[0].origin)
 
 
 def refuse_mixed(x: Mixed, use: str) -> NoReturn:
@@ -238,18 +249,7 @@ def refuse_mixed(x: Mixed, use: str) -> NoReturn:
     )
 
 
-numbers.give_operators(
-    Mixed,
-    lambda name, a, b: elementwise(functools.partial(numbers.binary, name), a, b),
-    **{
-        x: functools.partialmethod(lambda x, f: elementwise(f, x), getattr(operator, x))
-        for x in ("neg", "pos", "abs", "invert")
-    },
-    **{
-        x.__name__: functools.partialmethod(lambda x, f: f(resolved(x)), x)
-        for x in (bool, float, operator.index)
-    },
-)
+numbers.give_operators(Mixed, lambda name, *x: elementwise(partial(numbers.binary, name), *x), {})
 
 
 # Containers.
@@ -266,16 +266,16 @@ def children_of(x: Any) -> dict | None:
     return None
 
 
-def container_type(x: Any) -> Any:
+def _container_type(x: Any) -> Any:
     """Keras wraps a layer's lists and dicts in types of its own, which count as the plain ones."""
     is_wrapped = heap.package_of_value(x) in ("keras", "kerasutils", "tensorflow", "torch")
     plain = (kind for kind in (list, dict, tuple) if isinstance(x, kind))
     return next(plain, type(x)) if is_wrapped and not hasattr(x, "_make") else type(x)
 
 
-def rebuilt(example: Any, children: dict) -> Any:
+def _rebuilt(example: Any, children: dict) -> Any:
     """Make a container like `example` that holds `children`."""
-    if (kind := container_type(example)) is dict:
+    if (kind := _container_type(example)) is dict:
         return children
     if isinstance(example, collections.deque):
         return kind(children.values(), example.maxlen)
@@ -305,7 +305,7 @@ def as_plain(x: Any, floats: str | None = None, is_result: bool = False, seen: t
     new = {key: as_plain(y, floats, is_result, (*seen, id(x))) for key, y in children.items()}
     if all(new[key] is value for key, value in children.items()):
         return x
-    plain = rebuilt(x, new)
+    plain = _rebuilt(x, new)
     if not (is_result or isinstance(x, tuple)):
         set_storage(plain, storage_of(x))
     return plain
@@ -339,3 +339,238 @@ def iterated(x: Any) -> Any:
 def held(*values: Any) -> list[Any]:
     """Give some values, with all that the containers among them hold, but for plain constants."""
     return [x for _, x in heap.walk((("", x) for x in values), heap.held_as_values)]
+
+
+# Specs: values with a `Leaf` for each tensor or number that a conditional or a loop carries.
+
+
+@dataclasses.dataclass
+class Leaf:
+    shape: Any
+    dtype: str
+    storage: Storage | None = None  # Of a tensor.
+    kinds: frozenset[type] = frozenset()  # Of a number.
+    range: numbers.Range = numbers.ANY
+
+    def tensor(self, x: Any) -> Tensor:
+        if (number := as_number(x)) is None:
+            return read_tensor(x, "a value")
+        return (numbers.in_dtype if self.storage else numbers.stored)(number, self.dtype)
+
+    def value(self, tensor: Tensor) -> Any:
+        if self.storage is None:
+            return Number(tensor, self.kinds, self.range)
+        set_storage(tensor, self.storage)
+        return tensor
+
+    def lacks(self, x: Any) -> bool:
+        """Whether `x` can fill this only with zeros, of sizes that it may not know."""
+        return x is UNUSED or bool(len(self.shape) and _is_zero(x))
+
+
+class Node(NamedTuple):
+    """A container that must be made anew, like `example`."""
+
+    example: Any
+    children: dict
+    storage: Storage | None = None
+
+
+class _Escaped(NamedTuple):
+    """An object that holds the tensors of a trace which has ended."""
+
+    kind: type
+
+
+def _is_zero(x: Any) -> bool:
+    return type(x) in TYPES and x == 0
+
+
+def is_mixed(x: Any) -> bool:
+    return type(x.example if type(x) is Node else x) is Mixed
+
+
+def _number_leaf(kinds: frozenset[type], range: numbers.Range) -> Leaf:
+    return Leaf((), numbers.dtype_for(numbers.base_kind(kinds), range), None, kinds, range)
+
+
+def leaf_for(x: Any) -> Leaf | None:
+    if type(x) is Leaf:
+        return x
+    if (number := as_number(x)) is not None:
+        return _number_leaf(numbers.kinds_of(number), numbers.range_of(number))
+    if not owner_of(x).is_tensor(x):
+        return None
+    dtype = dtype_of(tensor := read_tensor(x, "a value"))
+    is_narrowed = isinstance(x, np.ndarray) and x.dtype.name != dtype
+    return None if is_narrowed else Leaf(tensor.shape, dtype, storage_of(x))
+
+
+def _node_for(x: Any) -> Node | None:
+    if type(x) in (Node, Leaf) or (children := children_of(x)) is None:
+        return x if type(x) is Node else None
+    return Node(x, children, None if isinstance(x, tuple | Mixed) else storage_of(x))
+
+
+def spec_of(x: Any, outside: Container[int]) -> Any:
+    """Put a leaf for each tensor and traced number that is not from `outside` the block."""
+    if id(x) in outside or x is None or type(x) in (*TYPES, str, Undefined):
+        return x
+    if node := _node_for(x):
+        return node._replace(children={k: spec_of(y, outside) for k, y in node.children.items()})
+    if (leaf := leaf_for(x)) is not None or isinstance(x, keras.Layer | np.ndarray):
+        return leaf or x
+    new = [y for _, y in heap.walk([("", x)], heap.held_by_objects) if id(y) not in outside]
+    is_traced = any(heap.tensors_among(("", y) for y in new)) or Number in map(type, new)
+    return _Escaped(type(x)) if is_traced else x
+
+
+def _as_mixed(x: Any) -> dict:
+    """Give the fields of a `Mixed` for `x`, which may also be a number, a tensor or a spec."""
+    if is_mixed(x):
+        return x.children if type(x) is Node else vars(x)
+    is_number = x.storage is None if type(x) is Leaf else as_number(x) is not None
+    return {"tensor": x, "is_number": is_number, "number": x if is_number else UNUSED}
+
+
+def leaves_of(spec: Any, x: Any = UNUSED) -> Iterator[tuple[Leaf, Any]]:
+    """Give each leaf of `spec`, with what `x`, a value or another spec, has in its place."""
+    if type(spec) is Leaf:
+        yield spec, x
+    elif type(spec) is Node:
+        own: Any = {}
+        if x is not UNUSED:
+            own = _as_mixed(x) if is_mixed(spec) else _node_for(read(x)).children  # type: ignore[union-attr]
+        for key, child in spec.children.items():
+            yield from leaves_of(child, own.get(key, UNUSED))
+
+
+def filled(spec: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(spec) is not Node:
+        return spec.value(next(tensors)) if type(spec) is Leaf else spec
+    new = _rebuilt(spec.example, {k: filled(x, tensors) for k, x in spec.children.items()})
+    if spec.storage:
+        set_storage(new, spec.storage)
+    return new
+
+
+def form_of(spec: Any) -> Any:
+    """Give something that is equal for two specs if a loop can use either."""
+    if type(spec) is Node:
+        return tuple((key, form_of(x)) for key, x in spec.children.items())
+    if type(spec) is Leaf:
+        is_whole = spec.storage and spec.storage.region is WHOLE
+        return spec.dtype, len(spec.shape), spec.kinds, spec.range, is_whole
+    return spec is UNUSED or (type(spec) is Undefined and "undefined")
+
+
+def leaves_only(spec: Any) -> Any:
+    """Give the part of a spec that holds for another run of the same code, `UNUSED` elsewhere."""
+    if type(spec) is Node and not is_mixed(spec):
+        return spec._replace(children={key: leaves_only(x) for key, x in spec.children.items()})
+    return spec if type(spec) in (Leaf, Node) else UNUSED
+
+
+class _Conflict(Exception):
+    """Says how two values differ, in words that follow their name and come before "through"."""
+
+
+class Meeting(NamedTuple):
+    """A statement after which two paths meet."""
+
+    text: str
+    changed: Container[int] = ()  # The containers whose contents are carried apart from any name.
+    is_loop: bool = False
+    is_by_sizes: bool = False  # Whether sizes alone decide the number of a loop's steps.
+    broadcasts_zero: bool = False  # Whether a 0 may meet a tensor of any shape.
+
+    def merged(self, a: Any, b: Any, subject: str = "The value") -> Any:
+        """Give one spec for two. A conflict becomes a value that raises when it is read."""
+        try:
+            return self._merged(a, b, ())
+        except _Conflict as conflict:
+            return Undefined(
+                f"{subject} {conflict} through {self.text}, which is decided only at run time. "
+                "Give it one type, structure, shape and dtype, and one order of keys, on all paths."
+            )
+
+    def _merged(self, a: Any, b: Any, path: tuple) -> Any:
+        part = f"holds at {path_text(path)}" if path else "is"
+        for x in (a, b):
+            if type(x) is _Escaped:
+                raise _Conflict(f"{part} a {x.kind.__name__} that holds the tensors of a path")
+            if is_conflict(x):
+                return x
+        if a is UNUSED or b is UNUSED:
+            a = b = b if a is UNUSED else a
+        is_constant = type(a) is type(b) and type(a) in (*TYPES, str, bytes)
+        if type(a) is not Node and (a is b or (is_constant and repr(a) == repr(b))):
+            return a
+        if a is UNBOUND or b is UNBOUND:
+            raise _Conflict("is bound on only one path")
+        for x in (a, b):
+            if id(x) in self.changed:
+                kind = type(x).__name__
+                raise _Conflict(f"is another {kind} than the one changed in place, on a path")
+        if (spec := self._node(a, b, path) or self._leaf(a, b) or self._mixed(a, b)) is None:
+            raise _Conflict(f"{part} {_shown(a)} on one path and {_shown(b)} on another")
+        return spec
+
+    def _node(self, a: Any, b: Any, path: tuple) -> Node | None:
+        left, right = _node_for(a), _node_for(b)
+        if not (left and right and _kind(left) == _kind(right)) or is_mixed(a):
+            return None
+        pairs = ((key, x, right.children[key]) for key, x in left.children.items())
+        children = {key: self._merged(x, y, (*path, key)) for key, x, y in pairs}
+        return Node(left.example, children, left.storage and left.storage.joined(right.storage))  # type: ignore[arg-type]
+
+    def _leaf(self, x: Any, y: Any) -> Leaf | None:
+        a, b = leaf_for(x), leaf_for(y)
+        if a is None or b is None or (a.storage is None) != (b.storage is None):
+            return None
+        if a.storage and b.storage:
+            is_alike = a.dtype == b.dtype and may_be_equal(a.shape, b.shape)
+            return Leaf(a.shape, a.dtype, a.storage.joined(b.storage)) if is_alike else None
+        kinds, span = a.kinds | b.kinds, numbers.joined(a.range, b.range)
+        if self.is_loop and (kind := numbers.base_kind(kinds)) is not bool:
+            span = numbers.widened(span, kind)
+        return _number_leaf(kinds, span)
+
+    def _mixed(self, a: Any, b: Any) -> Node | None:
+        """Merge a tensor with a number, which takes its dtype if that can hold it."""
+        left, right = sorted(map(_as_mixed, (a, b)), key=lambda x: x["is_number"] is True)
+        origins = [x["origin"] for x in (left, right) if "origin" in x]
+        x, y, is_number = left["tensor"], right["tensor"], right["is_number"] is True
+        if (leaf := self._leaf(x, x if is_number else y)) is None:
+            return None
+        if is_number:
+            fits = not len(leaf.shape) or (_is_zero(y) and (self.broadcasts_zero or origins))
+            if not (fits and _can_stand_for(leaf.dtype, y)):
+                return None
+        children = {
+            "tensor": leaf,
+            "is_number": self._merged(left["is_number"], right["is_number"], ()),
+            "number": 0 if len(leaf.shape) else self._merged(left["number"], right["number"], ()),
+            "origin": max(origins or ["" if self.is_by_sizes else self.text]),
+        }
+        return Node(Mixed(**children), children)
+
+
+def _kind(node: Node) -> tuple:
+    """Give what two containers must have in common, to stand for each other."""
+    x, names = node.example, sorted({"maxlen", "default_factory"}.difference(node.children))
+    settings = [f" with {name}={getattr(x, name)!r}" for name in names if hasattr(x, name)]
+    return _container_type(x), list(node.children), settings
+
+
+def _shown(x: Any) -> str:
+    if is_mixed(x):
+        return f"a number or {_shown(_as_mixed(x)['tensor'])}"
+    if node := _node_for(x):
+        kind, _, settings = _kind(node)
+        parts = [f"{k!r}: " * issubclass(kind, dict) + _shown(y) for k, y in node.children.items()]
+        return f"{kind.__name__} [{', '.join(parts)}]{''.join(settings)}"
+    if x is None or type(x) in TYPES or (leaf := leaf_for(x)) is None:
+        is_narrowed = isinstance(x, np.ndarray)
+        return summarize(x) + " (which a tensor would narrow, so cast it first)" * is_narrowed
+    return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
