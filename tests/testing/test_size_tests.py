@@ -70,6 +70,23 @@ def test_a_python_if_on_a_size_is_named_with_its_line(name):
     assert " if " in result.message.partition("test_size_tests.py:")[2].splitlines()[0]
 
 
+def as_a_number(limit):
+    return lambda self, x: x * (1 + ((x.shape[1] or 0) > limit))
+
+
+@pytest.mark.parametrize("limit", [512, 50_000])
+def test_a_comparison_that_is_used_as_a_number_is_found(limit):
+    result = result_of(as_a_number(limit))
+    assert (result.status, f"another at size {limit + 1}" in result.message) == ("failed", True)
+
+
+def test_a_far_limit_in_a_conditional_of_ours_is_no_fault():
+    def function(self, x):
+        return ku.smart_cond(ku.dim_size(x, 1) > 50_000, lambda: x * 2, lambda: x)
+
+    assert result_of(function).status == "passed"
+
+
 def test_the_export_check_names_it_too_but_not_a_second_time():
     assert "a Python `if` tests" in result_of(only_if_known, "export").message
     checks = ["dynamic_sizes", "training", "export"]

@@ -9,14 +9,14 @@ import numpy as np
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.errors import Place, place_of, reason_of
-from kerasutils._probing.python_paths import following
+from kerasutils._probing.python_paths import PythonPath, following
 from kerasutils._probing.size_forks import SizeForks, Sizes
 from kerasutils.backends.trace import targeting
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, stage
 from kerasutils.testing._checks.shapes import compare_specs
 from kerasutils.testing._example import Example
-from kerasutils.testing.portable import harness
+from kerasutils.testing.portable import FlatFunction, harness
 
 _UNKNOWN = Advice(
     "a size that is read from `x.shape`, or kept from `build`, is not known yet.",
@@ -219,12 +219,13 @@ def check_size_branches(case: Case, example: Example) -> None:
             f"({reason_of(forks.error)})"
         )
         return
+    trace = functools.cache(lambda: _python_of_trace(case, example, forks.usual.tests))
     for fork in forks.search(near=True):
         own = example.batch.size(fork.axis)
         for sizes in fork.beyond(example.batch):
             if all(n <= max(_LARGEST_TO_RUN, 2 * example.batch.size(a)) for a, n in sizes.items()):
                 found = _frozen_error(case, example, sizes, forks.usual.tests)
-            elif fork.is_frozen and sizes == fork.sizes:
+            elif fork.is_frozen or ((path := trace()) and not fork.is_kept_by(path)):
                 found = "A trace for all sizes would keep only one of the two."
             else:
                 continue
@@ -235,7 +236,32 @@ def check_size_branches(case: Case, example: Example) -> None:
                     _FROZEN_IF,
                     Needs.OPEN_SIZES,
                 )
-    case.notes += forks.limits.values()
+    # Past those limits, code is safe only if it cannot tell an unknown size from a known one.
+    is_open = forks.limits and (path := trace()) and path.test_of_unknown(forks.usual)
+    (case.untested if is_open else case.notes).extend(forks.limits.values())
+
+
+def _traced_for_all_sizes(example: Example, call: FlatFunction) -> FlatFunction:
+    with keras.StatelessScope(), targeting(is_export=True):
+        return harness().as_exported(call, example.batch.inputs)
+
+
+def _python_of_trace(case: Case, example: Example, tests: set[Place]) -> PythonPath | None:
+    """Follow a trace for all sizes, to its end or to one of `tests` that it cannot decide."""
+    layer, paths = case.built_layer(example), []
+
+    def call(inputs: list) -> list:
+        with following() as path:
+            paths.append(path)
+            return example.flat_call(layer, inputs, training=False)
+
+    try:
+        _traced_for_all_sizes(example, call)
+    except Exception as error:
+        if place_of(error) not in tests:
+            case.untested.append(f"it could not be traced for all sizes ({reason_of(error)})")
+            return None
+    return paths[0]
 
 
 def _frozen_error(case: Case, example: Example, sizes: Sizes, tests: set[Place]) -> str:
@@ -252,9 +278,7 @@ def _frozen_error(case: Case, example: Example, sizes: Sizes, tests: set[Place])
     layer = case.perturbed_layer(example)
     call = functools.partial(example.flat_call, layer, training=False)
     try:
-        with keras.StatelessScope(), targeting(is_export=True):
-            traced = harness().as_exported(call, example.batch.inputs)
-        actual = flat_arrays(traced(example.tensors(probe)))
+        actual = flat_arrays(_traced_for_all_sizes(example, call)(example.tensors(probe)))
     except Exception as error:
         if place_of(error) in tests:
             return f"A trace for all sizes fails with {reason_of(error)}"
