@@ -5,7 +5,7 @@ JAX with no weights at all. Keras has no place for a layer to mend that: a callb
 by the user, and runs too late. So importing kerasutils wraps two sets of the trainer's methods:
 
 - `make_train_function` and its two siblings run each step under a `StepGuard`;
-- `fit`, `evaluate` and `predict` publish their arguments as the `current_run`.
+- `fit`, `evaluate`, `predict` and `export` publish their arguments as the `current_run`.
 
 A model that makes no check compiles to the program that it would without the hook.
 tests/compat/test_trainer_hook.py fails if a name that is used here moves.
@@ -26,7 +26,7 @@ from kerasutils._compat.patching import swapped
 
 
 class Run(NamedTuple):
-    """One call of `fit`, `evaluate` or `predict`."""
+    """One call of `fit`, `evaluate`, `predict` or `export`."""
 
     method: str
     model: keras.Model
@@ -109,7 +109,7 @@ def install(make_guard: Callable[[keras.Model, str], StepGuard]) -> None:
     """Put the hook in place, for all models."""
     for kind in ("train", "test", "predict"):
         _wrap(f"make_{kind}_function", functools.partial(_guarding, make_guard, kind))
-    for method in ("fit", "evaluate", "predict"):
+    for method in ("fit", "evaluate", "predict", "export"):
         _wrap(method, _published)
 
 

@@ -13,6 +13,7 @@ import keras
 
 from kerasutils._compat import trainer_internals
 from kerasutils._compat.keras_internals import in_shape_inference
+from kerasutils._compat.patching import swapped
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import map_flat
 from kerasutils._trace.effect import Effect, Region, only_shapes_matter
@@ -136,3 +137,17 @@ def guarded(function: Callable[[], Any]) -> Any:
         if outer is not None and outer.program == region.program:
             outer.hold(effect, failed)
     return result
+
+
+def _guard_an_export(run: trainer_internals.Run) -> None:
+    if run.method == "export":
+        call = run.model.call
+
+        @functools.wraps(call)
+        def guarded_call(*args: Any, **kwargs: Any) -> Any:
+            return guarded(lambda: call(*args, **kwargs))
+
+        run.exits.enter_context(swapped(run.model, "call", guarded_call))
+
+
+trainer_internals.before_runs.append(_guard_an_export)

@@ -140,8 +140,11 @@ class Windowed(Wrapper):
         verdicts = _sees_padding.setdefault(self, {})
         if training not in verdicts:
             shape = tuple(n if type(n) is int else 2 for n in shape_list(x)[1:])
-            trial = _PaddingTrial(self.layer, shape, self._leads, dtype_of(x))
-            verdicts[training] = trial.changes_real_positions(training)
+            arguments = self.layer, shape, self._leads, dtype_of(x), training
+            # Each framework traces for one thread, so another one runs eagerly.
+            with ThreadPoolExecutor(1) as pool, ignoring_warnings("Layer .* with a mask attached"):
+                trial = pool.submit(_padding_matters, *arguments)
+                verdicts[training] = trial.exception() is not None or trial.result()
         if not verdicts[training]:
             return y
         sizes = (n if type(n) is int else backend.ops.to_scalar(n) for n in lengths)
@@ -201,65 +204,61 @@ def _read(value: Any, name: str, minimum: int) -> int | tuple[int, ...]:
     return sizes[0] if isinstance(value, numbers.Integral) else sizes
 
 
-class _PaddingTrial:
-    """Runs a layer on made-up windows of one `shape`, padded as `Windowed` may pad them."""
-
-    def __init__(
-        self, layer: keras.Layer, shape: tuple[int, ...], leads: tuple[int, ...], dtype: str
-    ) -> None:
-        self._layer, self._dtype, rng = layer, dtype, np.random.default_rng(0)
-        # Not its own weights, which may not exist yet, or may start as zeros that hide the padding.
-        self._weights = [(v, _stand_in(v, rng)) for v in layer.variables]
-        # The real part of each window: the shortest and the longest, along one axis at a time.
-        self._parts = [
-            (*[slice(None)] * axis, slice(start, end))
-            for axis, (size, lead) in enumerate(zip(shape, leads, strict=False))
-            for start, end in sorted({(0, 1), (0, size - 1), (lead, size)})
-            if 0 < end - start < size
-        ]
-        self._is_real = np.zeros((len(self._parts), *shape[: len(leads)]), bool)
-        for window, part in zip(self._is_real, self._parts, strict=True):
-            window[part] = True
-        sizes = (len(self._parts), *shape)
-        self._x = rng.normal(size=sizes) if "float" in dtype else np.ones(sizes)
-
-    def changes_real_positions(self, training: bool | None) -> bool:
-        """Whether the padding may change an output that is kept. A trial that fails says so too."""
-        # Each framework traces for one thread, so another runs eagerly whatever this one is doing.
-        with ThreadPoolExecutor(1) as pool, ignoring_warnings("Layer .* with a mask attached"):
-            trial = pool.submit(self._is_harmless, training)
-            return trial.exception() is not None or not trial.result()
-
-    def _is_harmless(self, training: bool | None) -> bool:
-        zeros = self._x * with_trailing_axes(self._is_real, self._x.ndim)
-        others = self._x + 2 * (self._x - zeros) * ("float" in self._dtype)
-        padded, repadded = (self._run(x, self._is_real, training) for x in (zeros, others))
-        if _are_close(padded[self._is_real], repadded[self._is_real], 1e-5):
-            return True
-        # Zeros are right for a layer that would add them itself, as one convolution does. Dropout
-        # would draw other numbers for a shorter window, but statistics need the training phase.
-        training = bool(training and self._layer.non_trainable_weights)
-        padded = self._run(zeros, self._is_real, training)
-        rounding = 1e-4 if padded.itemsize > 2 else 2e-2
-        return all(
-            _are_close(window[part], self._run(x[part][None], None, training)[0], rounding)
-            for window, x, part in zip(padded, self._x, self._parts, strict=True)
+def _padding_matters(
+    layer: keras.Layer, shape: tuple, leads: tuple, dtype: str, training: bool | None
+) -> bool:
+    """Whether padding changes what `layer` gives at the real positions of made-up windows."""
+    rng = np.random.default_rng(0)
+    # Not its own weights, which may not exist yet, or may start as zeros that hide the padding.
+    weights = [(v, _stand_in(v, rng)) for v in layer.variables]
+    x, filler = np.ones((1, *shape)), 1
+    if "float" in dtype:  # Against a maximum or a threshold, a zero shows only beside some values.
+        noise, large = rng.normal(size=shape), 4 if "16" in dtype else 30
+        x = np.stack(
+            [noise / large, *(y * n for y in (noise, abs(noise), -abs(noise)) for n in (1, large))]
         )
+        filler = 3 * x[:, ::-1] * rng.choice([-1, 1], shape)
 
-    def _run(self, x: np.ndarray, mask: np.ndarray | None, training: bool | None) -> np.ndarray:
-        inputs = ops.convert_to_tensor(x.astype(self._dtype))
-        mask = None if mask is None else ops.convert_to_tensor(mask)
+    def run(x: np.ndarray, is_real: np.ndarray | None, training: bool | None) -> np.ndarray:
+        inputs = ops.convert_to_tensor(x.astype(dtype))
+        mask = None if is_real is None else ops.convert_to_tensor(is_real)
         restore_generator = backend.runtime.random_state()  # Each run must draw the same numbers.
         try:
-            with keras.StatelessScope(self._weights, initialize_variables=False), as_inner_calls():
-                return to_numpy(call_with_mask(self._layer, inputs, mask, training))
+            with keras.StatelessScope(weights, initialize_variables=False), as_inner_calls():
+                return to_numpy(call_with_mask(layer, inputs, mask, training))
         finally:
             restore_generator()
 
+    def matters(part: tuple[slice, ...]) -> bool:
+        is_real = np.zeros(x.shape[: len(leads) + 1], bool)
+        is_real[part] = True
+        padded = [np.where(with_trailing_axes(is_real, x.ndim), x, y) for y in (0, filler)]
+        is_read = not _are_close(*(run(y, is_real, training)[part] for y in padded))
+        if part[-1].start and not is_read:  # A shift moves the positions, as it is meant to.
+            return False
+        # Zeros are right for a layer that would add them itself, as one convolution does. Dropout
+        # would draw other numbers for a shorter window, but statistics need the training phase.
+        phase = bool(training and layer.non_trainable_weights)
+        try:
+            short = run(x[part], None, phase)
+        except Exception:  # It takes only whole windows.
+            return is_read
+        return not _are_close(run(padded[0], is_real, phase)[part], short)
 
-def _are_close(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
-    a, b = a.astype(float), b.astype(float)
-    return np.isfinite(a).any() and np.allclose(a, b, tolerance, tolerance / 10, equal_nan=True)
+    # The real part of a window: the shortest and the longest, along one axis at a time.
+    return any(
+        matters((*[slice(None)] * axis, slice(start, end)))
+        for axis, (size, lead) in enumerate(zip(shape, leads, strict=False), start=1)
+        for start, end in sorted({(0, 1), (0, size - 1), (lead, size)})
+        if 0 < end - start < size
+    )
+
+
+def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
+    """Compare windows, each to within the rounding of its own largest entry."""
+    rounding, (a, b) = 1e-4 if a.itemsize > 2 else 2e-2, (x.astype(float) for x in (a, b))
+    scale = np.abs(np.nan_to_num(a, posinf=0, neginf=0)).max(tuple(range(1, a.ndim)), keepdims=True)
+    return np.isfinite(a).any() and np.isclose(a, b, 0, rounding * scale, equal_nan=True).all()
 
 
 def _stand_in(variable: keras.Variable, rng: np.random.Generator) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Batches of sequences of different lengths, with little padding and in few shapes."""
 
 import copy
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
@@ -50,7 +52,7 @@ def bucket_by_length(
         seed: An int that makes the shuffling repeatable.
         sample_weight: Like `labels`. The padding weighs 0.
         label_pad_value: The number that follows the end of a sequence's labels.
-        **kwargs: For `PyDataset`. `workers` has no effect, since the batches come from memory.
+        **kwargs: For `PyDataset`. Its `workers` are threads that pad the next batches.
     """
     if not (rows := rows_of(sequences, "sequences")):
         raise ValueError("`sequences` is empty. Pass at least one.")
@@ -113,7 +115,7 @@ class Buckets(keras.utils.PyDataset):
     """What `bucket_by_length` returns."""
 
     # Keras's workers keep the batches that they read ahead, and serve them again in the next epoch
-    # in place of others.
+    # in place of others. So Keras is told of none, and `__getitem__` reads ahead itself.
     workers = property(lambda self: 1, lambda self, value: None)
     use_multiprocessing = property(lambda self: False, lambda self, value: None)
 
@@ -125,6 +127,7 @@ class Buckets(keras.utils.PyDataset):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self._threads = as_int(kwargs.get("workers", 1), "workers", minimum=0)
         self._columns, self._shapes, self._generator = columns, shapes, generator
         self._batches = self._served = self._first = self._draw()
         self._has_been_predicted = False
@@ -149,11 +152,19 @@ class Buckets(keras.utils.PyDataset):
         return len(self._batches)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        self._served = self._batches
-        rows, width = self._batches[index]
-        return keras.tree.map_structure(
-            lambda x: x.padded(rows, width) if isinstance(x, Sequences) else x[rows], self._columns
-        )
+        self._served = batches = self._batches
+        if self._threads < 2:
+            return _padded(self._columns, *batches[index])
+        pool, ahead = _readers.get(self) or (ThreadPoolExecutor(self._threads), {})
+        wanted = [batches[index], *batches[index + 1 :][: self.max_queue_size]]
+        # By the bytes of its rows, since each epoch has other batches.
+        keys = [(rows.tobytes(), width) for rows, width in wanted]
+        ahead = {
+            key: ahead.get(key) or pool.submit(_padded, self._columns, *batch)
+            for key, batch in zip(keys, wanted, strict=True)
+        }
+        own, _readers[self] = ahead.pop(keys[0]), (pool, ahead)
+        return own.result()
 
     def on_epoch_begin(self) -> None:
         if (run := current_run()) is not None and run.method == "predict":
@@ -183,10 +194,22 @@ class Buckets(keras.utils.PyDataset):
         return _reordered(predictions, places)
 
 
+# Kept apart, so that a dataset can be copied and pickled: its threads, and the batches they pad.
+_readers = weakref.WeakKeyDictionary[Buckets, tuple[ThreadPoolExecutor, dict]]()
+
+
+def _padded(columns: tuple[Any, ...], rows: np.ndarray, width: int) -> tuple[Any, ...]:
+    return keras.tree.map_structure(
+        lambda x: x.padded(rows, width) if isinstance(x, Sequences) else x[rows], columns
+    )
+
+
 def _train_on_a_copy(run: Run) -> None:
     """Have `fit` shuffle an order of its own, so that earlier predictions can still be put back."""
     if run.method == "fit" and isinstance(run.arguments["x"], Buckets):
-        run.arguments["x"] = copy.copy(run.arguments["x"])
+        run.arguments["x"] = data = copy.copy(run.arguments["x"])
+        if data._generator is not None:  # Keras's own shuffling would defeat the reading ahead.
+            run.arguments["shuffle"] = False
 
 
 before_runs.append(_train_on_a_copy)

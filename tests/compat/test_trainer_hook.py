@@ -39,6 +39,7 @@ def test_a_guard_that_cannot_be_made_leaves_the_trainer_as_it_was(monkeypatch):
         raise ImportError("a private name has moved")
 
     trainer = next(kind for kind in keras.Model.__mro__ if "fit" in vars(kind))
+    monkeypatch.setattr(keras.Model, "export", keras.Model.export.__wrapped__)
     for name in ("fit", "evaluate", "predict", "train", "test"):
         for method in {name, f"make_{name}_function"} & vars(trainer).keys():
             monkeypatch.setattr(trainer, method, getattr(trainer, method).__wrapped__)
@@ -156,3 +157,17 @@ def test_an_unused_op_can_be_made_to_see_every_row(tf, graphs):
     run(np.int64([3, 2]))
     assert variable.numpy().tolist() == [2]
     assert not is_anything_patched()
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="one backend is enough")
+def test_a_trace_can_tell_of_its_calls(tf, graphs):
+    calls = []
+
+    @tf.function(autograph=False)
+    def run(x):
+        graphs.when_called(x.graph, lambda: calls.append(graphs.is_saving()))
+        return x
+
+    concrete = run.get_concrete_function(tf.TensorSpec(()))
+    calls.clear()
+    assert (float(concrete(tf.constant(2.0))), calls) == (2, [False])

@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 import kerasutils as ku
-from tests.export.runtimes import skip_without_runtime
+from tests.export.runtimes import open_artifact, skip_without_runtime
 from tests.helpers import BACKEND, Fn, assert_close, randn
 
 NATIVE = "torch" if BACKEND == "torch" else "tf_saved_model"
@@ -70,3 +70,25 @@ def test_a_torch_program_asserts_on_the_host_wherever_it_is_moved(torch, tmp_pat
     (assertion,) = (node for node in program.graph.nodes if "a value is negative" in node.args)
     source = assertion.args[0]
     assert source.target(1, **source.kwargs).device.type == "cpu"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Keras's calls of the converters.
+@pytest.mark.parametrize("format", ["onnx", NATIVE])
+def test_keras_own_export_keeps_a_check_whose_result_is_unused(format, tmp_path):
+    def unused(x):
+        ku.error_if(x, x < -50, "a value is negative")
+        return 2 * x
+
+    model, x = keras.Sequential([keras.Input((2,)), Fn(unused)]), np.ones((1, 2), "float32")
+    model(x)
+    model.export(path := str(tmp_path / f"m{SUFFIXES[format]}"), format, verbose=False)
+    assert "call" not in vars(model)
+    names = [pytest.importorskip("onnx").load(path).graph.input[0].name] if format == "onnx" else []
+    run = open_artifact(path, format, names)
+    assert_close(run(x), 2 * x)
+    if format == "onnx" or BACKEND == "jax":
+        assert np.isnan(run(-99 * x)).all()
+    else:
+        with pytest.raises(Exception, match="a value is negative"):
+            run(-99 * x)

@@ -100,3 +100,45 @@ def test_a_graph_is_neither_cut_into_batches_nor_shuffled():
     with pytest.raises(ValueError, match="`fit` would shuffle"):
         model.fit(arrays, arrays[0], batch_size=40, verbose=0)
     assert_close(model.predict(arrays, batch_size=40, verbose=0), model(arrays))
+
+
+class Net(keras.Model):
+    """Makes the inputs of its graph layer from its own with `arrange`."""
+
+    def __init__(self, arrange):
+        super().__init__()
+        self.arrange, self.attention = arrange, layers.GraphAttention(2)
+
+    def call(self, x):
+        features, edges, finish = self.arrange(x)
+        return finish(self.attention([keras.ops.array(features), keras.ops.cast(edges, "int32")]))
+
+
+FEATURES, EDGES = randn(40, 3), np.random.default_rng(0).integers(8, size=(40, 2))
+
+
+@pytest.mark.parametrize(
+    ("x", "arrange"),
+    [
+        (FEATURES, lambda x: (x, EDGES, abs)),
+        (EDGES.astype("float32"), lambda x: (FEATURES, x, abs)),
+        ([*EDGES.T], lambda x: (FEATURES, keras.ops.stack(x, 1), abs)),
+    ],
+    ids=["only features", "float edges", "senders and receivers"],
+)
+def test_a_graph_is_found_in_any_form(x, arrange):
+    with pytest.raises(ValueError, match="but they hold the nodes or edges"):
+        Net(arrange).predict(x, verbose=0)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_batches_of_pairs_to_look_up_and_of_small_graphs_are_taken():
+    def looking_up(x):
+        return FEATURES, EDGES, lambda y: keras.ops.take(y, x[0][:, 0], 0) * x[1]
+
+    def joined(x):
+        loops = keras.ops.stack([keras.ops.arange(keras.ops.shape(x)[0] * 2)] * 2, 1)
+        return keras.ops.reshape(x, (-1, 3)), loops, lambda y: keras.ops.reshape(y, (-1, 4))
+
+    for model, x in (Net(looking_up), [EDGES, randn(40, 2)]), (Net(joined), randn(40, 2, 3)):
+        assert_close(model.predict(x, verbose=0), model(x))

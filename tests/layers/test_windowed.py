@@ -174,3 +174,32 @@ def test_the_trial_on_padding_loses_no_loss():
 def test_without_padding_there_is_nothing_to_announce():
     x = randn(2, 8, 3)
     assert_close(layers.Windowed(Centred(), 4)(x), x)
+
+
+class Diluted(keras.Layer):
+    """Hides the padding, but still counts it."""
+
+    def call(self, x, mask=None):
+        real = x if mask is None else keras.ops.where(mask[..., None], x, 0.0)
+        return x - keras.ops.mean(real, 1, keepdims=True)
+
+
+def clipped_by_the_rest(x):
+    return keras.ops.where(x > 20, keras.ops.min(x, 1, keepdims=True), x)
+
+
+@pytest.mark.slow_on("jax")
+@pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
+@pytest.mark.parametrize(
+    "make",
+    [
+        Diluted,
+        lambda: keras.layers.Lambda(lambda x: x - keras.ops.max(x, 1, keepdims=True)),
+        lambda: keras.layers.Lambda(lambda x: x - keras.ops.min(x, (1, 2), keepdims=True)),
+        lambda: keras.layers.Lambda(clipped_by_the_rest),
+        lambda: keras.layers.MaxPooling1D(3, 1, "same"),
+    ],
+)
+def test_padding_that_shows_only_for_some_values_is_found(make):
+    with pytest.raises(ValueError, match="check_padding=False"):
+        layers.Windowed(make(), 4)(randn(2, 6, 8))

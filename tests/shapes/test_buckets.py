@@ -1,4 +1,6 @@
+import copy
 import itertools
+import threading
 
 import keras
 import numpy as np
@@ -187,3 +189,17 @@ def test_each_epoch_of_fit_has_every_example_once_and_in_other_batches(options):
     model.fit(ku.bucket_by_length(SEQUENCES, labels, **shapes, **options), epochs=2, verbose=0)
     assert [sorted(sum(epoch, ())) for epoch in epochs] == [list(range(1, 24))] * 2
     assert set(epochs[0]) != set(epochs[1])
+
+
+def test_workers_pad_the_same_batches_on_other_threads(monkeypatch):
+    from kerasutils._shapes.buckets import Sequences
+
+    options, threads, padded = {"batch_size": 4, "seed": 0}, set(), Sequences.padded
+    expected = list(ku.bucket_by_length(SEQUENCES, **options))
+    monkeypatch.setattr(
+        Sequences, "padded", lambda *a: threads.add(threading.current_thread()) or padded(*a)
+    )
+    data = ku.bucket_by_length(SEQUENCES, workers=2, **options)
+    assert_close(list(data), expected)
+    assert_close([data[-1], data[0], copy.deepcopy(data)[1]], [expected[i] for i in (-1, 0, 1)])
+    assert threading.current_thread() not in threads

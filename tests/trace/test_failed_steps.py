@@ -195,6 +195,57 @@ def test_a_check_at_the_end_of_a_step_of_ones_own(options):
     )
 
 
+class LateCheck(Net):
+    def train_step(self, data):
+        logs = super().train_step(data)
+        if ops.max(data[0]) > 50:
+            small(data[0])
+        return logs
+
+
+@pytest.mark.backends("torch")
+def test_a_check_that_first_appears_after_a_later_update():
+    assert_stops_at_the_third_step(lambda: compiled_net(ops.copy, LateCheck))
+
+    def late_error(y, predictions):
+        return checked_error(y, predictions) if ops.max(y) > 50 else y - predictions
+
+    bad = np.where(BAD > 50, BAD, Y)
+    assert_stops_at_the_third_step(lambda: compiled_net(ops.copy, metrics=[late_error]), X, bad)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_a_weight_that_a_layer_writes_before_the_check_is_put_back():
+    def make():
+        keras.utils.set_random_seed(0)
+        layers = [
+            keras.Input((3, 2)),
+            L.SpectralNormalization(L.Dense(2)),
+            Fn(lambda x: small(x * x)),
+        ]
+        model = keras.Sequential(layers)
+        model.compile("sgd", "mse")
+        return model
+
+    assert_stops_at_the_third_step(make)
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.slow
+def test_a_check_in_a_shard_map(jax):
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows")
+    check = jax.shard_map(small, mesh=mesh, in_specs=rows, out_specs=rows)
+    assert_stops_at_the_third_step(lambda: compiled_net(check))
+
+
+@pytest.mark.backends("jax")
+def test_a_check_that_would_cost_the_weights_is_refused(jax):
+    model = compiled_net(jax.custom_batching.sequential_vmap(small))
+    with pytest.raises(ValueError, match="inside `custom_vmap_call`"):
+        model.predict_on_batch(X)
+    assert np.isfinite(model.get_weights()[0]).all()
+
+
 @pytest.mark.slow_on("tensorflow")
 def test_a_loaded_model_with_scaled_losses(tmp_path):
     inputs = keras.Input((3, 2))
@@ -339,6 +390,45 @@ def test_under_bare_xla_every_output_is_spoiled_and_no_write_is_made(tf, place):
     assert_close(run(BAD), (np.int32(-(2**31)), np.float32([np.nan] * 2)), equal_nan=True)
     assert_close(run(X), good)
     assert float(total) == 2
+
+
+def index_after(tf, check):
+    return tf.function(lambda x: ops.argmax(check(x)[0, 0]), jit_compile=True, autograph=False)
+
+
+def assert_is_spoiled_by_bad_inputs(run):
+    assert [int(run(x)) < 0 for x in (X, BAD, X)] == [False, True, False]
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_trace_that_xla_functions_share_reports_to_each(tf):
+    inner = tf.function(unused, autograph=False)
+    outer = tf.function(inner.__call__, autograph=False)
+    for check in (inner, inner, outer, outer):
+        assert_is_spoiled_by_bad_inputs(run := index_after(tf, check))
+    assert inner.experimental_get_tracing_count() == 1
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"too.* large"):
+        outer(BAD)
+    assert_is_spoiled_by_bad_inputs(run)
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_trace_whose_check_xla_would_drop_is_refused(tf):
+    inner = tf.function(unused, autograph=False)
+    tf.function(inner.__call__)(X)
+    with pytest.raises(ValueError, match="XLA would drop the check"):
+        index_after(tf, inner)(X)
+    assert_is_spoiled_by_bad_inputs(index_after(tf, inner.python_function))
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("place", ["own branch", "own loop"])
+def test_an_xla_function_is_saved_with_its_checks(tf, place, tmp_path):
+    module = tf.Module()
+    module.run = index_after(tf, PLACES[place]())
+    module.run(X)
+    tf.saved_model.save(module, tmp_path)
+    assert_is_spoiled_by_bad_inputs((_loaded := tf.saved_model.load(tmp_path)).run)
 
 
 @pytest.mark.backends("tensorflow")

@@ -23,6 +23,7 @@ from jax.extend.core import (
     jaxprs_in_params,
 )
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 
 from kerasutils._compat import trainer_internals
 from kerasutils._compat.keras_internals import unstacked_batches_type
@@ -80,7 +81,7 @@ def _raise_on_host(failed: Tensor, message: str, must_run: bool, mesh: Any) -> T
 
     if mesh is not None:
         # Every device must raise. If one alone did, the others would wait for it, and abort.
-        whole = jax.sharding.PartitionSpec()
+        whole = PartitionSpec()
         call_host = jax.shard_map(
             call_host, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
         )
@@ -174,6 +175,13 @@ class _Discharger:
                 if params.get("differentiated") and params["prevent_cse"]:
                     inputs = jax.lax.optimization_barrier(inputs)  # As `jax.checkpoint` would.
                 return self.run(params[_CALLS[primitive.name]], failure, *inputs)
+        if _is_or_has(equation, check_p.name):
+            if primitive.name == "shard_map":
+                return self._shard_map(params, failure, inputs)
+            raise ValueError(
+                f"A check inside `{primitive.name}` could fail only at the cost of the model's "
+                "weights. Move it before or after that call."
+            )
         outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
         return failure, outputs if primitive.multiple_results else [outputs]
 
@@ -182,6 +190,22 @@ class _Discharger:
             self.messages.append(message)
         number = np.int32(self.messages.index(message) + 1)
         return jnp.where(failed & (failure == 0), number, failure)
+
+    def _shard_map(self, params: dict, failure: Tensor, inputs: list) -> tuple[Tensor, list]:
+        axes, whole = params.get("newly_manual_axes") or params["manual_axes"], PartitionSpec()
+
+        def on_each_device(*values: Tensor) -> tuple[Tensor, list[Tensor]]:
+            failure, outputs = self.run(params["jaxpr"], *values)
+            return jax.lax.pmax(failure, tuple(axes)), outputs
+
+        return jax.shard_map(
+            on_each_device,
+            mesh=params["mesh"],
+            in_specs=(whole, *params["in_specs"]),
+            out_specs=(whole, list(params["out_specs"])),
+            axis_names=axes,
+            check_vma=False,
+        )(failure, *inputs)
 
     def _scan(self, equation: Any, failure: Tensor, inputs: list[Tensor]) -> tuple[Tensor, list]:
         body = equation.params["jaxpr"]

@@ -60,8 +60,7 @@ class Checks(checks.Checks):
         for outermost in graphs.enclosing_graphs()[-2:-1]:
             graphs.vectorize_when_unused(outermost, _makes_check)
         if xla_context() is None:
-            for graph in graphs.enclosing_graphs()[:-1]:
-                _function_of(graph)
+            _announce(message)
             passed = ~failed
         elif (function := _compiled_function()) is None:
             return failed
@@ -72,9 +71,7 @@ class Checks(checks.Checks):
             passed = tf.size(tf.fill([size], 0, name=_op_name(message))) == 0
         else:
             return function.note(failed, message)
-        assertion = tf.raw_ops.Assert(condition=passed, data=[message], name=_CHECK_NAME)
-        with tf.control_dependencies([assertion]):
-            return tf.identity(failed)
+        return _asserted(failed, passed, message)
 
     def failures_so_far(self) -> list[Tensor]:
         function = getattr(self.current_program(), "kerasutils_checks", None)
@@ -90,6 +87,12 @@ class Checks(checks.Checks):
 
     def step_guard(self, model: keras.Model, kind: str) -> trainer_internals.StepGuard:
         return _StepGuard(model, kind)
+
+
+def _asserted(failed: Tensor, passed: Tensor, message: str) -> Tensor:
+    assertion = tf.raw_ops.Assert(condition=passed, data=[message], name=_CHECK_NAME)
+    with tf.control_dependencies([assertion]):
+        return tf.identity(failed)
 
 
 def _op_name(message: str) -> str:
@@ -129,36 +132,62 @@ class _Function:
 
     def __init__(self, graph: Any) -> None:
         self.report, self.is_step, self.is_compiled = _Report(), False, False
-        self._graph = graph
+        self.graph = graph
         self.failures: list[Tensor] = []  # Of the checks in this very graph.
-        self._has_inner_checks = False
+        # No tensor can leave a loop, branch or function that is not ours, so its checks write to a
+        # variable. A saved function can have none of its own, and counts them in a `TensorArray`.
+        self.inner_reports: set[_Report] = set()
+        self._counter: Tensor | None = None
         self._added: set[tf.Operation] = set()  # Under a strategy, each replica finishes the graph.
+        self.checks: set[_Report | str] = set()  # What a later caller must be told.
 
     def note(self, failed: Tensor, message: str) -> Tensor | None:
         """Note a check under XLA, and give `failed` again if tensors are to be spoiled by it."""
+        chain = graphs.enclosing_graphs()
+        inner = [x for x in chain[: chain.index(self.graph)] if not is_branch_or_step(x)]
+        if inner and not self.is_step:  # Such a trace may be called again, without XLA.
+            failed = _asserted(failed, ~failed, message)
         failure = tf.where(failed, tf.constant([self.report.number_of(message)], tf.int64), _PASSED)
-        if failure.graph is self._graph:
+        if failure.graph is self.graph:
             self.failures.append(failure)
             return None if self.is_step else failed  # A failed step is thrown away whole.
-        if self.is_step or not current_target().is_export:  # A file holds only its own variables.
-            # No tensor can leave a loop or a branch that is not ours, so this goes by a variable.
-            self._has_inner_checks = True
+        if current_target().is_export and not self.is_step:
+            return failed
+        if graphs.is_saving():
+            write = self._count(failed)
+        else:
+            _announce(self.report)
             write = graphs.assign_minimum(self.report.failure_handle(), failure, _CHECK_NAME)
-            with tf.control_dependencies([write]):
-                return tf.identity(failed)
-        return failed
+        with tf.control_dependencies([write]):
+            return tf.identity(failed)
+
+    def _count(self, failed: Tensor) -> Tensor:
+        if self._counter is None:
+            with self.graph.as_default():
+                self._counter, _ = tf.raw_ops.TensorArrayV3(
+                    size=1, dtype=tf.int64, element_shape=[]
+                )
+        value = tf.cast(failed, tf.int64)  # XLA adds it to what is there.
+        return tf.raw_ops.TensorArrayWriteV3(
+            handle=self._counter, index=0, value=value, flow_in=0.0
+        )
+
+    def tell_caller(self) -> None:
+        # Once the caller is traced, since the call of an XLA function marks its graph meanwhile.
+        for check in self.checks if tf.inside_function() else ():
+            graphs.when_traced(tf.compat.v1.get_default_graph(), lambda x=check: _announce(x))
 
     def finish(self) -> None:
         if not backend.checks.are_in_use:
             return
-        ops = [op for op in self._graph.get_operations() if op not in self._added]
+        ops = [op for op in self.graph.get_operations() if op not in self._added]
         if not self.is_compiled:
             self._order(ops)
-        elif self.failures or self._has_inner_checks:
+        elif self.failures or self.inner_reports or self._counter is not None:
             self._undo_on_failure(ops)
-        graphs.sort_inputs(self._graph)
-        self.failures, self._has_inner_checks = [], False
-        self._added = set(self._graph.get_operations()) - set(ops)
+        graphs.sort_inputs(self.graph)
+        self.failures, self.inner_reports, self._counter = [], set(), None
+        self._added = set(self.graph.get_operations()) - set(ops)
 
     def _order(self, ops: list[tf.Operation]) -> None:
         """Have each write and each check wait for the checks that the Python made before it."""
@@ -173,11 +202,11 @@ class _Function:
 
     def _back_up(self, writers: dict[Any, list[tf.Operation]]) -> list[tf.Operation]:
         """Keep old values where they outlive the step, for the guard to put back if it raises."""
-        report, outside = self.report, {inner.ref(): x for x, inner in self._graph.captures}
+        report, outside = self.report, {inner.ref(): x for x, inner in self.graph.captures}
         if report.last_graph is None:
             report.last_graph = graphs.plain_variable(0, tf.int64)
-        saves = [_assign(report.last_graph.handle, tf.constant(id(self._graph), tf.int64))]
-        backups = report.backups.setdefault(id(self._graph), {})
+        saves = [_assign(report.last_graph.handle, tf.constant(id(self.graph), tf.int64))]
+        backups = report.backups.setdefault(id(self.graph), {})
         for key in writers:
             if key in outside and key not in backups:
                 old = _read(key.deref(), before=writers[key])
@@ -187,19 +216,26 @@ class _Function:
         return saves
 
     def _undo_on_failure(self, ops: list[tf.Operation]) -> None:
-        graph, writers, failures = self._graph, _writers(ops), self.failures
+        graph, writers, failures = self.graph, _writers(ops), self.failures
         sources = [x.op for x in failures]
-        if self.is_step or self._has_inner_checks:
-            own = graph.capture(self.report.failure_handle())
+        if (counter := self._counter) is not None:
+            with tf.control_dependencies(writers.pop(counter.ref())):
+                count = tf.raw_ops.TensorArrayReadV3(
+                    handle=counter, index=0, flow_in=0.0, dtype=tf.int64
+                )
+            failures = [*failures, _PASSED - tf.reshape(count, [1])]
+        for report in self.inner_reports | ({self.report} if self.is_step else set()):
+            own = graph.capture(report.failure_handle())
             sources += (inner := writers.pop(own.ref(), []))
             earlier = _read(own, before=inner)
             failures = [*failures, _read(own, after=inner)]
+            first = tf.reduce_min(tf.concat(failures, 0), keepdims=True)
+            # That of a step stays until the guard has read it, so later steps do nothing.
+            kept = tf.where(
+                earlier < _PASSED, earlier, first if self.is_step else first * 0 + _PASSED
+            )
+            graph.control_outputs.append(_assign(own, kept))
         failure = tf.reduce_min(tf.concat(failures, 0), keepdims=True)
-        if self.is_step:  # It stays until the guard has read it, so later steps do nothing.
-            first = tf.where(earlier < _PASSED, earlier, failure)
-            graph.control_outputs.append(_assign(own, first))
-        elif self._has_inner_checks:
-            graph.control_outputs.append(_assign(own, failure * 0 + _PASSED))
         failed, places = failure[0] < _PASSED, {op: place for place, op in enumerate(ops)}
         for key, writes in writers.items():
             handle, last = key.deref(), max(places[op] for op in [*sources, *writes])
@@ -216,6 +252,26 @@ def _function_of(graph: Any) -> _Function:
         graph.kerasutils_checks = _Function(graph)
     graphs.when_traced(graph, graph.kerasutils_checks.finish)
     return graph.kerasutils_checks
+
+
+def _announce(check: _Report | str) -> None:
+    """Tell the functions being traced of a check: its report, or the message of its assertion.
+
+    TensorFlow reuses a trace without running its Python, so each tells its later callers in turn.
+    """
+    chain, compiled = graphs.enclosing_graphs()[:-1], _compiled_function()
+    if compiled is not None:
+        if isinstance(check, str):
+            raise ValueError(
+                f"XLA would drop the check {check!r}, since the `tf.function` that makes it has "
+                "been traced without XLA before. Call that function's `python_function` here."
+            )
+        compiled.inner_reports.add(check)
+        chain = chain[: chain.index(compiled.graph)]
+    for graph in chain:
+        (function := _function_of(graph)).checks.add(check)
+        if not is_branch_or_step(graph):
+            graphs.when_called(graph, function.tell_caller)
 
 
 def _compiled_function() -> _Function | None:

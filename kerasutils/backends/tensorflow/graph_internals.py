@@ -21,6 +21,7 @@ _resource_inputs = _private("framework.auto_control_deps_utils:get_read_write_re
 _XLAContext = _private("ops.control_flow_ops:XLAControlFlowContext")
 _ResourceVariable = _private("ops.resource_variable_ops:ResourceVariable")
 _handle_data = _private("ops.resource_variable_ops:get_eager_safe_handle_data")
+is_saving = _private("saved_model.save_context:in_save_context")
 _PFor = _private("ops.parallel_for.pfor:PFor")
 
 
@@ -53,6 +54,13 @@ def when_traced(graph: Any, callback: Callable[[], None]) -> None:
     """Call `callback` when the function's Python has returned, while `graph` is still open."""
     if graph._scope_exit_callbacks is not None and callback not in graph._scope_exit_callbacks:
         graph._add_scope_exit_callback(callback)
+
+
+def when_called(graph: Any, callback: Callable[[], None]) -> None:
+    """Call `callback` before each call of this trace, at which its Python does not run again."""
+    graph.capture_call_time_value(list, [], key="kerasutils")  # A capture of no tensors.
+    graph.function_captures.by_ref_external["kerasutils"] = lambda: callback() or []
+    del graph.function_captures.by_ref_internal["kerasutils"]  # Or it would count as one input.
 
 
 def sort_inputs(graph: Any) -> None:

@@ -10,7 +10,7 @@ from keras import ops
 from torch import Tensor
 
 from kerasutils._compat.keras_internals import flatten_layers, stored_value
-from kerasutils._compat.trainer_internals import StepGuard, forward_pass_state, optimizers_of
+from kerasutils._compat.trainer_internals import StepGuard, forward_pass_state
 from kerasutils.backends import backend
 from kerasutils.backends.portable import checks
 from kerasutils.backends.torch import internals
@@ -63,16 +63,15 @@ class Checks(checks.Checks):
 class _StepGuard(StepGuard):
     """Copies what a step may write before a check raises, and puts it back if anything raises.
 
-    Weights and optimizer state are large, and are written last. So they are copied only for a model
-    that makes a check after its update, and in a first step that has yet to show whether it does.
+    Weights and optimizer state are large, and Keras's own step writes them last. So they are copied
+    only if other code runs after the update, or if the first step shows a layer writing them.
     """
 
     def __init__(self, model: keras.Model, kind: str) -> None:
         super().__init__(model, kind)
-        self._steps, self._checks_after_update = 0, False
-        self._state: list[Tensor] = []
+        self._steps = 0
+        self._state: dict[Tensor, None] = {}  # What each step copies.
         self._copies: dict[Tensor, tuple[int, Tensor]] = {}  # Each with its count of writes.
-        self._sentinels: dict[Tensor, int] = {}  # A few tensors that every update writes.
 
     def execute(self, function: Callable, batches: Any) -> Any:
         def each_after_copying() -> Iterator[Any]:
@@ -85,9 +84,7 @@ class _StepGuard(StepGuard):
         try:
             with _guard.holding(self):
                 return function(given)
-        except Exception as error:
-            if self._has_updated() and not self._sentinels.keys() <= self._copies.keys():
-                error.add_note("This came after the optimizer's update, which the model keeps.")
+        except Exception:
             with torch.no_grad():
                 for x, (count, copy) in self._copies.items():
                     if not _is_unchanged(x, count):  # An expanded buffer refuses any write.
@@ -95,37 +92,44 @@ class _StepGuard(StepGuard):
             raise
 
     def note_check(self) -> None:
-        self._checks_after_update = self._checks_after_update or self._has_updated()
-
-    def _has_updated(self) -> bool:
-        return any(internals.write_count(x) != count for x, count in self._sentinels.items())
+        for x, (count, _) in self._copies.items() if self._steps == 1 else ():
+            if internals.write_count(x) != count:
+                self._state[x] = None
 
     def _copy(self) -> None:
-        model, is_first = self.model, not self._steps
+        model, doubtful = self.model, []
         if self._steps < 2:  # The first step may build the model.
-            buffers = (x for layer in flatten_layers(model) for x in layer.buffers())
-            self._state = [*_tensors(forward_pass_state(model)), *dict.fromkeys(buffers)]
-            if self.kind == "train":
-                counters = [v for x in optimizers_of(model) for v in x.variables[:1]]
-                sentinels = _tensors(model.trainable_variables[:1] + counters)
-                self._sentinels = dict.fromkeys(sentinels, 0)
+            tensors = _tensors(forward_pass_state(model))
+            tensors += (x for layer in flatten_layers(model) for x in layer.buffers())
+            if self.kind == "train" and not _ends_in_keras_code(model):
+                tensors += _tensors(checks.trained_variables(model))
+            elif self.kind == "train" and backend.checks.are_in_use and not self._steps:
+                doubtful = _tensors(model.trainable_variables)
+            self._state |= dict.fromkeys(tensors)
         self._steps += 1
-        self._sentinels = {x: internals.write_count(x) for x in self._sentinels}
-        tensors = self._state
-        if self._checks_after_update or (is_first and self._may_check_after_update()):
-            tensors = tensors + _tensors(checks.trained_variables(model))
         # The first step must not run out of device memory for the sake of a doubt.
-        self._copies = {x: self._copy_of(x, "cpu" if is_first else x.device) for x in tensors}
+        copies = {x: self._copy_of(x, "cpu") for x in doubtful}
+        self._copies = copies | {x: self._copy_of(x, x.device) for x in self._state}
 
     def _copy_of(self, x: Tensor, device: Any) -> tuple[int, Tensor]:
         if x in self._copies and _is_unchanged(x, self._copies[x][0]):
             return self._copies[x]
         return internals.write_count(x), x.detach().to(device, copy=True)
 
-    def _may_check_after_update(self) -> bool:
-        # Keras has called the metrics already, to build them.
-        has_own_step = type(self.model).train_step is not keras.Model.train_step
-        return self.kind == "train" and (has_own_step or backend.checks.are_in_use)
+
+def _ends_in_keras_code(model: keras.Model) -> bool:
+    """Whether all that a training step runs from its update on is Keras's, which makes no check."""
+
+    def is_stock(x: Any) -> bool:
+        parts = filter(callable, getattr(x, "__dict__", {}).values())
+        return getattr(x, "__module__", "").startswith("keras.") and all(map(is_stock, parts))
+
+    methods = model.train_step, model.compute_metrics, model.get_metrics_result
+    metrics = [y for x in model.metrics for y in (x, *getattr(x, "metrics", ()))]
+    optimizers = model.optimizer, getattr(model.optimizer, "inner_optimizer", None)
+    constraints = (weight.constraint for weight in model.trainable_weights)
+    parts = *methods, *metrics, *optimizers, *constraints
+    return all(is_stock(x) for x in parts if x is not None)
 
 
 def _is_unchanged(x: Tensor, count: int) -> bool:

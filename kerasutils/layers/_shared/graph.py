@@ -8,7 +8,7 @@ from keras import activations, constraints, initializers, regularizers
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.trainer_internals import Run, before_runs
 from kerasutils._core.arguments import as_int
-from kerasutils.backends import owner_of
+from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
 from kerasutils.sparse import SparseTensor
 from kerasutils.utils import shape_list
@@ -89,27 +89,56 @@ class GraphLayer(keras.Layer):
         return {**super().get_config(), "units": self.units, "use_bias": self.use_bias, **options}
 
 
+_graph_sizes = Slot[list[tuple[int, int]] | None](None)
+
+
 def adjacency(features: Tensor, indices: Tensor, values: Tensor) -> SparseTensor:
     nodes = shape_list(features)[0]
+    if (sizes := _graph_sizes.get()) is not None:
+        sizes.append((nodes, indices.shape[0]))
     return SparseTensor(indices, values, (nodes, nodes))
+
+
+def _graphs_in(model: keras.Model, x: Any, rows: int) -> list[tuple[int, int]]:
+    """Count the nodes and edges of each graph that `model` meets in a batch of `x`."""
+
+    class Call(keras.Operation):  # Keras infers its shapes by tracing every layer's own `call`.
+        def call(self, x: Any) -> Any:
+            return model(x)
+
+    def spec(array: Any) -> keras.KerasTensor:
+        dtype = "int32" if "int" in str(getattr(array, "dtype", "")) else keras.config.floatx()
+        return keras.KerasTensor((rows, *array.shape[1:]), dtype)
+
+    with _graph_sizes.holding(sizes := []):
+        Call(name="call").compute_output_spec(keras.tree.map_structure(spec, x))
+    return sizes
 
 
 def _refuse_a_batched_graph(run: Run) -> None:
     """Keras would cut or shuffle the rows of nodes and of edges, and not renumber the edges."""
-    options = run.arguments
-    arrays = (owner_of(x).describe(x) for x in keras.tree.flatten(options["x"]))
-    matrices = [(x.shape, x.dtype) for x in arrays if x and x.shape and len(x.shape) == 2]
-    edges = [rows or 0 for (rows, width), dtype in matrices if width == 2 and "int" in dtype]
-    if not edges or len(matrices) < 2:  # With no features, they are pairs to look up in a graph.
+    options, model = run.arguments, run.model
+    shapes = [getattr(array, "shape", ()) for array in keras.tree.flatten(options.get("x"))]
+    if not shapes or not all(map(len, shapes)):  # A dataset gives each batch as it is.
         return
-    is_cut = edges[0] > (options["batch_size"] or 32) or options.get("validation_split")
-    has_graph = any(isinstance(layer, GraphLayer) for layer in flatten_layers(run.model))
-    if has_graph and (is_cut or options.get("shuffle")):
-        raise ValueError(
-            f"`{run.method}` would {'cut' if is_cut else 'shuffle'} the rows of these arrays, but "
-            "they hold the nodes and edges of one whole graph. Use `train_on_batch`, "
-            "`test_on_batch` or `predict_on_batch`, or pass a generator of whole graphs."
-        )
+    rows = min(shapes[0][0], options["batch_size"] or 32)
+    is_cut = rows < shapes[0][0] or options.get("validation_split")
+    has_graph = any(isinstance(layer, GraphLayer) for layer in flatten_layers(model))
+    if not (has_graph and (is_cut or options.get("shuffle"))):
+        return
+    cause = None
+    try:  # It is safe for a graph of the model's own, and for a whole graph in each row.
+        few, many = (_graphs_in(model, options["x"], n) for n in (rows, 2 * rows))
+        pairs = zip(few[len(few) - len(many) :], many, strict=True)  # Building calls it once more.
+        if all(a == b or rows < a[0] == b[0] / 2 for a, b in pairs):
+            return
+    except Exception as error:
+        cause = error
+    raise ValueError(
+        f"`{run.method}` would {'cut' if is_cut else 'shuffle'} the rows of these arrays, but they "
+        f"{'may ' * bool(cause)}hold the nodes or edges of one whole graph. Use `train_on_batch`, "
+        "`test_on_batch` or `predict_on_batch`, or pass a generator of whole graphs."
+    ) from cause
 
 
 before_runs.append(_refuse_a_batched_graph)
