@@ -14,14 +14,19 @@ tests/compat/test_trainer_hook.py fails if a name that is used here moves.
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import keras
 
-from kerasutils._compat.keras_internals import flatten_layers, global_seed_variables
+from kerasutils._compat.keras_internals import (
+    flatten_layers,
+    global_seed_variables,
+    unstacked_batches_type,
+)
 from kerasutils._compat.patching import swapped
 
 
@@ -151,6 +156,37 @@ def _published(method: Callable) -> Callable:
             return method(*bound.args, **bound.kwargs)
 
     return run_published
+
+
+def executions(model: keras.Model, iterator: Iterable, singly: bool = False) -> Iterator[Any]:
+    """Split what a trainer's function is given into what each call of compiled code gets.
+
+    On JAX that may be several batches in a stack, unless they are asked for `singly`.
+    """
+    first, count = next(iterator := iter(iterator)), model.steps_per_execution
+    unstacked: Any = keras.backend.backend() == "jax" and count > 1 and unstacked_batches_type()
+    if not unstacked:
+        return itertools.chain([first], itertools.islice(iterator, count - 1))
+    if singly and not isinstance(first, unstacked):
+        pick = [lambda x, i=i: None if x is None else x[i] for i in range(count)]
+        first = unstacked(keras.tree.map_structure(each, first) for each in pick)
+    return iter([unstacked([x]) for x in first] if isinstance(first, unstacked) else [first])
+
+
+def whole_batch(model: keras.Model, batch: Any) -> Any:
+    """Give one of the single `executions` in the form that `train_step` takes, on one device."""
+    if type(batch) is unstacked_batches_type():
+        return batch[0]
+    if (strategy := getattr(model, "distribute_strategy", None)) is None:
+        return batch
+
+    def joined(x: Any) -> Any:
+        parts = strategy.experimental_local_results(x)
+        if parts[0] is None or hasattr(parts[0], "has_value"):
+            return None  # `tf.data` has no None, so Keras sends an empty `Optional` for one.
+        return parts[0] if len(parts) == 1 else keras.ops.concatenate(parts)
+
+    return keras.tree.map_structure(joined, batch)
 
 
 def hand_back_jax_state(model: keras.Model, kind: str, state: Sequence[list]) -> None:

@@ -4,7 +4,7 @@ import functools
 
 import jax
 
-from kerasutils._experts import portable, tiling
+from kerasutils._experts import tiling
 from kerasutils._experts.tiling import Groups, Schedule, TileOp
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
@@ -16,7 +16,7 @@ def _compiled(schedule: Schedule, op: TileOp, groups: Groups, inputs: Flat, save
     return schedule(op, groups, inputs, saves)
 
 
-class Grouped(portable.Grouped):
+class Grouped(tiling.Grouped):
     def is_on_cpu(self, x: Tensor) -> bool:
         return jax.default_backend() == "cpu"
 

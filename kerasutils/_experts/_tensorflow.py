@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from kerasutils._experts import portable, tiling
+from kerasutils._experts import tiling
 from kerasutils._experts.tiling import Groups, TileOp
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat
@@ -11,9 +11,14 @@ from kerasutils.backends.tensorflow.internals import has_tangents, is_being_vect
 from kerasutils.backends.types import Tensor
 
 
-class Grouped(portable.Grouped):
+class Grouped(tiling.Grouped):
     def is_on_cpu(self, x: Tensor) -> bool:
         return not backend.runtime.is_gpu_available()
+
+    def takes_any_sizes(self, x: Tensor) -> bool:
+        return tf.executing_eagerly() and self.is_on_cpu(x)
+
+    split = staticmethod(tf.split)
 
     def run(self, op: TileOp, groups: Groups, inputs: Flat) -> Flat | None:
         # Neither forward mode nor `vectorized_map` follows a custom gradient.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from kerasutils._compat.patching import swapped_on
-from kerasutils._experts import portable, tiling
+from kerasutils._experts import tiling
 from kerasutils._experts.tiling import Axis, Gradient, Groups, Schedule, TileOp, row_count
 from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.torch.internals import in_transform, is_compiling
@@ -156,7 +156,7 @@ def _gradients(context: Any, upstream: Flat) -> list[Tensor | None]:
         inputs = known[: len(op.reads)]
         found = torch.func.vjp(lambda x: tiling.run(op, context.groups, x), inputs)[1](upstream)[0]
         return [x if wants else None for x, wants in zip(found, is_wanted, strict=True)]
-    gradients = iter(tiling.run(Gradient(op.dtype, op, wanted), context.groups, known + upstream))
+    gradients = iter(tiling.run(op.gradient(wanted), context.groups, known + upstream))
     return [next(gradients) if wants else None for wants in is_wanted]
 
 
@@ -168,9 +168,14 @@ def _needs_plain_ops(inputs: list[Any]) -> bool:
     return any(unpack_dual(x).tangent is not None for x in tensors)
 
 
-class Grouped(portable.Grouped):
+class Grouped(tiling.Grouped):
     def is_on_cpu(self, x: Tensor) -> bool:
         return x.is_cpu
+
+    def takes_any_sizes(self, x: Tensor) -> bool:
+        return self.is_on_cpu(x) and not (is_compiling() or is_traced(x))
+
+    split = staticmethod(torch.split_with_sizes)
 
     def run(self, op: TileOp, groups: Groups, inputs: Flat) -> Flat | None:
         if _needs_plain_ops(inputs):

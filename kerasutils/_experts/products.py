@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +11,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import as_dtype, dtype_of
+from kerasutils._core.arguments import as_dtype, dtype_of, to_numpy
 from kerasutils._core.sizes import are_fixed
 from kerasutils._experts import tiling
-from kerasutils._experts.portable import Grouped, total_along
-from kerasutils._experts.tiling import Axis, Groups, Output, TileOp, row_count
+from kerasutils._experts.tiling import Axis, Grouped, Groups, Output, TileOp, row_count, total_along
 from kerasutils._routing.portable import Routing
+from kerasutils._routing.route import is_traced
 from kerasutils._trace.checks import has_failed, spoiled
 from kerasutils._trace.effect import only_shapes_matter
 from kerasutils.backends import backend
@@ -26,32 +28,61 @@ _BAD_SIZES = "`group_sizes` must not be negative, nor add up to more than the ro
 
 
 def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tensor:
-    """Do the work of `ragged_dot`. `sizes` is a tensor of any integers, or an int32 array."""
+    """Do the work of `ragged_dot`. `sizes` is a tensor or an array of any integers."""
     x, weights = map(backend.runtime.to_default_device, (x, weights))
-    rows, op = backend.ops.of(x)[0], Product(working_dtype(dtype, x), dtype)
+    grouped, routing, rows = backend.part(Grouped), backend.part(Routing), backend.ops.of(x)[0]
+    op = Product(working_dtype(dtype, x), (Axis.ROWS, Axis.GROUPS), (Axis.ROWS,), 0, dtype)
+    if grouped.is_on_cpu(x) and not isinstance(sizes, np.ndarray) and not is_traced(sizes):
+        sizes = to_numpy(sizes)
     ends, failed = _checked_ends(sizes, rows, x)
-
-    def multiply(x: Tensor, ends: Tensor, weights: Tensor) -> Flat:
-        ends = ends[0]
-        starts = ops.concatenate([ends[:1] * 0, ends[:-1]])
-        return tiling.run(op, Groups(ends - starts, ends), [x, weights])
-
     if _is_empty(x) or _is_empty(weights):
         return spoiled([_zeros_with_gradients(x, weights, dtype)], failed)[0]
-    ends = ends[None]
-    if (devices := backend.part(Routing).devices_for(x)) > 1:
+    devices = routing.devices_for(x)
+
+    def multiply(x: Tensor, *others: Tensor) -> Flat:
+        *own, weights = others
+        if own:
+            return tiling.run(op, _groups(own[0][0]), [x, weights])
+        if grouped.takes_any_sizes(x):
+            return [_slice_by_slice(op, x, weights, ends.tolist())]
+        return tiling.run(op, _groups(ends), [x, weights])
+
+    if devices == 1 and isinstance(ends, np.ndarray):
+        return spoiled(routing.on_devices(1, multiply, [x], [weights]), failed)[0]
+    own = ops.convert_to_tensor(ends)[None]
+    if devices > 1:
         share = rows // devices
-        ends = ops.clip(ends - share * backend.ops.range(devices)[:, None], 0, share)
-    products = backend.part(Routing).on_devices(devices, multiply, [x, ends], [weights])
-    return spoiled(products, failed)[0]
+        own = ops.clip(own - share * backend.ops.range(devices)[:, None], 0, share)
+    return spoiled(routing.on_devices(devices, multiply, [x, own], [weights]), failed)[0]
 
 
-def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Tensor, Tensor | None]:
+def _groups(ends: Any) -> Groups:
+    if isinstance(ends, np.ndarray):
+        return Groups(*map(ops.convert_to_tensor, (np.diff(ends, prepend=np.int32(0)), ends)))
+    return Groups(ends - ops.concatenate([ends[:1] * 0, ends[:-1]]), ends)
+
+
+def _slice_by_slice(op: "Product", x: Tensor, weights: Tensor, ends: list[int]) -> Tensor:
+    """Multiply eagerly, with the framework's own gradient."""
+    cast, grouped, rest = backend.ops.cast, backend.part(Grouped), x.shape[0] - ends[-1]
+    sizes = list(map(operator.sub, ends, [0, *ends]))
+    pairs = zip(grouped.split(x, [*sizes, rest]), backend.ops.unstack(weights), strict=False)
+    # The first group is multiplied even if it is empty, so that both operands get a gradient.
+    used = itertools.compress(pairs, [True, *sizes[1:]])
+    parts = [grouped.product(cast(rows, op.dtype), cast(w, op.dtype)) for rows, w in used]
+    parts += [backend.ops.zeros([rest, weights.shape[2]], parts[0])] if rest else []
+    return cast(backend.ops.concatenate(parts), op.result_dtype)
+
+
+def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Any, Tensor | None]:
     """Give the end of each group, which is in range even if the check of `sizes` has failed."""
-    if isinstance(sizes, np.ndarray) and are_fixed(rows):
-        ends = np.cumsum(sizes.clip(0), dtype="int64")
-        failed = has_failed(bool((sizes < 0).any() or (ends > rows).any()), _BAD_SIZES)
-        return ops.convert_to_tensor(ends.clip(0, rows).astype("int32")), failed
+    if isinstance(sizes, np.ndarray):
+        listed = sizes.tolist()  # Python's ints do not wrap around.
+        if are_fixed(rows):
+            failed = has_failed(min(listed, default=0) < 0 or sum(listed) > rows, _BAD_SIZES)
+            ends = itertools.accumulate(max(size, 0) for size in listed)
+            return np.array([min(end, rows) for end in ends], "int32"), failed
+        sizes = np.array([size if 0 <= size < 2**31 else -1 for size in listed], "int32")
     sizes, most = ops.convert_to_tensor(sizes), ops.cast(backend.ops.to_scalar(rows), "int32")
     narrow = as_dtype(sizes, "int32")
     is_wrong = (narrow < 0) | (narrow > most)
@@ -98,11 +129,15 @@ def mix_experts(
 
     working = working_dtype(dtype, tokens)
     if getattr(keras.activations, getattr(activation, "__name__", ""), None) is activation:
-        return run(FeedForward(working, activation, len(kernels) == 3), [tokens, scales], kernels)
+        reads = Axis.TOKENS, Axis.ROWS, *[Axis.GROUPS] * len(kernels)
+        op = FeedForward(working, reads, (Axis.TOKENS,), len(kernels) - 1, activation)
+        return run(op, [tokens, scales], kernels)
     # Any other function may read weights or draw random numbers, which a `TileOp` must not.
-    parts = [run(Product(working, dtype, Axis.TOKENS), [tokens], [w]) for w in kernels[:-1]]
+    up = Product(working, (Axis.TOKENS, Axis.GROUPS), (Axis.ROWS,), 0, dtype)
+    down = Product(working, (Axis.ROWS, Axis.GROUPS), (Axis.TOKENS,), 0, dtype)
+    parts = [run(up, [tokens], [w]) for w in kernels[:-1]]
     hidden = activated(activation, parts) * backend.ops.cast(scales, dtype)
-    return run(Product(working, dtype, target=Axis.TOKENS), [hidden], kernels[-1:])
+    return run(down, [hidden], kernels[-1:])
 
 
 def _sorted_by_expert(weights: Tensor, numbers: Tensor, counts: Tensor) -> Flat:
@@ -148,21 +183,11 @@ class Product(TileOp):
     """`x @ weights[group]`. Rows may be read from their tokens, or be summed into them."""
 
     result_dtype: str
-    source: Axis = Axis.ROWS
-    target: Axis = Axis.ROWS
-
-    @property
-    def reads(self) -> tuple[Axis, ...]:
-        return self.source, Axis.GROUPS
-
-    @property
-    def writes(self) -> tuple[Axis, ...]:
-        return (self.target,)
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
-        of = backend.ops.of
-        count = row_count(self, groups, inputs) if self.target is Axis.ROWS else of(groups.rows)[0]
-        return [Output(self.target, [count, of(inputs[1])[2]], self.result_dtype)]
+        of, (axis,) = backend.ops.of, self.writes
+        count = row_count(self, groups, inputs) if axis is Axis.ROWS else of(groups.rows)[0]
+        return [Output(axis, [count, of(inputs[1])[2]], self.result_dtype)]
 
     def compute(self, tiles: Flat) -> Flat:
         return [backend.part(Grouped).product(*tiles)]
@@ -185,23 +210,11 @@ class FeedForward(TileOp):
     """A whole expert, from `[tokens, scales, *first kernels, last kernel]` to a sum for each token.
 
     It gives what a `Product` for each kernel would. But a tile goes through all of them while it
-    is in the cache, and no tensor with a row for each choice is made, except for the gradient.
+    is in the cache, and no tensor with a row for each choice is made, except for the residuals:
+    the products with the first kernels.
     """
 
     activation: Callable[[Tensor], Tensor]  # With no weights and no state.
-    is_gated: bool
-
-    @property
-    def reads(self) -> tuple[Axis, ...]:
-        return Axis.TOKENS, Axis.ROWS, *[Axis.GROUPS] * (self.residuals + 1)
-
-    @property
-    def writes(self) -> tuple[Axis, ...]:
-        return (Axis.TOKENS,)
-
-    @property
-    def residuals(self) -> int:
-        return 1 + self.is_gated  # The products with the first kernels.
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
         tokens, scales, first = map(backend.ops.of, inputs[:3])

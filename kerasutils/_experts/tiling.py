@@ -16,9 +16,8 @@ import keras
 from keras import ops
 
 from kerasutils._core.arguments import dtype_of
-from kerasutils._experts.portable import Grouped, total_along
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import Flat
+from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.types import Size, Tensor
 
 
@@ -50,19 +49,9 @@ class TileOp:
     """Equal ops do the same, so a compiler may keep what it has made of one."""
 
     dtype: str  # Of every tile.
-
-    @property
-    def reads(self) -> tuple[Axis, ...]:
-        raise NotImplementedError
-
-    @property
-    def writes(self) -> tuple[Axis, ...]:
-        raise NotImplementedError
-
-    @property
-    def residuals(self) -> int:
-        """How many further outputs, along the rows, only spare the gradient some work."""
-        return 0
+    reads: tuple[Axis, ...]
+    writes: tuple[Axis, ...]
+    residuals: int  # How many further outputs, along the rows, only spare the gradient some work.
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
         """Describe what is written, and then the residuals."""
@@ -81,6 +70,10 @@ class TileOp:
         found = backend.part(Grouped).vjp(self.differentiable, tiles, upstream)[1]
         return [found[i] for i in wanted]
 
+    def gradient(self, wanted: tuple[int, ...]) -> "Gradient":
+        reads = (*self.reads, *[Axis.ROWS] * self.residuals, *self.writes)
+        return Gradient(self.dtype, reads, tuple(self.reads[i] for i in wanted), 0, self, wanted)
+
 
 @dataclasses.dataclass(frozen=True)
 class Gradient(TileOp):
@@ -89,23 +82,9 @@ class Gradient(TileOp):
     op: TileOp
     wanted: tuple[int, ...]
 
-    @property
-    def reads(self) -> tuple[Axis, ...]:
-        return (*self.op.reads, *[Axis.ROWS] * self.op.residuals, *self.op.writes)
-
-    @property
-    def writes(self) -> tuple[Axis, ...]:
-        return tuple(self.op.reads[i] for i in self.wanted)
-
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
-        return [
-            Output(
-                self.reads[i],
-                backend.ops.of(inputs[i]),
-                dtype_of(inputs[i]),
-            )
-            for i in self.wanted
-        ]
+        of = backend.ops.of
+        return [Output(self.reads[i], of(inputs[i]), dtype_of(inputs[i])) for i in self.wanted]
 
     def compute(self, tiles: Flat) -> Flat:
         return self.op.vjp(*self._parts(tiles), self.wanted)
@@ -116,6 +95,47 @@ class Gradient(TileOp):
     def _parts(self, tiles: Flat) -> tuple[Flat, Flat, Flat]:
         first, last = len(self.op.reads), len(self.op.reads) + self.op.residuals
         return tiles[:first], tiles[first:last], tiles[last:]
+
+
+class Grouped:
+    """What a grouped product needs from a framework."""
+
+    def is_on_cpu(self, x: Tensor) -> bool:
+        """Whether a CPU computes with `x`. Any other device must not be made to wait for it."""
+        return True
+
+    def takes_any_sizes(self, x: Tensor) -> bool:
+        """Whether ops on `x` run one by one on a CPU, with nothing to compile for a new size."""
+        return False
+
+    def split(self, x: Tensor, sizes: list[int]) -> Flat:
+        raise NotImplementedError
+
+    def run(self, op: TileOp, groups: Groups, inputs: Flat) -> Flat | None:
+        """Give what `op` writes, with gradients, or None where only plain ops can be used."""
+        return None
+
+    def vjp(self, function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
+        """Give the outputs of `function`, and from their gradients those of `inputs`."""
+        return backend.loops.vjp(function, inputs, upstream)
+
+    def product(self, a: Tensor, b: Tensor, flip_a: bool = False, flip_b: bool = False) -> Tensor:
+        """Multiply matrices or stacks of them, of which the flipped ones are transposed first."""
+        a, b = (ops.swapaxes(x, -1, -2) if flip else x for x, flip in ((a, flip_a), (b, flip_b)))
+        return a @ b
+
+    def add_at(self, total: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+        """Give `total` with `values` added at one position of axis 0, or at a vector of them."""
+        raise NotImplementedError
+
+    def add_in_place(self, total: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+        """Like `add_at`, where sizes follow data, so that no compiler spares the copy."""
+        return self.add_at(total, positions, values)
+
+
+def total_along(x: Tensor, axis: int) -> Tensor:
+    """Sum over one axis, and keep the dtype, which Keras's op would narrow or widen."""
+    return backend.ops.reduce(x, (axis,), "sum")
 
 
 # Gives what an op writes, and then its residuals if the last argument is true.
@@ -140,7 +160,7 @@ def with_gradient(schedule: Schedule, op: TileOp, groups: Groups, inputs: Flat) 
         return outputs[:written], outputs[written:]
 
     def backward(values: Flat, residuals: Flat, upstream: Flat) -> Flat:
-        gradient = Gradient(op.dtype, op, tuple(range(len(op.reads))))
+        gradient = op.gradient(tuple(range(len(op.reads))))
         known = [*values[count:], *map(ops.stop_gradient, residuals), *upstream]
         return with_gradient(schedule, gradient, Groups(*values[:count]), known)
 

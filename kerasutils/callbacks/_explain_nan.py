@@ -8,10 +8,10 @@ import keras
 import numpy as np
 
 from kerasutils._compat.keras_internals import flatten_layers, global_seed_variables
+from kerasutils._compat.trainer_internals import executions, whole_batch
 from kerasutils._core.arguments import to_numpy
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.callbacks.portable import Fitting
 from kerasutils.inspection import RunReport, inspect_run
 
 
@@ -59,7 +59,18 @@ class StepRecorder:
         self._last: StepSnapshot | None = None
         self._variables: list[keras.Variable] = []
 
-    def before_step(self, batch: Any, values: list[Tensor] | None) -> None:
+    def train(self, function: Callable, *arguments: Any) -> Any:
+        """Do what `function(*arguments)`, the model's `train_function`, does, a step at a time."""
+        *state, batches = arguments  # Only on JAX is there a state, which is given back too.
+        for batch in executions(self._model, batches, singly=True):
+            self._before_step(batch, [*state[0][0], *state[0][1]] if state else None)
+            result = function(*state, iter([batch]) if state else [batch])
+            logs, *state = result if state else [result]
+            if not self._after_step(logs):
+                break
+        return result
+
+    def _before_step(self, batch: Any, values: list[Tensor] | None) -> None:
         if not self._variables or not self.number:  # A callback may have frozen some layers.
             self._list_variables(batch, holds_values=values is None)
         variables = self._variables
@@ -75,7 +86,7 @@ class StepRecorder:
             self.epoch, self.number, batch, variables, copies, are_finite, generator
         )
 
-    def after_step(self, logs: dict[str, Any]) -> bool:
+    def _after_step(self, logs: dict[str, Any]) -> bool:
         self.number += 1
         # A `train_step` of the user's own may call its losses `d_loss` and `g_loss`, or anything.
         losses = [logs["loss"]] if "loss" in logs else [x for k, x in logs.items() if "loss" in k]
@@ -90,9 +101,7 @@ class StepRecorder:
         is_built = self._last is not None or all(layer.built for layer in flatten_layers(model))
         if holds_values and not is_built:
             # TensorFlow would make the weights during the first step, too late to copy them.
-            x, _, _ = keras.utils.unpack_x_y_sample_weight(
-                backend.part(Fitting).whole_batch(model, batch)
-            )
+            x, _, _ = keras.utils.unpack_x_y_sample_weight(whole_batch(model, batch))
             # If the model cannot be called, the step says so itself, or else does not call it.
             with contextlib.suppress(Exception):
                 inspect_run(model, x, training=True)
@@ -131,9 +140,7 @@ class ExplainNaN(keras.callbacks.Callback):
         super().__init__()
         self.verbose = verbose
         self._steps: StepRecorder | None = None
-        self._copier = backend.part(
-            Fitting
-        ).copier()  # It compiles, so it is kept for the next `fit`.
+        self._copier = backend.checks.copier()  # It compiles, so it is kept for the next `fit`.
         self._forget()
 
     def _forget(self) -> None:
@@ -162,7 +169,7 @@ class ExplainNaN(keras.callbacks.Callback):
         # can leave it behind.
         def train_once(*arguments: Any) -> Any:
             model.train_function = train
-            return backend.part(Fitting).train_step_by_step(model, train, steps, *arguments)
+            return steps.train(train, *arguments)
 
         model.train_function = train_once
 
@@ -204,7 +211,7 @@ class ExplainNaN(keras.callbacks.Callback):
     def _replay(self, step: StepSnapshot) -> RunReport:
         model = self.model
         self.epoch, self.batch = step.epoch, step.number
-        batch = backend.part(Fitting).whole_batch(model, step.batch)
+        batch = whole_batch(model, step.batch)
         x, y, sample_weight = self.data = keras.utils.unpack_x_y_sample_weight(batch)
         # A `train_step` of the user's own may compute a loss that `compile` knows nothing of.
         has_loss = type(model).train_step is keras.Model.train_step or (

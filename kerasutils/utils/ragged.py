@@ -57,8 +57,8 @@ def ragged_dot(x: Any, weights: Any, group_sizes: Any) -> Any:
                 f"and {summarize(sizes)} for `group_sizes`."
             )
     if is_recorded:
-        if isinstance(sizes, np.ndarray):
-            sizes = ops.convert_to_tensor(sizes)
+        if isinstance(sizes, np.ndarray):  # One that int32 cannot hold must stay wrong.
+            sizes = ops.convert_to_tensor(sizes.astype(float).clip(-1, 2**31 - 1).astype("int32"))
         return keep_mask(RaggedDot()(x, weights, sizes), x)
 
     from kerasutils._experts.products import grouped_product  # Keeps the import light.
@@ -79,7 +79,7 @@ def _read_floats(x: Any, name: str, rank: int, is_recorded: bool) -> Any:
 
 
 def _read_sizes(sizes: Any, is_recorded: bool) -> Any:
-    """Give an int32 array for sizes that are on the host, and else a tensor."""
+    """Give an array for sizes that are on the host, and else a tensor."""
     is_listed = isinstance(sizes, list | tuple)
     if is_listed and not all(isinstance(size, numbers.Number) for size in sizes):
         sizes = ops.stack([as_tensor(size, "group_sizes") for size in sizes])
@@ -89,8 +89,6 @@ def _read_sizes(sizes: Any, is_recorded: bool) -> Any:
         sizes = _read(sizes, "group_sizes", is_recorded)
     if "int" not in dtype_of(sizes):
         raise TypeError(f"`group_sizes` must hold integers. Received: {summarize(sizes)}.")
-    if isinstance(sizes, np.ndarray):  # One that int32 cannot hold must still be wrong afterwards.
-        sizes = sizes.astype("float64").clip(-1, 2**31 - 1).astype("int32")
     return _of_rank(sizes, "group_sizes", 1)
 
 

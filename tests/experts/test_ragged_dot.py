@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from keras import ops
 
 import kerasutils as ku
-from kerasutils._experts.portable import Grouped
+from kerasutils._experts.tiling import Grouped
 from kerasutils.backends import backend
 from tests.helpers import BACKEND, Fn, assert_close, gradients, randn, to_numpy, to_tensors
 from tests.trace.failing import assert_fails

@@ -9,7 +9,7 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils._experts.portable import Grouped
+from kerasutils._experts.tiling import Grouped
 from kerasutils.backends import backend
 from kerasutils.layers import MixtureOfExperts, StackedExperts
 from tests.helpers import (

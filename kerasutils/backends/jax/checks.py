@@ -6,8 +6,7 @@ checks are taken out of the jaxpr, and the number of the first that fails become
 """
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +25,6 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from kerasutils._compat import trainer_internals
-from kerasutils._compat.keras_internals import unstacked_batches_type
 from kerasutils.backends import backend
 from kerasutils.backends.jax import internals
 from kerasutils.backends.portable import checks
@@ -62,6 +60,9 @@ class Checks(checks.Checks):
 
     def step_guard(self, model: keras.Model, kind: str) -> trainer_internals.StepGuard:
         return _StepGuard(model, kind)
+
+    def copier(self) -> Callable:
+        return jax.jit(super().copier())
 
 
 def _raise_now(failed: Any, message: str, **_: Any) -> Any:
@@ -302,7 +303,8 @@ class _StepGuard(trainer_internals.StepGuard):
         self._latest = state
         try:
             results, failure = [], np.int32(0)
-            for batches in self._dispatches(iterator):
+            # Keras would lose the state between two calls, if a check fails as one is traced.
+            for batches in trainer_internals.executions(self.model, iterator):
                 result, state = function(_with_failure(state, failure), iter([batches]))
                 state, failure = _without_failure(state)
                 self._latest = state
@@ -322,15 +324,3 @@ class _StepGuard(trainer_internals.StepGuard):
             raise
         finally:
             self._latest = None
-
-    def _dispatches(self, iterator: Any) -> Iterable[Any]:
-        """Split an execution into its calls of compiled code.
-
-        Keras would lose the state between two of them, if a check fails as the second is traced.
-        """
-        first = next(iterator)
-        unstacked: Any = unstacked_batches_type()
-        if unstacked is None:
-            others = itertools.islice(iterator, self.model.steps_per_execution - 1)
-            return itertools.chain([first], others)
-        return [unstacked([x]) for x in first] if isinstance(first, unstacked) else [first]

@@ -1,6 +1,7 @@
 """Failing at run time."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ from keras import ops
 
 from kerasutils._compat.trainer_internals import StepGuard, optimizers_of
 from kerasutils.backends import backend, onnx_ops, owner_of
+from kerasutils.backends.portable.loops import floats
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor, Unknown
 
@@ -78,6 +80,16 @@ class Checks:
     def step_guard(self, model: keras.Model, kind: str) -> StepGuard:
         """Make what raises a failed check in a step of `model`, and undoes that step."""
         return StepGuard(model, kind)
+
+    def copier(self) -> Callable[[list[Tensor]], tuple[list[Tensor], Tensor]]:
+        """Make a function that copies what variables hold, and gives the floats' sums."""
+
+        def copy(values: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+            values = list(map(ops.stop_gradient, values))
+            sums = [ops.sum(ops.cast(x, "float32")) for x in floats(values)]
+            return list(map(ops.copy, values)), ops.stack([ops.zeros((), "float32"), *sums])
+
+        return copy
 
 
 def trained_variables(model: keras.Model) -> list[keras.Variable]:

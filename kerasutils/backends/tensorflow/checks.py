@@ -88,6 +88,9 @@ class Checks(checks.Checks):
     def step_guard(self, model: keras.Model, kind: str) -> trainer_internals.StepGuard:
         return _StepGuard(model, kind)
 
+    def copier(self) -> Callable:
+        return tf.function(super().copier(), autograph=False)
+
 
 def _asserted(failed: Tensor, passed: Tensor, message: str) -> Tensor:
     assertion = tf.raw_ops.Assert(condition=passed, data=[message], name=_CHECK_NAME)

@@ -16,7 +16,7 @@ from kerasutils._core.arguments import (
 )
 from kerasutils._core.masks import keep_mask, spread
 from kerasutils._core.sizes import product
-from kerasutils._experts.portable import total_along
+from kerasutils._experts.tiling import total_along
 from kerasutils._routing.portable import Routing
 from kerasutils._trace.effect import can_count_a_loss
 from kerasutils.backends import backend
