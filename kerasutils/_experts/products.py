@@ -43,8 +43,9 @@ def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tenso
         *own, weights = others
         if own:
             return tiling.run(op, _groups(own[0][0]), [x, weights])
-        if grouped.takes_any_sizes(x):
-            return [_slice_by_slice(op, x, weights, ends.tolist())]
+        # In half precision, the tiles are cast one by one, and only those that have rows.
+        if op.dtype == dtype and x.dtype == weights.dtype and grouped.takes_any_sizes(x):
+            return [_slice_by_slice(x, weights, ends.tolist())]
         return tiling.run(op, _groups(ends), [x, weights])
 
     if devices == 1 and isinstance(ends, np.ndarray):
@@ -62,16 +63,15 @@ def _groups(ends: Any) -> Groups:
     return Groups(ends - ops.concatenate([ends[:1] * 0, ends[:-1]]), ends)
 
 
-def _slice_by_slice(op: "Product", x: Tensor, weights: Tensor, ends: list[int]) -> Tensor:
+def _slice_by_slice(x: Tensor, weights: Tensor, ends: list[int]) -> Tensor:
     """Multiply eagerly, with the framework's own gradient."""
-    cast, grouped, rest = backend.ops.cast, backend.part(Grouped), x.shape[0] - ends[-1]
+    grouped, rest = backend.part(Grouped), x.shape[0] - ends[-1]
     sizes = list(map(operator.sub, ends, [0, *ends]))
     pairs = zip(grouped.split(x, [*sizes, rest]), backend.ops.unstack(weights), strict=False)
     # The first group is multiplied even if it is empty, so that both operands get a gradient.
-    used = itertools.compress(pairs, [True, *sizes[1:]])
-    parts = [grouped.product(cast(rows, op.dtype), cast(w, op.dtype)) for rows, w in used]
+    parts = [rows @ matrix for rows, matrix in itertools.compress(pairs, [True, *sizes[1:]])]
     parts += [backend.ops.zeros([rest, weights.shape[2]], parts[0])] if rest else []
-    return cast(backend.ops.concatenate(parts), op.result_dtype)
+    return backend.ops.concatenate(parts)
 
 
 def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Any, Tensor | None]:
@@ -79,7 +79,8 @@ def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Any, Tensor | None
     if isinstance(sizes, np.ndarray):
         listed = sizes.tolist()  # Python's ints do not wrap around.
         if are_fixed(rows):
-            failed = has_failed(min(listed, default=0) < 0 or sum(listed) > rows, _BAD_SIZES)
+            is_wrong = min(listed, default=0) < 0 or sum(listed) > rows
+            failed = has_failed(True, _BAD_SIZES) if is_wrong else None
             ends = itertools.accumulate(max(size, 0) for size in listed)
             return np.array([min(end, rows) for end in ends], "int32"), failed
         sizes = np.array([size if 0 <= size < 2**31 else -1 for size in listed], "int32")

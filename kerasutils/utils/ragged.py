@@ -12,6 +12,7 @@ from kerasutils._core.arguments import as_tensor, dtype_of, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.operations import Operation, is_keras_tensor, register
 from kerasutils._core.sizes import are_fixed, sizes_of
+from kerasutils.backends.types import Size
 
 __all__ = ["ragged_dot"]
 
@@ -43,13 +44,12 @@ def ragged_dot(x: Any, weights: Any, group_sizes: Any) -> Any:
         A tensor of shape `(rows, out)`, with the mask of `x`. Its dtype is the wider of the two.
     """
     is_recorded = is_keras_tensor(x, weights, *keras.tree.flatten(group_sizes))
-    x = _read_floats(x, "x", 2, is_recorded)
-    weights = _read_floats(weights, "weights", 3, is_recorded)
-    sizes = _read_sizes(group_sizes, is_recorded)
-    (_, features), (count, inner, _) = _sizes(x), _sizes(weights)
+    x, (_, features) = _read(x, "x", is_recorded)
+    weights, (count, inner, _) = _read(weights, "weights", is_recorded)
+    sizes, (groups,) = _read(_joined(group_sizes), "group_sizes", is_recorded)
     for a, b, rule in (
         (features, inner, "The last axis of `x` must be as long as axis 1 of `weights`"),
-        (count, _sizes(sizes)[0], "`group_sizes` must hold a size for each matrix of `weights`"),
+        (count, groups, "`group_sizes` must hold a size for each matrix of `weights`"),
     ):
         if are_fixed(a, b) and a != b:
             raise ValueError(
@@ -66,40 +66,29 @@ def ragged_dot(x: Any, weights: Any, group_sizes: Any) -> Any:
     return keep_mask(grouped_product(x, weights, sizes, _wider(x, weights)), x)
 
 
-def _read(x: Any, name: str, is_recorded: bool) -> Any:
+def _joined(sizes: Any) -> Any:
+    if not isinstance(sizes, list | tuple):
+        return sizes
+    if all(isinstance(size, numbers.Number) for size in sizes):
+        return np.array(sizes, None if sizes else "int32")
+    return ops.stack([as_tensor(size, "group_sizes") for size in sizes])
+
+
+def _read(x: Any, name: str, is_recorded: bool) -> tuple[Any, list[Size]]:
+    """Give an argument and its sizes. Group sizes that are on the host stay there."""
+    is_sizes = name == "group_sizes"
     # A functional model must keep a variable itself, since its value may change.
-    return x if is_recorded and isinstance(x, keras.Variable) else as_tensor(x, name)
-
-
-def _read_floats(x: Any, name: str, rank: int, is_recorded: bool) -> Any:
-    x = _read(x, name, is_recorded)
-    if dtype_of(x) not in _FLOATS:
+    is_kept = is_recorded and isinstance(x, keras.Variable)
+    is_kept |= is_sizes and isinstance(x, np.ndarray)
+    x = x if is_kept else as_tensor(x, name)
+    if is_sizes and "int" not in dtype_of(x):
+        raise TypeError(f"`group_sizes` must hold integers. Received: {summarize(x)}.")
+    if not is_sizes and dtype_of(x) not in _FLOATS:
         raise TypeError(f"`{name}` must hold floats. Received: {summarize(x)}. Cast it first.")
-    return _of_rank(x, name, rank)
-
-
-def _read_sizes(sizes: Any, is_recorded: bool) -> Any:
-    """Give an array for sizes that are on the host, and else a tensor."""
-    is_listed = isinstance(sizes, list | tuple)
-    if is_listed and not all(isinstance(size, numbers.Number) for size in sizes):
-        sizes = ops.stack([as_tensor(size, "group_sizes") for size in sizes])
-    elif is_listed:
-        sizes = np.array(sizes, None if sizes else "int32")
-    elif not isinstance(sizes, np.ndarray):
-        sizes = _read(sizes, "group_sizes", is_recorded)
-    if "int" not in dtype_of(sizes):
-        raise TypeError(f"`group_sizes` must hold integers. Received: {summarize(sizes)}.")
-    return _of_rank(sizes, "group_sizes", 1)
-
-
-def _sizes(x: Any) -> list[Any]:
-    return list(x.shape) if isinstance(x, np.ndarray | keras.Variable) else sizes_of(x)
-
-
-def _of_rank(x: Any, name: str, rank: int) -> Any:
-    if len(_sizes(x)) != rank:
+    sizes = list(x.shape) if is_kept else sizes_of(x)
+    if len(sizes) != len(_SHAPES[name].split()):
         raise ValueError(f"`{name}` must have the shape {_SHAPES[name]}. Received: {summarize(x)}.")
-    return x
+    return x, sizes
 
 
 def _wider(x: Any, weights: Any) -> str:
