@@ -180,9 +180,9 @@ class RowBranch:
 
         Give whether it takes one, which copies of its rows do not change.
         """
-        from kerasutils._routing.independence import portable, proof  # Keeps the import light.
+        from kerasutils._routing.independence import proof  # Keeps the import light.
 
-        reader = backend.part(portable.Reader)
+        reader = backend.part(proof.Reader)
 
         def trace(count: int) -> Any:
             return self.abstract_eval(rows, functools.partial(reader.trace, rows=count))

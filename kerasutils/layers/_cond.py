@@ -6,22 +6,20 @@ import numpy as np
 from kerasutils._control.cond import check_selector
 from kerasutils._core.operations import is_keras_tensor
 from kerasutils.backends import backend, owner_of
-from kerasutils.layers._shared.calling import (
+from kerasutils.layers._variable_reader import VariableReader
+from kerasutils.layers._wrapper import (
     LayerBranch,
+    Wrapper,
     call_in_phase,
+    check_layer_argument,
+    common_spec,
     either,
+    fresh_specs,
+    infer,
     on_default_device,
     passes_mask_on,
     with_masks,
 )
-from kerasutils.layers._shared.wrapper import (
-    Wrapper,
-    check_layer_argument,
-    common_spec,
-    fresh_specs,
-    infer,
-)
-from kerasutils.layers._variable_reader import VariableReader
 from kerasutils.utils import smart_cond
 
 

@@ -10,13 +10,16 @@ from kerasutils._core.arguments import as_int, as_non_negative
 from kerasutils._core.masks import with_trailing_axes
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._shared.calling import (
+from kerasutils.layers._wrapper import (
+    Wrapper,
     call_in_phase,
+    check_layer_argument,
+    common_spec,
+    infer,
     on_default_device,
     passes_mask_on,
     with_masks,
 )
-from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, common_spec, infer
 from kerasutils.utils import smart_scan, smart_while
 
 

@@ -9,13 +9,15 @@ from kerasutils._compat.keras_internals import get_mask, set_mask
 from kerasutils._core.arguments import summarize
 from kerasutils._routing.route import check_row_index
 from kerasutils.backends.types import Tensor
-from kerasutils.layers._shared.calling import (
+from kerasutils.layers._wrapper import (
+    Wrapper,
     call_in_phase,
+    check_layer_list,
+    infer_all,
     on_default_device,
     passes_mask_on,
     with_masks,
 )
-from kerasutils.layers._shared.wrapper import Wrapper, check_layer_list, infer_all
 from kerasutils.utils import smart_route
 
 

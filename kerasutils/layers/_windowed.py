@@ -26,8 +26,14 @@ from kerasutils._core.masks import all_true, spread, with_trailing_axes
 from kerasutils._trace.checks import check
 from kerasutils.backends import backend
 from kerasutils.backends.types import Size, Tensor
-from kerasutils.layers._shared.calling import call_with_mask, on_default_device, takes_mask
-from kerasutils.layers._shared.wrapper import Wrapper, check_layer_argument, check_single_input
+from kerasutils.layers._wrapper import (
+    Wrapper,
+    call_with_mask,
+    check_layer_argument,
+    check_single_input,
+    on_default_device,
+    takes_mask,
+)
 from kerasutils.utils import pad_to_multiple, rearrange, shape_list
 
 # For each `Windowed` and each value of `training`, whether the padding changes real positions.
@@ -238,12 +244,12 @@ def _padding_matters(
             return False
         # Zeros are right for a layer that would add them itself, as one convolution does. Dropout
         # would draw other numbers for a shorter window, but statistics need the training phase.
-        phase = bool(training and layer.non_trainable_weights)
+        phase = bool(is_read and training and layer.non_trainable_weights)
+        whole = run(padded[0], is_real, phase)[part]
         try:
-            short = run(x[part], None, phase)
+            return not _are_close(whole, run(x[part], None, phase).reshape(whole.shape))
         except Exception:  # It takes only whole windows.
             return is_read
-        return not _are_close(run(padded[0], is_real, phase)[part], short)
 
     # The real part of a window: the shortest and the longest, along one axis at a time.
     return any(

@@ -95,6 +95,12 @@ def test_state_goes_back_to_the_variables_and_is_not_averaged():
     assert "finalize_variable_values" not in vars(model.optimizer)
 
 
+def test_an_execution_is_split_into_whole_batches():
+    model, batches = small_model(), iter([(X,), (-X,)])
+    (first,) = trainer_internals.executions(model, batches, singly=True)
+    assert_close([trainer_internals.whole_batch(model, first), next(batches)], [(X,), (-X,)])
+
+
 @pytest.fixture
 def graphs(tf):
     from kerasutils.backends.tensorflow import graph_internals

@@ -8,13 +8,13 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Literal
 
-from kerasutils._routing.independence import portable
-from kerasutils._routing.independence.portable import Kind, Op, Value, inlined_loop, merged
+from kerasutils._routing.independence import proof
+from kerasutils._routing.independence.proof import Kind, Op, Value, inlined_loop, merged
 from kerasutils._routing.independence.watching import check_arithmetic, watching
 from kerasutils.backends.portable.loops import Flat, Step
 
 _ON_MATRICES = "cholesky eig eigh geqrf householder_product lu qr svd triangular_solve"
-_KINDS = portable.kinds(
+_KINDS = proof.kinds(
     batched=f"""
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
     bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type copy cos cosh
@@ -41,7 +41,7 @@ _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoin
 _SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes", "sizes", "reps")
 
 
-class Reader(portable.Reader):
+class Reader(proof.Reader):
     def trace(self, function: Step, examples: Flat, rows: int) -> list[Value]:
         specs = [jax.core.ShapedArray((rows, *x.shape[1:]), x.dtype) for x in examples]
         with watching(Tracer, "shape", "size", indexers=(Tracer, _at_type())):
@@ -143,7 +143,7 @@ def _along(name: str, params: dict, shape: tuple, result: tuple) -> Sequence[Any
     if name == "fft":
         return shape[-len(params["fft_lengths"]) :]
     if name == "tile":
-        return portable.tiled_sizes(shape, result)
+        return proof.tiled_sizes(shape, result)
     return shape[-2:] if name in _ON_MATRICES.split() else ()
 
 
@@ -154,7 +154,7 @@ def _indexing(params: dict, inputs: list[Value]) -> tuple[list[Value], Sequence[
     window = list(updates[0].shape if updates else params["slice_sizes"])
     if numbers is None:  # A start on an axis that is taken whole is clamped to 0.
         starts = [start for i, start in enumerate(others) if window[i] != x.shape[i]]
-        return [x, *updates, *starts], portable.partly_covered(x.shape, window)
+        return [x, *updates, *starts], proof.partly_covered(x.shape, window)
     if updates:
         window = [window[i] for i in numbers.update_window_dims]
         for i in sorted([*numbers.inserted_window_dims, *numbers.operand_batching_dims]):
@@ -165,7 +165,7 @@ def _indexing(params: dict, inputs: list[Value]) -> tuple[list[Value], Sequence[
     for i in [*own, *numbers.operand_batching_dims]:
         window[i] = x.shape[i]
     indices = [column for i, column in columns.items() if i not in own]
-    return [x, *updates, *indices], portable.partly_covered(x.shape, window)
+    return [x, *updates, *indices], proof.partly_covered(x.shape, window)
 
 
 def _columns(indices: Value, count: int) -> Sequence[Value]:
@@ -176,13 +176,11 @@ def _columns(indices: Value, count: int) -> Sequence[Value]:
 
 
 def _is_range(x: Value, length: Any) -> bool:
-    """Like `portable.is_range`, through the ops with which `jnp` prepares an index."""
+    """Like `proof.is_range`, through the ops with which `jnp` prepares an index."""
     while (op := x.op) and op.name in ("broadcast_in_dim", "select_n"):
         x, test = op.inputs[op.name == "select_n"], op.inputs[0].op
         # It adds the length to the negative indices, of which a range has none.
         is_sign_test = test and test.name == "lt" and test.inputs[1].constant == 0
         if op.name == "select_n" and not (test and is_sign_test and test.inputs[0] is x):
             return False
-    return (
-        op.along == [length] if op and op.name == "iota" else portable.is_range(x, length, _MOVES)
-    )
+    return op.along == [length] if op and op.name == "iota" else proof.is_range(x, length, _MOVES)

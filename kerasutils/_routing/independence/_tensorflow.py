@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasutils._routing.independence import portable
-from kerasutils._routing.independence.portable import Kind, Op, Value, inlined_loop, merged
+from kerasutils._routing.independence import proof
+from kerasutils._routing.independence.proof import Kind, Op, Value, inlined_loop, merged
 from kerasutils._routing.independence.watching import check_arithmetic, note_slices, watching
 from kerasutils.backends import owner_of
 from kerasutils.backends.portable.loops import Flat, Step
@@ -36,7 +36,7 @@ _ON_VECTORS = """
 """
 _ON_GIVEN_AXES = "Cumprod Cumsum CumulativeLogsumexp GatherV2 ReverseV2 Roll"  # The last input.
 _AT_INDICES = "GatherNd TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterUpdate"
-_KINDS = portable.kinds(
+_KINDS = proof.kinds(
     batched=f"""
     Abs Acos Acosh Add AddN AddV2 Angle Asin Asinh Atan Atan2 Atanh BiasAdd Bitcast BitwiseAnd
     BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics ClipByValue Complex ComplexAbs Conj Cos
@@ -67,7 +67,7 @@ _ANY_SIZE = 240  # In place of an unknown one. Most windows and strides divide i
 _LONGEST_FOLDED = 64  # Sizes, axes and paddings have fewer entries.
 
 
-class Reader(portable.Reader):
+class Reader(proof.Reader):
     def trace(self, function: Step, examples: Flat, rows: int) -> list[Value]:
         specs = [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in examples]
         with watching(tf.Tensor, "shape"):
@@ -131,7 +131,7 @@ def _results(op: tf.Operation, inputs: list[Value]) -> list[Value]:
     ]
     used = [x for part in parts for x in part]
     if name in _AT_INDICES.split():
-        used, along = portable.at_indices(used[0], _columns(used[1]), used[2:], _MOVES)
+        used, along = proof.at_indices(used[0], _columns(used[1]), used[2:], _MOVES)
     else:
         along = _along(op, used, results[0].shape) if used else ()
     attrs.pop("shape", None)
@@ -241,13 +241,13 @@ def _along(op: tf.Operation, inputs: list[Value], result: tuple) -> Sequence[Any
     if name in _ON_GIVEN_AXES.split():
         return shape if last is None else [shape[axis] for axis in np.ravel(last)]
     if name.startswith("XlaDynamic"):
-        return portable.partly_covered(shape, inputs[1].shape if "Update" in name else result)
+        return proof.partly_covered(shape, inputs[1].shape if "Update" in name else result)
     if name == "Einsum":
-        return portable.summed_sizes(op.get_attr("equation").decode(), [x.shape for x in inputs])
+        return proof.summed_sizes(op.get_attr("equation").decode(), [x.shape for x in inputs])
     if name == "StridedSlice":
         return shape if last is None else _reversed_sizes(op, shape, last)
     if name == "Tile":
-        return portable.tiled_sizes(shape, result)
+        return proof.tiled_sizes(shape, result)
     if name.startswith("TensorList"):
         return shape[:1]
     if name in _ON_IMAGES.split():  # Each other input is a kernel, or has a row for each image.

@@ -11,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 from kerasutils._compat.patching import swapped
-from kerasutils._routing.independence import portable
-from kerasutils._routing.independence.portable import Kind, Op, Value, merged
+from kerasutils._routing.independence import proof
+from kerasutils._routing.independence.proof import Kind, Op, Value, merged
 from kerasutils._routing.independence.watching import check_len, note_slices, watched
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Step
@@ -42,7 +42,7 @@ _SIZED = f"""
     tile zeros {_FILLING}
 """
 # Besides these, all the functions that torch tags as pointwise are batched.
-_KINDS = portable.kinds(
+_KINDS = proof.kinds(
     batched=f"""
     absolute and arccos arccosh arcsin arcsinh arctan arctan2 arctanh divide floor_divide floordiv
     greater greater_equal hardswish imag invert isclose less less_equal log_sigmoid lshift mod
@@ -66,7 +66,7 @@ _MOVES = "as_tensor expand getitem long reshape to unsqueeze"
 _HOST_READS = ["array", "bool", "float", "index", "int", "item", "numpy", "tolist"]
 
 
-class Reader(portable.Reader):
+class Reader(proof.Reader):
     def trace(self, function: Step, examples: Flat, rows: int) -> list[Value]:
         def noted(copies: Flat) -> list[Value]:
             arguments = [x.new_zeros((rows, *x.shape[1:])) for x in copies]
@@ -165,7 +165,7 @@ def _results(name: str, args: list, kwargs: dict, outputs: Flat) -> list[Value]:
             steps = {"step": kwargs["step"]} if "step" in kwargs else {}
             return [Value(_shape(outputs[0]), constant=np.arange(*numbers, **steps))]
     if name in ("gather", "scatter") and list in map(type, args[1:2]):  # Ours.
-        args, along = portable.at_indices(args[0], args[1], args[2:3], _MOVES)
+        args, along = proof.at_indices(args[0], args[1], args[2:3], _MOVES)
     elif name in ("getitem", "setitem"):
         args[1], along = _indexed(args[0].shape, args[1])
     else:
@@ -199,11 +199,11 @@ def _along(name: str, args: list, kwargs: dict, result: tuple) -> Sequence[Any]:
         are_known = axes and shape and all(type(axis) is int for axis in axes)
         along = [shape[axis] for axis in axes] if are_known else list(shape)
         is_partial = name in ("gather", "scatter", "scatter_add")  # The index may be smaller.
-        return along + (portable.partly_covered(shape, shapes[1]) if is_partial else [])
+        return along + (proof.partly_covered(shape, shapes[1]) if is_partial else [])
     if name in ("repeat", "repeat_interleave", "tile"):
-        return portable.tiled_sizes(shape, result)
+        return proof.tiled_sizes(shape, result)
     if name == "einsum":
-        return portable.summed_sizes(args[0], shapes)
+        return proof.summed_sizes(args[0], shapes)
     if name == "pad":
         widths = args[1] if len(args) > 1 else kwargs["pad"]
         return [n for i, n in enumerate(shape[::-1]) if any(widths[2 * i : 2 * i + 2])]
@@ -234,7 +234,7 @@ def _indexed(shape: tuple, index: list) -> tuple[list, list[int]]:
             starts_at_0, stop = item.get("start") in (None, 0), item.get("stop")
             is_long = stop is None or (isinstance(stop, int) and stop >= length)
             return starts_at_0 and is_long and item.get("step") in (None, 1)
-        return isinstance(item, Value) and portable.is_range(item, length, _MOVES)
+        return isinstance(item, Value) and proof.is_range(item, length, _MOVES)
 
     parts = [None if is_whole(x, n) else x for x, n in zip(items, shape, strict=False)]
     return parts, [0 if x is None else n for x, n in zip(parts, shape, strict=False)]

@@ -22,7 +22,7 @@ from kerasutils.backends import backend, backend_for
 from kerasutils.backends.portable import checks
 from kerasutils.backends.tensorflow import graph_internals as graphs
 from kerasutils.backends.tensorflow.internals import is_branch_or_step, xla_context
-from kerasutils.backends.tensorflow.xla_cond import follows_from_sizes
+from kerasutils.backends.tensorflow.programs import follows_from_sizes
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor
 

@@ -1,1 +1,0 @@
-"""What several layers have in common."""
