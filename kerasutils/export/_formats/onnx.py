@@ -50,17 +50,23 @@ def _convert(writer: Writer, job: ExportJob) -> Sequence[SizeTest] | None:
         if node.get_type_name() == "TopK":  # As in ONNX, the first of equal elements comes first.
             node.set_attribute("stable", True)
     openvino.save_model(converted, job.path, compress_to_fp16=False)
+    _keep_precision(job.path)
     return tests
 
 
-def attach_to_openvino(path: Path, metadata: str) -> None:
-    """Also mark each op as precise. OpenVINO would use bfloat16 on a processor that has it."""
+def _keep_precision(path: Path) -> None:
+    """Mark every op as precise. OpenVINO would compute in bfloat16 on a processor that has it."""
     tree = ElementTree.parse(path)
     for layer in tree.iter("layer"):
         if (facts := layer.find("rt_info")) is None:
             facts = ElementTree.SubElement(layer, "rt_info")
         if facts.find("attribute[@name='precise']") is None:
             ElementTree.SubElement(facts, "attribute", name="precise", version="0")
+    tree.write(path, "utf-8", xml_declaration=True)
+
+
+def attach_to_openvino(path: Path, metadata: str) -> None:
+    tree = ElementTree.parse(path)
     (facts,) = tree.findall("rt_info")
     ElementTree.SubElement(facts, METADATA_KEY, value=metadata)
     ElementTree.SubElement(facts, DIGEST_KEY, value=digest(openvino_weights(path)))
