@@ -4,6 +4,7 @@ Each element may be off by the tolerance times the sum of its own size and a flo
 there because an element near zero is usually what is left of larger terms, with their rounding.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -77,7 +78,7 @@ def compare(
     """
     if len(actual) != len(expected):
         return Comparison(f"it gives {len(actual)} {noun}s, not {len(expected)}", np.inf)
-    largest, others = 0.0, None
+    largest, others = 0.0, functools.cache(lambda: list(reruns() if reruns else ()))
     for position, (a, b) in enumerate(zip(actual, expected, strict=True)):
         if a.shape != b.shape:
             return Comparison(f"{noun} {position} has shape {a.shape}, not {b.shape}", np.inf)
@@ -86,18 +87,21 @@ def compare(
                 return Comparison(f"{noun} {position} holds other strings", np.inf)
             continue
         places = np.flatnonzero(_differ(a, b))
+        shares = np.full(len(places), np.inf)
         if places.size and not is_exact(b):
             floor = max(floor_of(b), least_floors[position] if least_floors else 1e-2)
             shares = _shares(_distances(a, b, places), np.abs(_wide(b.ravel()[places])) + floor)
             largest = max(largest, float(shares.max(where=shares <= tolerance, initial=0)))
-            places = places[shares > tolerance]
+            places, shares = places[shares > tolerance], shares[shares > tolerance]
         if places.size and reruns is not None:
-            others = list(reruns()) if others is None else others
-            noise = _noise(b, [other[position] for other in others], places)
+            noise = _noise(b, [other[position] for other in others()], places)
             # Rounding may break a near tie, as in `argmax`, either way. That is rare among many.
             if not (may_be_unstable or (b.size >= 100 and len(places) <= 1 + b.size * _TIES)):
                 noise = np.minimum(noise, 0 if is_exact(b) else tolerance * _finite_sizes(b).max())
-            places = places[np.maximum(_distances(a, b, places), is_exact(b)) > noise]
+            is_off = np.maximum(_distances(a, b, places), is_exact(b)) > noise
+            # Among thousands of unstable elements, a few reruns happen to leave one nearly alone.
+            is_chance = may_be_unstable and is_off.sum() <= b.size * _TIES
+            places = places[is_off & ~(is_chance & (shares <= _SPREADS * tolerance))]
         if places.size:
             return Comparison(f"{noun} {position} {_worst(a, b, places)}", np.inf)
     return Comparison("", largest)

@@ -337,7 +337,7 @@ class _Jitter(NamedTuple):
     def __call__(self, x: np.ndarray) -> np.ndarray:
         moved = jittered(x, self.tolerance, self.rng)
         if self.blurs and not is_exact(x):  # Values near zero move too.
-            noise = self.rng.standard_normal(x.shape, "float32") * (self.tolerance / 100)
+            noise = self.rng.choice([-1, 1], x.shape) * (self.tolerance / 25)
             moved = moved + noise * (np.abs(x) < self.tolerance)
         return np.asarray(moved, x.dtype)
 

@@ -22,8 +22,6 @@ from kerasutils.export._probes import Kind, Probe, Prober, Refused, refusal_text
 from kerasutils.export._serving import ServedModel
 from kerasutils.export._values import Guard, Rung
 
-# An output that cancels to almost nothing is compared at this share of its usual size.
-_LEAST_FLOOR = 0.01
 _EXACT_IN_FLOAT32 = 2**24
 _SPARE_SECONDS = 10  # A call that is ended after this long counts against the artifact.
 _GROWTH = 30  # How much further one rung of a ladder may be off than the rung before it.
@@ -51,8 +49,8 @@ class Matcher:
         self._close, self._longest = artifact.close, 0.0
         self.more_inputs: list[np.ndarray] = []  # What the artifact takes after the model's own.
         usual = prober.live.usual
-        self._least_floors = {
-            noun: [_LEAST_FLOOR * floor_of(y) for y in arrays]
+        self._usual_sizes = {
+            noun: list(map(floor_of, arrays))
             for noun, arrays in (("output", usual.outputs), ("state", self._state_after(usual)))
         }
 
@@ -115,7 +113,7 @@ class Matcher:
 
         may_fail = probe.kind >= Kind.NONFINITE or self._prober.is_void(probe.answer)
         lenient, has_failed = _excused(actual, expected, probe.kind, may_fail)
-        floors = self._least_floors[noun]
+        floors = [_least_floor(size, probe.kind) for size in self._usual_sizes[noun]]
         found, error = compare(
             lenient,
             expected,
@@ -135,6 +133,14 @@ class Matcher:
     def _state_after(self, answer: Answer) -> list[np.ndarray]:
         written = answer.state or {}
         return [to_numpy(written[id(v)][1] if id(v) in written else v) for v in self._state]
+
+
+def _least_floor(usual: float, kind: Kind) -> float:
+    """Give the size at which an output is compared if it comes to almost nothing.
+
+    Unusual input saturates gates, whose rounding is that of 1 however small the output is.
+    """
+    return usual / 100 if kind < Kind.TIED else max(usual / 10, min(usual, 0.01))
 
 
 def _excused(
@@ -278,7 +284,7 @@ class Verifier:
             elif is_loud and is_short and not prober.is_void(probe.answer):
                 verdict.too_short.append(probe)
             elif is_loud and probe.kind >= Kind.NONFINITE:
-                verdict.refuses.append(probe.where)
+                verdict.refuses += [] if probe.forced else [probe.where]
             elif is_loud and (is_short or probe.kind > Kind.REAL):
                 self._excuse(probe, mismatch)
             elif probe.guard:

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 
 import kerasutils as ku
@@ -17,7 +19,10 @@ def export(format, tmp_path):
     def export_and_load(model, example, **options):
         skip_without_runtime(format)
         path = tmp_path / f"model{SUFFIXES[format]}"
-        report = ku.export_model(model, path, example, format=format, **options)
+        with warnings.catch_warnings():
+            if format == "openvino":  # It comes on processors with bfloat16, and has its own test.
+                warnings.filterwarnings("ignore", "(?s).*precision that the runtime chooses")
+            report = ku.export_model(model, path, example, format=format, **options)
         serve = open_artifact(path, format, report.inputs)
         serve.report = report
         return serve

@@ -76,7 +76,7 @@ def open_artifact(path, format, names):
     if format == "openvino":
         import openvino
 
-        compiled = openvino.compile_model(path, "CPU")
+        compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
         return lambda x: compiled(by_name(x))[0]
     import onnxruntime
 

@@ -240,6 +240,12 @@ def test_the_lowest_integer_by_minus_one_gives_the_models_answer_or_an_error(exp
         assert_close(serve(LOWEST), model(LOWEST))
 
 
+@formats("torch")
+def test_a_truncating_division_of_the_lowest_integer_ends_no_process(export):
+    model = Fn(lambda n: n[:, 0].div(n[:, 1], rounding_mode="trunc"))
+    assert export(model, np.int32([[7, 2]]), dynamic_axes={0: None})(LOWEST) == LOWEST[0, 0]
+
+
 @cheaply
 @only_onnx
 def test_a_file_that_is_wrong_at_the_lowest_integer_fails_there(export):

@@ -33,10 +33,12 @@ def write(job: ExportJob, flat_model: Any) -> None:
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             job.path.write_bytes(converter.convert())
+        return
     except Exception as error:
-        if missing := sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error)))):
-            raise ValueError(f"LiteRT has no built-in op for {', '.join(missing)}.") from error
-        raise
+        if not (missing := sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))):
+            raise
+    # Out here, since the converter's error is a dump of the graph.
+    raise ValueError(f"LiteRT has no built-in op for {', '.join(missing)}.")
 
 
 def attach(path: Path, metadata: str) -> None:

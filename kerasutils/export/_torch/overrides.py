@@ -165,6 +165,18 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> T
     return torch.gather(input, dim, torch.where(indices < 0, indices + size, indices))
 
 
+def _divide(input: Any, other: Any, **options: Any) -> Tensor:
+    """The processor traps if the lowest integer is divided by -1, and rounded toward zero."""
+    is_signed = getattr(other, "dtype", None) in (torch.int32, torch.int64)
+    if options.get("rounding_mode") != "trunc" or not is_signed:
+        return torch.div(input, other, **options)
+    sign = torch.where(other == -1, other, 1)
+    return torch.div(input, other * sign, **options) * sign
+
+
+DIVISIONS = dict.fromkeys((torch.div, torch.divide, torch.Tensor.div, torch.Tensor.divide), _divide)
+
+
 def _accurate(name: str, input: Tensor) -> Tensor:
     """The ONNX converter's `erfc` is zero from 4 on, and its `expm1` and `log1p` near zero."""
     return onnx_ops.record_like(name, input if input.is_floating_point() else input.float())
@@ -266,6 +278,7 @@ _OVERRIDES: dict[Callable, Callable] = {
     torch.take_along_dim: _take_along_dim,
     torch.Tensor.take_along_dim: _take_along_dim,
     torch.Tensor.to: _to,
+    **DIVISIONS,
     functional.avg_pool1d: functools.partial(_average, _as_2d(functional.avg_pool2d)),
     functional.avg_pool2d: functools.partial(_average, functional.avg_pool2d),
     functional.avg_pool3d: functools.partial(_average, functional.avg_pool3d),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kerasutils.export import portable
+from kerasutils.export._torch.overrides import DIVISIONS
 from kerasutils.export.portable import Work
 
 
@@ -18,6 +19,7 @@ class _Meter(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
+        function = DIVISIONS.get(function, function)
         if isinstance(result := function(*args, **kwargs or {}), torch.Tensor):
             self._work.add_step(result.numel())
         return result

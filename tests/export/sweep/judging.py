@@ -109,6 +109,7 @@ def _difference(model, kind, arrays, actual):
         is_fine = _agree(got, wanted) | ~_agree(other, wanted, 0.1)
         if kind in FAR_OUT:  # The model may have overflowed where the file need not.
             is_fine |= ~np.isfinite(wanted)
+            is_fine |= ~np.isfinite(got) & (kind == "overflowing")  # Or the file, in a sum.
         elif kind in NOT_FINITE or kind in EMPTY:
             is_fine |= np.isnan(got)
         if not (is_fine := is_fine | (~np.isfinite(got) & ~np.isfinite(wanted))).all():
