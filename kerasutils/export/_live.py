@@ -338,7 +338,7 @@ class _Jitter(NamedTuple):
         moved = jittered(x, self.tolerance, self.rng)
         if self.blurs and not is_exact(x):  # Values near zero move too.
             noise = self.rng.choice([-1, 1], x.shape) * (self.tolerance / 25)
-            moved = moved + noise * (np.abs(x) < self.tolerance)
+            moved = moved + noise * (np.abs(x) < abs(self.tolerance))
         return np.asarray(moved, x.dtype)
 
     def keeping_ties(self, x: np.ndarray) -> np.ndarray:

@@ -177,16 +177,20 @@ class Values:
         for i, x in _of_kind(example, "fV"):
             rows = len(x) if x.ndim else 1
             starts = np.arange(0, rows, 2) * (width := x.size // rows)
-            places = starts + (width // 2 + np.arange(len(starts))) % width
             # LiteRT's converter would turn a bound of infinity into the largest float.
             holds, most = f"when `{example.names[i]}` holds", float(ml_dtypes.finfo(x.dtype).max)
-            for value, guard in (
-                (math.nan, Guard(f"{holds} NaN", nan=i)),
-                (-math.nan, Guard(f"{holds} NaN", nan=i)),  # Some ops rank a NaN by its sign.
-                (math.inf, Guard(f"{holds} infinity", bounds=(i, None, most))),
-                (-math.inf, Guard(f"{holds} minus infinity", bounds=(i, -most, None))),
+            no_nan = Guard(f"{holds} NaN", nan=i)
+            # Whether a maximum keeps a NaN may depend on its place, and its rank on its sign.
+            for value, place, guard in (
+                (math.nan, width // 2, no_nan),
+                (math.nan, -1, no_nan),
+                (-math.nan, 0, no_nan),
+                (math.inf, width // 2, Guard(f"{holds} infinity", bounds=(i, None, most))),
+                (-math.inf, width // 2, Guard(f"{holds} minus infinity", bounds=(i, -most, None))),
             ):
-                (changed := x.copy()).flat[places] = value
+                (changed := x.copy()).flat[starts + (place + np.arange(len(starts))) % width] = (
+                    value
+                )
                 yield i, value, guard, self._with(example, {i: changed})
 
     def ladders(self) -> Iterator[Iterator[Rung]]:
