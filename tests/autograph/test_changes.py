@@ -192,6 +192,13 @@ def test_random_changes(change, place, size, is_own):
     check(*change, place, size, is_own)
 
 
+LOG = logging.getLogger(__name__)
+
+
+def quieten():
+    LOG.setLevel(logging.ERROR)
+
+
 INSTALLED = """
 def notify(path):
     return path.write_text("")
@@ -266,6 +273,7 @@ def test_a_sublayer_that_is_built_in_a_branch_keeps_no_count_of_it():
         "model.layers[0].rate = 0.5",
         "logging.getLogger(__name__).setLevel(5)",
         "logging.getLogger(__name__).disabled = True",
+        "unseen(quieten)",
         "logging.FileHandler(path, 'w')",
         "decimal.getcontext().prec = 3",
         "cached().value = 2.0",
@@ -280,10 +288,10 @@ def test_a_change_to_the_world_is_refused_and_does_not_happen(line, tmp_path, in
     (path := tmp_path / "kept.npy").write_text("kept")
     (layer := keras.layers.Dense(1)).build((1,))
     unbuilt, model = keras.layers.Dense(2), keras.Sequential([keras.layers.Dropout(0.1)])
-    cached, log = functools.cache(Record), logging.getLogger(__name__)
+    cached = functools.cache(Record)
 
     def state():
-        settings = unbuilt.trainable, model.layers[0].rate, log.level, log.disabled, cached().value
+        settings = unbuilt.trainable, model.layers[0].rate, LOG.level, LOG.disabled, cached().value
         settings += (
             decimal.getcontext().prec,
             np.geterr(),
@@ -328,6 +336,7 @@ def test_logging_and_reading_keep_working(caplog):
             assert keras.backend.standardize_dtype(x.dtype) == keras.config.floatx()
             assert np.prod(keras.tree.flatten([x.shape[0]])) < np.finfo("float32").max
             keras.activations.get("relu")(np.random.default_rng(0).random(2, "float32"))[0]
+            assert keras.layers.ReLU().compute_mask(x, None) is None
             own, scratch = argparse.Namespace(), np.zeros(2, "float32")
             own.size = len(settings.text.getvalue()) + len(os.getenv("KERASUTILS_TEST", ""))
             np.copyto(scratch, settings.table[0, :2])

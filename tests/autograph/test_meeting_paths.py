@@ -26,6 +26,11 @@ class State:
     value: object
 
 
+class Doubled:
+    def __init__(self, value):
+        self.value = ops.multiply(value, 2.0)
+
+
 def program(*lines):
     """Make a function of `x`, in which `c` is true for the second input alone."""
     source = "def program(x):\n    c = x[0] > 0\n" + "".join(f"    {line}\n" for line in lines)
@@ -53,6 +58,8 @@ RIGHT = [
     ["t = x[0] if c else 1e-60", "return 1 if t else 0, max(t, 1e-70) > 1e-65, 6 / (t - 1)"],
     ["t = x[0] if c else 0", "n = 2 if x[1] > 0 else 3", "return (t + 1) / n, n / (t - 2), -t"],
     ["i = 1 if c else 0", "return np.array([0.1, 0.2])[i] + 0.2 > 0.3, [x[0], 0.5][i]"],
+    ["i = 1 if c else 0", "return np.array([[0.1, 0.5], [0.2, 0.5]])[i, 0] + 0.2 > 0.3"],
+    ["t = x[0] if c else 0.5", "return Doubled(t).value, State(t).value + 0.1"],
     ["t = 1e-60 if c else math.inf", "return t > 0, t * 1e60 == 1"],
     ["return x if (x[0] + x[1]).item() < 0 else -x, (x[1] > 0).item() + 1"],
     ["return any(x[i] > 2 for i in range(3)), all(v < 0 for v in x), any(()), all([c, True])"],

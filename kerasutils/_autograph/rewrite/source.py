@@ -12,6 +12,7 @@ import dis
 import functools
 import inspect
 import linecache
+import re
 import tokenize
 import types
 from collections.abc import Iterator
@@ -108,10 +109,16 @@ def _fingerprint(code: types.CodeType) -> tuple:
         positions[step.offset] = len(steps)
         if step.opname == "STORE_NAME" and step.argval in _CLASS_LOCATION:
             steps.pop()
+        elif step.opname.count("_FAST") == 2:  # Since 3.13, two on one line may be fused.
+            names = re.findall("[A-Z]+_FAST", step.opname)
+            steps += zip(names, step.argval, strict=True)
         elif step.opname not in _LAYOUT_OPS:
-            steps.append(step)
+            name = step.opname.replace("LOAD_METHOD", "LOAD_ATTR").removesuffix("_BORROW")
+            steps.append((name, step))
 
     def operand(step: Any) -> Any:
+        if isinstance(step, str):
+            return step
         if step.opcode in dis.hasjrel:
             return positions[step.argval]
         if step.opcode not in dis.hasconst:
@@ -125,7 +132,7 @@ def _fingerprint(code: types.CodeType) -> tuple:
     return (
         (code.co_posonlyargcount, code.co_argcount, code.co_varnames[:count]),
         code.co_flags & _STARRED,
-        [(x.opname.replace("LOAD_METHOD", "LOAD_ATTR"), operand(x)) for x in steps],
+        [(name, operand(step)) for name, step in steps],
         [[*map(positions.get, (x.start, x.end, x.target))] for x in bytecode.exception_entries],
     )
 

@@ -123,6 +123,10 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
     if _keeps_python_values(function, owner):
         if name not in ("abs", "isinstance", "type", "id"):
             arguments = tuple(map(iterated, arguments))
+        is_record = hasattr(function, "__dataclass_fields__") or hasattr(function, "_fields")
+        if isinstance(function, type) and not (is_record or is_library(function.__module__)):
+            arguments = tuple(map(values.resolved, arguments))  # It may compute with them.
+            options = {key: values.resolved(x) for key, x in options.items()}
     elif name != "reshape" or {Number, Mixed} & set(map(type, values.held(arguments, options))):
         arguments, options = values.plain_arguments(arguments, options)  # `reshape` checks sizes.
     is_op = is_keras_op(function)

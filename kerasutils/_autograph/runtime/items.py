@@ -20,8 +20,7 @@ import numpy as np
 from keras import ops
 
 from kerasutils._autograph.rewrite.syntax import RESULT, RUNTIME
-from kerasutils._autograph.runtime import lists, numbers, values
-from kerasutils._autograph.runtime.conditions import binary, nothing
+from kerasutils._autograph.runtime import conditions, lists, numbers, values
 from kerasutils._autograph.runtime.context import ConversionError, current, line_for_check, running
 from kerasutils._autograph.runtime.numbers import Number
 from kerasutils._autograph.runtime.side_effects import outliving
@@ -59,8 +58,10 @@ def indexed(x: Any, index: Any) -> Callable[[], Any]:
         return partial(operator.getitem, x, index)
     entries = tuple(map(values.resolved, _entries_of(index)))
     is_picked = _makes_view(entries) and any(map(_is_traced_integer, entries))
-    if is_picked and isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.type in numbers.TYPES:
-        return partial(lists.item_at_run_time, x, index)  # As a tensor, it would lose 32 bits.
+    if is_picked and type(x) is np.ndarray and x.dtype.type in numbers.TYPES and x.size:
+        is_element = [*map(conditions.is_scalar, entries)] == [True] * x.ndim
+        if is_element:  # As part of a tensor, it would have only 32 bits.
+            return partial(numbers.picked, x, *map(lists.position, entries, x.shape))
     if isinstance(x, np.ndarray | keras.Variable) and any(map(_is_traced, entries)):
         x = read_tensor(x, "an array")
     if not ops.is_tensor(x):
@@ -126,7 +127,7 @@ def augmented(function: Callable, old: Any, value: Any) -> Callable[[], Any]:
     in_place = f"__i{function.__name__.rstrip('_')}__"
     is_fixed = owner_of(old) is backend.values and not backend.values.is_variable(old)
     if is_fixed or not hasattr(type(old), in_place):
-        return binary(function, old, value)
+        return conditions.binary(function, old, value)
     if owner_of(changing(old)).is_tensor(old):
         value = values.plain_arguments((old, value), {})[0][1]
     return partial(getattr(operator, in_place), old, value)
@@ -194,8 +195,8 @@ def store(value: Any, item: _Item, *waiting: Any, mode: Any = "set") -> Callable
     new = _updated(old, indices, value, mode)
     if isinstance(old, keras.Variable):
         check_copy(old).assign(new)
-        return nothing
-    return _replace(holder, old, new, indices[0], waiting) or nothing
+        return conditions.nothing
+    return _replace(holder, old, new, indices[0], waiting) or conditions.nothing
 
 
 def store_augmented(function: Callable, item: _Item, value_fn: Callable) -> Callable[[], Any]:

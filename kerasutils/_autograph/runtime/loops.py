@@ -71,8 +71,9 @@ def while_loop(test: Callable, limit: StepLimit, cut: Flag, *loop: Any) -> None:
 
 def for_loop(iterable: Any, max_steps: int | None, cut: Flag, *loop: Any) -> None:
     run, call = _For(*loop), current()
-    is_watched = call.is_traced or open_listeners or call.checkpoints
-    steps = loop_items(iterable) if is_watched or type(iterable) is not range else None
+    if type(iterable) is range and not (call.is_traced or open_listeners or call.checkpoints):
+        return run.unrolled(iterable)
+    steps = loop_items(iterable)
     unread = tuple(lambda x=x: x(run.number) for x in steps.unread) if steps else ()
     checkpoints = None if call.is_in_loop else call.checkpoints
     with Setting(is_in_loop=True, iterated=call.iterated + unread):
@@ -134,10 +135,8 @@ class _Loop:
         is_large = current_target().is_export or (self._site.holds_while and call.snapshot is None)
         return has_loops and is_large and _attempt(lambda: blocks.peek(first_step, self._scope()))
 
-    def _watched(self) -> tuple[Snapshot, Callable[[], list[Tensor]]]:
-        """Give a snapshot of the objects, and a function for the tensors in the loop's names."""
-        cells = [x for name, x in heap.cells_of(self._body).items() if name in self._site.names]
-        return Snapshot(self._blocks(), cells), lambda: [*filter(ops.is_tensor, values.held(cells))]
+    def _cells(self) -> list[types.CellType]:
+        return [x for name, x in heap.cells_of(self._body).items() if name in self._site.names]
 
     def _replayable(self, step: Callable[[], Any], is_next: Callable[[Any], bool]) -> Any:
         """Take steps that torch's gradient may run again, while `is_next` accepts their answers.
@@ -147,19 +146,16 @@ class _Loop:
         """
         if not uses_checkpoints(checkpoints := current().checkpoints) or backend.loops.has_loops():
             return step()
-        (snapshot, state), answer = self._watched(), step()
+        snapshot, answer = Snapshot(self._blocks(), self._cells()), step()
         if snapshot.changes():
             return answer
 
-        def advance(_: Tensor) -> Tensor:
-            """Give a checksum, which shows if a step does not do the same again."""
+        def advance(nothing: list) -> list:
             nonlocal answer
             answer = step()
-            return sum((ops.mean(ops.cast(ops.stop_gradient(x), "float32")) for x in state()), zero)
+            return nothing
 
-        zero = ops.zeros((), "float32")
-        options = None, _LABEL, NO_VISIT
-        run_while(lambda _: is_next(answer), advance, zero, *options, checkpoints=checkpoints)
+        run_while(lambda _: is_next(answer), advance, [], None, _LABEL, NO_VISIT, None, checkpoints)
         for change in snapshot.changes():
             raise ConversionError(
                 f"The loop at {caller_place()} changes `{change.name}` in some of its steps. With "
@@ -318,17 +314,17 @@ class _For(_Loop):
         """Unroll a loop over a list or its like, unless that would keep more than `checkpoints`."""
         is_wanted = checkpoints and (uses_checkpoints(checkpoints) or _has_checkpointed_loops())
         if not is_wanted or open_listeners or current_target().is_export:
-            return self._unrolled(objects, has_own_steps=type(objects) is not range)
+            return self.unrolled(objects, has_own_steps=True)
         inner = _iterators_in(objects := iter(objects))
         lengths = (operator.length_hint(x) for x in inner if type(x) not in (enumerate, zip))
         if min(lengths, default=0) <= checkpoints:  # type: ignore[operator]
-            return self._unrolled(objects)
-        snapshot, state = self._watched()
-        before = state()
-        self._unrolled(itertools.islice(objects, 1))
-        has_state = not {*map(id, state())} <= {*map(id, before)}
+            return self.unrolled(objects)
+        snapshot, before = Snapshot(self._blocks(), self._cells()), values.held(self._cells())
+        self.unrolled(itertools.islice(objects, 1))
+        state = filter(ops.is_tensor, values.held(self._cells()))
+        has_state = not {*map(id, state)} <= {*map(id, before)}
         if not has_state or snapshot.changes() or self._has_ended() is True:
-            return self._unrolled(objects)  # A loop that appends keeps each state anyway.
+            return self.unrolled(objects)  # A loop that appends keeps each state anyway.
         self._given = rest = list(objects)
         if not _has_checkpointed_loops():
             return self._in_python(LoopItems(len(rest), [], lambda i, _: rest[i]))
@@ -347,7 +343,7 @@ class _For(_Loop):
         with self._events.part(label, is_traced):
             return self._body(ag_item__=item)
 
-    def _unrolled(self, objects: Iterable, has_own_steps: bool = False, start: int = 0) -> None:
+    def unrolled(self, objects: Iterable, has_own_steps: bool = False, start: int = 0) -> None:
         """With `has_own_steps`, listeners tell apart what happens in each step, as for layers."""
         has_ended, traced, taken = self._has_ended(), 0, start
         for item in objects if has_ended is not True else ():
@@ -383,7 +379,7 @@ class _For(_Loop):
         may_end_early = is_export and ended and length > _FEW
         is_wanted = steps.xs or not self._site.is_item_read or may_end_early
         if length < 2 or not (is_stand_in or is_long or (is_wanted and backend.loops.is_tracing())):
-            return self._unrolled(steps)
+            return self.unrolled(steps)
 
         def first_step() -> bool:
             self._body(ag_item__=steps[0])
@@ -410,7 +406,7 @@ class _For(_Loop):
         as_loop = partial(self._as_real_loop, rest, 1)
         if has_ended is not True and is_worth_it and _attempt(as_loop, is_certain):
             return None
-        return self._unrolled(rest, start=1)
+        return self.unrolled(rest, start=1)
 
     def _in_python(self, steps: LoopItems) -> None:
         """Unroll a loop that is longer than `checkpoints`, where there is no loop to trace."""
@@ -425,7 +421,7 @@ class _For(_Loop):
 
         if uses_checkpoints(current().checkpoints):
             self._replayable(step, lambda has_ended: has_ended is False and taken < steps.length)
-        self._unrolled(itertools.islice(steps, taken, None) if taken else steps, start=taken)
+        self.unrolled(itertools.islice(steps, taken, None) if taken else steps, start=taken)
 
     def _as_real_loop(self, steps: LoopItems, start: int) -> None:
         """Trace from the step `start` on. Fail if the steps need what only unrolling gives."""

@@ -208,10 +208,12 @@ def stored(x: Any, dtype: str) -> Tensor:
     return x.tensor if type(x) is Number and x.dtype == dtype else _computed(lambda x: x, dtype, x)
 
 
-def picked(table: list[Any], position: Tensor) -> Number:
-    """Give the one at `position` of some constant numbers."""
-    kinds, span = frozenset(map(type, table)), joined(*map(range_of, table))
-    pick = functools.partial(backend.ops.pick, axis=0, position=position)
+def picked(table: Any, *positions: Tensor) -> Number:
+    """Give one of the constant numbers in a list or an array, by its position on each axis."""
+    ends = table if isinstance(table, list) else [table.min(), table.max()]
+    kinds = frozenset(map(type, ends))
+    span = ANY if base_kind(kinds) is float else joined(*map(range_of, ends))
+    pick = functools.partial(functools.reduce, lambda x, at: backend.ops.pick(x, 0, at), positions)
     return Number(_computed(pick, dtype_for(base_kind(kinds), span), table), kinds, span)
 
 

@@ -13,6 +13,7 @@ import gc
 import inspect
 import io
 import itertools
+import logging
 import operator
 import pickle
 import random
@@ -38,7 +39,8 @@ _COPIED = (list, dict, set, collections.deque, np.ndarray, *_BUFFERS, *heap.RAND
 _NO_RECORDS = (*_COPIED, keras.Layer, keras.Variable, type, types.ModuleType, types.FunctionType)
 _READABLE = (*_COPIED, tuple, slice, BaseException, collections.abc.MappingView, types.CellType)
 _READABLE += (types.MappingProxyType, types.ModuleType, types.SimpleNamespace)
-_SETTINGS = ("trainable", "dtype_policy", "supports_masking")  # Keras keeps them in private.
+# What a layer, a variable or a logger has beside the attributes that `heap` lists.
+_SETTINGS = ("trainable", "dtype_policy", "supports_masking", "level", "disabled")
 _LOGGING = ("logging", "unittest", "warnings", "py_warnings")
 _IS_WRITTEN_IN_C = 1 << 8  # `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets.
 
@@ -72,7 +74,7 @@ class Change(NamedTuple):
 
 def reach(roots: Iterable[heap.Named], package: str) -> Iterator[heap.Named]:
     def held_by(name: str, x: Any) -> list[heap.Named]:
-        if name == RUNTIME or _is_for_logging(x):
+        if name in (RUNTIME, "__classdict__") or _is_for_logging(x):  # A class is walked itself.
             return []
         if isinstance(x, Iterator) and type(x).__flags__ & _IS_WRITTEN_IN_C:
             return [(name, inner) for inner in gc.get_referents(x)]
@@ -277,8 +279,8 @@ _REPORTS = re.compile(
 )
 # What the frameworks do harmlessly with no tensor to show for it.
 _FRAMEWORK_CALLS = re.compile(
-    "_?(build|reset_(state|metrics)|add_|is|standardize_)|(set_weights|update_state|call|floatx"
-    "|epsilon|backend|image_data_format|result_type|executing_eagerly|ndim|size)$"
+    "_?(build|reset_(state|metrics)|add_|compute_|is|standardize_)|(set_weights|update_state|get"
+    "|call|floatx|epsilon|backend|image_data_format|result_type|executing_eagerly|ndim|size)$"
 )
 # These are refused before they do their harm, whatever they would give.
 _SETTERS = re.compile("set(_|err)|save|dump|tofile|export|(manual_)?seed|(en|dis)able_|clear_|use_")
@@ -374,13 +376,13 @@ def contents_of(x: Any) -> Any:
         return [bytes(x)]
     if isinstance(x, heap.RANDOM_STATES) and not isinstance(x, random.SystemRandom):
         return [pickle.dumps(getattr(x, "bit_generator", x).__getstate__())]
+    if isinstance(x, keras.Layer | keras.Variable | logging.Logger):
+        settings = {name: getattr(x, name) for name in _SETTINGS if hasattr(x, name)}
+        return settings if _is_for_logging(x) else settings | heap.attributes_of(x)
     if _is_for_logging(x):
         return None
     if _is_opaque(x):
         return _traces_of(x)
-    if isinstance(x, keras.Layer | keras.Variable):
-        settings = {name: getattr(x, name) for name in _SETTINGS if hasattr(x, name)}
-        return settings | heap.attributes_of(x)
     return heap.attributes_of(x) if heap.has_attributes(x) else None
 
 

@@ -66,6 +66,8 @@ class _Size:
     def _compute(self, name: str, *others: Any) -> Any:
         return comparable(getattr(_plain(self), name)(*map(_plain, others)))
 
+    __neg__ = functools.partialmethod(_compute, "__neg__")
+
 
 class _Bool:
     symbol: type
@@ -91,19 +93,8 @@ class _Bool:
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(_Size, f"__{_name}__", functools.partialmethod(_Size._compare, _name))
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "floordiv",
-    "mod",
-    "radd",
-    "rsub",
-    "rmul",
-    "rfloordiv",
-    "rmod",
-    "neg",
-):
-    setattr(_Size, f"__{_name}__", functools.partialmethod(_Size._compute, f"__{_name}__"))
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(_Size, _method, functools.partialmethod(_Size._compute, _method))
 for _name in ("and", "or", "xor", "rand", "ror", "rxor", "eq", "ne"):
     setattr(_Bool, f"__{_name}__", functools.partialmethod(_Bool._combine, f"__{_name}__"))
