@@ -7,7 +7,7 @@ from typing import Any
 from kerasutils._autograph.rewrite import syntax
 from kerasutils._autograph.rewrite.syntax import as_node, at, call, deferred, load, runtime, thunk
 
-_OPERATORS = {
+_OPERATORS: dict[Any, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Pow: "pow"},
     **{ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.BitXor: "xor"},
     **{ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and_", ast.BitOr: "or_"},

@@ -206,7 +206,8 @@ class _Rewriter:
             return self._simple(node)
         kinds = {ast.If: self._if, Chain: self._chain, ast.While: self._loop, ast.For: self._loop}
         is_kept = self._flow.keeps_jumps and syntax.holds(syntax.JUMPS, node)
-        return (self._kept if is_kept else kinds.get(type(node), self._kept))(node, flags)
+        rewrite: Any = self._kept if is_kept else kinds.get(type(node), self._kept)
+        return rewrite(node, flags)
 
     def _jump(self, node: Any, flags: _Flags, is_plain: bool) -> list[Any]:
         new: list[Any] = []
@@ -433,9 +434,10 @@ class _Rewriter:
         text, is_private = ast.unparse(x), getattr(x, "id", None) in private
         holder: Any = None
         if isinstance(x, ast.Name):
-            x, holder = self._expressions.operand(x), thunk(load(x.id))
+            holder = thunk(load(x.id))
+            x = self._expressions.operand(x)
         elif isinstance(x, ast.Attribute):
-            x, holder = self._visit(x.value), mangled(x.attr, self._owner)
+            holder, x = mangled(x.attr, self._owner), self._visit(x.value)
         else:
             x = self._visit(x)
         return call("items.located", text, x, holder, list(map(self._visit, indices)), is_private)

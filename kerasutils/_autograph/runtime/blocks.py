@@ -427,7 +427,7 @@ class LoopBody:
         self.scope.is_settled, start = True, self.scope.get()
         # A size that the loop rebinds will be a tensor, and some ops take only that form of it.
         specs = self.scope.spec_of(start)
-        self.specs = [values.leaf_for(x) if numbers.is_open_size(x) else x for x in specs]
+        self.specs: Values = [values.leaf_for(x) if numbers.is_open_size(x) else x for x in specs]
         self._after = self.specs  # Those of what the last step gave.
         self.first = _flat(self.specs, start, {})
 

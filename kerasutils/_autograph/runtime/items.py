@@ -128,7 +128,7 @@ def augmented(function: Callable, old: Any, value: Any) -> Callable[[], Any]:
     is_fixed = owner_of(old) is backend.values and not backend.values.is_variable(old)
     if is_fixed or not hasattr(type(old), in_place):
         return conditions.binary(function, old, value)
-    if owner_of(changing(old)).is_tensor(old):
+    if owner_of(changing(old, is_item=False)).is_tensor(old):
         value = values.plain_arguments((old, value), {})[0][1]
     return partial(getattr(operator, in_place), old, value)
 
@@ -313,7 +313,7 @@ VIEWS = {
 def _memory_of(x: Any) -> Any:
     """torch has more kinds of view, but in an eager call it tells which tensors share memory."""
     # A scalar is a copy in NumPy.
-    if hasattr(type(x), "untyped_storage") and getattr(x, "ndim", 0) and not current().is_traced:
+    if hasattr(type(x), "untyped_storage") and getattr(x, "ndim", None) and not current().is_traced:
         with contextlib.suppress(RuntimeError):  # It is sparse, or under `torch.func`.
             return x.untyped_storage()
     return x
@@ -447,9 +447,9 @@ def _overlaps(x: Tensor, index: Any, region: tuple) -> Any:
     return ops.logical_and(*marks)
 
 
-def changing(x: Any, attribute: str = "") -> Any:
+def changing(x: Any, attribute: str = "", is_item: bool = True) -> Any:
     """Give the object that converted code is about to store into."""
-    if values.has_traced_length(x):
+    if is_item and values.has_traced_length(x):
         values.refuse_list("to assign or delete an item")
     if call := running():
         call.outliving = None

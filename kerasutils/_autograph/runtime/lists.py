@@ -97,7 +97,7 @@ def item_at_run_time(items: Any, index: Any) -> Any:
     """Pick from a list of numbers, or of tensors that are alike."""
     if len(items) and numbers.TYPES.keys() >= set(map(type, items)):
         return numbers.picked(list(items), position(index, len(items)))
-    spec = functools.reduce(values.Meeting("").merged, items, UNUSED)
+    spec: Any = functools.reduce(values.Meeting("").merged, items, UNUSED)
     if not values.is_mixed(spec) and (spec := values.leaf_for(spec)) is None:
         raise ConversionError(
             f"The line {caller_place()} picks from a list by an index that is known only at run "

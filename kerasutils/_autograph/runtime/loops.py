@@ -108,9 +108,11 @@ def _attempt(run: Callable[[], Any], is_certain: Callable = lambda error: False)
 class _Loop:
     """One run of a loop. `ended` is set by a `break` or a `return`. `others` are its test."""
 
+    _given: Any = None  # The items that traced steps will get, which a snapshot must reach too.
+
     def __init__(self, body: Callable, site: Site, ended: Flag, *others: Callable) -> None:
         self._body, self._site, self._ended, self._others = body, site, ended, others
-        self._events, self._given = visit("loop"), None
+        self._events = visit("loop")
 
     def _blocks(self) -> list[Callable]:
         return [self._body, *self._others, *filter(None, [self._ended])]
@@ -236,8 +238,8 @@ def _look_of(x: Any) -> Any:
     if isinstance(x, tuple | StepLimit | values.Mixed):
         return tuple(map(_look_of, x if isinstance(x, tuple) else vars(x).values()))
     if owner_of(x).is_symbolic(x):
-        is_unknown = isinstance(value := owner_of(x).value_of(x), Unknown)
-        return str(x.shape), x.dtype, get_mask(x) is None, is_unknown or value.tobytes()
+        known = None if isinstance(value := owner_of(x).value_of(x), Unknown) else value.tobytes()
+        return str(x.shape), x.dtype, get_mask(x) is None, known
     if isinstance(x, types.FunctionType):
         return id(x.__code__)
     return type(x) if isinstance(x, list | dict | types.CellType | values.TracedItems) else id(x)

@@ -37,8 +37,8 @@ from kerasutils.backends import owner_of
 _BUFFERS = (bytearray, memoryview, array.array)
 _COPIED = (list, dict, set, collections.deque, np.ndarray, *_BUFFERS, *heap.RANDOM_STATES)
 _NO_RECORDS = (*_COPIED, keras.Layer, keras.Variable, type, types.ModuleType, types.FunctionType)
-_READABLE = (*_COPIED, tuple, slice, BaseException, collections.abc.MappingView, types.CellType)
-_READABLE += (types.MappingProxyType, types.ModuleType, types.SimpleNamespace)
+_VIEWS = (collections.abc.MappingView, types.MappingProxyType, types.CellType, slice)
+_READABLE = (*_COPIED, *_VIEWS, tuple, BaseException, types.ModuleType, types.SimpleNamespace)
 # What a layer, a variable or a logger has beside the attributes that `heap` lists.
 _SETTINGS = ("trainable", "dtype_policy", "supports_masking", "level", "disabled")
 _LOGGING = ("logging", "unittest", "warnings", "py_warnings")
@@ -426,7 +426,7 @@ def undo(change: Change) -> None:
     elif isinstance(x, _BUFFERS) and len(bytes(x)) == len(before[0]):
         memoryview(x).cast("B")[:] = before[0]
     elif isinstance(x, heap.RANDOM_STATES):
-        getattr(x, "bit_generator", x).__setstate__(pickle.loads(before[0]))
+        getattr(x, "bit_generator", x).__setstate__(pickle.loads(before[0]))  # type: ignore[union-attr]
     elif isinstance(x, list | collections.deque):
         x.clear()
         x.extend(before)
