@@ -21,7 +21,7 @@ from keras import ops
 
 from kerasutils._core.arguments import dtype_of
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import Flat, Program, floats, stack_for, with_tangents
+from kerasutils.backends.portable.loops import Flat, Program, floats, only, stack_for, with_tangents
 from kerasutils.backends.types import Size, Tensor
 
 # By default the checkpoints fill this many bytes, but their number stays in this range.
@@ -218,11 +218,11 @@ class _Loop:
             by_upstream, by_input = backend.loops.vjp(tangents, values[:a], values[a:b])
             odd, doubled = set(range(1, 2 * len(upstream), 2)), set(range(2 * len(carried)))
             _, paired = _through_steps(with_tangent.restricted_to, odd, doubled)
-            by_input = _only({i // 2 for i in paired if i % 2 == 0}, by_input)
+            by_input = only({i // 2 for i in paired if i % 2 == 0}, by_input)
             return [*by_input, *by_upstream, *[None] * len(floats(values[b:]))]
 
         values = [*inputs, *upstream, *saved]
-        return _only(reached, backend.loops.with_gradient(forward, backward, values, True))
+        return only(reached, backend.loops.with_gradient(forward, backward, values, True))
 
 
 def _through_steps(
@@ -236,10 +236,6 @@ def _through_steps(
     if reached & carried <= start:
         return program, reached | (start & carried)
     return _through_steps(derive, start | (reached & carried), carried)
-
-
-def _only(positions: set[int], gradients: Flat) -> Flat:
-    return [x if i in positions else None for i, x in enumerate(gradients)]
 
 
 def _while(test: Callable[..., Tensor], step: Callable[..., tuple], *state: Any) -> tuple:

@@ -165,7 +165,8 @@ def read_selector(x: Any, name: str) -> int | Tensor:
     value = owner.value_of(x)
     if isinstance(value, Unknown):
         return backend_for(x).ops.to_scalar(x)
-    _check_size(Description(value.shape, value.dtype.name), name)
+    if value.size != 1:  # Its size was unknown to the description.
+        _check_size(Description(value.shape, value.dtype.name), name)
     return int(value.item())
 
 

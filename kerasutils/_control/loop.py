@@ -76,8 +76,7 @@ def run_while(
 
     def step(index: int, state: Flat) -> Flat:
         state = advance(state)
-        spec.adopt_dtypes()
-        spec.is_at_start = False
+        spec.settle()
         return [*state, index + 1 != max_steps and goes_on(state)]
 
     def is_symbolic(go: bool | Tensor) -> bool:
@@ -86,8 +85,7 @@ def run_while(
     if only_shapes_matter():
         goes_on(first := hidden(spec.tensors))
         last = recording.apply(recording.record(lambda: advance(_own_copies(first))))
-        spec.adopt_dtypes()
-        spec.is_at_start = False
+        spec.settle()
         return spec.layout.pack(_following_from(last, [goes_on(last), max_steps, *first]))
     state, steps, go, is_tracing = _own_copies(spec.tensors), 0, False, False
     if type(max_steps) is not int or max_steps:
@@ -103,7 +101,27 @@ def run_while(
     is_traced, left = True, None if max_steps is None else max_steps - steps
     if not backend.loops.has_loops():
         return spec.layout.pack(_unrolled_while(state, go, goes_on, advance, left, max_unrolled))
-    last = _traced_while(spec, state, go, goes_on, advance, left, checkpoints, body_fn)
+    limit = None if left is None else ops.cast(backend.ops.to_scalar(left), "int32")
+    test_has_effects = False
+
+    def traced_body(state: Flat, slices: Flat) -> Flat:
+        nonlocal test_has_effects
+        state, is_allowed = advance(state), limit is None or slices[0] + 1 < limit
+
+        def test() -> Tensor:
+            return ops.convert_to_tensor(goes_on(state), "bool")
+
+        if test_has_effects and limit is not None:  # Python does not test after its last step.
+            stop = Branch("`max_steps`", lambda: is_allowed)
+            go = run_time_cond(is_allowed, Branch("`cond_fn`", test), stop, None)
+        else:
+            outcome = recording.record(test, carried={})
+            test_has_effects, go = bool(outcome.effects), recording.apply(outcome)
+        return [*state, go if limit is None else go & is_allowed]
+
+    go = unless_failed(ops.convert_to_tensor(go, "bool"))
+    pure = PureStep(spec, state, traced_body, body_fn)
+    last = _traced_while(pure, go if limit is None else go & (limit > 0), left, checkpoints)
     return spec.layout.pack(last)
 
 
@@ -128,34 +146,8 @@ def _own_copies(tensors: Flat) -> Flat:
     return [x if x is old else keep_mask(x, old) for x, old in zip(copies, tensors, strict=True)]
 
 
-def _traced_while(
-    spec: StateSpec,
-    state: Flat,
-    go: bool | Tensor,
-    goes_on: Callable[[Flat], bool | Tensor],
-    advance: Callable[[Flat], Flat],
-    max_steps: Size | None,
-    checkpoints: int | None,
-    body_fn: Any,
-) -> Flat:
-    limit = None if max_steps is None else ops.cast(backend.ops.to_scalar(max_steps), "int32")
-    cond_writes = False
-
-    def body(state: Flat, slices: Flat) -> Flat:
-        nonlocal cond_writes
-        (steps,), state = slices, advance(state)
-        is_allowed = limit is None or steps + 1 < limit
-
-        def test() -> Tensor:
-            return ops.convert_to_tensor(goes_on(state), "bool")
-
-        if cond_writes and limit is not None:  # A plain loop does not test after its last step.
-            stop = Branch("`max_steps`", lambda: is_allowed)
-            go = run_time_cond(is_allowed, Branch("`cond_fn`", test), stop, None)
-        else:
-            outcome = recording.record(test, carried={})
-            cond_writes, go = bool(outcome.effects), recording.apply(outcome)
-        return [*state, go if limit is None else ops.logical_and(go, is_allowed)]
+def _traced_while(pure: PureStep, go: Tensor, limit: Size | None, checkpoints: int | None) -> Flat:
+    """`pure` takes the number of its step after the carry, and gives there whether to go on."""
 
     def step(values: Flat) -> Flat:
         _, steps, *carry = values
@@ -164,16 +156,10 @@ def _traced_while(
             go = ops.logical_and(go, ops.logical_not(has_ended))
         return [go, steps + 1, *carry]
 
-    pure, zero = PureStep(spec, state, body, body_fn), ops.zeros((), "int32")
-    go = unless_failed(ops.convert_to_tensor(go, "bool"))
-    carry = [
-        go if limit is None else ops.logical_and(go, zero < limit),
-        zero,
-        *pure.plan([zero]),
-    ]
+    carry = [go, zero := ops.zeros((), "int32"), *pure.plan([zero])]
     if (program := backend.loops.stage(step, carry, None, checkpoints)) is None:
-        return pure.finish(backend.loops.repeat(step, carry, max_steps)[2:])
-    return pure.finish(checkpointing.run_while(program, carry, max_steps, checkpoints)[2:])
+        return pure.finish(backend.loops.repeat(step, carry, limit)[2:])
+    return pure.finish(checkpointing.run_while(program, carry, limit, checkpoints)[2:])
 
 
 def _unrolled_while(
@@ -245,37 +231,32 @@ def run_scan(
         return results + [ops.cast(mask, "bool") for mask in masks if mask is not None]
 
     if only_shapes_matter() or (is_fixed and not length):
-        slices = [x[0] if is_fixed and length else zero_slice(x) for x in xs]
-        first = _own_copies(spec.tensors)
-        if only_shapes_matter():
-            first, slices = hidden(first), hidden(slices)
+        slices = hidden([x[0] if is_fixed and length else zero_slice(x) for x in xs])
+        first = hidden(_own_copies(spec.tensors))
         with abstract_evaluation():
             outcome = recording.record(lambda: traced_body(first, slices), carried={})
         recording.initialize_variables()
-        spec.adopt_dtypes()
+        spec.settle()
         # With no step to take, the body ran only to show the shapes of its outputs.
-        results = recording.apply(outcome) if only_shapes_matter() else outcome.result
-        state = results[:count] if only_shapes_matter() else spec.tensors
-        stacks = [stack_for(y, length) for y in results[count:]]
-        tied = [*state, *stacks]
+        results = [*spec.tensors, *(stack_for(y, length) for y in outcome.result[count:])]
         if only_shapes_matter():
-            tied = _following_from(tied, [length, *results[count:], *first, *xs])
-        state, stacks = tied[:count], _with_masks(tied[count:], has_mask)
+            last = recording.apply(outcome)
+            results = _following_from(last[:count] + results[count:], [length, *last, *first, *xs])
+        state, stacks = results[:count], _with_masks(results[count:], has_mask)
     elif is_plain:
         state, rows = _own_copies(spec.tensors), []
         columns = [backend.ops.unstack(backend.runtime.own_copy(x)) for x in xs]
 
         def step(index: int, state: Flat) -> Flat:
             results = body(state, [column[index] for column in columns])
-            spec.adopt_dtypes()
-            spec.is_at_start = False
+            spec.settle()
             return results
 
         with _python_steps(step, checkpoints) as run:
             for index in range(length):
                 results = run(index, state)
                 state = results[:count]
-                rows.append(_own_copies(results[count:]))
+                rows.append([(backend.runtime.own_copy(y), get_mask(y)) for y in results[count:]])
         stacks = list(map(_stacked, zip(*rows, strict=True)))
     else:
         pure = PureStep(spec, spec.tensors, traced_body, body_fn)
@@ -294,8 +275,8 @@ def _with_masks(stacks: Flat, has_mask: list[bool]) -> Flat:
     return stacks[: len(has_mask)]
 
 
-def _stacked(steps: Sequence[Tensor]) -> Tensor:
-    stack, masks = backend.ops.stack(list(steps)), list(map(get_mask, steps))
+def _stacked(steps: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor:
+    stack, masks = backend.ops.stack([y for y, _ in steps]), [mask for _, mask in steps]
     if known := [mask for mask in masks if mask is not None]:
         whole = all_true(backend.ops.of(known[0]))
         set_mask(stack, ops.stack([whole if m is None else ops.cast(m, "bool") for m in masks]))

@@ -54,12 +54,12 @@ class StateSpec:
         self.tensors = [read_tensor(x, f"{name}{path_text(p)}") for p, x in leaves.items()]
         # A Python number has no dtype of its own, so it may take the one that the first step gives.
         self._numbers = {i: x for i, x in enumerate(leaves.values()) if type(x) in _NUMBERS}
-        self.is_at_start = True  # Whether the state that `call` is given is still the first.
+        self._is_at_start = True  # Whether the state that `call` is given is still the first.
         self._adopted: dict[int, str] = {}
 
     def call(self, function: Callable[[Any], Any], state: list[Tensor]) -> Any:
         """Call the user's `function` on the structure that holds `state`."""
-        if backend.control.promotes_dtypes or not (self.is_at_start and self._numbers):
+        if backend.control.promotes_dtypes or not (self._is_at_start and self._numbers):
             return function(self.layout.pack(state))
         # Here the int32 that stands for a Python 0 cannot be added to a float, but the 0 itself
         # can. The first try holds its effects back, so that they do not happen twice.
@@ -112,6 +112,11 @@ class StateSpec:
             raise ValueError(f"`{name}` changes from {_form(first)} to {_form(x)}. {self._rule}")
         return x
 
+    def settle(self) -> None:
+        """Note that a step has run, so that the state is no longer the first."""
+        self._is_at_start = False
+        self.adopt_dtypes()
+
     def adopt_dtypes(self) -> bool:
         """Cast the numbers that `matched` let change their dtype, and say if there were any."""
         adopted, self._adopted = self._adopted, {}
@@ -144,7 +149,7 @@ class PureStep:
         self, spec: StateSpec, state: Flat, body: Callable[[Flat, Flat], Flat], user: Any
     ) -> None:
         """`body(state, slices)` gives the next state, and then any further outputs."""
-        self._form, self._state, self._body, self._user = spec, state, body, user
+        self._spec, self._state, self._body, self._user = spec, state, body, user
         self.outputs: list[Any] = []  # The description of each further output, once planned.
         self._first: dict[Effect, Tensor] = masks_of(state)
 
@@ -153,15 +158,15 @@ class PureStep:
         while True:
             found = self._abstract_eval(slices)
             recording.initialize_variables()
-            if self._form.adopt_dtypes():
-                self._state = self._form.tensors
+            if self._spec.adopt_dtypes():
+                self._state = self._spec.tensors
                 continue
             new = [effect for effect in found.effects if effect not in self._first]
             start = Outcome(self._state, self._first)
             self._first |= dict(zip(new, start.carried(new, found), strict=True))
             # A mask that is new in the state may change what the body does.
             if not any(isinstance(effect, Mask) for effect in new):
-                self._form.is_at_start = False
+                self._spec.settle()
                 return [*self._state, *self._first.values()]
 
     def _abstract_eval(self, slices: Flat) -> Outcome:

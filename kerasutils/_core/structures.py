@@ -34,6 +34,10 @@ class _Leaf:
     position = 0
 
 
+def _blank(x: Any) -> _Leaf | None:
+    return None if x is None else _Leaf()
+
+
 class Layout:
     """Where the tensors of a nested structure are. None stays None, and a dict keeps its order."""
 
@@ -43,7 +47,9 @@ class Layout:
             self.paths: list[tuple] = [(i,) for i in range(len(structure))]
             return
         # On torch, `keras.tree.pack_sequence_as` would sort the keys of each dict.
-        self._skeleton = keras.tree.map_structure(lambda x: x if x is None else _Leaf(), structure)
+        self._skeleton = (
+            _Leaf() if _is_leaf(structure) else keras.tree.map_structure(_blank, structure)
+        )
         leaves = by_path(self._skeleton)
         for position, leaf in enumerate(leaves.values()):
             leaf.position = position

@@ -115,14 +115,14 @@ def smart_case(
         cases.append((events.steer(pred, ("", branch.label)), branch))
 
     last = _branch("default", default, events, len(pairs))
-    undecided = []
+    undecided: list[tuple[Tensor, Branch]] = []  # Each with whether it or an earlier one is true.
     for pred, branch in cases:
         if pred is True:
             last = branch
             break
         if pred is not False:
-            undecided.append((pred, branch))
-    return _run_chosen(_first_true(undecided, last, name), [pred for pred, _ in pairs])
+            undecided.append((undecided[-1][0] | pred if undecided else pred, branch))
+    return _run_chosen(_bisect(undecided, last, name), [pred for pred, _ in pairs])
 
 
 @plain_python
@@ -147,8 +147,7 @@ def smart_switch(
     functions = as_list(branches, "branches", may_be_empty=False)
     events = visit("cond")
     options = [_branch(f"branches[{i}]", each, events, i) for i, each in enumerate(functions)]
-    selector, index = index, read_selector(index, "index")
-    index = events.steer(index, [option.label for option in options])
+    selector, index = index, events.steer(read_selector(index, "index"), [x.label for x in options])
     if isinstance(index, int):
         if not 0 <= index < len(options):
             raise ValueError(out_of_range(f"`index` is {index}, which is", len(options)))
@@ -199,18 +198,11 @@ def _run_chosen(branch: Branch, selectors: list[Any]) -> Any:
     return with_every_gradient(with_variables_read(result))
 
 
-def _first_true(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | None) -> Branch:
-    """Make one branch that runs the first case whose predicate holds, or else `last`."""
-    cumulative: list[tuple[Tensor, Branch]] = []
-    for pred, branch in cases:
-        cumulative.append((cumulative[-1][0] | pred if cumulative else pred, branch))
-    return _bisect(cumulative, last, name)
-
-
 def _bisect(cases: list[tuple[Tensor, Branch]], last: Branch, name: str | None) -> Branch:
-    """Like `_first_true`, where each predicate implies all that follow.
+    """Make one branch that runs the first case whose predicate holds, or else `last`.
 
-    A balanced tree of two-way conditionals stays shallow, and every exporter understands it.
+    Each predicate implies all that follow. So they make a balanced tree of two-way conditionals,
+    which stays shallow, and which every exporter understands.
     """
     if not cases:
         return last

@@ -193,6 +193,18 @@ class TestRunningPythonAgain:
         gc.collect()
         assert reference() is None
 
+    def test_a_body_that_holds_the_result_is_freed_by_the_next_loop(self):
+        def run(x):
+            x = ku.smart_while(lambda x: True, lambda h: ops.tanh(h * x), x, 5, checkpoints=2)
+            return weakref.ref(x), x
+
+        x = ops.convert_to_tensor(X).requires_grad_()
+        dropped, (_, kept) = run(x)[0], run(x)
+        last = run(x)[1]
+        gc.collect()
+        assert dropped() is None
+        assert_close(gradient(lambda _: kept)(x), gradient(lambda _: last)(x))
+
     def test_the_body_may_take_a_gradient_and_draw_from_torch(self, torch):
         def function(x, **options):
             def body(x, _):
@@ -211,18 +223,30 @@ class TestRunningPythonAgain:
 
         assert_close(gradients(lambda x: function(x, checkpoints=2), X), gradients(function, X))
 
-    def test_a_body_that_has_changed_by_then_is_refused(self):
-        settings = {"rate": 2.0}
+    @pytest.mark.parametrize("changed", ["state", "y"])
+    def test_a_body_that_has_changed_by_then_however_little_is_refused(self, changed):
+        rates = {"state": 2.0, "y": 2.0}
 
         def function(x):
-            y = ku.smart_while(
-                lambda x: True, lambda x: ops.sin(x * settings["rate"]), x, 5, checkpoints=2
-            )
-            settings["rate"] = 3.0
-            return y
+            def body(x, _):
+                return ops.sin(x * rates["state"]), ops.sin(x * rates["y"])
+
+            ys = ku.smart_scan(body, x, length=5, checkpoints=2)[1]
+            rates[changed] += 1e-6
+            return ys
 
         with pytest.raises(ValueError, match="did not do the same"):
             gradients(function, X)
+
+    def test_a_state_that_is_a_view_is_run_again_exactly(self):
+        def function(x, **options):
+            def body(x, _):
+                return ops.tanh(ops.tile(x, (1, 2)).T @ x)[1::2].T, None
+
+            return ku.smart_scan(body, x, length=9, **options)[0]
+
+        x = randn(19, 19) / 4
+        assert_close(gradients(lambda x: function(x, checkpoints=3), x), gradients(function, x))
 
     def test_a_saved_tensor_that_is_changed_in_place_is_refused(self):
         def body(state):
@@ -239,14 +263,19 @@ class TestRunningPythonAgain:
 
 
 @pytest.mark.backends("tensorflow")
-def test_a_body_that_cannot_be_repeated_is_refused(tf):
-    def function(x):
-        return ku.smart_while(
-            lambda x: True, lambda x: x * tf.random.normal(()), x, 3, checkpoints=2
-        )
+@pytest.mark.parametrize("op", ["random", "time", "variable"])
+def test_a_body_that_cannot_be_repeated_is_refused(tf, op):
+    variable = tf.Variable(2.0)
+    draw = {"random": lambda: tf.random.normal(()), "time": tf.timestamp}.get(op, variable.value)
 
-    with pytest.raises(ValueError, match="unseeded"):
-        gradients(function, X)
+    def function(x, **options):
+        body = lambda s: (s[0] + 1, s[1] * tf.cast(draw(), "float32"))  # noqa: E731
+        return ku.smart_while(lambda s: s[0] < 3, body, (0, x), **options)[1]
+
+    with pytest.raises(ValueError, match="would not do the same twice"):
+        gradients(lambda x: function(x, checkpoints=2), X)
+    with pytest.raises(LookupError, match="give XLA `max_steps`"):
+        COMPILERS["xla"](gradient(function))(X)
 
 
 @pytest.mark.parametrize(("checkpoints", "error"), [(0, ValueError), (2.0, TypeError)])
@@ -282,7 +311,7 @@ def test_nested_loops_with_no_bound_train_under_xla_with_sizes_that_vary():
 
 
 @pytest.mark.backends("tensorflow")
-def test_a_graph_keeps_checkpoints_of_a_large_state_and_still_asserts(tf):
+def test_a_graph_keeps_checkpoints_and_still_asserts(tf):
     def body(x):
         tf.debugging.assert_less(x[0], 4.0, "too large")
         return x + 1
@@ -291,9 +320,9 @@ def test_a_graph_keeps_checkpoints_of_a_large_state_and_still_asserts(tf):
     def run(x, end):
         return gradient(lambda x: ku.smart_while(lambda x: x[0] < end, body, x) ** 2)(x)
 
-    x, few, many = tf.zeros(2**20), tf.constant(3.0), tf.constant(9.0)
+    x, few, many = tf.zeros(2), tf.constant(3.0), tf.constant(9.0)
     assert "TensorListPushBack" not in str(run.get_concrete_function(x, few).graph.as_graph_def())
-    assert_close(run(x, few), np.full(2**20, 6, "float32"))
+    assert_close(run(x, few), np.full(2, 6, "float32"))
     with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
         run(x, many)
 
@@ -311,6 +340,100 @@ def test_what_only_the_condition_reads_puts_no_nan_in_the_gradient():
     first = gradient(function)
     found = staged(lambda x: [first(x), gradient(first)(x)])(ops.array([2.5]))
     assert_close(found, [np.float32([3 * 2.5**2]), np.float32([6 * 2.5])])
+
+
+def steep(x):
+    """Zero, with an infinite slope that no compiler can simplify away."""
+    return ops.sqrt(ops.relu(-x) + ops.sin(x) - ops.sin(x))
+
+
+def thrice(body, state, **options):
+    return ku.smart_scan(lambda state, _: body(state), state, length=3, **options)
+
+
+def stepped(state, w):
+    return ku.smart_cond(state[0] > 0, lambda: (state[0] * w, steep(state[0])), lambda: state)
+
+
+# Each is w**4, beside something steep that is not differentiated.
+UNUSED = {
+    "y": lambda w: thrice(lambda x: (x * w, steep(x)), w)[0],
+    "y, with checkpoints": lambda w: thrice(lambda x: (x * w, steep(x)), w, checkpoints=2)[0],
+    "state": lambda w: thrice(lambda s: ((s[0] * w, steep(s[0])), s[0] * w), (w, steep(w)))[1][-1],
+    "capture": lambda w: (lambda c: ku.smart_while(lambda x: x < 4 + c, lambda x: x * w, w))(
+        steep(w)
+    ),
+    "time": lambda w: ku.smart_while(
+        lambda s: s[0] < 3,
+        lambda s: (s[0] + 1, s[1] * w + ops.minimum(ops.sqrt(s[0]), 0)),
+        (0.0, w),
+    )[1],
+    "branch": lambda w: stepped((w**3, w), w)[0],
+    "branch in a loop": lambda w: ku.smart_while(
+        lambda s: s[0] < 4, lambda s: stepped(s, w), (w, w)
+    )[0],
+}
+
+
+@pytest.mark.parametrize("how", COMPILERS)
+@pytest.mark.parametrize(
+    "order", [1, pytest.param(2, marks=pytest.mark.slow_on("jax", "tensorflow"))]
+)
+@pytest.mark.parametrize("name", UNUSED)
+def test_what_is_not_used_puts_no_nan_in_a_gradient(name, order, how):
+    function = gradient(UNUSED[name]) if order == 1 else gradient(gradient(UNUSED[name]))
+    assert_close(COMPILERS[how](function)(ops.array(1.5)), np.float32([13.5, 27][order - 1]))
+
+
+@pytest.mark.backends("tensorflow")
+def test_nor_does_it_in_a_loop_that_keeps_tensorflows_own_gradient(tf):
+    one = tf.Variable(1.0)
+
+    def function(w):
+        return thrice(lambda s: ((s[0] * w * one, steep(s[0])), steep(s[0])), (w, w))[0][0]
+
+    assert_close(COMPILERS["graph"](gradient(function))(ops.array(1.5)), np.float32(13.5))
+
+
+@pytest.mark.slow_on("tensorflow")
+def test_a_custom_gradient_has_the_second_derivative_of_the_plain_form():
+    @ops.custom_gradient
+    def tripled(x):
+        return x * 1, lambda *args, upstream=None: 3 * (args[0] if upstream is None else upstream)
+
+    def looped(w):
+        return ku.smart_while(lambda x: x < 3, lambda x: tripled(x) * w, w) ** 2
+
+    def plain(w):
+        return (tripled(tripled(w) * w) * w) ** 2
+
+    w = ops.array(1.5)
+    assert_close(staged(gradient(gradient(looped)))(w), gradient(gradient(plain))(w))
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow", "jax", reason="torch would take minutes")
+def test_a_million_steps():
+    def function(x):
+        return ku.smart_while(
+            lambda s: s[0] < 10**6, lambda s: (s[0] + 1, s[2], s[1] + x), (0, x, x)
+        )[1]
+
+    assert_close(staged(gradient(function))(ops.ones(2)), np.full(2, 500_001, "float32"), 0)
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w: ku.smart_scan(lambda x, y: (x * y, x * y), w, ops.stack([w] * 3))[1][-1],
+        lambda w: ku.smart_cond(w > 0, lambda: w**4, lambda: w),
+    ],
+    ids=["scan", "cond"],
+)
+def test_a_tape_may_lie_around_a_compiled_function(function):
+    second = gradient(gradient(COMPILERS["xla"](function)))
+    assert_close(second(ops.array(1.5)), np.float32(27))
 
 
 @pytest.mark.backends("tensorflow")

@@ -45,9 +45,14 @@ def in_python(x):
     return h
 
 
-def built(layer, *others):
-    layer(X, *others)
-    return layer
+def built(layer, call=lambda layer, x: layer(x)):
+    call(layer, ops.array(X))
+    return functools.partial(call, layer)
+
+
+def in_training(layer, x):
+    with keras.StatelessScope():  # JAX and `torch.func` take only a function that writes nothing.
+        return layer(x, training=True)
 
 
 def tanh():
@@ -75,6 +80,11 @@ CONSTRUCTS = {
     "`smart_while`": lambda: repeated,
     "`smart_scan`": lambda: scanned,
     "a loop with `checkpoints`": lambda: functools.partial(scanned, checkpoints=2),
+    "`Cond`": lambda: built(ku.layers.Cond(tanh()), lambda f, x: f(x, pred=ops.sum(x) > 0)),
+    # The rate is so low that the block is drawn for, but always runs.
+    "`StochasticDepth`": lambda: built(ku.layers.StochasticDepth(tanh(), 1e-7), in_training),
+    "`WarmupGate`": lambda: built(ku.layers.WarmupGate(tanh(), 0), in_training),
+    "`Windowed`": lambda: built(ku.layers.Windowed(tanh(), 3), lambda f, x: f(x[None])[0]),
     "`Repeat`": lambda: built(ku.layers.Repeat(tanh(), 3, tolerance=1e-6)),
     "an `if` in a `while`, under `autograph`": lambda: in_python,
     "`smart_route`, `Route`": lambda: (

@@ -42,20 +42,19 @@ class Control(control.Control):
     def cond(self, conditional: Conditional) -> Outcome:
         if not current_target().has_control_flow:
             return super().cond(conditional)
-        true, false = _TracedBranch(conditional.true_fn), _TracedBranch(conditional.false_fn)
-        conditional.check(true.specs.result, false.specs.result)
-        effects = list(dict.fromkeys(true.effects + false.effects))
+        (true, a), (false, b) = _staged(conditional.true_fn), _staged(conditional.false_fn)
+        conditional.check(a.result, b.result)
+        effects = list(a.effects | b.effects)
 
-        def complete(branch: _TracedBranch, other: _TracedBranch) -> list[Tensor]:
-            outcome = branch.replay()
-            outputs = [x for x in keras.tree.flatten(outcome.result) if x is not None]
-            return outputs + outcome.carried(effects, other.specs)
+        def completed(outcome: Outcome, other: Outcome) -> tuple[list, list]:
+            return keras.tree.flatten(outcome.result), outcome.carried(effects, other)
 
         with backend.runtime.name_scope(conditional.name):
-            flat = jax.lax.cond(
-                conditional.pred, lambda: complete(true, false), lambda: complete(false, true)
+            leaves, values = jax.lax.cond(
+                conditional.pred, lambda: completed(true(), b), lambda: completed(false(), a)
             )
-        return true.unflatten(flat, effects)
+        result = keras.tree.pack_sequence_as(a.result, leaves)
+        return Outcome(result, dict(zip(effects, values, strict=True)))
 
     def branch_output(self, leaf: Any) -> Any:
         x = super().branch_output(leaf)
@@ -67,30 +66,28 @@ class Control(control.Control):
     together = hide = staticmethod(jax.lax.optimization_barrier)
 
 
-class _TracedBranch:
-    """A branch run once, into a jaxpr that can be replayed without running its Python again."""
+def _staged(branch: Callable[[], Outcome]) -> tuple[Callable[[], Outcome], Outcome]:
+    """Trace a branch. Give a way to run it again without its Python, and its outcome's specs."""
+    skeleton: Any = None
+    effects: list[Effect] = []
 
-    def __init__(self, branch: Callable[[], Outcome]) -> None:
-        def flat_branch() -> list[Tensor]:
-            outcome = branch()
-            leaves = keras.tree.flatten(outcome.result)
-            # Only the layout is kept: a tracer must not outlive its trace.
-            self._skeleton = keras.tree.map_structure(lambda x: x is not None, outcome.result)
-            self.effects = list(outcome.effects)
-            return [*(x for x in leaves if x is not None), *outcome.effects.values()]
+    def function() -> tuple[list, list]:
+        nonlocal skeleton
+        outcome = branch()
+        # Only the layout is kept: a tracer must not outlive its trace.
+        skeleton, effects[:] = (
+            keras.tree.map_structure(lambda _: 0, outcome.result),
+            outcome.effects,
+        )
+        return keras.tree.flatten(outcome.result), list(outcome.effects.values())
 
-        jaxpr, specs = jax.make_jaxpr(flat_branch, return_shape=True)()
-        self._replay = jaxpr_as_fun(jaxpr)
-        self.specs = self.unflatten(specs, self.effects)
-
-    def replay(self) -> Outcome:
-        return self.unflatten(self._replay(), self.effects)
-
-    def unflatten(self, flat: list[Tensor], effects: list[Effect]) -> Outcome:
-        values = iter(flat)
-        leaves = [next(values) if kept else None for kept in keras.tree.flatten(self._skeleton)]
-        result = keras.tree.pack_sequence_as(self._skeleton, leaves)
+    def packed(leaves: list, values: list) -> Outcome:
+        result = keras.tree.pack_sequence_as(skeleton, leaves)
         return Outcome(result, dict(zip(effects, values, strict=True)))
+
+    jaxpr, specs = jax.make_jaxpr(function, return_shape=True)()
+    tree = jax.tree.structure(specs)
+    return lambda: packed(*tree.unflatten(jaxpr_as_fun(jaxpr)())), packed(*specs)
 
 
 # Arithmetic on sizes is short and scalar. These limits keep the search away from real work.

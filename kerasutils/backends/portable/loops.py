@@ -187,6 +187,10 @@ def with_tangents(tensors: Iterable[Tensor], tangents: Iterable[Tensor]) -> Flat
     return [y for x in tensors for y in ([x, next(remaining)] if is_float(x) else [x])]
 
 
+def only(positions: set[int], gradients: Flat) -> Flat:
+    return [x if i in positions else None for i, x in enumerate(gradients)]
+
+
 def stopped(tensors: Flat, kept: set[int]) -> Flat:
     """Stop the gradient of each float, but for those at the positions `kept` among the floats."""
     positions = itertools.count()

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from kerasutils._compat.upstream import private_name, private_names_of
+from kerasutils.backends.trace import Slot
 
 _TRIED = ">=2.20,<2.23"
 
@@ -14,8 +15,14 @@ _TRIED = ">=2.20,<2.23"
 EagerTensor = private_name("tensorflow:__internal__.EagerTensor", _TRIED)
 # `tf.init_scope` stays in graph mode inside a `tf.Graph`, where it would add ops.
 eager_mode = private_name("tensorflow:__internal__.eager_context.eager_mode", _TRIED)
-# Gives None unless the function being traced is for XLA, which nothing public tells.
-xla_context = private_name("tensorflow:__internal__.get_enclosing_xla_context", _TRIED)
+_enclosing_xla_context = private_name("tensorflow:__internal__.get_enclosing_xla_context", _TRIED)
+# A tape around a compiled function traces the backward pass outside the context of the forward one.
+resumed_xla_context = Slot[Any](None)
+
+
+def xla_context() -> Any:
+    """Give None unless the function being traced is for XLA, which nothing public tells."""
+    return _enclosing_xla_context() or resumed_xla_context.get()
 
 
 def is_branch_or_step(graph: Any) -> bool:

@@ -136,7 +136,11 @@ class Loops(loops.Loops):
         is_needed = xla_context() or (checkpoints and not is_export)
         if not is_needed and (is_export or is_mapped or not is_tape_recording()):
             return None
-        if not (program := _traced(step, examples)).is_repeatable:
+        program = _traced(step, examples)
+        is_storable = all(
+            y.shape.rank is not None and y.dtype != tf.string for y in program.outputs
+        )
+        if not (program.is_repeatable and is_storable):
             if checkpoints and not is_export:
                 raise ValueError(_CANNOT_REPEAT)
             return None

@@ -50,8 +50,8 @@ class Ops(ops.Ops):
             # ONNX's slice stops quietly at the end of an axis. The sum keeps the check in use.
             failed = backend.checks.raise_if(start + size > self.of(x)[axis], TOO_SHORT)
             return tf.gather(x, tf.range(size) + (start + tf.cast(failed, tf.int32)), axis=axis)
-        if xla_context() and tf.is_symbolic_tensor(size) and follows_from_sizes(size):
-            # XLA can abort on the gradient of a `tf.slice` that turns out to be empty.
+        if xla_context() and follows_from_sizes(size if tf.is_symbolic_tensor(size) else start):
+            # There the gradient of `tf.slice` has none of its own, and can abort if it is empty.
             return self.split_axis(super().crop_axis(x, axis, size, start), axis, [size])
         kept = [-1 if old is None else old for old in x.shape]
         kept[axis] = size

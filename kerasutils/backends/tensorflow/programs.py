@@ -281,11 +281,11 @@ def with_gradient(
     reports_use: bool = False,
 ) -> Flat:
     """See `Loops.with_gradient`."""
-    is_eager = tf.executing_eagerly()
+    is_eager, xla = tf.executing_eagerly(), internals.xla_context()
     if not is_eager:
         refuse_tangents(inputs)
     # A tape around `tf.vectorized_map` sees no custom gradient, and needs TensorFlow's own.
-    keeps_native = not internals.xla_context() and internals.is_being_vectorized()
+    keeps_native = not xla and internals.is_being_vectorized()
 
     @tf.custom_gradient
     def run(*inputs: Tensor) -> tuple[Flat, Callable]:
@@ -297,8 +297,10 @@ def with_gradient(
         def gradient(*upstream: Tensor) -> list[Tensor | None]:
             pairs = zip(upstream, outputs, strict=True)
             weights = [_dense(gradient, y) for gradient, y in pairs if is_float(y)]
-            used = [{i for i, y in enumerate(weights) if not _is_zero(y)}] if reports_use else []
-            found = iter(backward(list(inputs), saved, weights, *used))
+            used = {i for i, y in enumerate(weights) if reports_use and not _is_zero(y)}
+            options = [used or set(range(len(weights)))] if reports_use else []
+            with internals.resumed_xla_context.holding(xla):
+                found = iter(backward(list(inputs), saved, weights, *options))
             return [next(found) if is_float(x) else None for x in inputs]
 
         return outputs if is_eager or keeps_native else _guarded(outputs, inputs), gradient

@@ -1,7 +1,6 @@
 """Control flow on torch, which is plain Python unless the ops are being recorded."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -13,7 +12,7 @@ from torch.overrides import wrap_torch_function
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils.backends import backend
 from kerasutils.backends.portable import control
-from kerasutils.backends.torch.boundary import gradient_gate
+from kerasutils.backends.torch import regions
 from kerasutils.backends.torch.internals import is_batched, is_exporting, is_tracing
 from kerasutils.backends.torch.runtime import is_recording, is_traced
 from kerasutils.backends.trace import current_target
@@ -28,9 +27,8 @@ class Control(control.Control):
     def eager_truth(pred: Any) -> bool | None:
         if type(pred) is not Tensor or is_tracing() or is_exporting() or in_shape_inference():
             return None
-        if is_dynamo_compiling():  # `torch.compile` warns of every call of `item`.
-            return None
-        if is_distributed():  # See `waits_for_every_gradient`.
+        # `torch.compile` warns of every call of `item`. See also `waits_for_every_gradient`.
+        if is_dynamo_compiling() or is_distributed():
             return None
         try:
             value = pred.item()
@@ -56,19 +54,14 @@ class Control(control.Control):
     def cond(self, conditional: Conditional) -> Outcome:
         pred = conditional.pred
         if is_exporting():
-            from kerasutils.backends.torch import regions  # Keeps the import light.
-
             # Only `export_model` goes on to replace the selects, and needs them as one op.
             target = current_target()
             is_outlined = target.is_export and target.has_control_flow
-            return regions.record_cond(
-                conditional, torch.where if is_outlined else backend.ops.select
-            )
+            select = torch.where if is_outlined else backend.ops.select
+            return regions.record_cond(conditional, select)
         if is_batched(pred) and torch.is_grad_enabled():
-            conditional = conditional._replace(
-                true_fn=_within(gradient_gate(pred), conditional.true_fn),
-                false_fn=_within(gradient_gate(~pred), conditional.false_fn),
-            )
+            true, false = _gated(conditional.true_fn, pred), _gated(conditional.false_fn, ~pred)
+            conditional = conditional._replace(true_fn=true, false_fn=false)
         return super().cond(conditional)
 
     def omits_unused_gradients(self) -> bool:
@@ -85,9 +78,16 @@ class Control(control.Control):
         return tensors
 
 
-def _within(context: AbstractContextManager, function: Callable[[], Any]) -> Callable[[], Any]:
-    def run() -> Any:
-        with context:
-            return function()
+def _gated(branch: Callable[[], Outcome], is_taken: Tensor) -> Callable[[], Outcome]:
+    """Let a gradient out of a branch only where it is taken: zero times its NaN is still NaN."""
+
+    def enter(x: Tensor) -> Tensor:
+        # A tensor of `vmap` does not say whether it needs a gradient.
+        has_gradient = x.is_floating_point() and (x.requires_grad or is_batched(x))
+        return torch.where(is_taken, x, x.detach()) if has_gradient else x
+
+    def run() -> Outcome:
+        with regions.Boundary(enter):
+            return branch()
 
     return run

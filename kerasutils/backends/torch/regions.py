@@ -17,9 +17,9 @@ import keras
 import torch
 from torch import Tensor, fx
 from torch.fx.traceback import annotate
+from torch.overrides import TorchFunctionMode
 
 from kerasutils.backends.torch import internals
-from kerasutils.backends.torch.boundary import Boundary
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Conditional, Outcome
 
@@ -27,6 +27,51 @@ _KEY = "kerasutils"
 _numbers = itertools.count()
 # The regions around the op being recorded, outermost first, each as (number, role).
 _path = Slot[tuple[tuple[int, str], ...]](())
+
+
+class Boundary(TorchFunctionMode):
+    """Inside this context, ops see `enter(x)` in place of each tensor `x` from outside.
+
+    When torch records or vectorizes a conditional, both branches run, and neither may affect the
+    other.
+    """
+
+    def __init__(self, enter: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._enter = enter
+        # Pairs of a tensor and its stand-in. The tensor is kept, so that its id stays its own.
+        self._pairs: dict[int, tuple[Tensor, Tensor]] = {}
+        self._originals: dict[int, Tensor] = {}
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = function(*self._inside(args), **self._inside(kwargs or {}))
+        for x in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(x, Tensor):
+                self._pairs.setdefault(id(x), (x, x))
+        # An op that returns its input must still do so, since Keras keeps a mask on that object.
+        return self._originals.get(id(result), result)
+
+    def written(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """Give the tensors whose stand-ins were changed in place, with those stand-ins, by id."""
+        pairs = self._pairs.items()
+        return {
+            key: (x, own) for key, (x, own) in pairs if own is not x and internals.write_count(own)
+        }
+
+    def _inside(self, x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(self._inside, x))
+        if type(x) is dict:
+            return {key: self._inside(value) for key, value in x.items()}
+        x = x.value if isinstance(x, keras.Variable) else x
+        if not isinstance(x, Tensor):
+            return x
+        if id(x) not in self._pairs:
+            own = self._enter(x)
+            self._pairs[id(x)], self._originals[id(own)] = (x, own), x
+        return self._pairs[id(x)][1]
 
 
 @contextlib.contextmanager
@@ -53,10 +98,7 @@ def record_unused(function: Callable[[list[Tensor]], Any], arguments: list[Tenso
 def record_loop(step: Callable[[list[Tensor]], list[Tensor]], carry: list[Tensor]) -> list[Tensor]:
     """Record one step, which is right only once `outline` has made a loop of it."""
     number, boundary = next(_numbers), _on_copies()
-    first, unknown = (
-        list(map(_fresh, carry)),
-        torch.ones((), dtype=torch.bool, device=carry[0].device),
-    )
+    first, unknown = list(map(_fresh, carry)), carry[0].new_ones((), dtype=torch.bool)
     with _region(number, "enter"):
         # Through `where`, so that torch does not take the first step's numbers for constants.
         entered = [torch.where(unknown, x, x) for x in first]
