@@ -133,13 +133,15 @@ class _Loop:
             ys = _put(ys, index, results[self.carried :])
             return index + 1, results[: self.carried], ys, stride, _store(stored, slot, carry)
 
-        zero, stored = (
-            ops.zeros((), "int32"),
-            [backend.loops.new_store(x, self.slots) for x in first],
-        )
-        example = [*first, *_take(xs, zero), *captures]
-        like = [] if self.length is None else backend.loops.dry_run(self.program, example)
-        ys = [stack_for(y, _at_least_one(self.length)) for y in like[self.carried :]]
+        def outputs(values: Flat) -> Flat:
+            return [] if self.length is None else self.program(values)[self.carried :]
+
+        example = [*first, *_take(xs, zero := ops.zeros((), "int32")), *captures]
+        like = backend.loops.zeros_like_results(outputs, example)
+        if any(None in tuple(y.shape) for y in like):  # In a plain graph, only a run tells.
+            like = backend.loops.dry_run(outputs, example)
+        ys = [stack_for(y, _at_least_one(self.length)) for y in like]
+        stored = [backend.loops.new_store(x, self.slots) for x in first]
         steps, last, ys, stride, stored = _while(goes_on, step, zero, first, ys, zero + 1, stored)
         return last + ys, [steps, stride, *last, *stored]
 

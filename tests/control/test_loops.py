@@ -90,6 +90,22 @@ def test_one_graph_scans_every_length_and_differentiates_it(tf, xla):
         assert_close(function(x), (x.cumsum(0), np.ones_like(x).cumsum(0)[::-1]))
 
 
+@pytest.mark.backends("tensorflow")
+def test_a_trained_scan_of_no_steps_runs_no_step(tf):
+    @tf.function(input_signature=[tf.TensorSpec([None])], autograph=False)
+    def function(x):
+        def body(state, _):
+            return (state[0] + 1, state[1] + ku.error_if(x[state[0]], x[state[0]] < 0, "no")), None
+
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            (_, total), _ = ku.smart_scan(body, (0, 0.0), length=ku.shape_list(x)[0])
+        return tape.gradient(total, x)
+
+    for length in (2, 0):
+        assert_close(function(tf.ones(length)), np.ones(length, "float32"))
+
+
 def test_a_scan_may_run_a_number_of_times_that_is_a_size(mode):
     def call(x):
         return ku.smart_scan(lambda n, _: (n + 2, n), 0, length=ku.shape_list(x)[0])

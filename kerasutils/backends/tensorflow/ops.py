@@ -135,13 +135,13 @@ class Ops(ops.Ops):
         if current_target().is_export:
             return tf.tensor_scatter_nd_update(stack, tf.reshape(index, (1, 1)), value[None])
         # A scatter copies the whole stack. A strided update does not, and is fast on a vector.
-        start = tf.cast(index, tf.int64) * (size := tf.size(value, tf.int64))
+        start = tf.cast(index, tf.int64) * (size := tf.reduce_prod(tf.shape(stack, tf.int64)[1:]))
         updated = tf.raw_ops.TensorStridedSliceUpdate(
             input=tf.reshape(stack, [-1]),
             begin=[start],
             end=[start + size],
             strides=tf.ones(1, tf.int64),
-            value=tf.reshape(value, [-1]),
+            value=tf.reshape(value, [size]),
         )
         return tf.ensure_shape(tf.reshape(updated, tf.shape(stack)), stack.shape)
 
