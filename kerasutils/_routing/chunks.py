@@ -32,7 +32,7 @@ from kerasutils._routing.rows import (
 from kerasutils._trace import recording
 from kerasutils._trace.writes import Draw
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import Flat, Step, floats, is_float, stack_for
+from kerasutils.backends.portable.loops import Flat, Step, is_float, stack_for
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Effect, Outcome, Size, Tensor
 
@@ -298,26 +298,30 @@ def _with_gradient(
         states, outputs, history = _run_loops(loops, *unpacked(values), saves_states=True)
         return states + outputs, history
 
-    def backward(values: Flat, history: Flat, upstream: Flat) -> Flat:
+    def backward(values: Flat, history: Flat, upstream: Flat, used: set[int]) -> Flat:
         ends, _, inputs, zeros = unpacked(values)
-        floating = [key for key, x in (inputs | zeros).items() if is_float(x)]
-        partner = {key: _Operand(key.is_stacked) for key in floating}
-        saved = {_Operand(True): x for x in history}
+        partner = {
+            key: _Operand(key.is_stacked) for key, x in (inputs | zeros).items() if is_float(x)
+        }
+        saved, reached, transposed = {_Operand(True): x for x in history}, set(), []
 
         def partners(keys: Iterable[_Operand]) -> list[_Operand]:
             return [partner[key] for key in keys if key in partner]
 
-        transposed = [
-            _Loop(body.pull_back, [*saved, *reads, *partners(writes)], partners(reads))
-            for body, reads, writes in loops
-        ]
+        # An unused output is left out, since its zero gradient times an infinite slope is NaN.
+        live = {partners(zeros)[i] for i in used}
+        for body, reads, writes in loops:
+            body, own = body.restricted_to({i for i, y in enumerate(partners(writes)) if y in live})
+            reached |= {partners(reads)[i] for i in own}
+            transposed += [
+                _Loop(body.pull_back, [*saved, *reads, *partners(writes)], partners(reads))
+            ]
         known = inputs | saved | dict(zip(partners(zeros), upstream, strict=True))
-        totals = dict(
-            zip(partners(inputs), map(ops.zeros_like, floats(inputs.values())), strict=True)
-        )
-        gradients = _with_gradient(transposed, ends, [], known, totals)[1] if totals else []
-        return [*gradients, *map(ops.zeros_like, floats(zeros.values()))]
+        totals = {partner[key]: ops.zeros_like(x) for key, x in inputs.items() if key in partner}
+        found = _with_gradient(transposed, ends, [], known, totals)[1] if reached else []
+        gradients = dict(zip(totals, found, strict=False))
+        return [gradients[key] if key in reached else None for key in partners(inputs | zeros)]
 
     values = [ends, *states, *inputs.values(), *zeros.values()]
-    outputs = keras.tree.flatten(backend.loops.with_gradient(forward, backward, values))
+    outputs = keras.tree.flatten(backend.loops.with_gradient(forward, backward, values, True))
     return outputs[:count], outputs[count:]

@@ -4,9 +4,10 @@ import pytest
 from keras import layers as L
 from keras import ops
 
+import kerasutils as ku
 from kerasutils import layers
 from tests.control.derivatives import COMPILERS, functional_gradient, gradient, tangent
-from tests.helpers import BACKEND, assert_close, randn
+from tests.helpers import BACKEND, assert_close, randn, staged
 
 X = randn(7, 3)
 
@@ -64,3 +65,13 @@ def test_it_has_the_derivatives_of_running_every_expert(make, transform, compile
     is_outside = (BACKEND, transform) == ("tensorflow", "forward")
     found = transformed(compile(lambda x: ours(x))) if is_outside else compile(transformed(ours))
     assert_close(found(x), transformed(dense)(x), 1e-3)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_an_unused_output_with_an_infinite_slope_stays_out_of_the_gradient():
+    def doubled(x):
+        root = ops.sqrt(x[0] * 0)
+        branches = [lambda rows: (2 * rows, ops.sqrt(rows * 0) * root)] * 2
+        return ku.smart_route(x[:, 0] > 0, branches, x)[0]
+
+    assert_close(staged(gradient(doubled))(ops.array(X)), 0 * X + 2)

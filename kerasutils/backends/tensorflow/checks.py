@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kerasutils._compat import trainer_internals
@@ -186,7 +187,7 @@ class _Function:
         ops = [op for op in self.graph.get_operations() if op not in self._added]
         if not self.is_compiled:
             self._order(ops)
-        elif self.failures or self.inner_reports or self._counter is not None:
+        elif self.report.messages or self.inner_reports:  # A step follows those of other traces.
             self._undo_on_failure(ops)
         graphs.sort_inputs(self.graph)
         self.failures, self.inner_reports, self._counter = [], set(), None
@@ -238,6 +239,8 @@ class _Function:
                 earlier < _PASSED, earlier, first if self.is_step else first * 0 + _PASSED
             )
             graph.control_outputs.append(_assign(own, kept))
+        if not failures:
+            return
         failure = tf.reduce_min(tf.concat(failures, 0), keepdims=True)
         failed, places = failure[0] < _PASSED, {op: place for place, op in enumerate(ops)}
         for key, writes in writers.items():
@@ -375,10 +378,17 @@ class _StepGuard(trainer_internals.StepGuard):
             if refused := [text for text in report.messages if _op_name(text) in error.message]:
                 raise CheckError(max(refused, key=len)) from error
             raise
-        if report.failure is None or not tf.executing_eagerly():
+        if report.failure is None or not tf.executing_eagerly() or self._is_unspoiled(result):
             return result
         failure = tf.raw_ops.ReadVariableOp(resource=report.failure.handle, dtype=tf.int64)
         if (number := failure.numpy()[0]) == _PASSED:
             return result
         report.failure.assign([_PASSED])
         raise CheckError(report.messages[number])
+
+    def _is_unspoiled(self, logs: Any) -> bool:
+        """Whether the loss shows that all is well. It is far cheaper to read than a variable."""
+        if self.kind == "predict" or self.model.distribute_strategy.num_replicas_in_sync > 1:
+            return False
+        loss = logs.get("loss") if isinstance(logs, dict) else None
+        return isinstance(loss, tf.Tensor) and type(n := loss.numpy()) is np.float32 and n == n
