@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
+import threading
 from pathlib import Path
 
 import keras
@@ -19,7 +19,6 @@ import numpy as np
 from keras import ops
 
 import kerasutils as ku
-from benchmarks.exports import megabytes_of
 from benchmarks.gpt2 import Generator, from_hugging_face
 from benchmarks.timing import BACKEND, Row, race
 
@@ -64,6 +63,33 @@ class Unconvertible(keras.Layer):
         return ops.eigh(x[:, :, None] * x[:, None])[0]
 
 
+def megabytes():
+    """Give the memory that this process holds, with the one in which the check opens a file."""
+    pids = ["self", *Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
+    pages = 0
+    for pid in pids:
+        with contextlib.suppress(OSError):  # It has just ended.
+            # Between its fork and its `exec`, a child would count this process's memory again.
+            if pid == "self" or b"runtimes.py" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                pages += int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+@contextlib.contextmanager
+def sampling_memory():
+    samples, is_over = [megabytes()], threading.Event()
+
+    def sample():
+        while not is_over.wait(0.05):
+            samples.append(megabytes())
+
+    threading.Thread(target=sample).start()
+    try:
+        yield samples
+    finally:
+        is_over.set()
+
+
 def cost_of(case, path):
     """Export one case. Give the processor's seconds, and the extra peak of memory in MB."""
     keras.utils.set_random_seed(0)
@@ -72,14 +98,14 @@ def cost_of(case, path):
         model = from_hugging_face(source, NEW_TOKENS)
     else:
         model, prompts = Generator(50, 16, 2, 1, 8), np.int32([[1, 2, 3, 4], [5, 6, 7, 8]])
-    Path("/proc/self/clear_refs").write_text("5")  # Starts the peak anew.
-    before, start = megabytes_of("VmRSS"), time.process_time()
-    if case == "refusal":
-        with contextlib.suppress(ValueError):
-            ku.export_model(Unconvertible(), path, prompts / 9, format="onnx")
-    else:
-        export(model, prompts, path)
-    return time.process_time() - start, megabytes_of("VmHWM") - before
+    start = sum(os.times()[:4])  # With that of the children.
+    with sampling_memory() as samples:
+        if case == "refusal":
+            with contextlib.suppress(ValueError):
+                ku.export_model(Unconvertible(), path, prompts / 9, format="onnx")
+        else:
+            export(model, prompts, path)
+    return sum(os.times()[:4]) - start, max(samples) - samples[0]
 
 
 def in_fresh_process(case, path, root):
