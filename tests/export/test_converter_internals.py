@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kerasutils as ku
-from kerasutils.export._onnx import failures
+from kerasutils.export._onnx import files
 from tests.helpers import BACKEND, ROOT, Fn, run_python
 
 
@@ -48,24 +48,24 @@ def test_a_size_can_be_retyped_and_knows_its_symbol_and_guards():
 def test_tf2onnx_freezes_inlines_and_optimizes_in_steps():
     import tensorflow as tf
 
-    from kerasutils.export._tensorflow import onnx_internals
+    from kerasutils.export._tensorflow import internals
 
     tf2onnx, weight = pytest.importorskip("tf2onnx"), tf.Variable(2.0)
     function = tf.function(lambda x: tf.identity(x * (weight + 1)), autograph=False)
     concrete = function.get_concrete_function(tf.TensorSpec([]))
     ends = [concrete.inputs[0].name], [concrete.outputs[0].name]
-    frozen = onnx_internals.with_constant_variables(concrete, *ends)
+    frozen = internals.with_constant_variables(concrete, *ends)
     with tf.Graph().as_default():
-        frozen = onnx_internals.inlined(frozen, *ends)
+        frozen = internals.inlined(frozen, *ends)
     assert {node.op for node in frozen.node} == {"Placeholder", "Const", "Mul", "Identity"}
-    assert len(onnx_internals.graph_of_function(concrete.function_def).outputs) == 1
+    assert len(internals.graph_of_function(concrete.function_def).outputs) == 1
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")
         converted = tf2onnx.tfonnx.process_tf_graph(
             graph, input_names=ends[0], output_names=ends[1]
         )
-    nodes = onnx_internals.optimized(converted).get_nodes()
-    assert all(isinstance(node, onnx_internals.node_class()) for node in nodes)
+    nodes = internals.optimized(converted).get_nodes()
+    assert all(isinstance(node, internals.node_class()) for node in nodes)
     assert [node.type for node in nodes].count("Mul") == 1
 
 
@@ -127,5 +127,5 @@ def test_a_converter_of_another_version_is_told_which_work(installed, tmp_path, 
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
-    assert name + failures.SUPPORTED[name] in extras[f"onnx-{BACKEND}"]
-    assert f'pip install "{name}{failures.SUPPORTED[name]}"' in str(error.value)
+    assert name + files.SUPPORTED[name] in extras[f"onnx-{BACKEND}"]
+    assert f'pip install "{name}{files.SUPPORTED[name]}"' in str(error.value)

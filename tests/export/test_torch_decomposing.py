@@ -7,7 +7,7 @@ pytestmark = pytest.mark.backends("torch")
 
 from kerasutils.backends.torch.internals import writes_in_place  # noqa: E402
 from kerasutils.export._torch import internals  # noqa: E402
-from kerasutils.export._torch.decomposing import decomposed  # noqa: E402
+from kerasutils.export._torch.onnx_writer import decomposed  # noqa: E402
 from kerasutils.export._torch.programs import Module  # noqa: E402
 
 

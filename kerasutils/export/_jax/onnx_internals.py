@@ -13,7 +13,7 @@ from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import private_names_of, require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Tensor
-from kerasutils.export._onnx.failures import SUPPORTED, require_converter
+from kerasutils.export._onnx.files import SUPPORTED, require_converter
 
 _operator = Primitive("kerasutils_operator")
 _operator.multiple_results = True

@@ -25,8 +25,6 @@ from kerasutils.export._jax.symbolic_shapes import (
     offset_of,
 )
 from kerasutils.export._onnx import files
-from kerasutils.export._onnx.failures import nodes_in_traceback, unsupported_op
-from kerasutils.export._onnx.files import Conversion
 from kerasutils.export._onnx.graphs import onnx_ir
 
 
@@ -45,7 +43,7 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
         control_flow: If false, evaluate both branches and select: some ops fail inside an `If`.
         primitives: Whether to trace first, past the converter's replacements for `jnp` functions.
     """
-    conversion, scope = Conversion(job), _SharedScope(constraints(job))
+    conversion, scope = files.Conversion(job), _SharedScope(constraints(job))
     avals = abstract_inputs(job, scope)
     avals += [ShapedArray(x.variable.shape, x.dtype) for x in conversion.weights]
     arange, full = jax.numpy.arange, jax.numpy.full
@@ -60,8 +58,7 @@ def write_onnx(job: ExportJob, control_flow: bool = True, primitives: bool = Fal
         _show_symbols(job, tensors, scope)
         # It is rewritten while jax2onnx traces, so that the new parts use the replacements too.
         outputs = jaxpr_as_fun(rewritten(trace()))(*map(_widened, tensors, avals))
-        failures = list(_unequal_axes(job, tensors))
-        if failures:
+        if failures := list(_unequal_axes(job, tensors)):
             failed = functools.reduce(jax.lax.bitwise_or, failures)
             outputs = [backend.checks.spoil(y, failed) for y in outputs]
         return outputs
@@ -135,14 +132,13 @@ def _converted(function: Any, avals: list[ShapedArray], is_double: bool, job: Ex
         to_onnx = functools.partial(to_onnx, enable_double_precision=is_double)
     else:  # It refuses 64-bit inputs unless JAX's default has them. `_widened` brings them back.
         avals = [x.update(dtype=jax.dtypes.canonicalize_dtype(x.dtype)) for x in avals]
-    try:
-        return to_onnx(function, avals, input_names=names)
-    except Exception as error:  # It has no class of its own.
-        if not (equations := nodes_in_traceback(error, JaxprEqn)):
-            raise
-        op = equations[-1].primitive.name
+
+    def describe(equations: list[JaxprEqn]) -> tuple[str, str]:
         scope = "/".join(str(equation.source_info.name_stack) for equation in equations)
-        raise unsupported_op("jax2onnx", op, scope, job.model) from error
+        return equations[-1].primitive.name, scope
+
+    with files.naming_the_op("jax2onnx", job, JaxprEqn, describe):
+        return to_onnx(function, avals, input_names=names)
 
 
 @contextlib.contextmanager

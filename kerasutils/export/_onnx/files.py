@@ -1,22 +1,87 @@
-"""Turning what a converter gave into the finished ONNX file, alike from every backend.
+"""What the ONNX converters share: their versions, inputs and errors, and the finished file.
 
 A converter copies its graph many times over. So it gets each large weight as an input, and the
 values go from the live model straight to the disk, one at a time.
 """
 
 import collections
+import contextlib
+import importlib.metadata
+import inspect
 import math
+import re
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple
 
 import keras
 import numpy as np
+from packaging.specifiers import SpecifierSet
 
-from kerasutils._compat.keras_internals import stored_value
+from kerasutils._compat.frames import is_library
+from kerasutils._compat.keras_internals import flatten_layers, stored_value
 from kerasutils._compat.upstream import require
 from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._onnx import repairs
 from kerasutils.export._onnx.graphs import Model, Value, constant, onnx_ir, origin, passes
+
+# We repair what these write by their undocumented parts. pyproject.toml has the same ranges.
+SUPPORTED = {"jax2onnx": ">=0.17,<0.21", "tf2onnx": ">=1.17,<1.18"}
+
+
+def require_converter(name: str) -> ModuleType:
+    """Import a converter, or say which versions of it work."""
+    converter, wanted = require(name, "onnx"), SUPPORTED[name]
+    found = importlib.metadata.version(name)
+    if not SpecifierSet(wanted).contains(found, prereleases=True):
+        raise ImportError(
+            f"kerasutils exports to ONNX with {name}{wanted}, but {name} {found} is installed. "
+            f'Upgrade kerasutils, or run `pip install "{name}{wanted}"`.'
+        )
+    return converter
+
+
+def unsupported_op(converter: str, op: str, scope: str, model: keras.Layer) -> ValueError:
+    """Make the error. `scope` is the op's name scope, such as "model/dense_1/MatMul"."""
+    layers = {layer.name: layer for layer in flatten_layers(model)}
+    names = scope.split("/")[::-1]
+    if converter == "tf2onnx":  # TensorFlow numbers a scope that is opened again, as Keras's are.
+        names = [name for part in names for name in (re.sub(r"_\d+$", "", part), part)]
+    layer = next((layers[name] for name in names if name in layers), model)
+    function = inspect.unwrap(layer.function if type(layer) is keras.layers.Lambda else layer.call)
+    place = ""
+    if hasattr(function, "__code__") and not is_library(function.__module__):
+        place = f", {function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+    return ValueError(
+        f"{converter} cannot convert the op `{op}` of the layer `{layer.name}` "
+        f"({type(layer).__name__}{place}). Write it with other ops, or export to another format "
+        "or from another backend."
+    )
+
+
+@contextlib.contextmanager
+def naming_the_op(
+    converter: str, job: ExportJob, kind: type, describe: Callable[[list], tuple[str, str]]
+) -> Iterator[None]:
+    """Say which op a converter failed on, from the nodes of a `kind` in the error's traceback.
+
+    `describe` takes those, outermost first, and gives the op and its name scope.
+    """
+    try:
+        yield
+    except Exception as error:  # The converters share no narrower class of error.
+        nodes: list[Any] = []
+        cause: BaseException | None = error
+        while cause is not None:
+            for frame, _ in traceback.walk_tb(cause.__traceback__):
+                nodes += [x for x in frame.f_locals.values() if isinstance(x, kind)][:1]
+            cause = cause.__cause__
+        if not nodes:
+            raise
+        raise unsupported_op(converter, *describe(nodes), job.model) from error
+
 
 LARGE_WEIGHT = 2**16  # In bytes. Smaller ones stay constants, which a converter can fold.
 LARGEST_FILE = 2**31 - 2**20  # Protobuf cannot read a message of 2 GiB.

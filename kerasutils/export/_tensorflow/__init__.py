@@ -6,21 +6,17 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from kerasutils.backends.types import ExportInput, ExportJob, Writer
+from kerasutils.backends.types import ExportInput, Writer
 from kerasutils.export import portable
 from kerasutils.export._formats import litert, saved_model
+from kerasutils.export._tensorflow.internals import after_each_op
 from kerasutils.export._tensorflow.onnx_writer import write_onnx
-from kerasutils.export._tensorflow.reference_internals import Reference as Reference
-
-
-def write_litert(job: ExportJob) -> None:
-    litert.write(job, job.run_flat)
 
 
 class Export(portable.Export):
     saved_model = (Writer("TensorFlow", saved_model.write, keeps_state=True),)
     onnx = (Writer("tf2onnx", write_onnx),)
-    litert = (Writer("TensorFlow's LiteRT converter", write_litert),)
+    litert = (Writer("TensorFlow's LiteRT converter", lambda job: litert.write(job, job.run_flat)),)
 
     def stft_window(self, name: str | None, length: int, fft_length: int) -> np.ndarray:
         if name is None or length % 2 == 0:
@@ -40,3 +36,10 @@ class Export(portable.Export):
         # Wrapped, so that no default argument of `function` becomes one of the graph's.
         traced = tf.function(lambda tensors: function(tensors), autograph=False)
         return traced.get_concrete_function(saved_model.signature(inputs))
+
+
+class Reference(portable.Reference):
+    def metering(self, work: portable.Work) -> contextlib.AbstractContextManager:
+        return after_each_op(
+            lambda ys: work.add_step(max((y.shape.num_elements() or 0 for y in ys), default=0))
+        )

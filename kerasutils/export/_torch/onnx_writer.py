@@ -3,28 +3,29 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings, require
 from kerasutils.backends import onnx_ops
+from kerasutils.backends.torch.internals import writes_in_place
 from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportJob, SizeTest, Tensor
 from kerasutils.export._onnx import files
-from kerasutils.export._onnx.failures import nodes_in_traceback, unsupported_op
-from kerasutils.export._onnx.files import Conversion
 from kerasutils.export._onnx.graphs import onnx_ir
 from kerasutils.export._torch import internals, programs
-from kerasutils.export._torch.decomposing import decomposed
 from kerasutils.export._torch.overrides import LAYER_KEY, rewrite_graph
 
 
 def write_onnx(job: ExportJob) -> list[SizeTest]:
     require("onnxscript", "onnx")
-    conversion, tests = Conversion(job), list[SizeTest]()
+    conversion, tests = files.Conversion(job), list[SizeTest]()
     weights = [weight.value.detach() for weight in conversion.weights]
     with targeting(has_assertions=False), onnx_ops.recorded_by(_record):
         program = programs.trace(
@@ -56,13 +57,12 @@ def _converted(program: torch.export.ExportedProgram, job: ExportJob) -> Any:
         swapped(program, "run_decompositions", functools.partial(decomposed, program)),
     ):
         return _translated(program)
-    try:
+    with files.naming_the_op("torch.onnx", job, fx.Node, _op_and_layer):
         return _translated(program)
-    except torch.onnx.OnnxExporterError as error:
-        if not (nodes := nodes_in_traceback(error, torch.fx.Node)):
-            raise
-        layer = nodes[-1].meta.get("custom", {}).get(LAYER_KEY, "")
-        raise unsupported_op("torch.onnx", str(nodes[-1].target), layer, job.model) from error
+
+
+def _op_and_layer(nodes: list[fx.Node]) -> tuple[str, str]:
+    return str(nodes[-1].target), nodes[-1].meta.get("custom", {}).get(LAYER_KEY, "")
 
 
 def _translated(program: torch.export.ExportedProgram) -> Any:
@@ -130,5 +130,89 @@ def write_traced_onnx(job: ExportJob) -> list[SizeTest]:
             dynamo=False,
         )
     model = onnx_ir().from_proto(require("onnx", "onnx").load(job.path))
-    files.save(model, Conversion(job, keeps_weights_out=False))
+    files.save(model, files.Conversion(job, keeps_weights_out=False))
     return tests
+
+
+Table = dict[Any, Callable]
+
+
+def decomposed(program: ExportedProgram, table: Table) -> ExportedProgram:
+    """Do what `program.run_decompositions(table)` does, in place if no write is in the way.
+
+    That traces the whole program twice more, and a loop's body four times, although few nodes
+    change. It would take a third of the time of an export.
+    """
+    modules = list(program.graph_module.modules())
+    writes = [x for module in modules for x in module.graph.nodes if writes_in_place(x.target)]
+    are_removed = all(_remove_write(node, table) for node in writes)
+    for module in modules:
+        for node in list(module.graph.nodes) if are_removed else ():
+            if node.target in table or internals.is_always_decomposed(node.target):
+                _replace(node, _traced([node], table))
+        module.recompile()
+    return program if are_removed else ExportedProgram.run_decompositions(program, table)
+
+
+def _memory(node: Any) -> Any:
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return value.untyped_storage() if isinstance(value, torch.Tensor) else None
+
+
+def _remove_write(write: fx.Node, table: Table) -> bool:
+    """Make a new tensor in place of a write, unless some other view of the old one would see it."""
+    steps: list[Any] = [write]  # The views that lead to what is written, and then the write.
+    memory = _memory(write)
+    if memory is None or _memory(write.args[0]) is not memory:
+        return False
+    while (base := steps[0].args[0]).args and _memory(base.args[0]) is memory:
+        steps.insert(0, base)
+    others = [x for x in write.graph.nodes if x < write and _memory(x) is memory and x is not base]
+    is_seen = any(user > write for x in others for user in x.users)
+    is_own = base.op == "call_function" and not any(map(_holds_views, base.all_input_nodes))
+    if is_seen or not is_own or (len(steps) > 1 and write.users):
+        return False
+    result = _traced(steps, table, written=base)
+    base.replace_all_uses_with(write, lambda user: user > write)
+    _replace(write, result)
+    write.meta["val"] = base.meta["val"]  # Its later views name that memory.
+    return True
+
+
+def _holds_views(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), list | tuple)  # As the result of `split` may.
+
+
+def _traced(steps: list[fx.Node], table: Table, written: fx.Node | None = None) -> Any:
+    """Insert the decomposed form of `steps`. Give the last one's result, or the new `written`."""
+    sources = list(dict.fromkeys(x for n in steps for x in n.all_input_nodes if x not in steps))
+
+    def run(*inputs: Any) -> Any:
+        values = {x: y.clone() if x is written else y for x, y in zip(sources, inputs, strict=True)}
+        for node in steps:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **kwargs)
+        return values[steps[-1] if written is None else written]
+
+    function = run if written is None else torch.func.functionalize(run)
+    traced = make_fx(function, table, "symbolic")(*(x.meta["val"] for x in sources)).graph
+    traced.eliminate_dead_code()
+    copies = dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
+    with (graph := steps[-1].graph).inserting_before(steps[-1]):
+        result = graph.graph_copy(traced, copies)
+    for node in copies.values():  # The converter reads there which layer a node is from.
+        for key in ("custom", "nn_module_stack"):
+            node.meta.setdefault(key, steps[-1].meta.get(key, {}))
+    return result
+
+
+def _replace(node: fx.Node, result: Any) -> None:
+    if isinstance(node.meta["val"], torch.Tensor):  # It stays, since outputs are listed by name.
+        node.target, node.args, node.kwargs = torch.ops.aten.alias.default, (result,), {}
+        return
+    if isinstance(result, fx.Node):  # A number, which later sizes know by the old symbol.
+        result.meta = node.meta
+        node.replace_all_uses_with(result)
+    for item in list(node.users):
+        _replace(item, result[item.args[1]])
+    node.graph.erase_node(node)
