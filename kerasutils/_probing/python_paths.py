@@ -125,7 +125,7 @@ class PythonPath:
         is_op = is_from_keras and package in FRAMEWORKS
         if code.co_name == "call" or (is_op and code.co_name not in ("__enter__", "__exit__")):
             self._stop_if_too_long()
-        if not is_library(module):
+        if not is_library(module) and not module.startswith("namedtuple_"):
             self._modules.add(module)
             return self._follow_user(frame, is_callback=caller.startswith("kerasutils."))
         if back in self._running and package in (*_KERAS, *FRAMEWORKS, "numpy"):

@@ -149,7 +149,7 @@ class SizeForks:
         reach, reason = sizes[-1], ""
         if self._patient or modest == reach:
             pass
-        elif trial.is_cut_short or trial.calls - usual.calls > (modest - own) / 2:
+        elif trial.is_cut_short or trial.calls > 1.1 * usual.calls + (modest - own) / 2:
             reach, reason = modest, "it loops over that axis"
         elif trial.data - usual.data > (modest - own) / 2:
             reach, reason = up_to(_LARGEST_WITH_DATA), "it fills a list or an array along that axis"
