@@ -115,7 +115,6 @@ def _flat(outputs: Any) -> list[Tensor]:
 class SizeTest(NamedTuple):
     """A comparison of sizes that held while the model was traced, and so is frozen in the file."""
 
-    text: str
     holds: Callable[[Sequence[tuple[int, ...]]], bool]  # Takes one shape for each input.
     axes: tuple[tuple[int, int], ...]  # Those that it reads, each as (input, axis).
     limits: tuple[int, ...]  # The numbers in it.

@@ -150,7 +150,7 @@ def test_a_writer_tells_of_the_sizes_that_python_compared(tmp_path):
     model = Fn(lambda x: x if x.shape[1] <= 100_000 else -x)
     job = job_for(model, randn(2, 4), tmp_path / "model.pt2")
     (test,) = write(job, backend.part(Export).torch_program[0])
-    assert (test.text, test.axes, test.limits) == ("x.shape[1] <= 100000", ((0, 1),), (100_000,))
+    assert (test.axes, test.limits) == (((0, 1),), (100_000,))
     assert test.line.startswith(__file__)
     assert [test.holds([(1, size)]) for size in (100_000, 100_001)] == [True, False]
 

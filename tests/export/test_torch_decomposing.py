@@ -1,5 +1,7 @@
 """Lowering a torch program node by node gives what the program gave, with no write left."""
 
+import warnings
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -71,3 +73,19 @@ def test_the_older_converter_prints_no_graph_when_it_fails(tmp_path, capfd):
     with internals.no_graph_dumps(), pytest.raises(RuntimeError, match="lgamma"):
         torch.onnx.export(Module(torch.lgamma), (torch.ones(2),), tmp_path / "m", dynamo=False)
     assert "graph(" not in capfd.readouterr().out
+
+
+def test_the_converter_gives_the_same_graph_quickly_and_is_left_as_it_was():
+    pytest.importorskip("onnxscript")
+
+    def converted():
+        x = torch.ones(2, 3, dtype=torch.int32)
+        program = torch.export.export(Module(lambda x: (x.T * 0.5).reshape(-1) + x[0, 0]), (x,))
+        model = torch.onnx.export(program, verbose=False, optimize=False).model
+        return [node.op_type for node in model.graph if node.op_type != "Identity"]
+
+    with warnings.catch_warnings(action="ignore"):
+        with internals.converting_quickly(torch.export.ExportedProgram.run_decompositions):
+            quick = converted()
+        assert "Cast" in quick
+        assert quick == converted()

@@ -16,9 +16,10 @@ from jax.errors import InconclusiveDimensionOperation
 
 from kerasutils.backends import backend
 from kerasutils.backends.trace import Slot
-from kerasutils.backends.types import ExportInput, ExportJob, Size, SizeTest
+from kerasutils.backends.types import ExportInput, ExportJob, SizeTest
 
 _inferred: Slot[tuple[str, ...]] = Slot(())  # The constraints that the model's ops need.
+_REFUSALS = (TypeError, ValueError, IndexError)  # These are how JAX refuses an op's shapes.
 _MAX_INFERRED = 64  # Past this many, JAX's own error is raised.
 # JAX's error says only in words which comparison it could not decide.
 _UNDECIDED = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
@@ -60,10 +61,10 @@ def with_inferred_constraints(write: Callable[[ExportJob], Any]) -> Callable[[Ex
         except InconclusiveDimensionOperation as error:
             if not (found := _needed_constraints(job, error)):
                 raise
-        with _inferred.holding(tuple(test.text for test in found)):
+        with _inferred.holding(tuple(found)):
             write(job)
         # In a branch that a size guards, the model may run where one fails. The check looks.
-        return found
+        return list(found.values())
 
     return write_again
 
@@ -73,79 +74,50 @@ def abstract_inputs(job: ExportJob, scope: jax.export.SymbolicScope) -> list[Sha
     return [*map(ShapedArray, shapes, (live_dtype(x.example.dtype) for x in job.inputs))]
 
 
-def _needed_constraints(job: ExportJob, error: Exception | None) -> list[SizeTest]:
+def _needed_constraints(job: ExportJob, error: Exception | None) -> dict[str, SizeTest]:
     """Settle each undecided comparison, for as long as only one of its answers is valid."""
-    found: list[SizeTest] = []
-    known = list(constraints(job))
+    found: dict[str, SizeTest] = {}
     while (undecided := _UNDECIDED.search(str(error))) and len(found) < _MAX_INFERRED:
-        test, opposite = _as_in_example(job, known, *undecided.groups())
-        if test.text in known or _goes_on(job, [*known, opposite]):
+        known = [*constraints(job), *found]
+        text, opposite, test = _as_in_example(job, known, *undecided.groups())
+        # If the model takes the other sizes too, a constraint against them would lose a branch.
+        if text in known or not isinstance(_error_of(job, [*known, opposite]), _REFUSALS):
             break
-        found.append(test)
-        known.append(test.text)
-        try:
-            _trace(job, known)
-            break
-        except InconclusiveDimensionOperation as next_error:
-            error = next_error
+        found[text], error = test, _error_of(job, [*known, text])
     return found
 
 
-def _trace(job: ExportJob, known: list[str]) -> None:
-    jax.eval_shape(job.run_flat, *abstract_inputs(job, jax.export.SymbolicScope(known)))
-
-
-def _goes_on(job: ExportJob, known: list[str]) -> bool:
-    """Whether the model takes such sizes, so that a constraint against them would lose a branch."""
+def _error_of(job: ExportJob, known: list[str]) -> Exception | None:
     try:
-        _trace(job, known)
-    except InconclusiveDimensionOperation:  # It came as far as another comparison.
-        return True
-    except (TypeError, ValueError, IndexError):  # These are how JAX refuses an op's shapes.
-        return False
-    return True
+        jax.eval_shape(job.run_flat, *abstract_inputs(job, jax.export.SymbolicScope(known)))
+    except (InconclusiveDimensionOperation, *_REFUSALS) as error:
+        return error
+    return None
 
 
 def _as_in_example(
     job: ExportJob, known: list[str], left: str, relation: str, right: str
-) -> tuple[SizeTest, str]:
-    """Give the answer that a comparison has for the example, and the text of the other one."""
-    scope = jax.export.SymbolicScope(known)
-    shapes = [x.shape for x in abstract_inputs(job, scope)]
-    a, b = jax.export.symbolic_shape(f"{left}, {right}", scope=scope)
+) -> tuple[str, str, SizeTest]:
+    """Give the answer that a comparison has for the example, the other one, and its test."""
+    a, b = jax.export.symbolic_shape(f"{left}, {right}", scope=jax.export.SymbolicScope(known))
     # The comparison holds where this is not negative.
-    size = {">=": a - b, ">": a - b - 1, "<=": b - a, "<": b - a - 1}[relation]
-    # Each dynamic axis is `step * symbol + offset`.
+    size = str({">=": a - b, ">": a - b - 1, "<=": b - a, "<": b - a - 1}[relation])
     places = {
-        symbol: (i, axis, each)
-        for i, shape in enumerate(shapes)
-        for axis, each in enumerate(shape)
-        for symbol in _symbols_in(each) & _symbols_in(size)
+        symbol: (i, axis)
+        for i, x in enumerate(job.inputs)
+        for axis, symbol in x.symbols.items()
+        if re.search(rf"\b{symbol}\b", size)
     }
 
-    def is_negative(real: Sequence[tuple[int, ...]]) -> bool:
-        symbols = {}
-        for symbol, (i, axis, each) in places.items():
-            first, second = (_value_at(each, {symbol: number}) for number in (1, 2))
-            symbols[symbol] = (real[i][axis] - first) // (second - first) + 1
-        return _value_at(size, symbols) < 0
+    def is_negative(shapes: Sequence[tuple[int, ...]]) -> bool:
+        equalities = []
+        for symbol, (i, axis) in places.items():
+            bounds = job.inputs[i].bounds.get(axis, range(1, 2))
+            equalities.append(f"{symbol} == {(shapes[i][axis] - offset_of(bounds)) // bounds.step}")
+        return jax.export.symbolic_shape(size, constraints=equalities)[0] < 0
 
     expected = is_negative([x.example.shape for x in job.inputs])
+    limits = tuple(map(int, re.findall(r"\b\d+\b", size)))
+    test = SizeTest(lambda shapes: is_negative(shapes) == expected, tuple(places.values()), limits)
     answers = f"{size} >= 0", f"{size} <= -1"
-    text = answers[expected]
-    test = SizeTest(
-        text,
-        holds=lambda real: is_negative(real) == expected,
-        axes=tuple(place[:2] for place in places.values()),
-        limits=tuple(map(int, re.findall(r"\b\d+\b", text))),
-    )
-    return test, answers[not expected]
-
-
-def _symbols_in(size: Size) -> set[str]:
-    return set(re.findall(r"\b[A-Za-z_]\w*\b(?!\()", str(size)))
-
-
-def _value_at(size: Size, symbols: dict[str, int]) -> int:
-    equalities = [f"{symbol} == {number}" for symbol, number in symbols.items()]
-    return jax.export.symbolic_shape(str(size), constraints=equalities)[0]
+    return answers[expected], answers[not expected], test

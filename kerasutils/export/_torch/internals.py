@@ -1,8 +1,9 @@
 """The private parts of torch's exporters that we need."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +77,49 @@ def onnx_cond() -> Callable[..., Any]:
         from torch.onnx._internal.exporter._torchlib.ops.hop import higher_order_cond
 
     return higher_order_cond
+
+
+@contextlib.contextmanager
+def converting_quickly(decompose: Callable[[Any, dict], Any]) -> Iterator[None]:
+    """Spare the ONNX converter work that it has done before, which is most of its time.
+
+    `decompose` takes the place of `ExportedProgram.run_decompositions`.
+    """
+    with _private():
+        from torch.onnx._internal.exporter import _fx_passes, _registration
+        from torch.onnx._internal.fx.passes import type_promotion
+
+        registry, table = _registry_and_table()
+        promoter, rule_of = (
+            type_promotion._TypePromotionInterpreter,
+            type_promotion.get_type_promotion_rule,
+        )
+
+    def run_node(self: Any, node: torch.fx.Node, run: Callable = promoter.run_node) -> Any:
+        """It would run every op again for its dtype, which the trace has noted."""
+        is_known = node.op == "call_function" and "val" in node.meta
+        is_kept = is_known and not rule_of(node, self.type_promotion_table)
+        return node.meta["val"] if is_kept else run(self, node)
+
+    with (
+        swapped(_registration.ONNXRegistry, "from_torchlib", lambda *_, **__: registry),
+        swapped(
+            _fx_passes, "decompose_with_registry", lambda program, _: decompose(program, table)
+        ),
+        swapped(promoter, "run_node", run_node),
+    ):
+        yield
+
+
+@functools.cache
+def _registry_and_table() -> tuple[Any, dict]:
+    """Give the converter's translations, and how it decomposes the ops that have none."""
+    from torch.onnx._constants import ONNX_DEFAULT_OPSET
+    from torch.onnx._internal.exporter import _decomp, _registration
+
+    registry = _registration.ONNXRegistry.from_torchlib(ONNX_DEFAULT_OPSET)
+    translated = set(_decomp.get_onnx_implemented_overloads(registry))
+    return registry, _decomp.create_onnx_friendly_decomposition_table(translated)
 
 
 def no_graph_dumps() -> contextlib.AbstractContextManager:

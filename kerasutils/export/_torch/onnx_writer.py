@@ -1,7 +1,6 @@
 """Writing ONNX from torch."""
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import ignoring_logs, ignoring_warnings, require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.torch.internals import writes_in_place
@@ -53,8 +51,9 @@ def _record(
 
 def _converted(program: torch.export.ExportedProgram, job: ExportJob) -> Any:
     with (
+        ignoring_logs("torch.onnx._internal.exporter._registration", "torchvision is not"),
         contextlib.suppress(torch.onnx.OnnxExporterError),  # torch's own decompositions may do.
-        swapped(program, "run_decompositions", functools.partial(decomposed, program)),
+        internals.converting_quickly(decomposed),
     ):
         return _translated(program)
     with files.naming_the_op("torch.onnx", job, fx.Node, _op_and_layer):
@@ -146,12 +145,30 @@ def decomposed(program: ExportedProgram, table: Table) -> ExportedProgram:
     modules = list(program.graph_module.modules())
     writes = [x for module in modules for x in module.graph.nodes if writes_in_place(x.target)]
     are_removed = all(_remove_write(node, table) for node in writes)
+    graphs: dict[str, fx.Graph] = {}  # Most ops come again in each block of a model.
     for module in modules:
         for node in list(module.graph.nodes) if are_removed else ():
             if node.target in table or internals.is_always_decomposed(node.target):
-                _replace(node, _traced([node], table))
+                if (key := _signature(node)) not in graphs:
+                    graphs[key] = _traced([node], table)
+                _replace(node, _inserted(graphs[key], [node]))
         module.recompile()
-    return program if are_removed else ExportedProgram.run_decompositions(program, table)
+    return program if are_removed else program.run_decompositions(table)
+
+
+def _signature(node: fx.Node) -> str:
+    """Give all that a node's decomposition depends on. A size from the data is its own alone."""
+
+    def describe(source: fx.Node) -> tuple:
+        x, position = source.meta["val"], node.all_input_nodes.index(source)
+        return position, *_layout(x), str(getattr(x, "constant", None))
+
+    arguments = fx.map_arg((node.args, node.kwargs), describe)
+    return str((node.target, arguments, _layout(node.meta["val"])))
+
+
+def _layout(x: Any) -> tuple:
+    return (x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else (x,)
 
 
 def _memory(node: Any) -> Any:
@@ -172,7 +189,7 @@ def _remove_write(write: fx.Node, table: Table) -> bool:
     is_own = base.op == "call_function" and not any(map(_holds_views, base.all_input_nodes))
     if is_seen or not is_own or (len(steps) > 1 and write.users):
         return False
-    result = _traced(steps, table, written=base)
+    result = _inserted(_traced(steps, table, written=base), steps)
     base.replace_all_uses_with(write, lambda user: user > write)
     _replace(write, result)
     write.meta["val"] = base.meta["val"]  # Its later views name that memory.
@@ -183,9 +200,13 @@ def _holds_views(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), list | tuple)  # As the result of `split` may.
 
 
-def _traced(steps: list[fx.Node], table: Table, written: fx.Node | None = None) -> Any:
-    """Insert the decomposed form of `steps`. Give the last one's result, or the new `written`."""
-    sources = list(dict.fromkeys(x for n in steps for x in n.all_input_nodes if x not in steps))
+def _sources(steps: list[fx.Node]) -> list[fx.Node]:
+    return list(dict.fromkeys(x for n in steps for x in n.all_input_nodes if x not in steps))
+
+
+def _traced(steps: list[fx.Node], table: Table, written: fx.Node | None = None) -> fx.Graph:
+    """Decompose `steps` into a graph that gives the last one's result, or the new `written`."""
+    sources = _sources(steps)
 
     def run(*inputs: Any) -> Any:
         values = {x: y.clone() if x is written else y for x, y in zip(sources, inputs, strict=True)}
@@ -197,7 +218,11 @@ def _traced(steps: list[fx.Node], table: Table, written: fx.Node | None = None) 
     function = run if written is None else torch.func.functionalize(run)
     traced = make_fx(function, table, "symbolic")(*(x.meta["val"] for x in sources)).graph
     traced.eliminate_dead_code()
-    copies = dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
+    return traced
+
+
+def _inserted(traced: fx.Graph, steps: list[fx.Node]) -> Any:
+    copies = dict(zip(traced.find_nodes(op="placeholder"), _sources(steps), strict=True))
     with (graph := steps[-1].graph).inserting_before(steps[-1]):
         result = graph.graph_copy(traced, copies)
     for node in copies.values():  # The converter reads there which layer a node is from.

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import keras
 import sympy  # type: ignore[import-untyped]  # It comes with torch.
 import torch
+import torch.fx.config
 from torch.export.passes import move_to_device_pass
 from torch.fx.traceback import preserve_node_meta
 
 from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._compat.patching import swapped
 from kerasutils.backends.torch import regions
 from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.trace import current_target
@@ -58,7 +59,7 @@ def trace(
                 internals.assume(shape[axis] % bounds.step == bounds.start % bounds.step)
         with Overrides():
             outputs = function(*values)
-        tests.extend(size_tests(job, shapes))
+        tests.extend(size_tests(shapes))
         return outputs
 
     with _no_input_specs(job.model):
@@ -76,7 +77,8 @@ def program_of(
     examples, dynamic = examples_of(inputs), torch.export.ShapesCollection()
     for example, x in zip(examples, inputs, strict=True):
         dynamic[example] = {axis: _dimension(x.bounds.get(axis)) for axis in x.symbols}
-    with internals.sizes_may_be_1(), torch.no_grad(), preserve_node_meta():
+    no_stacks = swapped(torch.fx.config, "do_not_emit_stack_traces", True)  # They are slow to take.
+    with internals.sizes_may_be_1(), torch.no_grad(), preserve_node_meta(), no_stacks:
         program = torch.export.export(Module(function), arguments(examples), dynamic_shapes=dynamic)
     if current_target().has_control_flow:
         regions.outline(program.graph_module)
@@ -101,8 +103,8 @@ def _no_input_specs(model: keras.Layer) -> Iterator[None]:
             layer.input_spec = spec
 
 
-def size_tests(job: ExportJob, shapes: Sequence[torch.Size]) -> list[SizeTest]:
-    """Give the guards of a trace in which the job's inputs had these `shapes`."""
+def size_tests(shapes: Sequence[torch.Size]) -> list[SizeTest]:
+    """Give the guards of a trace in which the inputs had these `shapes`."""
     sizes = {
         (number, axis): size
         for number, shape in enumerate(shapes)
@@ -112,10 +114,10 @@ def size_tests(job: ExportJob, shapes: Sequence[torch.Size]) -> list[SizeTest]:
     if not sizes:
         return []
     axes = {internals.symbol_of(size): place for place, size in sizes.items()}
-    return [_test(job, guard, axes) for guard in internals.guards_of(next(iter(sizes.values())))]
+    return [_test(guard, axes) for guard in internals.guards_of(next(iter(sizes.values())))]
 
 
-def _test(job: ExportJob, guard: internals.Guard, all_axes: dict[Any, tuple[int, int]]) -> SizeTest:
+def _test(guard: internals.Guard, all_axes: dict[Any, tuple[int, int]]) -> SizeTest:
     axes = {symbol: all_axes[symbol] for symbol in guard.fact.free_symbols}
 
     def holds(shapes: Sequence[tuple[int, ...]]) -> bool:
@@ -125,11 +127,7 @@ def _test(job: ExportJob, guard: internals.Guard, all_axes: dict[Any, tuple[int,
         except ZeroDivisionError:
             return False
 
-    names = {str(symbol): f"{job.inputs[i].name}.shape[{a}]" for symbol, (i, a) in axes.items()}
-    relation = getattr(guard.fact, "rel_op", None)
-    text = f"{guard.fact.lhs} {relation} {guard.fact.rhs}" if relation else str(guard.fact)
     return SizeTest(
-        text=re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text),
         holds=holds,
         axes=tuple(sorted(axes.values())),
         limits=tuple(sorted({abs(int(x)) for x in guard.fact.atoms(sympy.Number) if x.is_finite})),
