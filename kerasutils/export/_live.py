@@ -30,7 +30,7 @@ from kerasutils.backends.types import Tensor
 from kerasutils.export._random import nudged_draws, portable_random
 from kerasutils.export._serving import layout_of
 from kerasutils.export._values import Guard, checked
-from kerasutils.export.portable import Export, Reference, Work
+from kerasutils.export.portable import Export, Work
 from kerasutils.torchlike.portable import Torchlike
 
 State = dict[int, tuple[keras.Variable, Tensor]]  # Some variables by id, with their values.
@@ -141,6 +141,13 @@ class Refusal(NamedTuple):
     is_endless: bool = False  # Whether it was stopped. The artifact could not be.
     is_deliberate: bool = False  # Whether the model's own code says `raise` there.
 
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        frames = (f for each in chain_of(error) for f, _ in traceback.walk_tb(each.__traceback__))
+        is_by_check = any(frame.f_code is has_failed.__code__ for frame in frames)
+        is_endless = any(isinstance(each, TimeoutError) for each in chain_of(error))
+        return cls(reason_of(error), is_by_check, is_endless, is_raised_by_user(error))
+
 
 class _Builder(CallListener):
     def building(self) -> contextlib.AbstractContextManager:
@@ -167,7 +174,7 @@ class _Run(Listener):
     def __init__(self) -> None:
         self.taken: set[BranchId] = set()
         self.work = Work()
-        self._when_run = backend.part(Reference).when_run
+        self._when_run = backend.part(Export).when_run
 
     def entered(self, site: Site, label: str, is_traced: bool) -> None:
         if not is_traced:
@@ -193,21 +200,21 @@ class LiveModel:
     """Answers as the model does, without changing it."""
 
     def __init__(self, model: keras.Layer, example: Batch) -> None:
-        self.model, self._run, self._reference = model, _Run(), backend.part(Reference)
+        self.model, self._run, self._export = model, _Run(), backend.part(Export)
         # This first call builds the model. A bad example fails here, with the model's own error.
         # It has the precision of the later ones, with which JAX then shares its kernels.
-        precision = backend.part(Export).full_precision()
+        precision = self._export.full_precision()
         with precision, StateScope(), observing_calls(_Builder(), model, Purpose.CHECK):
             outputs = model(tensors_of(example), training=False)
         self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
         self._variables = {id(variable): variable for variable in model.variables}
         self._written: set[int] = set()
-        self._runner = self._reference.runner(self._pure_call)
+        self._runner = self._export.runner(self._pure_call)
         with following() as self.python_path:
             self.usual = self.answer(example)
-        self._quick_answer(example, {}, work := Work(max_steps=2**62))
+        self._try(example, {}, work := Work(max_steps=2**62))
         self.usual = self.usual._replace(largest=work.largest)
-        self._max_steps = 10 * work.steps + self._reference.spare_steps
+        self._max_steps = 10 * work.steps + self._export.spare_steps
 
     @property
     def state(self) -> list[keras.Variable]:
@@ -225,21 +232,21 @@ class LiveModel:
 
     def try_answer(self, batch: Batch) -> Answer | Refusal:
         """Run on valid values, at sizes that may not be valid."""
-        return _or_refusal(lambda: self._quick_answer(batch, {}, Work()))
+        return self._try(batch, {}, Work())
 
-    def try_made_up(self, batch: Batch, state: State | None = None) -> Answer | Refusal:
+    def try_made_up(self, batch: Batch) -> Answer | Refusal:
         """Run on values that may be invalid, and so for a limited number of steps."""
-        return _or_refusal(lambda: self._quick_answer(batch, state or {}, Work(self._max_steps)))
+        return self._try(batch, {}, Work(self._max_steps))
 
     def try_next(self, batch: Batch, state: State) -> Answer | Refusal:
         """Run with the variables in `state` in place of the model's own."""
-        return _or_refusal(lambda: self._quick_answer(batch, state, Work()))
+        return self._try(batch, state, Work())
 
     def try_forced(self, batch: Batch, branch: BranchId) -> Answer | Refusal:
         """Run down one branch, whatever its predicate says."""
+        work = Work(self._max_steps)
         with listening(Forcing([branch])):
-            work = Work(self._max_steps)
-            return _or_refusal(lambda: self._quick_answer(batch, {}, work, is_eager=True))
+            return self._try(batch, {}, work, is_eager=True)
 
     def reruns(
         self, batch: Batch, state: State, tolerance: float, forced: BranchId | None, blurs: bool
@@ -253,9 +260,8 @@ class LiveModel:
         for seed, sign in itertools.product(range(_RERUNS), (1, -1)):
             jitter = _Jitter(sign * tolerance, np.random.default_rng(seed), blurs)
             moved = batch._replace(arrays=list(map(jitter.keeping_ties, batch.arrays)))
-            run = functools.partial(self._quick_answer, moved, state, Work(), jitter, bool(forced))
             with listening(Forcing([forced])) if forced else contextlib.nullcontext():
-                answer = _or_refusal(run)
+                answer = self._try(moved, state, Work(), jitter, is_eager=bool(forced))
             if isinstance(answer, Answer):
                 yield answer
 
@@ -265,7 +271,7 @@ class LiveModel:
         Such a size is invalid. torch raises an error, and the other backends go on with nothing.
         """
         with observing_calls(windows := _Windows(), self.model, Purpose.CHECK):
-            _or_refusal(lambda: self._quick_answer(batch, {}, Work(), is_eager=True))
+            self._try(batch, {}, Work(), is_eager=True)
         return next(iter(windows.without_room), None)
 
     def works(self, batch: Batch) -> bool:
@@ -281,14 +287,14 @@ class LiveModel:
             refusal = answer
         return refusal
 
-    def _quick_answer(
+    def _try(
         self,
         batch: Batch,
         state: State,
         work: Work,
         jitter: "_Jitter | None" = None,
         is_eager: bool = False,
-    ) -> Answer:
+    ) -> Answer | Refusal:
         """Run in the backend's fastest way, on the CPU.
 
         On a GPU, an index out of range would leave torch unusable for the rest of the process.
@@ -303,8 +309,13 @@ class LiveModel:
             nudge = jitter.tolerance / 100 if jitter else 0.0
             blur = 10 * nudge if jitter and jitter.blurs else None
             run = self._pure_call if is_eager else functools.partial(self._runner, work)
-            with self._reference.metering(work):
-                return self._answer(batch, state, work, lambda x: run(values, x, nudge, blur))
+            with self._export.metering(work):
+                try:
+                    return self._answer(batch, state, work, lambda x: run(values, x, nudge, blur))
+                except ImportError:
+                    raise
+                except Exception as error:  # A model may refuse an input with any kind of error.
+                    return Refusal.of(error)
 
     @functools.cached_property
     def _host_values(self) -> dict[int, Tensor]:
@@ -312,7 +323,7 @@ class LiveModel:
 
     def _answer(self, batch: Batch, state: State, work: Work, run: Callable) -> Answer:
         self._run.taken, self._run.work = set(), work
-        with backend.part(Export).full_precision():
+        with self._export.full_precision():
             outputs, written = run(tensors_of(batch))
         state = state | {key: (self._variables[key], y) for key, y in written.items()}
         return Answer(flat_arrays(outputs), self._run.taken, state, work.largest)
@@ -364,18 +375,6 @@ def _blurred_orderings(blur: Any) -> Iterator[None]:
     ordering.append((backend.part(Torchlike), "locate_extreme"))
     with _blur.holding(blur), wrapped(Wrapping(*x, blurred) for x in ordering if blur is not None):
         yield
-
-
-def _or_refusal(run: Callable[[], Answer]) -> Answer | Refusal:
-    try:
-        return run()
-    except ImportError:
-        raise
-    except Exception as error:  # A model may refuse an input with any kind of error.
-        frames = (f for each in chain_of(error) for f, _ in traceback.walk_tb(each.__traceback__))
-        is_by_check = any(frame.f_code is has_failed.__code__ for frame in frames)
-        is_endless = any(isinstance(each, TimeoutError) for each in chain_of(error))
-        return Refusal(reason_of(error), is_by_check, is_endless, is_raised_by_user(error))
 
 
 def tensors_of(batch: Batch) -> Any:

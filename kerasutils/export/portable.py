@@ -11,34 +11,6 @@ import numpy as np
 from kerasutils.backends.types import ExportInput, Writer
 
 
-class Export:
-    # The ways to write each kind of file, best first.
-    saved_model: tuple[Writer, ...] = ()
-    onnx: tuple[Writer, ...] = ()
-    torch_program: tuple[Writer, ...] = ()
-    litert: tuple[Writer, ...] = ()
-    # What Keras's recurrent layers give at a masked step: their last "output", or their "state".
-    masked_step_repeats = "output"
-
-    def shuffled_apart(self, axis: int, rank: int) -> range:
-        """Give the axes along which `keras.random.shuffle` does not move whole slices."""
-        return range(axis, axis + 1)
-
-    def stft_window(self, name: str | None, length: int, fft_length: int) -> np.ndarray:
-        """Give the weights that `keras.ops.stft` puts on a frame. The backends differ a little."""
-        if name is None:
-            return np.ones(fft_length)
-        return (np.hanning if name == "hann" else np.hamming)(length + 1)[:-1]
-
-    def full_precision(self) -> contextlib.AbstractContextManager:
-        """Make a context in which a GPU does not round float32 products to TF32."""
-        return contextlib.nullcontext()
-
-    def trace_for_all_sizes(self, function: Callable, inputs: list[ExportInput]) -> Callable:
-        """Trace a function of a flat list once, as a writer would, with its dynamic axes open."""
-        return function
-
-
 @dataclasses.dataclass
 class Work:
     """What one run of the live model has done. Made-up input may send a loop on for ever."""
@@ -60,13 +32,36 @@ class Work:
             raise TimeoutError(f"its loops were stopped after {self.max_steps} steps")
 
 
-class Reference:
-    """How the live model is run, many times and at many sizes, to check its artifact."""
-
+class Export:
+    # The ways to write each kind of file, best first.
+    saved_model: tuple[Writer, ...] = ()
+    onnx: tuple[Writer, ...] = ()
+    torch_program: tuple[Writer, ...] = ()
+    litert: tuple[Writer, ...] = ()
+    # What Keras's recurrent layers give at a masked step: their last "output", or their "state".
+    masked_step_repeats = "output"
     spare_steps = 4000  # What a run may take beyond ten times the example's `Work.steps`.
 
+    def shuffled_apart(self, axis: int, rank: int) -> range:
+        """Give the axes along which `keras.random.shuffle` does not move whole slices."""
+        return range(axis, axis + 1)
+
+    def stft_window(self, name: str | None, length: int, fft_length: int) -> np.ndarray:
+        """Give the weights that `keras.ops.stft` puts on a frame. The backends differ a little."""
+        if name is None:
+            return np.ones(fft_length)
+        return (np.hanning if name == "hann" else np.hamming)(length + 1)[:-1]
+
+    def full_precision(self) -> contextlib.AbstractContextManager:
+        """Make a context in which a GPU does not round float32 products to TF32."""
+        return contextlib.nullcontext()
+
+    def trace_for_all_sizes(self, function: Callable, inputs: list[ExportInput]) -> Callable:
+        """Trace a function of a flat list once, as a writer would, with its dynamic axes open."""
+        return function
+
     def runner(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Give the fastest form of a pure function of weights and inputs. It takes a `Work` too."""
+        """Give the fastest form of the live model's pure function. It takes a `Work` too."""
         return lambda work, *arguments: function(*arguments)
 
     def metering(self, work: Work) -> contextlib.AbstractContextManager:

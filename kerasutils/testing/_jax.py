@@ -7,26 +7,18 @@ whole call, so a check first runs with each call compiled as one program.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from typing import Any
 
 import jax
 import keras
 
+from kerasutils.backends.jax.runtime import quick_compile_options
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import ExportInput, Tensor
 from kerasutils.testing import portable
 from kerasutils.testing.portable import Compiled, CompiledCallCache, Compiler, FlatFunction
 
 _call_cache: "Slot[_CompiledCallCache | None]" = Slot(None)
-
-
-@functools.cache
-def _quick_options() -> dict[str, Any]:
-    """Give the options under which XLA compiles soonest. Later builds of it have dropped one."""
-    if jax.default_backend() != "cpu" or not version("jaxlib").startswith("0.10."):
-        return {}
-    return {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
 
 
 class _CompiledCallCache(CompiledCallCache):
@@ -52,7 +44,7 @@ class _CompiledCallCache(CompiledCallCache):
             key = lowered.as_text(), lowered.in_tree, jax.tree.structure(lowered.out_info)
             if key not in self._programs:
                 # Half precision must round after each op, as it does eagerly.
-                options = _quick_options() | {"xla_allow_excess_precision": False}
+                options = quick_compile_options() | {"xla_allow_excess_precision": False}
                 self._programs[key] = lowered.compile(options)
             return self._programs[key](*arguments)
 
@@ -79,7 +71,7 @@ def _stateful(
 
 
 def _compile(function: FlatFunction, variables: list[keras.Variable]) -> Compiled:
-    jit = functools.partial(jax.jit, compiler_options=_quick_options())
+    jit = functools.partial(jax.jit, compiler_options=quick_compile_options())
     return Compiled(_stateful(function, variables, jit))
 
 
@@ -131,7 +123,7 @@ class Harness(portable.Harness):
         try:
             with _call_cache.holding(None), keras.StatelessScope():
                 traced = jax.jit(function).trace(inputs)
-            traced.lower().compile(_quick_options())
+            traced.lower().compile(quick_compile_options())
         except Exception:
             return traced is not None
         return False

@@ -162,10 +162,8 @@ def test_a_file_that_would_loop_for_ever_on_a_nan_fails_on_it(export, monkeypatc
 
 @pytest.mark.backends("tensorflow")
 def test_tensorflows_eager_ops_are_counted():
-    from kerasutils.export._tensorflow.reference_internals import Reference
-
     x = ops.ones((3, 4))
-    with Reference().metering(work := Work(max_steps=9)):
+    with backend.part(Export).metering(work := Work(max_steps=9)):
         x @ ops.transpose(x)
     x + x
     assert (2 <= work.steps <= 4, work.largest) == (True, 12)
@@ -421,14 +419,12 @@ def test_an_error_is_a_few_lines(export, monkeypatch):
 
 @pytest.mark.backends("jax", reason="only it compiles the live model")
 def test_a_python_loop_over_a_length_is_not_compiled_at_long_lengths():
-    from kerasutils.export.portable import Reference
-
     traced = []
 
     def total(weights, x):
         traced.extend([len(x)] * ku.is_symbolic_tensor(x))
         return sum(x[i] for i in range(len(x)))
 
-    run = backend.part(Reference).runner(total)
+    run = backend.part(Export).runner(total)
     answers = [int(run(Work(), {}, ops.ones(n))) for n in (3, 3, 4, 60, 200)]
     assert (answers, traced) == ([3, 3, 4, 60, 200], [3, 4, 60])

@@ -1,6 +1,7 @@
 """JAX's arrays, tracers and symbolic sizes, and its devices."""
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,23 @@ from kerasutils.backends.jax.internals import is_being_exported
 from kerasutils.backends.portable import runtime
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Tensor, Unknown
+
+# These make XLA compile about seven times as fast, for a program that runs only a few times.
+_QUICKLY = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+
+@functools.cache
+def quick_compile_options(unoptimized: bool = False) -> dict[str, Any]:
+    """Give the options under which XLA compiles soonest, of those that this release of it has."""
+    trivial, known = jax.jit(lambda: 0).lower(), {}
+    for name, value in (_QUICKLY | _UNOPTIMIZED if unoptimized else _QUICKLY).items():
+        try:
+            trivial.compile({name: value})
+        except jax.errors.JaxRuntimeError:
+            continue
+        known[name] = value
+    return known
 
 
 def _is_sparse(x: Any) -> bool:

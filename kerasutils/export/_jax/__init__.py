@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from kerasutils.export import portable
 from kerasutils.export._formats import litert, saved_model
 from kerasutils.export._jax.onnx_rewrites import for_litert
 from kerasutils.export._jax.onnx_writer import write_onnx
-from kerasutils.export._jax.reference import Reference as Reference
+from kerasutils.export._jax.reference import Compiler
 from kerasutils.export._jax.symbolic_shapes import (
     constraints,
     live_dtype,
@@ -89,9 +89,16 @@ class Export(portable.Export):
         Writer("jax2tf and TensorFlow's LiteRT converter", with_inferred_constraints(write_litert)),
     )
     masked_step_repeats = "state"
+    spare_steps = 400
 
     def shuffled_apart(self, axis: int, rank: int) -> range:
         return range(rank)
 
     def full_precision(self) -> contextlib.AbstractContextManager:
         return jax.default_matmul_precision("highest")
+
+    def runner(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return Compiler(function)
+
+    def when_run(self, callback: Callable[..., None], *tensors: Any) -> None:
+        jax.debug.callback(callback, *tensors)

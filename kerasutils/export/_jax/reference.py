@@ -9,27 +9,13 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core.primitives import while_p
 
-from kerasutils.export import portable
+from kerasutils.backends.jax.runtime import quick_compile_options
 from kerasutils.export.portable import Work
 
-# Each program runs only a few times, on small inputs. These make XLA compile about seven times as
-# fast. The code that it gives is slower, which matters only where the weights are large.
-_QUICKLY = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
-_UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-_FEW_WEIGHTS = 2**22
+_FEW_WEIGHTS = 2**22  # Below this, the time to compile matters more than that to run.
 
 
-class Reference(portable.Reference):
-    spare_steps = 400
-
-    def runner(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return _Compiler(function)
-
-    def when_run(self, callback: Callable[..., None], *tensors: Any) -> None:
-        jax.debug.callback(callback, *tensors)
-
-
-class _Compiler:
+class Compiler:
     """Compiles a function whole, since eagerly JAX would compile each op apart at each new size."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -65,7 +51,7 @@ class _Compiler:
         is_small = sum(map(np.size, jax.tree.leaves(arguments[0]))) < _FEW_WEIGHTS
         run = jax.jit(
             functools.partial(jax.core.eval_jaxpr, self._metered(program.jaxpr)),
-            compiler_options=_known_options(is_small),
+            compiler_options=quick_compile_options(unoptimized=is_small),
         )
         layout = jax.tree.structure(outputs)
         return lambda *values: layout.unflatten(run(program.consts, *jax.tree.leaves(values)))
@@ -103,16 +89,3 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     yield from jaxpr.eqns
     for inner in core.subjaxprs(jaxpr):
         yield from _equations(inner)
-
-
-@functools.cache
-def _known_options(is_small: bool) -> dict[str, Any]:
-    """Leave out the options that this release of XLA does not have."""
-    trivial, known = jax.jit(lambda: 0).lower(), {}
-    for name, value in (_QUICKLY | _UNOPTIMIZED if is_small else _QUICKLY).items():
-        try:
-            trivial.compile({name: value})
-        except jax.errors.JaxRuntimeError:
-            continue
-        known[name] = value
-    return known

@@ -37,9 +37,9 @@ class Export(portable.Export):
         traced = tf.function(lambda tensors: function(tensors), autograph=False)
         return traced.get_concrete_function(saved_model.signature(inputs))
 
-
-class Reference(portable.Reference):
     def metering(self, work: portable.Work) -> contextlib.AbstractContextManager:
+        if work.is_unlimited:
+            return contextlib.nullcontext()
         return after_each_op(
             lambda ys: work.add_step(max((y.shape.num_elements() or 0 for y in ys), default=0))
         )

@@ -1,7 +1,9 @@
 """Exporting from torch. Both formats start from `torch.export`, which freezes nothing silently."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,24 +14,20 @@ from kerasutils.export import portable
 from kerasutils.export._formats import pt2
 from kerasutils.export._torch import internals, programs
 from kerasutils.export._torch.onnx_writer import write_onnx, write_traced_onnx
-from kerasutils.export._torch.programs import trace
-from kerasutils.export._torch.reference import Reference as Reference
+from kerasutils.export._torch.overrides import DIVISIONS
 
 
-def _trace(job: ExportJob) -> tuple[torch.export.ExportedProgram, list[SizeTest]]:
+def write_program(job: ExportJob, drops_guards: bool) -> list[SizeTest]:
     tests: list[SizeTest] = []
-    return trace(job, job.run, job.arguments, tests), tests
-
-
-def write_program(job: ExportJob) -> list[SizeTest]:
-    program, tests = _trace(job)
+    program = programs.trace(job, job.run, job.arguments, tests)
+    if drops_guards:
+        _drop_needless_guards(program)
     pt2.write(program, job.path)
     return tests
 
 
-def write_program_with_fewer_guards(job: ExportJob) -> list[SizeTest]:
+def _drop_needless_guards(program: torch.export.ExportedProgram) -> None:
     """Drop the checks on sizes that the program does not need in order to be right."""
-    program, tests = _trace(job)
     # Some ops rule out a size of 1 only to choose their strides.
     internals.drop_guards(program, r" (!= [12]|> 1)$")
     internals.drop_guards(program, r"^\((\d+)\*(torch\.sym_)?max\(1, .* != \1$")
@@ -42,8 +40,6 @@ def write_program_with_fewer_guards(job: ExportJob) -> list[SizeTest]:
         internals.drop_guards(program, r" >=? \d+$")
         for symbol, bounds in program.range_constraints.items():
             program.range_constraints[symbol] = type(bounds)(min(bounds.lower, 1), bounds.upper)
-    pt2.write(program, job.path)
-    return tests
 
 
 def _writer(
@@ -56,11 +52,27 @@ def _writer(
     return Writer(name, with_target, keeps_branches, follows_one_size=True)
 
 
+class _Meter(torch.overrides.TorchFunctionMode):
+    def __init__(self, work: portable.Work) -> None:
+        super().__init__()
+        self._work = work
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        function = DIVISIONS.get(function, function)
+        if isinstance(result := function(*args, **kwargs or {}), torch.Tensor):
+            self._work.add_step(result.numel())
+        return result
+
+
 class Export(portable.Export):
     torch_program = tuple(
-        _writer("torch.export", write, keeps_branches)
+        _writer(
+            "torch.export", functools.partial(write_program, drops_guards=drops), keeps_branches
+        )
         for keeps_branches in (True, False)
-        for write in (write_program, write_program_with_fewer_guards)
+        for drops in (False, True)
     )
     onnx = (
         _writer("torch.onnx", write_onnx, keeps_branches=True),
@@ -95,3 +107,8 @@ class Export(portable.Export):
             program = programs.program_of(function, lambda examples: (list(examples),), inputs)
         internals.drop_guards(program, "")
         return program.module()
+
+    @contextlib.contextmanager
+    def metering(self, work: portable.Work) -> Iterator[None]:
+        with torch.no_grad(), contextlib.nullcontext() if work.is_unlimited else _Meter(work):
+            yield
