@@ -83,7 +83,7 @@ def framework_of(value: object) -> Backend:
     if (kind := type(value)) not in _frameworks:
         # Keras's variables inherit from their framework's classes but do not behave like them.
         bases = () if isinstance(value, keras.Variable) else kind.__mro__
-        packages = (base.__module__.partition(".")[0].removesuffix("lib") for base in bases)
+        packages = (str(base.__module__).partition(".")[0].removesuffix("lib") for base in bases)
         found = (name for name in packages if name in FRAMEWORKS and name in sys.modules)
         _frameworks[kind] = _BACKENDS[next(found, "portable")]
     return _frameworks[kind]
