@@ -21,7 +21,15 @@ from keras import ops
 
 from kerasutils._core.arguments import dtype_of
 from kerasutils.backends import backend
-from kerasutils.backends.portable.loops import Flat, Program, floats, only, stack_for, with_tangents
+from kerasutils.backends.portable.loops import (
+    Flat,
+    Program,
+    floats,
+    only,
+    stack_for,
+    stopped,
+    with_tangents,
+)
 from kerasutils.backends.types import Size, Tensor
 
 # By default the checkpoints fill this many bytes, but their number stays in this range.
@@ -146,8 +154,11 @@ class _Loop:
         return last + ys, [steps, stride, *last, *stored]
 
     @_traced
-    def _reverse(self, inputs: Flat, saved: Flat, upstream: Flat) -> Flat:
-        """Go back over the steps. The checkpoints form a stack, whose top is at `level`."""
+    def _reverse(self, programs: list[Program], inputs: Flat, saved: Flat, upstream: Flat) -> Flat:
+        """Go back over a step with each of `programs`, and over all the rest with the last one.
+
+        The checkpoints form a stack, whose top is at `level`.
+        """
         (first, xs, captures), (steps, stride) = self._split(inputs), saved[:2]
         last, stored = saved[2 : 2 + self.carried], saved[2 + self.carried :]
         period, levels = forward_slots(self.slots), backend.ops.range(self.slots)
@@ -181,18 +192,23 @@ class _Loop:
             )
             return carry, level - 1, indices, stored
 
-        def go_back(end: Tensor, after: Flat, totals: Flat, *stack: Any) -> tuple:
+        def go_back(program: Program, end: Tensor, after: Flat, totals: Flat, *stack: Any) -> tuple:
             index = end - 1
             carry, *rest = restore(index, *stack) if stack else [load(stored, index)]
             weights = totals[:a] + _take(upstream[a:], index)
-            found = self.program.gradients([*carry, *_take(xs, index), *captures], after, weights)
+            found = program.gradients([*carry, *_take(xs, index), *captures], after, weights)
             by_capture = [x + y for x, y in zip(totals[b:], found[b:], strict=True)]
             totals = found[:a] + _put(totals[a:b], index, found[a:b]) + by_capture
             return index, carry, totals, *rest
 
         totals = upstream[:a] + list(map(ops.zeros_like, floats(xs + captures)))
         stack = () if self.stores_all else ((steps - 1) // stride, levels * stride, stored)
-        return _while(lambda end, *_: end > 0, go_back, steps, last, totals, *stack)[2]
+        state = steps, last, totals, *stack
+        for program in programs:
+            start = 0 if program is programs[-1] else ops.maximum(state[0] - 1, 0)
+            back = functools.partial(go_back, program)
+            state = _while(lambda end, *_, start=start: end > start, back, *state)
+        return state[2]
 
     def _backward(self, inputs: Flat, saved: Flat, upstream: Flat, used: set[int]) -> Flat:
         """Do `_reverse`, as a function that has a gradient too.
@@ -204,40 +220,41 @@ class _Loop:
         carry, xs, _ = self._split(inputs)
         sizes = [len(group) + len(floats(group)) for group in (carry, xs)]
         carried = set(range(len(floats(carry))))
-        program, reached = _through_steps(self.program.restricted_to, used, carried)
+        programs, reached = _through_steps(self.program.restricted_to, used, carried)
+        # A `while` often ends on a zero, such as an error that only a further step would read.
+        programs = programs if self.length is None else programs[-1:]
 
         def forward(values: Flat) -> tuple[Flat, Flat]:
-            loop = dataclasses.replace(self, program=program)
-            return loop._reverse(values[:a], values[b:], values[a:b]), []
+            return self._reverse(programs, values[:a], values[b:], values[a:b]), []
 
         def backward(values: Flat, _: Flat, directions: Flat, moving: set[int]) -> Flat:
-            with_tangent, _ = _through_steps(program.push_forward, moving, carried)
-            loop = _Loop(with_tangent, *sizes, self.length, self.slots, self.stores_all)
+            program = _through_steps(programs[-1].push_forward, moving, carried)[0][-1]
+            loop = _Loop(program, *sizes, self.length, self.slots, self.stores_all)
 
             def tangents(inputs: Flat) -> Flat:
-                return floats(loop(with_tangents(inputs, directions)))[1::2]
+                return stopped(floats(loop(with_tangents(inputs, directions)))[1::2], used)
 
             by_upstream, by_input = backend.loops.vjp(tangents, values[:a], values[a:b])
-            odd, doubled = set(range(1, 2 * len(upstream), 2)), set(range(2 * len(carried)))
-            _, paired = _through_steps(with_tangent.restricted_to, odd, doubled)
+            odd, doubled = {2 * i + 1 for i in used}, set(range(2 * len(carried)))
+            _, paired = _through_steps(program.restricted_to, odd, doubled)
             by_input = only({i // 2 for i in paired if i % 2 == 0}, by_input)
-            return [*by_input, *by_upstream, *[None] * len(floats(values[b:]))]
+            return [*by_input, *only(used, by_upstream), *[None] * len(floats(values[b:]))]
 
         values = [*inputs, *upstream, *saved]
         return only(reached, backend.loops.with_gradient(forward, backward, values, True))
 
 
-def _through_steps(
-    derive: Callable, start: set[int], carried: set[int]
-) -> tuple[Program, set[int]]:
-    """Derive a program for just the floats that a derivative reaches from `start`, in any step.
+def _through_steps(derive: Callable, start: set[int], carried: set[int]) -> tuple[list, set[int]]:
+    """Follow a derivative from the floats at `start`, until a further step reaches no new ones.
 
-    Zero times the slope of the others may be NaN, as for a norm that only the test reads.
+    Give a program for each step, which leaves out the floats not yet reached, since zero times
+    their slope may be NaN. Also give all the floats that are reached.
     """
     program, reached = derive(start)
     if reached & carried <= start:
-        return program, reached | (start & carried)
-    return _through_steps(derive, start | (reached & carried), carried)
+        return [program], reached | (start & carried)
+    later, reached = _through_steps(derive, start | (reached & carried), carried)
+    return [program, *later], reached
 
 
 def _while(test: Callable[..., Tensor], step: Callable[..., tuple], *state: Any) -> tuple:

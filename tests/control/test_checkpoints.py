@@ -368,6 +368,11 @@ UNUSED = {
         lambda s: (s[0] + 1, s[1] * w + ops.minimum(ops.sqrt(s[0]), 0)),
         (0.0, w),
     )[1],
+    "last step": lambda w: ku.smart_while(
+        lambda s: s[0] < 4,
+        lambda s: (s[0] * s[1], w + ops.minimum(ops.sqrt(w * ops.cast(s[0] < 3, "float32")), 0)),
+        (w, w),
+    )[0],
     "branch": lambda w: stepped((w**3, w), w)[0],
     "branch in a loop": lambda w: ku.smart_while(
         lambda s: s[0] < 4, lambda s: stepped(s, w), (w, w)
