@@ -45,18 +45,20 @@ def with_plain_sizes(op: Callable[..., Any], args: tuple, kwargs: dict) -> tuple
         sizes = (sizes, sizes) if _is_one_size(sizes) else sizes
         if isinstance(sizes, list | tuple) and len(sizes) == 2 and _is_one_size(sizes[0]):
             sizes = (tuple(sizes),) * len(as_tensor(call.arguments["x"], "x").shape)
-    elif _is_one_size(sizes):
-        sizes = [sizes] if op is ops.tile else (sizes,)  # Keras 3.12 adds `repeats` to a list.
     elif isinstance(sizes, list | tuple):
         if any(size is None for size in sizes):
             raise ValueError(
                 f"`{name}` holds None, as the shape of a `KerasTensor` does for a size that is not "
                 f"known. Received: {sizes}. Use `dim_size(x, axis)` in its place."
             )
-        if op is ops.slice and any(map(is_rest, sizes)):  # On torch, -1 would cut one entry off.
-            whole = usable_sizes(as_tensor(call.arguments["inputs"], "inputs"))
-            starts = call.arguments["start_indices"]
-            sizes = [whole[i] - starts[i] if is_rest(n) else n for i, n in enumerate(sizes)]
+        if op is not ops.slice or not any(map(is_rest, sizes)):
+            return args, kwargs
+        # On torch, -1 would cut one entry off.
+        whole = usable_sizes(as_tensor(call.arguments["inputs"], "inputs"))
+        starts = call.arguments["start_indices"]
+        sizes = [whole[i] - starts[i] if is_rest(n) else n for i, n in enumerate(sizes)]
+    elif _is_one_size(sizes):
+        sizes = [sizes] if op is ops.tile else (sizes,)  # Keras 3.12 adds `repeats` to a list.
     call.arguments[name] = sizes
     return call.args, call.kwargs
 
