@@ -183,6 +183,6 @@ def measure():
         times = tracing_time(lines(100)), 5 * tracing_time(lines(20))
         yield Row(f"tracing 100 {name}", "five times 20", *times, 1.5)
     times = tracing_time(nested_loops(8)), 2 * tracing_time(nested_loops(4))
-    yield Row("tracing 8 nested while loops", "twice 4", *times, 2)
+    yield Row("tracing 8 nested while loops", "twice 4", *times, 1.5)
     seconds = once(lambda: EveryPair()(x))
     yield Row("building two nested loops over unknown sizes", "2 s", seconds, 2, 1)

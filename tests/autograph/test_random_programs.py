@@ -18,6 +18,7 @@ from tests.helpers import BACKEND
 TESTS = [
     *("a[0] > 0", "b[1] < a[2]", "n % 2", "flag", "flag is True", "-1 < a[1] <= 1", "f > 1"),
     *("a[2] > 0 and n < 3", "not flag or b[0] > 0", "n in (1, 4)", "len(log) > 2", "True", "False"),
+    *("m > 1", "m"),
 ]
 SIMPLE = [
     *("a = (a + b) % 7 - 3", "b = (b * 2 + n) % 5 - 2", "a, b = b, -a", "a = helper(a, n)"),
@@ -31,8 +32,9 @@ SIMPLE = [
         "log.append(b[n % 3])",
         "n = min(n, 2)",
     ),
+    *("m = a[1]", "m = (m + n) % 4", "m = max(m, b[0]) - 1", "m = 2", "b = (b + m) % 5"),
 ]
-RESULT = "return a, b, table, n, f, flag, len(log), log[-1], state['total']"
+RESULT = "return a, b, table, n, m, f, flag, len(log), log[-1], state['total']"
 HEAD = """
 def helper(a, n):
     if a[1] > n - 2:
@@ -41,7 +43,7 @@ def helper(a, n):
 
 def program(x):
     a, b, table, n, f, flag = x, -x, x * 0, 1, 0.5, False
-    log, state = [x[0]], {"total": 0}
+    log, state, m = [x[0]], {"total": 0}, 0  # `m` may be a number or a tensor.
     peek = lambda: (b + n) % 3
     def bump():
         nonlocal n

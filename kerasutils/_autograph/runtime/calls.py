@@ -65,9 +65,12 @@ def _call(function: Any, arguments: tuple, options: dict, is_statement: bool) ->
         return _call(function.func, *more, is_statement)
     if (helper := _converted(function)) is not None:
         return partial(helper, *arguments, **options)
-    if function is int or function is float or function is bool:
-        if arguments and is_tensor(arguments[0]):
-            conditions.note_decision()
+    is_cast = function is int or function is float or function is bool
+    if is_cast or function is min or function is max:
+        for x in filter(is_tensor, arguments):
+            current().is_traced |= owner_of(x).is_symbolic(x)  # As under torch's `vmap`.
+            if is_cast:
+                conditions.note_decision()
     elif (function is any or function is all) and len(arguments) == 1 and not options:
         return _quantify_items(function, *arguments)
     elif arguments and (function is map or function is functools.reduce):
@@ -342,9 +345,8 @@ def quantify(function: Any, items: Iterable[tuple]) -> Callable[[], Any]:
     def run() -> Any:
         is_decided, traced = False, 0
         for test, value in items:
-            if (
-                is_decided := conditions.logical_or(is_decided, partial(answer, test, value))
-            ) is True:
+            is_decided = conditions.logical_or(is_decided, partial(answer, test, value))
+            if is_decided is True:
                 break
             if (traced := traced + (is_decided is not False)) > _MAX_QUANTIFIED:
                 raise ConversionError(

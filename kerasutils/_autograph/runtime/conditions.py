@@ -62,8 +62,8 @@ def truth(value: Any) -> bool | Tensor:
 def note_decision() -> None:
     """Tell the loops that the running test may end that a tensor has had a say in it."""
     if call := running():
-        for bound in call.deciding:
-            bound.is_by_tensor = True
+        for limit in call.deciding:
+            limit.is_by_tensor = True
 
 
 def as_bool(value: Any) -> bool | Number:
@@ -74,9 +74,7 @@ def logical_not(value: Any) -> bool | Number:
     return not pred if type(pred := truth(value)) is bool else Number(ops.logical_not(pred))
 
 
-def choose(
-    test: Any, body: Callable, orelse: Callable, site: Site = EXPRESSION
-) -> Callable[[], Any]:
+def choose(test: Any, body: Callable, orelse: Callable, site: Site = EXPRESSION) -> Callable:
     """Give an `if` statement, or with no `site` the value of `a if test else b`."""
     if type(pred := truth(test)) is bool and not open_listeners:
         return body if pred else orelse
