@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import logging
 import os
 import sys
@@ -176,6 +177,15 @@ def export_model(
 def _check_arguments(model: Any, more_examples: Any, rtol: Any) -> None:
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras model or layer. Received: {summarize(model)}.")
+    required = [
+        x for x in inspect.signature(model.call).parameters.values() if x.default is x.empty
+    ]
+    named = [x.name for x in required if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    if len(named := [name for name in named if name not in ("training", "mask")]) > 1:
+        raise TypeError(
+            f"An export passes all its inputs to `call` as one argument, but `call` takes {named}. "
+            "Take one tuple or dict, or wrap the model in a functional one."
+        )
     if not isinstance(more_examples, list | tuple):
         raise TypeError(f"`more_examples` must be a list. Received: {summarize(more_examples)}.")
     if rtol is not None:
@@ -232,7 +242,7 @@ def showing_progress() -> Iterator[Progress]:
     from rich import console, progress
 
     terminal = console.Console(stderr=True, force_jupyter=False)
-    if not terminal.is_terminal:
+    if not terminal.file.isatty():  # A notebook claims colours, but would keep every frame.
         yield lambda step: None
         return
     with progress.Progress(

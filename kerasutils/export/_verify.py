@@ -113,7 +113,10 @@ class Matcher:
 
         may_fail = probe.kind >= Kind.NONFINITE or self._prober.is_void(probe.answer)
         lenient, has_failed = _excused(actual, expected, probe.kind, may_fail)
-        floors = [_least_floor(size, probe.kind) for size in self._usual_sizes[noun]]
+        floors = [
+            _least_floor(*pair, probe)
+            for pair in zip(self._usual_sizes[noun], expected, strict=True)
+        ]
         found, error = compare(
             lenient,
             expected,
@@ -135,12 +138,17 @@ class Matcher:
         return [to_numpy(written[id(v)][1] if id(v) in written else v) for v in self._state]
 
 
-def _least_floor(usual: float, kind: Kind) -> float:
-    """Give the size at which an output is compared if it comes to almost nothing.
-
-    Unusual input saturates gates, whose rounding is that of 1 however small the output is.
-    """
-    return usual / 100 if kind < Kind.TIED else max(usual / 10, min(usual, 0.01))
+def _least_floor(usual: float, expected: np.ndarray, probe: Probe) -> float:
+    """Give the size at which an output is compared if it comes to almost nothing."""
+    if probe.kind < Kind.TIED or is_exact(expected) or not expected.size:
+        return usual / 100
+    # Unusual input saturates gates, whose rounding is that of 1 however small the output is. And
+    # where large inputs give large outputs, a small one holds what is left of their rounding.
+    given = max(
+        (np.median(np.abs(x)) for x in probe.batch.arrays if x.size and not is_exact(x)), default=0
+    )
+    large = min(given, np.abs(expected).max(where=np.isfinite(expected), initial=0))
+    return max(usual / 10, min(usual, 0.01), float(np.nan_to_num(large, posinf=0)) / 200)
 
 
 def _excused(

@@ -254,6 +254,23 @@ def test_a_file_that_is_wrong_at_the_lowest_integer_fails_there(export):
     assert not export(model, np.int32([[1, 2]]), values=range(-9, 9)).report.refuses
 
 
+@pytest.mark.slow
+@formats(NATIVE)
+@pytest.mark.backends("jax", reason="only it compiles the live model")
+def test_a_loop_over_nothing_but_an_empty_batch_does_not_end_the_export(export):
+    model = Fn(lambda x: ops.while_loop(lambda x: ops.any(x > 1), lambda x: x / 2, x))
+    assert_close(export(model, X)(9 * X), model(9 * X))
+
+
+def test_a_call_of_several_arguments_is_told_what_to_do(tmp_path):
+    class Scaled(keras.Layer):
+        def call(self, x, scale, training=False):
+            return x * scale
+
+    with pytest.raises(TypeError, match=r"takes \['x', 'scale'\]. Take one tuple"):
+        ku.export_model(Scaled(), tmp_path / "m.onnx", (X, X), format="onnx")
+
+
 def is_rare(x):
     return ops.max(x) == 77
 

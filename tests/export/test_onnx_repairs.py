@@ -177,3 +177,14 @@ def test_the_bare_runtime_survives(text, arrays, tmp_path):
         f"onnxruntime.InferenceSession(sys.argv[1]).run(None, dict(zip(['x0', 'x1'], {arrays})))"
     )
     assert subprocess.run([sys.executable, "-c", code, path], check=False).returncode >= 0
+
+
+@bare_too
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+def test_a_pooling_fails_exactly_where_its_window_does_not_fit(kind, is_repaired):
+    text = "t = Transpose<perm=[0, 2, 1]>(x0) c = Conv<strides=[2], pads=[1, 0]>(t, kernel) "
+    text += f"r = Relu(c) y = {kind}<kernel_shape=[3], strides=[3]>(r)"
+    options = {"is_repaired": is_repaired, "kernel": randn(2, 4, 3)}
+    assert run(text, randn(1, 6, 4), **options).shape == (1, 2, 1)
+    with pytest.raises(Exception, match="too short for the window"):
+        run(text, randn(1, 5, 4), **options)

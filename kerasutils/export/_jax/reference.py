@@ -1,6 +1,7 @@
 """Running the live model on JAX, which has to compile it for each shape of its inputs."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -70,6 +71,10 @@ class Compiler:
         for equation in part.eqns:
             params = {name: self._metered(value) for name, value in equation.params.items()}
             if equation.primitive is while_p:
+                if not any(y.aval.size for y in equation.outvars):
+                    # It takes no step or never ends, and XLA would crash on a callback in it.
+                    self._work.steps = sys.maxsize
+                    raise TimeoutError("its loop has nothing but empty tensors to change")
                 test = functools.partial(self._goes_on, params["cond_jaxpr"])
                 params["cond_jaxpr"] = jax.make_jaxpr(test)(*params["cond_jaxpr"].in_avals)
             equations.append(equation.replace(params=params))

@@ -13,7 +13,15 @@ import ml_dtypes
 import numpy as np
 
 from kerasutils.backends.trace import current_target
-from kerasutils.export._onnx.graphs import UNORDERED, Builder, Node, Value, constant, onnx_type
+from kerasutils.export._onnx.graphs import (
+    UNORDERED,
+    Builder,
+    Node,
+    Value,
+    constant,
+    dtype_of,
+    onnx_type,
+)
 
 # For each of ONNX's gates, its position among Keras's.
 _GATES = {"RNN": [0], "GRU": [0, 1, 2], "LSTM": [0, 3, 1, 2]}
@@ -196,6 +204,20 @@ def check(op: Builder, failed: Value, message: str) -> Value:
     other = op.Range(0, size, 1)
     zero = op.ReduceMin(op.Add(np.arange(2), other, name=message), keepdims=0)
     return op.Or(failed, op.cast(zero, "bool"))
+
+
+def after(op: Builder, y: Value, failed: Value) -> Value:
+    """Give `y`, computed from a check, which can then not be dropped."""
+    return op.Or(y, failed) if dtype_of(y) == "bool" else op.Sub(y, op.CastLike(failed, y))
+
+
+def fail_at_the_end(op: Builder, failed: Value) -> None:
+    """Hang a check on the graph's outputs, where it cannot break up a runtime's blocked layout."""
+    graph, end = op.node.graph, Builder(op.node, op.dtype, op.numbers)
+    for position, y in enumerate(list(graph.outputs)):
+        graph.outputs[position] = checked = after(end, y, failed)
+        checked.type, checked.shape = y.type, y.shape
+    graph.extend(end.nodes)
 
 
 def _is_foldable(x: Value, depth: int = 8) -> bool:

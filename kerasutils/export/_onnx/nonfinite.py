@@ -25,7 +25,7 @@ from kerasutils.export._onnx.graphs import (
     dtype_of,
     rewrite,
 )
-from kerasutils.export._onnx.lowerings import check
+from kerasutils.export._onnx.lowerings import after, check, fail_at_the_end
 
 # No element that one of these gives is larger than the sum of the largest that it is given.
 _SUMS = {
@@ -150,7 +150,7 @@ def _guard(
         size = op.Sum(op.Mul(size, _total(op, kernel)), *(_total(op, y) for y in states if y))
         if lengths is None and states[0] and not _has_relu(attributes) and node in may_fail:
             failed = check(op, _may_overflow(op, size), message)
-            return op.again(x, *others[:4], _after(op, states[0], failed), *others[5:])
+            return op.again(x, *others[:4], after(op, states[0], failed), *others[5:])
     outputs, used = op.again(x, *others), [y.is_graph_output() or y.uses() for y in node.outputs]
     if _has_relu(attributes):
         size = op.Add(size, _total(op, outputs[0]))
@@ -158,11 +158,11 @@ def _guard(
     is_suspect = _may_overflow(op, size) if is_bound else op.IsNaN(size)
     if mend in (_maximum, _minimum) and is_bound and node in may_fail:
         bounds.checked |= covered
-        _fail_at_the_end(op, check(op, is_suspect, message))
+        fail_at_the_end(op, check(op, is_suspect, message))
         return outputs
     if mend is None or is_for_openvino:  # It gets such conditionals wrong.
         failed = check(op, is_suspect, message)
-        return [_after(op, y, failed) if u else y for y, u in zip(outputs, used, strict=True)]
+        return [after(op, y, failed) if u else y for y, u in zip(outputs, used, strict=True)]
 
     def mended() -> list[Value]:
         return list(itertools.compress(mend(op, outputs, x, *others, **attributes), used))
@@ -173,20 +173,6 @@ def _guard(
 
 def _may_overflow(op: Builder, bound: Value) -> Value:
     return op.Not(op.Less(bound, _FINITE))
-
-
-def _fail_at_the_end(op: Builder, failed: Value) -> None:
-    """Hang a check on the graph's outputs, where it cannot break up the blocked layout."""
-    graph, end = op.node.graph, Builder(op.node, op.dtype, op.numbers)
-    for position, y in enumerate(list(graph.outputs)):
-        graph.outputs[position] = checked = _after(end, y, failed)
-        checked.type, checked.shape = y.type, y.shape
-    graph.extend(end.nodes)
-
-
-def _after(op: Builder, y: Value, failed: Value) -> Value:
-    """Give `y`, computed from a check, which can then not be dropped."""
-    return op.Or(y, failed) if dtype_of(y) == "bool" else op.Sub(y, op.CastLike(failed, y))
 
 
 def _may_be_filled(start: Node) -> bool:

@@ -15,6 +15,7 @@ from kerasutils.export._onnx import graphs, lowerings, nonfinite
 from kerasutils.export._onnx.graphs import (
     Builder,
     Model,
+    Node,
     Value,
     constant,
     dtype_of,
@@ -29,6 +30,7 @@ def repair(model: Model, weights: Collection[Value] = ()) -> None:
     passes().OutputFixPass()(model)
     passes().RemoveUnusedNodesPass()(model)
     graphs.infer_types(model)
+    rewrite(model, dict.fromkeys(("MaxPool", "AveragePool"), functools.partial(_pool, model.graph)))
     nonfinite.keep_nan(model, weights)
     rewrite(model, _REPAIRS)
     passes().RemoveUnusedNodesPass()(model)
@@ -90,6 +92,58 @@ def _conv_transpose(op: Builder, x: Value, *weights: Value, **_: Any) -> list[Va
     if x.shape is not None and len(x.shape) < 5:
         return None
     return op.again(_nonempty(op, x, "A transposed convolution has no input."), *weights)
+
+
+def _pool(main_graph: Any, op: Builder, x: Value, **options: Any) -> list[Value] | None:
+    """With a stride, onnxruntime pools an input that is shorter than the window. It must fail."""
+    least = _least_input(op.node, 1)
+    is_fixed = x.shape is not None and all(type(size) is int for size in x.shape[2:])
+    if least is None or is_fixed or (least <= 1).all() or max(options.get("strides", [1])) == 1:
+        return None
+    (y, *others), axes = op.again(x), list(range(2, 2 + len(least)))
+    # Even the shape of a convolution's output would cost a copy, so an earlier one is read.
+    while (node := x.producer()) is not None and node.graph is op.node.graph:
+        is_spatial = axes == list(range(2, 2 + len(axes)))
+        if node.op_type == "Transpose" and "perm" in node.attributes:
+            axes = [node.attributes["perm"].value[axis] for axis in axes]
+        elif is_spatial and (earlier := _least_input(node, least)) is not None:
+            least = earlier
+        elif not _keeps_sizes(node, axes):
+            break
+        x = node.inputs[0]
+    is_short = op.cast(op.Less(op.Gather(op.Shape(x), axes), least), "int64")
+    is_short = op.Greater(op.ReduceSum(is_short, keepdims=0), 0)
+    failed = lowerings.check(op, is_short, "The input is too short for the window of a pooling.")
+    if op.node.graph is not main_graph:
+        return [lowerings.after(op, y, failed), *others]
+    lowerings.fail_at_the_end(op, failed)
+    return [y, *others]
+
+
+def _least_input(node: Node, outputs: Any) -> np.ndarray | None:
+    """Give the sizes from which a convolution or a pooling makes so many outputs, if known."""
+    options = {name: attribute.value for name, attribute in node.attributes.items()}
+    kernel = options.get("kernel_shape")
+    if node.op_type == "Conv" and node.inputs[1].shape is not None:
+        kernel = node.inputs[1].shape[2:]
+    is_plain = options.get("auto_pad", "VALID") in ("VALID", "NOTSET") and not options.get(
+        "ceil_mode"
+    )
+    if node.op_type not in ("Conv", "MaxPool", "AveragePool") or not kernel or not is_plain:
+        return None
+    window = (np.array(kernel) - 1) * options.get("dilations", 1) + 1
+    padding = np.reshape(options.get("pads", [0, 0]), (2, -1)).sum(0)
+    return (outputs - 1) * np.array(options.get("strides", 1)) + window - padding
+
+
+def _keeps_sizes(node: Node, axes: list[int]) -> bool:
+    """Whether it is an activation, or adds or multiplies by what has size 1 on `axes`."""
+    if node.op_type not in ("Add", "Sub", "Mul"):
+        return node.op_type in ("Identity", "Relu", "LeakyRelu", "Clip", "Elu", "Tanh", "Sigmoid")
+    own, other = (x.shape for x in node.inputs)
+    if own is None or other is None or len(other) > len(own):
+        return False
+    return all([*[1] * (len(own) - len(other)), *other][axis] == 1 for axis in axes)
 
 
 def _with_wide_indices(
