@@ -55,7 +55,7 @@ def storing(x, left, kernel):
 
 
 # An eager loop keeps every step unless it is told otherwise.
-bounded = functools.partial(looping, checkpoints=100 if BACKEND == "torch" else None)
+bounded = functools.partial(looping, checkpoints=128 if BACKEND == "torch" else None)
 
 
 def masking(x, left, kernel):
