@@ -1,25 +1,36 @@
 """Checkpoints for a plain Python loop on torch.
 
-Autograd records the loop as it always does, so the gradient reaches whatever the body reads. But
-the tensors that it would save are dropped. When it asks for one, steps are run again from the
-nearest checkpoint, in the surroundings that they first had.
+Autograd records the steps as it always does, but their graph is soon dropped: what they hand on
+becomes the outputs of a `_Cut`, which only notes the gradient that it gets. All cuts hang on an
+`_Anchor`, which hangs on what the steps read. Its backward pass runs them again from the
+checkpoints, in the surroundings that they first had.
+
+Steps that read something new keep their graph, and a new anchor follows them. So whatever the body
+does, no gradient is lost, and at worst every step is kept.
 """
 
 import collections
 import contextlib
 import contextvars
+import dataclasses
+import functools
 import gc
+import itertools
+import operator
 import sys
 import types
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import torch
+from keras import ops
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.forward_ad import unpack_dual
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from kerasutils._compat.keras_internals import scopes_now
@@ -31,13 +42,16 @@ from kerasutils._trace.effect import Region
 from kerasutils._trace.rematerializing import is_repeatable
 from kerasutils._trace.writes import exact_value, write_to
 from kerasutils.backends.portable.loops import Flat
-from kerasutils.backends.torch.internals import in_transform, is_compiling, write_count
-from kerasutils.backends.torch.runtime import default_device
+from kerasutils.backends.torch import internals
+from kerasutils.backends.torch.internals import write_count
 from kerasutils.backends.trace import tracing
 from kerasutils.backends.types import Outcome
 
 # From the number of a step and its state, to the next state and anything further.
 IndexedStep = Callable[[int, Flat], Flat]
+# All that a step hands on: its results, the effects so far, and the names that were bound anew.
+_Carry = list[dict[Any, Any]]
+_Edge = tuple  # A node of a graph, and the number of one of its tensors.
 
 _DID_OTHERWISE = (
     "With `checkpoints`, the gradient runs steps of a loop again, and they did not do the same as "
@@ -45,187 +59,347 @@ _DID_OTHERWISE = (
     "and draw random numbers only with `keras.random` or torch. On an accelerator, the body may "
     "also need `torch.use_deterministic_algorithms(True)`."
 )
-_CHANGED_IN_PLACE = (
-    "The body of a loop changes a tensor in place, as `x += y` does on torch, but the gradient "
-    "needs its earlier value. Write `x = x + y`."
-)
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_UNBOUND = types.CellType()
+_NESTED = (tuple, list, dict)
 
 _waiting = weakref.WeakSet["_Replay"]()  # The loops that have ended, and whose graphs are alive.
 
 
 @contextlib.contextmanager
 def checkpointed_steps(
-    step: IndexedStep, checkpoints: int, body: IndexedStep | None
+    step: IndexedStep, checkpoints: int, body: IndexedStep, slices: Flat
 ) -> Iterator[IndexedStep]:
     """Give a function to call in place of `step`, for each step of a loop in turn.
 
     `body` is `step` without the test of a `while`, which is not run again if it has no effect.
+    `slices` are tensors that only some later step reads.
     """
-    replay: _Replay | None = None
+    advance: IndexedStep | None = None
     with contextlib.ExitStack() as stack:
 
         def run(index: int, state: Flat) -> Flat:
-            nonlocal replay
+            nonlocal advance
             if not index:  # It may build layers and settle dtypes, which no later run would do.
                 return step(index, state)
-            if replay is None:
+            if advance is None:
                 _clear_dead_cells()
-                replay = _Replay(step, checkpoints)
-                stack.enter_context(replay.forward_pass(body or step))
-            return replay.advance(index, state)
+                replay = _Replay(step, checkpoints, len(state))
+                advance = stack.enter_context(replay.forward_pass(body, slices))
+            return advance(index, state)
 
-        # An enclosing checkpoint already decides what autograd saves, and `torch.func` and the
-        # compiler allow no say in it.
-        yield step if is_repeatable.get() or in_transform() or is_compiling() else run
+        # An enclosing checkpoint already decides what is kept. `torch.func`, the compiler and
+        # forward mode, in which unpacking gives a view, cannot follow a cut.
+        is_forward_mode = unpack_dual(x := torch.zeros(())).primal is not x
+        is_transformed = is_forward_mode or internals.in_transform() or internals.is_compiling()
+        yield step if is_transformed or is_repeatable.get() else run
+
+
+@dataclasses.dataclass
+class _Span:
+    """The steps that one anchor stands for."""
+
+    start: int
+    captures: dict[_Edge, tuple[Tensor, int]]  # What they read, each with its write count.
+    # For each backward pass, the gradients that have reached the cut before each step.
+    gradients: dict[int, dict[int, tuple]] = dataclasses.field(default_factory=dict)
+
+
+class _Cut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: Flat, place: tuple[_Span, int, int]) -> tuple:
+        ctx.set_materialize_grads(False)
+        ctx.place = place
+        return anchor.detach(), *(x.detach() for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, _: None, *upstream: Tensor | None) -> tuple:
+        span, index, checksum = ctx.place
+        if any(x is not None for x in upstream):
+            _add(
+                span.gradients.setdefault(internals.backward_pass(), {}), index, upstream, checksum
+            )
+        return None, None, None
+
+
+class _Anchor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replay: "_Replay", span: _Span, *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.replay, ctx.span, ctx.count = weakref.ref(replay), span, len(inputs)
+        ctx.save_for_backward(anchor := torch.zeros((), device="cpu"))
+        return anchor
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple:
+        found = []
+        if gradients := ctx.span.gradients.pop(internals.backward_pass(), None):
+            (anchor,) = ctx.saved_tensors
+            found = ctx.replay().reverse(ctx.span, anchor, gradients)
+        return None, None, *found, *[None] * (ctx.count - len(found))
+
+
+class _Lookup(TorchFunctionMode):
+    """Notes the tensors that ops are given, since an edge of a graph does not lead to its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: dict[Any, Tensor] = {}
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        self.tensors |= {_edge(x): x for x in _moving([{0: [args, kwargs]}])}
+        return function(*args, **(kwargs or {}))
 
 
 class _Checkpoint(NamedTuple):
     index: int  # type: ignore[assignment]
-    # The state, what the loop has written to variables, and the names that it has bound anew.
-    values: tuple[Flat, dict[int, Tensor], dict[int, Any]]
+    carry: _Carry
+    checksum: int  # Of all the carries so far.
     generators: tuple
 
 
 class _Replay:
-    def __init__(self, step: IndexedStep, slots: int) -> None:
-        self._step, self._slots, self._stride = step, slots, 1
+    def __init__(self, step: IndexedStep, slots: int, count: int) -> None:
+        self._step, self._slots, self._count = step, slots, count
         self._stack: list[_Checkpoint] = []
-        # What autograd has saved in the steps at hand, each with its write count and checksum.
-        self._saved: dict[int, list[tuple[Tensor, int, int]]] = {}
-        # By id, the same tensors for this step and the one before, which spares most checksums.
-        self._recent, self._earlier = dict[int, tuple](), dict[int, tuple]()
-        self._index = 0  # Of the step that is running.
         self._variables: dict[int, Tensor] = {}  # What they held before the loop.
-        self.names, self._device = _Names(step), default_device()
+        self.names, self._here = _Names(step), ops.zeros(())  # A tensor on the default device.
         self._scopes, self._context = scopes_now(), contextvars.copy_context()
-        kind = self._device.type
+        kind = self._here.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     @contextlib.contextmanager
-    def _recording(self, region: Region) -> Iterator[None]:
-        self._written = region.values
-        try:
-            with (
-                recording.RecordingScope(region, holds_writes=True),
-                is_repeatable.holding(True),
-                saved_tensors_hooks(self._pack, self._unpack),
-            ):
-                yield
-        finally:  # These are part of the graph, which holds this object.
-            self._written, self._recent, self._earlier = {}, {}, {}
+    def forward_pass(self, body: IndexedStep, slices: Flat) -> Iterator[IndexedStep]:
+        region, random = Region(may_not_run=False), torch.get_rng_state()
+        captures = {_edge(x): x for x in slices if x.requires_grad}
+        span, stride, checksum, is_looking = _Span(0, {}), 1, 0, True
+        anchor = first = cut = torch.zeros((), device="cpu", requires_grad=True).clone()
+        spare = self._slots - forward_slots(self._slots) or 1
 
-    @contextlib.contextmanager
-    def forward_pass(self, body: IndexedStep) -> Iterator[None]:
-        random = torch.get_rng_state()
-        with self._recording(region := Region(may_not_run=False)):
-            yield
+        def advance(index: int, state: Flat) -> Flat:
+            nonlocal span, stride, checksum, is_looking, anchor, cut
+            with (lookup := _Lookup()) if is_looking else contextlib.nullcontext():
+                carry, checksum = self._run(index, state, region, checksum)
+            # A few steps fit in the spare slots. But a scan's outputs would keep them for good.
+            has_outputs = any(isinstance(x, Tensor) for x in [*carry[0].values()][self._count :])
+            if is_looking or has_outputs or index % spare == 0:
+                new = _edges_read(_moving(carry), cut) - captures.keys()
+                if new or index == 1:
+                    captures.update(_captured(new, lookup.tensors if is_looking else {}, first))
+                    span = _Span(index + 1, {k: (x, write_count(x)) for k, x in captures.items()})
+                    # The anchor holds this object as it holds what it saves, and no longer.
+                    with saved_tensors_hooks(lambda x: (x.detach(), self), lambda pair: pair[0]):
+                        inputs = *_moving(carry), *captures.values(), first
+                        anchor = _Anchor.apply(self, span, *inputs)
+                is_looking = bool(new)
+                cut = self._cut(carry, anchor, (span, index + 1, checksum), region)
+            if (index - 1) % stride == 0 and len(self._stack) == forward_slots(self._slots):
+                self._stack, stride = self._stack[::2], 2 * stride
+            if (index - 1) % stride == 0:
+                self._store(index + 1, carry, checksum)
+            return list(carry[0].values())
+
+        with recording.RecordingScope(region, holds_writes=True), is_repeatable.holding(True):
+            yield advance
         # On an accelerator, the test may also have drawn from its generator.
-        is_pure = not (region.held or self.names.changes()) and self._device.type == "cpu"
+        is_pure = not (region.held or self.names.changes()) and self._here.is_cpu
         if is_pure and torch.equal(random, torch.get_rng_state()):
             self._step = body
         # Later code may write to a seed or a counter. A copy of every weight would be too dear.
         for key, variable in region.read.items():
-            if write_to(variable) in region.held or len(variable.shape) < 2:
-                self._variables[key] = _copied(exact_value(variable), is_detached=True)
-        self._saved = {}
+            is_small = write_to(variable) in region.held or len(variable.shape) < 2
+            if is_small and not (value := exact_value(variable)).requires_grad:
+                self._variables[key] = value.clone()
         _waiting.add(self)
         recording.apply(Outcome([], region.held))
 
-    def advance(self, index: int, state: Flat) -> Flat:
-        if (index - 1) % self._stride == 0 and len(self._stack) == forward_slots(self._slots):
-            self._stack, self._stride = self._stack[::2], 2 * self._stride
-        if (index - 1) % self._stride == 0:
-            self._store(index, state)
-        self._saved = {}  # The body itself may take a gradient, so each step keeps its own.
-        return self._run(index, state)
+    def _run(self, index: int, state: Flat, region: Region, checksum: int) -> tuple[_Carry, int]:
+        torch.clear_autocast_cache()  # A cast weight is part of one step's graph.
+        results = self._step(index, state[: self._count])
+        carry = [dict(enumerate(results)), dict(region.held), self.names.changes()]
+        return carry, functools.reduce(_checksum, _tensors(carry), checksum)
 
-    def _run(self, index: int, state: Flat) -> Flat:
-        self._index, self._saved[index] = index, []
-        self._earlier, self._recent = self._recent, {}
-        return self._step(index, state)
+    def _cut(self, carry: _Carry, anchor: Tensor, place: Any, region: Region) -> Tensor:
+        """Have the next step start from a cut, and give an output of it that nothing else uses."""
+        token, *tensors = _Cut.apply(anchor, moving := _moving(carry), place)
+        carry[:] = _replaced(carry, moving, tensors)
+        region.held.update(carry[1])
+        for effect, value in carry[1].items():
+            effect.resume(value, region, [])
+        self.names.bind(carry[2])
+        return token
 
-    def _store(self, index: int, state: Flat) -> None:
-        values = _copied((state, self._written, self.names.changes()), is_detached=True)
-        generators = torch.get_rng_state(), *get_device_states(*state)
-        self._stack.append(_Checkpoint(index, values, generators))
+    def _store(self, index: int, carry: _Carry, checksum: int) -> None:
+        generators = torch.get_rng_state(), *get_device_states(self._here)
+        self._stack.append(_Checkpoint(index, _copied(carry), checksum, generators))
 
-    def _pack(self, x: Tensor) -> tuple[int, int, int]:
-        """Give where to find `x`, and the checksum which shows that it is the same there."""
-        known = self._recent.get(id(x)) or self._earlier.get(id(x))
-        if known is None or known[1][1] != write_count(x):
-            known = x, (values := x.detach(), write_count(x), _checksum(values))
-        self._recent[id(x)], saved = known, self._saved[self._index]
-        saved.append(known[1])
-        return self._index, len(saved) - 1, known[1][2]
-
-    def _unpack(self, key: tuple[int, int, int]) -> Tensor:
-        index, position, checksum = key
-        if index not in self._saved:
-            self._context.copy().run(self._go_back_to, index)
-        if position >= len(saved := self._saved[index]) or saved[position][2] != checksum:
+    def reverse(self, span: _Span, anchor: Tensor, gradients: dict[int, tuple]) -> list:
+        """Give the gradients of the anchor's inputs, from those that have reached its cuts."""
+        if any(write_count(x) != count for x, count in span.captures.values()):
             raise ValueError(_DID_OTHERWISE)
-        x, writes, _ = saved[position]
-        if write_count(x) != writes:
-            raise ValueError(_CHANGED_IN_PLACE)
-        return x
+        totals: dict[_Edge, Tensor | None] = {}
+        if not (is_higher := torch.is_grad_enabled()):  # Only then must new cuts hang on it.
+            anchor = anchor.detach().requires_grad_()
+        while max(gradients) > span.start:
+            index, checksum, cut, inputs, pairs = self._context.copy().run(
+                self._record, span, anchor, gradients
+            )
+            outputs, upstream = [edge for edge, _ in pairs], [x for _, x in pairs]
+            if not (read := _edges_read(outputs, cut)) <= span.captures.keys():
+                raise ValueError(_DID_OTHERWISE)
+            captures = [span.captures[edge][0] for edge in read]
+            with _stopping_at(captures, cut):
+                # The graph is retained, since the pass may cross that between two captures.
+                *found, _ = torch.autograd.grad(
+                    [*outputs, cut],
+                    [*inputs, *captures, cut],
+                    [*upstream, None],
+                    retain_graph=True,
+                    create_graph=is_higher,
+                    allow_unused=True,
+                )
+            _add(gradients, index, found[: len(inputs)], checksum)
+            for edge, gradient in zip(read, found[len(inputs) :], strict=True):
+                totals[edge] = _sum(totals.get(edge), gradient)
+            del outputs, pairs  # The next steps need their memory.
+        return [*gradients[span.start][0], *map(totals.get, span.captures)]
 
-    def _go_back_to(self, goal: int) -> None:
-        while self._stack[-1].index > goal:
+    def _record(self, span: _Span, anchor: Tensor, gradients: dict[int, tuple]) -> tuple:
+        """Run the last few steps that have a gradient again, and store checkpoints on the way.
+
+        Give where they start, with the checksum, cut and edges there. Then give each of their
+        `gradients`, which are used up, with the edge that it belongs to.
+        """
+        goal, pairs = max(gradients), list[tuple]()
+        while self._stack[-1].index >= goal:
             self._stack.pop()
-        index, values, (random, devices, device_random) = self._stack[-1]
-        with torch.enable_grad():
-            variables, (state, written, changes) = _copied((self._variables, values))
+        index, carry, checksum, (random, devices, device_random) = self._stack[-1]
         with (
             self._scopes(),
-            self.names.bound_to(changes),
+            self.names.restored(),
             tracing(listeners=()),
             torch.enable_grad(),
             torch.autocast(*self._autocast),
-            torch.random.fork_rng(devices, device_type=self._device.type),
-            self._recording(region := Region(may_not_run=False)),
+            torch.random.fork_rng(devices, device_type=self._here.device.type),
+            recording.RecordingScope(region := Region(may_not_run=False), holds_writes=True),
+            is_repeatable.holding(True),
         ):
             torch.set_rng_state(random)
-            set_device_states(devices, device_random, device_type=self._device.type)
-            region.values |= variables | written
-            self._run_until(goal, index, state)
+            set_device_states(devices, device_random, device_type=self._here.device.type)
+            region.values |= {key: x.clone() for key, x in self._variables.items()}
+            cut = self._cut(carry := _copied(carry), anchor, (span, index, checksum), region)
+            while (
+                goal - index > (slots := self._slots - len(self._stack) + 1) or index < span.start
+            ):
+                is_far = goal - index > slots
+                for _ in range(
+                    next_checkpoint(goal - index, slots) if is_far else span.start - index
+                ):
+                    carry, checksum = self._run(index, [*carry[0].values()], region, checksum)
+                    cut = self._cut(carry, anchor, (span, index := index + 1, checksum), region)
+                if slots > 1:
+                    self._store(index, carry, checksum)
+            start = index, checksum, cut, list(map(get_gradient_edge, _moving(carry)))
+            for number in range(index, goal):
+                carry, checksum = self._run(number, [*carry[0].values()], region, checksum)
+                upstream, expected = gradients.pop(number + 1, ((), checksum))
+                if checksum != expected:
+                    raise ValueError(_DID_OTHERWISE)
+                found = zip(_moving(carry), upstream, strict=True) if upstream else ()
+                pairs += [(get_gradient_edge(y), x) for y, x in found if x is not None]
+        return *start, pairs
 
-    def _run_until(self, goal: int, index: int, state: Flat) -> None:
-        """Store checkpoints on the way, until the free slots suffice to keep every step."""
-        while goal - index > (slots := self._slots - len(self._stack) + 1):
-            for _ in range(int(next_checkpoint(goal + 1 - index, slots))):
-                self._saved = {}
-                index, state = index + 1, self._run(index, state)[: len(state)]
-            if slots > 1:
-                self._store(index, state)
-        self._saved = {}
-        for number in range(index, goal + 1):
-            state = self._run(number, state)[: len(state)]
+
+def _edge(x: Any) -> _Edge:
+    return tuple(x[:2] if isinstance(x, GradientEdge) else get_gradient_edge(x)[:2])
 
 
-def _copied(values: Any, is_detached: bool = False) -> Any:
-    """Copy the tensors, since a step may change them in place."""
+def _edges_read(outputs: list, cut: Tensor) -> set[_Edge]:
+    """Give the edges by which the graph since `cut` leads to anything older."""
+    pending, seen, found = list(map(_edge, outputs)), {None, cut.grad_fn}, set()
+    start = internals.creation_order(cut.grad_fn)
+    while pending:
+        if (node := (edge := pending.pop())[0]) in seen:
+            continue
+        if hasattr(node, "variable") or internals.creation_order(node) < start:
+            found.add(edge)
+        else:
+            seen.add(node)
+            pending += node.next_functions
+    return found
 
-    def copy(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return x
+
+def _captured(edges: set[_Edge], known: dict[_Edge, Tensor], first: Tensor) -> dict[_Edge, Tensor]:
+    """Find the tensors of `edges`. One that a step made, and left in some object, is no capture."""
+    start = internals.creation_order(first.grad_fn)
+    older = {k: known[k] for k in edges & known.keys() if internals.creation_order(k[0]) < start}
+    return older | {k: k[0].variable for k in edges if hasattr(k[0], "variable")}
+
+
+@contextlib.contextmanager
+def _stopping_at(captures: Flat, cut: Tensor) -> Iterator[None]:
+    """Let no gradient past these. If one is made from another, that path would count twice."""
+    with internals.without_hooks(captures), contextlib.ExitStack() as stack:
+        for node in {x.grad_fn for x in [*captures, cut]} - {None}:
+            stack.enter_context(node.register_prehook(lambda upstream: (None,) * len(upstream)))
+        yield
+
+
+def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a + b
+
+
+def _add(gradients: dict[int, tuple], index: int, new: Sequence, checksum: int) -> None:
+    old = gradients[index][0] if index in gradients else [None] * len(new)
+    gradients[index] = list(map(_sum, old, new)), checksum
+
+
+def _tensors(carry: _Carry) -> Flat:
+    found = {}
+    for part in carry:
+        for value in part.values():
+            if isinstance(value, Tensor):
+                found[id(value)] = value
+            elif isinstance(value, _NESTED):
+                found |= {id(x): x for x in keras.tree.flatten(value) if isinstance(x, Tensor)}
+    return list(found.values())
+
+
+def _moving(carry: _Carry) -> Flat:
+    return [x for x in _tensors(carry) if x.requires_grad]
+
+
+def _replaced(carry: _Carry, old: Flat, new: Flat) -> _Carry:
+    others = {id(x): keep_mask(y, x) for x, y in zip(old, new, strict=True)}
+
+    def replaced(x: Any) -> Any:
+        if isinstance(x, _NESTED) and not others.keys().isdisjoint(map(id, keras.tree.flatten(x))):
+            return keras.tree.map_structure(lambda leaf: others.get(id(leaf), leaf), x)
+        return others.get(id(x), x)
+
+    return [{key: replaced(x) for key, x in part.items()} for part in carry]
+
+
+def _copied(carry: _Carry) -> _Carry:
+    """Copy the tensors without their graph, since a step may change them in place."""
+
+    def copy(x: Tensor) -> Tensor:
+        y = x.detach().clone()
         # A copy that lay otherwise in memory could take a kernel that rounds otherwise.
-        y = x.clone()
-        y = (
-            x
-            if x.layout == torch.strided and (x.storage_offset() or y.stride() != x.stride())
-            else y
-        )
-        return keep_mask(y.detach().requires_grad_(x.requires_grad) if is_detached else y, x)
+        is_moved = x.layout == torch.strided and (x.storage_offset() or y.stride() != x.stride())
+        return (x.detach() if is_moved else y).requires_grad_(x.requires_grad)
 
-    return keras.tree.map_structure(copy, values)
+    return _replaced(carry, tensors := _tensors(carry), list(map(copy, tensors)))
 
 
-def _checksum(x: Tensor) -> int:
-    if x.layout != torch.strided or x.is_complex():
-        x = x.sum().abs()
-    bits = x.resolve_neg().contiguous().view(_INTEGERS[x.element_size()])
-    return zlib.crc32(bits.numpy()) if x.is_cpu else int(bits.flatten().cumsum(0).sum())
+def _checksum(earlier: int, x: Tensor) -> int:
+    if x.layout != torch.strided:
+        x = x.detach().sum()
+    if not x.is_cpu or x.element_size() < 4:  # NumPy lacks some dtypes, and a transfer is slow.
+        x = x.detach().flatten().contiguous().view(torch.uint8)
+        x = x if x.is_cpu else x.cumsum(0).sum()
+    return zlib.crc32(x.numpy(force=True).tobytes(), earlier)
 
 
 class _Names:
@@ -239,36 +413,35 @@ class _Names:
         self.cells, self._globals = list[types.CellType](), list[tuple[MutableMapping, str]]()
         for _, x in walk([("", function)], held_as_values):
             if isinstance(x, types.FunctionType):
-                self.cells += [cell for cell in x.__closure__ or () if _is_bound(cell)]
+                self.cells += [cell for cell in x.__closure__ or () if cell != _UNBOUND]
                 names = x.__globals__.keys() & x.__code__.co_names
                 self._globals += [(x.__globals__, name) for name in names]
         self._first = self._read()
 
     def _read(self) -> list[Any]:
-        cells = [cell.cell_contents if _is_bound(cell) else None for cell in self.cells]
+        cells = [cell.cell_contents if cell != _UNBOUND else None for cell in self.cells]
         return cells + [scope.get(name) for scope, name in self._globals]
 
-    def _write(self, values: list[Any]) -> None:
-        for cell, value in zip(self.cells, values, strict=False):
-            cell.cell_contents = value
-        for (scope, name), value in zip(self._globals, values[len(self.cells) :], strict=True):
-            scope[name] = value
-
     def changes(self) -> dict[int, Any]:
-        return {i: x for i, x in enumerate(self._read()) if x is not self._first[i]}
+        now = self._read()
+        return dict(itertools.compress(enumerate(now), map(operator.is_not, now, self._first)))
+
+    def bind(self, values: dict[int, Any]) -> None:
+        for position, value in values.items():
+            if position < len(self.cells):
+                self.cells[position].cell_contents = value
+            else:
+                scope, name = self._globals[position - len(self.cells)]
+                scope[name] = value
 
     @contextlib.contextmanager
-    def bound_to(self, changes: dict[int, Any]) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         now = self._read()
-        self._write([changes.get(i, x) for i, x in enumerate(self._first)])
+        self.bind(dict(enumerate(self._first)))
         try:
             yield
         finally:
-            self._write(now)
-
-
-def _is_bound(cell: types.CellType) -> bool:
-    return cell != types.CellType()
+            self.bind(dict(enumerate(now)))
 
 
 def _clear_dead_cells() -> None:

@@ -91,7 +91,7 @@ def run_while(
     if type(max_steps) is not int or max_steps:
         go = events.steer(goes_on(state), ("", label))
         is_tracing = _must_trace(checkpoints) or not isinstance(max_steps, int | None)
-    with _python_steps(step, checkpoints, lambda _, state: advance(state)) as run:
+    with _python_steps(step, checkpoints, lambda _, state: advance(state), []) as run:
         while not (is_tracing or is_symbolic(go)) and go:
             *state, go = run(steps, state)
             steps += 1
@@ -131,13 +131,13 @@ def _must_trace(checkpoints: int | None) -> bool:
     )
 
 
-def _python_steps(step: Callable, checkpoints: int | None, body: Callable | None = None) -> Any:
+def _python_steps(step: Callable, checkpoints: int | None, body: Callable, columns: list) -> Any:
     """Make a context for a plain loop, which gives the function to call in place of `step`."""
     if checkpoints is None or not uses_checkpoints(checkpoints) or backend.loops.has_loops():
         return contextlib.nullcontext(step)
     from kerasutils._control._torch import checkpointed_steps  # Only torch has no loop to trace.
 
-    return checkpointed_steps(step, checkpoints, body)
+    return checkpointed_steps(step, checkpoints, body, list(itertools.chain(*columns)))
 
 
 def _own_copies(tensors: Flat) -> Flat:
@@ -252,7 +252,7 @@ def run_scan(
             spec.settle()
             return results
 
-        with _python_steps(step, checkpoints) as run:
+        with _python_steps(step, checkpoints, step, columns) as run:
             for index in range(length):
                 results = run(index, state)
                 state = results[:count]

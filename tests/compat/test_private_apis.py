@@ -341,6 +341,19 @@ def test_torch_export_can_be_told_a_fact_about_sizes(torch):
 
 
 @pytest.mark.backends("torch")
+def test_nodes_have_an_order_and_hooks_can_be_suspended(torch):
+    from kerasutils.backends.torch.internals import creation_order, without_hooks
+
+    y = 2 * torch.ones((), requires_grad=True)
+    assert creation_order(y.grad_fn) < creation_order((z := 3 * y).grad_fn)
+    y.register_hook(torch.neg)
+    y.retain_grad()
+    with without_hooks([y]):
+        assert torch.autograd.grad(z, y, retain_graph=True) == (3,)
+    assert (y.grad, torch.autograd.grad(z, y)) == (None, (-3,))
+
+
+@pytest.mark.backends("torch")
 def test_in_place_ops_are_seen(torch):
     from kerasutils.backends.torch.internals import write_count, writes_in_place
 

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import types
 import weakref
 
 import keras
@@ -205,6 +206,61 @@ class TestRunningPythonAgain:
         assert dropped() is None
         assert_close(gradient(lambda _: kept)(x), gradient(lambda _: last)(x))
 
+    @pytest.mark.parametrize("checkpoints", [1, 3, 8])
+    @pytest.mark.parametrize("order", [1, 2])
+    def test_a_body_may_read_and_leave_tensors_anywhere(self, checkpoints, order):
+        def function(w, **options):
+            # Each capture is made from the one before, and the last is first read in a late step.
+            box = types.SimpleNamespace(a=ops.sin(w), left=[])
+            box.b = box.a * w
+            box.c = ops.cos(box.b)
+            box.a.register_hook(lambda upstream: 2 * upstream)
+
+            def body(state):
+                number, (h, same) = state[0], state[1:]
+                h, change = h + 0, ops.sin(h * box.a + box.b) * w
+                h += 0.1 * (change + box.c if number > 11 else change)
+                if number == 7 and not box.left:
+                    box.left.append(h * h)
+                return number + 1, h, same
+
+            _, h, same = ku.smart_while(lambda s: s[0] < 23, body, (0, w, box.b), **options)
+            return h * same + box.left[0]
+
+        def derivative(**options):
+            first = gradient(lambda w: function(w, **options))
+            return (first if order == 1 else gradient(first))(ops.convert_to_tensor(X))
+
+        assert_close(derivative(checkpoints=checkpoints), derivative(), 1e-4)
+
+    def test_a_state_in_an_attribute_keeps_its_gradient(self):
+        def function(x, **options):
+            box = types.SimpleNamespace(h=x)
+
+            def body(state, _):
+                box.h = ops.sin(box.h) * x
+                return state + box.h, None
+
+            return ku.smart_scan(body, x, length=9, **options)[0] + box.h
+
+        assert_close(gradients(lambda x: function(x, checkpoints=2), X), gradients(function, X))
+
+    def test_the_graph_does_not_grow_with_the_steps(self):
+        def nodes(steps):
+            x = ops.convert_to_tensor(X).requires_grad_()
+            scale = ops.cos(x)
+            y = ku.smart_while(
+                lambda h: True, lambda h: ops.sin(h) * scale, x, steps, checkpoints=4
+            )
+            pending, seen = [y.grad_fn], set()
+            while pending:
+                if (node := pending.pop()) not in seen and node is not None:
+                    seen.add(node)
+                    pending += [source for source, _ in node.next_functions]
+            return len(seen)
+
+        assert nodes(300) == nodes(10)
+
     def test_the_body_may_take_a_gradient_and_draw_from_torch(self, torch):
         def function(x, **options):
             def body(x, _):
@@ -256,7 +312,7 @@ class TestRunningPythonAgain:
                 x += 1
             return number + 1, y
 
-        with pytest.raises(ValueError, match="in place"):
+        with pytest.raises(RuntimeError, match="inplace operation"):
             gradients(
                 lambda x: ku.smart_while(lambda s: True, body, (0, x), 3, checkpoints=2)[1], X
             )

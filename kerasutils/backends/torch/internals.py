@@ -1,5 +1,7 @@
 """Every use of torch's private API. tests/compat/test_private_apis.py fails if one moves."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -35,7 +37,7 @@ metadata_check = _private(":ops.aten._assert_tensor_metadata.default")
 
 # Nothing public tells that a checkpoint is open, or that a backward pass is running.
 _saved_tensor_hooks = _private(":_C._autograd._top_saved_tensors_default_hooks")
-_backward_pass = _private(":_C._current_graph_task_id")
+backward_pass = _private(":_C._current_graph_task_id")
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -44,7 +46,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def in_backward() -> bool:
-    return _backward_pass() != -1
+    return backward_pass() != -1
 
 
 def is_exporting() -> bool:
@@ -78,6 +80,24 @@ def unbatched(x: torch.Tensor) -> torch.Tensor:
 def write_count(x: torch.Tensor) -> int:
     """Count the in-place ops on `x` and its views."""
     return x._version
+
+
+def creation_order(node: Any) -> int:
+    """Give a number that is higher for each later node of autograd's graph."""
+    return node._sequence_nr()
+
+
+@contextlib.contextmanager
+def without_hooks(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """Keep a gradient of `tensors` from their hooks, and from their retained `grad`."""
+    with contextlib.ExitStack() as stack:
+        for x in tensors:
+            if x.retains_grad:
+                stack.callback(setattr, x, "grad", x.grad)
+            if hooks := x._backward_hooks:
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        yield
 
 
 def writes_in_place(op: object) -> bool:
