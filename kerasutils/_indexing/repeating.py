@@ -62,7 +62,7 @@ def _check_covers(counts: Tensor, x: Tensor) -> None:
         raise ValueError(
             f"`{'mask' if dtype_of(counts) == 'bool' else 'counts'}` must have one entry for each "
             f"item, and so the leading sizes of `x`. Received: {summarize(counts)} for "
-            f"{summarize(x)}."
+            f"{summarize(x)}. If all examples share `x`, repeat it first, with `broadcast_to`."
         )
 
 
@@ -87,7 +87,11 @@ def _repeated(leaves: list[Tensor], counts: Tensor, size: Size, fills: list[Any]
         results = check(results, counts < 0, "A count of `repeat_each` is negative.")
     if may_overflow:
         name = "compress" if is_mask else "repeat_each"
-        message = f"`{name}` has more items than `size` has places for. Pass a larger `size`."
+        places = f"`size={size}`" if type(size) is int else "`size`"
+        message = (
+            f"`{name}` has more items than {places} has places for. Pass a larger `size`, or keep "
+            "only the best items, with `keras.ops.top_k`."
+        )
         results = check(results, ~fits, message)
     return results
 

@@ -49,7 +49,8 @@ _UNSTABLE = Advice(
 _TRAINS_BY_DEFAULT = Advice("`training` defaults to True.", "let it default to False.")
 _NOT_DETERMINISTIC = Advice(
     "a random draw or a state update that does not depend on `training`.",
-    "give `call` a `training` argument, and draw or update only when it is true.",
+    "give `call` a `training` argument, and draw or update only when it is true. If the "
+    'layer is meant to sample or keep state in inference, name "outputs" in `expected_failures`.',
 )
 _FIXED_SEED = Advice(
     "an int seed gives the same numbers every time.",
