@@ -115,9 +115,8 @@ class _Cut(torch.autograd.Function):
     def backward(ctx: Any, _: None, *upstream: Tensor | None) -> tuple:
         span, index, checksum = ctx.place
         if any(x is not None for x in upstream):
-            _add(
-                span.gradients.setdefault(internals.backward_pass(), {}), index, upstream, checksum
-            )
+            gradients = span.gradients.setdefault(internals.backward_pass(), {})
+            _add(gradients, index, upstream, checksum)
         return None, None, None
 
 
@@ -184,7 +183,7 @@ class _Replay:
             # A few steps fit in the spare slots. But a scan's outputs would keep them for good.
             has_outputs = any(isinstance(x, Tensor) for x in [*carry[0].values()][self._count :])
             if is_looking or has_outputs or index % spare == 0:
-                new = _edges_read(_moving(carry), cut) - captures.keys()
+                new = _edges_read(_moving(carry), cut, captures) - captures.keys()
                 if new or index == 1:
                     captures.update(_captured(new, lookup.tensors if is_looking else {}, first))
                     span = _Span(index + 1, {k: (x, write_count(x)) for k, x in captures.items()})
@@ -217,7 +216,7 @@ class _Replay:
     def _run(self, index: int, state: Flat, region: Region, checksum: int) -> tuple[_Carry, int]:
         torch.clear_autocast_cache()  # A cast weight is part of one step's graph.
         results = self._step(index, state[: self._count])
-        carry = [dict(enumerate(results)), dict(region.held), self.names.changes()]
+        carry: _Carry = [dict(enumerate(results)), dict(region.held), self.names.changes()]
         return carry, functools.reduce(_checksum, _tensors(carry), checksum)
 
     def _cut(self, carry: _Carry, anchor: Tensor, place: Any, region: Region) -> Tensor:
@@ -242,11 +241,10 @@ class _Replay:
         if not (is_higher := torch.is_grad_enabled()):  # Only then must new cuts hang on it.
             anchor = anchor.detach().requires_grad_()
         while max(gradients) > span.start:
-            index, checksum, cut, inputs, pairs = self._context.copy().run(
-                self._record, span, anchor, gradients
-            )
+            recorded = self._context.copy().run(self._record, span, anchor, gradients)
+            index, checksum, cut, inputs, pairs = recorded
             outputs, upstream = [edge for edge, _ in pairs], [x for _, x in pairs]
-            if not (read := _edges_read(outputs, cut)) <= span.captures.keys():
+            if not (read := _edges_read(outputs, cut, span.captures)) <= span.captures.keys():
                 raise ValueError(_DID_OTHERWISE)
             captures = [span.captures[edge][0] for edge in read]
             with _stopping_at(captures, cut):
@@ -262,7 +260,7 @@ class _Replay:
             _add(gradients, index, found[: len(inputs)], checksum)
             for edge, gradient in zip(read, found[len(inputs) :], strict=True):
                 totals[edge] = _sum(totals.get(edge), gradient)
-            del outputs, pairs  # The next steps need their memory.
+            del recorded, outputs, pairs  # The next steps need their memory.
         return [*gradients[span.start][0], *map(totals.get, span.captures)]
 
     def _record(self, span: _Span, anchor: Tensor, gradients: dict[int, tuple]) -> tuple:
@@ -289,13 +287,13 @@ class _Replay:
             set_device_states(devices, device_random, device_type=self._here.device.type)
             region.values |= {key: x.clone() for key, x in self._variables.items()}
             cut = self._cut(carry := _copied(carry), anchor, (span, index, checksum), region)
-            while (
-                goal - index > (slots := self._slots - len(self._stack) + 1) or index < span.start
-            ):
-                is_far = goal - index > slots
-                for _ in range(
-                    next_checkpoint(goal - index, slots) if is_far else span.start - index
-                ):
+            while True:
+                slots, count = self._slots - len(self._stack) + 1, span.start - index
+                if goal - index > slots:
+                    count = int(next_checkpoint(goal - index, slots))
+                if count <= 0:
+                    break
+                for _ in range(count):
                     carry, checksum = self._run(index, [*carry[0].values()], region, checksum)
                     cut = self._cut(carry, anchor, (span, index := index + 1, checksum), region)
                 if slots > 1:
@@ -315,14 +313,14 @@ def _edge(x: Any) -> _Edge:
     return tuple(x[:2] if isinstance(x, GradientEdge) else get_gradient_edge(x)[:2])
 
 
-def _edges_read(outputs: list, cut: Tensor) -> set[_Edge]:
+def _edges_read(outputs: list, cut: Tensor, known: dict[_Edge, Any]) -> set[_Edge]:
     """Give the edges by which the graph since `cut` leads to anything older."""
     pending, seen, found = list(map(_edge, outputs)), {None, cut.grad_fn}, set()
     start = internals.creation_order(cut.grad_fn)
     while pending:
         if (node := (edge := pending.pop())[0]) in seen:
             continue
-        if hasattr(node, "variable") or internals.creation_order(node) < start:
+        if edge in known or hasattr(node, "variable") or internals.creation_order(node) < start:
             found.add(edge)
         else:
             seen.add(node)
@@ -417,6 +415,9 @@ class _Names:
                 names = x.__globals__.keys() & x.__code__.co_names
                 self._globals += [(x.__globals__, name) for name in names]
         self._first = self._read()
+        # A counter may be changed in place. One that has a gradient just stays in the graph.
+        tensors = ((i, x) for i, x in enumerate(self._first) if isinstance(x, Tensor))
+        self._counters = {i: write_count(x) for i, x in tensors if not x.is_inference()}
 
     def _read(self) -> list[Any]:
         cells = [cell.cell_contents if cell != _UNBOUND else None for cell in self.cells]
@@ -424,7 +425,10 @@ class _Names:
 
     def changes(self) -> dict[int, Any]:
         now = self._read()
-        return dict(itertools.compress(enumerate(now), map(operator.is_not, now, self._first)))
+        changed = list(map(operator.is_not, now, self._first))
+        for i, count in self._counters.items():
+            changed[i] = changed[i] or not (now[i].requires_grad or write_count(now[i]) == count)
+        return dict(itertools.compress(enumerate(now), changed))
 
     def bind(self, values: dict[int, Any]) -> None:
         for position, value in values.items():

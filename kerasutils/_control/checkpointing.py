@@ -203,7 +203,7 @@ class _Loop:
 
         totals = upstream[:a] + list(map(ops.zeros_like, floats(xs + captures)))
         stack = () if self.stores_all else ((steps - 1) // stride, levels * stride, stored)
-        state = steps, last, totals, *stack
+        state: tuple = steps, last, totals, *stack
         for program in programs:
             start = 0 if program is programs[-1] else ops.maximum(state[0] - 1, 0)
             back = functools.partial(go_back, program)
@@ -218,7 +218,7 @@ class _Loop:
         """
         a, b = len(inputs), len(inputs) + len(upstream)
         carry, xs, _ = self._split(inputs)
-        sizes = [len(group) + len(floats(group)) for group in (carry, xs)]
+        doubled = [len(group) + len(floats(group)) for group in (carry, xs)]
         carried = set(range(len(floats(carry))))
         programs, reached = _through_steps(self.program.restricted_to, used, carried)
         # A `while` often ends on a zero, such as an error that only a further step would read.
@@ -229,14 +229,16 @@ class _Loop:
 
         def backward(values: Flat, _: Flat, directions: Flat, moving: set[int]) -> Flat:
             program = _through_steps(programs[-1].push_forward, moving, carried)[0][-1]
-            loop = _Loop(program, *sizes, self.length, self.slots, self.stores_all)
+            loop = dataclasses.replace(
+                self, program=program, carried=doubled[0], scanned=doubled[1]
+            )
 
             def tangents(inputs: Flat) -> Flat:
                 return stopped(floats(loop(with_tangents(inputs, directions)))[1::2], used)
 
             by_upstream, by_input = backend.loops.vjp(tangents, values[:a], values[a:b])
-            odd, doubled = {2 * i + 1 for i in used}, set(range(2 * len(carried)))
-            _, paired = _through_steps(program.restricted_to, odd, doubled)
+            odd, pairs = {2 * i + 1 for i in used}, set(range(2 * len(carried)))
+            _, paired = _through_steps(program.restricted_to, odd, pairs)
             by_input = only({i // 2 for i in paired if i % 2 == 0}, by_input)
             return [*by_input, *only(used, by_upstream), *[None] * len(floats(values[b:]))]
 

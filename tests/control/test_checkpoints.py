@@ -245,6 +245,16 @@ class TestRunningPythonAgain:
 
         assert_close(gradients(lambda x: function(x, checkpoints=2), X), gradients(function, X))
 
+    def test_a_counter_may_be_changed_in_place(self):
+        def function(x):
+            time = ops.zeros(())
+            while time < 9:
+                x = ops.sin(x + time)
+                time += 1
+            return x
+
+        assert_close(gradients(ku.autograph(function, checkpoints=2), X), gradients(function, X))
+
     def test_the_graph_does_not_grow_with_the_steps(self):
         def nodes(steps):
             x = ops.convert_to_tensor(X).requires_grad_()

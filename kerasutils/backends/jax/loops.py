@@ -78,7 +78,7 @@ def _vjp(function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
 
 def _transpose(linear: Step, specs: Sequence[Any], values: Sequence[Tensor]) -> Flat:
     """Apply the transpose of a linear function, whose own inputs have these `specs`."""
-    return _linearize(linear, list(map(_zeros, specs)))[1](values)
+    return _linearize(linear, list(map(_zeros, specs)))[1](list(values))
 
 
 def _reached(jaxpr: Any, sources: list[Var], targets: list[Any]) -> set[int]:

@@ -146,8 +146,8 @@ def _staged_cond(conditional: Conditional) -> Outcome | None:
         effects = list(a.effects | b.effects)
         for program, own, other in (true, a, b), (false, b, a):
             with program.graph.as_default():
-                outputs = own.result, list(map(tf.identity, own.carried(effects, other)))
-            program.outputs = [y for y in tf.nest.flatten(outputs, True) if y is not None]
+                whole = own.result, list(map(tf.identity, own.carried(effects, other)))
+            program.outputs = [y for y in tf.nest.flatten(whole, True) if y is not None]
     if not (true.outputs and true.is_repeatable and false.is_repeatable):
         return None
     pred, name = conditional.pred, conditional.name or "cond"
