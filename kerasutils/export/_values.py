@@ -15,11 +15,12 @@ import ml_dtypes
 import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import summarize
+from kerasutils._core.arguments import dtype_of, summarize
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import is_exact
 from kerasutils._probing.coverage import BranchId
 from kerasutils._trace.checks import check
+from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 
 Change = Callable[[np.ndarray], np.ndarray]
@@ -209,13 +210,19 @@ class Values:
     def _climb(self, i: int, values: list[int]) -> Iterator[Rung]:
         name, x = self._example.names[i], self._example.arrays[i]
         as_mask = Guard(f"when `{name}` holds a number other than 0 or 1", bounds=(i, 0, 1))
-        guard = as_mask if np.isin(x, (0, 1)).all() else None
+        is_mask = np.isin(x, (0, 1)).all()
+        # Keras on torch narrows an array as it takes it, but a traced input only in some ops.
+        dtypes = x.dtype.name, dtype_of(backend.runtime.to_tensor(np.zeros_like(x)))
+        is_cut = backend.runtime.nearest_dtype(dtypes[0]) == dtypes[0] != dtypes[1]
+        narrow = Guard(f"when `{name}` needs 64 bits", bounds=(i, -(2**31), 2**31 - 1))
         for value in values:
+            guard, applies = (narrow, is_cut) if abs(value) > 2**31 else (as_mask, is_mask)
             # Every other element stays, and the rest differ a little, to meet many remainders.
             changed = x.copy().ravel()
             offsets = np.arange(len(changed[::2])) % min(abs(value) // 8 + 1, 997)
             changed[::2] = value - np.sign(value) * offsets
-            yield Rung(name, value, self._with(self._example, {i: changed.reshape(x.shape)}), guard)
+            batch = self._with(self._example, {i: changed.reshape(x.shape)})
+            yield Rung(name, value, batch, guard if applies else None)
 
     def _lowest(self, i: int) -> Iterator[Rung]:
         """Give the lowest integer beside -1. A processor traps when one is divided by the other."""

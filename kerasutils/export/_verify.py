@@ -360,7 +360,7 @@ class Verifier:
             where, answer = f"when `{name}` holds {value}", live.try_made_up(batch)
             guard = guard if abs(value) > _EXACT_IN_FLOAT32 // _GROWTH else None
             if isinstance(answer, Refusal):
-                own = guard if answer.is_endless else None
+                own = guard if answer.is_endless or abs(value) > 2**31 else None
                 self._check_refusal(Refused(where, batch, answer, guard=own))
                 return left_out.append(refusal_text(where, answer))
             probe = Probe(where, batch, answer, Kind.VARIED)

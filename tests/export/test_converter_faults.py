@@ -186,6 +186,9 @@ FAULTS = {
     "epsilon": Fault({TORCH}, lambda x: ops.log(ops.abs(x) + 1e-9), TIED),
     "window": Fault({TF, TORCH}, lambda x: x * ops.bartlett(3)),
     "counted loop": Fault({TORCH}, three_doublings),
+    "nearest": Fault(
+        {TF}, lambda x: ops.image.resize(x[..., None], (24, 3), "nearest"), randn(1, 224, 3)
+    ),
     "mirror": Fault({JAX}, lambda x: ops.pad(x, [(0, 0), (2, 3), (0, 0)], "reflect")),
     "3D convolution": Fault({JAX}, in_three_dimensions),
 }

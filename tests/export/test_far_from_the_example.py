@@ -271,6 +271,15 @@ def test_a_call_of_several_arguments_is_told_what_to_do(tmp_path):
         ku.export_model(Scaled(), tmp_path / "m.onnx", (X, X), format="onnx")
 
 
+@pytest.mark.slow
+@onnx_first
+@pytest.mark.backends("torch", reason="only there is a traced input narrowed in some ops alone")
+def test_an_integer_that_keras_would_cut_gets_no_answer(export):
+    serve = export(Fn(lambda t: t - ops.min(t, 1, keepdims=True)), t := np.int64([[5, 9]]))
+    assert serve(t).tolist() == [[0, 4]]
+    assert fails(serve, t + 2**40)
+
+
 def is_rare(x):
     return ops.max(x) == 77
 

@@ -286,6 +286,21 @@ def roll(op: Builder, x: Value, shifts: Value, axes: list[int]) -> Value:
     return x
 
 
+def nearest_resize(op: Builder, images: Value, sizes: Value) -> Value:
+    """Pick pixels by TensorFlow's own float32 steps, since a rounding decides between two."""
+    for axis in (1, 2):
+        old, new = op.size(images, axis), op.cast(op.Gather(sizes, axis - 1), "int64")
+        total, parts = op.cast(old, "float32"), op.cast(new, "float32")
+        scale = op.Div(total, parts)
+        if not current_target().has_run_time_sizes:  # OpenVINO's quotient can be a rounding off.
+            coarse = op.Mul(op.Floor(op.Mul(scale, np.float32(512))), np.float32(1 / 512))
+            scale = op.Add(coarse, op.Div(op.Sub(total, op.Mul(coarse, parts)), parts))
+        centres = op.Add(op.cast(op.Range(0, new, 1), "float32"), np.float32(0.5))
+        sources = op.Min(op.cast(op.Floor(op.Mul(centres, scale)), "int64"), op.Sub(old, 1))
+        images = op.Gather(images, sources, axis=axis)
+    return images
+
+
 def sort(op: Builder, *tensors: Value, axis: int) -> list[Value]:
     """Sort all of `tensors` by the first, stably and with NaN last."""
     count = op.Reshape(op.size(tensors[0], axis), [1])

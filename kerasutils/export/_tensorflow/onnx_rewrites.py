@@ -118,6 +118,11 @@ def _one_hot(graph: Any, node: Any) -> list[str]:
     return _ours("OneHot", graph, node, axis=node.get_attr_value("axis", -1))
 
 
+def _nearest_resize(graph: Any, node: Any) -> list[str]:
+    """ONNX's `Resize` rounds in other steps, and at some sizes picks the next pixel."""
+    return _ours("NearestResize", graph, node) if node.get_attr_value("half_pixel_centers") else []
+
+
 def _update_slice(graph: Any, node: Any) -> list[str]:
     whole, part, (rank,) = map(graph.get_shape, node.input)
     pairs = zip(whole or [-1] * rank, part or [-1] * rank, strict=True)
@@ -134,6 +139,7 @@ _RULES: dict[str, Callable[[Any, Any], list[str]]] = {
     "FloorDiv": _floor_div,
     "OneHot": _one_hot,
     "Reshape": _reshape,
+    "ResizeNearestNeighbor": _nearest_resize,
     "Roll": _roll,
     "Select": _select,
     "SelectV2": _select,
