@@ -96,6 +96,7 @@ MIXING = {
     "many rows": lambda x: ops.sin(x) if count(x) > 50 else ops.cos(x),
     "column by count": lambda x: x * x[..., count(x) % 2, None],
     "map with the first row": lambda x: ops.map(lambda row: row - x[0], x),
+    "written in the next row": lambda x: ku.at(x)[numbers(x) - 1, ops.argmax(x[:, 0], -1)].set(0.0),
     "map of a mean": lambda x: ops.map(ops.sin, x - ops.mean(x, 0)),
     "map along another axis": lambda x: ops.swapaxes(
         ops.map(lambda column: ops.cumsum(column, 0), ops.swapaxes(x, 0, 1)), 0, 1
@@ -171,8 +172,9 @@ def test_a_count_that_cannot_be_followed_is_refused(branch):
 
 @pytest.mark.backends("tensorflow")
 def test_the_count_is_followed_through_the_graph(tf):
-    with pytest.raises(ValueError, match="in the op `Equal`"):
-        with_static_sizes(scaled(lambda x: tf.shape(x)[0] == 1))
+    for test in (lambda x: tf.shape(x)[0] == 1, lambda x: tf.reduce_all(tf.shape(x) == [1, 4, 3])):
+        with pytest.raises(ValueError, match="in the op `Equal`"):
+            with_static_sizes(scaled(test))
 
 
 CAPACITIES = {
@@ -320,6 +322,12 @@ def test_it_equals_the_eager_result(name):
 @pytest.mark.parametrize("mapped", [ops.map, ops.vectorized_map])
 def test_a_map_over_the_rows_passes(mapped):
     assert_as_eagerly(lambda x: mapped(lambda row: row - ops.mean(row), x))
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow", "jax", reason="under torch's vmap, `at` reads the range")
+def test_each_row_may_write_its_own_entries():
+    assert_as_eagerly(lambda x: ku.at(x)[numbers(x), ops.argmax(x[:, 0], -1)].set(0.0))
 
 
 @pytest.mark.backends("tensorflow", "jax")

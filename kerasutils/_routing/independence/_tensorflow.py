@@ -49,6 +49,8 @@ _KINDS = proof.kinds(
     Xlogy ZerosLike ArgMax ArgMin EuclideanNorm Mean Prod Sum BatchMatMulV2 BatchMatMulV3 Einsum
     MatMul ConcatV2 ExpandDims MirrorPad OneHot Pack Pad PadV2 ResourceGather Slice Split SplitV
     Squeeze StridedSlice Transpose Unpack XlaDynamicSlice XlaDynamicUpdateSlice
+    EluGrad FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars InvGrad LeakyReluGrad ReciprocalGrad
+    Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad TanhGrad
     TensorListFromTensor TensorListGetItem TensorListReserve TensorListSetItem TensorListStack
     {_ON_IMAGES} {_ON_MATRICES} {_ON_VECTORS} {_ON_GIVEN_AXES} {_AT_INDICES}
     """,
@@ -114,10 +116,8 @@ def _results(op: tf.Operation, inputs: list[Value]) -> list[Value]:
         return [merged(name, options, inputs[:1]) for options in zip(*branches, strict=True)]
     attrs = {key: x for key, x in op.node_def.attr.items() if not key.startswith("_")}
     results = _inferred(op, attrs, inputs)
-    if not results[0].shape and all(x.constant is not None and not x.shape for x in inputs):
-        # The result may have been folded, here or to choose a branch, and be of no further use.
-        numbers = [x.constant for x in inputs] + [1] * op.outputs[0].dtype.is_floating
-        check_arithmetic(op.type, numbers, results[0].constant, op.type in ("Mul", "FloorDiv"))
+    if inputs and all(x.constant is not None for x in inputs):
+        _check_folded(op, [x.constant for x in inputs], results[0].constant)
     if name == "StridedSlice":
         for bound in (n for x in inputs[1:3] if x.constant is not None for n in x.constant):
             note_slices(slice(bound))
@@ -137,6 +137,16 @@ def _results(op: tf.Operation, inputs: list[Value]) -> list[Value]:
     attrs.pop("shape", None)
     described = Op(op.type, _KINDS.get(op.type, Kind.UNKNOWN), used, along, attrs)
     return [Value(y.shape, described, i, y.constant) for i, y in enumerate(results)]
+
+
+def _check_folded(op: tf.Operation, operands: list[Any], result: np.ndarray | None) -> None:
+    """The result may have been folded, here or to choose a branch, and be of no further use."""
+    if not any(x.ndim for x in operands) and not op.outputs[0].shape.rank:
+        numbers = operands + [1] * op.outputs[0].dtype.is_floating
+        check_arithmetic(op.type, numbers, result, op.type in ("Mul", "FloorDiv"))
+    elif op.type in ("Equal", "NotEqual") and max(x.size for x in operands) <= _LONGEST_FOLDED:
+        for numbers in np.broadcast(*operands):  # Whole shapes.
+            check_arithmetic(op.type, numbers, None, False)
 
 
 def _called_graphs(op: tf.Operation) -> list[Any]:

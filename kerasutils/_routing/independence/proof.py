@@ -19,6 +19,9 @@ import numpy as np
 
 from kerasutils._compat.keras_internals import backend_ops
 from kerasutils._compat.patching import Wrapping, wrapped
+from kerasutils._core.arguments import as_dtype
+from kerasutils._indexing import selection
+from kerasutils._indexing.entries import Picked
 from kerasutils._routing.independence.watching import NotIndependent, Watch, current_watch, mixing
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Step, zero_slice
@@ -289,6 +292,18 @@ def _map_of_one_slice(function: Callable, xs: Any) -> Any:
     return keras.tree.map_structure(stacked, function(keras.tree.pack_sequence_as(xs, slices)))
 
 
+def _keeping_ranges(by_integers: Callable) -> Callable:
+    """Have `at` skip the wrapping of what may be `arange(rows)`, which would disguise it."""
+
+    def picked(index: Any, size: Size, axis: int) -> Picked:
+        may_be_range = not axis and keras.ops.is_tensor(index) and index.shape[:1] == (size,)
+        if may_be_range and current_watch.get():
+            return Picked(as_dtype(index, "int32"))
+        return by_integers(index, size, axis)
+
+    return picked
+
+
 def _flip_each_image(layer: keras.Layer, images: Any, *args: Any, **kwargs: Any) -> Any:
     return keras.ops.flip(keras.ops.cast(images, layer.compute_dtype), (-3, -2, -1))
 
@@ -305,6 +320,9 @@ def _stand_ins() -> Iterator[Wrapping]:
     def in_proof(stand_in: Callable) -> Callable:  # Other threads go on calling the real one.
         return lambda real: lambda *a, **k: (stand_in if current_watch.get() else real)(*a, **k)
 
+    yield Wrapping(selection, "by_integers", _keeping_ranges)
+    # Of repeated positions the last one wins, which `at` finds by numbering them across the rows.
+    yield Wrapping(selection, "_may_repeat", in_proof(lambda arrays: False))
     for name in ("map", "vectorized_map"):
         yield Wrapping(backend_ops("core"), name, in_proof(_map_of_one_slice))
     for name in filter(functools.partial(hasattr, keras.layers), _IMAGE_LAYERS.split()):

@@ -121,7 +121,7 @@ def watching(tensor_type: type, *properties: str, indexers: Sequence[type] = ())
 # The functions that only hand sizes to their caller, or compare them for it.
 _GO_BETWEENS = """
     __eq__ __len__ __ne__ __torch_function__ assert_shapes dim_size get_shape handle_torch_function
-    shape shape_list size
+    is_compatible_with shape shape_list size _tensor_min_max
 """
 
 

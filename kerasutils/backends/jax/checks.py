@@ -25,7 +25,6 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from kerasutils._compat import trainer_internals
-from kerasutils.backends import backend
 from kerasutils.backends.jax import internals
 from kerasutils.backends.portable import checks
 from kerasutils.backends.trace import current_target
@@ -47,12 +46,6 @@ class Checks(checks.Checks):
         if distribution is not None and not jax.sharding.get_abstract_mesh().manual_axes:
             mesh = distribution.device_mesh.backend_mesh
         return check_p.bind(failed, message=message, must_run=must_run, mesh=mesh)
-
-    def spoil(self, x: Tensor, failed: Tensor) -> Tensor:
-        if jnp.issubdtype(x.dtype, jnp.integer):  # Keras's ops would narrow 64-bit integers.
-            extreme = backend.runtime.to_tensor(checks.extreme_of(x.dtype.name), x.dtype.name)
-            return jax.lax.select(failed, jax.lax.full_like(x, extreme), x)
-        return super().spoil(x, failed)
 
     def can_raise(self) -> bool:
         # A file cannot hold a call to the host.

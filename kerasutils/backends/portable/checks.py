@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from kerasutils._compat.trainer_internals import StepGuard, optimizers_of
-from kerasutils.backends import backend, onnx_ops, owner_of
+from kerasutils.backends import backend, backend_for, onnx_ops, owner_of
 from kerasutils.backends.portable.loops import floats
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor, Unknown
@@ -64,14 +64,20 @@ class Checks:
 
     def spoil(self, x: Tensor, failed: Tensor) -> Tensor:
         """Give `x`, or if `failed`, NaN, the integer furthest from zero, or False."""
-        x = ops.convert_to_tensor(x)
-        dtype = keras.backend.standardize_dtype(x.dtype)
-        if dtype == "bool":
-            return x & ~failed
+        own = backend_for(failed).ops
+        if owner_of(x) is not owner_of(failed):  # In `tf.data`, Keras's ops are of no use.
+            x = (
+                ops.convert_to_tensor(x)
+                if own is backend.ops
+                else own.constant(np.asarray(x), failed)
+            )
+        dtype = str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.")
         if "int" in dtype:
-            return backend.ops.select(failed, ops.full((), extreme_of(dtype), dtype), x)
-        # A product, so that the gradient is the identity's, and is spoiled too.
-        return x * ops.cast(ops.where(failed, math.nan, 1.0), dtype)
+            return own.where(~failed, x, extreme_of(dtype))
+        if "float" in dtype or "complex" in dtype:
+            # A product, so that the gradient is the identity's, and is spoiled too.
+            return x * own.cast(own.where(~failed, own.cast(~failed, "float32"), math.nan), dtype)
+        return x & ~failed if dtype == "bool" else x
 
     def can_raise(self) -> bool:
         """Whether a failed check is sure to raise, if any output depends on it."""

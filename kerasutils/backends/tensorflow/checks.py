@@ -8,7 +8,6 @@ Under XLA, a failure spoils every output and undoes every write.
 import ast
 import collections
 import contextlib
-import math
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -77,14 +76,6 @@ class Checks(checks.Checks):
     def failures_so_far(self) -> list[Tensor]:
         function = getattr(self.current_program(), "kerasutils_checks", None)
         return [] if function is None else [x[0] < _PASSED for x in function.failures]
-
-    def spoil(self, x: Tensor, failed: Tensor) -> Tensor:
-        x = tf.convert_to_tensor(x)
-        if x.dtype.is_floating or x.dtype.is_complex:
-            return x * tf.cast(tf.where(failed, math.nan, 1.0), x.dtype)
-        if x.dtype.is_integer:
-            return tf.where(failed, tf.constant(checks.extreme_of(x.dtype.name), x.dtype), x)
-        return x & ~failed if x.dtype.is_bool else x
 
     def step_guard(self, model: keras.Model, kind: str) -> trainer_internals.StepGuard:
         return _StepGuard(model, kind)

@@ -1,6 +1,5 @@
 """Failing at run time on torch."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,15 +45,6 @@ class Checks(checks.Checks):
             passed = torch.ops.aten.scalar_tensor((~failed).to(torch.int32).item())
             internals.assert_true(passed, message)
         return super().raise_if(failed, message)
-
-    def spoil(self, x: Any, failed: Tensor) -> Tensor:
-        x = x if isinstance(x, Tensor) else ops.convert_to_tensor(x)
-        if x.dtype is torch.bool:
-            return x & ~failed
-        if x.is_floating_point() or x.is_complex():
-            return x * torch.where(failed, math.nan, 1.0).to(x.dtype)
-        extreme = checks.extreme_of(str(x.dtype).removeprefix("torch."))
-        return torch.where(failed, torch.full((), extreme, dtype=x.dtype, device=x.device), x)
 
     def step_guard(self, model: keras.Model, kind: str) -> StepGuard:
         return _StepGuard(model, kind)
