@@ -38,9 +38,8 @@ from kerasutils._control.checkpointing import forward_slots, next_checkpoint
 from kerasutils._core.heap import held_as_values, walk
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Region
+from kerasutils._trace.effect import Region, exact_value, write_to
 from kerasutils._trace.rematerializing import is_repeatable
-from kerasutils._trace.writes import exact_value, write_to
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.torch import internals
 from kerasutils.backends.torch.internals import write_count

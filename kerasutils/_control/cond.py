@@ -16,9 +16,8 @@ from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import Layout
 from kerasutils._trace import recording
 from kerasutils._trace.checks import Failure
-from kerasutils._trace.effect import Region
+from kerasutils._trace.effect import Region, exact_value
 from kerasutils._trace.listening import NO_VISIT, Visit
-from kerasutils._trace.writes import exact_value
 from kerasutils.backends import backend, backend_for, owner_of
 from kerasutils.backends.types import Conditional, Description, Outcome, Tensor, Unknown
 

@@ -11,7 +11,7 @@ import numpy as np
 from kerasutils._core.arguments import path_text
 from kerasutils._core.structures import by_path
 from kerasutils._probing.comparing import difference
-from kerasutils._trace.calls import CallListener, observing_calls, really_runs
+from kerasutils._trace.listening import CallListener, observing_calls, really_runs
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.trace import current_trace
 from kerasutils.backends.types import Tensor

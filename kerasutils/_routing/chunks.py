@@ -30,7 +30,7 @@ from kerasutils._routing.rows import (
     zero_rows,
 )
 from kerasutils._trace import recording
-from kerasutils._trace.writes import Draw
+from kerasutils._trace.effect import Draw
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Step, is_float, stack_for
 from kerasutils.backends.trace import current_target

@@ -1,1 +1,1 @@
-"""What traced code does besides returning, one effect a file, and who listens to it."""
+"""What traced code does besides returning, and who listens to it."""

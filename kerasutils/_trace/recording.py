@@ -16,8 +16,16 @@ from kerasutils._compat.keras_internals import (
     no_scope,
     stored_value,
 )
-from kerasutils._trace.effect import Effect, Region, hold_loss, masks_of, masks_restored
-from kerasutils._trace.writes import NestedScope, initialize_deferred_variables, write_to
+from kerasutils._trace.effect import (
+    Effect,
+    NestedScope,
+    Region,
+    hold_loss,
+    initialize_deferred_variables,
+    masks_of,
+    masks_restored,
+    write_to,
+)
 from kerasutils.backends import backend
 from kerasutils.backends.trace import tracing
 from kerasutils.backends.types import Outcome, Tensor

@@ -14,8 +14,7 @@ from kerasutils._core.arguments import dtype_of
 from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Effect, Region
-from kerasutils._trace.writes import Write, exact_value, write_to
+from kerasutils._trace.effect import Effect, Region, Write, exact_value, write_to
 from kerasutils.backends import backend
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Outcome, Tensor

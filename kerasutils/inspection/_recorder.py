@@ -20,9 +20,8 @@ from kerasutils._compat.keras_internals import (
 from kerasutils._compat.patching import Wrapping, is_anything_patched, wrapped
 from kerasutils._core.arguments import summarize
 from kerasutils._core.structures import map_flat
-from kerasutils._trace.calls import CallListener, call_listener, really_runs
-from kerasutils._trace.listening import Site
-from kerasutils._trace.writes import NestedScope, initialize_deferred_variables
+from kerasutils._trace.effect import NestedScope, initialize_deferred_variables
+from kerasutils._trace.listening import CallListener, Site, call_listener, really_runs
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 from kerasutils.inspection._nonfinite import GradientTap, NonfiniteTracker, Origin, RunningCall

@@ -15,7 +15,7 @@ from kerasutils._compat.frames import module_of
 from kerasutils._compat.keras_internals import call_context_restored, flatten_layers
 from kerasutils._core.arguments import summarize
 from kerasutils._core.structures import map_flat
-from kerasutils._trace.calls import CallListener, observing_calls
+from kerasutils._trace.listening import CallListener, observing_calls
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.backends.types import Tensor

@@ -19,6 +19,7 @@ from kerasutils._compat.keras_internals import (
 )
 from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils._control.cond import check_same_outputs, read_predicate, with_gradients
+from kerasutils._control.state import may_be_equal
 from kerasutils._core.arguments import as_list, summarize
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import rematerializing
@@ -189,9 +190,7 @@ def common_spec(results: dict[str, Any]) -> Any:
 
 def _are_compatible(a: keras.KerasTensor, b: keras.KerasTensor) -> bool:
     a, b = get_tensor_spec([a, b])
-    if a.dtype != b.dtype or len(a.shape) != len(b.shape):
-        return False
-    return all(x is None or y is None or x == y for x, y in zip(a.shape, b.shape, strict=True))
+    return a.dtype == b.dtype and may_be_equal(a.shape, b.shape)
 
 
 def fresh_specs(tensors: Any, keep_masks: bool = False) -> Any:

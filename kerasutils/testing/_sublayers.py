@@ -14,7 +14,7 @@ from kerasutils._compat.keras_internals import flatten_layers, get_mask
 from kerasutils._core.arguments import as_int, summarize
 from kerasutils._probing.batches import Axis, Batch, declared_inputs
 from kerasutils._probing.comparing import flat_arrays
-from kerasutils._trace.calls import CallListener, observing_calls
+from kerasutils._trace.listening import CallListener, observing_calls
 from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case, isolated

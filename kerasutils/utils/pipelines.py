@@ -8,8 +8,7 @@ import keras
 from kerasutils._compat.upstream import plain_python
 from kerasutils._core.arguments import summarize
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Loss
-from kerasutils._trace.writes import Draw
+from kerasutils._trace.effect import Draw, Loss
 
 __all__ = ["for_tf_data"]
 

@@ -177,6 +177,16 @@ def test_the_count_is_followed_through_the_graph(tf):
             with_static_sizes(scaled(test))
 
 
+@pytest.mark.backends("tensorflow")
+def test_a_capacity_that_is_an_unknown_size_is_refused(tf):
+    def branch(x):
+        return tf.concat([x[: tf.shape(x)[1]], x[tf.shape(x)[1] :] * 0], 0)
+
+    route = tf.function(lambda x: ku.smart_route(x[:, 0] > 0, [None, branch], x), jit_compile=True)
+    with pytest.raises(ValueError, match="depend on the others"):
+        route.get_concrete_function(tf.TensorSpec((70, None)))
+
+
 CAPACITIES = {
     "slices": lambda x: ops.concatenate([x[:100_000], x[100_000:] * 0]),
     "from the end": lambda x: ops.concatenate([x[:-100_000] * 0, x[-100_000:]]),

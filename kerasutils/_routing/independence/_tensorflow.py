@@ -18,6 +18,7 @@ from kerasutils.backends import owner_of
 from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.tensorflow import internals
 from kerasutils.backends.tensorflow.programs import Program
+from kerasutils.backends.types import Size
 
 _ON_IMAGES = """
     AdjustContrastv2 AvgPool AvgPool3D Conv Conv2D Conv2DBackpropInput Conv3D Conv3DBackpropInputV2
@@ -77,6 +78,10 @@ class Reader(proof.Reader):
         arguments = [Value(_shape(x), position=i) for i, x in enumerate(specs)]
         with tf.Graph().as_default():
             return _read(graph, [*arguments, *map(_captured, graph.external_captures)])
+
+    def most_rows(self, count: Size, longest_slice: int) -> int:
+        # A bound may be `_ANY_SIZE`, in place of a size that turns out to be below the count.
+        return max(super().most_rows(count, longest_slice), longest_slice + 1)
 
 
 def _shape(x: tf.Tensor) -> tuple:

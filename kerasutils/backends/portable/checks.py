@@ -91,7 +91,6 @@ class Checks:
         """Make a function that copies what variables hold, and gives the floats' sums."""
 
         def copy(values: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-            values = list(map(ops.stop_gradient, values))
             sums = [ops.sum(ops.cast(x, "float32")) for x in floats(values)]
             return list(map(ops.copy, values)), ops.stack([ops.zeros((), "float32"), *sums])
 

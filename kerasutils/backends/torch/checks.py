@@ -49,6 +49,14 @@ class Checks(checks.Checks):
     def step_guard(self, model: keras.Model, kind: str) -> StepGuard:
         return _StepGuard(model, kind)
 
+    def copier(self) -> Callable:
+        @torch.no_grad()
+        def copy(values: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+            sums = [x.sum(dtype=torch.float32) for x in values if x.is_floating_point()]
+            return [x.clone() for x in values], torch.stack(sums) if sums else torch.zeros(0)
+
+        return copy
+
 
 class _StepGuard(StepGuard):
     """Copies what a step may write before a check raises, and puts it back if anything raises.

@@ -14,7 +14,7 @@ from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.errors import reason_of
 from kerasutils._probing.python_paths import following
-from kerasutils._trace.calls import CallListener, observing_calls
+from kerasutils._trace.listening import CallListener, observing_calls
 from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case, is_float
