@@ -60,6 +60,7 @@ RIGHT = [
     ["i = 1 if c else 0", "return np.array([0.1, 0.2])[i] + 0.2 > 0.3, [x[0], 0.5][i]"],
     ["i = 1 if c else 0", "return np.array([[0.1, 0.5], [0.2, 0.5]])[i, 0] + 0.2 > 0.3"],
     ["t = x[0] if c else 0.5", "return Doubled(t).value, State(t).value + 0.1"],
+    ["n = 0", "for i, _ in zip(range(2**31 - 2, 2**32), x): n += i > 2**30", "return n"],
     ["t = 1e-60 if c else math.inf", "return t > 0, t * 1e60 == 1"],
     ["return x if (x[0] + x[1]).item() < 0 else -x, (x[1] > 0).item() + 1"],
     ["return any(x[i] > 2 for i in range(3)), all(v < 0 for v in x), any(()), all([c, True])"],
@@ -87,6 +88,8 @@ REFUSED = [
     (["done = x[1] > 0 if c else True", "return done is True"], "Set a flag"),
     (["t = x[1] if c else 0.5", "return isinstance(t, float)"], "asks the type"),
     (["n = ops.argmax(x) if c else 300", "return n * ops.cast(x, 'uint8')"], "tensor of uint8"),
+    (["return x[True if c else False]"], "a bool adds an axis"),
+    (["return (4 if c else 9).bit_length()"], "for its `bit_length`"),
     (["return isinstance([x] if c else (x,), list)"], "list .* and tuple"),
     (["return ops.cast(x[0], 'float16') if c else 1e5"], "float16 .* on one path"),
     (["return ops.cast(x[0], 'uint8') if c else 300"], "uint8 .* on one path"),
@@ -133,7 +136,7 @@ def test_a_size_that_depends_on_values_names_the_cure(value):
 def test_a_sum_that_is_still_zero_is_not_returned_as_a_tensor():
     run = traced(ku.autograph(program("total = 0", "if c: total += x", "return total")))
     assert_close(run(INPUTS[1]), INPUTS[1])
-    with pytest.raises(Exception, match="still the 0"):
+    with pytest.raises(Exception, match=r"<program \d+>:1 is still the 0"):
         run(INPUTS[0])
 
 

@@ -150,6 +150,15 @@ def over_a_count(x):
     return x
 
 
+def first_large_row(x):
+    for i in range(len(x)):
+        if ops.max(x[i]) > 1:
+            break
+    else:
+        i = -1
+    return x * i
+
+
 def fixed_range(x):
     for _ in range(8):
         x = x * 0.7
@@ -236,6 +245,7 @@ def test_values(program, mode):
 
 
 BY_LENGTH = [over_neighbours, over_threes, over_the_shortest, over_parts_of_a_size, over_a_length]
+BY_LENGTH += [first_large_row]
 
 
 @pytest.mark.parametrize("program", BY_LENGTH, ids=lambda f: f.__name__)

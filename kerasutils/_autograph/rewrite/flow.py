@@ -177,7 +177,7 @@ class Flow:
         head |= before_step(head)
         self._is_recording = was_recording
         if was_recording:
-            self.live_after_head[node] = before_step(head) | head | live
+            self.live_after_head[node] = before_step(head) | head
         return head | reads(getattr(node, "iter", None))
 
     def _try(self, node: Any, live: Names, exits: Exits) -> Names:

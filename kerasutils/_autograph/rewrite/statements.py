@@ -47,6 +47,7 @@ class Site(NamedTuple):
     flag: str | None = None  # What is true once a jump has left it.
     labels: tuple[str, ...] = ()  # What listeners call its branches.
     is_item_read: bool = True  # Of a `for`.
+    has_else: bool = False  # Of a loop.
     holds_while: bool = False
     must_return: bool = False  # Of a `while True` with no `break`.
 
@@ -277,12 +278,15 @@ class _Rewriter:
         binds = (syntax.bound(head) | syntax.written(head)) & self._flow.own
         binds |= self._binds(node.body, inner)
         has_end, is_true = bool(jumps - {ast.Continue}), getattr(head, "value", None) is True
+        after = self._flow.exits[node].after(jumps & {ast.Return}) | self._flow.live_after[node]
+        read = live | after | syntax.reads(*node.body)
         site = self._site(
             binds,
             live,
-            self._flow.exits[node].after(jumps & {ast.Return}) | self._flow.live_after[node],
+            after,
             flag=ended if has_end else None,
-            is_item_read=type(head) is not ast.Name or head.id in live | syntax.reads(*node.body),
+            is_item_read=type(head) is not ast.Name or head.id in read,
+            has_else=bool(node.orelse),
             holds_while=syntax.holds(ast.While, *node.body),
             must_return=is_true and jumps - {ast.Continue} == {ast.Return},
         )
@@ -293,7 +297,7 @@ class _Rewriter:
             new += [assign(self._limits[node], call("loops.StepLimit", runtime("max_steps"))), test]
             hook, arguments = "loops.while_loop", [load(test.name), load(self._limits[node])]
         else:
-            self._note(node.iter, live)
+            self._note(node.iter, live | after)
             start += self._assign([head], load(_ITEM), set())
             items = self._decided(node.iter, self._expressions.iterable)
             hook, arguments = "loops.for_loop", [items, runtime("max_steps")]  # type: ignore[list-item]

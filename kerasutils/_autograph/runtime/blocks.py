@@ -164,8 +164,10 @@ class BlockState:
         """Give the values now, with `UNUSED` for each name that nothing will read."""
         site = self.site
         has_jumped = self.names[site.flag].get()[0] if site.flag in self.names else None
+        may_be_cut = site.has_else and current().max_steps is not None  # As if by a `break`.
         needed = site.live if has_jumped is not True else frozenset()
-        needed |= site.live_after_jumps if site.flag and has_jumped is not False else frozenset()
+        if may_be_cut or (site.flag and has_jumped is not False):
+            needed |= site.live_after_jumps
         unused = [self.names.get(name) for name in site.names if name not in needed]
         parts = [[UNUSED] if place in unused else place.get() for place in self.places]
         self._owners = [place for place, part in zip(self.places, parts, strict=True) for _ in part]

@@ -82,8 +82,10 @@ ESCAPED = "_left_a_traced_block"  # Marks an error, in its attributes.
 def line_for_check() -> str:
     """Name the running line of converted code. An export holds the text, so it has no folder."""
     # A loop must make the same checks in each trace, so the line cannot be one of a framework's.
-    own = (frame for frame in frames() if RUNTIME in frame.f_code.co_freevars)
-    return next((f"{os.path.basename(f.f_code.co_filename)}:{f.f_lineno}" for f in own), "its line")
+    lines = [(x.f_code, x.f_lineno) for x in frames() if RUNTIME in x.f_code.co_freevars]
+    # Once the function has returned, its result is checked at the line of its `def`.
+    lines += [(x.__code__, x.__code__.co_firstlineno) for x in current().functions.values()]
+    return next((f"{os.path.basename(code.co_filename)}:{line}" for code, line in lines), "?")
 
 
 def raised(error: Any) -> Any:

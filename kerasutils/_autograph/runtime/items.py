@@ -95,7 +95,7 @@ def _is_traced(x: Any) -> bool:
 
 
 def _is_traced_integer(x: Any) -> bool:
-    return _is_traced(x) and (type(x) is Number or dtype_of(x) != "bool")
+    return _is_traced(x) and dtype_of(x.tensor if type(x) is Number else x) != "bool"
 
 
 def _to_the_end(entry: Any) -> Any:
@@ -188,9 +188,8 @@ def store(value: Any, item: _Item, *waiting: Any, mode: Any = "set") -> Callable
     if current().is_traced:
         if type(value) is Number and (mode == "set" or "float" in dtype_of(old)):
             value = numbers.in_dtype(value, dtype_of(old))
-        value = (
-            value.tensor if type(value) is values.Mixed else value
-        )  # A number is broadcast here too.
+        if type(value) is values.Mixed:  # A number would be broadcast here too.
+            value = value.tensor
         indices, value = as_index(indices), values.as_plain(value)
     new = _updated(old, indices, value, mode)
     if isinstance(old, keras.Variable):
@@ -203,9 +202,7 @@ def store_augmented(function: Callable, item: _Item, value_fn: Callable) -> Call
     if item.holder is None:
         return store(augmented(function, indexed(item.x, *item.indices)(), value_fn())(), item)
     if function is operator.truediv and "float" not in (dtype := dtype_of(item.x)):
-        raise TypeError(
-            f"`{item.holder.text}` is of {dtype}, which cannot hold the result of `/=`."
-        )
+        raise TypeError(f"`{item.holder.text}` is of {dtype}, which cannot hold a quotient.")
     return store(value_fn(), item, mode=function)
 
 
@@ -213,9 +210,7 @@ def _updated(x: Any, indices: tuple, value: Any, mode: Any) -> Any:
     index, inner = indices[0], indices[1:]
     if inner:
         if not _makes_view(_entries_of(index)):
-            raise ConversionError(
-                f"The line {caller_place()} writes into a copy. Join its indices in one."
-            )
+            raise ConversionError(f"The line {caller_place()} writes into a copy. Use one index.")
         value, mode = _updated(indexed(x, index)(), inner, value, mode), "set"
     if not is_keras_tensor(x, value):
         return updated(x, index, value, mode, is_plain=True)
@@ -312,8 +307,8 @@ VIEWS = {
 
 def _memory_of(x: Any) -> Any:
     """torch has more kinds of view, but in an eager call it tells which tensors share memory."""
-    # A scalar is a copy in NumPy.
-    if hasattr(type(x), "untyped_storage") and getattr(x, "ndim", None) and not current().is_traced:
+    has_axes = hasattr(type(x), "untyped_storage") and getattr(x, "ndim", None)
+    if has_axes and not current().is_traced:  # A scalar would be a copy in NumPy.
         with contextlib.suppress(RuntimeError):  # It is sparse, or under `torch.func`.
             return x.untyped_storage()
     return x

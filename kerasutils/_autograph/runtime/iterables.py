@@ -110,6 +110,8 @@ def _counted(number: Any, start: Any, step: Any, span: tuple) -> Any:
     """Give `start + number * step`, which lies in `span`."""
     if all(type(x) is int for x in (number, start, step)):
         return start + number * step
+    if not numbers.is_within(span, INT32):
+        return start + Number(number, [int], numbers.SIZES) * step
     is_plain = type(step) is int and step == 1 and type(start) is int and start == 0
     return Number(number if is_plain else start + number * step, [int], span)
 

@@ -105,6 +105,11 @@ class Number:
         """Give the tensor that Keras would make of a Python number of this kind."""
         return self.to({bool: "bool", int: "int32", float: keras.config.floatx()}[self.kind])
 
+    def __getattr__(self, name: str) -> NoReturn:
+        if not name.startswith("_") and (hasattr(int, name) or hasattr(float, name)):
+            self.refuse(f"for its `{name}`")
+        raise AttributeError(f"A Python number has no attribute '{name}'.")
+
     def refuse(self, use: str) -> NoReturn:
         raise ConversionError(
             f"The line {caller_place()} needs a Python {self.kind.__name__} {use}, but a tensor's "

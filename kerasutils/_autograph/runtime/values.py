@@ -134,9 +134,9 @@ def has_traced_length(x: Any) -> bool:
 def refuse_list(use: str) -> NoReturn:
     raise ConversionError(
         f"The line {caller_place()} uses a list {use}, but its length is known only at run time. "
-        "Such a list has `append`, `len` and `[-1]`. If sizes alone decide its length, it has "
-        "`keras.ops.stack` and `concatenate` too, once the loop has ended. If values do, make a "
-        "tensor of the largest length first, and assign its rows."
+        "Such a list has `append`, `len` and `[-1]`. If sizes alone decide its length and it has "
+        "only been appended to, it has `[::-1]`, `keras.ops.stack` and `concatenate` too, once the "
+        "loop has ended. Otherwise, make a tensor of the largest length first, and assign its rows."
     )
 
 
@@ -323,6 +323,8 @@ def as_index(index: Any) -> Any:
         return type(index)(map(as_index, index))
     if type(index) is slice:
         return slice(*map(as_index, (index.start, index.stop, index.step)))
+    if type(index) is Number and bool in map(numbers.TYPES.get, index.kinds):
+        index.refuse("as an index, where a bool adds an axis")
     current().numbers_given += type(index) is Number
     return numbers.as_int32(resolved(index))
 
@@ -360,6 +362,7 @@ class Leaf:
     def value(self, tensor: Tensor) -> Any:
         if self.storage is None:
             return Number(tensor, self.kinds, self.range)
+        tensor = tensor if len(self.shape) else backend.ops.as_data(tensor)  # It is no size.
         set_storage(tensor, self.storage)
         return tensor
 
