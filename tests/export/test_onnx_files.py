@@ -240,3 +240,20 @@ def test_64_bits_are_kept(function, x, tmp_path):
     expected = to_numpy(model(tensor))
     served = convert(model, x, tmp_path, axes=[0])(x)
     assert_close(served, expected, 1e-14 if expected.itemsize == 8 else 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(2, 128), (2, 3, 128)])
+def test_a_tied_weight_is_read_without_a_transposed_copy(shape, tmp_path, monkeypatch):
+    class Tied(keras.Layer):
+        def build(self, shape):
+            self.table = self.add_weight((200, 128))
+
+        def call(self, x):
+            return ops.matmul(x, ops.transpose(self.table))
+
+    monkeypatch.setattr(onnx_files, "_CHUNK", 30_000)  # The last part of it is shorter.
+    model, x = Tied(), randn(*shape)
+    model.build(shape)
+    serve = convert(model, x, tmp_path, axes=(0,))
+    assert "Transpose" not in operators(serve.path)
+    assert_close(serve(x[:1]), x[:1] @ model.table.numpy().T, 1e-4)

@@ -11,7 +11,7 @@ import inspect
 import math
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple
@@ -25,7 +25,17 @@ from kerasutils._compat.keras_internals import flatten_layers, stored_value
 from kerasutils._compat.upstream import require
 from kerasutils.backends.types import ExportJob, Tensor
 from kerasutils.export._onnx import repairs
-from kerasutils.export._onnx.graphs import Model, Value, constant, onnx_ir, origin, passes
+from kerasutils.export._onnx.graphs import (
+    Builder,
+    Model,
+    Value,
+    constant,
+    dtype_of,
+    onnx_ir,
+    origin,
+    passes,
+    rewrite,
+)
 
 # We repair what these write by their undocumented parts. pyproject.toml has the same ranges.
 SUPPORTED = {"jax2onnx": ">=0.17,<0.21", "tf2onnx": ">=1.17,<1.18"}
@@ -85,6 +95,7 @@ def naming_the_op(
 
 LARGE_WEIGHT = 2**16  # In bytes. Smaller ones stay constants, which a converter can fold.
 LARGEST_FILE = 2**31 - 2**20  # Protobuf cannot read a message of 2 GiB.
+_CHUNK = 2**24  # About this many bytes of a weight are written at a time.
 _ALIGNMENT = 2**16  # At such offsets a runtime can map external data into memory, on any system.
 
 
@@ -106,8 +117,11 @@ class Weight(NamedTuple):
         return math.prod(self.variable.shape) * self.dtype.itemsize
 
     def write_to(self, file: BinaryIO) -> None:
-        array = np.ascontiguousarray(keras.ops.convert_to_numpy(self.value))
-        file.write(array.reshape(-1).view("uint8").data)
+        rows = self.value
+        step = max(rows.shape[0] * _CHUNK // self.size, 1)
+        for start in range(0, rows.shape[0], step):  # A framework may copy what it converts, twice.
+            array = np.ascontiguousarray(keras.ops.convert_to_numpy(rows[start : start + step]))
+            file.write(array.reshape(-1).view("uint8").data)
 
 
 class Conversion:
@@ -181,7 +195,8 @@ def save(model: Model, conversion: Conversion) -> None:
     """Finish a converter's model, which is used up, and write it if ONNX's checker passes it."""
     onnx, count = require("onnx", "onnx"), len(conversion.job.inputs)
     repairs.repair(model, set(model.graph.inputs[count:]))
-    shared = _share_small_weights(model.graph)
+    shared = _share_constants(model.graph)
+    _transpose_in_products(model, model.graph.inputs[count:])
     _hoist_from_weights(model.graph, {*model.graph.inputs[count:], *shared})
     passes().RemoveUnusedNodesPass()(model)
     _name_ports(model.graph, conversion)
@@ -191,7 +206,7 @@ def save(model: Model, conversion: Conversion) -> None:
     passes().NameFixPass()(model)
     passes().ClearMetadataAndDocStringPass()(model)  # They hold the paths of the source files.
     ports = zip(conversion.weights, model.graph.inputs[count:], strict=True)
-    weights = [weight for weight, port in ports if port.uses()]
+    used = [weight for weight, port in ports if port.uses()]
     proto = onnx_ir().to_proto(model)
     # A converter may write an IR version that is older than its own opset.
     oldest = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
@@ -207,31 +222,53 @@ def save(model: Model, conversion: Conversion) -> None:
     for each in unranked:
         each.ClearField("shape")
     del proto.graph.input[count:]
-    _write(proto, weights, conversion.job.path)
+    _write(proto, used, conversion.job.path)
 
 
-def _share_small_weights(graph: Any) -> list[Value]:
-    """Keep one of each constant. A converter copies it into every loop and branch that reads it."""
+def _share_constants(graph: Any) -> list[Value]:
+    """Keep one of each constant, and give the weights among those that came more than once.
+
+    A converter copies a weight into every loop and branch that reads it. And a runtime merges two
+    computations of a size only if they start from the very same constants.
+    """
     values = [x for each in (graph, *graph.subgraphs()) for x in each.initializers.values()]
     values += [node.outputs[0] for node in graph.all_nodes() if node.op_type == "Constant"]
     copies = collections.defaultdict(list)
     for x in values:
-        # A scalar or an integer may be an op's setting, which a runtime looks for beside it.
-        array = None if x.is_graph_output() else constant(x)
-        if array is not None and array.dtype.kind == "f" and array.size > 8:
-            copies[array.dtype, array.shape, array.tobytes()].append(x)
-    shared = []
-    for number, group in enumerate(group for group in copies.values() if len(group) > 1):
-        tensor = onnx_ir().tensor(constant(group[0]))
-        shared.append(
-            onnx_ir().val(f"shared_{number}", tensor.dtype, tensor.shape, const_value=tensor)
-        )
-        graph.register_initializer(shared[-1])
-        for x in group:
-            x.replace_all_uses_with(shared[-1])
+        if not x.is_graph_output() and (array := constant(x)) is not None and array.dtype != object:
+            # A scalar or an integer may be an op's setting, which a runtime looks for beside it.
+            home = None if array.dtype.kind == "f" and array.size > 8 else x.graph
+            copies[home, array.dtype, array.shape, array.tobytes()].append(x)
+    shared: list[Value] = []
+    for (home, *_), (kept, *others) in copies.items():
+        if others and home is None:
+            tensor, others = onnx_ir().tensor(constant(kept)), [kept, *others]
+            name = f"shared_{len(shared)}"
+            shared.append(
+                kept := onnx_ir().val(name, tensor.dtype, tensor.shape, const_value=tensor)
+            )
+            graph.register_initializer(kept)
+        for x in others:
+            x.replace_all_uses_with(kept)
             if x.is_initializer():
                 del x.graph.initializers[x.name]
     return shared
+
+
+def _transpose_in_products(model: Model, weights: Sequence[Value]) -> None:
+    """Have `x @ w.T` read the weight as it is, as tied embeddings do. A runtime would copy it."""
+
+    def product(op: Builder, x: Value, y: Value) -> Value | None:
+        source = origin(y).producer()
+        if not (source and source.op_type == "Transpose" and origin(source.inputs[0]) in weights):
+            return None
+        weight, order = origin(source.inputs[0]), source.attributes.get_ints("perm", (1, 0))
+        if dtype_of(weight) != "float32" or len(weight.shape) != 2 or tuple(order) != (1, 0):
+            return None
+        shape = op.Concat(op.Shape(x, end=-1), [weight.shape[0]], axis=0)
+        return op.Reshape(op.Gemm(op.Flatten(x, axis=-1), weight, transB=1), shape, allowzero=1)
+
+    rewrite(model, {"MatMul": product})
 
 
 def _hoist_from_weights(graph: Any, weights: set[Value]) -> None:

@@ -1,10 +1,11 @@
 """Writing ONNX from TensorFlow, with tf2onnx."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._compat.upstream import require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.trace import targeting
@@ -20,18 +21,39 @@ _BRANCH_KEYS = ("then_branch", "else_branch", "body", "cond")
 def write_onnx(job: ExportJob) -> None:
     conversion = files.Conversion(job)
     signature = saved_model.signature(job.inputs)
-    signature += [tf.TensorSpec(x.variable.shape, x.dtype) for x in conversion.weights]
-    function = tf.function(lambda *tensors: conversion.run(*tensors), autograph=False)
+    # Grappler makes up a value for each input. It would keep the memory for those of the weights.
+    shapes = [tuple(x.variable.shape) for x in conversion.weights]
+    signature += [tf.TensorSpec([None] * x.variable.ndim, x.dtype) for x in conversion.weights]
+
+    @tf.function(autograph=False)
+    def function(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        count = len(job.inputs)
+        return conversion.run(*tensors[:count], *map(tf.ensure_shape, tensors[count:], shapes))
+
     with (
         targeting(is_onnx=True, has_assertions=False),
         onnx_ops.recorded_by(onnx_rewrites.record),
+        wrapped([Wrapping(tf, "tensordot", _as_one_product)]),
     ):
         concrete = function.get_concrete_function(*signature)
     inputs = [x.name for x in concrete.inputs[: len(signature)]]
     outputs = [y.name for y in concrete.outputs]
     with tf.device("cpu:0"):
         model = _converted(_frozen(concrete, inputs, outputs), inputs, outputs, job)
+    for port, shape in zip(model.graph.inputs[len(job.inputs) :], shapes, strict=True):
+        port.shape = onnx_ir().Shape(shape)
     files.save(model, conversion)
+
+
+def _as_one_product(tensordot: Callable) -> Callable:
+    """Keras's `Dense` takes sequences by `tensordot`, which is a dozen ops on sizes in a graph."""
+
+    def product(a: Any, b: Any, axes: Any, name: str | None = None) -> Any:
+        is_plain = onnx_ops.can_record() and isinstance(axes, list) and axes == [[-1], [0]]
+        is_matmul = is_plain and len(b.shape) == 2 < len(a.shape)
+        return tf.matmul(a, b) if is_matmul else tensordot(a, b, axes, name)
+
+    return product
 
 
 def _tf2onnx_graph(frozen: Any, inputs: list[str], outputs: list[str], job: ExportJob) -> Any:

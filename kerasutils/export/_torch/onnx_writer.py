@@ -74,6 +74,7 @@ def _translated(program: torch.export.ExportedProgram) -> Any:
         internals.sizes_may_be_1(),
         ignoring_warnings(".*deprecated"),  # The converter calls deprecated parts of torch.
         ignoring_logs("torch.onnx._internal.exporter._registration", "torchvision is not"),
+        ignoring_logs("torch.onnx._internal.exporter._core", "nn_module_stack not found"),
         # Its own ops and passes set these off.
         ignoring_logs("onnx_ir._convenience", "Attribute type is ambiguous"),
         ignoring_logs("onnx_ir.passes.common.initializer_deduplication", "Skipped dedup"),
@@ -226,8 +227,7 @@ def _inserted(traced: fx.Graph, steps: list[fx.Node]) -> Any:
     with (graph := steps[-1].graph).inserting_before(steps[-1]):
         result = graph.graph_copy(traced, copies)
     for node in copies.values():  # The converter reads there which layer a node is from.
-        for key in ("custom", "nn_module_stack"):
-            node.meta.setdefault(key, steps[-1].meta.get(key, {}))
+        node.meta.setdefault("custom", steps[-1].meta.get("custom", {}))
     return result
 
 
