@@ -482,6 +482,22 @@ def test_a_custom_gradient_has_the_second_derivative_of_the_plain_form():
     assert_close(staged(gradient(gradient(looped)))(w), gradient(gradient(plain))(w))
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_a_body_that_gathers_and_pads_has_a_second_derivative():
+    def body(h, x):
+        return ops.sin(ops.take(x, ops.argmax(h), 0) * ops.pad(h, [[1, 0]])[:-1] + h)
+
+    def looped(x):
+        return thrice(lambda h: (body(h, x), None), x[0], checkpoints=2)[0]
+
+    def second(function):
+        return gradient(lambda x: gradient(function)(x) ** 2)
+
+    x = ops.array(randn(3, 3))
+    expected = second(lambda x: body(body(body(x[0], x), x), x))(x)
+    assert_close(staged(second(looped))(x), expected, 1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.backends("tensorflow", "jax", reason="torch would take minutes")
 def test_a_million_steps():

@@ -83,12 +83,15 @@ def opaque(x: tf.Tensor) -> tf.Tensor:
     return y
 
 
-def update_slice(stack: tf.Tensor, index: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """Give `stack` with `value` at `index`, with the one op that XLA is sure to do in place."""
-    start = tf.stack([index, *[0] * value.shape.rank])
-    updated = _xla().dynamic_update_slice(stack, value[None], start)
-    updated.set_shape(stack.shape)
+def update_block(x: tf.Tensor, start: tf.Tensor, block: tf.Tensor) -> tf.Tensor:
+    """Give `x` with `block` from `start` on, with the one op that XLA is sure to do in place."""
+    updated = _xla().dynamic_update_slice(x, block, start)
+    updated.set_shape(x.shape)
     return updated
+
+
+def update_slice(stack: tf.Tensor, index: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    return update_block(stack, tf.stack([index, *[0] * value.shape.rank]), value[None])
 
 
 # Nothing public tells which outer tensor a placeholder of a function stands for.

@@ -246,8 +246,18 @@ def _gradients(targets: Flat, sources: Flat, weights: Flat) -> list[Any]:
     pairs = [pair for pair in zip(targets, weights, strict=True) if pair[0] is not None]
     if not (pairs and sources):
         return [None] * len(sources)
-    with _is_deriving.holding(True):
-        return tf.gradients([y for y, _ in pairs], sources, [weight for _, weight in pairs])
+    overrides = {"XlaDynamicUpdateSlice": "KerasutilsUpdateSlice"}
+    with _is_deriving.holding(True), sources[0].graph.gradient_override_map(overrides):
+        targets = [tf.convert_to_tensor(y) for y, _ in pairs]
+        return tf.gradients(targets, sources, [weight for _, weight in pairs])
+
+
+@tf.RegisterGradient("KerasutilsUpdateSlice")
+def _update_slice_gradient(op: tf.Operation, upstream: Tensor) -> tuple:
+    """Under XLA this op is the gradient of a slice, and TensorFlow gives it none of its own."""
+    (_, update, start), upstream = op.inputs, tf.convert_to_tensor(upstream)
+    rest = internals.update_block(upstream, start, tf.zeros_like(update))
+    return rest, tf.slice(upstream, start, tf.shape(update, start.dtype)), None
 
 
 def _present(gradients: list[Any]) -> set[int]:
