@@ -90,7 +90,9 @@ def compare(
         shares = np.full(len(places), np.inf)
         if places.size and not is_exact(b):
             floor = max(floor_of(b), least_floors[position] if least_floors else 1e-2)
-            shares = _shares(_distances(a, b, places), np.abs(_wide(b.ravel()[places])) + floor)
+            with np.errstate(all="ignore"):
+                shares = _distances(a, b, places) / (np.abs(_wide(b.ravel()[places])) + floor)
+            shares[np.isnan(shares)] = np.inf
             largest = max(largest, float(shares.max(where=shares <= tolerance, initial=0)))
             places, shares = places[shares > tolerance], shares[shares > tolerance]
         if places.size and reruns is not None:
@@ -159,12 +161,6 @@ def _distances(a: np.ndarray, b: np.ndarray, places: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         distances = np.abs(_wide(a.ravel()[places]) - _wide(b.ravel()[places]))
     return np.where(np.isnan(distances), np.inf, distances)
-
-
-def _shares(errors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        shares = errors / sizes
-    return np.where(np.isnan(shares), np.inf, shares)
 
 
 def _noise(b: np.ndarray, others: list[np.ndarray], places: np.ndarray) -> np.ndarray:

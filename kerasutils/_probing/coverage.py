@@ -1,15 +1,13 @@
-"""Noting which branches are traced and which are taken, and forcing those that no input takes."""
+"""Noting which branches are traced, and forcing those that no input takes."""
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keras import ops
 
 from kerasutils._trace.checks import check
-from kerasutils._trace.listening import Listener, Site, listening
+from kerasutils._trace.listening import Listener, Site
 from kerasutils.backends import owner_of
-from kerasutils.backends.trace import Purpose
 
 
 class BranchId(NamedTuple):
@@ -27,22 +25,19 @@ class BranchId(NamedTuple):
 
 
 class Coverage(Listener):
-    """Notes the branches. Those in `barred` are traced so that they fail with their message."""
+    """Notes the branches of a trace. Those in `barred` are made to fail with their message."""
 
     def __init__(self, barred: Mapping[BranchId, str] | None = None) -> None:
         self._barred = barred or {}
         self.traced: dict[BranchId, None] = {}  # A set, in order.
-        self.taken: set[BranchId] = set()
         self.has_control_flow = False
 
     def began(self, site: Site) -> None:
         self.has_control_flow = True
 
     def entered(self, site: Site, label: str, is_traced: bool) -> None:
-        if not is_traced:
-            self.taken.add(BranchId(site, label))
         # No input can take a layer that decides by its own state down another branch.
-        elif not (site.layers and getattr(site.layers[-1], "_decides_by_state", False)):
+        if is_traced and not (site.layers and getattr(site.layers[-1], "_decides_by_state", False)):
             self.traced[BranchId(site, label)] = None
             if message := self._barred.get(BranchId(site, label)):
                 check([], True, message)
@@ -77,12 +72,6 @@ def _parts_around(branch: BranchId) -> dict[Site, str]:
     site, label = branch
     outer = _parts_around(BranchId(*site.within)) if site.within else {}
     return outer | ({site: label} if label else {})
-
-
-@contextlib.contextmanager
-def watching(purpose: Purpose = Purpose.CHECK) -> Iterator[Coverage]:
-    with listening(coverage := Coverage(), purpose):
-        yield coverage
 
 
 def untaken(traced: Collection[BranchId], taken: Collection[BranchId]) -> list[BranchId]:

@@ -72,25 +72,29 @@ class Metadata(NamedTuple):
         return [*self.outputs, *(part.output for part in self.state)]
 
     def to_text(self) -> str:
-        state = [[part.input, part.output, *_encoded(part.initial)] for part in self.state]
-        axes = [[members, _range_fields(sizes)] for members, sizes in self.axes]
+        state = []
+        for name, new, x in self.state:  # Compressed, since a cache is large and starts as zeros.
+            data = base64.b64encode(zlib.compress(x.tobytes())).decode()
+            state.append([name, new, x.dtype.name, x.shape, data])
+        axes = [
+            [members, {"range": [n.start, n.stop, n.step]} if isinstance(n, range) else n]
+            for members, n in self.axes
+        ]
         fields = {"layout": repr(self.layout), "state": state, "axes": axes}
         return json.dumps(self._asdict() | fields)
 
     @classmethod
     def from_text(cls, text: str) -> "Metadata":
-        fields = json.loads(text)
-        state = [StatePart(name, new, _decoded(*array)) for name, new, *array in fields["state"]]
+        fields, state = json.loads(text), []
+        for name, new, dtype, shape, data in fields["state"]:
+            initial = np.frombuffer(zlib.decompress(base64.b64decode(data)), dtype)
+            state.append(StatePart(name, new, initial.reshape(shape)))
         axes = [
             DynamicAxis(members, range(*sizes["range"]) if isinstance(sizes, dict) else sizes)
             for members, sizes in fields.get("axes", ())  # Earlier releases recorded none.
         ]
         layout = ast.literal_eval(fields["layout"])
         return cls(fields["inputs"], fields["outputs"], layout, state, axes)
-
-
-def _range_fields(sizes: Sequence[int]) -> Any:
-    return {"range": [sizes.start, sizes.stop, sizes.step]} if isinstance(sizes, range) else sizes
 
 
 def layout_of(result: Any) -> Any:
@@ -117,15 +121,6 @@ def laid_out(layout: Any, leaves: Sequence[Any]) -> Any:
     if layout is None:
         return leaves[0] if len(leaves) == 1 else list(leaves)
     return fill(layout)
-
-
-def _encoded(x: np.ndarray) -> tuple[str, tuple[int, ...], str]:
-    # Compressed, since a cache is large and starts as zeros.
-    return x.dtype.name, x.shape, base64.b64encode(zlib.compress(x.tobytes())).decode()
-
-
-def _decoded(dtype: str, shape: Sequence[int], data: str) -> np.ndarray:
-    return np.frombuffer(zlib.decompress(base64.b64decode(data)), dtype).reshape(shape)
 
 
 def load_export(filepath: str | os.PathLike, *, safe_mode: bool = True) -> "ServedModel":

@@ -171,6 +171,15 @@ def _copysign(x: Tensor, sign: Tensor) -> Tensor:
     return ops.abs(x) * (1 - 2 * ops.cast(ops.signbit(sign), _dtype(x)))
 
 
+@_when_converted
+def _floor_divide(x: Tensor, y: Any) -> Tensor | None:
+    """Keras takes the remainder toward zero, which LiteRT lacks."""
+    if onnx_ops.can_record() or _dtype(y) not in ("", _dtype(x)):
+        return None
+    y = ops.convert_to_tensor(y, _dtype(x))
+    return ops.where(y == 0, x / y, ops.round((x - x % y) / y))
+
+
 def _digitize(x: Tensor, bins: Any) -> Tensor | None:
     """tf2onnx lacks it, and the others put a NaN in the first bin, where Keras has the last."""
     if not onnx_ops.can_record() or ops.is_tensor(bins) or (np.diff(bins) < 0).any():
@@ -216,6 +225,7 @@ _REPLACEMENTS: dict[str, Callable] = {
     "numpy.copysign": _copysign,
     "numpy.cumprod": _cumprod,
     "numpy.digitize": _digitize,
+    "numpy.floor_divide": _floor_divide,
     "numpy.mod": _mod,
     "numpy.pad": _pad,
     "numpy.signbit": _signbit,

@@ -164,7 +164,8 @@ def _excused(
         elif not is_exact(b) and not is_exact(a):
             # Whether an overflow ends as NaN or as an infinity depends on the order of the ops.
             is_free = np.isnan(b) & ~np.isfinite(a) | np.isinf(b) & np.isnan(a)
-            is_free |= ~np.isfinite(b) & (kind is Kind.FAR_OUT)  # A runtime may overflow later.
+            if kind is Kind.FAR_OUT:  # A runtime may overflow later, or a little sooner.
+                is_free |= ~np.isfinite(b) | np.isinf(a) & (np.sign(a) * b > 1e38)
             is_lost = np.isnan(a) & np.isfinite(b) & may_fail
             a, has_failed = np.where(is_free | is_lost, b, a), has_failed or is_lost.any()
         arrays.append(a)

@@ -247,10 +247,19 @@ def put_in_place(draft: Path, path: Path, format: Format) -> None:
                 raise _in_the_way(target, path)
             moves[target] = weights
         moves[path] = draft
-    backups: dict[Path, Path | None] = {}
+    backups: dict[Path, Path | None] = {}  # Where the old contents of each target are kept.
     try:
         for number, (target, new) in enumerate(moves.items()):
-            backups[target] = _swap(target, new, backup=draft.with_name(f"{draft.name}.{number}"))
+            backup = draft.with_name(f"{draft.name}.{number}") if target.exists() else None
+            if backup and new and new.is_file():  # It is replaced in one step, for any reader.
+                shutil.copymode(target, new)
+                shutil.copy2(target, backup)
+            elif backup:
+                target.replace(backup)
+            backups[target] = backup
+            if new:
+                target.parent.mkdir(exist_ok=True)
+                os.replace(new, target)
     except BaseException:
         for target, backup in backups.items():
             if backup is None:
@@ -258,17 +267,3 @@ def put_in_place(draft: Path, path: Path, format: Format) -> None:
             else:
                 backup.replace(target)
         raise
-
-
-def _swap(target: Path, new: Path | None, backup: Path) -> Path | None:
-    """Replace `target` in one step, and give where its old contents are kept."""
-    existed = target.exists()
-    target.parent.mkdir(exist_ok=True)
-    if existed and new is not None and new.is_file():
-        shutil.copymode(target, new)
-        shutil.copy2(target, backup)
-    elif existed:
-        target.replace(backup)
-    if new is not None:
-        os.replace(new, target)
-    return backup if existed else None

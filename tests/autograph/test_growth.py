@@ -11,8 +11,8 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils._autograph.runtime import items
-from kerasutils._probing.coverage import watching
 from tests.autograph.tracing import assert_same_numbers, eager, function_from, traced
+from tests.autograph.watching import watching
 from tests.helpers import BACKEND, Fn
 
 ARMS = {

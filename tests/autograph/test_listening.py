@@ -5,9 +5,9 @@ import pytest
 from keras import ops
 
 import kerasutils as ku
-from kerasutils._probing.coverage import watching
 from kerasutils._trace.listening import Listener, listening
 from tests.autograph.tracing import eager, traced
+from tests.autograph.watching import watching
 
 
 @ku.autograph(max_steps=5)
