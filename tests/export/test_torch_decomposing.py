@@ -3,6 +3,10 @@
 import warnings
 
 import pytest
+from keras import ops
+
+import kerasutils as ku
+from tests.helpers import Fn, randn
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.backends("torch")
@@ -70,7 +74,7 @@ def test_the_lowered_program_answers_as_eager_torch(function, is_in_place):
 @pytest.mark.filterwarnings("ignore")
 def test_the_older_converter_prints_no_graph_when_it_fails(tmp_path, capfd):
     pytest.importorskip("onnx")
-    with internals.no_graph_dumps(), pytest.raises(RuntimeError, match="lgamma"):
+    with internals.failing_cleanly(), pytest.raises(RuntimeError, match="lgamma"):
         torch.onnx.export(Module(torch.lgamma), (torch.ones(2),), tmp_path / "m", dynamo=False)
     assert "graph(" not in capfd.readouterr().out
 
@@ -89,3 +93,18 @@ def test_the_converter_gives_the_same_graph_quickly_and_is_left_as_it_was():
             quick = converted()
         assert "Cast" in quick
         assert quick == converted()
+
+
+def test_an_invalid_graph_of_the_older_converter_does_not_end_the_process(tmp_path):
+    pytest.importorskip("onnxscript")
+    model = Fn(lambda x: ops.image.affine_transform(x, x[:, 0, 0]))
+    with pytest.raises(ValueError, match=r"could not be converted|exported model"):
+        ku.export_model(model, tmp_path / "m.onnx", randn(2, 3, 3, 8), format="onnx")
+
+
+def test_the_older_converter_keeps_a_size_that_torch_export_fixes(tmp_path):
+    pytest.importorskip("onnxscript")
+    model, x = Fn(lambda x: x + 0 * len(x)), randn(5, 3)
+    report = ku.export_model(model, tmp_path / "m.onnx", x[:2], format="onnx")
+    assert report.writer == "torch.onnx's tracer"
+    assert (ku.load_export(report.path)(x) == x).all()

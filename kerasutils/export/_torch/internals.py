@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pkgutil
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,32 +12,33 @@ import torch
 from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import private_names_of
 
+_EXPORTER = "torch.onnx._internal.exporter"
+_PROMOTION = "torch.onnx._internal.fx.passes.type_promotion"
+
 
 def _private() -> contextlib.AbstractContextManager:
     return private_names_of("torch", ">=2.13,<2.17")
 
 
+def _name(path: str) -> Any:
+    """Look a name up only when it is needed, since the exporters are slow to import."""
+    with _private():
+        return pkgutil.resolve_name(path)
+
+
 def assume(fact: Any) -> None:
     """Tell `torch.export` a fact about sizes, which the program then checks."""
-    with _private():
-        check = torch._check
-    check(fact)
+    _name("torch:_check")(fact)
 
 
 def sizes_may_be_1() -> contextlib.AbstractContextManager:
     """Stop `torch.export` from assuming that no size, given or derived, is ever 1."""
-    with _private():
-        from torch.fx.experimental import _config
-
-        return _config.patch(backed_size_oblivious=True)
+    return _name("torch.fx.experimental._config:patch")(backed_size_oblivious=True)
 
 
 def fixed_size_error() -> type[Exception]:
     """Return what `torch.export` raises when an op fixes a size that was to stay dynamic."""
-    with _private():
-        from torch._dynamo.exc import UserError
-
-    return UserError
+    return _name("torch._dynamo.exc:UserError")
 
 
 def drop_guards(program: torch.export.ExportedProgram, pattern: str) -> None:
@@ -73,10 +75,7 @@ def retyped(size: torch.SymInt, kind: type) -> Any:
 
 def onnx_cond() -> Callable[..., Any]:
     """Return the ONNX converter's own translation of `torch.cond`, which has no public name."""
-    with _private():
-        from torch.onnx._internal.exporter._torchlib.ops.hop import higher_order_cond
-
-    return higher_order_cond
+    return _name(f"{_EXPORTER}._torchlib.ops.hop:higher_order_cond")
 
 
 @contextlib.contextmanager
@@ -85,47 +84,51 @@ def converting_quickly(decompose: Callable[[Any, dict], Any]) -> Iterator[None]:
 
     `decompose` takes the place of `ExportedProgram.run_decompositions`.
     """
-    with _private():
-        from torch.onnx._internal.exporter import _fx_passes, _registration
-        from torch.onnx._internal.fx.passes import type_promotion
+    registries, passes = (
+        _name(f"{_EXPORTER}._registration:ONNXRegistry"),
+        _name(f"{_EXPORTER}._fx_passes"),
+    )
+    promoter = _name(f"{_PROMOTION}:_TypePromotionInterpreter")
+    rule_of = _name(f"{_PROMOTION}:get_type_promotion_rule")
 
-        registry, table = _registry_and_table()
-        promoter, rule_of = (
-            type_promotion._TypePromotionInterpreter,
-            type_promotion.get_type_promotion_rule,
-        )
-
-    def run_node(self: Any, node: torch.fx.Node, run: Callable = promoter.run_node) -> Any:
+    def run_node(self: Any, node: torch.fx.Node) -> Any:
         """It would run every op again for its dtype, which the trace has noted."""
         is_known = node.op == "call_function" and "val" in node.meta
         is_kept = is_known and not rule_of(node, self.type_promotion_table)
         return node.meta["val"] if is_kept else run(self, node)
 
-    with (
-        swapped(_registration.ONNXRegistry, "from_torchlib", lambda *_, **__: registry),
-        swapped(
-            _fx_passes, "decompose_with_registry", lambda program, _: decompose(program, table)
-        ),
-        swapped(promoter, "run_node", run_node),
-    ):
+    with contextlib.ExitStack() as stack:
+        with _private():
+            (registry, table), run = _registry_and_table(), promoter.run_node
+            for swap in (
+                (registries, "from_torchlib", lambda *_, **__: registry),
+                (passes, "decompose_with_registry", lambda x, _: decompose(x, table)),
+                (promoter, "run_node", run_node),
+            ):
+                stack.enter_context(swapped(*swap))
         yield
 
 
 @functools.cache
 def _registry_and_table() -> tuple[Any, dict]:
     """Give the converter's translations, and how it decomposes the ops that have none."""
-    from torch.onnx._constants import ONNX_DEFAULT_OPSET
-    from torch.onnx._internal.exporter import _decomp, _registration
-
-    registry = _registration.ONNXRegistry.from_torchlib(ONNX_DEFAULT_OPSET)
-    translated = set(_decomp.get_onnx_implemented_overloads(registry))
-    return registry, _decomp.create_onnx_friendly_decomposition_table(translated)
+    opset, tables = _name("torch.onnx._constants:ONNX_DEFAULT_OPSET"), _name(f"{_EXPORTER}._decomp")
+    registry = _name(f"{_EXPORTER}._registration:ONNXRegistry").from_torchlib(opset)
+    translated = set(tables.get_onnx_implemented_overloads(registry))
+    return registry, tables.create_onnx_friendly_decomposition_table(translated)
 
 
-def no_graph_dumps() -> contextlib.AbstractContextManager:
-    """The older ONNX converter prints its whole graph when it fails, whatever `verbose` says."""
-    with _private():
-        return swapped(torch._C, "_jit_onnx_log", lambda *parts: None)
+@contextlib.contextmanager
+def failing_cleanly() -> Iterator[None]:
+    """Keep the older ONNX converter from printing its graph, and from ending the process.
+
+    Its last inference of shapes crashes on some invalid graphs. ONNX's own takes its place.
+    """
+    with contextlib.ExitStack() as stack:
+        with _private():
+            for name in ("_jit_onnx_log", "_jit_pass_onnx_graph_shape_type_inference"):
+                stack.enter_context(swapped(torch._C, name, lambda *_: None))
+        yield
 
 
 def is_always_decomposed(op: Any) -> bool:

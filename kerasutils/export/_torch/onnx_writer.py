@@ -117,7 +117,7 @@ def write_traced_onnx(job: ExportJob) -> list[SizeTest]:
     # This converter warns that it is deprecated, and at each of Keras's checks on a size.
     with (
         ignoring_warnings(),
-        internals.no_graph_dumps(),
+        internals.failing_cleanly(),
         torch.no_grad(),
         targeting(has_assertions=False),
     ):
