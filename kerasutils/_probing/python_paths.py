@@ -128,7 +128,8 @@ class PythonPath:
         if not is_library(module) and not module.startswith("namedtuple_"):
             self._modules.add(module)
             return self._follow_user(frame, is_callback=caller.startswith("kerasutils."))
-        if back in self._running and package in (*_KERAS, *FRAMEWORKS, "numpy"):
+        is_store = code.co_name == "__setattr__"  # Such a value matters only once an op gets it.
+        if back in self._running and package in (*_KERAS, *FRAMEWORKS, "numpy") and not is_store:
             return self._follow_library(frame, self._running[back])
         return None
 
@@ -185,19 +186,21 @@ class PythonPath:
                 self.outcomes[choice].append(outcome)
 
     def _outcome_of(self, x: Any, choice: Choice) -> Any:
-        """Give what stands for `x` in any run: a value's text, or where a tensor came from."""
-        if x is None or type(x) in (bool, int, float, str) or isinstance(x, np.generic):
+        """Give what stands for `x` in any run: a number, a text, or where a tensor came from."""
+        if x is None or isinstance(x, bool | np.bool_ | str):
             return str(x)
+        if isinstance(x, int | float | np.integer | np.floating):
+            return float(x) if abs(x) < 1e300 else str(x)  # A NaN would differ from itself.
         if type(x) is np.ndarray:
             self.data += x.size
             return str(x.flat[:_FEW].tolist())
         if isinstance(x, keras.Layer | keras.Variable):
-            return x.path or x.name
+            return getattr(x, "path", None) or getattr(x, "name", "")  # It may be half made.
         if not (owner := owner_of(x)).is_tensor(x):
             return type(x)
         tensor, origin = self._origins.get(id(x), (None, choice))
         if tensor is None or tensor() is not x:
-            self.data += 0 if owner.is_symbolic(x) else math.prod(x.shape)
+            self.data += 0 if owner.is_symbolic(x) else math.prod(n or 0 for n in x.shape)
             self._origins[id(x)] = weakref.ref(x), (origin := choice)
         return origin
 

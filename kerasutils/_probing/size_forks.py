@@ -108,10 +108,15 @@ class SizeForks:
         def at(size: int) -> _Run:
             return self._follow({**start, axis: size})
 
+        slopes: dict[Choice, float] = {}  # Of the numbers that grow with the size.
+
         def changes(size: int) -> dict[Choice, Any]:
             found = {} if at(size).error else before.differences(at(size).path)
             return {
-                key: x for key, x in found.items() if (axis, size > own, key) not in self._known
+                key: (old, new)
+                for key, (old, new) in found.items()
+                if (axis, size > own, key) not in self._known
+                if not _is_in_line(old, new, slopes.get(key, 0) * (size - own))
             }
 
         def fork_at(size: int) -> Fork:
@@ -124,9 +129,11 @@ class SizeForks:
 
         if not axis.sizes and at(own + 1).error:
             sizes = sizes[::own]  # It may take only multiples, as a U-Net does.
-        # A number that moves with every size is no fork. Any other size shows if it is frozen.
-        for choice, (outcome, _) in changes(sizes[:2][-1]).items():
-            if isinstance(outcome, str) and outcome not in ("True", "False"):
+        # What moves with every size is no fork, since any other size shows if it is frozen.
+        for choice, (old, new) in changes(second := sizes[:2][-1]).items():
+            if type(old) is type(new) is float:
+                slopes[choice] = (new - old) / (second - own)
+            elif isinstance(old, str) and old not in ("True", "False"):  # An array, or a name.
                 self._known |= {(axis, False, choice), (axis, True, choice)}
         reach = self._reach(axis, sizes, at)
         for size in sorted({*before.operands, 1} if near else before.operands):
@@ -185,6 +192,11 @@ class SizeForks:
             error = abstract_eval(call, list(map(keras.KerasTensor, shapes, self._dtypes)))
         self._runs[key] = _Run(paths[0], None if paths[0].is_cut_short else error)
         return self._runs[key]
+
+
+def _is_in_line(old: Any, new: Any, growth: float) -> bool:
+    is_growing = growth != 0 and type(old) is type(new) is float
+    return is_growing and math.isclose(new, old + growth, rel_tol=1e-9, abs_tol=1e-9)
 
 
 def first_of(sizes: Sequence[int], test: Callable[[int], Any]) -> int:

@@ -102,6 +102,10 @@ WITH_NO_IF = {
     "factor": (lambda x: x * (known(x) > 512), "has size 513:"),
     "maximum": (lambda x: x / max(known(x), 512), "has size 513:"),
     "quotient": (lambda x: x + known(x) // 300, "has size 300:"),
+    "growing": (
+        lambda x: x * ops.cast(ops.shape(x)[1] * (1 + (known(x) > 700)), "float32"),
+        "has size 701:",
+    ),
     "array": (lambda x: x * np.float32([1 + (known(x) > 600)]), "has size 601:"),
     "tensor": (lambda x: (x + 1, x - 1)[known(x) > 400], "has size 401:"),
     "function": (lambda x: (ops.sin, ops.cos)[known(x) > 400](x), "has size 401:"),
@@ -122,6 +126,17 @@ def test_a_comparison_needs_no_if_to_be_found(export, name):
     function, message = WITH_NO_IF[name]
     with pytest.raises(ValueError, match=message):
         export(Fn(function), randn(2, 5, 1), dynamic_axes=[1])
+
+
+@cheaply
+@only_onnx
+def test_a_call_may_make_layers_and_compute_with_a_size(export):
+    def call(x):
+        n = ops.shape(x)[1]
+        return L.Add()([x, x / ops.cast(n * n + n // 3, "float32")])
+
+    x = randn(1, 9, 1)
+    assert_close(export(Fn(call), randn(2, 5, 1), dynamic_axes=[1])(x), x + x / 84)
 
 
 @cheaply
