@@ -96,6 +96,7 @@ def cost_of(case, path):
     if case == "distilgpt2":
         source, prompts = pretrained()
         model = from_hugging_face(source, NEW_TOKENS)
+        model(prompts[:2])  # A framework keeps the memory of a call, export or no export.
     else:
         model, prompts = Generator(50, 16, 2, 1, 8), np.int32([[1, 2, 3, 4], [5, 6, 7, 8]])
     start = sum(os.times()[:4])  # With that of the children.

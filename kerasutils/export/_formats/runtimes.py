@@ -56,6 +56,9 @@ def load_onnx(path: Path) -> Artifact:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Errors arrive as exceptions, so they need no log.
     options.add_session_config_entry("session.load_model_format", "ONNX")  # Whatever the suffix.
+    if __name__ == "__main__":  # The check runs beside the live model, so it saves memory.
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return Artifact(
         lambda arrays, outputs: session.run(list(outputs), arrays),
