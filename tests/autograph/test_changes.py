@@ -133,6 +133,7 @@ OBJECTS = {
         "o.trainable + o.threshold",
         ["o.trainable = False", "o.threshold = 1.0", "unseen(setattr, o, 'trainable', False)"],
     ),
+    "regularizer": ("keras.regularizers.L2(1.0)", "o.l2", ["unseen(setattr, o, 'l2', 2.0)"]),
     "variable": ("VARIABLE", "o.trainable", ["o.trainable = False"]),
 }
 VARIABLE = keras.Variable(0.0)

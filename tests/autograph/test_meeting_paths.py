@@ -19,6 +19,7 @@ from tests.autograph.tracing import assert_fails, assert_same_numbers, eager, fu
 from tests.helpers import BACKEND, Fn, assert_close
 
 INPUTS = [np.float32([-1, -2, -3]), np.float32([3, 1, 2])]
+VARIABLES = [keras.Variable(0.0), keras.Variable(1.0)]
 
 
 @dataclasses.dataclass
@@ -90,6 +91,7 @@ REFUSED = [
     (["n = ops.argmax(x) if c else 300", "return n * ops.cast(x, 'uint8')"], "tensor of uint8"),
     (["return x[True if c else False]"], "a bool adds an axis"),
     (["return (4 if c else 9).bit_length()"], "for its `bit_length`"),
+    (["v = VARIABLES[0] if c else VARIABLES[1]", "v.assign_add(1.0)"], "one that `VARIABLES"),
     (["return isinstance([x] if c else (x,), list)"], "list .* and tuple"),
     (["return ops.cast(x[0], 'float16') if c else 1e5"], "float16 .* on one path"),
     (["return ops.cast(x[0], 'uint8') if c else 300"], "uint8 .* on one path"),

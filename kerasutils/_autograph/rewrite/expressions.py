@@ -148,7 +148,7 @@ class Expressions(Reads):
         node.value = self.operand(node.value) if node.attr in _METADATA else self.visit(node.value)
         if not isinstance(node.ctx, ast.Load):
             node.value = call("items.changing", node.value, node.attr)
-        elif node.attr == "__dict__":
+        elif node.attr in ("__dict__", "assign", "assign_add", "assign_sub"):
             node.value = call("items.check_copy", node.value)
         elif node.attr in _VIEWS:
             return at(node, call("items.attribute_view", node.value, node.attr))

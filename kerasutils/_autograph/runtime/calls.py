@@ -23,7 +23,7 @@ from kerasutils._autograph.runtime.context import ConversionError, current, runn
 from kerasutils._autograph.runtime.functions import as_helper, is_library_code
 from kerasutils._autograph.runtime.items import VIEWS, changing, check_copy, note_views
 from kerasutils._autograph.runtime.numbers import Number, is_size
-from kerasutils._autograph.runtime.side_effects import Change, contents_of
+from kerasutils._autograph.runtime.side_effects import LOGGING, Change, contents_of
 from kerasutils._autograph.runtime.values import Mixed, has_traced_length, is_tensor, iterated
 from kerasutils._compat.frames import caller_place, is_from_tensorflow, is_library
 from kerasutils._compat.keras_internals import is_keras_op
@@ -165,8 +165,7 @@ def _keeps_python_values(function: Any, owner: Any) -> bool:
     if isinstance(function, type) and not is_library(module):
         return not issubclass(function, keras.Layer)
     package = module.partition(".")[0]
-    is_report = function is print or package in ("logging", "warnings", "_warnings", "_py_warnings")
-    return package in sys.stdlib_module_names and not is_report
+    return package in sys.stdlib_module_names and package not in LOGGING and function is not print
 
 
 def _container_method(function: Any, owner: Any, arguments: tuple, options: dict) -> Callable:

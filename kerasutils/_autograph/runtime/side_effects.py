@@ -41,7 +41,7 @@ _VIEWS = (collections.abc.MappingView, types.MappingProxyType, types.CellType, s
 _READABLE = (*_COPIED, *_VIEWS, tuple, BaseException, types.ModuleType, types.SimpleNamespace)
 # What a layer, a variable or a logger has beside the attributes that `heap` lists.
 _SETTINGS = ("trainable", "dtype_policy", "supports_masking", "level", "disabled")
-_LOGGING = ("logging", "unittest", "warnings", "py_warnings")
+LOGGING = ("logging", "unittest", "warnings", "_warnings", "_py_warnings")
 _IS_WRITTEN_IN_C = 1 << 8  # `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets.
 
 
@@ -111,7 +111,7 @@ def _is_stream(x: Any) -> bool:
 
 def _is_for_logging(x: Any) -> bool:
     """Whether `x` only records that something happened. A mock does that too."""
-    return _is_stream(x) or heap.package_of_value(x).lstrip("_") in _LOGGING
+    return _is_stream(x) or heap.package_of_value(x) in LOGGING
 
 
 class Snapshot:
@@ -268,7 +268,7 @@ _PURE_PACKAGES = {
 # The packages of the standard library that also act on the world, and what is harmless in them.
 _QUERIED_PACKAGES = {
     *("argparse", "contextvars", "decimal", "importlib", "io", "logging", "nt", "os", "pathlib"),
-    *("posix", "py_warnings", "sys", "threading", "warnings"),
+    *("posix", "sys", "threading", "warnings"),
 }
 _QUERIES = re.compile(
     "(_?get.*|is.*|current_.*|with_.*|read_.*|exists|exc_info|cpu_count|fspath|joinpath|resolve"
@@ -301,12 +301,13 @@ def _is_harmless(function: Any, given: list[Any], is_statement: bool, users: str
     """Give None if the call is harmless only where `_is_computed` accepts its result."""
     name, owner = _name_and_owner(function)
     has_module = owner is None or (name and getattr(function, "__module__", None))
-    package = heap.package_of_value(defined := function if has_module else owner).lstrip("_")
+    package = heap.package_of_value(defined := function if has_module else owner)
     is_layer = isinstance(function, keras.Layer) or keras.Layer in getattr(function, "__mro__", ())
     is_local = isinstance(owner, (*_COPIED, io.StringIO, io.BytesIO)) and not _SETTERS.match(name)
     if is_layer or is_local or _is_stream(owner) or heap.is_users_value(defined, users):
         return True
     if package in sys.stdlib_module_names:
+        package = package.removeprefix("_py").lstrip("_")  # As `_io` is part of `io`.
         is_query = package in _QUERIED_PACKAGES and (_QUERIES.match(name) or _REPORTS.match(name))
         return bool(is_query) or package in _PURE_PACKAGES or name in _READERS
     is_framework = package in _FRAMEWORKS
@@ -383,6 +384,9 @@ def contents_of(x: Any) -> Any:
         return None
     if _is_opaque(x):
         return _traces_of(x)
+    if not hasattr(x, "__qualname__") and heap.package_of_value(x) == "keras":  # An optimizer, say.
+        public = ((k, v) for k, v in getattr(x, "__dict__", {}).items() if k[0] != "_")
+        return {k: v for k, v in public if type(v) in values.PLAIN and k != "built"}
     return heap.attributes_of(x) if heap.has_attributes(x) else None
 
 
