@@ -12,7 +12,7 @@ import kerasutils as ku
 from kerasutils._compat.keras_internals import backend_random
 from kerasutils.export._random import portable_random
 from tests.export.runtimes import ALL_FORMATS, only_onnx, quick_on
-from tests.helpers import BACKEND, Fn, assert_close, randn, to_numpy
+from tests.helpers import BACKEND, KERAS, Fn, assert_close, randn, to_numpy
 
 stats = pytest.importorskip("scipy.stats")
 each_format = pytest.mark.parametrize(
@@ -201,6 +201,8 @@ def test_a_shuffle_is_served(export, format, request):
 def test_a_dropout_that_stays_on_leaves_the_models_seed_alone(export, seed):
     inputs, dropout = keras.Input((50,)), L.Dropout(0.25, seed=seed)
     model, x = keras.Model(inputs, dropout(inputs, training=True)), np.full((400, 50), 0.75, "f")
+    if KERAS < (3, 16) and to_numpy(model(x, training=False)).all():
+        pytest.skip("its functional models turn such a dropout off in inference")
     before = to_numpy(dropout.seed_generator.state).copy()
     assert_follows(ku.load_export(export(model, x[:2]).report.path)(x), law_of(1, 3))
     assert_close(dropout.seed_generator.state.value, before, 0)
