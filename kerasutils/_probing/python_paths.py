@@ -190,7 +190,7 @@ class PythonPath:
         if x is None or isinstance(x, bool | np.bool_ | str):
             return str(x)
         if isinstance(x, int | float | np.integer | np.floating):
-            return float(x) if abs(x) < 1e300 else str(x)  # A NaN would differ from itself.
+            return float(x) if x == x else "nan"  # A NaN would differ from itself.
         if type(x) is np.ndarray:
             self.data += x.size
             return str(x.flat[:_FEW].tolist())

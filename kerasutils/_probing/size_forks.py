@@ -27,6 +27,7 @@ Sizes = Mapping[Axis, int]  # Those that differ from the example's.
 
 LARGEST = 2**31 - 2**16  # Keras holds a size in an int32, and a model may add to it.
 _LARGEST_SQUARED = 2**24  # The square of a larger size overflows the count of a tensor's bytes.
+_LARGEST_TOGETHER = (2**16, 2**12, 2**8)  # The first at which their product does not overflow.
 _LARGEST_WITH_DATA = 2**13  # NumPy really fills an array of that size, or of its square.
 _MODEST = 1024
 _MAX_FORKS = 16
@@ -80,6 +81,7 @@ class SizeForks:
         self._layer, self._call, self._example, self._dtypes = layer, call, example, dtypes
         self._runs: dict[frozenset, _Run] = {}
         self._known: set[tuple[Axis, bool, Choice]] = set()  # Apart for smaller and larger sizes.
+        self._followed: dict[Axis, Sequence[int]] = {}  # Each axis's sizes from the example's on.
         self._patient, self._max_calls = patient, math.inf
         self.usual, self.error = self._follow({})
         self._max_calls = math.inf if patient else _CALL_BUDGET * self.usual.calls + _MODEST
@@ -99,6 +101,35 @@ class SizeForks:
                     if (count := count + 1) > _MAX_FORKS:
                         self._note_limit(axis, self._example.size(axis), "it has too many forks")
                         return
+        if len(self._example.axes) > 1:
+            yield from self._forks_of_all_axes()
+
+    def _forks_of_all_axes(self) -> Iterator[Fork]:
+        """Grow the axes together, since `min(height, width) > 512` turns with neither alone."""
+        runs = (run.path for run in self._runs.values() if not run.error)
+        seen = {choice for path in runs for choice in self.usual.differences(path)}
+
+        def up_to(limit: int) -> dict[Axis, int]:
+            return {axis: _up_to(sizes, limit) for axis, sizes in self._followed.items()}
+
+        def changes(sizes: Sizes) -> dict[Choice, Any]:
+            path, error = self._follow(sizes)
+            found = {} if error else self.usual.differences(path)
+            return {choice: pair for choice, pair in found.items() if choice not in seen}
+
+        far = next((n for n in _LARGEST_TOGETHER if not self._follow(up_to(n)).error), 0)
+        while changes(up_to(far)):
+            sizes = up_to(first_of(range(far + 1), lambda limit: changes(up_to(limit))))
+            for axis in list(sizes):  # Only those that matter stay grown.
+                others = {other: size for other, size in sizes.items() if other != axis}
+                sizes = others if changes(others) else sizes
+            yield self._fork(max(sizes, key=sizes.__getitem__), sizes, self.usual, changes(sizes))
+            seen |= changes(sizes).keys()
+
+    def _fork(self, axis: Axis, sizes: Sizes, before: PythonPath, changes: dict) -> Fork:
+        jumps = [choice for choice in changes if choice.what == JUMP]
+        is_frozen = bool(jumps) and not self._follow(sizes).path.only_warns(before)
+        return Fork(axis, sizes, [*jumps, *changes][0].place, is_frozen, {} if jumps else changes)
 
     def _forks_along(self, start: Sizes, axis: Axis, near: bool) -> Iterator[Fork]:
         before, own = self._follow(start).path, start.get(axis, self._example.size(axis))
@@ -120,12 +151,9 @@ class SizeForks:
             }
 
         def fork_at(size: int) -> Fork:
-            found, path = changes(size), at(size).path
+            found = changes(size)
             self._known |= {(axis, size > own, choice) for choice in found}
-            jumps = [choice for choice in found if choice.what == JUMP]
-            is_frozen = bool(jumps) and not path.only_warns(before)
-            place = [*jumps, *found][0].place
-            return Fork(axis, {**start, axis: size}, place, is_frozen, {} if jumps else found)
+            return self._fork(axis, {**start, axis: size}, before, found)
 
         if not axis.sizes and at(own + 1).error:
             sizes = sizes[::own]  # It may take only multiples, as a U-Net does.
@@ -141,15 +169,13 @@ class SizeForks:
                 between = allowed[bisect.bisect_left(allowed, own) : allowed.index(size) + 1]
                 yield fork_at(first_of(between, changes) if between else size)
         sizes = sizes[: bisect.bisect_right(sizes, reach)]
+        self._followed.setdefault(axis, sizes[:1] if axis in self.limits else sizes)
         while changes(reach):
             yield fork_at(first_of(sizes, changes))
 
     def _reach(self, axis: Axis, sizes: Sequence[int], at: Callable[[int], _Run]) -> int:
         """Give the largest of `sizes` that the model takes and that can be followed."""
-
-        def up_to(limit: int) -> int:
-            return sizes[max(bisect.bisect_right(sizes, limit) - 1, 0)]
-
+        up_to = functools.partial(_up_to, sizes)
         # A loop or an array along the axis must show at a modest size. At a far one it may not end.
         own, modest = sizes[0], up_to(sizes[0] * (_MODEST // sizes[0] + 2))
         usual, trial = at(own).path, at(modest).path
@@ -192,6 +218,10 @@ class SizeForks:
             error = abstract_eval(call, list(map(keras.KerasTensor, shapes, self._dtypes)))
         self._runs[key] = _Run(paths[0], None if paths[0].is_cut_short else error)
         return self._runs[key]
+
+
+def _up_to(sizes: Sequence[int], limit: int) -> int:
+    return sizes[max(bisect.bisect_right(sizes, limit) - 1, 0)]
 
 
 def _is_in_line(old: Any, new: Any, growth: float) -> bool:

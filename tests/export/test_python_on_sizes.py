@@ -130,6 +130,16 @@ def test_a_comparison_needs_no_if_to_be_found(export, name):
 
 @cheaply
 @only_onnx
+def test_a_limit_that_needs_two_axes_to_grow_is_found(export):
+    def call(x):
+        return x * 2 if min(known(x), known(ops.swapaxes(x, 1, 2))) > 100 else x
+
+    with pytest.raises(ValueError, match=r"axis 1 .* has size 101, and axis 2 .* has size 101"):
+        export(Fn(call), randn(2, 5, 6), dynamic_axes=[1, 2])
+
+
+@cheaply
+@only_onnx
 def test_a_call_may_make_layers_and_compute_with_a_size(export):
     def call(x):
         n = ops.shape(x)[1]
