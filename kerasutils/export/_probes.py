@@ -89,7 +89,7 @@ class Prober:
             self.add_sizes()
             self._add_values()
         for fork in self.forks.places:
-            self._add(dict(fork))
+            self._add(dict(sorted(fork)))
         for test in tests:
             for sizes in self._sizes.past(test, traced):
                 self._add(sizes)
