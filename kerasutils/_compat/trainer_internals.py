@@ -168,8 +168,9 @@ def executions(model: keras.Model, iterator: Iterable, singly: bool = False) -> 
     if not unstacked:
         return itertools.chain([first], itertools.islice(iterator, count - 1))
     if singly and not isinstance(first, unstacked):
-        pick = [lambda x, i=i: None if x is None else x[i] for i in range(count)]
-        first = unstacked(keras.tree.map_structure(each, first) for each in pick)
+        columns = [[None] * count if x is None else x for x in keras.tree.flatten(first)]
+        rows = zip(*columns, strict=True)
+        first = unstacked([keras.tree.pack_sequence_as(first, list(row)) for row in rows])
     return iter([unstacked([x]) for x in first] if isinstance(first, unstacked) else [first])
 
 

@@ -113,7 +113,7 @@ def _graphs_in(model: keras.Model, x: Any, rows: int) -> list[tuple[int, int]]:
         dtype = "int32" if "int" in str(getattr(array, "dtype", "")) else keras.config.floatx()
         return keras.KerasTensor((rows, *array.shape[1:]), dtype)
 
-    with _graph_sizes.holding(sizes := []):
+    with _graph_sizes.holding(sizes := list[tuple[int, int]]()):
         Call(name="call").compute_output_spec(keras.tree.map_structure(spec, x))
     return sizes
 
@@ -121,7 +121,9 @@ def _graphs_in(model: keras.Model, x: Any, rows: int) -> list[tuple[int, int]]:
 def _refuse_a_batched_graph(run: Run) -> None:
     """Keras would cut or shuffle the rows of nodes and of edges, and not renumber the edges."""
     options, model = run.arguments, run.model
-    shapes = [getattr(array, "shape", ()) for array in keras.tree.flatten(options.get("x"))]
+    shapes: list[Any] = [
+        getattr(array, "shape", ()) for array in keras.tree.flatten(options.get("x"))
+    ]
     if not shapes or not all(map(len, shapes)):  # A dataset gives each batch as it is.
         return
     rows = min(shapes[0][0], options["batch_size"] or 32)

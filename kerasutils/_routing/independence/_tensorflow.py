@@ -150,8 +150,8 @@ def _check_folded(op: tf.Operation, operands: list[Any], result: np.ndarray | No
         numbers = operands + [1] * op.outputs[0].dtype.is_floating
         check_arithmetic(op.type, numbers, result, op.type in ("Mul", "FloorDiv"))
     elif op.type in ("Equal", "NotEqual") and max(x.size for x in operands) <= _LONGEST_FOLDED:
-        for numbers in np.broadcast(*operands):  # Whole shapes.
-            check_arithmetic(op.type, numbers, None, False)
+        for pair in np.broadcast(*operands):  # Whole shapes.
+            check_arithmetic(op.type, pair, None, False)
 
 
 def _called_graphs(op: tf.Operation) -> list[Any]:

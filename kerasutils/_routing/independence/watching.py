@@ -68,13 +68,14 @@ def check_arithmetic(name: str, operands: Sequence[Any], result: Any, scales: bo
         raise mixing(name)
 
 
-def note_slices(index: Any) -> None:
+def note_slices(index: Any) -> Any:
     """Note the bounds in `x[index]`. A trace on fewer rows would not show them at work."""
     if (watch := current_watch.get()) is not None:
         for item in index if isinstance(index, tuple) else [index]:
             for bound in (item.start, item.stop) if isinstance(item, slice) else ():
                 if type(bound := _plain(bound)) is int and abs(bound) < 2**31 - 1:
                     watch.longest_slice = max(watch.longest_slice, abs(bound))
+    return index
 
 
 def watched(sizes: Any) -> Any:
@@ -109,7 +110,7 @@ def watching(tensor_type: type, *properties: str, indexers: Sequence[type] = ())
         return lambda x: check_len(method(x))
 
     def indexing(method: Callable) -> Callable:
-        return lambda x, index: (note_slices(index), method(x, index))[1]
+        return lambda x, index: method(x, note_slices(index))
 
     methods = [Wrapping(indexer, "__getitem__", indexing) for indexer in indexers]
     with wrapped([Wrapping(tensor_type, "__len__", length), *methods]), contextlib.ExitStack() as s:
@@ -126,6 +127,7 @@ _GO_BETWEENS = """
 
 
 def _is_for_user() -> bool:
+    """Whether the user's own code is asking. What a library does with a size shows in its ops."""
     for frame in frames():
         module = module_of(frame)
         package = module.partition(".")[0]
@@ -156,18 +158,18 @@ def _plain(x: Any) -> Any:
 
 
 def _checking(name: str) -> Callable:
+    """Make the method of `_Count` for one of Python's operators."""
     method = getattr(int, f"__{name}__")
 
     def checked(count: _Count, *others: Any) -> Any:
         result, watch = method(count, *others), current_watch.get()
         if watch is None:
             return result
-        plain = list(map(_plain, (count, *others)))
         if _is_for_user() and all(isinstance(x, numbers.Real) for x in others):
-            is_exact = name == "mod" and plain[0] // watch.count % plain[1] == 0
-            if name in _ESCAPES.split():
+            if name in _NEVER_FOR_SIZES.split():
                 raise mixing(name)
-            if not is_exact:
+            plain = list(map(_plain, (count, *others)))
+            if name != "mod" or plain[0] // watch.count % plain[1]:  # Or it is 0 at any count.
                 check_arithmetic(name, plain, result, name in ("mul", "rmul", "floordiv"))
         return _Count(result) if name in _SIZE_OPS.split() and watch.is_count(result) else result
 
@@ -175,9 +177,9 @@ def _checking(name: str) -> Callable:
 
 
 _SIZE_OPS = "abs add floordiv mul neg radd rmul rsub sub"
-_ESCAPES = """
+_NEVER_FOR_SIZES = """
     and ceil divmod float floor int invert lshift or pow rand rdivmod rlshift ror round rpow rrshift
     rshift rtruediv rxor truediv trunc xor
 """
-for _name in f"{_SIZE_OPS} {_ESCAPES} eq ge gt le lt mod ne rfloordiv rmod".split():
+for _name in f"{_SIZE_OPS} {_NEVER_FOR_SIZES} eq ge gt le lt mod ne rfloordiv rmod".split():
     setattr(_Count, f"__{_name}__", _checking(_name))

@@ -8,6 +8,7 @@ Under XLA, a failure spoils every output and undoes every write.
 import ast
 import collections
 import contextlib
+import functools
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -170,7 +171,9 @@ class _Function:
     def tell_caller(self) -> None:
         # Once the caller is traced, since the call of an XLA function marks its graph meanwhile.
         for check in self.checks if tf.inside_function() else ():
-            graphs.when_traced(tf.compat.v1.get_default_graph(), lambda x=check: _announce(x))
+            graphs.when_traced(
+                tf.compat.v1.get_default_graph(), functools.partial(_announce, check)
+            )
 
     def finish(self) -> None:
         if not backend.checks.are_in_use:
@@ -230,7 +233,7 @@ class _Function:
                 earlier < _PASSED, earlier, first if self.is_step else first * 0 + _PASSED
             )
             graph.control_outputs.append(_assign(own, kept))
-        if not failures:
+        if not failures:  # XLA has made each check itself, on sizes.
             return
         failure = tf.reduce_min(tf.concat(failures, 0), keepdims=True)
         failed, places = failure[0] < _PASSED, {op: place for place, op in enumerate(ops)}

@@ -56,7 +56,7 @@ def when_traced(graph: Any, callback: Callable[[], None]) -> None:
         graph._add_scope_exit_callback(callback)
 
 
-def when_called(graph: Any, callback: Callable[[], None]) -> None:
+def when_called(graph: Any, callback: Callable[[], Any]) -> None:
     """Call `callback` before each call of this trace, at which its Python does not run again."""
     graph.capture_call_time_value(list, [], key="kerasutils")  # A capture of no tensors.
     graph.function_captures.by_ref_external["kerasutils"] = lambda: callback() or []
