@@ -135,7 +135,7 @@ def _refuse_a_batched_graph(run: Run) -> None:
     try:  # It is safe for a graph of the model's own, and for a whole graph in each row.
         few, many = (_graphs_in(model, options["x"], n) for n in (rows, 2 * rows))
         pairs = zip(few[len(few) - len(many) :], many, strict=True)  # Building calls it once more.
-        if all(a == b or rows < a[0] == b[0] / 2 for a, b in pairs):
+        if many and all(a == b or rows < a[0] == b[0] / 2 for a, b in pairs):
             return
     except Exception as error:
         cause = error

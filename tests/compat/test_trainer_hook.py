@@ -8,7 +8,7 @@ import pytest
 from keras import layers as L
 
 from kerasutils._compat import trainer_internals
-from kerasutils._compat.patching import is_anything_patched
+from kerasutils._compat.patching import is_anything_patched, wrapped
 from tests.helpers import BACKEND, assert_close, randn, run_python
 
 X = randn(4, 2)
@@ -177,3 +177,12 @@ def test_a_trace_can_tell_of_its_calls(tf, graphs):
     concrete = run.get_concrete_function(tf.TensorSpec(()))
     calls.clear()
     assert (float(concrete(tf.constant(2.0))), calls) == (2, [False])
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="one backend is enough")
+def test_a_custom_gradient_can_be_intercepted(tf, graphs):
+    with wrapped([graphs.custom_gradients(lambda _: lambda function, args, kwargs: -args[0])]):
+        assert (
+            float(tf.function(lambda x: tf.custom_gradient(abs)(x), autograph=False)(tf.ones(())))
+            == -1
+        )

@@ -243,6 +243,25 @@ def test_an_op_that_is_not_known_is_refused(request):
         with_static_sizes(unknown)
 
 
+def with_gradient(rule):
+    @ops.custom_gradient
+    def scaled(x, w):
+        def backward(*args, upstream=None):
+            upstream = args[0] if upstream is None else upstream
+            return rule(upstream) * w, ops.sum(upstream * x, (0, 1))
+
+        return x * w, backward
+
+    return lambda x: scaled(x, ops.ones(3))
+
+
+@pytest.mark.backends("tensorflow", "jax", reason="torch trains on each branch's own rows")
+def test_a_custom_gradient_must_keep_rows_apart_too():
+    assert_as_eagerly(with_gradient(lambda g: ops.clip(g, -1, 1)))
+    with pytest.raises(ValueError, match="depend on the others"):
+        with_static_sizes(with_gradient(lambda g: g / ops.sqrt(ops.sum(g * g))))
+
+
 def normalised_by_steps(x):
     return ku.smart_while(lambda x: ops.max(ops.abs(x)) > 1, lambda x: x / 2, x, 5)
 

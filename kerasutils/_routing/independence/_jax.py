@@ -11,7 +11,9 @@ from jax.extend.core import Literal
 from kerasutils._routing.independence import proof
 from kerasutils._routing.independence.proof import Kind, Op, Value, inlined_loop, merged
 from kerasutils._routing.independence.watching import check_arithmetic, watching
-from kerasutils.backends.portable.loops import Flat, Step
+from kerasutils.backends import backend
+from kerasutils.backends.portable.loops import Flat, Step, floats
+from kerasutils.backends.trace import Slot
 
 _ON_MATRICES = "cholesky eig eigh geqrf householder_product lu qr svd triangular_solve"
 _KINDS = proof.kinds(
@@ -75,6 +77,10 @@ def _constant(x: Any) -> Value:
 
 def _results(equation: Any, inputs: list[Value]) -> list[Value]:
     name, params = equation.primitive.name, equation.params
+    if name == "custom_vjp_call" and not _in_gradient.get():
+        results = _read(params["call_jaxpr"], inputs)
+        gradients = _gradients(equation, inputs, results)
+        return [proof.with_gradients(y, gradients) for y in results]
     if name in _CALLS:
         return _read(params.get("jaxpr") or params["call_jaxpr"], inputs)
     if name == "optimization_barrier":
@@ -99,6 +105,28 @@ def _results(equation: Any, inputs: list[Value]) -> list[Value]:
     options = {key: str(x) for key, x in params.items() if key not in _SIZES}
     op = Op(name, _KINDS.get(name, Kind.UNKNOWN), inputs, along, options)
     return [Value(shape, op, i) for i, shape in enumerate(shapes)]
+
+
+_in_gradient = Slot(False)  # A rule calls its own function again.
+
+
+def _gradients(equation: Any, inputs: list[Value], results: list[Value]) -> list[Value]:
+    """Read a custom gradient. The results stand in for their own gradients."""
+    primitive, count = equation.primitive, len(inputs)
+
+    def call(xs: Flat) -> Flat:
+        return primitive.bind(*xs, **primitive.get_bind_params(equation.params))
+
+    def pulled_back(values: Flat) -> Flat:
+        return backend.loops.vjp(call, values[:count], floats(values[count:]))[1]
+
+    specs = [x.aval for x in (*equation.invars, *equation.outvars)]
+    try:
+        traced = jax.make_jaxpr(pulled_back)(specs)
+    except Exception:  # Then no training can use it.
+        return []
+    with _in_gradient.holding(True):
+        return _read(traced, inputs + results)
 
 
 def _while(params: dict, inputs: list[Value]) -> list[Value]:

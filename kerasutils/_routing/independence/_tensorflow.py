@@ -5,18 +5,27 @@ inferred anew, in a scratch graph, with a number in place of each unknown size.
 """
 
 import contextlib
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from kerasutils._compat.frames import is_library
+from kerasutils._compat.patching import wrapped
 from kerasutils._routing.independence import proof
 from kerasutils._routing.independence.proof import Kind, Op, Value, inlined_loop, merged
-from kerasutils._routing.independence.watching import check_arithmetic, note_slices, watching
+from kerasutils._routing.independence.watching import (
+    check_arithmetic,
+    current_watch,
+    note_slices,
+    watching,
+)
 from kerasutils.backends import owner_of
 from kerasutils.backends.portable.loops import Flat, Step
 from kerasutils.backends.tensorflow import internals
+from kerasutils.backends.tensorflow.graph_internals import custom_gradients
 from kerasutils.backends.tensorflow.programs import Program
 from kerasutils.backends.types import Size
 
@@ -66,6 +75,7 @@ _KINDS = proof.kinds(
 # The inputs that only say what shape the result has.
 _SIZES = "dims element_shape end input_sizes multiples shape size size_indices size_splits"
 _MOVES = "BroadcastTo Cast ExpandDims Reshape StridedSlice"
+_WITH_GRADIENTS = "kerasutils_gradients"
 _ANY_SIZE = 240  # In place of an unknown one. Most windows and strides divide it.
 _LONGEST_FOLDED = 64  # Sizes, axes and paddings have fewer entries.
 
@@ -73,7 +83,7 @@ _LONGEST_FOLDED = 64  # Sizes, axes and paddings have fewer entries.
 class Reader(proof.Reader):
     def trace(self, function: Step, examples: Flat, rows: int) -> list[Value]:
         specs = [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in examples]
-        with watching(tf.Tensor, "shape"):
+        with watching(tf.Tensor, "shape"), wrapped([custom_gradients(_tracing_the_rule)]):
             graph = Program(lambda *arguments: function(list(arguments)), specs).graph
         arguments = [Value(_shape(x), position=i) for i, x in enumerate(specs)]
         with tf.Graph().as_default():
@@ -82,6 +92,25 @@ class Reader(proof.Reader):
     def most_rows(self, count: Size, longest_slice: int) -> int:
         # A bound may be `_ANY_SIZE`, in place of a size that turns out to be below the count.
         return max(super().most_rows(count, longest_slice), longest_slice + 1)
+
+
+def _tracing_the_rule(decorator: Callable) -> Callable:
+    """Have a user's custom gradient run at once. The results stand in for their own gradients."""
+
+    def call(function: Callable, args: tuple, kwargs: dict) -> Any:
+        if current_watch.get() is None or is_library(getattr(function, "__module__", None)):
+            return decorator(function, args, kwargs)
+        with tf.GradientTape() as tape:
+            result, rule = function(*args, **kwargs)
+        ys, variables = tf.nest.flatten(result), list(tape.watched_variables())
+        options = (
+            {"variables": variables} if "variables" in inspect.signature(rule).parameters else {}
+        )
+        gradients = list(filter(tf.is_symbolic_tensor, tf.nest.flatten(rule(*ys, **options))))
+        tied = [tf.identity_n([y, *gradients], name=_WITH_GRADIENTS)[0] for y in ys]
+        return tf.nest.pack_sequence_as(result, tied)
+
+    return call
 
 
 def _shape(x: tf.Tensor) -> tuple:
@@ -110,6 +139,8 @@ def _results(op: tf.Operation, inputs: list[Value]) -> list[Value]:
         ]
     if name == "Identity":
         return inputs
+    if _WITH_GRADIENTS in op.name:
+        return [proof.with_gradients(inputs[0], inputs[1:]), *inputs[1:]]
     if name in ("IdentityN", "PlaceholderWithDefault", "XlaOptimizationBarrier"):
         return [merged(name, [x], inputs) for x in inputs]
     if name in ("PartitionedCall", "If", "Case", "While") and all(graphs := _called_graphs(op)):

@@ -45,6 +45,7 @@ class Op(NamedTuple):
     along: Sequence[Any] = ()  # The sizes of the axes that it works along, as a running sum does.
     options: Any = None  # Whatever else decides its result.
     conditions: Sequence["Value"] = ()  # What decides whether, or how often, it runs.
+    gradients: Sequence["Value"] = ()  # What its custom gradient gives, for each input.
 
 
 @dataclasses.dataclass(eq=False)
@@ -76,6 +77,10 @@ def kinds(**names: str) -> dict[str, Kind]:
 def merged(name: str, values: Sequence[Value], conditions: Sequence[Value] = ()) -> Value:
     """Make the result of a conditional or a loop, which is one of `values`."""
     return Value(values[0].shape, Op(name, Kind.BATCHED, values, conditions=conditions))
+
+
+def with_gradients(x: Value, gradients: Sequence[Value]) -> Value:
+    return Value(x.shape, Op("custom_gradient", Kind.BATCHED, [x], gradients=gradients))
 
 
 def inlined_loop(
@@ -210,7 +215,9 @@ def _in_order(results: list[Pair]) -> Iterator[tuple[Pair, str]]:
 
 def _operands(pair: Pair) -> list[Pair]:
     few, many = ([*x.op.inputs, *x.op.conditions] if x.op else [] for x in pair)
-    return list(zip(few, many, strict=False))
+    gradients = zip(*(x.op.gradients if x.op else () for x in pair), strict=False)
+    # That of a weight is a sum over the rows, which the chunks add up.
+    return [*zip(few, many, strict=False), *((a, b) for a, b in gradients if a.shape != b.shape)]
 
 
 def _common_op(pair: Pair) -> Op | None:

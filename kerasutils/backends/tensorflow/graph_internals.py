@@ -22,6 +22,7 @@ _XLAContext = _private("ops.control_flow_ops:XLAControlFlowContext")
 _ResourceVariable = _private("ops.resource_variable_ops:ResourceVariable")
 _handle_data = _private("ops.resource_variable_ops:get_eager_safe_handle_data")
 is_saving = _private("saved_model.save_context:in_save_context")
+_custom_gradient = _private("ops:custom_gradient")
 _PFor = _private("ops.parallel_for.pfor:PFor")
 
 
@@ -138,3 +139,8 @@ def vectorize_when_unused(graph: Any, is_needed: Callable[[tf.Operation], bool])
         patch = contextlib.ExitStack()
         patch.enter_context(wrapped([Wrapping(_PFor, "_convert_helper", wrap)]))
         graph._scope_exit_callbacks.insert(0, patch.close)  # First, in case another one raises.
+
+
+def custom_gradients(wrap: Callable[[Callable], Callable]) -> Wrapping:
+    """Wrap what calls a `tf.custom_gradient` function in a graph, as `(function, args, kwargs)`."""
+    return Wrapping(_custom_gradient, "_graph_mode_decorator", wrap)
