@@ -253,6 +253,13 @@ def _comparison(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
     """Compare sizes as Python's numbers. JAX itself says that `size == 4` is false."""
     if type(a) is int and type(b) is int:
         a, b = backend.ops.marked([a, b])
+    for x, other in ((a, b), (b, a)):
+        _, table, _ = current().narrowed.get(id(x), (None, None, None))
+        if table is not None and table.dtype.kind == "f" and not is_tensor(other):
+            raise ConversionError(
+                f"The line {caller_place()} compares a row of a float64 array, which a run-time "
+                "index has made a tensor of fewer bits. Cast the array first, or compare elements."
+            )
     if not any(type(x) is Number or is_size(x) for x in (a, b)):
         return partial(function, a, b)
     are_symbols = all(owner_of(x).is_symbolic_size(x) and not isinstance(x, int) for x in (a, b))

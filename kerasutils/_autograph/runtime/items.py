@@ -58,10 +58,10 @@ def indexed(x: Any, index: Any) -> Callable[[], Any]:
         return partial(operator.getitem, x, index)
     entries = tuple(map(values.resolved, _entries_of(index)))
     is_picked = _makes_view(entries) and any(map(_is_traced_integer, entries))
-    if is_picked and type(x) is np.ndarray and x.dtype.type in numbers.TYPES and x.size:
-        is_element = [*map(conditions.is_scalar, entries)] == [True] * x.ndim
-        if is_element:  # As part of a tensor, it would have only 32 bits.
-            return partial(numbers.picked, x, *map(lists.position, entries, x.shape))
+    if _makes_view(entries) and all(map(conditions.is_scalar, entries)):
+        _, table, outer = call.narrowed.get(id(x), (None, x, ()))
+        if (outer or is_picked) and type(table) is np.ndarray and table.dtype.type in numbers.TYPES:
+            return partial(_part_of_array, table, (*outer, *entries))
     if isinstance(x, np.ndarray | keras.Variable) and any(map(_is_traced, entries)):
         x = read_tensor(x, "an array")
     if not ops.is_tensor(x):
@@ -69,6 +69,15 @@ def indexed(x: Any, index: Any) -> Callable[[], Any]:
     elif is_picked:
         return partial(_picked, x, entries)
     return partial(operator.getitem, x, as_index(index))
+
+
+def _part_of_array(table: np.ndarray, entries: tuple) -> Any:
+    """Index a 64-bit array by integers. A row becomes a tensor, but an element stays exact."""
+    if len(entries) == table.ndim and table.size:
+        return numbers.picked(table, *map(lists.position, entries, table.shape))
+    row = _picked(read_tensor(table, "an array"), entries)
+    current().narrowed[id(row)] = row, table, entries
+    return row
 
 
 def viewed(x: Any, index: Any) -> Callable[[], Any]:
