@@ -181,8 +181,8 @@ def _floor_divide(x: Tensor, y: Any) -> Tensor | None:
 
 
 def _digitize(x: Tensor, bins: Any) -> Tensor | None:
-    """tf2onnx lacks it, and the others put a NaN in the first bin, where Keras has the last."""
-    if not onnx_ops.can_record() or ops.is_tensor(bins) or (np.diff(bins) < 0).any():
+    """Some converters lack it. The others put a NaN in the first bin, where Keras has the last."""
+    if current_target().has_assertions or ops.is_tensor(bins) or (np.diff(bins) < 0).any():
         return None
     edges_above = ops.cast(ops.less(ops.expand_dims(x, -1), ops.array(bins)), "int32")
     return len(bins) - ops.sum(edges_above, -1)
