@@ -202,6 +202,7 @@ class Values:
             up = {min(n, high) for n in (most + 1, *rungs)}
             down = {max(-n, low, -np.iinfo(x.dtype).max) for n in (1, most + 1, *rungs)}
             yield self._climb(i, sorted(n for n in up if n > most))
+            yield self._climb(i, [0] if low <= 0 < least else [])  # Apart, as a divisor refuses it.
             yield itertools.chain(
                 self._climb(i, sorted((n for n in down if n < least), reverse=True)),
                 self._lowest(i) if low == np.iinfo(x.dtype).min < 0 else (),

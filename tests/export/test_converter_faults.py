@@ -129,6 +129,7 @@ FAULTS = {
     "expm1": Fault({TF, JAX, TORCH}, lambda x: ops.expm1(x * 1e-9) * 1e9),
     "log1p": Fault({TF, JAX, TORCH}, lambda x: ops.log1p(x * 1e-9) * 1e9),
     "integer //": Fault({TF, JAX}, lambda n: n // 2, WHOLE),
+    "// 0": Fault({JAX}, lambda n: ops.where(n != 0, 9 // n, 0), WHOLE),
     "integer %": Fault({TF, JAX}, lambda n: n % 3, WHOLE),
     "float %": Fault({TF, JAX}, lambda x: x % 0.7, randn(3, 7, 3) * 1e6),
     "argmax": Fault({TF, JAX}, lambda x: ops.argmax(x, 1)),
@@ -189,6 +190,7 @@ FAULTS = {
     "nearest": Fault(
         {TF}, lambda x: ops.image.resize(x[..., None], (24, 3), "nearest"), randn(1, 224, 3)
     ),
+    "resized integers": Fault({TF}, lambda n: ops.image.resize(n[..., None], (2, 2)), WHOLE),
     "mirror": Fault({JAX}, lambda x: ops.pad(x, [(0, 0), (2, 3), (0, 0)], "reflect")),
     "3D convolution": Fault({JAX}, in_three_dimensions),
 }

@@ -280,6 +280,13 @@ def test_an_integer_that_keras_would_cut_gets_no_answer(export):
     assert fails(serve, t + 2**40)
 
 
+@pytest.mark.slow
+@formats("onnx", "openvino")
+def test_a_convolution_that_does_not_fit_gives_no_answer(export):
+    model = keras.Sequential([keras.Input((None, 1)), L.Conv1D(2, 5), L.GlobalMaxPooling1D()])
+    assert fails(export(model, randn(2, 9, 1)), randn(2, 4, 1))
+
+
 def is_rare(x):
     return ops.max(x) == 77
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Size, Tensor
@@ -93,6 +93,17 @@ def _cast(equation: Any) -> Replacement | None:
     (x,), to = equation.invars, equation.params["new_dtype"]
     may_overflow = x.aval.dtype.kind == "f" and to.kind in "iu" and to.itemsize <= 4
     return _ours("SaturatingCast", equation, to=to.name) if may_overflow else None
+
+
+def _quotient(equation: Any) -> Replacement | None:
+    """XLA's integer quotient by zero is -1, which a `where` may discard. onnxruntime raises."""
+
+    def divide(x: Tensor, y: Tensor) -> Tensor:
+        is_zero = (y == 0).astype(y.dtype)
+        return jax.lax.div(x, y + is_zero) * (1 - is_zero) - is_zero
+
+    divisor = equation.invars[1]
+    return divide if divisor.aval.dtype.kind == "i" and not isinstance(divisor, Literal) else None
 
 
 def _bitcast(equation: Any) -> Replacement | None:
@@ -286,6 +297,7 @@ _LITERT_RULES: dict[str, Rule] = {
 _ONNX_RULES: dict[str, Rule] = {
     "bitcast_convert_type": _bitcast,
     "convert_element_type": _cast,
+    "div": _quotient,
     "dynamic_slice": _dynamic_slice,
     # It computes `1 - erf(x)`, which is zero from 4 on.
     "erfc": functools.partial(_ours, "Erfc"),

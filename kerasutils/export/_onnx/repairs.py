@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kerasutils.backends.onnx_ops import DOMAIN
+from kerasutils.backends.trace import current_target
 from kerasutils.export._onnx import graphs, lowerings, nonfinite
 from kerasutils.export._onnx.graphs import (
     Builder,
@@ -23,6 +24,8 @@ from kerasutils.export._onnx.graphs import (
     rewrite,
 )
 
+_WINDOWS = ("Conv", "MaxPool", "AveragePool")
+
 
 def repair(model: Model, weights: Collection[Value] = ()) -> None:
     """Lower our own operators and mend the standard ones. `weights` are inputs only for now."""
@@ -30,7 +33,7 @@ def repair(model: Model, weights: Collection[Value] = ()) -> None:
     passes().OutputFixPass()(model)
     passes().RemoveUnusedNodesPass()(model)
     graphs.infer_types(model)
-    rewrite(model, dict.fromkeys(("MaxPool", "AveragePool"), functools.partial(_pool, model.graph)))
+    rewrite(model, dict.fromkeys(_WINDOWS, functools.partial(_window, model.graph)))
     nonfinite.keep_nan(model, weights)
     rewrite(model, _REPAIRS)
     passes().RemoveUnusedNodesPass()(model)
@@ -94,13 +97,17 @@ def _conv_transpose(op: Builder, x: Value, *weights: Value, **_: Any) -> list[Va
     return op.again(_nonempty(op, x, "A transposed convolution has no input."), *weights)
 
 
-def _pool(main_graph: Any, op: Builder, x: Value, **options: Any) -> list[Value] | None:
-    """With a stride, onnxruntime pools an input that is shorter than the window. It must fail."""
-    least = _least_input(op.node, 1)
-    is_fixed = x.shape is not None and all(type(size) is int for size in x.shape[2:])
-    if least is None or is_fixed or (least <= 1).all() or max(options.get("strides", [1])) == 1:
+def _window(
+    main_graph: Any, op: Builder, x: Value, *weights: Value, **options: Any
+) -> list[Value] | None:
+    """Fail on an input shorter than the window. OpenVINO answers, and so does a strided pooling."""
+    is_pooled_anyway = not weights and max(options.get("strides", [1])) > 1
+    if current_target().has_run_time_sizes and not is_pooled_anyway:
         return None
-    (y, *others), axes = op.again(x), list(range(2, 2 + len(least)))
+    is_fixed = x.shape is not None and all(type(size) is int for size in x.shape[2:])
+    if (least := _least_input(op.node, 1)) is None or is_fixed or (least <= 1).all():
+        return None
+    (y, *others), axes = op.again(x, *weights), list(range(2, 2 + len(least)))
     # Even the shape of a convolution's output would cost a copy, so an earlier one is read.
     while (node := x.producer()) is not None and node.graph is op.node.graph:
         is_spatial = axes == list(range(2, 2 + len(axes)))
@@ -113,7 +120,9 @@ def _pool(main_graph: Any, op: Builder, x: Value, **options: Any) -> list[Value]
         x = node.inputs[0]
     is_short = op.cast(op.Less(op.Gather(op.Shape(x), axes), least), "int64")
     is_short = op.Greater(op.ReduceSum(is_short, keepdims=0), 0)
-    failed = lowerings.check(op, is_short, "The input is too short for the window of a pooling.")
+    failed = lowerings.check(
+        op, is_short, f"The input is too short for the window of {op.node.op_type}."
+    )
     if op.node.graph is not main_graph:
         return [lowerings.after(op, y, failed), *others]
     lowerings.fail_at_the_end(op, failed)
@@ -129,7 +138,7 @@ def _least_input(node: Node, outputs: Any) -> np.ndarray | None:
     is_plain = options.get("auto_pad", "VALID") in ("VALID", "NOTSET") and not options.get(
         "ceil_mode"
     )
-    if node.op_type not in ("Conv", "MaxPool", "AveragePool") or not kernel or not is_plain:
+    if node.op_type not in _WINDOWS or not kernel or not is_plain:
         return None
     window = (np.array(kernel) - 1) * options.get("dilations", 1) + 1
     padding = np.reshape(options.get("pads", [0, 0]), (2, -1)).sum(0)
@@ -174,10 +183,10 @@ def _sigmoid(op: Builder, x: Value) -> Value | None:
 
 
 def _reduce_sum(op: Builder, x: Value, *axes: Value, **_: int) -> Value | None:
-    """onnxruntime stops at the largest int32, where the frameworks wrap around."""
-    if op.dtype != "int32":
+    """onnxruntime sums no small integers, and stops at the largest int32 in place of wrapping."""
+    if "int" not in op.dtype or "64" in op.dtype:
         return None
-    return op.cast(op.again(op.cast(x, "int64"), *axes)[0], "int32")
+    return op.cast(op.again(op.cast(x, "int64"), *axes)[0], op.dtype)
 
 
 def _log(op: Builder, x: Value) -> Value | None:

@@ -123,6 +123,15 @@ def _nearest_resize(graph: Any, node: Any) -> list[str]:
     return _ours("NearestResize", graph, node) if node.get_attr_value("half_pixel_centers") else []
 
 
+def _smooth_resize(graph: Any, node: Any) -> list[str]:
+    """TensorFlow gives float32 for any image. ONNX's `Resize` keeps the dtype, and truncates."""
+    if _dtype_of(graph, node.input[0]) != np.float32:
+        to = require("onnx", "onnx").TensorProto.FLOAT
+        cast = graph.make_node("Cast", node.input[:1], {"to": to}, op_name_scope=node.name)
+        graph.replace_input(node, node.input[0], cast.output[0], 0)
+    return []
+
+
 def _update_slice(graph: Any, node: Any) -> list[str]:
     whole, part, (rank,) = map(graph.get_shape, node.input)
     pairs = zip(whole or [-1] * rank, part or [-1] * rank, strict=True)
@@ -139,6 +148,7 @@ _RULES: dict[str, Callable[[Any, Any], list[str]]] = {
     "FloorDiv": _floor_div,
     "OneHot": _one_hot,
     "Reshape": _reshape,
+    "ResizeBilinear": _smooth_resize,
     "ResizeNearestNeighbor": _nearest_resize,
     "Roll": _roll,
     "Select": _select,
