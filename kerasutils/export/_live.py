@@ -160,11 +160,15 @@ class _Windows(CallListener):
         self.without_room: list[keras.Layer] = []
 
     def around(self, layer: keras.Layer, run: Callable, args: tuple, kwargs: dict) -> Any:
-        result = run(*args, **kwargs)
         has_window = hasattr(layer, "kernel_size") or hasattr(layer, "pool_size")
-        if has_window and type(layer).__module__.startswith("keras."):
-            self.without_room += [layer for y in by_path(result).values() if 0 in y.shape][:1]
-        return result
+        if has_window and type(layer).__module__.startswith("keras.") and args:
+            # By Keras's arithmetic, since TensorFlow's kernels may answer with stray memory.
+            try:
+                sizes = keras.tree.flatten(layer.compute_output_shape(tuple(args[0].shape)))
+            except ValueError:
+                sizes = [0]
+            self.without_room += [layer] * (0 in sizes)
+        return run(*args, **kwargs)
 
 
 class _Run(Listener):

@@ -3,6 +3,8 @@
 `pytest -m slow -s` prints the score.
 """
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from kerasutils.export._formats.runtimes import load_onnx
+from kerasutils.export._formats.runtimes import load_isolated, load_onnx
 from kerasutils.export._verify import Verifier
 from tests.helpers import Fn
 
@@ -151,7 +153,8 @@ def are_alike(actual, expected):
 
 def is_refused(checked, path):
     try:
-        Verifier(checked._prober, [], checked._rtol, checked._guards).verify(load_onnx(path))
+        with contextlib.closing(load_isolated(load_onnx, path)) as artifact:
+            Verifier(checked._prober, [], checked._rtol, checked._guards).verify(artifact)
     except Exception:  # The check's own, or onnxruntime's as it loads the file.
         return True
     return False
