@@ -176,7 +176,8 @@ def executions(model: keras.Model, iterator: Iterable, singly: bool = False) -> 
 
 def whole_batch(model: keras.Model, batch: Any) -> Any:
     """Give one of the single `executions` in the form that `train_step` takes, on one device."""
-    if type(batch) is unstacked_batches_type():
+    unstacked: Any = unstacked_batches_type() or ()
+    if isinstance(batch, unstacked):
         return batch[0]
     if (strategy := getattr(model, "distribute_strategy", None)) is None:
         return batch
