@@ -589,3 +589,58 @@ def test_tensorflows_transformations_are_recognised(tf):
         internals.refuse_tangents([x])
     tf.vectorized_map(lambda row: seen.append(internals.is_being_vectorized()) or row, x)
     assert (seen, internals.is_being_vectorized()) == ([True], False)
+
+
+def test_xla_updates_one_block(tf):
+    from kerasutils.backends.tensorflow.internals import update_block
+
+    update = tf.function(update_block, jit_compile=True, autograph=False)
+    assert update(tf.zeros(4), tf.constant([1]), tf.ones(2)).numpy().tolist() == [0, 1, 1, 0]
+
+
+def test_an_xla_context_can_be_resumed(tf):
+    from kerasutils.backends.tensorflow.internals import resumed_xla_context, xla_context
+
+    with resumed_xla_context.holding(context := object()):
+        assert xla_context() is context
+    assert xla_context() is None
+
+
+def test_a_second_tape_is_recognised(tf):
+    from kerasutils.backends.tensorflow.internals import is_higher_order
+
+    def look(x):
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            y = tf.sin(x)
+            seen.append(is_higher_order())
+            with tf.GradientTape() as inner:
+                inner.watch(y)
+                tf.sin(y)
+                seen.append(is_higher_order())
+
+    seen = []
+    tf.function(look, autograph=False)(tf.ones(()))
+    assert seen == [False, True]
+
+
+def test_the_outputs_of_each_eager_op_are_heard(tf):
+    from kerasutils.export._tensorflow.internals import after_each_op
+
+    x, heard = tf.constant(2.0), []
+    with after_each_op(heard.extend):
+        tf.negative(x)
+    tf.square(x)
+    assert list(map(float, heard)) == [-2]
+
+
+@pytest.mark.backends("torch")
+def test_each_backward_pass_has_a_number_of_its_own(torch):
+    from kerasutils.backends.torch.internals import backward_pass
+
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(backward_pass()))
+    for _ in range(2):
+        x.sin().backward()
+    assert len({*seen, backward_pass()}) == 3
+    assert backward_pass() == -1
