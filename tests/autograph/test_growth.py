@@ -157,7 +157,7 @@ def numpy_s_views():
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_op_that_gives_a_view_in_numpy_is_known_to():
-    assert {"reshape", "hsplit"} < set(numpy_s_views()) <= items.VIEWS
+    assert {"reshape", "split"} < set(numpy_s_views()) <= items.VIEWS
 
 
 @pytest.mark.backends("torch", reason="only its tensors can be written into without conversion")
