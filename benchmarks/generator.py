@@ -90,6 +90,14 @@ def sampling_memory():
         is_over.set()
 
 
+def without_the_removed_argument():
+    """The last release passes jax2onnx an argument that 0.20 refuses. It is false here anyway."""
+    import jax2onnx
+
+    convert = jax2onnx.to_onnx
+    jax2onnx.to_onnx = lambda *args, enable_double_precision=False, **more: convert(*args, **more)
+
+
 def cost_of(case, path):
     """Export one case. Give the processor's seconds, and the extra peak of memory in MB."""
     keras.utils.set_random_seed(0)
@@ -101,6 +109,8 @@ def cost_of(case, path):
         model, prompts = Generator(50, 16, 2, 1, 8), np.int32([[1, 2, 3, 4], [5, 6, 7, 8]])
     start = sum(os.times()[:4])  # With that of the children.
     with sampling_memory() as samples:
+        if BACKEND == "jax" and (Path(ku.__file__).parent.parent / "release.zip").exists():
+            without_the_removed_argument()
         if case == "refusal":
             with contextlib.suppress(ValueError):
                 ku.export_model(Unconvertible(), path, prompts / 9, format="onnx")

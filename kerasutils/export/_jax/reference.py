@@ -13,6 +13,7 @@ from jax.extend.core.primitives import while_p
 from kerasutils.backends.jax.runtime import quick_compile_options
 from kerasutils.export.portable import Work
 
+_KEPT = 2  # How many of the latest programs are kept, besides the example's.
 _FEW_WEIGHTS = 2**22  # Below this, the time to compile matters more than that to run.
 
 
@@ -31,6 +32,9 @@ class Compiler:
         self._work = work
         try:
             if key not in self._programs and not (self._unrolls and work.is_unlimited):
+                # A program holds tens of megabytes, and most sizes are tried only once.
+                for old in list(self._programs)[1:-_KEPT]:
+                    del self._programs[old]
                 self._programs[key] = self._compiled(arguments)
             result = jax.block_until_ready(self._programs[key](*arguments))
         except Exception:  # There is no program, or it failed. The eager call decides.
