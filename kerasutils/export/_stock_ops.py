@@ -18,6 +18,7 @@ from keras import ops
 from kerasutils._compat.keras_internals import backend_ops
 from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._core.arguments import to_numpy
+from kerasutils._trace.checks import check
 from kerasutils.backends import backend, onnx_ops
 from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Size, Tensor
@@ -180,6 +181,18 @@ def _floor_divide(x: Tensor, y: Any) -> Tensor | None:
     return ops.where(y == 0, x / y, ops.round((x - x % y) / y))
 
 
+@_when_converted
+def _average_pool(
+    x: Tensor, pool_size: Any, strides: Any = None, padding: str = "valid", data_format: Any = None
+) -> None:
+    """LiteRT averages an input that is shorter than the window. This only adds a check."""
+    first = 2 if (data_format or keras.config.image_data_format()) == "channels_first" else 1
+    windows = [pool_size] * (len(x.shape) - 2) if isinstance(pool_size, int) else pool_size
+    for size, window in zip(backend.ops.of(x)[first:], windows, strict=False):
+        if padding == "valid" and not (onnx_ops.can_record() or backend.ops.is_fixed(size)):
+            check([], _as_tensor(size) < window, "The input is too short for a pooling's window.")
+
+
 def _digitize(x: Tensor, bins: Any) -> Tensor | None:
     """Some converters lack it. The others put a NaN in the first bin, where Keras has the last."""
     if current_target().has_assertions or ops.is_tensor(bins) or (np.diff(bins) < 0).any():
@@ -219,6 +232,7 @@ _REPLACEMENTS: dict[str, Callable] = {
     "math.stft": _stft,
     "nn.adaptive_average_pool": functools.partial(_adaptive_pool, False),
     "nn.adaptive_max_pool": functools.partial(_adaptive_pool, True),
+    "nn.average_pool": _average_pool,
     "nn.log_sigmoid": _when_converted(lambda x: -ops.softplus(-x)),
     "nn.softplus": _softplus,
     "numpy.arctan2": _arctan2,

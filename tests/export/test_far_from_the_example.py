@@ -281,9 +281,10 @@ def test_an_integer_that_keras_would_cut_gets_no_answer(export):
 
 
 @pytest.mark.slow
-@formats("onnx", "openvino")
-def test_a_convolution_that_does_not_fit_gives_no_answer(export):
-    model = keras.Sequential([keras.Input((None, 1)), L.Conv1D(2, 5), L.GlobalMaxPooling1D()])
+@formats("onnx", "openvino", "litert")
+@pytest.mark.parametrize("make", [lambda: L.Conv1D(2, 5), lambda: L.AveragePooling1D(5)])
+def test_a_window_that_does_not_fit_gives_no_answer(export, make):
+    model = keras.Sequential([keras.Input((None, 1)), make(), L.GlobalAveragePooling1D()])
     assert fails(export(model, randn(2, 9, 1)), randn(2, 4, 1))
 
 
