@@ -77,6 +77,7 @@ def _translated(program: torch.export.ExportedProgram) -> Any:
         ignoring_logs("torch.onnx._internal.exporter._core", "nn_module_stack not found"),
         # Its own ops and passes set these off.
         ignoring_logs("onnx_ir._convenience", "Attribute type is ambiguous"),
+        ignoring_logs("onnxscript.optimizer._constant_folding", "Skipping constant folding"),
         ignoring_logs("onnx_ir.passes.common.initializer_deduplication", "Skipped dedup"),
     ):
         # Its optimizer takes an epsilon of 1e-8 or less for zero, and drops the addition.
