@@ -14,11 +14,13 @@ from tests.export.runtimes import SUFFIXES
 from tests.export.sweep import cases
 from tests.export.sweep.inputs import EMPTY, FAR_OUT, KINDS, NOT_FINITE, SHORT
 from tests.export.sweep.serving import serve_apart
-from tests.helpers import to_numpy, to_tensors
+from tests.helpers import BACKEND, to_numpy, to_tensors
 
 RIGHT, REFUSED, WRONG = "right", "refused", "approved and wrong"
 MISSED = "refused, though Keras's own export is right"
 ABSENT = "does not run on this backend"
+# On these, Keras's own export ends the process with a segmentation fault.
+_ENDS_KERAS_EXPORT = {("torch", "image.affine_transform")}
 
 
 class Outcome(NamedTuple):
@@ -66,7 +68,8 @@ def judge(name: str, format: str, folder: Path) -> Outcome:
         try:
             ku.export_model(model, path, example, format=format, dynamic_axes=axes)
         except ValueError as error:
-            is_missed = format == "onnx" and _keras_is_right(model, path)
+            has_peer = format == "onnx" and (BACKEND, name) not in _ENDS_KERAS_EXPORT
+            is_missed = has_peer and _keras_is_right(model, path)
             return Outcome(MISSED if is_missed else REFUSED, " ".join(str(error).split()))
         fault = _first_fault(model, path)
         return Outcome(WRONG, fault) if fault else Outcome(RIGHT)
