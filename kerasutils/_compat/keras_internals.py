@@ -337,3 +337,19 @@ def without_cudnn(layer: keras.Layer) -> contextlib.AbstractContextManager:
     """Have the recurrent layers inside `layer` use their plain kernels, which compute the same."""
     users = [x for x in flatten_layers(layer) if getattr(x, "use_cudnn", False)]
     return swapped_on(users, "use_cudnn", False)
+
+
+def is_trial_step() -> bool:
+    """Whether an RNN is calling its cell only for the shapes of its outputs, before any step.
+
+    It does so on real values, so only the functions on the stack tell such a call from a step.
+    """
+    for frame in frames():
+        name = frame.f_code.co_name
+        if name in ("_step", "call"):
+            break
+        if name == "_maybe_config_dropout_masks":
+            return True
+        if name == "rnn":
+            return not frame.f_locals.get("unroll", True)
+    return False

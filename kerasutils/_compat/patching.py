@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from kerasutils._compat.frames import frames
-
 _INHERITED = object()
 
 # Attributes belong to every thread, and threads leave in any order. So each attribute has a list:
@@ -79,19 +77,3 @@ def _set(owner: Any, name: str, value: Any) -> None:
         base.__delattr__(owner, name)
     else:
         base.__setattr__(owner, name, value)
-
-
-def is_trial_step() -> bool:
-    """Whether an RNN is calling its cell only for the shapes of its outputs, before any step.
-
-    It does so on real values, so only the functions on the stack tell such a call from a step.
-    """
-    for frame in frames():
-        name = frame.f_code.co_name
-        if name in ("_step", "call"):
-            break
-        if name == "_maybe_config_dropout_masks":
-            return True
-        if name == "rnn":
-            return not frame.f_locals.get("unroll", True)
-    return False

@@ -42,7 +42,7 @@ def default_checkpoints(state: Flat) -> Size:
     size = 1.0
     for x in state:
         # One of JAX's symbolic sizes has no value yet, even for the compiler.
-        sizes = [n for n in backend.ops.of(x) if type(n) is int or ops.is_tensor(n)]
+        sizes = [n for n in backend.ops.shape(x) if type(n) is int or ops.is_tensor(n)]
         factors = [n if type(n) is int else ops.cast(n, "float32") for n in sizes]
         size = size + math.prod(factors) * float(np.dtype(dtype_of(x)).itemsize)
     if isinstance(size, float):

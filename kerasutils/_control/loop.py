@@ -278,7 +278,7 @@ def _with_masks(stacks: Flat, has_mask: list[bool]) -> Flat:
 def _stacked(steps: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor:
     stack, masks = backend.ops.stack([y for y, _ in steps]), [mask for _, mask in steps]
     if known := [mask for mask in masks if mask is not None]:
-        whole = all_true(backend.ops.of(known[0]))
+        whole = all_true(backend.ops.shape(known[0]))
         set_mask(stack, ops.stack([whole if m is None else ops.cast(m, "bool") for m in masks]))
     return stack
 

@@ -26,7 +26,7 @@ def sizes_of(x: Tensor) -> list[Size]:
             "with `tf.ensure_shape`."
         )
     is_plain = isinstance(x, keras.KerasTensor | np.ndarray)
-    return list(x.shape) if is_plain else backend_for(x).ops.of(x)
+    return list(x.shape) if is_plain else backend_for(x).ops.shape(x)
 
 
 def _is_computed(x: Tensor) -> bool:

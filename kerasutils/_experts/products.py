@@ -30,7 +30,7 @@ _BAD_SIZES = "`group_sizes` must not be negative, nor add up to more than the ro
 def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tensor:
     """Do the work of `ragged_dot`. `sizes` is a tensor or an array of any integers."""
     x, weights = map(backend.runtime.to_default_device, (x, weights))
-    grouped, routing, rows = backend.part(Grouped), backend.part(Routing), backend.ops.of(x)[0]
+    grouped, routing, rows = backend.part(Grouped), backend.part(Routing), backend.ops.shape(x)[0]
     op = Product(working_dtype(dtype, x), (Axis.ROWS, Axis.GROUPS), (Axis.ROWS,), 0, dtype)
     if grouped.is_on_cpu(x) and not isinstance(sizes, np.ndarray) and not is_traced(sizes):
         sizes = to_numpy(sizes)
@@ -143,7 +143,7 @@ def mix_experts(
 
 def _sorted_by_expert(weights: Tensor, numbers: Tensor, counts: Tensor) -> Flat:
     """Make a row of each choice. Give the weight of each row, and then the fields of `Groups`."""
-    reshape, (count, choices) = backend.ops.reshape, backend.ops.of(numbers)
+    reshape, (count, choices) = backend.ops.reshape, backend.ops.shape(numbers)
     order, back = backend.part(Routing).sorting(
         reshape(numbers, [count * choices]), counts.shape[1]
     )
@@ -186,7 +186,7 @@ class Product(TileOp):
     result_dtype: str
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
-        of, (axis,) = backend.ops.of, self.writes
+        of, (axis,) = backend.ops.shape, self.writes
         count = row_count(self, groups, inputs) if axis is Axis.ROWS else of(groups.rows)[0]
         return [Output(axis, [count, of(inputs[1])[2]], self.result_dtype)]
 
@@ -218,7 +218,7 @@ class FeedForward(TileOp):
     activation: Callable[[Tensor], Tensor]  # With no weights and no state.
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
-        tokens, scales, first = map(backend.ops.of, inputs[:3])
+        tokens, scales, first = map(backend.ops.shape, inputs[:3])
         residuals = Output(Axis.ROWS, [scales[0], first[2]], self.dtype)
         return [Output(Axis.TOKENS, tokens, dtype_of(inputs[0])), *[residuals] * self.residuals]
 

@@ -83,7 +83,7 @@ class Gradient(TileOp):
     wanted: tuple[int, ...]
 
     def outputs(self, groups: Groups, inputs: Flat) -> list[Output]:
-        of = backend.ops.of
+        of = backend.ops.shape
         return [Output(self.reads[i], of(inputs[i]), dtype_of(inputs[i])) for i in self.wanted]
 
     def compute(self, tiles: Flat) -> Flat:
@@ -169,7 +169,7 @@ def with_gradient(schedule: Schedule, op: TileOp, groups: Groups, inputs: Flat) 
 
 def row_count(op: TileOp, groups: Groups, inputs: Flat) -> Size:
     along = groups.tokens if groups.tokens is not None else inputs[op.reads.index(Axis.ROWS)]
-    return backend.ops.of(along)[0]
+    return backend.ops.shape(along)[0]
 
 
 # More tiles waste less on padding, but each costs a copy of its group's weights.
@@ -182,11 +182,11 @@ def batched(
     op: TileOp, groups: Groups, inputs: Flat, saves: bool, casts_first: bool = True
 ) -> Flat:
     """Stack the tiles, for batched products. With no loop, this suits a GPU and every runtime."""
-    sizes, take, grouped = backend.ops, backend.ops.take, backend.part(Grouped)
-    rows, count = row_count(op, groups, inputs), sizes.of(groups.sizes)[0]
+    kernels, take, grouped = backend.ops, backend.ops.take, backend.part(Grouped)
+    rows, count = row_count(op, groups, inputs), kernels.shape(groups.sizes)[0]
     # Each group may leave one tile part empty, so the other tiles must have room for all the rows.
     size = rows // ((_TILES_EACH - 1) * count) + 1
-    total, width = sizes.smaller(rows, _TILES_EACH * count), _scalar(size)
+    total, width = kernels.min_size(rows, _TILES_EACH * count), _scalar(size)
     tiles = (groups.sizes + (width - 1)) // width
     tile_ends = ops.cumsum(tiles)
     # How far a group's rows move, from their sorted positions to their places in the tiles.
@@ -195,9 +195,9 @@ def batched(
     def owners(numbers: Tensor, ends: Tensor) -> Tensor:
         return ops.sum(ops.cast(numbers[:, None] >= ends[:-1][None], "int32"), 1)
 
-    numbers = sizes.range(total)
+    numbers = kernels.range(total)
     group = owners(numbers, tile_ends)
-    positions = (numbers * width - take(shifts, group))[:, None] + sizes.range(size)[None]
+    positions = (numbers * width - take(shifts, group))[:, None] + kernels.range(size)[None]
     is_own = positions < take(groups.ends, group)[:, None]
     positions = ops.where(is_own, positions, 0)
     is_own = ops.expand_dims(is_own, 2)  # LiteRT cannot index with None beside two open sizes.
@@ -207,16 +207,16 @@ def batched(
         inputs = [backend.ops.cast(x, op.dtype) for x in inputs]
     stacks = _read(op, groups, inputs, group, positions, is_own)
 
-    numbers = sizes.range(rows)
+    numbers = kernels.range(rows)
     is_grouped = numbers < groups.ends[-1:]
     places = ops.where(is_grouped, numbers + take(shifts, owners(numbers, groups.ends)), 0)
 
     def whole(output: Output, y: Tensor) -> Tensor:
         if output.axis is Axis.GROUPS:
             y = _only(is_own[:, :1], backend.ops.cast(y, _summed_in(op)))
-            return grouped.add_at(sizes.zeros(output.sizes, y), group, y)
-        stacked, each, features = sizes.of(y)
-        y = sizes.reshape(y, [stacked * each, features])
+            return grouped.add_at(kernels.zeros(output.sizes, y), group, y)
+        stacked, each, features = kernels.shape(y)
+        y = kernels.reshape(y, [stacked * each, features])
         if output.axis is Axis.ROWS:
             return _only(is_grouped[:, None], take(y, places))
         y = take(y, take(places, groups.rows))
@@ -272,11 +272,11 @@ def wanted_outputs(op: TileOp, groups: Groups, inputs: Flat, saves: bool) -> lis
 
 
 def _tile_sizes(op: TileOp, groups: Groups, inputs: Flat) -> list[Size]:
-    rows, count = row_count(op, groups, inputs), backend.ops.of(groups.sizes)[0]
+    rows, count = row_count(op, groups, inputs), backend.ops.shape(groups.sizes)[0]
     # A token chooses a group once at most, so one token needs tiles of one row.
-    longest = rows if groups.rows is None else backend.ops.of(groups.rows)[0]
+    longest = rows if groups.rows is None else backend.ops.shape(groups.rows)[0]
     steps = [count * share * _UNIT for share in _TILES_IN_A_MEAN_GROUP]
-    found = [backend.ops.smaller((rows + step - 1) // step * _UNIT, longest) for step in steps]
+    found = [backend.ops.min_size((rows + step - 1) // step * _UNIT, longest) for step in steps]
     return list(dict.fromkeys(found)) if type(found[0]) is int else found
 
 

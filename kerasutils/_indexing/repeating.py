@@ -103,7 +103,7 @@ def _unchecked(
     kernels, lengths = backend_for(counts).ops, sizes_of(counts)
     if dtype_of(counts) != "bool" and np.iinfo(dtype_of(counts)).max > _MAX_SIZE:
         counts = kernels.where(counts < _MAX_SIZE, counts, _MAX_SIZE)
-    ends = kernels.running_total(kernels.cast(counts, "int32"))
+    ends = kernels.cumsum(kernels.cast(counts, "int32"))
     fits = (ends >= 0) & (ends <= _int32(kernels, size))
     table = kernels.zeros([*lengths[:-1], size + 1], ends)
     # For each axis but the last, every element's position along it.
@@ -112,7 +112,7 @@ def _unchecked(
     places = [*(kernels.broadcast(x, lengths) for x in rows), kernels.where(fits, ends, 0)]
     marks = kernels.scatter(table, places, kernels.cast(fits, "int32"), "add")
 
-    sources = kernels.running_total(kernels.crop_axis(marks, rank - 1, size))
+    sources = kernels.cumsum(kernels.crop_axis(marks, rank - 1, size))
     valid = sources < _int32(kernels, lengths[-1])
     rows = [kernels.broadcast(x, [*lengths[:-1], size]) for x in rows]
     positions = [*rows, kernels.where(valid, sources, 0)]

@@ -43,7 +43,7 @@ class Selection:
 
     def __init__(self, x: Tensor, entries: list[Any], values: Tensor, is_plain: bool) -> None:
         self.faults: list[Tensor] = []
-        self._own = backend.ops.of(x)
+        self._own = backend.ops.shape(x)
         places = [place for place, entry in enumerate(entries) if is_array(entry)]
         is_split = bool(places) and places[-1] - places[0] >= len(places)
         entries = self._spelled_out(entries)
@@ -84,7 +84,7 @@ class Selection:
         count = len(self._own)
         while count - 1 in slices and _is_whole(slices[count - 1]):
             count -= 1
-        lengths = backend.ops.of(self.values)
+        lengths = backend.ops.shape(self.values)
         for a in [a for a in slices if a < count]:
             place = layout.index(a)
             length = None if a in added else lengths[place]
@@ -138,10 +138,10 @@ class Selection:
             if not len(x.shape) or (type(x.shape[along]) is int and x.shape[along] == 1):
                 return x
             x = as_positions(x) if isinstance(x, np.ndarray) else x
-            length = backend.ops.of(x)[along]
+            length = backend.ops.shape(x)[along]
             self.faults.append(ops.not_equal(ops.sum(flags, 0), scalar(length)))
             x = backend.ops.pad_axis(x, along, length + 1, 0)  # It may be empty.
-            sources = ops.minimum(backend.ops.running_total(flags) - flags, scalar(length))
+            sources = ops.minimum(backend.ops.cumsum(flags) - flags, scalar(length))
             order = [along, *(a for a in range(len(x.shape)) if a != along)]
             rows = backend.ops.take(backend.ops.transpose(x, order), sources)
             return backend.ops.transpose(rows, list(map(order.index, range(len(order)))))
@@ -211,7 +211,7 @@ def _may_repeat(arrays: list[Any]) -> bool:
 def _common_sizes(arrays: list[Any], rank: int) -> list[Size]:
     common: list[Size] = [1] * rank
     for array in arrays:
-        sizes = list(array.shape) if isinstance(array, np.ndarray) else backend.ops.of(array)
+        sizes = list(array.shape) if isinstance(array, np.ndarray) else backend.ops.shape(array)
         for place, size in enumerate(sizes, rank - len(sizes)):
             if type(size) is int and size == 1:
                 continue

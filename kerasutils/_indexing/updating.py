@@ -46,7 +46,7 @@ def updated(x: Any, index: Any, values: Any, mode: str | Combine, is_plain: bool
     x = as_tensor(x, "x")
     dtype = dtype_of(x)
     values = _read_values(values, x, mode)
-    entries = read_entries(index, len(backend.ops.of(x)))
+    entries = read_entries(index, len(backend.ops.shape(x)))
     if in_shape_inference():  # Sizes are stand-ins there, which an index need not fit.
         return keep_mask(ops.copy(x), x)
     if dtype == "bool":  # Few kernels take bools.
@@ -136,10 +136,10 @@ def _is_on_host(x: Any) -> bool:
 
 def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool) -> Tensor:
     combine = mode if callable(mode) else _COMBINATIONS.get(mode)
-    sizes, mask = backend.ops.of(x), entries[0] if len(entries) == 1 else None
+    sizes, mask = backend.ops.shape(x), entries[0] if len(entries) == 1 else None
     if is_mask(mask) and len(mask.shape) + len(values.shape) <= len(sizes):  # type: ignore[union-attr]
         check_mask(mask, sizes)
-        check_fits(backend.ops.of(values), sizes, values)
+        check_fits(backend.ops.shape(values), sizes, values)
         mask = backend.ops.constant(mask, x) if isinstance(mask, np.ndarray) else mask
         if callable(mode):  # It may be a new function at each call.
             return _under_mask(x, mask, values, combine)
@@ -168,7 +168,7 @@ def _update(x: Tensor, entries: list, values: Tensor, mode: Any, is_plain: bool)
 
 
 def _under_mask(x: Tensor, mask: Tensor, values: Tensor, combine: Combine | None) -> Tensor:
-    sizes = backend.ops.of(x)
+    sizes = backend.ops.shape(x)
     mask = with_trailing_axes(mask, len(sizes))
     values = backend.ops.broadcast(values, sizes) if combine or len(values.shape) else values
     return _where([mask], values, x, combine)
@@ -198,34 +198,34 @@ def _where(counts: list[Tensor], values: Tensor, old: Tensor, combine: Combine |
 def _scattered(
     x: Tensor, selection: Selection, values: Tensor, mode: Any, combine: Any, is_block: bool
 ) -> Tensor:
-    indexing, counts = backend.ops, selection.counts
-    positions = [indexing.broadcast(as_positions(p), selection.sizes) for p in selection.positions]
+    kernels, counts = backend.ops, selection.counts
+    positions = [kernels.broadcast(as_positions(p), selection.sizes) for p in selection.positions]
     if selection.may_repeat and mode in _COMBINATIONS:
         if counts:
             idle = {"add": 0, "multiply": 1}.get(mode)
-            old = indexing.gather(x, positions) if idle is None else ops.full((), idle, x.dtype)
+            old = kernels.gather(x, positions) if idle is None else ops.full((), idle, x.dtype)
             values = _where(counts, values, old, None)
-        result = indexing.scatter(x, positions, values, mode)
+        result = kernels.scatter(x, positions, values, mode)
         if mode in ("min", "max") and "float" in dtype_of(x):
-            nans = _nans(indexing.gather(x, positions), values)
-            result = indexing.scatter(result, positions, nans, "add")
+            nans = _nans(kernels.gather(x, positions), values)
+            result = kernels.scatter(result, positions, nans, "add")
         return result
     if counts or combine:
-        values = _where(counts, values, indexing.gather(x, positions), combine)
+        values = _where(counts, values, kernels.gather(x, positions), combine)
     if selection.may_repeat:
         return _last_one_wins(x, positions, values)
-    if is_block and (written := indexing.write_block(x, selection.positions, values)) is not None:
+    if is_block and (written := kernels.write_block(x, selection.positions, values)) is not None:
         return written
-    return indexing.scatter(x, positions, values, "set")
+    return kernels.scatter(x, positions, values, "set")
 
 
 def _last_one_wins(x: Tensor, positions: list[Tensor], values: Tensor) -> Tensor:
     """Set as NumPy does. The frameworks keep any one of the repeats, or give each a gradient."""
-    indexing, sizes = backend.ops, backend.ops.of(positions[0])
+    kernels, sizes = backend.ops, backend.ops.shape(positions[0])
     turns = backend.ops.reshape(backend.ops.range(math.prod(sizes)), sizes)
-    table = backend.ops.zeros(backend.ops.of(x)[: len(positions)], turns)
-    last = indexing.gather(indexing.scatter(table, positions, turns, "max"), positions)
+    table = backend.ops.zeros(backend.ops.shape(x)[: len(positions)], turns)
+    last = kernels.gather(kernels.scatter(table, positions, turns, "max"), positions)
     is_last = with_trailing_axes(ops.equal(last, turns), len(values.shape))
-    zeros = backend.ops.zeros(backend.ops.of(values), values)
-    cleared = indexing.scatter(x, positions, zeros, "clear")
-    return indexing.scatter(cleared, positions, _where([is_last], values, zeros, None), "add")
+    zeros = backend.ops.zeros(backend.ops.shape(values), values)
+    cleared = kernels.scatter(x, positions, zeros, "clear")
+    return kernels.scatter(cleared, positions, _where([is_last], values, zeros, None), "add")

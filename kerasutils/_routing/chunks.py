@@ -192,7 +192,7 @@ def _in_chunks(
 
     `effects` holds the value with which each starts. Their last values are given, not applied.
     """
-    sizes, count, states = backend.ops, count_of(rows), list(effects.values())
+    kernels, count, states = backend.ops, count_of(rows), list(effects.values())
 
     def pure(work: Callable[[Rows], Rows]) -> Step:
         def step(values: Flat) -> Flat:
@@ -212,7 +212,9 @@ def _in_chunks(
     total = (count // size if type(count) is int else _CHUNKS_EACH * len(works)) + len(works)
     plan = _plan(index, len(works), total, size)
     xs = {
-        _Operand(True): sizes.reshape(sizes.take(x, plan.sources), [total, size, *sizes.of(x)[1:]])
+        _Operand(True): kernels.reshape(
+            kernels.take(x, plan.sources), [total, size, *kernels.shape(x)[1:]]
+        )
         for x in rows.values()
     }
     ys = {_Operand(True): stack_for(y, total) for y in like.values()}
@@ -224,8 +226,8 @@ def _in_chunks(
         loops = [_Loop(p, [*xs, *own], list(ys)) for p, own in zip(programs, captures, strict=True)]
         inputs = functools.reduce(operator.or_, captures, xs)
         states, stacks = _with_gradient(loops, plan.ends, states, inputs, ys)
-    flat = [sizes.reshape(y, [total * size, *sizes.of(y)[2:]]) for y in stacks]
-    results = [sizes.take(y, plan.places) for y in flat]
+    flat = [kernels.reshape(y, [total * size, *kernels.shape(y)[2:]]) for y in stacks]
+    results = [kernels.take(y, plan.places) for y in flat]
     return Outcome(results, dict(zip(effects, states, strict=True)))
 
 

@@ -97,7 +97,7 @@ def route_leading_axes(
     if not isinstance(index, np.ndarray) and not is_traced(index):
         index = to_numpy(index)
     is_eager = isinstance(index, np.ndarray)
-    leading = list(index.shape) if is_eager else backend.ops.of(index)
+    leading = list(index.shape) if is_eager else backend.ops.shape(index)
     if not (is_flat := is_eager and len(leading) == 1):
         rows = {key: spread(x, leading) if key.is_mask else x for key, x in rows.items()}
     _check_leading_axes(index, leading, rows)
@@ -117,7 +117,7 @@ def route_leading_axes(
 def _check_leading_axes(index: Tensor, leading: list[Size], rows: Rows) -> None:
     is_fixed = backend.ops.is_fixed
     for key, x in rows.items():
-        sizes = backend.ops.of(x)
+        sizes = backend.ops.shape(x)
         pairs = zip(sizes, leading, strict=False)
         if len(sizes) < len(leading) or any(
             is_fixed(a) and is_fixed(b) and a != b for a, b in pairs
@@ -131,7 +131,7 @@ def _check_leading_axes(index: Tensor, leading: list[Size], rows: Rows) -> None:
 
 def _with_leading_axes(rows: Rows, rank: int, sizes: list[Size]) -> Rows:
     """Put `sizes` in place of the first `rank` axes."""
-    reshape, sizes_of = backend.ops.reshape, backend.ops.of
+    reshape, sizes_of = backend.ops.reshape, backend.ops.shape
     return {key: reshape(x, [*sizes, *sizes_of(x)[rank:]]) for key, x in rows.items()}
 
 
@@ -218,7 +218,7 @@ def _with_dynamic_sizes(
     ]
     for key, row in spec.items():
         if row.shape and None in row.shape:  # An idle branch takes such a size from one that ran.
-            seen = [backend.ops.of(r[key])[1:] for r in [*results, passed] if r]
+            seen = [backend.ops.shape(r[key])[1:] for r in [*results, passed] if r]
             sizes = [
                 n or ops.max(ops.stack(axis)) for n, *axis in zip(row.shape, *seen, strict=True)
             ]

@@ -56,19 +56,19 @@ def pack(layout: Layout, rows: Rows) -> Any:
 
 
 def count_of(rows: Rows) -> Size:
-    return backend.ops.of(next(iter(rows.values())))[0]
+    return backend.ops.shape(next(iter(rows.values())))[0]
 
 
 def zero_rows(rows: Rows, count: Size) -> Rows:
-    sizes = backend.ops
-    return {key: sizes.zeros([count, *sizes.of(x)[1:]], x) for key, x in rows.items()}
+    kernels = backend.ops
+    return {key: kernels.zeros([count, *kernels.shape(x)[1:]], x) for key, x in rows.items()}
 
 
 def with_masks(rows: Rows, spec: dict[Key, Any]) -> Rows:
     """Add a mask that hides nothing wherever only other branches give one."""
 
     def mask(key: Key) -> Tensor:
-        return all_true(backend.ops.of(rows[Key(key.path)])[: len(spec[key].shape) + 1])
+        return all_true(backend.ops.shape(rows[Key(key.path)])[: len(spec[key].shape) + 1])
 
     return {key: rows[key] if key in rows else mask(key) for key in spec}
 

@@ -42,8 +42,8 @@ ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
     "Multiply": operator.mul,
     "FloorDivide": operator.floordiv,
     "Mod": operator.mod,
-    "Minimum": lambda a, b: backend.ops.smaller(a, b),
-    "Maximum": lambda a, b: -backend.ops.smaller(-a, -b),
+    "Minimum": lambda a, b: backend.ops.min_size(a, b),
+    "Maximum": lambda a, b: -backend.ops.min_size(-a, -b),
 }
 
 

@@ -19,9 +19,10 @@ from kerasutils._compat.keras_internals import (
     BUILD,
     flatten_layers,
     in_shape_inference,
+    is_trial_step,
     outermost_call,
 )
-from kerasutils._compat.patching import Wrapping, is_trial_step, wrapped
+from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils.backends.trace import Purpose, Slot, current_trace, tracing
 
 Kind = Literal["cond", "loop", "route"]

@@ -186,14 +186,14 @@ def randint(shape: Any, minval: Any, maxval: Any, dtype: Any, seed: SeedGenerato
 def categorical(logits: Any, num_samples: Size, dtype: Any, seed: SeedGenerator) -> Tensor:
     """The Gumbel-max trick. Unlike a running sum, it seldom hangs on the rounding of the logits."""
     logits = ops.cast(logits, "float32")
-    batch, classes = backend.ops.of(logits)
+    batch, classes = backend.ops.shape(logits)
     noise = ops.log(-ops.log(_uniform([batch, num_samples, classes], seed)))
     return ops.cast(ops.argmax(ops.expand_dims(logits, 1) - noise, -1), dtype)
 
 
 def dropout(inputs: Any, rate: float, noise_shape: Any, seed: SeedGenerator) -> Tensor:
     x = ops.convert_to_tensor(inputs)
-    sizes = backend.ops.of(x)
+    sizes = backend.ops.shape(x)
     if noise_shape is not None:
         sizes = [sizes[axis] if size is None else size for axis, size in enumerate(noise_shape)]
     return backend.ops.where(_uniform(sizes, seed) >= rate, x / (1 - rate), 0)
@@ -201,7 +201,7 @@ def dropout(inputs: Any, rate: float, noise_shape: Any, seed: SeedGenerator) -> 
 
 def shuffle(x: Any, axis: int, seed: SeedGenerator) -> Tensor:
     x = ops.convert_to_tensor(x)
-    sizes = backend.ops.of(x)
+    sizes = backend.ops.shape(x)
     apart = backend.part(Export).shuffled_apart(axis % len(sizes), len(sizes))
     keys = _integers([size if a in apart else 1 for a, size in enumerate(sizes)], seed)
     return ops.take_along_axis(x, backend.ops.broadcast(ops.argsort(keys, axis), sizes), axis)

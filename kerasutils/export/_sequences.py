@@ -145,7 +145,7 @@ def _as_loop(
     with abstract_evaluation():
         output = recording.record(lambda: call_cell(zero_slice(xs[0]), flat), carried={}).result[0]
     blank = backend.ops.zeros([_sizes(sequences, 0)[0], *_sizes(output, 1)], output)
-    (last, *flat), _, stacks = run_scan(step, [blank, *flat], xs, backend.ops.of(xs[0])[0])
+    (last, *flat), _, stacks = run_scan(step, [blank, *flat], xs, backend.ops.shape(xs[0])[0])
     outputs = _swapped(stacks[0]) if layer.return_sequences else last
     return last, outputs, keras.tree.pack_sequence_as(states, flat)
 
@@ -169,7 +169,7 @@ def _distribute(
     layer, call = wrapper.layer, _as_if_outside_loops(wrapper.layer.call)
     options = {"training": training} if _takes(layer, "training") else {}
     tensors = [inputs, mask] if mask is not None and _takes(layer, "mask") else [inputs]
-    batch, length = backend.ops.of(inputs)[:2]
+    batch, length = backend.ops.shape(inputs)[:2]
 
     def apply(x: Tensor, *mask: Tensor) -> Tensor:
         return call(x, **options, **({"mask": mask[0]} if mask else {}))
@@ -190,7 +190,7 @@ def _treats_rows_alone(layer: keras.Layer) -> bool:
 
 
 def _sizes(x: Tensor, first_axis: int) -> list[Any]:
-    return backend.ops.of(x)[first_axis:]
+    return backend.ops.shape(x)[first_axis:]
 
 
 def _swapped(x: Tensor) -> Tensor:

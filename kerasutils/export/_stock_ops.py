@@ -71,7 +71,7 @@ def _adaptive_pool(is_max: bool, x: Tensor, output_size: Any, data_format: Any =
     first = 2 if (data_format or keras.config.image_data_format()) == "channels_first" else 1
     counts = [output_size] * (len(x.shape) - 2) if isinstance(output_size, int) else output_size
     for axis, count in enumerate(counts, first):
-        size, numbers = backend.ops.of(x)[axis], ops.arange(count, dtype="int32")[:, None]
+        size, numbers = backend.ops.shape(x)[axis], ops.arange(count, dtype="int32")[:, None]
         starts = numbers * _as_tensor(size) // count
         ends = ((numbers + 1) * _as_tensor(size) + count - 1) // count
         positions = starts + backend.ops.range(size // count + 2)
@@ -93,7 +93,7 @@ def _pad(x: Tensor, pad_width: Any, mode: str = "constant", **_: Any) -> Tensor 
     for axis, (before, after) in enumerate(pad_width * (len(x.shape) // len(pad_width))):
         if isinstance(before + after, int) and not before + after:
             continue
-        size = backend.ops.of(x)[axis]
+        size = backend.ops.shape(x)[axis]
         period = ops.maximum(2 * (_as_tensor(size) - 1 + repeats_edge), 1)
         places = (backend.ops.range(size + before + after) - _as_tensor(before)) % period
         x = ops.take(x, ops.minimum(places, period - repeats_edge - places), axis)
@@ -111,7 +111,7 @@ def _stft(
     x, axis = ops.convert_to_tensor(x), len(x.shape) - 1
     if center:
         x = ops.pad(x, [(0, 0)] * axis + [(fft_length // 2, fft_length // 2)], "reflect")
-    count = (backend.ops.of(x)[axis] - fft_length) // sequence_stride + 1
+    count = (backend.ops.shape(x)[axis] - fft_length) // sequence_stride + 1
     starts = backend.ops.range(count) * sequence_stride
     frames = ops.take(x, starts[:, None] + backend.ops.range(fft_length), axis)
     if window is None or isinstance(window, str):
@@ -125,7 +125,7 @@ def _stft(
 @_when_converted
 def _rfft(x: Tensor, fft_length: int | None = None) -> Any:
     """Only torch's converter has complex numbers, and LiteRT transforms only powers of two."""
-    size = backend.ops.of(x)[-1]
+    size = backend.ops.shape(x)[-1]
     length = size if fft_length is None else fft_length
     if backend.ops.is_fixed(size) and max(size, length) <= _LONGEST_BY_MATRIX:
         basis = np.fft.rfft(np.eye(size, length))
@@ -188,7 +188,7 @@ def _average_pool(
     """LiteRT averages an input that is shorter than the window. This only adds a check."""
     first = 2 if (data_format or keras.config.image_data_format()) == "channels_first" else 1
     windows = [pool_size] * (len(x.shape) - 2) if isinstance(pool_size, int) else pool_size
-    for size, window in zip(backend.ops.of(x)[first:], windows, strict=False):
+    for size, window in zip(backend.ops.shape(x)[first:], windows, strict=False):
         if padding == "valid" and not (onnx_ops.can_record() or backend.ops.is_fixed(size)):
             check([], _as_tensor(size) < window, "The input is too short for a pooling's window.")
 

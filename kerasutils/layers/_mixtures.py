@@ -100,7 +100,7 @@ class Routed(Wrapper):
     def choose(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Give the weights and the numbers of each token's experts, as `(..., top_k)`."""
         inputs = ops.cast(as_tensor(inputs, "inputs"), self.compute_dtype)
-        *leading, features = backend.ops.of(inputs)
+        *leading, features = backend.ops.shape(inputs)
         tokens = backend.ops.reshape(inputs, [product(leading), features])
         _, *chosen = self._choose(tokens, as_tensor(self.router, "router"))
         weights, numbers = (backend.ops.reshape(x, [*leading, self.top_k]) for x in chosen)
@@ -119,17 +119,17 @@ class Routed(Wrapper):
 
     def _route(self, inputs: Tensor, training: Any) -> Choices:
         """Choose for each token of `inputs`, add the balance loss and note the load."""
-        sizes, routing = backend.ops, backend.part(Routing)
-        *leading, features = sizes.of(inputs)
+        kernels, routing = backend.ops, backend.part(Routing)
+        *leading, features = kernels.shape(inputs)
         count = product(leading)
-        own = [sizes.reshape(inputs, [count, features])]
+        own = [kernels.reshape(inputs, [count, features])]
         if (mask := get_mask(inputs)) is not None:
-            own.append(sizes.reshape(spread(mask, leading), [count, 1]))
+            own.append(kernels.reshape(spread(mask, leading), [count, 1]))
 
         def choose_here(tokens: Tensor, *others: Tensor) -> list[Tensor]:
             *is_real, router = others
             if is_real:  # NaN under the mask must not reach the router.
-                tokens = backend.ops.select(is_real[0], tokens, sizes.zeros([], tokens))
+                tokens = backend.ops.select(is_real[0], tokens, kernels.zeros([], tokens))
             probabilities, weights, numbers = self._choose(tokens, router)
             if is_real:
                 numbers = ops.where(is_real[0], numbers, self.num_experts)
@@ -165,7 +165,7 @@ class Routed(Wrapper):
 
     def _laid_out_as(self, inputs: Tensor, answers: Tensor) -> Tensor:
         """Give an answer for each token the leading axes of `inputs`, and its mask."""
-        sizes = [*backend.ops.of(inputs)[:-1], *backend.ops.of(answers)[1:]]
+        sizes = [*backend.ops.shape(inputs)[:-1], *backend.ops.shape(answers)[1:]]
         return keep_mask(backend.ops.reshape(answers, sizes), inputs)
 
     def get_config(self) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class SparseTensor(CoordinateList):
             self._values = values
         elif not all(backend.ops.is_fixed(x.shape[0]) for x in (self._values, self.indices)):
             # So that a wrong number of them fails at run time, where a single one would broadcast.
-            self._values = split_dim(self._values, 0, backend.ops.of(self.indices)[:1])
+            self._values = split_dim(self._values, 0, backend.ops.shape(self.indices)[:1])
         if not self._pattern.is_known:
             self._check_at_run_time()
 

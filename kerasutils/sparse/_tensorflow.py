@@ -134,7 +134,7 @@ class Sparse(portable.Sparse):
     def segment_sum(self, x: Tensor, segments: Tensor, count: Size) -> Tensor:
         sums = tf.math.unsorted_segment_sum(x, segments, count)
         # A reshape keeps the second derivative dense. That of `tanh` refuses a sparse one.
-        return backend.ops.reshape(sums, backend.ops.of(sums))
+        return backend.ops.reshape(sums, backend.ops.shape(sums))
 
     def segment_max(self, x: Tensor, segments: Tensor, count: Size) -> Tensor:
         return tf.math.unsorted_segment_max(x, segments, count)

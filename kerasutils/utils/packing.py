@@ -80,7 +80,7 @@ def unpack(x: Tensor, shapes: Sequence[Sequence[Size]], pattern: str) -> list[Te
     shape = backend.ops.plain_shape(x)
     if shape is not None and (key := _plain_shapes(shapes)):
         lengths, part_shapes = fixed_unpacking(star, shape, key)
-        parts = zip(backend.ops.cut(x, lengths, star.before), part_shapes, strict=True)
+        parts = zip(backend.ops.split(x, lengths, star.before), part_shapes, strict=True)
         return [y if sizes is None else backend.ops.reshape(y, sizes) for y, sizes in parts]
     shapes = [read_sizes(sizes, "shapes") for sizes in as_list(shapes, "shapes", False)]
     return _unpacked(as_tensor_beside(x, "x", (n for each in shapes for n in each)), shapes, star)

@@ -209,17 +209,17 @@ def _read_axes(axis: Any, x: Tensor) -> list[int]:
 
 
 def _pad_axis(x: Tensor, axis: int, multiple: int, value: Any) -> Tensor:
-    sizes, size = backend_for(x).ops, sizes_of(x)[axis]
+    kernels, size = backend_for(x).ops, sizes_of(x)[axis]
     if is_keras_tensor(x):
         y = PadToMultiple(axis=axis, multiple=multiple, value=value)(x)
     elif multiple == 1 or (type(size) is int and size % multiple == 0):
         return x
     else:
-        padded = sizes.divide(size + multiple - 1, multiple) * multiple
+        padded = kernels.divide(size + multiple - 1, multiple) * multiple
         if dtype_of(x) == "bool" and current_target().is_export:  # Some runtimes pad no bools.
-            y = sizes.pad_axis(ops.cast(x, "int32"), axis, padded, int(bool(value))) > 0
+            y = kernels.pad_axis(ops.cast(x, "int32"), axis, padded, int(bool(value))) > 0
         else:
-            y = sizes.pad_axis(x, axis, padded, value)
+            y = kernels.pad_axis(x, axis, padded, value)
     return carry_mask(
         y, x, lambda mask: _pad_axis(mask, axis, multiple, 0) if axis < len(mask.shape) else mask
     )

@@ -36,7 +36,7 @@ def test_all_but_an_rnns_trial_steps_are_steps(unroll):
 
     class Cell(L.SimpleRNNCell):
         def __call__(self, *args, **kwargs):
-            trials.append(patching.is_trial_step())
+            trials.append(keras_internals.is_trial_step())
             return super().__call__(*args, **kwargs)
 
     rnn = L.RNN([L.SimpleRNNCell(1), Cell(1)], unroll=unroll)

@@ -216,7 +216,7 @@ def _length(x: Any) -> Any:
     x = values.resolved(x)
     is_own = is_tensor(x) and (owner_of(x) is backend.values or owner_of(x).is_variable(x))
     is_sized = is_own and len(x.shape)
-    return backend.ops.of(ops.convert_to_tensor(x))[0] if is_sized else NotImplemented
+    return backend.ops.shape(ops.convert_to_tensor(x))[0] if is_sized else NotImplemented
 
 
 def _extreme(is_min: bool, x: Any, *others: Any) -> Any:
@@ -234,7 +234,7 @@ def _extreme(is_min: bool, x: Any, *others: Any) -> Any:
 def _better(is_min: bool, best: Any, other: Any) -> Any:
     if all(type(x) is int or is_size(x) for x in (best, other)):
         # The result stays a size, so that it can still bound a slice or a loop.
-        smaller, (best, other) = backend.ops.smaller, map(numbers.checked_size, (best, other))
+        smaller, (best, other) = backend.ops.min_size, map(numbers.checked_size, (best, other))
         return smaller(best, other) if is_min else -smaller(-best, -other)
     pred = as_bool(binary(operator.lt if is_min else operator.gt, other, best)())
     return values.read(lists.selected(pred, other, best))

@@ -252,7 +252,7 @@ def is_scalar(x: Any) -> bool:
 def _comparison(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
     """Compare sizes as Python's numbers. JAX itself says that `size == 4` is false."""
     if type(a) is int and type(b) is int:
-        a, b = backend.ops.marked([a, b])
+        a, b = backend.ops.mark_unknown([a, b])
     for x, other in ((a, b), (b, a)):
         _, table, _ = current().narrowed.get(id(x), (None, None, None))
         if table is not None and table.dtype.kind == "f" and not is_tensor(other):
@@ -296,7 +296,7 @@ def contains(item: Any, container: Any) -> Callable[[], Any]:
         return plain
     values.iterated(container)
     if type(item) is int:
-        (item,) = backend.ops.marked([item])
+        (item,) = backend.ops.mark_unknown([item])
     kinds = (list, tuple, set, frozenset, dict, range) if is_dynamic(item) else (list, tuple)
     if not (is_scalar(item) and isinstance(container, kinds)):
         return plain

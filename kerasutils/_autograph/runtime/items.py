@@ -46,7 +46,7 @@ def indexed(x: Any, index: Any) -> Callable[[], Any]:
     """Give `x[index]`."""
     if type(index) is list and set(map(type, index)) == {int} and ops.is_tensor(x):
         # As when it is assigned to. TensorFlow would read `x[[1, 0]]` as `x[1, 0]`.
-        return partial(backend.ops.take, x, lists.position(index, backend.ops.of(x)[0]))
+        return partial(backend.ops.take, x, lists.position(index, backend.ops.shape(x)[0]))
     if not ((call := running()) and call.is_traced):
         return partial(operator.getitem, x, index)
     x, index = x.checked() if type(x) is values.Mixed else x, values.resolved(index)
@@ -116,7 +116,7 @@ def _to_the_end(entry: Any) -> Any:
 
 def _picked(x: Any, entries: tuple) -> Any:
     """Index by run-time integers. JAX would clamp one out of range, and torch need its value."""
-    sizes, rest = backend.ops.of(x), list[Any]()
+    sizes, rest = backend.ops.shape(x), list[Any]()
     axis, skipped = 0, len(sizes) - sum(e is not None and e is not ... for e in entries)
     positions: dict[int, Any] = {}
     for entry in entries:
@@ -440,7 +440,7 @@ def _check_apart(text: str, name: str, new: Tensor, index: Any, other: Storage) 
 
 
 def _overlaps(x: Tensor, index: Any, region: tuple) -> Any:
-    sizes, region = backend.ops.of(x), as_index(region)
+    sizes, region = backend.ops.shape(x), as_index(region)
     written, seen = (read_entries(each, len(sizes)) for each in (index, region))
     firsts = [*written[:1], *seen[:1]]
     are_rows = all(is_array(e) and not is_mask(e) and not len(e.shape) for e in firsts)

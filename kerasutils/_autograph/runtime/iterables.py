@@ -70,7 +70,7 @@ def loop_items(x: Any) -> LoopItems | None:
         return rows[0]
 
     unread = (lambda number: storage.part((slice(number + 1, None),)),)
-    return LoopItems(backend.ops.of(x)[0], [x], row, unread=unread)
+    return LoopItems(backend.ops.shape(x)[0], [x], row, unread=unread)
 
 
 def comprehended(x: Any) -> Any:
@@ -167,7 +167,7 @@ def _range(*arguments: Any) -> LoopItems | range:
     item = lambda i, _: _counted(i, first, stride, span)  # noqa: E731
     if all(type(x) is int or is_size(x) for x in bounds):
         # In sizes, since JAX and torch cannot scan by a tensor.
-        return LoopItems(-backend.ops.smaller((start - stop) // step, 0), [], item)
+        return LoopItems(-backend.ops.min_size((start - stop) // step, 0), [], item)
     is_simple = type(step) is int and step == 1
     length = ops.maximum(last - first if is_simple else -((first - last) // stride), 0)
     longest = int(span[1] - span[0]) if span[1] - span[0] < 2**16 else None
@@ -203,7 +203,7 @@ def _zipped(parts: list[Any], strict: bool = False) -> LoopItems:
     lengths = [part.length for part in parts]
     if strict and all(type(n) is int for n in lengths) and len(set(lengths)) > 1:
         raise ValueError(f"zip() has arguments of different lengths: {lengths}")
-    length = functools.reduce(backend.ops.smaller, lengths)
+    length = functools.reduce(backend.ops.min_size, lengths)
     cut, size = (backend.ops.split_axis, [length]) if strict else (backend.ops.crop_axis, length)
     xs = [cut(x, 0, size) for part in parts for x in part.xs]
 

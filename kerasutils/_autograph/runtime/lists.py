@@ -69,7 +69,7 @@ def position(index: Any, size: Any) -> Tensor:
 
 
 def _row(rows: Tensor, index: Any) -> Tensor:
-    return backend.ops.pick(rows, 0, position(index, backend.ops.of(rows)[0]))
+    return backend.ops.pick(rows, 0, position(index, backend.ops.shape(rows)[0]))
 
 
 def item_of(items: Any, index: Any) -> Any:
@@ -153,7 +153,7 @@ def concatenated(items: Any, axis: int = 0) -> Tensor:
         if type(x) is not TracedItems:
             return as_tensor(values.as_plain(x), "an item")
         place = as_axis(axis, len(stacked([x]).shape) - 1)
-        sizes = backend.ops.of(rows := stacked([x], place))
+        sizes = backend.ops.shape(rows := stacked([x], place))
         sizes[place : place + 2] = [sizes[place] * sizes[place + 1]]
         return backend.ops.reshape(rows, sizes)
 

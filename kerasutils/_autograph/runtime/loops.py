@@ -476,7 +476,7 @@ class _For(_Loop):
         loop.finish(state[1:], has_stepped=is_optional)
         for (position, (_, holds_numbers)), stack in zip(added.items(), stacks, strict=True):
             target = scope.growing()[position].target
-            length, each, *sizes = backend.ops.of(stack)
+            length, each, *sizes = backend.ops.shape(stack)
             rows = backend.ops.reshape(stack, [length * each, *sizes])
             if is_stand_in and not holds_numbers:
                 target[-1:] = [rows[0]] * (length * each)

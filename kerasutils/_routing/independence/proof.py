@@ -287,13 +287,15 @@ def _passed_on(pair: Pair, op: Op, inputs: dict[Pair, _RowAxis], own: _RowAxis |
 
 def _map_of_one_slice(function: Callable, xs: Any) -> Any:
     """Stand in for a map, which is a loop on most backends. It does the same to each slice."""
-    sizes, tensors = backend.ops, list(map(keras.ops.convert_to_tensor, keras.tree.flatten(xs)))
+    kernels, tensors = backend.ops, list(map(keras.ops.convert_to_tensor, keras.tree.flatten(xs)))
 
     def tied(x: Tensor, sources: Flat) -> Tensor:
         return backend.control.together([x, *sources])[0]
 
     def stacked(y: Tensor) -> Tensor:
-        return tied(sizes.broadcast(y, [sizes.of(tensors[0])[0], *sizes.of(y)]), tensors)
+        return tied(
+            kernels.broadcast(y, [kernels.shape(tensors[0])[0], *kernels.shape(y)]), tensors
+        )
 
     slices = [tied(zero_slice(x), [x]) for x in tensors]
     return keras.tree.map_structure(stacked, function(keras.tree.pack_sequence_as(xs, slices)))

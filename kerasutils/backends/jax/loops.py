@@ -266,7 +266,7 @@ class Loops(loops.Loops):
         return jax.lax.while_loop(lambda values: values[0], step, _strongly_typed(carry))
 
     def scan(self, step: Step, carry: Flat, xs: Flat, length: Size, ys: list[Description]) -> Flat:
-        if not current_target().is_onnx and backend.ops.smaller(length, 1) != 1:
+        if not current_target().is_onnx and backend.ops.min_size(length, 1) != 1:
             # JAX will not index an axis that may be empty, so each gets a row that no step uses.
             xs = [jax.lax.concatenate([x, zero_slice(x)[None]], 0) for x in xs]
             results = self._scan_by_index(step, carry, xs, length, length + 1)

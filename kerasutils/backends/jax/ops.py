@@ -24,10 +24,10 @@ from kerasutils.backends.types import Size, Tensor
 
 
 class Ops(ops.Ops):
-    def of(self, x: Tensor) -> list[Size]:
+    def shape(self, x: Tensor) -> list[Size]:
         return list(x.shape)
 
-    def smaller(self, size: Size, other: Size) -> Size:
+    def min_size(self, size: Size, other: Size) -> Size:
         return min_dim(size, other)
 
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
@@ -130,7 +130,7 @@ class Ops(ops.Ops):
     def maximum(self, a: Tensor, b: Tensor) -> Tensor:
         return lax.max(a, b)
 
-    def running_total(self, x: Tensor) -> Tensor:
+    def cumsum(self, x: Tensor) -> Tensor:
         return lax.cumsum(x, x.ndim - 1)
 
     def gather(self, x: Tensor, positions: list[Tensor]) -> Tensor:

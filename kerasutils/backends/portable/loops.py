@@ -164,12 +164,12 @@ class Loops:
 
 def zero_slice(x: Tensor) -> Tensor:
     """Make zeros like `x[0]`, which need not exist."""
-    return backend.ops.zeros(backend.ops.of(x)[1:], x)
+    return backend.ops.zeros(backend.ops.shape(x)[1:], x)
 
 
 def stack_for(x: Tensor, count: Size) -> Tensor:
     """Make zeros with room for `count` tensors like `x`."""
-    return backend.ops.zeros([count, *backend.ops.of(x)], x)
+    return backend.ops.zeros([count, *backend.ops.shape(x)], x)
 
 
 def is_float(x: Tensor) -> bool:

@@ -30,7 +30,7 @@ def bounds_of(block: Block) -> tuple[list[int], list[int]]:
 
 
 class Ops:
-    def of(self, x: Tensor) -> list[Size]:
+    def shape(self, x: Tensor) -> list[Size]:
         return list(ops.shape(x))
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
@@ -41,11 +41,11 @@ class Ops:
         """Whether `size` is an int that holds for every call of the code being traced."""
         return type(size) is int
 
-    def marked(self, numbers: list[int]) -> list[Size]:
+    def mark_unknown(self, numbers: list[int]) -> list[Size]:
         """Mark those of some ints that only stand in for an unknown size."""
         return numbers
 
-    def smaller(self, size: Size, other: Size) -> Size:
+    def min_size(self, size: Size, other: Size) -> Size:
         """Give the smaller of two sizes, as one that stays open if either is."""
         are_ints = isinstance(size, int) and isinstance(other, int)
         return min(size, other) if are_ints else self.minimum(size, other)
@@ -55,7 +55,7 @@ class Ops:
 
     def split_axis(self, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
         """Reshape `axis` into `sizes`, and fail at run time if they do not fit."""
-        old = self.of(x)
+        old = self.shape(x)
         return self.reshape(x, [*old[:axis], *sizes, *old[axis + 1 :]])
 
     def divide(self, size: Size, divisor: Size) -> Size:
@@ -63,7 +63,7 @@ class Ops:
 
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
         """Lengthen `axis` to `size`, with `value` at the end."""
-        padding = self.of(x)
+        padding = self.shape(x)
         padding[axis] = size - padding[axis]
         return ops.concatenate([x, ops.full(padding, value, x.dtype)], axis)
 
@@ -127,7 +127,7 @@ class Ops:
         """Add axes of these sizes, at these rising positions of the result."""
         for axis in new:
             x = ops.expand_dims(x, axis)
-        return ops.broadcast_to(x, [new.get(i, n) for i, n in enumerate(self.of(x))])
+        return ops.broadcast_to(x, [new.get(i, n) for i, n in enumerate(self.shape(x))])
 
     def append_axes(self, x: Tensor, count: int) -> Tensor:
         return x[(..., *[None] * count)]
@@ -135,7 +135,7 @@ class Ops:
     def concatenate(self, tensors: list[Tensor], axis: int = 0) -> Tensor:
         return ops.concatenate(tensors, axis)
 
-    def cut(self, x: Tensor, lengths: list[int], axis: int) -> Sequence[Tensor]:
+    def split(self, x: Tensor, lengths: list[int], axis: int) -> Sequence[Tensor]:
         """Cut `axis` into pieces of these lengths, which fill it."""
         starts = itertools.accumulate(lengths, initial=0)
         pairs = zip(lengths, starts, strict=False)
@@ -179,7 +179,7 @@ class Ops:
     def maximum(self, a: Tensor, b: Tensor) -> Tensor:
         return ops.maximum(a, b)
 
-    def running_total(self, x: Tensor) -> Tensor:
+    def cumsum(self, x: Tensor) -> Tensor:
         """Give the cumulative sum of int32 numbers along the last axis."""
         return ops.cumsum(x, len(x.shape) - 1, "int32")
 

@@ -16,7 +16,7 @@ from kerasutils.backends.types import Size, Tensor
 
 
 class Ops(ops.Ops):
-    def of(self, x: Tensor) -> list[Size]:
+    def shape(self, x: Tensor) -> list[Size]:
         sizes = x.shape.as_list()
         if type(x) is EagerTensor or None not in sizes:
             return sizes
@@ -40,7 +40,7 @@ class Ops(ops.Ops):
 
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
         widths = [[0, 0] for _ in x.shape]
-        widths[axis][1] = size - self.of(x)[axis]
+        widths[axis][1] = size - self.shape(x)[axis]
         # `tf.cast` would take a Python float through float32.
         value = value if tf.is_tensor(value) else np.array(value).astype(x.dtype.as_numpy_dtype)
         return tf.pad(x, widths, constant_values=tf.cast(value, x.dtype))
@@ -48,7 +48,7 @@ class Ops(ops.Ops):
     def crop_axis(self, x: Tensor, axis: int, size: Size, start: Size = 0) -> Tensor:
         if current_target().is_onnx and not all(map(self.is_fixed, (start, size, x.shape[axis]))):
             # ONNX's slice stops quietly at the end of an axis. The sum keeps the check in use.
-            failed = backend.checks.raise_if(start + size > self.of(x)[axis], TOO_SHORT)
+            failed = backend.checks.raise_if(start + size > self.shape(x)[axis], TOO_SHORT)
             return tf.gather(x, tf.range(size) + (start + tf.cast(failed, tf.int32)), axis=axis)
         if xla_context() and follows_from_sizes(size if tf.is_symbolic_tensor(size) else start):
             # There the gradient of `tf.slice` has none of its own, and can abort if it is empty.
@@ -172,7 +172,7 @@ class Ops(ops.Ops):
         result.set_shape(x.shape)
         return result
 
-    def running_total(self, x: Tensor) -> Tensor:
+    def cumsum(self, x: Tensor) -> Tensor:
         return tf.cumsum(x, x.shape.rank - 1)
 
     def assign_eagerly(
@@ -201,7 +201,7 @@ _SCATTERS = {
 
 def _products(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     """Give the product of the values at each position. TensorFlow has no scatter that does."""
-    sizes, flat, count = backend.ops.of(x), 0, 1
+    sizes, flat, count = backend.ops.shape(x), 0, 1
     for size, position in zip(sizes, tf.unstack(rows, axis=-1), strict=False):
         flat, count = flat * size + position, count * size
     if not current_target().is_onnx:

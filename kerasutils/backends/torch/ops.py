@@ -26,28 +26,28 @@ def _resized(x: Tensor, axis: int, sizes: list[Size]) -> tuple:
 
 
 class Ops(ops.Ops):
-    def of(self, x: Tensor) -> list[Size]:
-        return stand_ins.marked(list(x.shape)) if in_shape_inference() else list(x.shape)
+    def shape(self, x: Tensor) -> list[Size]:
+        return stand_ins.mark_unknown(list(x.shape)) if in_shape_inference() else list(x.shape)
 
-    def marked(self, numbers: list[int]) -> list[Size]:
-        return stand_ins.marked(numbers) if in_shape_inference() else numbers
+    def mark_unknown(self, numbers: list[int]) -> list[Size]:
+        return stand_ins.mark_unknown(numbers) if in_shape_inference() else numbers
 
     def is_fixed(self, size: Size) -> bool:
         if not in_shape_inference():
             return type(size) is int
-        return type(self.marked([size])[0]) is int and not stand_ins.in_trial()
+        return type(self.mark_unknown([size])[0]) is int and not stand_ins.in_trial()
 
     def _may_not_fit(self, sizes: list[Size]) -> bool:
         """Whether a stand-in is among `sizes`, which need not fit where the real size will."""
         return in_shape_inference() and (StandIn in map(type, sizes) or stand_ins.in_trial())
 
-    def smaller(self, size: Size, other: Size) -> Size:
+    def min_size(self, size: Size, other: Size) -> Size:
         if isinstance(size, torch.Tensor) or isinstance(other, torch.Tensor):
             return keras.ops.minimum(size, other)
         return torch.sym_min(size, other)
 
     def reshape(self, x: Tensor, sizes: list[Size]) -> Tensor:
-        may_not_fit = in_shape_inference() and self._may_not_fit([*sizes, *self.of(x)])
+        may_not_fit = in_shape_inference() and self._may_not_fit([*sizes, *self.shape(x)])
         if may_not_fit and math.prod(sizes) != x.numel():
             return x.new_ones(sizes)
         return torch.reshape(x, sizes)  # The method takes half as long again to read a list.
@@ -65,7 +65,7 @@ class Ops(ops.Ops):
         return torch.nn.functional.pad(x, widths, value=value)
 
     def crop_axis(self, x: Tensor, axis: int, size: Size, start: Size = 0) -> Tensor:
-        if in_shape_inference() and self._may_not_fit([start, size, self.of(x)[axis]]):
+        if in_shape_inference() and self._may_not_fit([start, size, self.shape(x)[axis]]):
             return x.new_ones(_resized(x, axis, [size]))
         if type(start) is type(size) is type(x.shape[axis]) is int:
             return x.narrow(axis, start, size)
@@ -126,7 +126,7 @@ class Ops(ops.Ops):
     def concatenate(self, tensors: list[Tensor], axis: int = 0) -> Tensor:
         return torch.cat(tensors, axis)
 
-    def cut(self, x: Tensor, lengths: list[int], axis: int) -> Sequence[Tensor]:
+    def split(self, x: Tensor, lengths: list[int], axis: int) -> Sequence[Tensor]:
         # Autograd would let nobody change a piece of `split` in place.
         pieces, start = [], 0
         for length in lengths:
@@ -164,7 +164,7 @@ class Ops(ops.Ops):
     def broadcast(self, x: Tensor, sizes: list[Size]) -> Tensor:
         return x.expand(sizes)
 
-    def running_total(self, x: Tensor) -> Tensor:
+    def cumsum(self, x: Tensor) -> Tensor:
         return x.cumsum(x.ndim - 1, dtype=torch.int32)
 
     def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def in_trial() -> bool:
     return (run := inference_run()) is not None and run.number == _TRIAL_NUMBER
 
 
-def marked(sizes: list[int]) -> list[Size]:
+def mark_unknown(sizes: list[int]) -> list[Size]:
     """Give a `StandIn` for each size that is unknown."""
     if (run := inference_run()) is None:
         return sizes
