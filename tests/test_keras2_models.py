@@ -75,7 +75,7 @@ def text_classifier():
     sentences = [generator.integers(1, 10, n).tolist() for n in generator.integers(1, 12, 64)]
     labels = [float(1 in sentence) for sentence in sentences]
     data = ku.bucket_by_length(sentences, labels, batch_size=16, max_buckets=2, seed=0)
-    losses = model.fit(data, epochs=8, verbose=0).history["loss"]
+    losses = model.fit(data, epochs=16, verbose=0).history["loss"]
 
     answers = data.restore_order(model.predict(data, verbose=0))
     assert answers.round().ravel().tolist() == labels

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dis
 import functools
+import gc
 import inspect
 import itertools
 import math
@@ -214,11 +215,16 @@ def following(max_calls: float = math.inf) -> Iterator[PythonPath]:
     path, debugger = PythonPath(max_calls), sys.gettrace()
     # Python 3.12 reports no instruction unless some frame has asked for them beforehand.
     inspect.currentframe().f_trace_opcodes = True  # type: ignore[union-attr]
+    # A collection runs other packages' callbacks at any moment, which would look like a fork.
+    collects = gc.isenabled()
+    gc.disable()
     sys.settrace(path._enter)
     try:
         yield path
     finally:
         sys.settrace(debugger)
+        if collects:
+            gc.enable()
 
 
 def _line_of(instruction: dis.Instruction) -> int:

@@ -1,5 +1,6 @@
 """A Python test of a dynamic size is found wherever its limit lies, and only if it does harm."""
 
+import gc
 import sys
 import warnings
 
@@ -9,6 +10,7 @@ import pytest
 from keras import ops
 
 import kerasutils as ku
+from kerasutils._probing.python_paths import following
 from kerasutils.testing import layer_report
 from tests.helpers import BACKEND, KERAS, randn
 
@@ -183,6 +185,21 @@ def test_torch_traces_weights_and_equal_sizes_for_any_size(torch):
         [torch.ones(4, 4)],
     )
     assert traced([torch.ones(1, 3)])[0].tolist() == [[2], [2], [2]]
+
+
+def test_a_callback_of_the_garbage_collector_is_no_fork():
+    def path_of(count):
+        with following() as path:
+            (lambda: len(list(map(list, [()] * count))) and str(1))()
+        return path
+
+    gc.callbacks.append(callback := lambda phase, info: None)
+    try:
+        paths = path_of(1), path_of(3 * gc.get_threshold()[0])
+    finally:
+        gc.callbacks.remove(callback)
+    assert paths[0].steps == paths[1].steps
+    assert gc.isenabled()
 
 
 def test_a_debugger_is_put_back():
