@@ -31,6 +31,7 @@ _LARGEST_TOGETHER = (2**16, 2**12, 2**8)  # The first at which their product doe
 _LARGEST_WITH_DATA = 2**13  # NumPy really fills an array of that size, or of its square.
 _MODEST = 1024
 _MAX_FORKS = 16
+_MAX_OPERANDS = 4  # A line with more numbers looks a size up, or counts a loop's steps.
 _CALL_BUDGET = 5  # How many times as many calls a run may make as one at the example's sizes.
 
 
@@ -164,7 +165,7 @@ class SizeForks:
             elif isinstance(old, str) and old not in ("True", "False"):  # An array, or a name.
                 self._known |= {(axis, False, choice), (axis, True, choice)}
         reach = self._reach(axis, sizes, at)
-        for size in sorted({*before.operands, 1} if near else before.operands):
+        for size in sorted({*_solutions(before.operands), *[1] * near}):
             if size in allowed and size <= reach and changes(size):
                 between = allowed[bisect.bisect_left(allowed, own) : allowed.index(size) + 1]
                 yield fork_at(first_of(between, changes) if between else size)
@@ -227,6 +228,15 @@ def _up_to(sizes: Sequence[int], limit: int) -> int:
 def _is_in_line(old: Any, new: Any, growth: float) -> bool:
     is_growing = growth != 0 and type(old) is type(new) is float
     return is_growing and math.isclose(new, old + growth, rel_tol=1e-9, abs_tol=1e-9)
+
+
+def _solutions(operands: Mapping[int, Place]) -> Iterator[int]:
+    """Give the sizes at which an equality may hold, as `n == 9` or `n // 2 == 150` does."""
+    yield from operands
+    for place in set(operands.values()):
+        own = [number for number in operands if number > 0 and operands[number] == place]
+        for a, b in itertools.permutations(own, 2) if len(own) <= _MAX_OPERANDS else ():
+            yield from (a * b, a + b, a - b, a // b)
 
 
 def first_of(sizes: Sequence[int], test: Callable[[int], Any]) -> int:

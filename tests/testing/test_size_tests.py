@@ -59,6 +59,7 @@ HARMFUL = {
     "one": lambda self, x: x * 2 if x.shape[1] == 1 else x,
     "attribute": lambda self, x: x * 2 if x.shape[1] == self.special else x,
     "global": lambda self, x: x * 2 if x.shape[1] == LIMIT else x,
+    "a half": lambda self, x: x * 2 if (x.shape[1] or 0) // 2 == 150 else x,
     "batch of one": lambda self, x: x * 2 if x.shape[0] == 1 else x,
     "beside NumPy": lambda self, x: x * float(np.sqrt(2)) if x.shape[1] == 2000 else x,
 }
@@ -190,7 +191,7 @@ def test_torch_traces_weights_and_equal_sizes_for_any_size(torch):
 def test_a_callback_of_the_garbage_collector_is_no_fork():
     def path_of(count):
         with following() as path:
-            (lambda: len(list(map(list, [()] * count))) and str(1))()
+            ku.smart_cond(True, lambda: len(list(map(list, [()] * count))), list)
         return path
 
     gc.callbacks.append(callback := lambda phase, info: None)
