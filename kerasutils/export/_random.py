@@ -22,6 +22,7 @@ from keras.random import SeedGenerator
 
 from kerasutils._compat.keras_internals import backend_random
 from kerasutils._compat.patching import Wrapping, wrapped
+from kerasutils._trace.checks import check
 from kerasutils.backends import backend
 from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Size, Tensor
@@ -188,7 +189,10 @@ def categorical(logits: Any, num_samples: Size, dtype: Any, seed: SeedGenerator)
     logits = ops.cast(logits, "float32")
     batch, classes = backend.ops.shape(logits)
     noise = ops.log(-ops.log(_uniform([batch, num_samples, classes], seed)))
-    return ops.cast(ops.argmax(ops.expand_dims(logits, 1) - noise, -1), dtype)
+    logits = logits - ops.max(logits, -1, keepdims=True)  # Or huge ones would swallow the noise.
+    drawn = ops.cast(ops.argmax(ops.expand_dims(logits, 1) - noise, -1), dtype)
+    message = "A row of logits holds NaN or infinity, or masks every class, so none can be drawn."
+    return check([drawn], ops.isnan(logits), message)[0]
 
 
 def dropout(inputs: Any, rate: float, noise_shape: Any, seed: SeedGenerator) -> Tensor:

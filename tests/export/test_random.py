@@ -208,6 +208,18 @@ def test_a_dropout_that_stays_on_leaves_the_models_seed_alone(export, seed):
     assert_close(dropout.seed_generator.state.value, before, 0)
 
 
+@quick_on("tensorflow")
+@only_onnx
+def test_a_categorical_draw_takes_huge_logits_and_refuses_those_with_no_distribution(export):
+    model = Draws(lambda x, seed: random.categorical(x, 1, seed=seed))
+    served = ku.load_export(export(model, randn(2, 3)).report.path)
+    counts = np.bincount(served(np.tile(np.float32([-1e9, -np.inf, -1e9]), (999, 1))).ravel())
+    assert (counts[1], 400 < counts[0] < 600) == (0, True)
+    for row in [0, np.nan, 1], [0, np.inf, np.inf], [-np.inf] * 3:
+        with pytest.raises(Exception, match="none can be drawn"):
+            served(np.float32([row]))
+
+
 @pytest.mark.slow
 @each_format
 def test_each_step_of_a_loop_draws_afresh_and_so_does_a_branch(export):
