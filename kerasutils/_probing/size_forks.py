@@ -159,8 +159,10 @@ class SizeForks:
         if not axis.sizes and at(own + 1).error:
             sizes = sizes[::own]  # It may take only multiples, as a U-Net does.
         # What moves with every size is no fork, since any other size shows if it is frozen.
-        for choice, (old, new) in changes(second := sizes[:2][-1]).items():
-            if type(old) is type(new) is float:
+        moved = changes(second := sizes[:2][-1])
+        is_fork = any(choice.what == JUMP for choice in moved)  # A step across one is no slope.
+        for choice, (old, new) in moved.items():
+            if type(old) is type(new) is float and not is_fork:
                 slopes[choice] = (new - old) / (second - own)
             elif isinstance(old, str) and old not in ("True", "False"):  # An array, or a name.
                 self._known |= {(axis, False, choice), (axis, True, choice)}

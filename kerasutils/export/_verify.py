@@ -167,7 +167,7 @@ def _excused(
             # Whether an overflow ends as NaN or as an infinity depends on the order of the ops.
             is_free = np.isnan(b) & ~np.isfinite(a) | np.isinf(b) & np.isnan(a)
             if kind is Kind.FAR_OUT:  # A runtime may overflow later, or a little sooner.
-                is_free |= ~np.isfinite(b) | np.isinf(a) & (np.sign(a) * b > 1e38)
+                is_free |= ~np.isfinite(b) | np.isinf(a) & (np.sign(a) * b > np.float64(1e38))
             is_lost = np.isnan(a) & np.isfinite(b) & may_fail
             a, has_failed = np.where(is_free | is_lost, b, a), has_failed or is_lost.any()
         arrays.append(a)

@@ -1,8 +1,7 @@
 """Every use of jax2onnx's undocumented parts: it has no other way to take a new operator."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from kerasutils._compat.patching import Wrapping, swapped, wrapped
+from kerasutils._compat.patching import swapped
 from kerasutils._compat.upstream import private_names_of, require
 from kerasutils.backends import onnx_ops
 from kerasutils.backends.types import Tensor
@@ -68,27 +67,13 @@ class _Plugin:
             context.bind_value_for_var(variable, value)
 
 
-def _only_once(record: Callable) -> Callable:
-    """Have a graph read each size from one tensor, not the latest. A runtime merges such reads."""
-    known: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
-
-    def record_first(context: Any, size: Any, *args: Any, **kwargs: Any) -> None:
-        if str(size) not in (own := known.setdefault(context, set())):
-            own.add(str(size))
-            record(context, size, *args, **kwargs)
-
-    return record_first
-
-
 @contextlib.contextmanager
 def converting_our_operators() -> Iterator[None]:
     require_converter("jax2onnx")
     with private_names_of("jax2onnx", SUPPORTED["jax2onnx"]):
-        from jax2onnx.converter.ir_context import IRContext
         from jax2onnx.plugins import plugin_system
         from jax2onnx.plugins._loop_extent_meta import AXIS0_OVERRIDE_META_KEY
 
-        first_origins = wrapped([Wrapping(IRContext, "record_symbolic_dim_origin", _only_once)])
         plugins, has_all = plugin_system.PLUGIN_REGISTRY, plugin_system._already_imported_plugins
         # It would import its plugins for Flax and Equinox too, and those build example models.
         if not has_all:
@@ -97,7 +82,7 @@ def converting_our_operators() -> Iterator[None]:
     plugins[_disguise.name] = _Revealer(plugins, AXIS0_OVERRIDE_META_KEY)
     plugins[_operator.name] = _Plugin()
     try:
-        with swapped(plugin_system, "_already_imported_plugins", True), first_origins:
+        with swapped(plugin_system, "_already_imported_plugins", True):
             yield
     finally:
         del plugins[_operator.name], plugins[_disguise.name]

@@ -224,7 +224,7 @@ def check_size_branches(case: Case, example: Example) -> None:
         own = example.batch.size(fork.axis)
         for sizes in fork.beyond(example.batch):
             if all(n <= max(_LARGEST_TO_RUN, 2 * example.batch.size(a)) for a, n in sizes.items()):
-                found = _frozen_error(case, example, sizes, forks.usual.tests)
+                found = _frozen_error(case, example, sizes, forks.usual.tests, fork.is_frozen)
             elif fork.is_frozen or ((path := trace()) and not fork.is_kept_by(path)):
                 found = "A trace for all sizes would keep only one of the two."
             else:
@@ -264,7 +264,9 @@ def _python_of_trace(case: Case, example: Example, tests: set[Place]) -> PythonP
     return paths[0]
 
 
-def _frozen_error(case: Case, example: Example, sizes: Sizes, tests: set[Place]) -> str:
+def _frozen_error(
+    case: Case, example: Example, sizes: Sizes, tests: set[Place], is_frozen: bool
+) -> str:
     """Say what one trace for all sizes gets wrong. Both sides of a shortcut give one answer."""
     size = " and ".join(map(str, sizes.values()))
     probe, layer = example.batch.at(sizes), case.perturbed_layer(example)
@@ -282,7 +284,8 @@ def _frozen_error(case: Case, example: Example, sizes: Sizes, tests: set[Place])
     except Exception as error:
         if place_of(error) in tests:
             return f"A trace for all sizes fails with {reason_of(error)}"
-        case.untested.append(
+        # With no `if`, it is only a size that is handed on, as in a slice of a table.
+        (case.untested if is_frozen else case.notes).append(
             f"its Python goes another way at size {size}, and a trace for all sizes could not "
             f"show whether that matters ({reason_of(error)})"
         )
