@@ -141,7 +141,7 @@ def test_rows_out_of_range_are_refused_at_run_time(jit):
     model = keras.Model(inputs, torchlike.narrow_row_set(inputs, 2, 4, np.zeros((2, 3))))
     model.compile(jit_compile=jit)
     assert not model.predict_on_batch(X)[2:].any()
-    with pytest.raises(Exception, match=r"out of range|Expected size"):
+    with pytest.raises(Exception, match=r"out of range|Expected size|requested shape"):
         model.predict_on_batch(X[:3])
 
 
