@@ -12,7 +12,7 @@ from kerasutils._core.arguments import as_dtype, dtype_of, path_text, summarize
 from kerasutils._core.masks import keep_mask, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
-from kerasutils._trace.effect import Mask, only_shapes_matter
+from kerasutils._trace.effect import Loss, Mask, only_shapes_matter
 from kerasutils._trace.listening import NO_VISIT
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, floats, zero_slice
@@ -76,7 +76,10 @@ def _without_padding(body: Body, state: Any, slices: Flat, spares: Flat) -> tupl
         return by_path(outcome.result) | outcome.effects
 
     # Hidden, so that a compiler treats both runs alike, and they round alike.
-    plain, filled = results(hidden([ops.ones_like(is_real)])[0]), results(is_real)
+    plain = results(hidden([ops.ones_like(is_real)])[0])
+    if any(isinstance(key, Loss) for key in plain):  # A regularizer sums over every row's state.
+        others[: len(layout.paths)] = [None] * len(layout.paths)
+    filled = results(is_real)
     if plain.keys() != filled.keys():
         return state, slices
     differs = ops.logical_not(backend.loops.is_differentiated(floats(filled.values())))

@@ -140,3 +140,32 @@ def test_a_body_that_mixes_rows_sees_the_padding_as_it_is(compiled):
         return state
 
     assert_close(gradients(scanned, x, table, compiled=compiled), gradients(plain, x, table), 1e-4)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_a_regularizer_on_the_state_lets_no_padding_into_the_gradient(jit):
+    mask = np.array([[True, True, False], [True, False, False]])
+
+    def scanned(step, state, x):
+        return ku.smart_scan(lambda *both: (step(*both), None), state, x, axis=1, mask=mask)[0]
+
+    def unrolled(step, state, x):
+        for t in range(3):
+            state = ops.where(mask[:, t, None], step(state, x[:, t]), state)
+        return state
+
+    def trained(loop, padding):
+        dense = keras.layers.Dense(2, kernel_initializer="identity", activity_regularizer="l2")
+        scale = keras.layers.Dense(2, use_bias=False, kernel_initializer="identity")
+        dense.build((2, 2)), scale.build((2, 2))
+
+        def step(state, x):
+            return dense(state) + ops.sqrt(scale(x))
+
+        layer = Fn(lambda x: loop(step, ops.ones_like(x[:, 0]), x), dense, scale)
+        model = keras.Sequential([keras.Input((3, 2), batch_size=2), layer])
+        model.compile("sgd", "mse", jit_compile=jit)
+        model.train_on_batch(np.where(mask[..., None], [1.0, 2.0], padding), np.ones((2, 2)))
+        return model.get_weights()
+
+    assert_close(trained(scanned, 0.0), trained(unrolled, 1.0), 1e-5)
