@@ -176,7 +176,7 @@ FAULTS = {
     "arctan2": Fault({TF, TORCH}, lambda x: ops.arctan2(x[..., 0], x[..., 1]), TIED),
     "copysign": Fault({TF, JAX, TORCH}, lambda x: ops.copysign(x + 3, x), TIED),
     "top_k of zeros": Fault({JAX}, lambda x: ops.top_k(x, 2)[1], TIED),
-    "float //": Fault({TF} if KERAS >= (3, 16) else set(), lambda x: ops.floor_divide(x, 0.7)),
+    "float //": Fault({TF}, lambda x: ops.floor_divide(x, 0.7)),
     "cast": Fault({JAX}, lambda x: ops.cast(x * 1e8, "int32"), FAR_OUT),
     "sum that wraps": Fault({TF}, lambda n: ops.sum(n * 0 + 2**30, 1), WHOLE),
     "integer one_hot": Fault({TF, JAX}, lambda n: ops.one_hot(n % 4, 4, dtype="int32"), WHOLE),
@@ -239,6 +239,8 @@ def test_the_bare_converter_needs_no_repair(name, tmp_path):
         and version("jax2onnx") >= "0.18"
     ):
         pytest.skip("only an older jax2onnx has this fault")
+    if name == "float //" and KERAS < (3, 16):
+        pytest.skip("older Keras writes this op another way")
     fault = FAULTS[name]
     assert_serves(convert_bare(fault.function, example_for(fault), tmp_path), fault)
 

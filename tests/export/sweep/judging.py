@@ -112,8 +112,6 @@ def _difference(model, kind, arrays, actual):
         is_fine = _agree(got, wanted) | ~_agree(other, wanted, 0.1)
         if kind in FAR_OUT:  # The model may have overflowed where the file need not.
             is_fine |= ~np.isfinite(wanted)
-            # There the file may overflow in a sum, and the model flush a reciprocal to zero.
-            is_fine |= (~np.isfinite(got) | (wanted == 0)) & (kind == "overflowing")
         elif kind in NOT_FINITE or kind in EMPTY:
             is_fine |= np.isnan(got)
         if not (is_fine := is_fine | (~np.isfinite(got) & ~np.isfinite(wanted))).all():
