@@ -17,6 +17,7 @@ KNOWN_MISSES = {("torch", "logdet"), ("jax", "segment_prod"), ("jax", "image.map
 
 
 def test_every_op_and_layer_has_a_case():
+    pytest.importorskip("tensorflow", reason="some stock layers need it on every backend")
     assert len(cases.OPS) > 250
     assert len(cases.LAYERS) > 100
     for name in [*cases.OPS, *cases.LAYERS]:

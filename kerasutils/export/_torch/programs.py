@@ -14,7 +14,7 @@ from torch.export.passes import move_to_device_pass
 from torch.fx.traceback import preserve_node_meta
 
 from kerasutils._compat.keras_internals import flatten_layers
-from kerasutils._compat.patching import swapped
+from kerasutils._compat.patching import swapped_on
 from kerasutils.backends.torch import regions
 from kerasutils.backends.torch.runtime import default_device
 from kerasutils.backends.trace import current_target
@@ -77,7 +77,8 @@ def program_of(
     examples, dynamic = examples_of(inputs), torch.export.ShapesCollection()
     for example, x in zip(examples, inputs, strict=True):
         dynamic[example] = {axis: _dimension(x.bounds.get(axis)) for axis in x.symbols}
-    no_stacks = swapped(torch.fx.config, "do_not_emit_stack_traces", True)  # They are slow to take.
+    flag = "do_not_emit_stack_traces"  # They are slow to take. torch 2.11 has no such flag.
+    no_stacks = swapped_on([torch.fx.config] if hasattr(torch.fx.config, flag) else [], flag, True)
     with internals.sizes_may_be_1(), torch.no_grad(), preserve_node_meta(), no_stacks:
         program = torch.export.export(Module(function), arguments(examples), dynamic_shapes=dynamic)
     if current_target().has_control_flow:
