@@ -10,7 +10,7 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import keras
 import numpy as np
 
 from kerasutils._compat.frames import is_library, module_of
+from kerasutils._probing.equalities import Sides, equalities_in, evaluate, line_of
 from kerasutils._probing.errors import Place
 from kerasutils.backends import FRAMEWORKS, owner_of
 
@@ -25,7 +26,7 @@ JUMP, CALLEE = ("<jump>",), ("<callee>",)
 _RESULTS = ("STORE_FAST", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "RETURN", "YIELD")
 _KERAS = ("keras", "kerasutils")
 _REPORTS = ("warn", "warning", "info", "debug", "print")
-_EQUALITIES = ("==", "!=", "bool(==)", "bool(!=)")
+_MAX_EQUALITIES = 256  # An instruction that makes more counts the steps of a loop.
 _FEW, _DEPTH = 32, 4  # How many items are read from one array or list, and how deeply nested.
 
 
@@ -35,15 +36,10 @@ class _Code:
     def __init__(self, code: CodeType) -> None:
         self.file, own = code.co_filename, list(dis.get_instructions(code))
         self.instructions = {each.offset: each for each in own}
-        # Each comparison, conditional jump and loop. An equality has the code of its operands.
-        self.tests: dict[int, list[dis.Instruction]] = {}
-        for each in own:
-            if each.opname == "CONTAINS_OP" or each.argrepr in _EQUALITIES:
-                self.tests[each.offset] = [x for x in own if _is_part_of(x, each)]
-            elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval == "get":  # Of a dict.
-                self.tests[each.offset] = [x for x in own if _line_of(x) == _line_of(each)]
-            elif "_IF_" in each.opname or each.opname in ("COMPARE_OP", "FOR_ITER"):
-                self.tests[each.offset] = []
+        self.equalities = {parts[-1].offset: parts for parts in equalities_in(own)}
+        self.in_equalities = {each.offset for parts in self.equalities.values() for each in parts}
+        tests = (x for x in own if "_IF_" in x.opname or x.opname in ("COMPARE_OP", "FOR_ITER"))
+        self.tests = {*self.equalities, *(each.offset for each in tests)}
 
 
 _read = functools.lru_cache(4096)(_Code)
@@ -59,7 +55,7 @@ class Choice(NamedTuple):
     @property
     def place(self) -> Place:
         code, offset = self.step[-1]
-        return Place(code.file, _line_of(code.instructions[offset]))
+        return Place(code.file, line_of(code.instructions[offset]))
 
 
 class TooLong(Exception):
@@ -75,10 +71,13 @@ class PythonPath:
         self.data = 0  # How many items were in the real arrays and the lists that it handled.
         self.tests: set[Place] = set()  # The comparisons and conditional jumps that it made.
         self.operands: dict[int, Place] = {}  # The ints that it may have found equal to a size.
+        self.equalities: dict[Choice, Sides] = {}  # The first few at each instruction.
         self.outcomes: dict[Choice, list[Any]] = collections.defaultdict(list)
         self._max_calls = max_calls
         self._modules: set[str] = set()
         self._running: dict[FrameType, Step] = {}
+        self._returned: dict[Step, Any] = {}  # By the calls that are part of an equality.
+        self._counts = collections.Counter[Step]()
         self._origins: dict[int, tuple[weakref.ref, Choice]] = {}  # Where each tensor first was.
 
     @property
@@ -98,14 +97,19 @@ class PythonPath:
             if own != theirs
         }
 
-    def test_of_unknown(self, known: "PythonPath") -> Choice | None:
-        """Find where this run, a trace with unknown sizes, tells them from known ones.
+    def test_of_unknown(self, known: "PythonPath", sizes: Collection[int]) -> Choice | None:
+        """Find where this run, a trace with unknown sizes, tells them from the `sizes` of `known`.
 
-        Code that never does can only pass a size on, or fail when it orders one.
+        Code that never does can only pass a size on, fail when it orders one, or find one equal to
+        a number, which can then be tried.
         """
         for choice, outcomes in self.outcomes.items():
             plain = {x for x in outcomes if choice.what == JUMP or x in ("True", "False", "None")}
             if not plain.issubset(known.outcomes.get(choice, plain)):
+                return choice
+        for choice, sides in self.equalities.items():
+            pairs = zip(sides, known.equalities.get(choice, sides), strict=True)
+            if any(own is None and usual not in (None, *sizes) for own, usual in pairs):
                 return choice
         return None
 
@@ -145,6 +149,7 @@ class PythonPath:
         self._running[start] = (*callers, (code, 0))
         self._note(self._running[start], start.f_locals, is_handed_on=False)
         start.f_trace_opcodes, start.f_trace_lines = True, False
+        trail: list[int] = []
 
         def follow(frame: FrameType, event: str, result: Any) -> Callable:
             step = self._running[frame]
@@ -153,10 +158,14 @@ class PythonPath:
                 self.outcomes[Choice(step, JUMP)].append(offset := frame.f_lasti)
                 self._running[frame] = step = (*callers, (code, offset))
                 if offset in code.tests:
-                    self.tests.add(place := Choice(step, JUMP).place)
-                    self.operands |= dict.fromkeys(_operands_of(code.tests[offset], frame), place)
+                    self.tests.add(Choice(step, JUMP).place)
+                if offset in code.in_equalities and self._counts[step] < _MAX_EQUALITIES:
+                    trail.append(offset)
+                    if offset in code.equalities:
+                        self._note_equality(step, frame, trail)
             elif event == "return":
                 self._note(step, {"return": result})
+                self._note_returned(callers, result)
                 self._note(self._running.pop(frame), frame.f_locals, is_handed_on=False)
             return follow
 
@@ -170,9 +179,28 @@ class PythonPath:
         def follow(frame: FrameType, event: str, result: Any) -> Callable:
             if event == "return":
                 self._note(step, {"return": result}, is_handed_on=False)
+                self._note_returned(step, result)
             return follow
 
         return follow
+
+    def _note_returned(self, step: Step, result: Any) -> None:
+        if step and step[-1][1] in step[-1][0].in_equalities:
+            self._returned[step] = result
+
+    def _note_equality(self, step: Step, frame: FrameType, trail: list[int]) -> None:
+        """`trail` has the instructions that have run. An `or` may have jumped over some."""
+        *callers, (code, offset) = step
+        parts = code.equalities[offset]
+        ran = set(itertools.takewhile(lambda own: own != parts[0].offset, reversed(trail)))
+        parts = [parts[0], *(each for each in parts if each.offset in ran)]
+        calls = {each.offset: (*callers, (code, each.offset)) for each in parts}
+        returned = {key: self._returned[own] for key, own in calls.items() if own in self._returned}
+        pairs, numbers = evaluate(parts, frame, returned)
+        self.operands |= dict.fromkeys(numbers, Choice(step, JUMP).place)
+        for sides in pairs:
+            self.equalities[Choice(step, (self._counts[step],))] = sides
+            self._counts[step] += 1
 
     def _note(self, step: Step, values: Mapping, is_handed_on: bool = True, at: tuple = ()) -> None:
         for key, x in list(itertools.islice(values.items(), _FEW)):
@@ -225,38 +253,3 @@ def following(max_calls: float = math.inf) -> Iterator[PythonPath]:
         sys.settrace(debugger)
         if collects:
             gc.enable()
-
-
-def _line_of(instruction: dis.Instruction) -> int:
-    return (instruction.positions and instruction.positions.lineno) or 0
-
-
-def _is_part_of(instruction: dis.Instruction, expression: dis.Instruction) -> bool:
-    own, whole = (tuple(x.positions or [None]) for x in (instruction, expression))
-    if None in own + whole:  # Python may be told to keep no columns.
-        return _line_of(instruction) == _line_of(expression)
-    return whole[::2] <= own[::2] and own[1::2] <= whole[1::2]  # Each is a line and a column.
-
-
-def _operands_of(code: list[dis.Instruction], frame: FrameType) -> Iterator[int]:
-    """Read the ints that some code loads, through any attributes and keys, and call nothing.
-
-    An equality holds at one size alone, which no far size would meet.
-    """
-    scope, values = collections.ChainMap(frame.f_locals, frame.f_globals), list[Any]([None])
-    for each in code:
-        if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            values.append(each.argval)
-        elif each.opname == "LOAD_ATTR":
-            values.append(inspect.getattr_static(values[-1], each.argval, None))
-        elif each.opname.startswith("LOAD_"):  # One instruction may load two variables.
-            values += map(scope.get, each.argval if type(each.argval) is tuple else [each.argval])
-    reads_size = any(each.argval in ("shape", "len") for each in code) or any(
-        inspect.isfunction(x) and not is_library(x.__module__) for x in values
-    )
-    if not reads_size and any(owner_of(x).is_tensor(x) for x in values):
-        return  # As in `token == self.end`.
-    for value in values:
-        value = [*value, *value.values()] if isinstance(value, dict) else value
-        items = value if isinstance(value, tuple | list | set | frozenset) else [value]
-        yield from (int(item) for item in items if type(item) in (int, np.int32, np.int64))

@@ -18,6 +18,7 @@ from keras import ops
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._probing.batches import Axis, Batch
+from kerasutils._probing.equalities import Sides
 from kerasutils._probing.errors import Place
 from kerasutils._probing.python_paths import JUMP, Choice, PythonPath, following
 from kerasutils.backends import backend
@@ -31,7 +32,6 @@ _LARGEST_TOGETHER = (2**16, 2**12, 2**8)  # The first at which their product doe
 _LARGEST_WITH_DATA = 2**13  # NumPy really fills an array of that size, or of its square.
 _MODEST = 1024
 _MAX_FORKS = 16
-_MAX_OPERANDS = 4  # A line with more numbers looks a size up, or counts a loop's steps.
 _CALL_BUDGET = 5  # How many times as many calls a run may make as one at the example's sizes.
 
 
@@ -83,6 +83,7 @@ class SizeForks:
         self._runs: dict[frozenset, _Run] = {}
         self._known: set[tuple[Axis, bool, Choice]] = set()  # Apart for smaller and larger sizes.
         self._followed: dict[Axis, Sequence[int]] = {}  # Each axis's sizes from the example's on.
+        self._halfway: list[Sizes] = []  # Where an equality holds, and yet nothing changes.
         self._patient, self._max_calls = patient, math.inf
         self.usual, self.error = self._follow({})
         self._max_calls = math.inf if patient else _CALL_BUDGET * self.usual.calls + _MODEST
@@ -102,6 +103,7 @@ class SizeForks:
                     if (count := count + 1) > _MAX_FORKS:
                         self._note_limit(axis, self._example.size(axis), "it has too many forks")
                         return
+            starts += self._halfway if not start and len(self._example.axes) > 1 else []
         if len(self._example.axes) > 1:
             yield from self._forks_of_all_axes()
 
@@ -167,11 +169,15 @@ class SizeForks:
             elif isinstance(old, str) and old not in ("True", "False"):  # An array, or a name.
                 self._known |= {(axis, False, choice), (axis, True, choice)}
         reach = self._reach(axis, sizes, at)
-        for size in sorted({*_solutions(before.operands), *[1] * near}):
+        sizes = sizes[: bisect.bisect_right(sizes, reach)]
+        smaller = allowed[: bisect.bisect_right(allowed, own)][::-1] or [own]
+        solutions = {*_solutions(sizes, at), *_solutions(smaller, at)}
+        # `(height, width) == (224, 224)` goes another way only once both have met their number.
+        self._halfway += [{axis: size} for size in solutions if not (start or changes(size))]
+        for size in sorted({*solutions, *before.operands, *[1] * near}):
             if size in allowed and size <= reach and changes(size):
                 between = allowed[bisect.bisect_left(allowed, own) : allowed.index(size) + 1]
                 yield fork_at(first_of(between, changes) if between else size)
-        sizes = sizes[: bisect.bisect_right(sizes, reach)]
         self._followed.setdefault(axis, sizes[:1] if axis in self.limits else sizes)
         while changes(reach):
             yield fork_at(first_of(sizes, changes))
@@ -232,13 +238,21 @@ def _is_in_line(old: Any, new: Any, growth: float) -> bool:
     return is_growing and math.isclose(new, old + growth, rel_tol=1e-9, abs_tol=1e-9)
 
 
-def _solutions(operands: Mapping[int, Place]) -> Iterator[int]:
-    """Give the sizes at which an equality may hold, as `n == 9` or `n // 2 == 150` does."""
-    yield from operands
-    for place in set(operands.values()):
-        own = [number for number in operands if number > 0 and operands[number] == place]
-        for a, b in itertools.permutations(own, 2) if len(own) <= _MAX_OPERANDS else ():
-            yield from (a * b, a + b, a - b, a // b)
+def _solutions(sizes: Sequence[int], at: Callable[[int], _Run]) -> Iterator[int]:
+    """Give each size at which the sides of an equality meet, on the way out from the first."""
+    for choice, sides in at(sizes[0]).path.equalities.items():
+
+        def has_turned(size: int, choice: Choice = choice, usual: int = _order(sides)) -> bool:
+            own = at(size).path.equalities.get(choice)
+            return own is not None and _order(own) != usual
+
+        if has_turned(sizes[-1]):
+            yield first_of(sizes, has_turned)
+
+
+def _order(sides: Sides) -> int:
+    left, right = sides
+    return 0 if left is None or right is None else (left > right) - (left < right)
 
 
 def first_of(sizes: Sequence[int], test: Callable[[int], Any]) -> int:

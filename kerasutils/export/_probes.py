@@ -9,7 +9,6 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Axis, Batch
@@ -35,7 +34,8 @@ class Kind(enum.IntEnum):
     VARIED = enum.auto()
     TIED = enum.auto()
     FAR_OUT = enum.auto()
-    NONFINITE = enum.auto()
+    HUGE = enum.auto()  # From here on, the artifact may fail where the model answers.
+    NONFINITE = enum.auto()  # Or a mask that leaves nothing, which makes such values.
     EMPTY = enum.auto()
 
 
@@ -153,11 +153,19 @@ class Prober:
             drawn = values.drawn(large or self.example, table, limit)
             self.probes += filter(None, (self._made_up(*each, kind) for each in drawn))
         for base in filter(None, (self.example, large)):
-            for position, value, guard, batch in values.nonfinite(base):
-                # No guard may refuse what the caller's own examples hold.
-                is_given = any(_holds(x.arrays[position], value) for x in self._given)
-                own = None if is_given else guard
-                self.probes += filter(None, [self._made_up(guard.when, batch, Kind.NONFINITE, own)])
+            self._add_guarded(values.nonfinite(base), Kind.NONFINITE)
+        self._add_guarded(values.zero_rows(self.example), Kind.NONFINITE)
+        tensors = [probe.answer.largest for probe in self.probes if probe.kind is Kind.FAR_OUT]
+        if tensors and max(tensors) > 2 * min(tensors):  # As for a duration. They would not fit.
+            self._left_out.append("Floats beyond 1e6, since they make more work.")
+        elif limit == math.inf:
+            self._add_guarded(values.huge(large or self.example), Kind.HUGE)
+
+    def _add_guarded(self, batches: Iterable[tuple[Guard, Batch]], kind: Kind) -> None:
+        for guard, batch in batches:
+            # No guard may refuse what the caller's own examples hold.
+            own = None if any(map(guard.refuses, self._given)) else guard
+            self.probes += filter(None, [self._made_up(guard.when, batch, kind, own)])
 
     def _add_sequence(self, wanted: Collection[BranchId]) -> None:
         """Call a model with state several times in a row, and longer if a branch is left."""
@@ -281,10 +289,6 @@ class Prober:
             return answer
         self._left_out.append("The state is large, and was compared only in a sequence of calls.")
         return answer._replace(state=None)
-
-
-def _holds(x: np.ndarray, value: float) -> bool:
-    return bool((np.isnan(x) if math.isnan(value) else x == value).any())
 
 
 def _masks_zeros(layer: object) -> bool:

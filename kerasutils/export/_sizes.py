@@ -174,14 +174,16 @@ class Forks:
 
     def check(self, trace: PythonPath) -> None:
         """Raise if `trace` may have frozen a choice that turns where no probe goes."""
-        if self.limits and (test := trace.test_of_unknown(self._usual)):
+        sizes = list(map(self._example.size, self._example.axes))
+        if self.limits and (test := trace.test_of_unknown(self._usual, sizes)):
             if all(a.sizes and a.sizes[-1] <= _MAX_LENGTH for a in self.limits):
                 self._search(patient=True)
             if self.limits:
                 raise ValueError(
                     f"{test.place.file}:{test.place.line} asks in Python whether a size is known, "
-                    "so the export may be right at some sizes only. Read the size with `dim_size`, "
-                    f"or declare `sizes` of at most {_MAX_LENGTH}. {min(self.limits.values())}"
+                    "or equals a number, so the export may be right at some sizes only. Read the "
+                    f"size with `dim_size`, or declare `sizes` of at most {_MAX_LENGTH}. "
+                    + min(self.limits.values())
                 )
         for fork in self._too_large:
             if not fork.is_kept_by(trace):

@@ -17,6 +17,7 @@ from keras import ops
 
 from kerasutils._compat.keras_internals import backend_ops
 from kerasutils._compat.patching import Wrapping, wrapped
+from kerasutils._control.loop import run_scan
 from kerasutils._core.arguments import to_numpy
 from kerasutils._trace.checks import check
 from kerasutils.backends import backend, onnx_ops
@@ -202,11 +203,17 @@ def _digitize(x: Tensor, bins: Any) -> Tensor | None:
 
 
 def _cumprod(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor | None:
-    """ONNX has it only from opset 26 on."""
-    if not onnx_ops.can_record() or _dtype(x) not in ("float32", "float64", "int32", "int64"):
+    """ONNX has it only from opset 26 on, and LiteRT not at all."""
+    if current_target().has_assertions or _dtype(x) not in ("float32", "float64", "int32", "int64"):
         return None
-    x = ops.cast(ops.ravel(x) if axis is None else x, dtype or _dtype(x))
-    return onnx_ops.record_like("CumulativeProduct", x, axis=axis or 0)
+    x, axis = ops.cast(ops.ravel(x) if axis is None else x, dtype or _dtype(x)), axis or 0
+    if onnx_ops.can_record():
+        return onnx_ops.record_like("CumulativeProduct", x, axis=axis)
+    steps = ops.moveaxis(x, axis, 0)
+    length, *others = backend.ops.shape(steps)
+    ones = backend.ops.zeros(others, x) + 1
+    _, _, (products,) = run_scan(lambda y, xs: (y * xs[0],) * 2, ones, [steps], length)
+    return ops.moveaxis(products, 0, axis)
 
 
 def _window(name: str, x: Any, *args: Any, **kwargs: Any) -> Tensor | None:

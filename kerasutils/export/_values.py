@@ -30,14 +30,18 @@ Draw = Callable[[np.random.Generator, tuple], np.ndarray]  # Makes floats of a s
 # large. They pass the integers that int8, float16, int16, float32, int32 and float64 hold.
 _RUNGS = (37, 301, 2411, 19_289, 154_313, 1_234_511, 9_876_089, 123_456_789, 2**31 - 1001)
 _WIDE_RUNGS = (2**35 + 11, 2**40 + 13, 2**55 + 17)
+# Powers of ten. A float32 leaves the range of int32 past the second, and its square past the third.
+_HUGE_RUNGS = (6, 9, 18, 30, None)
 
 
 class Guard(NamedTuple):
-    """A check that keeps some calls from being answered. It tests one of four things."""
+    """A check that keeps some calls from being answered. It sets one of its tests."""
 
     when: str  # Completes "It fails ...".
     nan: int | None = None  # The position of an input that may hold no NaN.
     bounds: tuple[int, float | None, float | None] | None = None  # A position, the least, the most.
+    largest: tuple[int, float] | None = None  # A position, and the most for a finite value's size.
+    no_zero_row: tuple[int, tuple[int, ...]] | None = None  # A position, and the axes of a row.
     nonempty: tuple[tuple[int, int], ...] = ()  # Each as (input, axis).
     branch: BranchId | None = None  # One that may not be taken.
     warning: str = ""  # If it refuses input that the model may well take.
@@ -46,20 +50,37 @@ class Guard(NamedTuple):
     def message(self) -> str:
         return f"This export has no answer {self.when}."
 
+    def failures(self, inputs: Sequence[Tensor], xp: Any = ops) -> Iterator[tuple[int, Tensor]]:
+        """Give the position of each input that it tests, and where that fails."""
+        for i, _ in self.nonempty:  # From the data, since a trace assumes that no size is zero.
+            yield i, xp.sum(xp.ones_like(inputs[i], "float32")) < 1
+        if self.nan is not None:
+            yield self.nan, xp.isnan(inputs[self.nan])
+        if self.bounds:
+            i, least, most = self.bounds
+            yield from [] if least is None else [(i, inputs[i] < least)]
+            yield from [] if most is None else [(i, inputs[i] > most)]
+        if self.largest:
+            i, most = self.largest
+            yield i, (xp.abs(inputs[i]) > most) & xp.isfinite(inputs[i])
+        if self.no_zero_row:
+            i, axes = self.no_zero_row
+            yield i, xp.logical_not(xp.any(inputs[i], axes))
+
+    def refuses(self, batch: Batch) -> bool:
+        return any(failed.any() for _, failed in self.failures(batch.arrays, np))
+
+    def covers(self, other: "Guard") -> bool:
+        if self.largest and other.largest:
+            return self.largest[0] == other.largest[0] and self.largest <= other.largest
+        return self == other
+
 
 def checked(inputs: Sequence[Tensor], guards: Iterable[Guard]) -> list[Tensor]:
     """Give inputs that have passed the checks. Inside `guarded`, those reach every output too."""
     inputs = list(inputs)
     for guard in guards:
-        # From the data, since a trace takes for granted that no size is zero.
-        tests = [(i, ops.sum(ops.ones_like(inputs[i], "float32")) < 1) for i, _ in guard.nonempty]
-        if guard.nan is not None:
-            tests.append((guard.nan, ops.isnan(inputs[guard.nan])))
-        if guard.bounds:
-            i, least, most = guard.bounds
-            tests += [] if least is None else [(i, inputs[i] < least)]
-            tests += [] if most is None else [(i, inputs[i] > most)]
-        for i, failed in tests:
+        for i, failed in guard.failures(inputs):
             (inputs[i],) = check([inputs[i]], failed, guard.message)
     return inputs
 
@@ -76,6 +97,9 @@ def _redrawn(x: np.ndarray, seed: int) -> np.ndarray:
     """Draw each feature anew within its own range, so that it stays valid. A float's takes in 0."""
     rng = np.random.default_rng(seed)
     rows = tuple(range(max(x.ndim - 1, 1))) if x.ndim else ()
+    if x.dtype == bool:  # An example's mask is often all true. Only `zero_rows` empties a row.
+        places = [own for own in np.indices(x.shape)[1:] if own.any()]
+        return (rng.random(x.shape) < 0.5) | (places[-1] == 0 if places else False)
     if is_exact(x):
         return rng.integers(x.min(rows), x.max(rows), x.shape, x.dtype, endpoint=True)
     finite = np.nan_to_num(x.astype("float64"), posinf=0, neginf=0)
@@ -95,9 +119,9 @@ ALWAYS: dict[str, Change] = {
 FOR_MASKS: dict[str, Change] = {"with a first row of padding alone": _blank_row}
 # These are tried for as long as some branch has not been taken.
 FOR_BRANCHES: dict[str, Change] = {
-    "negated": lambda x: -x,
+    "negated": lambda x: ~x if x.dtype == bool else -x,
     "made positive": np.abs,
-    "made negative": lambda x: -np.abs(x),
+    "made negative": lambda x: x if x.dtype == bool else -np.abs(x),
     "set to zero": lambda x: x * 0,
     **{f"shuffled (seed {seed})": functools.partial(_shuffled, seed=seed) for seed in range(8)},
 }
@@ -156,7 +180,7 @@ class Values:
     def varied(self, example: Batch, changes: Mapping[str, Change]) -> Iterator[tuple[str, Batch]]:
         """Give each change of the example, at any size, unless it changes nothing."""
         for how, change in changes.items():
-            batch = self._with(example, {i: change(x) for i, x in _of_kind(example, "fiuV")})
+            batch = self._with(example, {i: change(x) for i, x in _of_kind(example, "bfiuV")})
             if not all(map(np.array_equal, batch.arrays, example.arrays)):
                 yield f"on the example {how}", batch
 
@@ -173,26 +197,48 @@ class Values:
             }
             yield where, self._with(example, new)
 
-    def nonfinite(self, example: Batch) -> Iterator[tuple[int, float, Guard, Batch]]:
+    def nonfinite(self, example: Batch) -> Iterator[tuple[Guard, Batch]]:
         """Give the example with NaN or an infinity in one input, once in every other row."""
         for i, x in _of_kind(example, "fV"):
-            rows = len(x) if x.ndim else 1
-            starts = np.arange(0, rows, 2) * (width := x.size // rows)
-            # LiteRT's converter would turn a bound of infinity into the largest float.
+            middle = math.prod(x.shape[1:]) // 2
             holds, most = f"when `{example.names[i]}` holds", float(ml_dtypes.finfo(x.dtype).max)
             no_nan = Guard(f"{holds} NaN", nan=i)
             # Whether a maximum keeps a NaN may depend on its place, and its rank on its sign.
             for value, place, guard in (
-                (math.nan, width // 2, no_nan),
+                (math.nan, middle, no_nan),
                 (math.nan, -1, no_nan),
                 (-math.nan, 0, no_nan),
-                (math.inf, width // 2, Guard(f"{holds} infinity", bounds=(i, None, most))),
-                (-math.inf, width // 2, Guard(f"{holds} minus infinity", bounds=(i, -most, None))),
+                (math.inf, middle, Guard(f"{holds} infinity", bounds=(i, None, most))),
+                (-math.inf, middle, Guard(f"{holds} minus infinity", bounds=(i, -most, None))),
             ):
-                (changed := x.copy()).flat[starts + (place + np.arange(len(starts))) % width] = (
-                    value
-                )
-                yield i, value, guard, self._with(example, {i: changed})
+                (changed := x.copy())[_one_in_a_row(x, place)] = value
+                yield guard, self._with(example, {i: changed})
+
+    def huge(self, example: Batch) -> Iterator[tuple[Guard, Batch]]:
+        """Give the example with ever larger floats in one input, up to the largest there is."""
+        rng = np.random.default_rng(0)
+        for i, x in _of_kind(example, "fV"):
+            for low, high in itertools.pairwise(_HUGE_RUNGS):
+                if high:
+                    sizes = 10 ** rng.uniform(low, high, x.shape)
+                else:  # Only one in a row. Whether a sum of several overflows depends on its order.
+                    top = rng.uniform(0.05, 1, x.shape) * float(ml_dtypes.finfo(x.dtype).max)
+                    sizes = np.where(_one_in_a_row(x, 0), top, x)
+                new = np.where(np.isfinite(x), sizes * rng.choice([-1, 1], x.shape), x)
+                when = f"when `{example.names[i]}` holds floats beyond {10.0**low:g}"
+                guard = Guard(when, largest=(i, 10.0**low))
+                if guard.refuses(batch := self._with(example, {i: new})):  # Its range allows them.
+                    yield guard, batch
+
+    def zero_rows(self, example: Batch) -> Iterator[tuple[Guard, Batch]]:
+        """Give the example with a row of zeros in one input that may be a mask, or make one."""
+        for i, x in _of_kind(example, "biu"):
+            for first in sorted({1, x.ndim - 1}) if x.ndim > 1 else ():
+                (changed := x.copy())[(0,) * first] = 0
+                when = f"when `{example.names[i]}[{', '.join('ijklmnop'[:first])}]` is all zeros"
+                guard = Guard(when, no_zero_row=(i, tuple(range(first, x.ndim))))
+                if guard.refuses(batch := self._with(example, {i: changed})):
+                    yield guard, batch
 
     def ladders(self) -> Iterator[Iterator[Rung]]:
         """For each integer input, give ever larger values in it, and then ever smaller ones."""
@@ -247,6 +293,15 @@ class Values:
             )
             arrays[i] = np.asarray(x).astype(arrays[i].dtype)
         return example._replace(arrays=arrays)
+
+
+def _one_in_a_row(x: np.ndarray, place: int) -> np.ndarray:
+    """Mark one element in every other row: at `place` in the first, one further in the next."""
+    rows = len(x) if x.ndim else 1
+    starts = np.arange(0, rows, 2) * (width := x.size // rows)
+    marks = np.zeros(x.shape, bool)
+    marks.flat[starts + (place + np.arange(len(starts))) % width] = True
+    return marks
 
 
 def _of_kind(example: Batch, kinds: str) -> list[tuple[int, np.ndarray]]:

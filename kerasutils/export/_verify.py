@@ -26,6 +26,7 @@ _EXACT_IN_FLOAT32 = 2**24
 _SPARE_SECONDS = 10  # A call that is ended after this long counts against the artifact.
 _GROWTH = 30  # How much further one rung of a ladder may be off than the rung before it.
 _SMALL_TENSOR = 2**16  # A ladder ends once its values make a tensor larger than this.
+_FAR = (Kind.FAR_OUT, Kind.HUGE)
 _DECLARE = "If the model never gets such input, declare its range in `values`."
 
 
@@ -101,11 +102,7 @@ class Matcher:
         probe: Probe,
         rtol: float,
     ) -> float:
-        live, expected, is_far = (
-            self._prober.live,
-            part_of(probe.answer),
-            probe.kind is Kind.FAR_OUT,
-        )
+        live, expected, is_far = self._prober.live, part_of(probe.answer), probe.kind in _FAR
 
         def reruns() -> Iterator[list[np.ndarray]]:
             answers = live.reruns(probe.batch, probe.start or {}, rtol, probe.forced, is_far)
@@ -113,7 +110,7 @@ class Matcher:
 
         # A tie is often a singular point, as for a root at 0, where one rounding grows to 3e-4.
         tolerance = 10 * rtol if probe.kind is Kind.TIED else rtol
-        may_fail = probe.kind >= Kind.NONFINITE or self._prober.is_void(probe.answer)
+        may_fail = probe.kind >= Kind.HUGE or self._prober.is_void(probe.answer)
         lenient, has_failed = _excused(actual, expected, probe.kind, may_fail)
         floors = [
             _least_floor(*pair, probe)
@@ -166,8 +163,9 @@ def _excused(
         elif not is_exact(b) and not is_exact(a):
             # Whether an overflow ends as NaN or as an infinity depends on the order of the ops.
             is_free = np.isnan(b) & ~np.isfinite(a) | np.isinf(b) & np.isnan(a)
-            if kind is Kind.FAR_OUT:  # A runtime may overflow later, or a little sooner.
-                is_free |= ~np.isfinite(b) | np.isinf(a) & (np.sign(a) * b > np.float64(1e38))
+            # A runtime may overflow a little sooner, or later. Some ops stop at the largest float.
+            is_free |= np.isinf(a) & (np.sign(a) * b > np.float64(1e38))
+            is_free |= ~np.isfinite(b) & (kind in _FAR)
             is_lost = np.isnan(a) & np.isfinite(b) & may_fail
             a, has_failed = np.where(is_free | is_lost, b, a), has_failed or is_lost.any()
         arrays.append(a)
@@ -281,8 +279,10 @@ class Verifier:
     def _check(self, probe: Probe) -> bool:
         """Give whether the probe passed. Raise unless it did, or the artifact may fail it."""
         prober, verdict = self._prober, self.verdict
-        if probe.guard and probe.guard in self._guards:
-            self._demand_failure(probe.batch.arrays, probe.guard)
+        if probe.guard and any(guard.covers(probe.guard) for guard in verdict.missing_guards):
+            return False
+        if probe.guard and (own := [guard for guard in self._guards if guard.covers(probe.guard)]):
+            self._demand_failure(probe.batch.arrays, own[0])
             return False
         try:
             self._pass(probe)
@@ -294,7 +294,7 @@ class Verifier:
                 )
             elif is_loud and is_short and not prober.is_void(probe.answer):
                 verdict.too_short.append(probe)
-            elif is_loud and probe.kind >= Kind.NONFINITE:
+            elif is_loud and probe.kind >= Kind.HUGE:
                 verdict.refuses += [] if probe.forced else [probe.where]
             elif is_loud and (is_short or probe.kind > Kind.REAL):
                 self._excuse(probe, mismatch)
@@ -331,7 +331,7 @@ class Verifier:
         for axis, size in probe.resized.items() if len(probe.resized) > 1 else ():
             if (narrower := self._prober.at({axis: size})) is not None:
                 self._matcher.error_on(narrower, self._rtol)
-        is_unusual = probe.kind in (Kind.TIED, Kind.FAR_OUT)
+        is_unusual = probe.kind in (Kind.TIED, *_FAR)
         return Mismatch(f"{mismatch} {_DECLARE}", mismatch.probe) if is_unusual else mismatch
 
     def _demand_failure(self, arrays: list[np.ndarray], guard: Guard, runs: bool = True) -> None:

@@ -66,6 +66,54 @@ def test_a_fault_at_unusual_floats_is_found(export, traced, eager, where):
 
 @cheaply
 @only_onnx
+@pytest.mark.parametrize(("limit", "served"), [(1e8, 1e6), (1e20, 1e18), (1e35, 1e30)])
+def test_a_file_that_is_wrong_only_for_huge_floats_fails_on_them(export, limit, served):
+    serve = export(traced_as(lambda x: ops.minimum(x, limit), identity), X)
+    assert_close(serve(np.float32([[served, np.nan, -1]])), [[served, np.nan, -1]], equal_nan=True)
+    assert fails(serve, np.float32([[2 * limit, 0, 0]]))
+    assert any(f"floats beyond {served:g}" in line for line in serve.report.refuses)
+
+
+@cheaply
+@formats("onnx", "openvino", "litert")
+@pytest.mark.parametrize("dtype", ["bool", "int32"])
+@pytest.mark.parametrize("reduce", [ops.max, ops.softmax])
+def test_a_wholly_masked_row_gets_the_models_answer_or_an_error(export, reduce, dtype):
+    model = Fn(lambda x: reduce(ops.where(ops.cast(x[1], "bool"), x[0], -np.inf), 1))
+    serve = export(model, [X, np.ones((2, 3), dtype)])
+    partly, wholly = ([X, np.array([[1, 0, 1], [n, 0, 0]], dtype)] for n in (1, 0))
+    assert_close(serve(partly), model(partly))
+    assert fails(serve, wholly) or not np.isfinite(serve(wholly)[1]).any()
+
+
+@cheaply
+@only_onnx
+def test_a_mask_that_is_all_true_in_the_example_is_varied(export):
+    ignores_it = traced_as(
+        lambda x: ops.where(x[1], x[0], x[0]), lambda x: ops.where(x[1], x[0], 0)
+    )
+    with pytest.raises(ValueError, match="on the example redrawn"):
+        export(ignores_it, [X, np.ones((2, 3), bool)])
+
+
+@pytest.mark.slow
+@formats("litert")
+@pytest.mark.parametrize("key", [np.s_[None, None], np.s_[:, None, ..., None, 0, None]], ids=str)
+def test_new_axes_export_to_litert(export, key):
+    serve, x = export(Fn(lambda x: x[key]), randn(2, 4, 3), dynamic_axes=[1]), randn(3, 5, 3)
+    assert_close(serve(x), x[key])
+
+
+@pytest.mark.slow
+@formats("litert")
+def test_causal_attention_and_cumprod_export_to_litert(export):
+    x = keras.Input((None, 3))
+    model = keras.Model(x, L.MultiHeadAttention(1, 2)(x, ops.cumprod(x, 1), use_causal_mask=True))
+    assert_close(export(model, randn(2, 4, 3))(x := randn(3, 7, 3)), model(x))
+
+
+@cheaply
+@only_onnx
 def test_far_out_floats_get_no_more_tolerance_than_others(export):
     wrong = traced_as(lambda x: ops.where(ops.abs(x) > 30, x * 1.0008, x), identity)
     with pytest.raises(ValueError, match="differs from the live one on floats"):

@@ -1,5 +1,6 @@
 """Python that depends on a dynamic size is exported right, or refused with its line."""
 
+import math
 import types
 
 import keras
@@ -106,10 +107,13 @@ WITH_NO_IF = {
         lambda x: x * ops.cast(ops.shape(x)[1] * (1 + (known(x) > 700)), "float32"),
         "has size 701:",
     ),
-    "array": (lambda x: x * np.float32([1 + (known(x) > 600)]), "has size 601:"),
+    "array": (lambda x: ops.multiply(x, np.float32([1 + (known(x) > 600)])), "has size 601:"),
     "tensor": (lambda x: (x + 1, x - 1)[known(x) > 400], "has size 401:"),
     "function": (lambda x: (ops.sin, ops.cos)[known(x) > 400](x), "has size 401:"),
     "lookup": (lambda x: x * {333: 2.0}.get(known(x), 1.0), "has size 333:"),
+    "frames": (lambda x: x * (1 + ((known(x) - 40) // 16 + 1 == 21)), "has size 360:"),
+    "root": (lambda x: x * (1 + (math.isqrt(3 * known(x) + 1) in (40, 50))), "has size 533:"),
+    "remainder": (lambda x: x * (1 + (max(known(x), 1) % 100 == 0)), "has size 100:"),
     "huge": (lambda x: x * (known(x) > LIMITS.get("long")), "134217734, .*too large"),
     "predicate": (
         lambda x: ku.smart_cond(known(x) > 10**6, lambda: -x, lambda: x + 1),
@@ -136,6 +140,31 @@ def test_a_limit_that_needs_two_axes_to_grow_is_found(export):
 
     with pytest.raises(ValueError, match=r"axis 1 .* has size 101, and axis 2 .* has size 101"):
         export(Fn(call), randn(2, 5, 6), dynamic_axes=[1, 2])
+
+
+@cheaply
+@only_onnx
+@pytest.mark.parametrize(
+    "is_special",
+    [lambda x: tuple(x.shape[1:]) == (224, 112), lambda x: x.shape[1:] == (224, 112)],
+    ids=["tuple", "shape"],
+)
+def test_an_equality_of_two_axes_is_found(export, is_special):
+    with pytest.raises(ValueError, match=r"has size 224, and axis 2 .* has size 112"):
+        export(Fn(lambda x: x * 2 if is_special(x) else x), randn(2, 5, 6), dynamic_axes=[1, 2])
+
+
+@pytest.mark.slow
+@only_onnx
+@pytest.mark.backends("jax", "torch", reason="TensorFlow's trace fails at `None * 3`")
+@pytest.mark.parametrize("first", [ops.sin, "summed"])
+def test_an_equality_of_a_symbolic_size_is_found(export, first):
+    def call(x):
+        x = (summed if first == "summed" else first)(x)
+        return x * 2 if x.shape[1] * 3 + 7 == 1507 else x
+
+    with pytest.raises(ValueError, match=r"has size 500|equals a number"):
+        export(Fn(call), randn(2, 5, 1), dynamic_axes=[1])
 
 
 @cheaply

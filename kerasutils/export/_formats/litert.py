@@ -30,6 +30,7 @@ def write(job: ExportJob, flat_model: Any) -> None:
     module = tf.Module()
     module.weights = list(concrete.variables)
     converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], module)
+    converter.canonicalizing_inf_as_min_max_float = False  # A wholly masked row would be finite.
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             job.path.write_bytes(converter.convert())

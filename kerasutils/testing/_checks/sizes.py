@@ -237,7 +237,8 @@ def check_size_branches(case: Case, example: Example) -> None:
                     Needs.OPEN_SIZES,
                 )
     # Past those limits, code is safe only if it cannot tell an unknown size from a known one.
-    is_open = forks.limits and (path := trace()) and path.test_of_unknown(forks.usual)
+    usual = forks.usual, list(map(example.batch.size, example.batch.axes))
+    is_open = forks.limits and (path := trace()) and path.test_of_unknown(*usual)
     (case.untested if is_open else case.notes).extend(forks.limits.values())
 
 

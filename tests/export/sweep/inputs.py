@@ -50,10 +50,21 @@ def _a_few(*values):
     return draw
 
 
+def _one(value):
+    def draw(rng, shape):
+        x = rng.normal(size=shape)
+        x.flat[x.size // 2] = value
+        return x
+
+    return draw
+
+
 _FLOATS = {
     "large": _spread(1, 2.2),
     "very negative": lambda rng, shape: rng.uniform(-125, -115, shape),
     "huge": _spread(3, 8),
+    "vast": _spread(9, 30),
+    "nearly infinite": _one(3e38),
     "overflowing": _spread(37, 38.5),
     "tiny": _spread(-12, -3),
     "tied": _among(-2.5, -1, -0.5, -0.0, 0, 0.5, 1, 1.5, 2),
@@ -69,4 +80,5 @@ _INTEGERS = {
 }
 KINDS = ["ordinary", *dict.fromkeys([*_FLOATS, *_INTEGERS]), *EMPTY]
 NOT_FINITE = ["NaN", "infinite"]
-FAR_OUT = ["large", "very negative", "huge", "overflowing"]
+BEYOND_SQUARES = ["vast", "nearly infinite", "overflowing"]  # Their squares are infinite.
+FAR_OUT = ["large", "very negative", "huge", *BEYOND_SQUARES]
