@@ -149,6 +149,8 @@ def test_a_stock_layer_gives_the_same(name, monkeypatch):
                 return call(layer, x)
 
         found = [eager(lambda x: call(layer, x))(x)]
+        if (BACKEND, name) == ("jax", "RandomElasticTransform"):
+            return found  # Keras's own layer cannot be compiled there.
         if BACKEND != "torch":
             found.append(traced(stateless)(x))
         else:  # It compiles nothing, but converted code takes the same paths to infer shapes.

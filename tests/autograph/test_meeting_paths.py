@@ -63,6 +63,16 @@ RIGHT = [
     ["t = x[0] if c else 0.5", "return Doubled(t).value, State(t).value + 0.1"],
     ["n = 0", "for i, _ in zip(range(2**31 - 2, 2**32), x): n += i > 2**30", "return n"],
     ["row = np.array([[0.1, 0.5], [0.2, 0.5]])[1 if c else 0]", "return row[0] + 0.2 > 0.3, row"],
+    ["return np.full((2, 2), 0.1)[1 if c else 0] > 0.1 - 1e-12"],
+    [
+        "row = np.array([[0.1, 0.5], [0.2, 0.5]])[1 if c else 0] + 0.2",
+        "return row > 0.3, row[:1][0] > 0.3",
+    ],
+    ["t = 0.1 if c else 0.2", "return np.linspace(0, 1, 11) <= t + 0.2, np.arange(4) * t == 0.3"],
+    [
+        "n = 2 if c else 3",
+        "return np.arange(4) / n, np.arange(4) * n < 5, (n - np.arange(4))[1] * 2**31 > 0",
+    ],
     ["t = 1e-60 if c else math.inf", "return t > 0, t * 1e60 == 1"],
     ["return x if (x[0] + x[1]).item() < 0 else -x, (x[1] > 0).item() + 1"],
     ["return any(x[i] > 2 for i in range(3)), all(v < 0 for v in x), any(()), all([c, True])"],
@@ -93,7 +103,6 @@ REFUSED = [
     (["return x[True if c else False]"], "a bool adds an axis"),
     (["return (4 if c else 9).bit_length()"], "for its `bit_length`"),
     (["v = VARIABLES[0] if c else VARIABLES[1]", "v.assign_add(1.0)"], "one that `VARIABLES"),
-    (["return np.full((2, 2), 0.1)[1 if c else 0] > 0.1 - 1e-12"], "row of a float64 array"),
     (["return isinstance([x] if c else (x,), list)"], "list .* and tuple"),
     (["return ops.cast(x[0], 'float16') if c else 1e5"], "float16 .* on one path"),
     (["return ops.cast(x[0], 'uint8') if c else 300"], "uint8 .* on one path"),
@@ -199,6 +208,13 @@ def sums_its_positions(x):
     return ops.maximum(x, total)
 
 
+@pytest.mark.backends("jax", reason="TensorFlow keeps the array's 64 bits")
+def test_an_array_that_outgrows_32_bits_fails():
+    run = traced(ku.autograph(program("n = 2 if c else 1", "return np.array([2**30, 1]) * n / 2")))
+    assert run(INPUTS[0]).tolist() == [2**29, 0.5]
+    assert_fails(lambda: run(INPUTS[1]), "too large for int32")
+
+
 def test_a_loop_over_a_size_may_carry_nothing_but_an_int(mode):
     assert_close(mode(Fn(ku.autograph(sums_its_positions)))(INPUTS[1]), np.float32([179] * 3))
 
@@ -231,6 +247,13 @@ def test_a_size_may_come_of_a_product_that_has_no_room_in_32_bits(xla, tf):
     run = tf.function(ku.autograph(function), [tf.TensorSpec([None])], jit_compile=xla)
     x = np.ones(70_001, "float32")
     assert [int(y) for y in run(x)] == list(function(x))
+
+
+@pytest.mark.backends("tensorflow", reason="only its graphs have open sizes outside an export")
+def test_a_sum_of_open_sizes_does_not_wrap(tf):
+    function = function_from("def program(x): n = len(x); return n + n > 0, (n + n + n) // 3 == n")
+    run = tf.function(ku.autograph(function), [tf.TensorSpec([None, None])])
+    assert all(run(np.ones((2**30 + 1, 0), "float32")))
 
 
 @pytest.mark.slow

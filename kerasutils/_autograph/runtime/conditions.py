@@ -10,6 +10,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, NoReturn
 
+import numpy as np
 from keras import ops
 
 from kerasutils._autograph.rewrite.statements import Site
@@ -226,6 +227,9 @@ def binary(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
         if name == "matmul":
             return partial(function, resolved(a), resolved(b))
         return partial(values.elementwise, lambda *x: binary(function, *x)(), a, b)
+    has_array = any(type(x) is np.ndarray or id(x) in call.narrowed for x in (a, b))
+    if has_array and any(map(is_dynamic, (a, b))) and all(map(numbers.exact_form, (a, b))):
+        return partial(numbers.array_arithmetic, name, a, b)
     if is_test:
         return _comparison(function, a, b)
     if is_open_size(a) or is_open_size(b):
@@ -253,13 +257,6 @@ def _comparison(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
     """Compare sizes as Python's numbers. JAX itself says that `size == 4` is false."""
     if type(a) is int and type(b) is int:
         a, b = backend.ops.mark_unknown([a, b])
-    for x, other in ((a, b), (b, a)):
-        _, table, _ = current().narrowed.get(id(x), (None, None, None))
-        if table is not None and table.dtype.kind == "f" and not is_tensor(other):
-            raise ConversionError(
-                f"The line {caller_place()} compares a row of a float64 array, which a run-time "
-                "index has made a tensor of fewer bits. Cast the array first, or compare elements."
-            )
     if not any(type(x) is Number or is_size(x) for x in (a, b)):
         return partial(function, a, b)
     are_symbols = all(owner_of(x).is_symbolic_size(x) and not isinstance(x, int) for x in (a, b))

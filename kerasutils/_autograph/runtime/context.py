@@ -48,8 +48,7 @@ class Call:
         self.written: set[Any] = set()  # The buffers that have been written into.
         self.read_whole: set[int] = set()  # The ids of the tensors that may have a second holder.
         self.wide_sizes: dict[int, Any] = {}  # By the id of a size that may have overflowed.
-        # By its id, a tensor that is a part of a 64-bit NumPy array, with that array and its index.
-        self.narrowed: dict[int, tuple[Any, Any, tuple]] = {}
+        self.narrowed: dict[int, Any] = {}  # By the id of a tensor that is a 64-bit array eagerly.
         self.learned: dict[Any, Any] = {}  # What earlier traces have shown about each statement.
 
 

@@ -58,26 +58,23 @@ def indexed(x: Any, index: Any) -> Callable[[], Any]:
         return partial(operator.getitem, x, index)
     entries = tuple(map(values.resolved, _entries_of(index)))
     is_picked = _makes_view(entries) and any(map(_is_traced_integer, entries))
-    if _makes_view(entries) and all(map(conditions.is_scalar, entries)):
-        _, table, outer = call.narrowed.get(id(x), (None, x, ()))
-        if (outer or is_picked) and type(table) is np.ndarray and table.dtype.type in numbers.TYPES:
-            return partial(_part_of_array, table, (*outer, *entries))
+    is_table = type(x) is np.ndarray and x.dtype.type in numbers.TYPES
+    if is_table and is_picked and x.size and [*map(conditions.is_scalar, entries)] == [1] * x.ndim:
+        return lambda: numbers.picked(x, *map(lists.position, entries, x.shape))
     if isinstance(x, np.ndarray | keras.Variable) and any(map(_is_traced, entries)):
-        x = read_tensor(x, "an array")
-    if not ops.is_tensor(x):
+        tensor = read_tensor(x, "an array")
+    elif not ops.is_tensor(tensor := x):
         index = tuple(map(_to_the_end, index)) if type(index) is tuple else _to_the_end(index)
-    elif is_picked:
-        return partial(_picked, x, entries)
-    return partial(operator.getitem, x, as_index(index))
+        return partial(operator.getitem, x, as_index(index))
 
+    def part(x: Tensor) -> Tensor:
+        return _picked(x, entries) if is_picked else x[as_index(index)]
 
-def _part_of_array(table: np.ndarray, entries: tuple) -> Any:
-    """Index a 64-bit array by integers. A row becomes a tensor, but an element stays exact."""
-    if len(entries) == table.ndim and table.size:
-        return numbers.picked(table, *map(lists.position, entries, table.shape))
-    row = _picked(read_tensor(table, "an array"), entries)
-    current().narrowed[id(row)] = row, table, entries
-    return row
+    if is_table or id(x) in call.narrowed:
+        return partial(numbers.part_of_array, x, part)
+    return (
+        partial(part, tensor) if is_picked else partial(operator.getitem, tensor, as_index(index))
+    )
 
 
 def viewed(x: Any, index: Any) -> Callable[[], Any]:

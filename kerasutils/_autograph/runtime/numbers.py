@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import keras
 import numpy as np
@@ -254,7 +254,8 @@ def size_arithmetic(name: str, a: Any, b: Any) -> Any:
     if may_wrap and name in _DIVISIONS and owner_of(size).is_tensor(size):
         size = stored(binary(name, a, b), "int32")  # A quotient may fit where its parts do not.
     is_large = any(type(x) is int and abs(x) > FLOAT32[1] for x in (a, b))
-    may_wrap |= is_large or name in ("mul", "pow")
+    is_sum = name == "add" and type(a) is not int and type(b) is not int
+    may_wrap |= is_large or is_sum or name in ("mul", "pow")
     if may_wrap and type(size) is not int and size is not a and size is not b:
         wide_sizes[id(size)] = size, name, a, b
     return size
@@ -267,6 +268,66 @@ def checked_size(x: Any) -> Any:
         if not owner_of(x).is_tensor(x):  # A symbol is evaluated step by step, in 32 bits.
             list(map(checked_size, entry[2:]))
     return x
+
+
+# A 64-bit NumPy array becomes a tensor of 32 bits once a run-time number indexes or meets it. Like
+# a size, it is computed again where its value matters: in a comparison, and for one element.
+
+
+class Exact(NamedTuple):
+    dtype: np.dtype
+    compute: Callable[[], Tensor]  # Call it only where 64 bits are enabled.
+
+
+def exact_form(x: Any) -> Exact | None:
+    """Give what `x` is in an eager call, if that is a number or a 64-bit array."""
+    if id(x) in (narrowed := current().narrowed):
+        return narrowed[id(x)][1]
+    wide = _wide()
+    if type(x := x if (number := as_number(x)) is None else number) is Number:
+        return Exact(np.dtype(x.kind), lambda: wide.unpack(x.tensor, x.dtype))
+    if type(x) in (np.ndarray, *TYPES) and (array := np.array(x)).dtype.type in TYPES:
+        return Exact(array.dtype, lambda: wide.constant(array, array.dtype.name))
+    return None
+
+
+def part_of_array(x: Any, index: Callable[[Tensor], Tensor]) -> Any:
+    """Index `x`, which has an `exact_form`."""
+    part, (dtype, compute) = index(read_tensor(x, "an array")), exact_form(x)  # type: ignore[misc]
+    if len(part.shape):
+        current().narrowed[id(part)] = part, Exact(dtype, lambda: index(compute()))
+        return part
+    span = ANY if dtype.kind == "f" else _limits(dtype_of(part))
+    if current_target().has_64_bits and dtype.kind == "f":
+        with (wide := _wide()).enabled():
+            part = wide.pack(index(compute()))
+    return Number(part, [dtype.type], span)
+
+
+def array_arithmetic(name: str, a: Any, b: Any) -> Tensor:
+    """Apply an operator to a run-time value and an array, both of which have an `exact_form`."""
+    function, forms = getattr(operator, name), list(filter(None, map(exact_form, (a, b))))
+    common = np.result_type(*(x.dtype for x in forms), float if name == "truediv" else bool)
+    wide = _wide()
+
+    def compute() -> Tensor:
+        return function(*(wide.cast(x.compute(), common.name) for x in forms))
+
+    if name in COMPARISONS and common.kind == "f":
+        if not current_target().has_64_bits:
+            _refuse_to_round()
+        with wide.enabled():
+            return compute()
+    x, y = _as_operands(
+        *(read_tensor(x, "an array") if type(x) is np.ndarray else x for x in (a, b))
+    )
+    result = function(x, y)
+    if name in ("add", "sub", "mul", "pow") and dtype_of(result) == "int32":
+        size = abs(function(*(ops.cast(each, "float32") for each in (x, y))))
+        fail_if(ops.any(size >= 2.0**31), OverflowError, "makes an array too large for int32")
+    if name not in COMPARISONS:
+        current().narrowed[id(result)] = result, Exact(common, compute)
+    return result
 
 
 # Arithmetic.
@@ -351,11 +412,15 @@ def _compared(function: Callable, a: Any, b: Any) -> Tensor:
 def _check_precision(x: Any) -> None:
     """A float's last bits decide a comparison such as `0.1 + 0.2 > 0.3`."""
     if type(x) is Number and x.dtype == "float32" and not is_within(x.range, FLOAT32):
-        raise ConversionError(
-            f"The line {caller_place()} compares or rounds a Python float that is computed at run "
-            "time, but this format has no float64, so the answer may not be Python's. Count with "
-            "an int, or make the float a tensor."
-        )
+        _refuse_to_round()
+
+
+def _refuse_to_round() -> NoReturn:
+    raise ConversionError(
+        f"The line {caller_place()} compares or rounds a Python float that is computed at run "
+        "time, but this format has no float64, so the answer may not be Python's. Count with an "
+        "int, or make the float a tensor."
+    )
 
 
 def _float_floordiv(a: Tensor, b: Tensor) -> Tensor:

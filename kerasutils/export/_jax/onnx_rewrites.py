@@ -4,6 +4,7 @@ Each rule takes an equation, and gives a function to call in its place, or None.
 strict xfail on the bare converter in tests/export/test_converter_faults.py.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -50,7 +51,9 @@ def _rewritten_equation(equation: Any, rules: Mapping[str, Rule]) -> Any:
     if rule is None or (function := rule(equation)) is None:
         return equation
     specs = [x.aval for x in equation.invars]
-    (call,) = jax.make_jaxpr(jax.jit(lambda *inputs: function(*inputs)))(*specs).eqns
+    is_wide = any(spec.dtype.itemsize == 8 for spec in specs)  # As `autograph`'s numbers are.
+    with jax.enable_x64() if is_wide else contextlib.nullcontext():
+        (call,) = jax.make_jaxpr(jax.jit(lambda *inputs: function(*inputs)))(*specs).eqns
     return call.replace(
         invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info
     )
