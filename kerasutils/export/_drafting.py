@@ -230,7 +230,7 @@ class Drafter:
         traced = list(call.coverage.traced)
         prober.add_all(written.size_tests, batch, traced)
         self._say(f"checking the file on {len(prober.probes) + len(prober.sequence)} inputs")
-        verifier = Verifier(prober, list(call.state or ()), self._rtol, guards)
+        verifier = Verifier(prober, list(call.state or ()), self._rtol, guards, self._format)
         try:
             artifact = self._load(written.path, verifier.verdict)
         except ImportError:

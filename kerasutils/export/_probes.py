@@ -87,6 +87,9 @@ class Prober:
         if not self._has_usual_probes:
             self._has_usual_probes = True
             self.add_sizes()
+            # A runtime that skips an empty call may leave the other sizes of the call before.
+            grown = [probe.batch for probe in self.probes if len(probe.resized) > 1]
+            self.probes += self._emptied(grown[0]) if grown else []
             self._add_values()
         for fork in self.forks.places:
             self._add(dict(sorted(fork)))
@@ -101,10 +104,13 @@ class Prober:
 
     @functools.cached_property
     def empty(self) -> list[Probe]:
-        """The example with each dynamic axis cut to nothing."""
+        return self._emptied(self.example)
+
+    def _emptied(self, example: Batch) -> list[Probe]:
+        """Cut each dynamic axis to nothing."""
         probes = []
-        for axis in self.example.axes:
-            batch = self.example.resized(axis, 0)
+        for axis in example.axes:
+            batch = example.resized(axis, 0)
             guard = Guard(f"when {batch.describe(axis)} has size 0", nonempty=axis.members)
             if probe := self._made_up(guard.when, batch, Kind.EMPTY, guard):
                 probes.append(probe._replace(answer=probe.answer._replace(state=None)))
@@ -208,7 +214,7 @@ class Prober:
         by_size = sorted(
             (p for p in self.probes if p.resized), key=lambda p: max(p.resized.values())
         )
-        usual = [probe for probe in self.probes if not probe.resized] + by_size[-1:]
+        usual = [p for p in self.probes if not p.resized and p.kind < Kind.EMPTY] + by_size[-1:]
         probes: list[Probe] = []
         refusal = Refusal("the model does not take it, or gives NaN")
         # A test of a size may be what protects the branch, so then the other sizes get their turn.

@@ -198,7 +198,7 @@ class Values:
             yield where, self._with(example, new)
 
     def nonfinite(self, example: Batch) -> Iterator[tuple[Guard, Batch]]:
-        """Give the example with NaN or an infinity in one input, once in every other row."""
+        """Give the example with NaN or an infinity in one input, in some of its rows."""
         for i, x in _of_kind(example, "fV"):
             middle = math.prod(x.shape[1:]) // 2
             holds, most = f"when `{example.names[i]}` holds", float(ml_dtypes.finfo(x.dtype).max)
@@ -212,6 +212,12 @@ class Values:
                 (-math.inf, middle, Guard(f"{holds} minus infinity", bounds=(i, -most, None))),
             ):
                 (changed := x.copy())[_one_in_a_row(x, place)] = value
+                yield guard, self._with(example, {i: changed})
+            # One may be hidden by chance, and two infinities make a NaN further on.
+            no_infinity = Guard(f"{holds} an infinity", bounds=(i, -most, most))
+            for value, guard in (math.nan, no_nan), (math.inf, no_infinity):
+                signs = np.random.default_rng(0).choice([-1, 1, *[0] * 10], x.shape)
+                changed = np.where(signs, np.copysign(value, signs), x)
                 yield guard, self._with(example, {i: changed})
 
     def huge(self, example: Batch) -> Iterator[tuple[Guard, Batch]]:

@@ -21,6 +21,7 @@ from kerasutils.export._live import Answer, Refusal
 from kerasutils.export._probes import Kind, Probe, Prober, Refused, refusal_text
 from kerasutils.export._serving import ServedModel
 from kerasutils.export._values import Guard, Rung
+from kerasutils.export.formats import Format
 
 _EXACT_IN_FLOAT32 = 2**24
 _SPARE_SECONDS = 10  # A call that is ended after this long counts against the artifact.
@@ -216,9 +217,14 @@ class Verifier:
     """Checks one artifact, which has `guards`, and takes the variables in `state`."""
 
     def __init__(
-        self, prober: Prober, state: list[keras.Variable], rtol: float, guards: Collection[Guard]
+        self,
+        prober: Prober,
+        state: list[keras.Variable],
+        rtol: float,
+        guards: Collection[Guard],
+        format: Format,
     ) -> None:
-        self._prober, self._rtol, self._guards = prober, rtol, guards
+        self._prober, self._rtol, self._guards, self._format = prober, rtol, guards, format
         self._match = functools.partial(Matcher, prober=prober, state=state)
         self._excused: list[tuple[Probe, Mismatch]] = []
         self.verdict = Verdict()
@@ -294,6 +300,9 @@ class Verifier:
                 )
             elif is_loud and is_short and not prober.is_void(probe.answer):
                 verdict.too_short.append(probe)
+            elif is_loud and probe.guard and not (mismatch.__cause__ or self._format.keeps_nan):
+                # It gave NaN. On other such input, a later op may turn that into a number.
+                verdict.missing_guards.append(probe.guard)
             elif is_loud and probe.kind >= Kind.HUGE:
                 verdict.refuses += [] if probe.forced else [probe.where]
             elif is_loud and (is_short or probe.kind > Kind.REAL):

@@ -44,6 +44,7 @@ class Format(NamedTuple):
     needs: tuple[str, str] | None = None  # The runtime's module and its extra, if no framework.
     sidecar: Sidecar | None = None
     is_from_onnx: bool = False
+    keeps_nan: bool = True  # Whether a NaN that arises inside surely reaches the outputs.
     is_checked: bool = True  # Whether the checker's "export" tries it. Some lack many common ops.
 
     def open(self, path: Path, safe_mode: bool, is_isolated: bool = False) -> Artifact:
@@ -99,6 +100,7 @@ FORMATS = (
         load=runtimes.load_litert,
         signature=(4, b"TFL3"),
         needs=("ai_edge_litert.interpreter", "litert"),
+        keeps_nan=False,
         is_checked=False,
     ),
     Format(
@@ -113,6 +115,7 @@ FORMATS = (
         needs=("openvino", "openvino"),
         is_from_onnx=True,
         sidecar=Sidecar(runtimes.openvino_weights, onnx.openvino_owns_weights),
+        keeps_nan=False,
         is_checked=False,
     ),
 )

@@ -86,6 +86,13 @@ def test_a_wholly_masked_row_gets_the_models_answer_or_an_error(export, reduce, 
     assert fails(serve, wholly) or not np.isfinite(serve(wholly)[1]).any()
 
 
+@formats("litert")
+def test_a_runtime_that_makes_nan_of_a_huge_float_fails_on_it(export):
+    model = Fn(lambda x: ops.tanh(2 * ops.sigmoid(x)))  # LiteRT's sigmoid is NaN from 1e28 on.
+    serve, x = export(model, X), np.float32([[-1e29, 1, 2]])
+    assert fails(serve, x) or np.allclose(serve(x), model(x))
+
+
 @cheaply
 @only_onnx
 def test_a_mask_that_is_all_true_in_the_example_is_varied(export):
