@@ -182,3 +182,24 @@ def test_a_cell(construct, transformation, how, is_refused):
             run(ops.array(X))
     else:
         assert_close(run(ops.array(X)), expected(function), 5e-3)
+
+
+@pytest.mark.backends("tensorflow", reason="it is about tapes around a `tf.function`")
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("is_loop", [False, True])
+def test_two_tapes_around_a_function_leave_an_unused_output_alone(is_loop, xla, tf):
+    def step(x):
+        return ops.sin(x + 1), ops.sqrt(x)
+
+    @tf.function(jit_compile=xla, autograph=False)
+    def function(x):
+        if is_loop:
+            return ku.smart_while(lambda s: s[2] < 1, lambda s: (*step(x), s[2] + 1), (x, x, 0))[0]
+        return ku.smart_cond(ops.sum(x) > 0, lambda: step(x), lambda: (x, x))[0]
+
+    x = tf.Variable([0.0, 1.0])
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as inner:
+            y = function(x + 0)
+        slope = inner.gradient(y, x)
+    assert_close([slope, outer.gradient(slope, x)], [ops.cos(x + 1), -ops.sin(x + 1)])

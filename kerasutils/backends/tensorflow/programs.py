@@ -295,7 +295,7 @@ def with_gradient(
     if not is_eager:
         refuse_tangents(inputs)
     # A tape around `tf.vectorized_map` sees no custom gradient, and needs TensorFlow's own.
-    keeps_native = not xla and internals.is_being_vectorized()
+    keeps_native, used = not xla and internals.is_being_vectorized(), set[int]()
 
     @tf.custom_gradient
     def run(*inputs: Tensor) -> tuple[Flat, Callable]:
@@ -307,8 +307,8 @@ def with_gradient(
         def gradient(*upstream: Tensor) -> list[Tensor | None]:
             pairs = zip(upstream, outputs, strict=True)
             weights = [_dense(gradient, y) for gradient, y in pairs if is_float(y)]
-            used = {i for i, y in enumerate(weights) if reports_use and not _is_zero(y)}
-            options = [used or set(range(len(weights)))] if reports_use else []
+            options = [set(used or range(len(weights)))] if reports_use else []
+            used.clear()
             with internals.resumed_xla_context.holding(xla):
                 found = iter(backward(list(inputs), saved, weights, *options))
             return [next(found) if is_float(x) else None for x in inputs]
@@ -316,7 +316,25 @@ def with_gradient(
         return outputs if is_eager or keeps_native else _guarded(outputs, inputs), gradient
 
     # `tf.custom_gradient` fails on an eager tensor in a graph, so each is captured first.
-    return run(*map(tf.identity, inputs))
+    outputs, positions = run(*map(tf.identity, inputs)), itertools.count()
+    return [
+        _noted(y, next(positions), used.add) if reports_use and is_float(y) else y for y in outputs
+    ]
+
+
+def _noted(y: Tensor, position: int, note: Callable[[int], Any]) -> Tensor:
+    """Have `note` told when a gradient reaches `y`, one of the outputs of an op.
+
+    The op itself cannot tell. TensorFlow fills in zeros shaped like its other outputs, and for two
+    tapes around a function it then treats those outputs as used.
+    """
+
+    def gradient(upstream: Any) -> Any:
+        if not _is_zero(upstream):
+            note(position)
+        return upstream
+
+    return tf.custom_gradient(lambda y: (y, gradient))(y)
 
 
 def _guarded(outputs: Flat, inputs: Sequence[Tensor]) -> Flat:
@@ -366,27 +384,23 @@ class Pruning:
     def outside(self, results: Any) -> Any:
         """Pass on the results of the conditional or the loop."""
 
-        def noted(found: dict[int, Tensor]) -> Flat:
-            def gradient(*upstream: Any) -> tuple:
-                if self._is_mapped and internals.is_being_vectorized():
-                    raise ValueError(CANNOT_VECTORIZE)
-                self._use([i for i, y in zip(found, upstream, strict=True) if not _is_zero(y)])
-                return upstream
-
-            return tf.custom_gradient(lambda *ys: (list(ys), gradient))(*found.values())
+        def noted(found: dict[int, Tensor]) -> Iterator[Tensor]:
+            return (_noted(y, position, self._use) for position, y in found.items())
 
         return self._replaced(results, noted)
 
-    def _use(self, positions: list[int]) -> None:
-        """Note these outputs, and in a loop, the carried ones that lead to them."""
+    def _use(self, position: int) -> None:
+        """Note this output, and in a loop, the carried ones that lead to it."""
+        if self._is_mapped and internals.is_being_vectorized():
+            raise ValueError(CANNOT_VECTORIZE)
         carried = {id(x): i for i, x in enumerate(self._carry)}
-        pending, seen = [self._outputs[i] for i in positions if carried], set[int]()
+        pending, seen = [self._outputs[position]] if carried else [], set[int]()
         while pending:
             if id(x := pending.pop()) not in seen and tf.is_symbolic_tensor(x):
                 seen.add(id(x))
                 pending += [self._outputs[carried[id(x)]]] if id(x) in carried else []
                 pending += [y for y in x.op.inputs if not (y.dtype.is_integer or y.dtype.is_bool)]
-        self._used.update(positions, (carried[key] for key in carried.keys() & seen))
+        self._used.update([position], (carried[key] for key in carried.keys() & seen))
 
     def _replaced(self, structure: Any, replace: Callable[[dict[int, Tensor]], Any]) -> Any:
         flat = dict(enumerate(tf.nest.flatten(structure)))
