@@ -1,8 +1,10 @@
 """Reading the Python stack: whose code a frame runs, and which layers are running."""
 
+import linecache
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
 
 import keras
 
@@ -13,6 +15,14 @@ _LIBRARIES = {
     *sys.stdlib_module_names,
 }
 _LAYER_METHODS = {"__call__", "add_loss", "build", "call", "stateless_call"}
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {linecache.getline(self.file, self.line).strip()}"
 
 
 def is_library(module: str | None) -> bool:

@@ -1,15 +1,13 @@
 """An exception's own reason, and the place in the user's code that it came from."""
 
 import dis
-import linecache
 import re
 import traceback
 from types import FrameType
-from typing import NamedTuple
 
 import keras
 
-from kerasutils._compat.frames import is_library, module_of
+from kerasutils._compat.frames import Place, is_library, module_of
 
 _BOILERPLATE = (
     r"\s*(Exception encountered when|File \"|Detected at node|Graph execution error|\^+$"
@@ -18,14 +16,6 @@ _BOILERPLATE = (
 _MAX_LENGTH = 1500
 # Errors that JAX and TensorFlow make only to carry a stack or a status to the real one.
 _CARRIERS = ("JaxStackTraceBeforeTransformation", "_NotOkStatusException")
-
-
-class Place(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {linecache.getline(self.file, self.line).strip()}"
 
 
 def plain(text: str) -> str:

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from kerasutils._compat.frames import Place
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.equalities import Sides
-from kerasutils._probing.errors import Place
-from kerasutils._probing.python_paths import JUMP, Choice, PythonPath, following
+from kerasutils._trace.equalities import Sides
+from kerasutils._trace.python_paths import JUMP, Choice, PythonPath, following
 from kerasutils.backends import backend
 from kerasutils.backends.types import Tensor
 

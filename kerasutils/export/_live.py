@@ -19,10 +19,10 @@ from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import flat_arrays, is_exact, jittered
 from kerasutils._probing.coverage import BranchId, Coverage, Forcing
 from kerasutils._probing.errors import chain_of, is_raised_by_user, reason_of
-from kerasutils._probing.python_paths import PythonPath, following
 from kerasutils._trace.checks import guarded, has_failed
 from kerasutils._trace.effect import NestedScope
 from kerasutils._trace.listening import CallListener, Listener, Site, listening, observing_calls
+from kerasutils._trace.python_paths import PythonPath, following
 from kerasutils.backends import backend
 from kerasutils.backends.trace import Purpose, Slot, current_target
 from kerasutils.backends.types import Tensor

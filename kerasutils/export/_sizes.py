@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from kerasutils._compat.frames import Place
 from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.errors import Place, reason_of, shortened
-from kerasutils._probing.python_paths import PythonPath
+from kerasutils._probing.errors import reason_of, shortened
 from kerasutils._probing.size_forks import LARGEST, Fork, SizeForks, first_of
+from kerasutils._trace.python_paths import PythonPath
 from kerasutils.backends import backend
 from kerasutils.backends.types import SizeTest
 from kerasutils.export._live import LiveModel, Refusal, StateScope

@@ -31,7 +31,7 @@ Draw = Callable[[np.random.Generator, tuple], np.ndarray]  # Makes floats of a s
 _RUNGS = (37, 301, 2411, 19_289, 154_313, 1_234_511, 9_876_089, 123_456_789, 2**31 - 1001)
 _WIDE_RUNGS = (2**35 + 11, 2**40 + 13, 2**55 + 17)
 # Powers of ten. A float32 leaves the range of int32 past the second, and its square past the third.
-_HUGE_RUNGS = (6, 9, 18, 30, None)
+_HUGE_RUNGS: tuple = (6, 9, 18, 30, None)
 
 
 class Guard(NamedTuple):

@@ -8,10 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasutils._compat.frames import is_library
+from kerasutils._compat.frames import Place, is_library
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.upstream import ignoring_logs
-from kerasutils._probing.errors import Place
 from kerasutils.backends import backend
 from kerasutils.backends.tensorflow.programs import is_random, op_types
 from kerasutils.backends.types import ExportInput, Tensor

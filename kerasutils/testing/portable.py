@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import keras
 
-from kerasutils._probing.errors import Place
+from kerasutils._compat.frames import Place
 from kerasutils.backends import backend
 from kerasutils.backends.types import ExportInput, Tensor
 

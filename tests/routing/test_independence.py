@@ -162,6 +162,12 @@ def test_it_is_refused_with_the_name_of_the_op(name):
     [
         lambda x: -x if len(x) == 1 else x,
         lambda x: -x if count(x) in {1, 3} else x,
+        scaled(lambda x: 1.0 == count(x)),  # noqa: SIM300
+        scaled(lambda x: 7.0 == count(x)),  # noqa: SIM300
+        scaled(lambda x: type(n := count(x)) is int and n == 1),
+        scaled(lambda x: ku.get_tensor_spec(x).shape[0] == 1),
+        scaled(lambda x: ku.get_tensor_spec(x).shape[0] == 5),
+        scaled(lambda x: len(ops.unstack(x)) == 1),
         lambda x: ops.reshape(ops.reshape(x, (2, -1, 3)), ops.shape(x)) * {2: 1}[count(x)],
     ],
 )

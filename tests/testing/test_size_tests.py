@@ -10,7 +10,7 @@ import pytest
 from keras import ops
 
 import kerasutils as ku
-from kerasutils._probing.python_paths import following
+from kerasutils._trace.python_paths import following
 from kerasutils.testing import layer_report
 from tests.helpers import BACKEND, KERAS, randn
 

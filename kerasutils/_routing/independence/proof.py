@@ -22,7 +22,14 @@ from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._core.arguments import as_dtype
 from kerasutils._indexing import selection
 from kerasutils._indexing.entries import Picked
-from kerasutils._routing.independence.watching import NotIndependent, Watch, current_watch, mixing
+from kerasutils._routing.independence.watching import (
+    NotIndependent,
+    Watch,
+    check_python,
+    current_watch,
+    mixing,
+)
+from kerasutils._trace.python_paths import following
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Step, zero_slice
 from kerasutils.backends.types import Size, Tensor
@@ -164,7 +171,7 @@ def prove(trace: Callable[[int], list[Value]], most_rows: Callable[[int], int]) 
     or the like over the rows is let through. Give whether there is one.
     """
     with wrapped(_stand_ins()):
-        with current_watch.holding(watch := Watch()):
+        with current_watch.holding(watch := Watch()), following() as path:
             few = trace(2)
         # One count is even and one odd, and any threshold that the rows can pass lies between them.
         count = watch.count_apart(most_rows(watch.longest_slice))
@@ -173,7 +180,10 @@ def prove(trace: Callable[[int], list[Value]], most_rows: Callable[[int], int]) 
                 many = trace(count)
         except Exception as error:
             raise NotIndependent(f"takes 2 rows but fails on {count:,}, with {error!r}") from error
-    return _follow_rows(list(zip(few, many, strict=False)), (2, count))
+        has_extreme = _follow_rows(list(zip(few, many, strict=False)), (2, count))
+        if path.may_fork:
+            check_python(trace)
+    return has_extreme
 
 
 def _follow_rows(results: list[Pair], counts: tuple[int, int]) -> bool:

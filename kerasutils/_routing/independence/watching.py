@@ -17,6 +17,7 @@ import numpy as np
 
 from kerasutils._compat.frames import frames, is_library, module_of
 from kerasutils._compat.patching import Wrapping, swapped, wrapped
+from kerasutils._trace.python_paths import JUMP, following
 from kerasutils.backends.trace import Slot
 
 
@@ -66,6 +67,28 @@ def check_arithmetic(name: str, operands: Sequence[Any], result: Any, scales: bo
         return
     if not all(isinstance(x, int | float) and x <= 0 for x in map(_plain, others)):
         raise mixing(name)
+
+
+def check_python(trace: Callable[[int], Any]) -> None:
+    """Refuse Python that tells one row from two. It may have made a plain number of the count."""
+    paths = []
+    for count in (1, 2):
+        # A branch that fails on one row has no answer there to differ from.
+        with current_watch.holding(Watch()), following() as path, contextlib.suppress(Exception):
+            trace(count)
+        paths.append(path)
+    one, two = paths
+    found = [
+        choice
+        for choice, (a, b) in one.differences(two).items()
+        if choice.what == JUMP or a in ("True", "False") or (type(a) is float and b != 2 * a)
+    ]
+    for choice, sides in one.equalities.items():  # As in `rows == 7`, and not `rows == 0`.
+        others = two.equalities.get(choice, sides)
+        if sides != others and any(a and a == b for a, b in zip(sides, others, strict=True)):
+            found.append(choice)
+    if found:
+        raise NotIndependent(f"tests the number of its rows in Python ({found[0].place})")
 
 
 def note_slices(index: Any) -> Any:

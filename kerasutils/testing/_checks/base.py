@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kerasutils._compat.frames import Place
 from kerasutils._probing.advice import Advice, cause_of
-from kerasutils._probing.errors import Place, place_of, reason_of
+from kerasutils._probing.errors import place_of, reason_of
 from kerasutils.testing._case import Case, is_float
 
 

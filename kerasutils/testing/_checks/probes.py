@@ -13,8 +13,8 @@ from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
 from kerasutils._probing.errors import reason_of
-from kerasutils._probing.python_paths import following
 from kerasutils._trace.listening import CallListener, observing_calls
+from kerasutils._trace.python_paths import following
 from kerasutils.backends import owner_of
 from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case, is_float

@@ -6,11 +6,12 @@ import functools
 import keras
 import numpy as np
 
+from kerasutils._compat.frames import Place
 from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils._probing.errors import Place, place_of, reason_of
-from kerasutils._probing.python_paths import PythonPath, following
+from kerasutils._probing.errors import place_of, reason_of
 from kerasutils._probing.size_forks import SizeForks, Sizes
+from kerasutils._trace.python_paths import PythonPath, following
 from kerasutils.backends.trace import targeting
 from kerasutils.testing._case import Case, perturb
 from kerasutils.testing._checks.base import Advice, Failure, Needs, Skip, check, stage

@@ -8,8 +8,7 @@ from typing import Any
 import keras
 import torch
 
-from kerasutils._compat.frames import user_place
-from kerasutils._probing.errors import Place
+from kerasutils._compat.frames import Place, user_place
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import NeedsLoops
 from kerasutils.backends.trace import targeting

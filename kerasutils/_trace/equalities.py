@@ -147,8 +147,5 @@ def _is_tensor(x: Any) -> bool:
 
 
 def _number(x: Any) -> float | None:
-    return (
-        float(x)
-        if isinstance(x, int | float | np.integer | np.floating) and abs(x) < 2**63
-        else None
-    )
+    is_number = isinstance(x, int | float | np.integer | np.floating) and -(2**63) < x < 2**63
+    return float(x) if is_number else None

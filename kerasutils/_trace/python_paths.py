@@ -17,9 +17,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from kerasutils._compat.frames import is_library, module_of
-from kerasutils._probing.equalities import Sides, equalities_in, evaluate, line_of
-from kerasutils._probing.errors import Place
+from kerasutils._compat.frames import Place, is_library, module_of
+from kerasutils._trace.equalities import Sides, equalities_in, evaluate, line_of
 from kerasutils.backends import FRAMEWORKS, owner_of
 
 JUMP, CALLEE = ("<jump>",), ("<callee>",)
@@ -225,7 +224,8 @@ class PythonPath:
             return str(x.flat[:_FEW].tolist())
         if isinstance(x, keras.Layer | keras.Variable):
             return getattr(x, "path", None) or getattr(x, "name", "")  # It may be half made.
-        if not (owner := owner_of(x)).is_tensor(x):
+        # The user's own object may be half made, and asking about it would run its code.
+        if not is_library(type(x).__module__) or not (owner := owner_of(x)).is_tensor(x):
             return type(x)
         tensor, origin = self._origins.get(id(x), (None, choice))
         if tensor is None or tensor() is not x:
