@@ -1,7 +1,7 @@
-"""64-bit scalars on JAX, which by default narrows them wherever they meet its other code.
+"""64-bit values on JAX, which by default narrows them wherever they meet its other code.
 
-So they exist only inside `enabled`. Outside it they are packed into vectors of 32-bit parts, which
-any conditional or loop can carry.
+So they exist only inside `enabled`. Outside it they are packed into a last axis of 32-bit parts,
+which any conditional or loop can carry.
 """
 
 import functools
@@ -38,20 +38,18 @@ def pack(x: Tensor) -> Tensor:
         ]
     else:
         high = cast(x, "float32")
-        rest = lax.select(lax.abs(high) < np.inf, x - cast(high, "float64"), cast(0.0, "float64"))
-        parts = [
-            high,
-            middle := cast(rest, "float32"),
-            cast(rest - cast(middle, "float64"), "float32"),
-        ]
-    return lax.concatenate([lax.reshape(part, (1,)) for part in parts], 0)
+        rest = x - cast(high, "float64")
+        rest = lax.select(lax.abs(high) < np.inf, rest, lax.full_like(rest, 0))
+        middle = cast(rest, "float32")
+        parts = [high, middle, cast(rest - cast(middle, "float64"), "float32")]
+    return lax.concatenate([lax.expand_dims(part, [x.ndim]) for part in parts], x.ndim)
 
 
 def unpack(x: Tensor, dtype: str) -> Tensor:
-    if not x.ndim:
+    if x.dtype == dtype:
         return x
     if x.dtype == np.uint32:
         return lax.bitcast_convert_type(x, np.dtype(dtype))
-    high, middle, low = (cast(lax.index_in_dim(x, i, keepdims=False), dtype) for i in range(3))
+    high, middle, low = (cast(lax.index_in_dim(x, i, x.ndim - 1, False), dtype) for i in range(3))
     base = cast(_BASE if dtype == "int64" else 1, dtype)
     return (high * base + middle) * base + low

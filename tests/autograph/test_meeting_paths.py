@@ -2,6 +2,7 @@
 
 import collections  # noqa: F401
 import dataclasses
+import functools
 import heapq  # noqa: F401  (The programs use it.)
 import math
 import sys  # noqa: F401
@@ -30,6 +31,34 @@ class State:
 class Doubled:
     def __init__(self, value):
         self.value = ops.multiply(value, 2.0)
+
+
+class Stack:
+    def __init__(self, items=(), count=0):
+        self.items, self.start, self.is_int = list(items), len(items), isinstance(count, int)
+
+    def push(self, x):
+        self.items.append(x)
+
+    def __len__(self):
+        return len(self.items)
+
+    @property
+    def size(self):
+        return len(self.items)
+
+    @property
+    def is_one(self):
+        return self.size == 1
+
+    @functools.cached_property
+    def first_size(self):
+        return len(self.items)
+
+
+@functools.cache
+def cached_ones(size):
+    return ops.ones(size) * ops.ones(size)
 
 
 def program(*lines):
@@ -73,6 +102,14 @@ RIGHT = [
         "n = 2 if c else 3",
         "return np.arange(4) / n, np.arange(4) * n < 5, (n - np.arange(4))[1] * 2**31 > 0",
     ],
+    ["return np.full(2, 0.1) if c else np.zeros(2)"],
+    [
+        "s = Stack()",
+        "if c: s.push(x)",
+        "return s.size, Stack(items=s.items).start, s.is_one is True",
+    ],
+    ["return Stack([], 1 if c else 2).is_int"],
+    ["a, b, d = x", "return a + b * d, max(*x)"],
     ["t = 1e-60 if c else math.inf", "return t > 0, t * 1e60 == 1"],
     ["return x if (x[0] + x[1]).item() < 0 else -x, (x[1] > 0).item() + 1"],
     ["return any(x[i] > 2 for i in range(3)), all(v < 0 for v in x), any(()), all([c, True])"],
@@ -95,7 +132,14 @@ REFUSED = [
     (["a = State(x)", "p = a if c else State(x)", "vars(p)['value'] = -x; return a.value"], "`a`"),
     (["a = State(x)", "p = a if c else State(x)", "return p is a"], "Set a flag"),
     (["if c: return {'a': x, 'b': -x}", "return {'b': x, 'a': x}"], "one order of keys"),
-    (["return np.full(2, 0.1) if c else np.zeros(2)"], "float64.* cast it first"),
+    (["s = Stack(); s.push(x)", "if c: s.push(x)", "return len(s)"], "not converted"),
+    (["s = Stack()", "if c: s.push(x)", "return 1 if s else 0"], "not converted"),
+    (["a = []", "if c: a.append(x)", "return len(list(filter(None, [a])))"], "not converted"),
+    (["a, d = [], collections.deque()", "if c: a.append(x)", "d += a"], "item by item"),
+    (["a, s = [], set()", "if c: a.append(1)", "s.update(a)"], "not converted"),
+    (["a = []", "if c: a.append((x, x))", "return list(zip(*a))"], "item by item"),
+    (["a = []", "if c: a.append(x)", "return [a] == [[]]"], "not converted"),
+    (["s = Stack()", "if c: x = x * s.first_size"], "first_size"),
     (["done = x[1] > 0 if c else False", "return ~done"], "means two things"),
     (["done = x[1] > 0 if c else True", "return done is True"], "Set a flag"),
     (["t = x[1] if c else 0.5", "return isinstance(t, float)"], "asks the type"),
@@ -153,6 +197,19 @@ def test_a_sum_that_is_still_zero_is_not_returned_as_a_tensor():
         run(INPUTS[0])
 
 
+@pytest.mark.backends("tensorflow", "jax", reason="torch traces a constant only in an export")
+def test_a_cache_keeps_no_tensor_of_a_branch():
+    with pytest.raises(ValueError, match=r">:3 calls `cached_ones`, whose cache"):
+        traced(ku.autograph(program("return x * cached_ones(3) if c else x")))(INPUTS[0])
+    assert cached_ones.cache_info().currsize == 0
+
+
+def test_a_message_may_format_a_tensor_as_a_float():
+    run = traced(ku.autograph(program("if c: raise ValueError('%.2f is high' % x[0])", "return x")))
+    assert_close(run(INPUTS[0]), INPUTS[0])
+    assert_fails(lambda: run(INPUTS[1]), "is high")
+
+
 def test_zero_to_a_negative_power_fails():
     with pytest.raises(Exception, match="divided by zero"):
         traced(ku.autograph(program("return (2 if c else 0) ** -1")))(INPUTS[0])
@@ -206,13 +263,6 @@ def sums_its_positions(x):
     for i in range(len(x) * 2):
         total = total * 3 + i
     return ops.maximum(x, total)
-
-
-@pytest.mark.backends("jax", reason="TensorFlow keeps the array's 64 bits")
-def test_an_array_that_outgrows_32_bits_fails():
-    run = traced(ku.autograph(program("n = 2 if c else 1", "return np.array([2**30, 1]) * n / 2")))
-    assert run(INPUTS[0]).tolist() == [2**29, 0.5]
-    assert_fails(lambda: run(INPUTS[1]), "too large for int32")
 
 
 def test_a_loop_over_a_size_may_carry_nothing_but_an_int(mode):

@@ -117,7 +117,9 @@ class Expressions(Reads):
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         if self._is_message and isinstance(node.op, ast.Mod):
-            return at(node, ast.BinOp(self.visit(node.left), node.op, self._shown(node.right)))
+            return at(
+                node, call("conditions.formatted", self.visit(node.left), self._shown(node.right))
+            )
         return at(node, _binary(node.op, self.operand(node.left), self.operand(node.right)))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
@@ -144,7 +146,7 @@ class Expressions(Reads):
         parts = node.lower, node.upper, node.step
         return call("builtins.slice", *(x and self.visit(x) for x in parts))
 
-    def visit_Attribute(self, node: ast.Attribute) -> Any:
+    def visit_Attribute(self, node: ast.Attribute, is_called: bool = False) -> Any:
         node.value = self.operand(node.value) if node.attr in _METADATA else self.visit(node.value)
         if not isinstance(node.ctx, ast.Load):
             node.value = call("items.changing", node.value, node.attr)
@@ -152,6 +154,8 @@ class Expressions(Reads):
             node.value = call("items.check_copy", node.value)
         elif node.attr in _VIEWS:
             return at(node, call("items.attribute_view", node.value, node.attr))
+        elif not (is_called or node.attr in _METADATA):
+            node.value = call("calls.with_properties", node.value)
         return node
 
     def visit_Call(self, node: Any, hook: str = "calls.call") -> Any:
@@ -172,9 +176,18 @@ class Expressions(Reads):
         hook = "calls.call_unless_layer" if method == "call" and not is_self else hook
         rewrite = self._shown if self._is_message and method == "format" else self.visit
         rewrite = self.operand if (name or method) in _METADATA else rewrite
-        parts = self.visit(node.func), *map(rewrite, node.args)
+        for starred in (x for x in node.args if isinstance(x, ast.Starred)):
+            starred.is_argument = True  # type: ignore[attr-defined]
+        callee = self.visit_Attribute(node.func, True) if method else self.visit(node.func)
+        parts = callee, *map(rewrite, node.args)
         keywords = (at(x, ast.keyword(x.arg, rewrite(x.value))) for x in node.keywords)
         return at(node, deferred(hook, *parts, keywords=keywords))
+
+    def visit_Starred(self, node: ast.Starred) -> Any:
+        node.value = self.visit(node.value)
+        if hasattr(node, "is_argument"):
+            node.value = call("iterables.comprehended", node.value)
+        return node
 
     def _lazy(self, node: Any) -> ast.expr:
         """Give a generator of each item's filter and value as functions, which can be skipped."""

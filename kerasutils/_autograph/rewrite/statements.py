@@ -395,6 +395,8 @@ class _Rewriter:
 
     def _assign(self, targets: list[Any], value: ast.expr, private: set[str]) -> list[ast.stmt]:
         """Assign a value that has been rewritten. `private` names are still read afterwards."""
+        if [*map(type, targets)] == [ast.Tuple] and type(value) is not ast.Tuple:
+            value = call("iterables.comprehended", value)
         if not syntax.assigned_items(*targets):
             return [ast.Assign(list(map(self._visit, targets)), value)]
         if len(targets) == 1 and isinstance(targets[0], ast.Subscript):

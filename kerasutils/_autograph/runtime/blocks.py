@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from keras import ops
 
 from kerasutils._autograph.rewrite.statements import Site
@@ -237,7 +238,7 @@ class BlockState:
                 name.set(old)
 
     def _take_in(self, change: Change) -> None:
-        if change.is_only_cached():
+        if self.snapshot.is_only_cached(change):
             return
         if not self.snapshot.can_carry(change):
             raise _Forbidden(self.snapshot.refusal_of(change))
@@ -289,8 +290,9 @@ def _padding(specs: Values, lacking: Values, donor: Callable[[Flat], Values], xs
         if leaf.storage is None:
             padding[position] = leaf.tensor(0)
         elif all(type(n) is int for n in leaf.shape):
-            padding[position] = ops.zeros(tuple(leaf.shape), leaf.dtype)
-        elif (y := next(like, None)) is not None:
+            zeros = np.zeros if leaf.is_array else ops.zeros
+            padding[position] = leaf.tensor(zeros(tuple(leaf.shape), leaf.dtype))
+        elif not leaf.is_array and (y := next(like, None)) is not None:
             padding[position] = ops.zeros_like(y, leaf.dtype)
         else:
             unknown[position] = leaf

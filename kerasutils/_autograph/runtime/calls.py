@@ -5,7 +5,9 @@ stands between the two, for a traceback or for a function that looks at its call
 """
 
 import builtins
+import contextlib
 import functools
+import inspect
 import math
 import operator
 import sys
@@ -15,9 +17,11 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from kerasutils._autograph.runtime import conditions, lists, numbers, values
+from kerasutils._autograph.runtime import arrays, conditions, lists, numbers, values
+from kerasutils._autograph.runtime.arrays import Array
 from kerasutils._autograph.runtime.conditions import as_bool, binary, is_dynamic, logical_not
 from kerasutils._autograph.runtime.context import ConversionError, current, running
 from kerasutils._autograph.runtime.functions import as_helper, is_library_code
@@ -27,6 +31,7 @@ from kerasutils._autograph.runtime.side_effects import LOGGING, Change, contents
 from kerasutils._autograph.runtime.values import Mixed, has_traced_length, is_tensor, iterated
 from kerasutils._compat.frames import caller_place, is_from_tensorflow, is_library
 from kerasutils._compat.keras_internals import is_keras_op
+from kerasutils._core import heap
 from kerasutils._core.arguments import dtype_name
 from kerasutils.backends import backend, owner_of
 
@@ -35,6 +40,9 @@ _JOINS |= dict.fromkeys(["concatenate", "concat", "cat"], lists.concatenated)
 _ELEMENTWISE = {"add", "subtract", "multiply", "divide", "maximum", "minimum", "where", "negative"}
 _ELEMENTWISE |= {"abs", "absolute", "square", "sqrt", "exp", "tanh", "sigmoid", "relu"}
 _CASTS = ("cast", "array", "convert_to_tensor")
+# These look into no item of what they are given.
+_SHALLOW = {"dict", "enumerate", "id", "isinstance", "iter", "len", "list", "next", "replace"}
+_SHALLOW |= {"reversed", "tuple", "type", "zip"}
 _MAX_QUANTIFIED = 1000  # A generator that is longer may have no end.
 
 
@@ -76,11 +84,45 @@ def _call(function: Any, arguments: tuple, options: dict, is_statement: bool) ->
     elif arguments and (function is map or function is functools.reduce):
         arguments = partial(_call_now, arguments[0]), *arguments[1:]
     if (state := current()).is_traced:
+        if initializer := _initializer_of(function):
+            return partial(_constructed, function, initializer, arguments, options)
         return _while_traced(function, arguments, options, is_statement)
     run = partial(function, *arguments, **options)
     if (state.written and not is_statement) or getattr(function, "__name__", "") in VIEWS:
         return _then(run, _view_noter(function, arguments, options))
     return run
+
+
+def _initializer_of(kind: Any) -> Any:
+    """Give the converted `__init__` of a class whose objects are made in the usual way."""
+    is_usual = isinstance(kind, type) and type(kind).__call__ is type.__call__
+    return is_usual and kind.__new__ is object.__new__ and _converted(kind.__init__)
+
+
+def _constructed(kind: type, initializer: Callable, arguments: tuple, options: dict) -> Any:
+    new: Any = object.__new__(kind)
+    initializer(new, *arguments, **options)
+    return new
+
+
+def with_properties(x: Any) -> Any:
+    """Give what to read an attribute of `x` from. While tracing, a property is converted too."""
+    is_traced = (state := running()) and state.is_traced
+    return _Properties(x) if is_traced and heap.has_attributes(x) else x
+
+
+class _Properties(tuple):
+    def __new__(cls, x: Any) -> Any:
+        return super().__new__(cls, [x])
+
+    def __getattribute__(self, name: str) -> Any:
+        (x,) = self
+        member = getattr(type(x), name, None)
+        if type(member) is property and (getter := _converted(member.fget)):
+            with contextlib.suppress(AttributeError):  # Python then tries `__getattr__`.
+                return getter(x)
+        is_stored = name in getattr(x, "__dict__", ()) or inspect.ismemberdescriptor(member)
+        return getattr(x if is_stored or callable(member) else values.used(x), name)
 
 
 def _call_now(function: Any, *arguments: Any) -> Any:
@@ -113,6 +155,8 @@ def _view_noter(function: Any, arguments: tuple, options: dict) -> Callable[[Any
 
 def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: bool) -> Callable:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if type(owner) is Array:
+        return partial(function, *arguments, **options)
     if function is setattr or function is delattr:
         changing(*arguments[:2])
     if isinstance(owner, list | dict | set):
@@ -126,12 +170,19 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
     if _keeps_python_values(function, owner):
         if name not in ("abs", "isinstance", "type", "id"):
             arguments = tuple(map(iterated, arguments))
+        if name not in _SHALLOW and not _is_plain_record(function):
+            values.hidden_from(owner, arguments, options)
+        elif name not in ("isinstance", "type", "id"):
+            list(map(values.used, (*arguments, *options.values())))
         is_record = hasattr(function, "__dataclass_fields__") or hasattr(function, "_fields")
         if isinstance(function, type) and not (is_record or is_library(function.__module__)):
             arguments = tuple(map(values.resolved, arguments))  # It may compute with them.
             options = {key: values.resolved(x) for key, x in options.items()}
-    elif name != "reshape" or {Number, Mixed} & set(map(type, values.held(arguments, options))):
-        arguments, options = values.plain_arguments(arguments, options)  # `reshape` checks sizes.
+    else:
+        values.hidden_from(owner, arguments, options)
+        given = map(type, values.held(arguments, options)) if name == "reshape" else [Number]
+        if {Number, Mixed, Array}.intersection(given):  # `reshape` checks sizes itself.
+            arguments, options = values.plain_arguments(arguments, options)
     is_op = is_keras_op(function)
     # Eagerly, `ops.minimum(size, 5)` is a tensor, so `max_steps` cuts a loop over it.
     gives_data = (is_op and name not in ("shape", "size")) or is_from_tensorflow(function)
@@ -143,6 +194,11 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
         name in VIEWS and _view_noter(function, arguments, options),
         not is_reader and _copy_check(values.held(owner, arguments, options)),
     )
+
+
+def _is_plain_record(kind: Any) -> bool:
+    is_record = hasattr(kind, "__dataclass_fields__") or hasattr(kind, "_fields")
+    return (is_record and not hasattr(kind, "__post_init__")) or kind is types.SimpleNamespace
 
 
 def _copy_check(objects: Iterable[Any]) -> Callable[[Any], Any] | None:
@@ -174,6 +230,8 @@ def _container_method(function: Any, owner: Any, arguments: tuple, options: dict
         snapshot.is_from_outside(owner)
         for x in arguments if name in ("extend", "update") else ():
             snapshot.check_iterator(x)
+    if isinstance(owner, set) or name in ("count", "index", "remove", "sort", "fromkeys"):
+        values.hidden_from(owner, arguments)
     if has_traced_length(owner):
         if name == "reverse":
             return partial(owner.__setitem__, slice(None), lists.reversed_items(owner))
@@ -194,6 +252,9 @@ def _own_answer(function: Any, name: str, arguments: tuple, options: dict) -> An
             return _JOINS[name](*arguments, *options.values())
     if is_op and name in _ELEMENTWISE and any(map(values.has_shape, arguments)):
         return values.elementwise(lambda *x: call(function, *x, **options)(), *arguments)
+    is_method = name in (*arrays.METHODS, "reshape", "copy") and function is getattr(np, name)
+    if is_method and count and type(arguments[0]) is Array:
+        return getattr(arguments[0], name)(*arguments[1:], **options)
     if is_op and name in _CASTS:
         return _as_float(*arguments, **options)
     for (module, known), (answer, counts) in _BUILT_INS.items():
@@ -213,7 +274,7 @@ def _as_float(x: Any = None, dtype: Any = None, *others: Any, **options: Any) ->
 def _length(x: Any) -> Any:
     if has_traced_length(x):
         return lists.length_of(x)
-    x = values.resolved(x)
+    x = x.tensor if type(x) is Array else values.resolved(x)
     is_own = is_tensor(x) and (owner_of(x) is backend.values or owner_of(x).is_variable(x))
     is_sized = is_own and len(x.shape)
     return backend.ops.shape(ops.convert_to_tensor(x))[0] if is_sized else NotImplemented
@@ -251,6 +312,8 @@ def _total(function: Callable, items: Any, start: Any) -> Any:
 
 def _as_number(convert: Callable[[Number], Any], x: Any) -> Any:
     """Give a traced scalar as a Python number, which takes no gradient with it."""
+    if type(x) is Array:
+        x = x.reshape(())
     if type(x) is Mixed:
         exact = numbers.as_number(x.number)
         x = lists.selected(x.is_number, exact, _as_number(lambda y: y, values.resolved(x)))
@@ -280,6 +343,8 @@ def item(x: Any) -> Callable[[], Any]:
 
 def _about_type(x: Any, *kinds: Any) -> Any:
     """Give `type(x)`, or `isinstance(x, kinds)`, if it has one answer on every path."""
+    if type(x) is Array:
+        return issubclass(np.ndarray, *kinds) if kinds else np.ndarray
     if type(x) not in (Number, Mixed):
         return NotImplemented
     own = numbers.kinds_of(x if type(x) is Number else numbers.as_number(x.number))

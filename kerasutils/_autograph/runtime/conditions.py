@@ -10,11 +10,11 @@ from functools import partial
 from numbers import Real
 from typing import Any, NoReturn
 
-import numpy as np
 from keras import ops
 
 from kerasutils._autograph.rewrite.statements import Site
-from kerasutils._autograph.runtime import blocks, context, lists, numbers, values
+from kerasutils._autograph.runtime import arrays, blocks, context, lists, numbers, values
+from kerasutils._autograph.runtime.arrays import Array
 from kerasutils._autograph.runtime.blocks import EXPRESSION, BlockState, choose_traced, run_if
 from kerasutils._autograph.runtime.context import ConversionError, current, running
 from kerasutils._autograph.runtime.numbers import Number, as_number, is_open_size, is_size
@@ -23,6 +23,7 @@ from kerasutils._compat.frames import caller_place
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.cond import read_predicate
 from kerasutils._core import heap
+from kerasutils._core.arguments import dtype_of
 from kerasutils._trace.listening import Visit, open_listeners, visit
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
@@ -48,7 +49,7 @@ def truth(value: Any) -> bool | Tensor:
     if type(number := as_number(value := resolved(value))) is Number:
         value = (number if number.kind is bool else operator.ne(number, 0)).tensor
     elif not is_tensor(value):
-        return bool(value)
+        return bool(values.used(value))
     else:
         note_decision()
         if "float" in str(value.dtype):
@@ -174,7 +175,7 @@ def static_subject(x: Any) -> Any:
     """Give the subject of a statement that stays Python's, such as a `match`."""
     for part in values.held(values.iterated(x)) if current().is_traced else ():
         is_symbol = owner_of(part).is_symbolic_size(part) and not isinstance(part, int)
-        if is_symbol or type(part) in (Number, Mixed):
+        if is_symbol or type(part) in (Number, Mixed, Array):
             raise ConversionError(
                 f"The statement at {caller_place()} is not converted, so it cannot test a size or "
                 "a number that is known only at run time. Write it with `if`."
@@ -206,8 +207,14 @@ class _Source(str):
 def shown(value: Any, source: str) -> Any:
     """Give a part of an error's message. A value that is not known yet is shown as its source."""
     parts = values.held(value) if current().is_traced else ()
-    is_known = not any(type(x) is Number or owner_of(x).is_symbolic(x) for x in parts)
+    is_known = not any(isinstance(x, numbers.Packed) or owner_of(x).is_symbolic(x) for x in parts)
     return value if is_known else _Source(f"{{{source}}}")
+
+
+def formatted(text: Any, parts: Any) -> Any:
+    """Give `text % parts` in an error's message, where a part may be shown as its source."""
+    is_known = _Source not in map(type, parts if type(parts) is tuple else [parts])
+    return text % parts if is_known else f"{text} % {parts}"
 
 
 def binary(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
@@ -221,21 +228,32 @@ def binary(function: Callable, a: Any, b: Any) -> Callable[[], Any]:
         pairs = zip(a, b, strict=True)
         differs = any_true(x is not y and binary(operator.ne, x, y)() for x, y in pairs)
         return partial(as_bool if name == "ne" else logical_not, differs)
+    is_run_time = any(type(x) in (Number, Array) or is_open_size(x) for x in (a, b))
+    if is_run_time and any(map(arrays.is_array, (a, b))):
+        if arrays.is_operand(a) and arrays.is_operand(b):
+            return partial(arrays.binary, name, a, b)
+        a, b = _beside(a, b), _beside(b, a)
     if not all(type(x) is Mixed or is_scalar(x) or owner_of(x).is_tensor(x) for x in (a, b)):
+        values.hidden_from(a, b) if is_test else (values.used(a), values.used(b))
         return partial(function, a, b)
     if Mixed in (type(a), type(b)):
         if name == "matmul":
             return partial(function, resolved(a), resolved(b))
         return partial(values.elementwise, lambda *x: binary(function, *x)(), a, b)
-    has_array = any(type(x) is np.ndarray or id(x) in call.narrowed for x in (a, b))
-    if has_array and any(map(is_dynamic, (a, b))) and all(map(numbers.exact_form, (a, b))):
-        return partial(numbers.array_arithmetic, name, a, b)
     if is_test:
         return _comparison(function, a, b)
     if is_open_size(a) or is_open_size(b):
         return partial(numbers.size_arithmetic, name, a, b)
     has_number = Number in (type(a), type(b))
     return partial(numbers.binary, name, a, b) if has_number else partial(function, a, b)
+
+
+def _beside(x: Any, other: Any) -> Any:
+    """Give an `Array` as the tensor that the framework would make of it beside `other`."""
+    other = other.tensor if type(other) is Mixed else other
+    if type(x) is not Array or not is_tensor(other):
+        return x
+    return x.as_tensor(None if backend.ops.promotes else dtype_of(other))
 
 
 def negative(x: Any) -> Callable[[], Any]:
@@ -291,7 +309,11 @@ def contains(item: Any, container: Any) -> Callable[[], Any]:
     plain = partial(operator.contains, container, item)
     if not is_dynamic(item) and not ((call := running()) and call.is_traced):
         return plain
-    values.iterated(container)
+    if type(values.iterated(container)) is Array or (
+        arrays.is_array(container) and type(item) is Number
+    ):
+        return lambda: as_bool(binary(operator.eq, container, item)().any())
+    values.hidden_from(item, *[container] * (not isinstance(container, dict)))
     if type(item) is int:
         (item,) = backend.ops.mark_unknown([item])
     kinds = (list, tuple, set, frozenset, dict, range) if is_dynamic(item) else (list, tuple)

@@ -48,7 +48,6 @@ class Call:
         self.written: set[Any] = set()  # The buffers that have been written into.
         self.read_whole: set[int] = set()  # The ids of the tensors that may have a second holder.
         self.wide_sizes: dict[int, Any] = {}  # By the id of a size that may have overflowed.
-        self.narrowed: dict[int, Any] = {}  # By the id of a tensor that is a 64-bit array eagerly.
         self.learned: dict[Any, Any] = {}  # What earlier traces have shown about each statement.
 
 
@@ -196,8 +195,8 @@ def explained(error: BaseException) -> ConversionError | None:
     elif found := _NEEDS_A_VALUE.search(text):
         trouble = (
             "needs the value of a tensor in Python, but that is known only at run time. Compute "
-            "with `keras.ops`, and choose with `if` or `for`. If the line is in a sublayer, a "
-            "property or a constructor, decorate that with `kerasutils.autograph` too."
+            "with `keras.ops`, and choose with `if` or `for`. If the line is in a sublayer or a "
+            "special method, decorate that with `kerasutils.autograph` too."
         )
     else:
         return None

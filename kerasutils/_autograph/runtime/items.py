@@ -20,7 +20,8 @@ import numpy as np
 from keras import ops
 
 from kerasutils._autograph.rewrite.syntax import RESULT, RUNTIME
-from kerasutils._autograph.runtime import conditions, lists, numbers, values
+from kerasutils._autograph.runtime import arrays, conditions, lists, numbers, values
+from kerasutils._autograph.runtime.arrays import Array
 from kerasutils._autograph.runtime.context import ConversionError, current, line_for_check, running
 from kerasutils._autograph.runtime.numbers import Number
 from kerasutils._autograph.runtime.side_effects import outliving
@@ -54,27 +55,36 @@ def indexed(x: Any, index: Any) -> Callable[[], Any]:
         return partial(lists.item_of, x, index)
     if isinstance(x, list | tuple) and _is_traced(index):
         return partial(lists.item_at_run_time, x, index)
-    if isinstance(x, list | tuple | dict | str):
+    if isinstance(values.used(x), list | tuple | dict | str):
         return partial(operator.getitem, x, index)
     entries = tuple(map(values.resolved, _entries_of(index)))
     is_picked = _makes_view(entries) and any(map(_is_traced_integer, entries))
     is_table = type(x) is np.ndarray and x.dtype.type in numbers.TYPES
     if is_table and is_picked and x.size and [*map(conditions.is_scalar, entries)] == [1] * x.ndim:
         return lambda: numbers.picked(x, *map(lists.position, entries, x.shape))
+    if type(x) is Array or (arrays.is_array(x) and any(map(_is_traced, entries))):
+        return partial(_part_of_array, x, entries)
     if isinstance(x, np.ndarray | keras.Variable) and any(map(_is_traced, entries)):
-        tensor = read_tensor(x, "an array")
-    elif not ops.is_tensor(tensor := x):
+        x = read_tensor(x, "an array")
+    elif not ops.is_tensor(x):
         index = tuple(map(_to_the_end, index)) if type(index) is tuple else _to_the_end(index)
         return partial(operator.getitem, x, as_index(index))
+    if is_picked:
+        return partial(_picked, x, entries)
+    return partial(operator.getitem, x, as_index(index))
 
-    def part(x: Tensor) -> Tensor:
-        return _picked(x, entries) if is_picked else x[as_index(index)]
 
-    if is_table or id(x) in call.narrowed:
-        return partial(numbers.part_of_array, x, part)
-    return (
-        partial(part, tensor) if is_picked else partial(operator.getitem, tensor, as_index(index))
-    )
+def _part_of_array(x: Any, entries: tuple) -> Any:
+    array, (first, *others) = arrays.as_array(x), entries
+    if _makes_view(entries):
+        if type(part := array.part(_picked, entries)) is Array:
+            values.set_storage(part, storage_of(x))
+        return part
+    first = ops.convert_to_tensor(first) if isinstance(first, list | np.ndarray) else first
+    if others or not ops.is_tensor(first) or "int" not in dtype_of(first):
+        return array[as_index(entries)]
+    positions = lists.position(first, backend.ops.shape(array.tensor)[0], is_many=True)
+    return arrays.result(backend.ops.take(array.tensor, positions), x.dtype)
 
 
 def viewed(x: Any, index: Any) -> Callable[[], Any]:
@@ -131,11 +141,19 @@ def _picked(x: Any, entries: tuple) -> Any:
 def augmented(function: Callable, old: Any, value: Any) -> Callable[[], Any]:
     """Give `old` after `+=` or its like. A tensor is never changed in place, as torch would."""
     in_place = f"__i{function.__name__.rstrip('_')}__"
+    is_run_time = type(value) in (Number, Array) or numbers.is_open_size(value)
+    if type(old) is Array or (type(old) is np.ndarray and is_run_time):
+        raise ConversionError(
+            f"The line {caller_place()} changes a NumPy array in place, with values that are known "
+            "only at run time. Bind a new one, as in `a = a + b`."
+        )
     is_fixed = owner_of(old) is backend.values and not backend.values.is_variable(old)
     if is_fixed or not hasattr(type(old), in_place):
         return conditions.binary(function, old, value)
     if owner_of(changing(old, is_item=False)).is_tensor(old):
         value = values.plain_arguments((old, value), {})[0][1]
+    elif type(old) is not list:
+        values.iterated(value), values.used(old)
     return partial(getattr(operator, in_place), old, value)
 
 
@@ -169,7 +187,7 @@ def located(text: str, root: Any, holder: Any, indices: tuple, is_private: bool)
     x, put = root, holder and partial(bind, holder)
     if isinstance(holder, str):
         x, put = getattr(root, holder), lambda new: setattr(changing(root, holder), holder, new)
-    while not _is_written_by_us(x := values.resolved(x)):
+    while not _is_written_by_us(x := x if type(x) is Array else values.resolved(x)):
         if len(indices) == 1:
             return _Item(x, indices, None)
         put = None if isinstance(x, tuple) else partial(_put, x, indices[0])
@@ -190,7 +208,7 @@ def store(value: Any, item: _Item, *waiting: Any, mode: Any = "set") -> Callable
     """Assign to `item`. `waiting` are the values that the same statement has yet to assign."""
     old, indices, holder = item
     if holder is None:
-        return partial(operator.setitem, changing(old), indices[0], value)
+        return partial(operator.setitem, changing(values.used(old)), indices[0], value)
     if current().is_traced:
         if type(value) is Number and (mode == "set" or "float" in dtype_of(old)):
             value = numbers.in_dtype(value, dtype_of(old))
@@ -452,6 +470,8 @@ def changing(x: Any, attribute: str = "", is_item: bool = True) -> Any:
     """Give the object that converted code is about to store into."""
     if is_item and values.has_traced_length(x):
         values.refuse_list("to assign or delete an item")
+    if type(x) is Array:
+        x.refuse("to change it")
     if call := running():
         call.outliving = None
         if call.snapshot is not None:

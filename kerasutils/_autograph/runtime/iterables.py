@@ -9,7 +9,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasutils._autograph.runtime import calls, conditions, items, lists, numbers, values
+from kerasutils._autograph.runtime import arrays, calls, conditions, items, lists, numbers, values
+from kerasutils._autograph.runtime.arrays import Array
 from kerasutils._autograph.runtime.context import ConversionError, current
 from kerasutils._autograph.runtime.numbers import INT32, Number, is_size
 from kerasutils._autograph.runtime.values import Storage, is_tensor
@@ -57,6 +58,9 @@ def loop_items(x: Any) -> LoopItems | None:
         return x
     if type(x) is range:
         return _known_range(x)
+    if type(x) is Array:
+        length = backend.ops.shape(x.tensor)[0]
+        return LoopItems(length, [x.tensor], lambda _, rows: arrays.result(rows[0], x.dtype))
     if values.has_traced_length(x := values.resolved(x)):
         x = lists.as_rows(x, "in a `for`")
     is_own = isinstance(x, keras.Variable) or (framework_of(x) is backend and is_tensor(x))
@@ -74,12 +78,14 @@ def loop_items(x: Any) -> LoopItems | None:
 
 
 def comprehended(x: Any) -> Any:
-    """Give what a comprehension runs over. TensorFlow cannot iterate a symbolic tensor itself."""
-    if not (current().is_traced and is_tensor(x)) or (steps := loop_items(x)) is None:
+    """Give what a comprehension or an unpacking runs over. TensorFlow cannot iterate a tensor."""
+    if not current().is_traced:
+        return x
+    if not is_tensor(x) or (steps := loop_items(x)) is None:
         return values.iterated(x)
     if not _is_known(steps):
         raise ConversionError(
-            f"The comprehension at {caller_place()} runs over an axis whose size is known only at "
+            f"The line {caller_place()} runs over an axis whose size is known only at "
             "run time. Write a `for` statement that appends, or compute on the whole tensor."
         )
     return iter(steps)

@@ -55,14 +55,15 @@ def selected(pred: Any, a: Any, b: Any) -> Any:
     return values.filled(spec, map(chosen, values.leaves_of(spec, a), values.leaves_of(spec, b)))
 
 
-def position(index: Any, size: Any) -> Tensor:
+def position(index: Any, size: Any, is_many: bool = False) -> Tensor:
     """Give integers as int32 from 0 on, and fail if one is out of range."""
     is_bounded = type(index) is Number and type(size) is int
     if is_bounded and numbers.is_within(index.range, (0, size - 1)):
         return numbers.as_int32(index)
     index = numbers.as_int32(index)
     is_known = isinstance(index, int | list)
-    picked = by_integers(np.asarray(index) if is_known else backend.ops.to_scalar(index), size, 0)
+    index = np.asarray(index) if is_known else index if is_many else backend.ops.to_scalar(index)
+    picked = by_integers(index, size, 0)
     if picked.is_wrong is not None:
         fail_with(IndexError(f"The index at {line_for_check()} is out of range."), picked.is_wrong)
     return ops.convert_to_tensor(picked.positions, "int32")
@@ -115,7 +116,7 @@ def rows_of(items: Any) -> Tensor | None:
     def rows(x: Any) -> Any:
         if type(x) is TracedItems:
             return x.rows
-        if type(x) in (Number, values.Mixed) and not values.has_shape(x):
+        if type(x) in (Number, values.Mixed, values.Array) and not values.has_shape(x):
             x = values.as_plain(x)
         is_data = as_number(x) is not None or owner_of(x).is_tensor(x)
         return read_tensor(x, "an item")[None] if is_data else None
@@ -130,7 +131,8 @@ def rows_of(items: Any) -> Tensor | None:
 
 
 def holds_numbers(items: Any) -> bool:
-    return any(getattr(x, "holds_numbers", False) or as_number(x) is not None for x in items)
+    is_pythons = lambda x: as_number(x) is not None or type(x) is values.Array  # noqa: E731
+    return any(getattr(x, "holds_numbers", False) or is_pythons(x) for x in items)
 
 
 def as_rows(items: Any, use: str) -> Tensor:

@@ -233,7 +233,7 @@ def _look_of(x: Any) -> Any:
     """Give all that tracing can tell of `x`, but for the contents that a snapshot lists."""
     if type(x) in (*values.PLAIN, bytes):
         return type(x), x
-    if type(x) in (values.Leaf, values.Node, values.Undefined, Number):
+    if type(x) in (values.Leaf, values.Node, values.Undefined, Number, values.Array):
         return values.form_of(values.leaf_for(x) or x)
     if isinstance(x, tuple | StepLimit | values.Mixed):
         return tuple(map(_look_of, x if isinstance(x, tuple) else vars(x).values()))

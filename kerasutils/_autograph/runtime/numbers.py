@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -66,26 +66,36 @@ def base_kind(kinds: Iterable[type]) -> type:
     return max(map(TYPES.__getitem__, kinds), key=KINDS.index)
 
 
-class Number:
-    """Holds a scalar tensor, or its packed form.
+class Packed:
+    """Holds a tensor of `tensor_dtype`, or its packed form."""
+
+    __slots__ = ("tensor", "tensor_dtype")
+    __array_ufunc__ = None  # NumPy then leaves an operator to us.
+    tensor: Tensor
+    tensor_dtype: str
+
+
+class Number(Packed):
+    """A bool, an int or a float.
 
     Args:
         kinds: The types that it may have, such as int on one path and float on another.
     """
 
-    __slots__ = ("dtype", "kind", "kinds", "range", "tensor")
-    __array_ufunc__ = None  # NumPy then leaves an operator to us.
+    __slots__ = ("kind", "kinds", "range")
 
     def __init__(self, tensor: Tensor, kinds: Any = None, range: Range | None = None) -> None:
         self.kinds = frozenset(kinds or [KINDS[min(kind_of(dtype_of(tensor)), 2)]])
         self.kind = base_kind(self.kinds)
         self.range = (0, 1) if self.kind is bool else range or _limits(dtype_of(tensor))
-        self.dtype = dtype_for(self.kind, self.range)
+        self.tensor_dtype = dtype_for(self.kind, self.range)
         if self.kind is int:
-            self.range = clipped(self.range, _limits(self.dtype))
-        if not len(tensor.shape) and (dtype_of(tensor) != self.dtype or "64" in self.dtype):
+            self.range = clipped(self.range, _limits(self.tensor_dtype))
+        if not len(tensor.shape) and (
+            dtype_of(tensor) != self.tensor_dtype or "64" in self.tensor_dtype
+        ):
             with (wide := _wide()).enabled():
-                tensor = wide.pack(wide.cast(tensor, self.dtype))
+                tensor = wide.pack(wide.cast(tensor, self.tensor_dtype))
         self.tensor = tensor
         current().is_traced = True
 
@@ -99,7 +109,7 @@ class Number:
             too_low: Any = self.range[0] < limits[0] and binary("lt", self, limits[0])
             too_high: Any = self.range[1] > limits[1] and binary("gt", self, limits[1])
             fail_if((too_low | too_high).tensor, OverflowError, f"is too large for {dtype}")
-        return self.tensor if dtype == self.dtype else _computed(lambda x: x, dtype, self)
+        return self.tensor if dtype == self.tensor_dtype else computed(lambda x: x, dtype, self)
 
     def as_tensor(self) -> Tensor:
         """Give the tensor that Keras would make of a Python number of this kind."""
@@ -187,20 +197,21 @@ def can_hold(dtype: str, x: Any) -> bool:
         return np.isfinite(np.array(x, dtype)) if is_float else is_within((x, x), _limits(dtype))
 
 
-def _computed(function: Callable[..., Tensor], dtype: str, *numbers: Any) -> Tensor:
-    """Apply `function` to some numbers as scalars of `dtype`. A 64-bit result is packed."""
-    has_64 = any("64" in x for x in (dtype, *(x.dtype for x in numbers if type(x) is Number)))
-    wide = _wide() if has_64 else _Native64
+def computed(function: Callable[..., Tensor], dtype: str, *xs: Any, to: str = "") -> Tensor:
+    """Apply `function` to some values as tensors of `dtype`. A 64-bit result is packed."""
+    dtypes = dtype, to, *(x.tensor_dtype for x in xs if isinstance(x, Packed))
+    wide = _wide() if any("64" in x for x in dtypes) else _Native64
 
-    def scalar(x: Any) -> Tensor:
-        if type(x) is Number:
-            return wide.cast(wide.unpack(x.tensor, x.dtype), dtype)
+    def tensor(x: Any) -> Tensor:
+        if isinstance(x, Packed):
+            return wide.cast(wide.unpack(x.tensor, x.tensor_dtype), dtype)
         if "int" in dtype and not can_hold(dtype, x):
             raise ConversionError(f"The number {x} at {caller_place()} is too large for {dtype}.")
         return wide.constant(np.array(x, dtype), dtype)
 
     with wide.enabled():
-        return wide.pack(function(*map(scalar, numbers)))
+        result = function(*map(tensor, xs))
+        return wide.pack(wide.cast(result, to) if to else result)
 
 
 def in_dtype(x: Any, dtype: str) -> Tensor:
@@ -210,7 +221,11 @@ def in_dtype(x: Any, dtype: str) -> Tensor:
 
 def stored(x: Any, dtype: str) -> Tensor:
     """Give what a `Number` of `dtype` would hold for `x`."""
-    return x.tensor if type(x) is Number and x.dtype == dtype else _computed(lambda x: x, dtype, x)
+    return (
+        x.tensor
+        if type(x) is Number and x.tensor_dtype == dtype
+        else computed(lambda x: x, dtype, x)
+    )
 
 
 def picked(table: Any, *positions: Tensor) -> Number:
@@ -219,7 +234,7 @@ def picked(table: Any, *positions: Tensor) -> Number:
     kinds = frozenset(map(type, ends))
     span = ANY if base_kind(kinds) is float else joined(*map(range_of, ends))
     pick = functools.partial(functools.reduce, lambda x, at: backend.ops.pick(x, 0, at), positions)
-    return Number(_computed(pick, dtype_for(base_kind(kinds), span), table), kinds, span)
+    return Number(computed(pick, dtype_for(base_kind(kinds), span), table), kinds, span)
 
 
 def as_int32(x: Any) -> Any:
@@ -270,72 +285,12 @@ def checked_size(x: Any) -> Any:
     return x
 
 
-# A 64-bit NumPy array becomes a tensor of 32 bits once a run-time number indexes or meets it. Like
-# a size, it is computed again where its value matters: in a comparison, and for one element.
-
-
-class Exact(NamedTuple):
-    dtype: np.dtype
-    compute: Callable[[], Tensor]  # Call it only where 64 bits are enabled.
-
-
-def exact_form(x: Any) -> Exact | None:
-    """Give what `x` is in an eager call, if that is a number or a 64-bit array."""
-    if id(x) in (narrowed := current().narrowed):
-        return narrowed[id(x)][1]
-    wide = _wide()
-    if type(x := x if (number := as_number(x)) is None else number) is Number:
-        return Exact(np.dtype(x.kind), lambda: wide.unpack(x.tensor, x.dtype))
-    if type(x) in (np.ndarray, *TYPES) and (array := np.array(x)).dtype.type in TYPES:
-        return Exact(array.dtype, lambda: wide.constant(array, array.dtype.name))
-    return None
-
-
-def part_of_array(x: Any, index: Callable[[Tensor], Tensor]) -> Any:
-    """Index `x`, which has an `exact_form`."""
-    part, (dtype, compute) = index(read_tensor(x, "an array")), exact_form(x)  # type: ignore[misc]
-    if len(part.shape):
-        current().narrowed[id(part)] = part, Exact(dtype, lambda: index(compute()))
-        return part
-    span = ANY if dtype.kind == "f" else _limits(dtype_of(part))
-    if current_target().has_64_bits and dtype.kind == "f":
-        with (wide := _wide()).enabled():
-            part = wide.pack(index(compute()))
-    return Number(part, [dtype.type], span)
-
-
-def array_arithmetic(name: str, a: Any, b: Any) -> Tensor:
-    """Apply an operator to a run-time value and an array, both of which have an `exact_form`."""
-    function, forms = getattr(operator, name), list(filter(None, map(exact_form, (a, b))))
-    common = np.result_type(*(x.dtype for x in forms), float if name == "truediv" else bool)
-    wide = _wide()
-
-    def compute() -> Tensor:
-        return function(*(wide.cast(x.compute(), common.name) for x in forms))
-
-    if name in COMPARISONS and common.kind == "f":
-        if not current_target().has_64_bits:
-            _refuse_to_round()
-        with wide.enabled():
-            return compute()
-    x, y = _as_operands(
-        *(read_tensor(x, "an array") if type(x) is np.ndarray else x for x in (a, b))
-    )
-    result = function(x, y)
-    if name in ("add", "sub", "mul", "pow") and dtype_of(result) == "int32":
-        size = abs(function(*(ops.cast(each, "float32") for each in (x, y))))
-        fail_if(ops.any(size >= 2.0**31), OverflowError, "makes an array too large for int32")
-    if name not in COMPARISONS:
-        current().narrowed[id(result)] = result, Exact(common, compute)
-    return result
-
-
 # Arithmetic.
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_BITWISE = ("and_", "or_", "xor")
+BITWISE = ("and_", "or_", "xor")
 _DIVISIONS = ("truediv", "floordiv", "mod")
-_OPERATORS = (*_SIZE_OPERATORS, "truediv", "lshift", "rshift", *_BITWISE)
+_OPERATORS = (*_SIZE_OPERATORS, "truediv", "lshift", "rshift", *BITWISE)
 
 
 def _as_operands(a: Any, b: Any) -> tuple[Any, Any]:
@@ -377,11 +332,11 @@ def binary(name: str, a: Any, b: Any) -> Any:
     kinds = {type(function(x(1), y(1))) for x, y in itertools.product(kinds_of(a), kinds_of(b))}
     if name in COMPARISONS:
         return Number(_compared(function, a, b), kinds)
-    if not kinds <= TYPES.keys() or (np.bool_ in kinds and name not in _BITWISE):
+    if not kinds <= TYPES.keys() or (np.bool_ in kinds and name not in BITWISE):
         (a if type(a) is Number else b).refuse("for arithmetic, and this may be NumPy's")
-    if name in _BITWISE:
+    if name in BITWISE:
         span = _bits(joined(range_of(a), range_of(b)))
-        return Number(_computed(function, dtype_for(base_kind(kinds), span), a, b), kinds, span)
+        return Number(computed(function, dtype_for(base_kind(kinds), span), a, b), kinds, span)
     if name in ("lshift", "rshift"):
         if range_of(b)[0] < 0:
             fail_if(in_dtype(b, "int32") < 0, ValueError, "is a negative count for a shift")
@@ -396,7 +351,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
     if base_kind(kinds) is int:
         return _int_arithmetic(name, a, b, kinds)
     function = _float_floordiv if name == "floordiv" else function
-    return Number(_computed(function, dtype_for(float, ANY), a, b), kinds, ANY)
+    return Number(computed(function, dtype_for(float, ANY), a, b), kinds, ANY)
 
 
 def _compared(function: Callable, a: Any, b: Any) -> Tensor:
@@ -406,16 +361,16 @@ def _compared(function: Callable, a: Any, b: Any) -> Tensor:
     constants = [range_of(x) for x in (a, b) if type(x) is not Number]
     if kind is int and not all(is_within(x, _limits(dtype_for(int, span))) for x in constants):
         kind = float
-    return _computed(function, dtype_for(kind, span), a, b)
+    return computed(function, dtype_for(kind, span), a, b)
 
 
 def _check_precision(x: Any) -> None:
     """A float's last bits decide a comparison such as `0.1 + 0.2 > 0.3`."""
-    if type(x) is Number and x.dtype == "float32" and not is_within(x.range, FLOAT32):
-        _refuse_to_round()
+    if type(x) is Number and x.tensor_dtype == "float32" and not is_within(x.range, FLOAT32):
+        refuse_to_round()
 
 
-def _refuse_to_round() -> NoReturn:
+def refuse_to_round() -> NoReturn:
     raise ConversionError(
         f"The line {caller_place()} compares or rounds a Python float that is computed at run "
         "time, but this format has no float64, so the answer may not be Python's. Count with an "
@@ -432,10 +387,12 @@ def _as_divisor(x: Any) -> Any:
         return x if x else 1 // int(x)
     if not x.range[0] <= 0 <= x.range[1]:
         return x
-    is_zero = _computed(operator.eq, "int32" if x.kind is bool else x.dtype, x, 0)
+    is_zero = computed(operator.eq, "int32" if x.kind is bool else x.tensor_dtype, x, 0)
     fail_if(is_zero, ZeroDivisionError, "is divided by zero")
     # Some runtimes crash on an integer division by zero, even on a path that is not taken.
-    return Number(backend.ops.select(is_zero, stored(1, x.dtype), x.tensor), x.kinds, x.range)
+    return Number(
+        backend.ops.select(is_zero, stored(1, x.tensor_dtype), x.tensor), x.kinds, x.range
+    )
 
 
 def _int_arithmetic(name: str, a: Any, b: Any, kinds: set[type]) -> Number:
@@ -446,13 +403,13 @@ def _int_arithmetic(name: str, a: Any, b: Any, kinds: set[type]) -> Number:
     if name in ("add", "sub") and bound == _COUNTER and step <= _STEP:
         span = clipped(span, (-bound, bound))
     elif name not in _DIVISIONS and not is_within(span, limits):
-        is_outside = _computed(
+        is_outside = computed(
             lambda a, b: abs(function(a, b)) >= float(limits[1]), dtype_for(float, ANY), a, b
         )
         fail_if(is_outside, OverflowError, f"is too large for {dtype_for(int, ANY)}")
     span = clipped(span, limits)
     every = joined(span, range_of(a), range_of(b))
-    return Number(_computed(function, dtype_for(int, every), a, b), kinds, every).within(span)
+    return Number(computed(function, dtype_for(int, every), a, b), kinds, every).within(span)
 
 
 def _range(name: str, a: Range, b: Range) -> Range:
@@ -521,7 +478,7 @@ def _inverted(x: Any) -> Any:
 def _negative(x: Any) -> Number:
     if x.kind is not float:
         return 0 - x
-    return Number(_computed(operator.neg, x.dtype, x), x.kinds, x.range)
+    return Number(computed(operator.neg, x.tensor_dtype, x), x.kinds, x.range)
 
 
 def give_operators(kind: type, apply: Callable[[str, Any, Any], Any], others: dict) -> None:
@@ -542,8 +499,10 @@ def _refusing(use: str) -> Callable:
 _METHODS = {
     **{"neg": _negative, "pos": lambda x: x * 1, "abs": _absolute, "invert": _inverted},
     **{"round": _round, "floor": _floor, "ceil": lambda x: -_floor(-x), "trunc": truncated},
+}
+CONVERSIONS = {
     **{"bool": _refusing("as a condition that is not converted"), "hash": _refusing("as a key")},
     **dict.fromkeys(["index", "int", "float", "complex", "array"], _refusing("itself")),
     **dict.fromkeys(["format", "str", "repr"], _refusing("as text")),
 }
-give_operators(Number, binary, _METHODS)
+give_operators(Number, binary, _METHODS | CONVERSIONS)

@@ -66,11 +66,6 @@ class Change(NamedTuple):
         # Python itself adds to a module, when it warns or imports.
         return [k for k in keys if not (k.startswith("__") or inspect.ismodule(now.get(k)))]
 
-    def is_only_cached(self) -> bool:
-        """Whether reading a `cached_property` has made the change, so that it can be undone."""
-        members = (getattr(type(self.target), str(key), None) for key in self.changed_keys())
-        return all(isinstance(member, functools.cached_property) for member in members)
-
 
 def reach(roots: Iterable[heap.Named], package: str) -> Iterator[heap.Named]:
     def held_by(name: str, x: Any) -> list[heap.Named]:
@@ -187,6 +182,15 @@ class Snapshot:
         is_carried = is_record or isinstance(x, list | dict | types.CellType)
         return is_carried and id(x) not in self._outliving
 
+    def is_only_cached(self, change: Change) -> bool:
+        """Whether reading a `cached_property` has made the change, so that it can be undone.
+
+        The call's own object may change before the next reading, which would then differ.
+        """
+        members = (getattr(type(change.target), str(key), None) for key in change.changed_keys())
+        are_cached = all(isinstance(member, functools.cached_property) for member in members)
+        return are_cached and not self.is_own(change.target)
+
     def can_carry(self, change: Change) -> bool:
         if not (change.name and self.is_own(change.target)):
             return False
@@ -248,6 +252,14 @@ class Snapshot:
                 raise refusal
             return result
 
+        def check_cache(result: Any) -> Any:
+            if any(owner_of(x).is_symbolic(x) for x in values.held(result)):
+                function.cache_clear()
+                raise self.refusal(f"calls `{name}`, whose cache would keep a traced tensor")
+            return result
+
+        if type(function) is _CACHED:
+            return check_cache
         return None if _is_harmless(function, given, is_statement, self._package) else check_result
 
     def _refusal_to_call(self, function: Any) -> ConversionError:
@@ -287,6 +299,7 @@ _SETTERS = re.compile("set(_|err)|save|dump|tofile|export|(manual_)?seed|(en|dis
 _READERS = {"getattr", "getvalue", "hasattr", "id", "isinstance", "len", "print", "repr", "str"}
 _READERS |= {"locked", "tell", "type"}
 _MADE = (np.ndarray, np.generic, *heap.RANDOM_STATES)
+_CACHED = type(functools.cache(int))
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
 
@@ -344,7 +357,7 @@ def check_objects() -> None:
     """Follows each statement that may change an object, so that a refusal can name its line."""
     if (call := running()) and (snapshot := call.snapshot) is not None and snapshot.is_strict:
         for change in snapshot.changes():
-            if not (change.is_only_cached() or snapshot.can_carry(change)):
+            if not (snapshot.is_only_cached(change) or snapshot.can_carry(change)):
                 raise snapshot.refusal_of(change)
 
 

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import itertools
 import operator
+import types
 import weakref
 from collections.abc import Callable, Container, Iterator
 from functools import partial, partialmethod, reduce
@@ -17,9 +18,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._autograph.runtime import context, numbers
+from kerasutils._autograph.runtime import arrays, context, numbers
+from kerasutils._autograph.runtime.arrays import Array
 from kerasutils._autograph.runtime.context import ConversionError, Setting, current, running
-from kerasutils._autograph.runtime.numbers import TYPES, Number, as_number
+from kerasutils._autograph.runtime.numbers import TYPES, Number, Packed, as_number
 from kerasutils._compat.frames import caller_place
 from kerasutils._control.state import kind_of, may_be_equal, read_tensor
 from kerasutils._core import heap
@@ -126,6 +128,26 @@ class TracedItems:
         refuse_list("as text")
 
 
+def hidden_from(*xs: Any) -> None:
+    """Refuse to let code that is not converted reach such a list. It would count a wrong length."""
+    if current().has_traced_lists:
+        found = heap.walk((("", x) for x in xs), _held_outside_layers)
+        if any(type(x) is TracedItems for _, x in found):
+            refuse_list("in code that is not converted")
+
+
+def _held_outside_layers(name: str, x: Any) -> list[heap.Named]:
+    is_closed = isinstance(x, keras.Layer | types.FunctionType)
+    return [] if is_closed else heap.held_by_objects(name, x)
+
+
+def used(x: Any) -> Any:
+    """Give `x`, whose special methods Python is about to call. The user's own are not converted."""
+    if current().has_traced_lists and heap.has_attributes(x):
+        hidden_from(x)
+    return x
+
+
 def has_traced_length(x: Any) -> bool:
     is_searched = (call := running()) and call.has_traced_lists and isinstance(x, list | tuple)
     return bool(is_searched) and TracedItems in map(type, x)
@@ -188,9 +210,9 @@ class Mixed:
 
 
 def resolved(x: Any) -> Any:
-    """Give a `Mixed` as its tensor, and anything else as it is."""
+    """Give a `Mixed` or an `Array` as its tensor, and anything else as it is."""
     if type(x) is not Mixed:
-        return x
+        return x.as_tensor() if type(x) is Array else x
     if x.origin and has_shape(x):
         raise ConversionError(
             f"The line {caller_place()} needs the shape of a value that is a Python 0 on one path "
@@ -212,6 +234,7 @@ def _can_stand_for(dtype: str, number: Any) -> bool:
 
 def elementwise(function: Callable, *arguments: Any) -> Any:
     """Call a function that broadcasts its arguments, some of which are `Mixed`."""
+    arguments = tuple(resolved(x) if type(x) is Array else x for x in arguments)
     mixed = [x for x in arguments if type(x) is Mixed]
     tensors = [x for x in arguments if owner_of(x).is_tensor(x) and as_number(x) is None]
     for x, other in itertools.product(mixed, map(dtype_of, filter(is_tensor, tensors))):
@@ -296,8 +319,8 @@ def as_plain(x: Any, floats: str | None = None, is_result: bool = False, seen: t
     if type(x) is Number:
         current().numbers_given += 1
         return x.to(floats) if floats and x.kind is float else x.as_tensor()
-    if type(x) is Mixed:
-        return x.checked() if is_result else resolved(x)
+    if type(x) in (Mixed, Array):
+        return x.checked() if is_result and type(x) is Mixed else resolved(x)
     if type(x) is TracedItems:
         refuse_list("in code that is not converted")
     if type(x) in PLAIN or id(x) in seen or (children := children_of(x)) is None:
@@ -335,7 +358,7 @@ def iterated(x: Any) -> Any:
         snapshot.check_iterator(x)
     if has_traced_length(x):
         refuse_list("item by item")
-    return resolved(x) if has_shape(x) else x
+    return resolved(x) if has_shape(x) else used(x)
 
 
 def held(*values: Any) -> list[Any]:
@@ -353,18 +376,27 @@ class Leaf:
     storage: Storage | None = None  # Of a tensor.
     kinds: frozenset[type] = frozenset()  # Of a number.
     range: numbers.Range = numbers.ANY
+    is_array: bool = False  # Whether it is NumPy's on every path.
 
     def tensor(self, x: Any) -> Tensor:
+        if self.is_array and arrays.is_array(x):
+            return arrays.as_array(x).tensor
         if (number := as_number(x)) is None:
-            return read_tensor(x, "a value")
+            return read_tensor(resolved(x), "a value")
         return (numbers.in_dtype if self.storage else numbers.stored)(number, self.dtype)
 
     def value(self, tensor: Tensor) -> Any:
         if self.storage is None:
             return Number(tensor, self.kinds, self.range)
         tensor = tensor if len(self.shape) else backend.ops.as_data(tensor)  # It is no size.
-        set_storage(tensor, self.storage)
-        return tensor
+        set_storage(value := Array(tensor, self.dtype) if self.is_array else tensor, self.storage)
+        return value
+
+    def as_tensor_leaf(self) -> "Leaf | None":
+        """Give None for an array that a tensor would narrow."""
+        if self.is_array and arrays.dtype_when_read(self.dtype) != self.dtype:
+            return None
+        return dataclasses.replace(self, is_array=False)
 
     def lacks(self, x: Any) -> bool:
         """Whether `x` can fill this only with zeros, of sizes that it may not know."""
@@ -402,11 +434,12 @@ def leaf_for(x: Any) -> Leaf | None:
         return x
     if (number := as_number(x)) is not None:
         return _number_leaf(numbers.kinds_of(number), numbers.range_of(number))
+    if arrays.is_array(x):
+        return Leaf(x.shape, x.dtype.name, storage_of(x), is_array=True)
     if not owner_of(x).is_tensor(x):
         return None
-    dtype = dtype_of(tensor := read_tensor(x, "a value"))
-    is_narrowed = isinstance(x, np.ndarray) and x.dtype.name != dtype
-    return None if is_narrowed else Leaf(tensor.shape, dtype, storage_of(x))
+    tensor = read_tensor(x, "a value")
+    return Leaf(tensor.shape, dtype_of(tensor), storage_of(x))
 
 
 def _node_for(x: Any) -> Node | None:
@@ -424,7 +457,9 @@ def spec_of(x: Any, outside: Container[int]) -> Any:
     if (leaf := leaf_for(x)) is not None or isinstance(x, keras.Layer | np.ndarray):
         return leaf or x
     new = [y for _, y in heap.walk([("", x)], heap.held_by_objects) if id(y) not in outside]
-    is_traced = any(heap.tensors_among(("", y) for y in new)) or Number in map(type, new)
+    is_traced = any(heap.tensors_among(("", y) for y in new)) or any(
+        isinstance(y, Packed) for y in new
+    )
     return _Escaped(type(x)) if is_traced else x
 
 
@@ -463,7 +498,7 @@ def form_of(spec: Any) -> Any:
         return tuple((key, form_of(x)) for key, x in spec.children.items())
     if type(spec) is Leaf:
         is_whole = spec.storage and spec.storage.region is WHOLE
-        return spec.dtype, len(spec.shape), spec.kinds, spec.range, is_whole
+        return spec.dtype, len(spec.shape), spec.kinds, spec.range, is_whole, spec.is_array
     return spec is UNUSED or (type(spec) is Undefined and "undefined")
 
 
@@ -529,11 +564,13 @@ class Meeting(NamedTuple):
 
     def _leaf(self, x: Any, y: Any) -> Leaf | None:
         a, b = leaf_for(x), leaf_for(y)
+        if a and b and a.is_array != b.is_array:
+            a, b = a.as_tensor_leaf(), b.as_tensor_leaf()
         if a is None or b is None or (a.storage is None) != (b.storage is None):
             return None
         if a.storage and b.storage:
             is_alike = a.dtype == b.dtype and may_be_equal(a.shape, b.shape)
-            return Leaf(a.shape, a.dtype, a.storage.joined(b.storage)) if is_alike else None
+            return dataclasses.replace(a, storage=a.storage.joined(b.storage)) if is_alike else None
         kinds, span = a.kinds | b.kinds, numbers.joined(a.range, b.range)
         if self.is_loop and (kind := numbers.base_kind(kinds)) is not bool:
             span = numbers.widened(span, kind)
@@ -544,7 +581,8 @@ class Meeting(NamedTuple):
         left, right = sorted(map(_as_mixed, (a, b)), key=lambda x: x["is_number"] is True)
         origins = [x["origin"] for x in (left, right) if "origin" in x]
         x, y, is_number = left["tensor"], right["tensor"], right["is_number"] is True
-        if (leaf := self._leaf(x, x if is_number else y)) is None:
+        leaf = self._leaf(x, x if is_number else y)
+        if (leaf := leaf and leaf.as_tensor_leaf()) is None:
             return None
         if is_number:
             fits = not len(leaf.shape) or (_is_zero(y) and (self.broadcasts_zero or origins))
@@ -574,6 +612,5 @@ def _shown(x: Any) -> str:
         parts = [f"{k!r}: " * issubclass(kind, dict) + _shown(y) for k, y in node.children.items()]
         return f"{kind.__name__} [{', '.join(parts)}]{''.join(settings)}"
     if x is None or type(x) in TYPES or (leaf := leaf_for(x)) is None:
-        is_narrowed = isinstance(x, np.ndarray)
-        return summarize(x) + " (which a tensor would narrow, so cast it first)" * is_narrowed
-    return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
+        return summarize(x)
+    return f"{'a NumPy array of ' * leaf.is_array}{leaf.dtype} of shape {tuple(leaf.shape)}"

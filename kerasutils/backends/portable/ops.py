@@ -30,6 +30,8 @@ def bounds_of(block: Block) -> tuple[list[int], list[int]]:
 
 
 class Ops:
+    promotes = True  # Whether an operator takes two dtypes. If not, an array takes the tensor's.
+
     def shape(self, x: Tensor) -> list[Size]:
         return list(ops.shape(x))
 

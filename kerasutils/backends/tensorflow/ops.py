@@ -16,6 +16,8 @@ from kerasutils.backends.types import Size, Tensor
 
 
 class Ops(ops.Ops):
+    promotes = False
+
     def shape(self, x: Tensor) -> list[Size]:
         sizes = x.shape.as_list()
         if type(x) is EagerTensor or None not in sizes:
