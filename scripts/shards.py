@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import importlib.metadata
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,8 @@ def run(folder, backend, shard, marks, variables, seconds):
         if status in (0, NOTHING_COLLECTED):
             log.rename(passed)
     lines = (passed if passed.exists() else log).read_text().splitlines() or ["no output"]
+    # A framework may print more as the process ends.
+    lines = [x for x in lines if re.search(r"\d+ \w+ in [\d.]+s", x)] or lines
     note = " (earlier)" if was_done else "" if passed.exists() else f". FAILED: see {log}"
     print(f"{backend} {shard}/{len(SHARDS)}: {lines[-1]}{note}", flush=True)
     return passed.exists()

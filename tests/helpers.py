@@ -155,6 +155,7 @@ def _stateless(compile_function):
 
         def run(inputs):
             outputs, updated = step(*([v.value for v in group] for group in groups), inputs)
+            to_numpy(outputs)  # On a GPU, a failed step raises only once its result is read.
             for variable, value in zip(groups[1], updated, strict=True):
                 variable.assign(value)
             return outputs
@@ -259,13 +260,17 @@ needs_computed_slices = pytest.mark.skipif(
 )
 
 
+# For a child process: this checkout, and wherever the caller's packages are.
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
 def is_older(package, release):
     return Version(importlib.metadata.version(package)) < Version(release)
 
 
 def run_python(*arguments, backend=BACKEND, cwd=None, **variables):
     """Run a fresh interpreter that imports this checkout."""
-    environment = {**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": str(ROOT), **variables}
+    environment = {**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": PYTHONPATH, **variables}
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=environment,

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from tests.helpers import BACKEND, ROOT
+from tests.helpers import BACKEND, PYTHONPATH, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -74,7 +74,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("KERAS_BACKEND", BACKEND)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -1,11 +1,12 @@
 """The scripts that choose what is tested."""
 
+import os
 import re
 import subprocess
 
 import pytest
 
-from tests.helpers import ROOT, run_python
+from tests.helpers import PYTHONPATH, ROOT, run_python
 
 pytestmark = pytest.mark.backends("torch", reason="the scripts load no backend")
 
@@ -64,7 +65,9 @@ def test_the_gpu_check_runs_each_stage_on_its_own_tests(tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     options = ("--on-cpu", "--backends", "torch", "--shards", 2, 3)
-    environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": ""}
+    environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    paths = PYTHONPATH.split(os.pathsep)  # The checkout has benchmarks of its own.
+    environment["PYTHONPATH"] = os.pathsep.join(x for x in paths if x != str(ROOT))
     run = run_python(ROOT / "scripts" / "gpu.py", *options, cwd=tmp_path, **environment)
     assert run.returncode == 1
     assert re.search(r"(?s)quick.*1 passed.*gpu.*1 failed.*benchmarks.*measured", run.stdout)

@@ -34,7 +34,7 @@ def grouped_product(x: Tensor, weights: Tensor, sizes: Any, dtype: str) -> Tenso
     op = Product(working_dtype(dtype, x), (Axis.ROWS, Axis.GROUPS), (Axis.ROWS,), 0, dtype)
     if grouped.is_on_cpu(x) and not isinstance(sizes, np.ndarray) and not is_traced(sizes):
         sizes = to_numpy(sizes)
-    ends, failed = _checked_ends(sizes, rows, x)
+    ends, failed = _checked_ends(sizes, rows)
     if _is_empty(x) or _is_empty(weights):
         return spoiled([_zeros_with_gradients(x, weights, dtype)], failed)[0]
     devices = routing.devices_for(x)
@@ -74,7 +74,7 @@ def _slice_by_slice(x: Tensor, weights: Tensor, ends: list[int]) -> Tensor:
     return backend.ops.concatenate(parts)
 
 
-def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Any, Tensor | None]:
+def _checked_ends(sizes: Any, rows: Size) -> tuple[Any, Tensor | None]:
     """Give the end of each group, which is in range even if the check of `sizes` has failed."""
     if isinstance(sizes, np.ndarray):
         listed = sizes.tolist()  # Python's ints do not wrap around.
@@ -91,10 +91,7 @@ def _checked_ends(sizes: Any, rows: Size, x: Tensor) -> tuple[Any, Tensor | None
         is_wrong = is_wrong | (ops.abs(ops.cast(sizes, "float32")) >= 2.0**31)
     ends = ops.cumsum(ops.where(is_wrong, 0, narrow))
     is_over = (ends > most) | (ends < 0)
-    if backend.part(Grouped).is_on_cpu(x) or current_target().is_export:
-        failed = has_failed(is_wrong | is_over, _BAD_SIZES)
-    else:
-        failed = ops.any(is_wrong | is_over)
+    failed = has_failed(is_wrong | is_over, _BAD_SIZES)
     return ops.where(ops.cumsum(ops.cast(is_over, "int32")) > 0, most, ends), failed
 
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._core.arguments import to_numpy
-from kerasutils.backends import backend
 
 # Runs the reference again, a few times, with its inputs and weights `jittered`.
 Reruns = Callable[[], Iterable[Sequence[np.ndarray]]]
@@ -34,12 +33,11 @@ def flat_arrays(outputs: Any) -> list[np.ndarray]:
     return [to_numpy(y).copy() for y in keras.tree.flatten(outputs) if y is not None]
 
 
-def tolerance_for(layer: keras.Layer, full_precision: bool = False) -> float:
-    """Give the relative error that two correct runs of `layer` may have."""
+def tolerance_for(layer: keras.Layer) -> float:
+    """Give the relative error that two correct runs of `layer` may have, with TF32 off."""
     if {inner.compute_dtype for inner in flatten_layers(layer)} & {"float16", "bfloat16"}:
         return 5e-2
-    # GPUs multiply float32 matrices with 10 bits of mantissa.
-    return 1e-2 if not full_precision and backend.runtime.is_gpu_available() else 1e-4
+    return 1e-4
 
 
 def difference(

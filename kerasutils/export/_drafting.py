@@ -45,7 +45,6 @@ from kerasutils.export._stock_ops import with_portable_ops
 from kerasutils.export._values import Guard
 from kerasutils.export._verify import Mismatch, Verdict, Verifier
 from kerasutils.export.formats import Format
-from kerasutils.export.portable import Export
 
 _USUAL_CAUSES = (
     "The usual causes are a size that a layer reads as a Python number, where `dim_size` and "
@@ -325,7 +324,7 @@ class Drafter:
     def _first_wrong_layer(self, failure: FailedAttempt, probe: Probe) -> str:
         """Compare with an export that gives every layer's output."""
         every, start = EveryOutput(self._live.model), probe.start or {}
-        with backend.part(Export).full_precision(), StateScope(start.values()):
+        with backend.runtime.full_precision(), StateScope(start.values()):
             expected = flat_arrays(call_in_inference(every, tensors_of(probe.batch)))
         names = [f"layer_output_{position}" for position in range(len(expected))]
         call = ServedCall(every, None if failure.writer.keeps_state else self._live.state)

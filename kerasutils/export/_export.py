@@ -198,7 +198,7 @@ def _default_tolerance(prober: Prober) -> float:
     given |= {v.dtype for v in model.weights if keras.backend.is_float_dtype(v.dtype)}
     made = {y.dtype.name for y in usual.answer.outputs if not is_exact(y)}
     # Tight enough to catch a file that rounds to float32 on the way.
-    return 1e-9 if given == made == {"float64"} else tolerance_for(model, full_precision=True)
+    return 1e-9 if given == made == {"float64"} else tolerance_for(model)
 
 
 def _report(path: Path, format: Format, draft: Draft, prober: Prober) -> ExportReport:

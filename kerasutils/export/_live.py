@@ -206,7 +206,7 @@ class LiveModel:
         self.model, self._run, self._export = model, _Run(), backend.part(Export)
         # This first call builds the model. A bad example fails here, with the model's own error.
         # It has the precision of the later ones, with which JAX then shares its kernels.
-        precision = self._export.full_precision()
+        precision = backend.runtime.full_precision()
         with precision, StateScope(), observing_calls(_Builder(), model, Purpose.CHECK):
             outputs = model(tensors_of(example), training=False)
         self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
@@ -326,7 +326,7 @@ class LiveModel:
 
     def _answer(self, batch: Batch, state: State, work: Work, run: Callable) -> Answer:
         self._run.taken, self._run.work = set(), work
-        with self._export.full_precision():
+        with backend.runtime.full_precision():
             outputs, written = run(tensors_of(batch))
         state = state | {key: (self._variables[key], y) for key, y in written.items()}
         return Answer(flat_arrays(outputs), self._run.taken, state, work.largest)

@@ -52,10 +52,6 @@ class Export:
             return np.ones(fft_length)
         return (np.hanning if name == "hann" else np.hamming)(length + 1)[:-1]
 
-    def full_precision(self) -> contextlib.AbstractContextManager:
-        """Make a context in which a GPU does not round float32 products to TF32."""
-        return contextlib.nullcontext()
-
     def trace_for_all_sizes(self, function: Callable, inputs: list[ExportInput]) -> Callable:
         """Trace a function of a flat list once, as a writer would, with its dynamic axes open."""
         return function

@@ -12,7 +12,7 @@ import keras
 from kerasutils._core.arguments import summarize
 from kerasutils._probing.advice import DATA_DEPENDENT_SIZE, cause_of
 from kerasutils._probing.errors import chain_of, reason_of
-from kerasutils.backends import FRAMEWORKS
+from kerasutils.backends import FRAMEWORKS, backend
 from kerasutils.testing._case import Case, isolated
 from kerasutils.testing._checks import CHECKS, DEFAULT
 from kerasutils.testing._checks.base import Check, Failure, Needs, Skip
@@ -164,7 +164,7 @@ class CheckSuite:
         case = self.case
         case.untested, case.notes = [], []
         try:
-            with isolated(case.seed):
+            with isolated(case.seed), backend.runtime.full_precision():
                 if check.needs & (Needs.FINITE | Needs.DETERMINISTIC):
                     skip_if_given_nan(case)
                 check.run(case)

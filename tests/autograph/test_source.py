@@ -11,7 +11,7 @@ import pytest
 
 import kerasutils as ku
 from kerasutils._autograph.rewrite import internals
-from tests.helpers import BACKEND, ROOT
+from tests.helpers import BACKEND, PYTHONPATH
 
 ORIGINAL = """
 import math
@@ -163,7 +163,7 @@ class Kernel:
 @pytest.fixture(scope="module")
 def kernel():
     manager = pytest.importorskip("jupyter_client.manager")
-    environment = os.environ | {"KERAS_BACKEND": BACKEND, "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"KERAS_BACKEND": BACKEND, "PYTHONPATH": PYTHONPATH}
     process, client = manager.start_new_kernel(startup_timeout=240, env=environment)
     try:
         (kernel := Kernel(client)).run(START)

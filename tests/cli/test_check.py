@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from kerasutils.cli import main
-from tests.helpers import BACKEND, ROOT
+from tests.helpers import BACKEND, PYTHONPATH
 
 SOURCE = """
 import os
@@ -211,7 +211,7 @@ def test_ending_the_command_ends_its_workers_and_removes_their_folders(tmp_path,
         "--backend",
         BACKEND,
     ]
-    environment = os.environ | {"TMPDIR": str(temporary), "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"TMPDIR": str(temporary), "PYTHONPATH": PYTHONPATH}
 
     def wait_until(is_done):
         deadline = time.monotonic() + 120

@@ -323,6 +323,16 @@ def test_a_tracer_tells_how_it_was_computed(jax):
     jax.make_jaxpr(look)(1.0)
 
 
+@pytest.mark.backends("jax")
+def test_the_carry_of_a_scan_is_found(jax):
+    from kerasutils.backends.jax.internals import carry_range
+
+    def scan(w, xs):
+        return jax.lax.scan(lambda s, x: ((s[1] * w, s[0] + x), x), (xs[0], xs[1]), xs)
+
+    assert carry_range(jax.make_jaxpr(scan)(2.0, ops.ones(3)).eqns[-1]) == (1, 3)
+
+
 def test_xla_can_be_kept_from_looking_at_a_tensor(tf):
     from kerasutils.backends.tensorflow.internals import opaque
 

@@ -274,7 +274,7 @@ class TestRunningPythonAgain:
     def test_the_body_may_take_a_gradient_and_draw_from_torch(self, torch):
         def function(x, **options):
             def body(x, _):
-                return x + gradient(ops.sin)(x) * torch.rand(3), None
+                return x + gradient(ops.sin)(x) * torch.rand_like(x), None
 
             torch.manual_seed(0)
             return ku.smart_scan(body, x, length=7, **options)[0]
@@ -284,7 +284,7 @@ class TestRunningPythonAgain:
     def test_a_condition_that_draws_is_run_again_too(self, torch):
         def function(x, **options):
             torch.manual_seed(0)
-            test, body = lambda x: torch.rand(()) < 2, lambda x: x + ops.sin(x) * torch.rand(3)
+            test, body = lambda x: torch.rand(()) < 2, lambda x: x + ops.sin(x) * torch.rand_like(x)
             return ku.smart_while(test, body, x, 7, **options)
 
         assert_close(gradients(lambda x: function(x, checkpoints=2), X), gradients(function, X))

@@ -91,7 +91,8 @@ def test_a_nan_stays_in_its_group_and_an_unused_group_gets_exact_zeros(jit):
 
 def test_the_form_for_a_gpu_does_the_same(as_on_a_gpu):
     check_isolation(compiled=True)
-    assert np.isnan(to_numpy(ku.ragged_dot(X, WEIGHTS, ops.array([200, 200, 0])))).all()
+    with pytest.raises(Exception, match="must not be negative"):
+        ku.ragged_dot(X, WEIGHTS, ops.array([200, 200, 0]))
 
 
 @pytest.mark.backends("tensorflow")
@@ -130,7 +131,7 @@ def test_float64_keeps_its_digits(request):
     )
     x, weights = X.astype("float64") + 1e-10, WEIGHTS.astype("float64")
     found = ku.ragged_dot(make(x), make(weights), SPREADS[0])
-    assert_close(found.numpy(), by_hand(x, weights, SPREADS[0]), 1e-13)
+    assert_close(to_numpy(found), by_hand(x, weights, SPREADS[0]), 1e-13)
 
 
 def test_sizes_that_do_not_fit_fail(mode, request):
@@ -221,7 +222,9 @@ def test_neither_the_program_nor_its_memory_grows_with_the_groups(jax):
 
     few, many = lowered(4), lowered(64)
     assert few.as_text().count("\n") == many.as_text().count("\n")
-    assert many.compile().memory_analysis().temp_size_in_bytes < 2 * 4096 * 32 * 4
+    # A GPU gathers the rows into tiles, multiplies those, and copies a matrix for each.
+    copies = 5 if ku.is_gpu_available() else 2
+    assert many.compile().memory_analysis().temp_size_in_bytes < copies * 4096 * 32 * 4
 
 
 @pytest.mark.slow_on("jax")

@@ -185,7 +185,7 @@ FAULTS = {
     "scatter of repeats": Fault({TF}, lambda x: ops.scatter([[0], [0]], x[0, :2], (2, 3))),
     "crossentropy": Fault({TF}, loss_of_the_first_class, FAR_OUT),
     "epsilon": Fault({TORCH}, lambda x: ops.log(ops.abs(x) + 1e-9), TIED),
-    "window": Fault({TF, TORCH}, lambda x: x * ops.bartlett(3)),
+    "window": Fault({TF, TORCH}, lambda x: ops.multiply(x, ops.bartlett(3))),
     "counted loop": Fault({TORCH}, three_doublings),
     "nearest": Fault(
         {TF}, lambda x: ops.image.resize(x[..., None], (24, 3), "nearest"), randn(1, 224, 3)

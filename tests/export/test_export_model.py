@@ -222,7 +222,7 @@ def test_upstream_exports_a_masked_recurrent_layer(torch, request):
     gru = GRU(2)
     gru.build((None, 4, 3))
     dynamic = ({0: torch.export.Dim.DYNAMIC},)
-    torch.export.export(Masked(), (torch.ones(2, 4, 3),), dynamic_shapes=dynamic)
+    torch.export.export(Masked(), (keras.ops.ones((2, 4, 3)),), dynamic_shapes=dynamic)
 
 
 @quick_on("tensorflow")

@@ -172,7 +172,7 @@ def test_full_precision_leaves_what_was_inherited_inheriting(made):
         for name, setting in made.items():
             levels[name].fp32_precision = setting
         before = [settings_under(top) for top in ("none", "ieee", "tf32")]
-        with backend.part(Export).full_precision():
+        with backend.runtime.full_precision():
             assert {level.fp32_precision for level in levels.values()} == {"ieee"}
         assert [settings_under(top) for top in ("none", "ieee", "tf32")] == before
     finally:

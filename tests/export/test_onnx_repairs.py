@@ -66,9 +66,10 @@ def test_an_extreme_keeps_nan_and_nothing_else_changes(text, is_repaired):
     assert_close(run(text, X, is_repaired=is_repaired, axis=AXIS), ON_NAN[text], equal_nan=True)
 
 
-def test_the_bare_runtime_ranks_nan_above_every_number():
-    served = run("y, order = TopK(x0, count)", X, is_repaired=False, count=np.int64([10]))
-    assert_close(served, np.sort(X)[..., ::-1], equal_nan=True)
+def test_a_nan_in_a_ranking_fails():
+    """onnxruntime 1.32 ranks it first, and 1.30 among the numbers."""
+    with pytest.raises(Exception, match="may hold a NaN"):
+        run("y, order = TopK(x0, count)", X, is_repaired=True, count=np.int64([10]))
 
 
 @bare_too

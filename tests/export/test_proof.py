@@ -11,6 +11,7 @@ from tests.export.runtimes import (
     only_onnx,
     onnx_first,
     quick_on,
+    skip_without_runtime,
 )
 from tests.helpers import assert_close, randn
 
@@ -96,6 +97,7 @@ def test_declared_sizes_let_pooling_and_joining_export(export):
     ],
 )
 def test_a_wrong_option_is_refused(tmp_path, options, error, message):
+    skip_without_runtime(NATIVE)
     with pytest.raises(error, match=message):
         ku.export_model(
             u_net(),

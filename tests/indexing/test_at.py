@@ -245,8 +245,8 @@ def test_a_mask_or_a_constant_index_never_waits_for_the_device(torch, kind):
     with Reads():
         y = ku.at(x)[index].add(2.0)
     assert {"numpy", "tolist", "cpu", "item", "__bool__", "nonzero"}.isdisjoint(reads)
-    index = keras.tree.map_structure(lambda i: i.numpy() if torch.is_tensor(i) else i, index)
-    assert_close(y, oracle(x.numpy(), index, 2.0, "add"))
+    index = keras.tree.map_structure(lambda i: i.cpu().numpy() if torch.is_tensor(i) else i, index)
+    assert_close(y, oracle(x.cpu().numpy(), index, 2.0, "add"))
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("int32", 2**40), ("uint8", 300), ("uint8", [1, -1])])

@@ -42,7 +42,8 @@ def test_torch_waits_once(torch, make):
     call(x)  # Builds.
     with Counting():
         call(x)
-    assert len(reads) == 1, reads
+    never_waits = ku.is_gpu_available() and isinstance(call, ku.layers.StackedExperts)
+    assert len(reads) == (0 if never_waits else 1), reads
 
 
 @pytest.mark.backends("jax")

@@ -11,6 +11,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.testing import check_layer, layer_report
+from tests.export.runtimes import NATIVE, skip_without_runtime
 from tests.helpers import BACKEND, randn
 
 X = randn(4, 5, 3)
@@ -500,6 +501,8 @@ def test_the_defect_is_caught(defect):
     make, check, words, *backends = DEFECTS[defect]
     if backends and BACKEND not in backends[0]:
         pytest.skip("it does no harm on this backend")
+    if check == "export":
+        skip_without_runtime(NATIVE)
     axes = [1] * defect.startswith("length")
     result = layer_report(make, X, checks=[check], dynamic_axes=axes)[check]
     assert result.status == "failed"

@@ -10,6 +10,7 @@ from keras import ops
 
 import kerasutils as ku
 from kerasutils.testing import Arguments, check_layer, layer_report
+from tests.export.runtimes import NATIVE, skip_without_runtime
 from tests.helpers import BACKEND, is_older, randn
 from tests.testing.test_defects import Subject, add_positions, also_in_build, same_shape, variant
 
@@ -99,6 +100,7 @@ def test_a_pass_names_the_length_that_the_layer_refused():
 
 
 def test_a_check_that_was_asked_for_fails_without_its_runtime(monkeypatch):
+    skip_without_runtime(NATIVE)  # That format is tried first.
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(AssertionError, match=r"(?s)\[export\].*onnxruntime.*\[onnx\]") as caught:
         check_layer(L.ReLU, X, checks=["outputs"], also=["export"])

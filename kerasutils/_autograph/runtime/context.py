@@ -178,7 +178,7 @@ _NEEDS_A_VALUE = re.compile(
     r"|not '?SymbolicTensor|len is not well defined|(Tracer|SymbolicTensor)\.__format__"
     r"|Tracer has no attribute numpy|'SymbolicTensor' is not iterable"
     r"|GuardOnDataDependent|data-dependent control flow|vmap: .*\.item\(\)|on meta tensors"
-    r"|out of meta tensor|convert meta device|doesn't have storage|for tensor subclasses"
+    r"|out of meta tensor|convert \S+ device type|doesn't have storage|for tensor subclasses"
 )
 
 

@@ -12,6 +12,7 @@ from kerasutils._routing.independence import proof
 from kerasutils._routing.independence.proof import Kind, Op, Value, inlined_loop, merged
 from kerasutils._routing.independence.watching import check_arithmetic, watching
 from kerasutils.backends import backend
+from kerasutils.backends.jax.internals import carry_range
 from kerasutils.backends.portable.loops import Flat, Step, floats
 from kerasutils.backends.trace import Slot
 
@@ -88,8 +89,10 @@ def _results(equation: Any, inputs: list[Value]) -> list[Value]:
     if name == "cond":
         branches = [_read(branch, inputs[1:]) for branch in params["branches"]]
         return [merged(name, options, inputs[:1]) for options in zip(*branches, strict=True)]
-    if name in ("while", "scan"):
-        return (_while if name == "while" else _scan)(params, inputs)
+    if name == "while":
+        return _while(params, inputs)
+    if name == "scan":
+        return _scan(params, inputs, *carry_range(equation))
     if name == "custom_linear_solve":
         lengths = params["const_lengths"]
         own = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
@@ -139,8 +142,7 @@ def _while(params: dict, inputs: list[Value]) -> list[Value]:
     return inlined_loop("while", inputs[b:], step)[:-1]
 
 
-def _scan(params: dict, inputs: list[Value]) -> list[Value]:
-    a, b = params["num_consts"], params["num_consts"] + params["num_carry"]
+def _scan(params: dict, inputs: list[Value], a: int, b: int) -> list[Value]:
     if a == b:  # With no carry it is a map, which may go along the rows.
         xs = inputs[a:]
         ys = _read(params["jaxpr"], inputs[:a] + [Value(x.shape[1:], position=-1) for x in xs])

@@ -202,18 +202,15 @@ class _Discharger:
         )(failure, *inputs)
 
     def _scan(self, equation: Any, failure: Tensor, inputs: list[Tensor]) -> tuple[Tensor, list]:
-        body = equation.params["jaxpr"]
-        # Those that the body sees whole. The parameters that count them change between versions.
-        carries = _count_whole(equation.outvars, body.out_avals)
-        end = _count_whole(equation.invars, body.in_avals)
-        constants = inputs[: end - carries]
+        body, (begin, end) = equation.params["jaxpr"], internals.carry_range(equation)
+        constants, carries = inputs[:begin], end - begin
 
         def step(carry: tuple, slices: list[Tensor]) -> tuple[tuple, list[Tensor]]:
             failure, outputs = self.run(body, carry[0], *constants, *carry[1], *slices)
             return (failure, outputs[:carries]), outputs[carries:]
 
         options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-        start = failure, inputs[end - carries : end]
+        start = failure, inputs[begin:end]
         (failure, last), stacks = jax.lax.scan(step, start, inputs[end:], **options)
         return failure, [*last, *stacks]
 
@@ -251,10 +248,6 @@ def _unless(failure: Tensor, new: Any, old: Tensor) -> Tensor:
     if new is old:
         return new
     return jax.lax.select(failure > 0, old.astype(jax.typeof(new).dtype), new)
-
-
-def _count_whole(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    return sum(x.aval.ndim == aval.ndim for x, aval in zip(outer, inner, strict=True))
 
 
 def _with_failure(state: Sequence[Any], failure: Tensor) -> tuple:

@@ -22,6 +22,20 @@ def is_being_exported() -> bool:
     return any(module_of(frame).startswith(exporters) for frame in frames())
 
 
+def carry_range(scan: Any) -> tuple[int, int]:
+    """Give where the carry starts and ends among the inputs of an equation of `scan`.
+
+    The parameters that say so change between versions, so this counts what the body sees whole.
+    """
+
+    def count_whole(outer: list[Any], inner: list[Any]) -> int:
+        return sum(x.aval.ndim == aval.ndim for x, aval in zip(outer, inner, strict=True))
+
+    body = scan.params["jaxpr"]
+    end = count_whole(scan.invars, body.in_avals)
+    return end - count_whole(scan.outvars, body.out_avals), end
+
+
 class Origin(NamedTuple):
     inputs: list[Any]
     compute: Callable[..., Any]

@@ -44,7 +44,8 @@ class Ops(ops.Ops):
         )
 
     def divide(self, size: Size, divisor: Size) -> Size:
-        if (quotient := size // divisor) * divisor == size:
+        quotient = size // divisor
+        if isinstance(rest := size - quotient * divisor, int) and not rest:
             return quotient
         return size // max_dim(divisor, 1)  # JAX refuses a divisor that may be 0.
 

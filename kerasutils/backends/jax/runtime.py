@@ -74,6 +74,9 @@ class Runtime(runtime.Runtime):
         is_wide = dtype is not None and dtype.endswith("64") and np.isscalar(x)
         return super().to_tensor(np.asarray(x, dtype) if is_wide else x, dtype)
 
+    def full_precision(self) -> contextlib.AbstractContextManager:
+        return jax.default_matmul_precision("highest")
+
     def outside_trace(self) -> contextlib.AbstractContextManager:
         return jax.ensure_compile_time_eval()
 

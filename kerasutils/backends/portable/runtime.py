@@ -150,6 +150,10 @@ class Runtime:
         """
         return None
 
+    def full_precision(self) -> contextlib.AbstractContextManager:
+        """Make a context in which a GPU does not round float32 products to TF32."""
+        return contextlib.nullcontext()
+
     def outside_trace(self) -> contextlib.AbstractContextManager:
         """Make a context in which ops run now, even while a function is being traced."""
         return contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """TensorFlow's tensors, variables and specs, and its devices."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -71,6 +72,15 @@ class Runtime(runtime.Runtime):
         seed = tf.cast(generator.next() % (2**31 - 2), tf.int32)
         bits = tf.random.stateless_uniform((), seed, None, None, tf.int32, alg="philox")
         return tf.cast(bits % 2**23, tf.float32) / 2**23
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         return tf.init_scope()

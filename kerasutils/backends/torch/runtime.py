@@ -1,7 +1,7 @@
 """torch's tensors and symbolic sizes, and its devices."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -144,6 +144,22 @@ class Runtime(runtime.Runtime):
             return None
         # A checkpoint puts torch's own generator back before it runs again.
         return int(torch.randint(2**62, (), device="cpu")), internals.in_backward()
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        backends = torch.backends
+        # A setting that is not made inherits from the one above, and reading it does not tell
+        # which it is. From the top down, one that still differs must have been made.
+        levels = (
+            *(backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv),
+            *(backends.cudnn.rnn, backends.mkldnn.matmul, backends.mkldnn.conv),
+        )
+        with contextlib.ExitStack() as stack:
+            for level in levels:
+                if (setting := level.fp32_precision) != "ieee":
+                    level.fp32_precision = "ieee"
+                    stack.callback(setattr, level, "fp32_precision", setting)
+            yield
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
         # Callers cache what they make here, and autograd refuses a tensor from inference mode.

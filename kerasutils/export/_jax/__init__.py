@@ -94,9 +94,6 @@ class Export(portable.Export):
     def shuffled_apart(self, axis: int, rank: int) -> range:
         return range(rank)
 
-    def full_precision(self) -> contextlib.AbstractContextManager:
-        return jax.default_matmul_precision("highest")
-
     def runner(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return Compiler(function)
 

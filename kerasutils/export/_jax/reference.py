@@ -63,7 +63,8 @@ class Compiler:
 
     def _metered(self, part: Any) -> Any:
         """Make each `while` in a jaxpr or a parameter count its steps, and stop at the limit."""
-        if isinstance(part, core.ClosedJaxpr):
+        # From JAX 0.11.2 on, these two are one class.
+        if isinstance(part, core.ClosedJaxpr) and not isinstance(part, core.Jaxpr):
             return part.map_jaxpr(self._metered)
         if isinstance(part, tuple) and part and isinstance(part[0], core.ClosedJaxpr):
             return tuple(map(self._metered, part))

@@ -14,7 +14,6 @@ import numpy as np
 
 from kerasutils.backends.trace import current_target
 from kerasutils.export._onnx.graphs import (
-    UNORDERED,
     Builder,
     Node,
     Value,
@@ -327,7 +326,6 @@ def largest(op: Builder, x: Value, count: Value, axis: int) -> list[Value]:
         is_negative_zero = op.Equal(op.Reciprocal(x), -math.inf)
         keys = op.Where(is_negative_zero, -float(ml_dtypes.finfo(op.dtype).tiny), x)
     order = op.several(2, "TopK", keys, op.vector([count]), axis=axis)[1]
-    order.producer().meta[UNORDERED] = True  # XLA ranks a NaN by its sign, which ONNX cannot read.
     return [op.GatherElements(x, order, axis=axis), op.cast(order, "int32")]
 
 

@@ -46,7 +46,7 @@ def keep_nan(model: Model, weights: Collection[Value]) -> None:
         "ReduceMin": _minimum,
         **dict.fromkeys(("RNN", "GRU", "LSTM"), _recurrent),
         **dict.fromkeys(("ArgMax", "ArgMin"), _position),
-        **dict.fromkeys(("TopK", "Unique")),
+        **dict.fromkeys(("TopK", "Unique")),  # Where a NaN ranks depends on the runtime's version.
     }
     may_fail = {node for node in model.graph if node.op_type in rules and not _may_be_filled(node)}
     guard = functools.partial(_guard, _Bounds(model, weights), may_fail)
@@ -139,9 +139,7 @@ def _guard(
 ) -> list[Value] | None:
     """Run the node as it is. If its input calls for it, `mend` its outputs, or with None, fail."""
     node, is_for_openvino = op.node, not current_target().has_run_time_sizes
-    # onnxruntime ranks a NaN above every number, as torch does.
-    is_right = mend is None and not is_for_openvino and not node.meta.get(UNORDERED)
-    if is_right or "float" not in op.dtype or x in bounds.checked:
+    if "float" not in op.dtype or x in bounds.checked:
         return None
     message = f"The input of {node.op_type} may hold a NaN, which that op would hide."
     size, covered = bounds.of(op, x)

@@ -1,7 +1,7 @@
 """Exporting from TensorFlow."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,15 +47,6 @@ class Export(portable.Export):
         if name is None or length % 2 == 0:
             return super().stft_window(name, length, fft_length)
         return (np.hanning if name == "hann" else np.hamming)(length)  # An odd one is symmetric.
-
-    @contextlib.contextmanager
-    def full_precision(self) -> Iterator[None]:
-        was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
-        tf.config.experimental.enable_tensor_float_32_execution(False)
-        try:
-            yield
-        finally:
-            tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
     def trace_for_all_sizes(self, function: Callable, inputs: list[ExportInput]) -> Callable:
         # Wrapped, so that no default argument of `function` becomes one of the graph's.

@@ -86,22 +86,6 @@ class Export(portable.Export):
     def stft_window(self, name: str | None, length: int, fft_length: int) -> np.ndarray:
         return np.ones(length) if name is None else super().stft_window(name, length, fft_length)
 
-    @contextlib.contextmanager
-    def full_precision(self) -> Iterator[None]:
-        backends = torch.backends
-        # A setting that is not made inherits from the one above, and reading it does not tell
-        # which it is. From the top down, one that still differs must have been made.
-        levels = (
-            *(backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv),
-            *(backends.cudnn.rnn, backends.mkldnn.matmul, backends.mkldnn.conv),
-        )
-        with contextlib.ExitStack() as stack:
-            for level in levels:
-                if (setting := level.fp32_precision) != "ieee":
-                    level.fp32_precision = "ieee"
-                    stack.callback(setattr, level, "fp32_precision", setting)
-            yield
-
     def trace_for_all_sizes(self, function: Callable, inputs: list[ExportInput]) -> Callable:
         with targeting(has_assertions=False):
             program = programs.program_of(function, lambda examples: (list(examples),), inputs)

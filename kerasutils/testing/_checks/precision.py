@@ -184,7 +184,8 @@ def gpu(case: Case) -> None:
     with stage(f"on {device}"):
         on_gpu = case.perturbed_layer()
         actual = [example.run(on_gpu) for example in case.examples]
-    with keras.device("cpu:0"), stage("on the CPU"):
+    # Under "cpu:0", Keras on torch copies each new weight, and the copy is no `Parameter`.
+    with keras.device("cpu"), stage("on the CPU"):
         on_cpu = case.built_layer()
         on_cpu.set_weights(on_gpu.get_weights())
         expected = [example.run(on_cpu) for example in case.examples]
