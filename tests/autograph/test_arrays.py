@@ -13,6 +13,8 @@ INPUTS = [np.float32([-1, -2, -3]), np.float32([3, 1, 2])]
 TIMES = 1.7e9 + np.array([0.25, 1.5, 4.0])
 SHAPES = np.array([[2**20, 2**20], [3, 2**30]])
 FLAGS = np.array([[True, False, True], [False, False, True]])
+BYTES, INTS = np.uint8([[200, 100], [1, 2]]), np.int32([[2**30, 1], [5, 2]])
+SMALL = np.float32([0.25, 0.5, 2])
 
 
 def program(lines):
@@ -44,6 +46,20 @@ RIGHT = [
     ["return np.uint8([250, 3]) + i * 9, np.uint8([250, 3]) < 300 * i"],
     ["return (TIMES + i).astype(int) % 9, (TIMES + i).flatten()[::2] - 1.7e9"],
     ["return ops.stack([SHAPES[i], SHAPES[1 - i]]), ops.sqrt((np.arange(3) + i) * 1.0)"],
+    ["return BYTES[i, 0] + BYTES[i, 1], INTS[i, 0] * np.int64(2**20) / 2**20"],
+    ["return x / SMALL[i], SMALL[i] * x, (w := SMALL + i) / w.sum(), max(SMALL[i], 0.3)"],
+    [
+        "total = SMALL[0]",
+        "for t in SMALL * i: total += t",
+        "return total, float(total), int(total)",
+    ],
+    ["total = 0.0", "for k in range(INTS[i, 1]): total += SMALL[k]", "return total"],
+    ["return TIMES[INTS[i, 1] - 1] - 1.7e9, [4, 5, 6][INTS[i, 1]], 7 if INTS[i, 1] - 1 else 9"],
+    ["return np.isscalar(i), np.isscalar(SMALL[i]), ops.is_tensor(i), ops.is_tensor(SMALL * i)"],
+    ["return isinstance(INTS[i, 0], np.integer), hasattr(TIMES[i], 'shape'), hasattr(i, 'shape')"],
+    ["t = TIMES[i] - 1.7e9", "return t.astype('f'), t.reshape(1), t.ndim, t[None], np.shape(t)"],
+    ["a = SHAPES * i % 7", "return a.cumsum(), np.amax(a), np.argmax(a), a[np.arange(2) * i, :]"],
+    ["a = np.arange(6.0).reshape(2, 3) + i", "return a[0] @ a.T, a @ a[1], a[0] @ a[1], a @ a.T"],
 ]
 REFUSED = [
     (["a = np.ones(3)", "a *= i"], "Bind a new one"),
@@ -51,10 +67,15 @@ REFUSED = [
     (["row = SHAPES[i]", "row[0] = 1"], "to change it"),
     (["row = SHAPES[i]", "row.sort()"], "for its `sort`"),
     (["table = np.ones((2, 2))", "row = table[i]", "table[0, 0] = 5; return row"], "`row`"),
+    (["table = np.ones((2, 4))", "a = table[i].reshape(2, 2).T", "table[0] = 5; return a"], "`a`"),
+    (["return np.array_equal(SHAPES[i], SHAPES[0])"], "np.array_equal"),
+    (["return np.array_equal(x, x * i)"], "np.array_equal"),
+    (["return np.round(TIMES[i])"], "np.round"),
     (["return TIMES if i else x"], "NumPy array of float64"),
 ]
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 @pytest.mark.parametrize("lines", RIGHT, ids=lambda lines: lines[0])
 def test_it_gives_numpy_s_answer(lines):
     function = program(lines)
@@ -68,6 +89,16 @@ def test_it_is_refused_with_the_line_and_the_cure(lines, cure):
     with pytest.raises(ValueError, match=cure) as caught:
         traced(ku.autograph(program(lines)))(INPUTS[0])
     assert f">:{len(lines) + 2}" in str(caught.value)
+
+
+@pytest.mark.parametrize("line", ["BYTES[i].sum()", "BYTES.astype('uint32')[i] - 2"])
+def test_a_wide_unsigned_int_is_right_or_on_torch_refused(line):
+    function = program([f"return ({line}) / 2**20"])
+    if BACKEND == "torch":
+        with pytest.raises(ValueError, match=r"program \d+>:3 .*uint"):
+            traced(ku.autograph(function))(INPUTS[1])
+    else:
+        assert_same_numbers(traced(ku.autograph(function))(INPUTS[1]), function(INPUTS[1]))
 
 
 def test_a_division_of_ints_by_zero_fails():

@@ -14,6 +14,7 @@ _OPERATORS: dict[Any, str] = {
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
 }
 _ITERATORS = ("range", "enumerate", "zip", "reversed")
+_LOGS = ("print", "debug", "info", "warning", "warn", "error", "critical")
 _METADATA = ("shape", "dtype", "ndim", "len")
 _VIEWS = ("T", "mT", "real", "imag", "data")  # The attributes that give one in NumPy or torch.
 
@@ -63,6 +64,13 @@ class Expressions(Reads):
         """Rewrite the text of an error, in which a traced value is shown as its source."""
         self._is_message = True
         node = self.visit(node)
+        self._is_message = False
+        return node
+
+    def statement(self, node: Any) -> ast.expr:
+        """Rewrite a call whose result is dropped. What it prints or logs is a message too."""
+        self._is_message = (getattr(node.func, "attr", "") or getattr(node.func, "id", "")) in _LOGS
+        node = self.visit_Call(node, "calls.call_for_effect")
         self._is_message = False
         return node
 

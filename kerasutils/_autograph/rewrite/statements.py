@@ -371,7 +371,7 @@ class _Rewriter:
             case ast.Assert():
                 new = [self._assert(node)]
             case ast.Expr(value=ast.Call()):
-                node.value = self._expressions.visit_Call(node.value, "calls.call_for_effect")
+                node.value = self._expressions.statement(node.value)
             case ast.Expr():
                 node.value = self._visit(node.value)
         check = [ast.Expr(call("side_effects.check_objects"))] if may_change else []

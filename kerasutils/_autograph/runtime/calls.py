@@ -24,13 +24,14 @@ from kerasutils._autograph.runtime import arrays, conditions, lists, numbers, va
 from kerasutils._autograph.runtime.arrays import Array
 from kerasutils._autograph.runtime.conditions import as_bool, binary, is_dynamic, logical_not
 from kerasutils._autograph.runtime.context import ConversionError, current, running
-from kerasutils._autograph.runtime.functions import as_helper, is_library_code
+from kerasutils._autograph.runtime.functions import as_helper, is_library_code, is_users, nested
 from kerasutils._autograph.runtime.items import VIEWS, changing, check_copy, note_views
-from kerasutils._autograph.runtime.numbers import Number, is_size
+from kerasutils._autograph.runtime.numbers import Number, Packed, is_size
 from kerasutils._autograph.runtime.side_effects import LOGGING, Change, contents_of
 from kerasutils._autograph.runtime.values import Mixed, has_traced_length, is_tensor, iterated
 from kerasutils._compat.frames import caller_place, is_from_tensorflow, is_library
 from kerasutils._compat.keras_internals import is_keras_op
+from kerasutils._compat.patching import swapped
 from kerasutils._core import heap
 from kerasutils._core.arguments import dtype_name
 from kerasutils.backends import backend, owner_of
@@ -61,7 +62,8 @@ def call_for_effect(function: Any, /, *arguments: Any, **options: Any) -> Callab
 
 def call_unless_layer(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
     """Call what is written as `x.call(...)`, which is left alone if `x` is a layer."""
-    if isinstance(getattr(function, "__self__", None), keras.Layer):
+    is_layers = isinstance(getattr(function, "__self__", None), keras.Layer)
+    if is_layers and not _holds_number(arguments, options):
         return _while_traced(function, arguments, options, False)
     return call(function, *arguments, **options)
 
@@ -157,6 +159,7 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if type(owner) is Array:
         return partial(function, *arguments, **options)
+    given = options
     if function is setattr or function is delattr:
         changing(*arguments[:2])
     if isinstance(owner, list | dict | set):
@@ -179,21 +182,70 @@ def _while_traced(function: Any, arguments: tuple, options: dict, is_statement: 
             arguments = tuple(map(values.resolved, arguments))  # It may compute with them.
             options = {key: values.resolved(x) for key, x in options.items()}
     else:
-        values.hidden_from(owner, arguments, options)
-        given = map(type, values.held(arguments, options)) if name == "reshape" else [Number]
-        if {Number, Mixed, Array}.intersection(given):  # `reshape` checks sizes itself.
+        values.hidden_from(function, arguments, options)
+        _check_numbers_for(function, arguments, options)
+        kinds = map(type, values.held(arguments, options)) if name == "reshape" else [Number]
+        if {Number, Mixed, Array}.intersection(kinds):  # `reshape` checks sizes itself.
             arguments, options = values.plain_arguments(arguments, options)
+    run: Any = partial(function, *arguments, **options)
+    if isinstance(function, keras.Layer):
+        run = _with_numbers(run, {key: x for key, x in given.items() if _holds_number(x)})
     is_op = is_keras_op(function)
     # Eagerly, `ops.minimum(size, 5)` is a tensor, so `max_steps` cuts a loop over it.
     gives_data = (is_op and name not in ("shape", "size")) or is_from_tensorflow(function)
     is_reader = is_op or function is getattr(builtins, name, None)
     return _then(
-        partial(function, *arguments, **options),
+        run,
         check,
         gives_data and state.max_steps is not None and backend.ops.as_data,
         name in VIEWS and _view_noter(function, arguments, options),
         not is_reader and _copy_check(values.held(owner, arguments, options)),
     )
+
+
+def _holds_number(*xs: Any) -> bool:
+    """Whether `xs` hold a run-time number that would be one of Python's own in an eager call."""
+    return any(type(x) is Number and x.kinds <= {*numbers.KINDS} for x in values.held(*xs))
+
+
+def _with_numbers(run: partial, options: dict) -> Callable[[], Any]:
+    """Convert the user's sublayer too, and give it its numbers. Keras gets tensors for them."""
+    layer: Any = run.func
+    if not options or (converted := _converted(type(layer).call)) is None:
+        return run
+    state, original = current(), layer.call
+
+    @functools.wraps(original)
+    def call(*arguments: Any, **given: Any) -> Any:
+        if running() is not state:  # Another thread's.
+            return original(*arguments, **given)
+        return nested(converted)(layer, *arguments, **given | options)
+
+    return swapped(layer, "call", call)(run)
+
+
+def _check_numbers_for(function: Any, arguments: tuple, options: dict) -> None:
+    """Refuse to hand over a tensor for a number or an array, where that would change the answer."""
+    parts, package = values.held(arguments, options), heap.package_of_value(function)
+    name = getattr(function, "__name__", "")
+    if package == "numpy":
+        # Some would compute in 32 bits by a tensor's methods, and these two would say False.
+        is_compared = name in ("array_equal", "array_equiv")
+        if any(
+            isinstance(x, Packed) or (is_compared and owner_of(x).is_symbolic(x)) for x in parts
+        ):
+            raise ConversionError(
+                f"The line {caller_place()} gives `np.{name}` a value that is known only at run "
+                "time. Use `keras.ops`, or apply it to the whole array before you index that."
+            )
+    elif isinstance(function, types.FunctionType | types.MethodType):
+        wrapper = heap.package_of(getattr(function, "__globals__", {}))
+        is_own = wrapper == package or wrapper in sys.stdlib_module_names
+        if is_own and is_users(function) and _holds_number(parts):
+            raise ConversionError(
+                f"The line {caller_place()} gives `{name}` a Python number that is known only at "
+                "run time, but that function cannot be converted. Pass `keras.ops.array` of it."
+            )
 
 
 def _is_plain_record(kind: Any) -> bool:
@@ -252,9 +304,14 @@ def _own_answer(function: Any, name: str, arguments: tuple, options: dict) -> An
             return _JOINS[name](*arguments, *options.values())
     if is_op and name in _ELEMENTWISE and any(map(values.has_shape, arguments)):
         return values.elementwise(lambda *x: call(function, *x, **options)(), *arguments)
-    is_method = name in (*arrays.METHODS, "reshape", "copy") and function is getattr(np, name)
-    if is_method and count and type(arguments[0]) is Array:
-        return getattr(arguments[0], name)(*arguments[1:], **options)
+    if count and isinstance(x := arguments[0], Packed) and function is vars(np).get(name):
+        name = {"amax": "max", "amin": "min"}.get(name, name)
+        if name in ("shape", "ndim", "size"):
+            return getattr(x if type(x) is Array else np.int8(), name)
+        if name in (*arrays.METHODS, "reshape", "copy") and hasattr(x, name):
+            return getattr(x, name)(*arguments[1:], **options)
+    if count and name in ("isinstance", "type", "isscalar", "is_tensor") and not is_users(function):
+        return _about_type(function, *arguments)
     if is_op and name in _CASTS:
         return _as_float(*arguments, **options)
     for (module, known), (answer, counts) in _BUILT_INS.items():
@@ -274,7 +331,7 @@ def _as_float(x: Any = None, dtype: Any = None, *others: Any, **options: Any) ->
 def _length(x: Any) -> Any:
     if has_traced_length(x):
         return lists.length_of(x)
-    x = x.tensor if type(x) is Array else values.resolved(x)
+    x = x.tensor if type(x) is Array and x.ndim else values.resolved(x)
     is_own = is_tensor(x) and (owner_of(x) is backend.values or owner_of(x).is_variable(x))
     is_sized = is_own and len(x.shape)
     return backend.ops.shape(ops.convert_to_tensor(x))[0] if is_sized else NotImplemented
@@ -313,7 +370,7 @@ def _total(function: Callable, items: Any, start: Any) -> Any:
 def _as_number(convert: Callable[[Number], Any], x: Any) -> Any:
     """Give a traced scalar as a Python number, which takes no gradient with it."""
     if type(x) is Array:
-        x = x.reshape(())
+        x = x.scalar()
     if type(x) is Mixed:
         exact = numbers.as_number(x.number)
         x = lists.selected(x.is_number, exact, _as_number(lambda y: y, values.resolved(x)))
@@ -341,15 +398,15 @@ def item(x: Any) -> Callable[[], Any]:
     return ops.convert_to_numpy(x).item
 
 
-def _about_type(x: Any, *kinds: Any) -> Any:
-    """Give `type(x)`, or `isinstance(x, kinds)`, if it has one answer on every path."""
+def _about_type(ask: Callable, x: Any, *others: Any) -> Any:
+    """Answer a question such as `isinstance`, if it has one answer on every path."""
     if type(x) is Array:
-        return issubclass(np.ndarray, *kinds) if kinds else np.ndarray
+        return ask(x.example(), *others)
     if type(x) not in (Number, Mixed):
         return NotImplemented
-    own = numbers.kinds_of(x if type(x) is Number else numbers.as_number(x.number))
-    own |= {type(x.tensor)} if type(x) is Mixed else set()
-    if len(answers := {issubclass(kind, *kinds) if kinds else kind for kind in own}) > 1:
+    kinds = numbers.kinds_of(x if type(x) is Number else numbers.as_number(x.number))
+    examples = [kind(1) for kind in kinds] + [x.tensor] * (type(x) is Mixed)
+    if len(answers := {ask(example, *others) for example in examples}) > 1:
         x.refuse("of one type") if type(x) is Number else values.refuse_mixed(x, "asks the type of")
     return answers.pop()
 
@@ -385,8 +442,6 @@ _BUILT_INS: dict[tuple[Any, str], tuple[Callable, Any]] = {
     (builtins, "abs"): (partial(_of_sizes, lambda x: abs(numbers.as_number(x))), [1]),
     (builtins, "pow"): (partial(_of_sizes, partial(numbers.size_arithmetic, "pow")), [2]),
     (builtins, "divmod"): (partial(_of_sizes, _divmod), [2]),
-    (builtins, "isinstance"): (_about_type, [2]),
-    (builtins, "type"): (_about_type, [1]),
     (builtins, "id"): (_identity, [1]),
     (operator, "is_"): (conditions.same, [2]),
     (operator, "is_not"): (lambda a, b: logical_not(conditions.same(a, b)), [2]),

@@ -263,12 +263,16 @@ def negative(x: Any) -> Callable[[], Any]:
 
 def is_dynamic(x: Any) -> bool:
     """Whether `x` is a tensor, a run-time number or a size that is kept open."""
-    return type(x) in (Number, Mixed) or is_tensor(x) or owner_of(x).is_symbolic_size(x)
+    return type(x) in (Number, Mixed, Array) or is_tensor(x) or owner_of(x).is_symbolic_size(x)
 
 
 def is_scalar(x: Any) -> bool:
     x = x.tensor if type(x) is Mixed else x
-    return isinstance(x, Real) or (is_dynamic(x) and not len(getattr(x, "shape", ())))
+    return (
+        isinstance(x, Real)
+        or type(x) is Number
+        or (is_dynamic(x) and not len(getattr(x, "shape", ())))
+    )
 
 
 def _comparison(function: Callable, a: Any, b: Any) -> Callable[[], Any]:

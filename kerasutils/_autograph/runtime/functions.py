@@ -126,6 +126,13 @@ def as_helper(function: Any) -> Any:
     return new
 
 
+def is_users(function: Any) -> bool:
+    """Whether `function` is of the code that gets converted, and is not marked to be skipped."""
+    first = next(iter(current().functions.values()), None)
+    package = heap.package_of(first.__globals__) if first else ""
+    return not hasattr(function, SKIPPED) and heap.is_users_value(function, package)
+
+
 def nested(function: Any) -> Callable[..., Any]:
     """Give a function that was written inside a converted one, which other code may call too."""
     return _entry(_Converted(function, function))

@@ -26,7 +26,7 @@ from kerasutils._autograph.runtime.context import ConversionError, current, line
 from kerasutils._autograph.runtime.numbers import Number
 from kerasutils._autograph.runtime.side_effects import outliving
 from kerasutils._autograph.runtime.values import WHOLE, Storage, as_index, known_storage, storage_of
-from kerasutils._compat.frames import caller_place, frames
+from kerasutils._compat.frames import caller_place, frames, is_library
 from kerasutils._compat.keras_internals import in_shape_inference
 from kerasutils._control.state import read_tensor
 from kerasutils._core import heap
@@ -50,7 +50,8 @@ def indexed(x: Any, index: Any) -> Callable[[], Any]:
         return partial(backend.ops.take, x, lists.position(index, backend.ops.shape(x)[0]))
     if not ((call := running()) and call.is_traced):
         return partial(operator.getitem, x, index)
-    x, index = x.checked() if type(x) is values.Mixed else x, values.resolved(index)
+    x = x.checked() if type(x) is values.Mixed else x
+    index = index.scalar() if type(index) is Array and not index.ndim else values.resolved(index)
     if values.has_traced_length(x):
         return partial(lists.item_of, x, index)
     if isinstance(x, list | tuple) and _is_traced(index):
@@ -62,10 +63,16 @@ def indexed(x: Any, index: Any) -> Callable[[], Any]:
     is_table = type(x) is np.ndarray and x.dtype.type in numbers.TYPES
     if is_table and is_picked and x.size and [*map(conditions.is_scalar, entries)] == [1] * x.ndim:
         return lambda: numbers.picked(x, *map(lists.position, entries, x.shape))
+    if type(x) is Number and (scalar := arrays.scalar_as_array(x)) is not None:
+        x = scalar
     if type(x) is Array or (arrays.is_array(x) and any(map(_is_traced, entries))):
         return partial(_part_of_array, x, entries)
     if isinstance(x, np.ndarray | keras.Variable) and any(map(_is_traced, entries)):
         x = read_tensor(x, "an array")
+    elif heap.has_attributes(x) and not is_library(type(x).__module__):
+        from kerasutils._autograph.runtime import calls
+
+        return calls.call(x.__getitem__, index)
     elif not ops.is_tensor(x):
         index = tuple(map(_to_the_end, index)) if type(index) is tuple else _to_the_end(index)
         return partial(operator.getitem, x, as_index(index))
@@ -81,7 +88,7 @@ def _part_of_array(x: Any, entries: tuple) -> Any:
             values.set_storage(part, storage_of(x))
         return part
     first = ops.convert_to_tensor(first) if isinstance(first, list | np.ndarray) else first
-    if others or not ops.is_tensor(first) or "int" not in dtype_of(first):
+    if any(map(_is_partial, others)) or not ops.is_tensor(first) or "int" not in dtype_of(first):
         return array[as_index(entries)]
     positions = lists.position(first, backend.ops.shape(array.tensor)[0], is_many=True)
     return arrays.result(backend.ops.take(array.tensor, positions), x.dtype)
@@ -134,15 +141,19 @@ def _picked(x: Any, entries: tuple) -> Any:
         axis += skipped if entry is ... else entry is not None
     for axis in reversed(positions):
         x = backend.ops.pick(x, axis, positions[axis])
-    is_whole = all(type(e) is slice and e.start is e.stop is e.step is None for e in rest)
-    return x if is_whole else x[tuple(rest)]
+    return x[tuple(rest)] if any(map(_is_partial, rest)) else x
+
+
+def _is_partial(entry: Any) -> bool:
+    return not (type(entry) is slice and entry.start is entry.stop is entry.step is None)
 
 
 def augmented(function: Callable, old: Any, value: Any) -> Callable[[], Any]:
     """Give `old` after `+=` or its like. A tensor is never changed in place, as torch would."""
     in_place = f"__i{function.__name__.rstrip('_')}__"
     is_run_time = type(value) in (Number, Array) or numbers.is_open_size(value)
-    if type(old) is Array or (type(old) is np.ndarray and is_run_time):
+    is_array = type(old) is Array and type(old.example()) is np.ndarray
+    if is_array or (type(old) is np.ndarray and is_run_time):
         raise ConversionError(
             f"The line {caller_place()} changes a NumPy array in place, with values that are known "
             "only at run time. Bind a new one, as in `a = a + b`."

@@ -58,7 +58,7 @@ def loop_items(x: Any) -> LoopItems | None:
         return x
     if type(x) is range:
         return _known_range(x)
-    if type(x) is Array:
+    if type(x) is Array and x.ndim:
         length = backend.ops.shape(x.tensor)[0]
         return LoopItems(length, [x.tensor], lambda _, rows: arrays.result(rows[0], x.dtype))
     if values.has_traced_length(x := values.resolved(x)):

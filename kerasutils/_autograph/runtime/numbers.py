@@ -25,7 +25,7 @@ from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Tensor, Unknown
 
 KINDS = (bool, int, float)
-# NumPy's narrower scalars wrap and round as tensors do, so they become tensors.
+# NumPy's narrower scalars wrap and round, so `arrays` has them.
 TYPES: dict[type, type] = {x: x for x in KINDS} | {np.bool_: bool, np.int64: int, np.float64: float}
 
 Range = tuple[float, float]  # The least and the most that an int may be.
@@ -115,9 +115,12 @@ class Number(Packed):
         """Give the tensor that Keras would make of a Python number of this kind."""
         return self.to({bool: "bool", int: "int32", float: keras.config.floatx()}[self.kind])
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if not name.startswith("_") and (hasattr(int, name) or hasattr(float, name)):
-            self.refuse(f"for its `{name}`")
+    def __getattr__(self, name: str) -> Any:
+        from kerasutils._autograph.runtime.arrays import scalar_as_array
+
+        if not name.startswith("_") and any(hasattr(kind, name) for kind in self.kinds):
+            array = scalar_as_array(self) if hasattr(np.ndarray, name) else None
+            return self.refuse(f"for its `{name}`") if array is None else getattr(array, name)
         raise AttributeError(f"A Python number has no attribute '{name}'.")
 
     def refuse(self, use: str) -> NoReturn:
@@ -239,6 +242,8 @@ def picked(table: Any, *positions: Tensor) -> Number:
 
 def as_int32(x: Any) -> Any:
     """Read `x` as an index or as an argument of `range`. A `Number` becomes an int32 tensor."""
+    if isinstance(x, Packed) and type(x) is not Number:
+        x = x.scalar()  # type: ignore[attr-defined]
     if type(x) is not Number:
         return operator.index(x) if isinstance(x, np.integer) else checked_size(x)
     if x.kind is float:

@@ -18,6 +18,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._autograph.rewrite.syntax import RUNTIME
 from kerasutils._autograph.runtime import arrays, context, numbers
 from kerasutils._autograph.runtime.arrays import Array
 from kerasutils._autograph.runtime.context import ConversionError, Setting, current, running
@@ -99,7 +100,9 @@ class Storage(NamedTuple):
 
 def known_storage(x: Any) -> Storage | None:
     entry = current().storages.get(id(x))
-    return entry[1] if entry and entry[0]() is x else None
+    if entry and entry[0]() is x:
+        return entry[1]
+    return known_storage(x.base) if type(x) is Array and x.base is not None else None
 
 
 def storage_of(x: Any) -> Storage:
@@ -137,8 +140,8 @@ def hidden_from(*xs: Any) -> None:
 
 
 def _held_outside_layers(name: str, x: Any) -> list[heap.Named]:
-    is_closed = isinstance(x, keras.Layer | types.FunctionType)
-    return [] if is_closed else heap.held_by_objects(name, x)
+    is_converted = isinstance(x, types.FunctionType) and RUNTIME in x.__code__.co_freevars
+    return [] if is_converted or isinstance(x, keras.Layer) else heap.held_by_objects(name, x)
 
 
 def used(x: Any) -> Any:
