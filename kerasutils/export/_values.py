@@ -217,6 +217,7 @@ class Values:
             no_infinity = Guard(f"{holds} an infinity", bounds=(i, -most, most))
             for value, guard in (math.nan, no_nan), (math.inf, no_infinity):
                 signs = np.random.default_rng(0).choice([-1, 1, *[0] * 10], x.shape)
+                signs.flat[:1] |= not signs.any()  # A small input may have drawn none.
                 changed = np.where(signs, np.copysign(value, signs), x)
                 yield guard, self._with(example, {i: changed})
 

@@ -160,6 +160,7 @@ def test_a_writer_tells_of_the_sizes_that_python_compared(tmp_path):
 def test_full_precision_leaves_what_was_inherited_inheriting(made):
     from torch import backends
 
+    backends.cudnn.allow_tf32 = True  # As after any `torch.export`. No setter restores the default.
     levels = {"all": backends, "matmul": backends.cuda.matmul, "conv": backends.cudnn.conv}
 
     def settings_under(top):
@@ -178,6 +179,25 @@ def test_full_precision_leaves_what_was_inherited_inheriting(made):
     finally:
         for name in made:
             levels[name].fp32_precision = "none"
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("precision", ["highest", "high", "medium"])
+def test_torchs_older_flags_can_be_read_at_full_precision(precision):
+    import torch
+
+    def flags():
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        return torch.get_float32_matmul_precision(), cuda.matmul.allow_tf32, cudnn.allow_tf32
+
+    with backend.runtime.full_precision():  # It undoes the levels that the next line sets.
+        torch.set_float32_matmul_precision(precision)
+        before = flags()
+        with backend.runtime.full_precision():
+            inside = flags()
+        after = flags()
+        torch.set_float32_matmul_precision("highest")
+    assert (inside, after) == (("highest", False, False), before)
 
 
 @pytest.mark.backends("jax")

@@ -147,18 +147,32 @@ class Runtime(runtime.Runtime):
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:
-        backends = torch.backends
-        # A setting that is not made inherits from the one above, and reading it does not tell
-        # which it is. From the top down, one that still differs must have been made.
+        backends, cudnn = torch.backends, torch.backends.cudnn
         levels = (
-            *(backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv),
-            *(backends.cudnn.rnn, backends.mkldnn.matmul, backends.mkldnn.conv),
+            *(backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn),
+            *(backends.mkldnn.matmul, backends.mkldnn.conv),
         )
+
+        def set_levels(settings: list[str]) -> None:
+            # A setting that is not made inherits from the one above, and reading it does not tell
+            # which it is. From the top down, one that still differs must have been made.
+            for level, setting in zip(levels, settings, strict=True):
+                if level.fp32_precision != setting:
+                    level.fp32_precision = setting
+
         with contextlib.ExitStack() as stack:
-            for level in levels:
-                if (setting := level.fp32_precision) != "ieee":
-                    level.fp32_precision = "ieee"
-                    stack.callback(setattr, level, "fp32_precision", setting)
+            stack.callback(set_levels, [level.fp32_precision for level in levels])
+            # torch's exporter and compiler read two older flags, which raise unless they agree
+            # with the levels. If the user has set a level, they may raise already.
+            with contextlib.suppress(RuntimeError):
+                if (precision := torch.get_float32_matmul_precision()) != "highest":
+                    stack.callback(torch.set_float32_matmul_precision, precision)
+                    torch.set_float32_matmul_precision("highest")
+            with contextlib.suppress(RuntimeError):
+                if cudnn.allow_tf32:
+                    stack.callback(setattr, cudnn, "allow_tf32", True)
+                    cudnn.allow_tf32 = False
+            set_levels(["ieee"] * len(levels))
             yield
 
     def outside_trace(self) -> contextlib.AbstractContextManager:
