@@ -114,8 +114,6 @@ def _difference(model, kind, arrays, actual):
             is_fine |= ~np.isfinite(wanted)
         if kind in (*NOT_FINITE, *EMPTY, *BEYOND_SQUARES):
             is_fine |= np.isnan(got)
-        if kind == "overflowing":  # Whether such a sum overflows depends on the order of its terms.
-            is_fine |= abs(got) >= np.finfo("float32").max
         if not (is_fine := is_fine | (~np.isfinite(got) & ~np.isfinite(wanted))).all():
             return f"it gives {got[~is_fine][0]}, not {wanted[~is_fine][0]}"
     return ""
