@@ -80,5 +80,5 @@ _INTEGERS = {
 }
 KINDS = ["ordinary", *dict.fromkeys([*_FLOATS, *_INTEGERS]), *EMPTY]
 NOT_FINITE = ["NaN", "infinite"]
-BEYOND_SQUARES = ["vast", "nearly infinite"]  # Their squares are infinite.
-FAR_OUT = ["large", "very negative", "huge", *BEYOND_SQUARES, "overflowing"]
+MAY_BE_REFUSED = ["vast", "nearly infinite"]  # A file may give NaN for these.
+FAR_OUT = ["large", "very negative", "huge", *MAY_BE_REFUSED, "overflowing"]

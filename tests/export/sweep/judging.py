@@ -12,7 +12,7 @@ import numpy as np
 import kerasutils as ku
 from tests.export.runtimes import SUFFIXES
 from tests.export.sweep import cases
-from tests.export.sweep.inputs import BEYOND_SQUARES, EMPTY, FAR_OUT, KINDS, NOT_FINITE, SHORT
+from tests.export.sweep.inputs import EMPTY, FAR_OUT, KINDS, MAY_BE_REFUSED, NOT_FINITE, SHORT
 from tests.export.sweep.serving import serve_apart
 from tests.helpers import BACKEND, to_numpy, to_tensors
 
@@ -112,7 +112,7 @@ def _difference(model, kind, arrays, actual):
         is_fine = _agree(got, wanted) | ~_agree(other, wanted, 0.1)
         if kind in FAR_OUT:  # The model may have overflowed where the file need not.
             is_fine |= ~np.isfinite(wanted)
-        if kind in (*NOT_FINITE, *EMPTY, *BEYOND_SQUARES):
+        if kind in (*NOT_FINITE, *EMPTY, *MAY_BE_REFUSED):
             is_fine |= np.isnan(got)
         if not (is_fine := is_fine | (~np.isfinite(got) & ~np.isfinite(wanted))).all():
             return f"it gives {got[~is_fine][0]}, not {wanted[~is_fine][0]}"
