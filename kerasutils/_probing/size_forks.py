@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerasutils._compat.frames import Place
@@ -242,17 +243,35 @@ def _solutions(sizes: Sequence[int], at: Callable[[int], _Run]) -> Iterator[int]
     """Give each size at which the sides of an equality meet, on the way out from the first."""
     for choice, sides in at(sizes[0]).path.equalities.items():
 
-        def has_turned(size: int, choice: Choice = choice, usual: int = _order(sides)) -> bool:
-            own = at(size).path.equalities.get(choice)
-            return own is not None and _order(own) != usual
+        def gap(size: int, choice: Choice = choice, usual: Sides = sides) -> float:
+            left, right = at(size).path.equalities.get(choice, usual)
+            return 0 if left is None or right is None else left - right
 
-        if has_turned(sizes[-1]):
-            yield first_of(sizes, has_turned)
+        near = sizes[:2][-1]
+        first, second, last = gap(sizes[0]), gap(near), gap(sizes[-1])
+        is_linear = (last - first) * (near - sizes[0]) == (second - first) * (sizes[-1] - sizes[0])
+        if np.sign(first) != np.sign(last) or not is_linear:
+            turns = [size := _first_turn(sizes, gap)]
+            if gap(size):  # A remainder may have started again, and meet its number only now.
+                turns.append(_first_turn(sizes[sizes.index(size) :], gap))
+            yield from (turn for turn in turns if np.sign(gap(turn)) != np.sign(first))
 
 
-def _order(sides: Sides) -> int:
-    left, right = sides
-    return 0 if left is None or right is None else (left > right) - (left < right)
+def _first_turn(sizes: Sequence[int], gap: Callable[[int], float]) -> int:
+    """Find where `gap` changes its sign or its direction, or give the last size."""
+    first = before = gap(sizes[0])
+
+    def has_turned(size: int) -> bool:
+        now = gap(size)
+        return np.sign(now) != np.sign(first) or (now - before) * (before - first) < 0
+
+    # The steps only double, since a longer one could cross a whole period of a remainder.
+    ends = [0, *(2**power for power in range((len(sizes) - 1).bit_length())), len(sizes) - 1]
+    for start, end in itertools.pairwise(ends):
+        if has_turned(sizes[end]):
+            return sizes[bisect.bisect_left(sizes, True, start + 1, end, key=has_turned)]
+        before = gap(sizes[end])
+    return sizes[-1]
 
 
 def first_of(sizes: Sequence[int], test: Callable[[int], Any]) -> int:

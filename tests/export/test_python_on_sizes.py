@@ -114,6 +114,9 @@ WITH_NO_IF = {
     "frames": (lambda x: x * (1 + ((known(x) - 40) // 16 + 1 == 21)), "has size 360:"),
     "root": (lambda x: x * (1 + (math.isqrt(3 * known(x) + 1) in (40, 50))), "has size 533:"),
     "remainder": (lambda x: x * (1 + (max(known(x), 1) % 100 == 0)), "has size 100:"),
+    "shifted remainder": (lambda x: x * (1 + ((known(x) + 5) % 1000 == 782)), "has size 777:"),
+    "next period": (lambda x: x * (1 + ((known(x) + 50) % 1000 == 3)), "has size 953:"),
+    "remainder of frames": (lambda x: x * (1 + (known(x) // 16 % 100 == 98)), "has size 1568:"),
     "huge": (lambda x: x * (known(x) > LIMITS.get("long")), "134217734, .*too large"),
     "predicate": (
         lambda x: ku.smart_cond(known(x) > 10**6, lambda: -x, lambda: x + 1),
