@@ -165,7 +165,9 @@ class Prober:
         if tensors and max(tensors) > 2 * min(tensors):  # As for a duration. They would not fit.
             self._left_out.append("Floats beyond 1e6, since they make more work.")
         elif limit == math.inf:
-            self._add_guarded(values.huge(large or self.example), Kind.HUGE)
+            # A runtime picks the order of a sum by its length.
+            uneven = functools.reduce(_uneven, self.example.axes, base := large or self.example)
+            self._add_guarded(values.huge(uneven if self.live.works(uneven) else base), Kind.HUGE)
 
     def _add_guarded(self, batches: Iterable[tuple[Guard, Batch]], kind: Kind) -> None:
         for guard, batch in batches:
@@ -295,6 +297,12 @@ class Prober:
             return answer
         self._left_out.append("The state is large, and was compared only in a sequence of calls.")
         return answer._replace(state=None)
+
+
+def _uneven(batch: Batch, axis: Axis) -> Batch:
+    return (
+        batch if axis.name == "batch" or axis.sizes else batch.resized(axis, batch.size(axis) + 5)
+    )
 
 
 def _masks_zeros(layer: object) -> bool:

@@ -31,7 +31,7 @@ Draw = Callable[[np.random.Generator, tuple], np.ndarray]  # Makes floats of a s
 _RUNGS = (37, 301, 2411, 19_289, 154_313, 1_234_511, 9_876_089, 123_456_789, 2**31 - 1001)
 _WIDE_RUNGS = (2**35 + 11, 2**40 + 13, 2**55 + 17)
 # Powers of ten. A float32 leaves the range of int32 past the second, and its square past the third.
-_HUGE_RUNGS: tuple = (6, 9, 18, 30, None)
+_HUGE = (6, 9, 18, 30)
 
 
 class Guard(NamedTuple):
@@ -225,12 +225,11 @@ class Values:
         """Give the example with ever larger floats in one input, up to the largest there is."""
         rng = np.random.default_rng(0)
         for i, x in _of_kind(example, "fV"):
-            for low, high in itertools.pairwise(_HUGE_RUNGS):
-                if high:
-                    sizes = 10 ** rng.uniform(low, high, x.shape)
-                else:  # Only one in a row. Whether a sum of several overflows depends on its order.
-                    top = rng.uniform(0.05, 1, x.shape) * float(ml_dtypes.finfo(x.dtype).max)
-                    sizes = np.where(_one_in_a_row(x, 0), top, x)
+            rungs = [(a, 10 ** rng.uniform(a, b, x.shape)) for a, b in itertools.pairwise(_HUGE)]
+            top = float(ml_dtypes.finfo(x.dtype).max) / 30 ** rng.random(x.shape)
+            # One in a row, and then many, whose sum overflows or not by the order of its terms.
+            rungs += [(_HUGE[-1], np.where(_one_in_a_row(x, 0), top, x)), (_HUGE[-1], top)]
+            for low, sizes in rungs:
                 new = np.where(np.isfinite(x), sizes * rng.choice([-1, 1], x.shape), x)
                 when = f"when `{example.names[i]}` holds floats beyond {10.0**low:g}"
                 guard = Guard(when, largest=(i, 10.0**low))

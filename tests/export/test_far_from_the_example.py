@@ -75,6 +75,16 @@ def test_a_file_that_is_wrong_only_for_huge_floats_fails_on_them(export, limit, 
 
 
 @cheaply
+@only_onnx
+def test_a_sum_that_overflows_only_in_the_runtimes_order_is_not_served(export):
+    model = Fn(lambda x: ops.sum(x, 1))
+    serve, rng = export(model, randn(2, 8), dynamic_axes=[1]), np.random.default_rng(0)
+    for x in np.float32(rng.uniform(-2e38, 2e38, (60, 1, 13))):
+        expected = ku.constant_value(model(x))
+        assert fails(serve, x) or not np.isfinite(expected) or np.isfinite(serve(x))
+
+
+@cheaply
 @formats("onnx", "openvino", "litert")
 @pytest.mark.parametrize("dtype", ["bool", "int32"])
 @pytest.mark.parametrize("reduce", [ops.max, ops.softmax])
