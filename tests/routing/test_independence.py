@@ -268,6 +268,16 @@ def test_a_custom_gradient_must_keep_rows_apart_too():
         with_static_sizes(with_gradient(lambda g: g / ops.sqrt(ops.sum(g * g))))
 
 
+@pytest.mark.backends("jax", reason="TensorFlow's proof lets the rule's own error through")
+def test_a_custom_gradient_that_cannot_be_read_has_not_passed():
+    def missing(g):
+        raise NotImplementedError
+
+    assert_as_eagerly(with_gradient(missing))
+    with pytest.raises(ValueError, match="custom gradient that fails"):
+        with_static_sizes(with_gradient(lambda g: ops.reshape(g, (5, 7, 11))))
+
+
 def normalised_by_steps(x):
     return ku.smart_while(lambda x: ops.max(ops.abs(x)) > 1, lambda x: x / 2, x, 5)
 

@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 
 from kerasutils._routing.independence import proof
 from kerasutils._routing.independence.proof import Kind, Op, Value, inlined_loop, merged
-from kerasutils._routing.independence.watching import check_arithmetic, watching
+from kerasutils._routing.independence.watching import NotIndependent, check_arithmetic, watching
 from kerasutils.backends import backend
 from kerasutils.backends.jax.internals import carry_range
 from kerasutils.backends.portable.loops import Flat, Step, floats
@@ -126,8 +126,10 @@ def _gradients(equation: Any, inputs: list[Value], results: list[Value]) -> list
     specs = [x.aval for x in (*equation.invars, *equation.outvars)]
     try:
         traced = jax.make_jaxpr(pulled_back)(specs)
-    except Exception:  # Then no training can use it.
+    except NotImplementedError:  # Its author says that no training can use it.
         return []
+    except Exception as error:
+        raise NotIndependent(f"has a custom gradient that fails with {error!r}") from error
     with _in_gradient.holding(True):
         return _read(traced, inputs + results)
 
