@@ -15,6 +15,7 @@ from kerasutils._core.heap import reachable_tensors
 from kerasutils._core.masks import all_true, with_trailing_axes
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
+from kerasutils._trace.checks import Failure
 from kerasutils._trace.effect import Mask, Region, abstract_evaluation
 from kerasutils._trace.listening import Visit
 from kerasutils.backends import backend, owner_of
@@ -168,7 +169,14 @@ class RowBranch:
 
             outcome = recording.record(run, carried={})
             self.effects = [effect for effect in outcome.effects if not isinstance(effect, Mask)]
-            return outcome.result
+            # The proof that rows are independent reads only what leads to the result.
+            failures = [x for effect, x in outcome.effects.items() if isinstance(effect, Failure)]
+            results = outcome.result
+            return (
+                backend.control.together(results + failures)[: len(results)]
+                if failures
+                else results
+            )
 
         with abstract_evaluation():
             found = tracer(traced, list(rows.values()))
@@ -176,16 +184,15 @@ class RowBranch:
         return found
 
     def needs_all_its_rows(self, rows: Rows) -> bool:
-        """Prove that the branch treats its rows independently, but for a maximum or the like.
-
-        Give whether it takes one, which copies of its rows do not change.
-        """
+        """Prove that the branch treats its rows independently. Give whether chunks would not do."""
         from kerasutils._routing.independence import proof  # Keeps the import light.
 
         reader = backend.part(proof.Reader)
 
         def trace(count: int) -> Any:
-            return self.abstract_eval(rows, functools.partial(reader.trace, rows=count))
+            return self.abstract_eval(
+                rows, lambda step, like: reader.trace(proof.with_varying_seeds(step), like, count)
+            )
 
         try:
             return proof.prove(trace, functools.partial(reader.most_rows, count_of(rows)))
@@ -200,6 +207,11 @@ class RowBranch:
         if not results:
             raise ValueError(f"{self.label} returns no tensor. It must return a row for each row.")
         for key, y in results.items():
+            if getattr(y.shape, "rank", 0) is None:
+                raise ValueError(
+                    f"TensorFlow has lost the rank of output{path_text(key.path)} of {self.label}. "
+                    "Give it back at the end of the branch, with `keras.ops.reshape`."
+                )
             size = y.shape[0] if len(y.shape) else -1
             if type(size) is int and (size != count if type(count) is int else size < 2):
                 raise ValueError(

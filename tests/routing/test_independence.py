@@ -88,6 +88,8 @@ MIXING = {
     "scrambled": scrambled,
     "merged in two ways": merged_in_two_ways,
     "view": changed_through_a_view,
+    "check of a sum": lambda x: ku.error_if(x, ops.sum(x) > 1e6, "over budget"),
+    "unused check of a mean": lambda x: [ku.error_if(x, ops.mean(x) > 9, "too high"), x][1],
     "best row": lambda x: x + ops.cast(ops.argmax(x, 0), "float32"),
     "count": lambda x: x / count(x),
     "root of the count": lambda x: x / math.sqrt(count(x)),
@@ -276,6 +278,19 @@ def test_a_custom_gradient_that_cannot_be_read_has_not_passed():
     assert_as_eagerly(with_gradient(missing))
     with pytest.raises(ValueError, match="custom gradient that fails"):
         with_static_sizes(with_gradient(lambda g: ops.reshape(g, (5, 7, 11))))
+
+
+@pytest.mark.backends("tensorflow", "jax", reason="torch gives a branch all its rows at once")
+def test_draws_are_shared_by_a_branchs_rows_as_they_are_eagerly():
+    def distinct(draw):
+        y = with_static_sizes(lambda x: 0 * x + draw(x))
+        return len(np.unique(np.asarray(y)[X[:, 0, 0] > 0, 0, 0]))
+
+    seeds, others = map(keras.random.SeedGenerator, (0, 1))
+    rows = (X[:, 0, 0] > 0).sum()
+    assert distinct(lambda x: keras.random.normal(ops.shape(x), seed=3)) == rows
+    assert distinct(lambda x: keras.random.normal(ops.shape(x), seed=seeds)) == rows
+    assert distinct(lambda x: keras.random.normal((), seed=others)) == 1
 
 
 def normalised_by_steps(x):

@@ -34,7 +34,8 @@ _KINDS = proof.kinds(
     random_fold_in random_gamma random_seed random_unwrap random_wrap
     lu_pivots_to_permutation {_ON_MATRICES}
     """,
-    broadcast="broadcast_in_dim iota random_bits random_split tile",
+    broadcast="broadcast_in_dim iota tile",
+    random="random_bits random_split",
     extreme="reduce_and reduce_max reduce_min reduce_or",
     reshape="reshape",
 )

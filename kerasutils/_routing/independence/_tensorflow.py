@@ -65,9 +65,11 @@ _KINDS = proof.kinds(
     {_ON_IMAGES} {_ON_MATRICES} {_ON_VECTORS} {_ON_GIVEN_AXES} {_AT_INDICES}
     """,
     broadcast="""
-    BroadcastTo Fill RandomStandardNormal RandomUniform RandomUniformInt StatelessRandomBinomial
-    StatelessRandomGammaV3 StatelessRandomNormalV2 StatelessRandomUniformIntV2
-    StatelessRandomUniformV2 StatelessTruncatedNormalV2 Tile TruncatedNormal
+    BroadcastTo Fill RandomStandardNormal RandomUniform RandomUniformInt Tile TruncatedNormal
+    """,
+    random="""
+    StatelessRandomBinomial StatelessRandomGammaV3 StatelessRandomNormalV2
+    StatelessRandomUniformIntV2 StatelessRandomUniformV2 StatelessTruncatedNormalV2
     """,
     extreme="All Any Max Min",
     reshape="Reshape",

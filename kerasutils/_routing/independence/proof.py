@@ -32,6 +32,7 @@ from kerasutils._routing.independence.watching import (
 from kerasutils._trace.python_paths import following
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Step, zero_slice
+from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Size, Tensor
 
 
@@ -40,7 +41,8 @@ class Kind(enum.Enum):
 
     UNKNOWN = enum.auto()
     BATCHED = enum.auto()  # It treats each position on that axis alike, and by itself.
-    BROADCAST = enum.auto()  # The same, and it may add such an axis, of copies or of random draws.
+    BROADCAST = enum.auto()  # The same, and it may add such an axis, of copies.
+    RANDOM = enum.auto()  # The same, but of draws, which a seed among its inputs decides.
     EXTREME = enum.auto()  # The same, and it is a reduction that repeated entries leave alone.
     RESHAPE = enum.auto()  # It keeps all the entries in their order.
 
@@ -167,8 +169,9 @@ class _RowAxis(NamedTuple):
 def prove(trace: Callable[[int], list[Value]], most_rows: Callable[[int], int]) -> bool:
     """Raise `NotIndependent` unless each result of `trace(count)` follows from each row by itself.
 
-    `most_rows` gives the larger count, from the furthest bound of a slice in the branch. A maximum
-    or the like over the rows is let through. Give whether there is one.
+    `most_rows` gives the larger count, from the furthest bound of a slice in the branch. Give
+    whether the branch needs all its rows at once, for what is let through though chunks would
+    change it: a maximum or the like over the rows, a draw that they share, or a fixed seed.
     """
     with wrapped(_stand_ins()):
         with current_watch.holding(watch := Watch()), following() as path:
@@ -180,24 +183,28 @@ def prove(trace: Callable[[int], list[Value]], most_rows: Callable[[int], int]) 
                 many = trace(count)
         except Exception as error:
             raise NotIndependent(f"takes 2 rows but fails on {count:,}, with {error!r}") from error
-        has_extreme = _follow_rows(list(zip(few, many, strict=False)), (2, count))
+        needs_all = _follow_rows(list(zip(few, many, strict=False)), (2, count))
         if path.may_fork:
             check_python(trace)
-    return has_extreme
+    return needs_all
 
 
 def _follow_rows(results: list[Pair], counts: tuple[int, int]) -> bool:
     axes: dict[Pair, _RowAxis | None] = {}
-    has_extreme = False
+    needs_all, varying = False, set[Pair]()  # Those that follow from the arguments.
     for pair, name in _in_order(results):
         own, op = _row_axis(pair, counts, name), _common_op(pair)
         if op is None:
             axes[pair] = _of_leaf(pair, own, name)
+            varying.update([pair] if own and pair[0].position is not None else [])
             continue
         operands, split = _operands(pair), len(op.inputs)
         inputs = {x: found for x in operands[:split] if (found := axes[x])}
+        varying.update([] if varying.isdisjoint(operands) else [pair])
+        # Each chunk has a seed of its own if, and only if, that comes from a generator.
+        needs_all |= op.kind is Kind.RANDOM and bool(own) != (pair in varying)
         if inputs and not own and op.kind is Kind.EXTREME and not pair[0].position:
-            has_extreme = True
+            needs_all = True
         elif inputs or own:
             own = _passed_on(pair, op, inputs, own)
             if own.outer is None:  # Copies are laid out as the rows that they are tied to.
@@ -207,7 +214,7 @@ def _follow_rows(results: list[Pair], counts: tuple[int, int]) -> bool:
     for pair in results:
         if (axes[pair] or ())[:2] != (0, 1):
             raise mixing(pair[0].op.name if pair[0].op else "return")
-    return has_extreme
+    return needs_all
 
 
 def _in_order(results: list[Pair]) -> Iterator[tuple[Pair, str]]:
@@ -280,7 +287,7 @@ def _passed_on(pair: Pair, op: Op, inputs: dict[Pair, _RowAxis], own: _RowAxis |
         raise _unknown(op.name)
     few, many = (list(x.op.along) for x in pair if x.op)
     # With no rows among its inputs, any other op gives something like the first rows of a table.
-    if not own or few != many or not (inputs or op.kind is Kind.BROADCAST):
+    if not own or few != many or not (inputs or op.kind in (Kind.BROADCAST, Kind.RANDOM)):
         raise mixing(op.name)
     if op.kind is Kind.RESHAPE:
         (x, _), old = next(iter(inputs.items()))
@@ -323,6 +330,27 @@ def _keeping_ranges(by_integers: Callable) -> Callable:
     return picked
 
 
+_some_rows = Slot[Tensor](None)
+
+
+def with_varying_seeds(function: Step) -> Step:
+    """Have each seed from a generator seem to follow from the rows, as it does from their chunk."""
+
+    def run(rows: Flat) -> Flat:
+        with _some_rows.holding(rows[0]):
+            return function(rows)
+
+    return run
+
+
+def _tied_to_rows(next_seed: Callable) -> Callable:
+    def tied(*args: Any, **kwargs: Any) -> Tensor:
+        seed, rows = next_seed(*args, **kwargs), _some_rows.get()
+        return seed if rows is None else backend.control.together([seed, rows])[0]
+
+    return tied
+
+
 def _flip_each_image(layer: keras.Layer, images: Any, *args: Any, **kwargs: Any) -> Any:
     return keras.ops.flip(keras.ops.cast(images, layer.compute_dtype), (-3, -2, -1))
 
@@ -339,6 +367,7 @@ def _stand_ins() -> Iterator[Wrapping]:
     def in_proof(stand_in: Callable) -> Callable:  # Other threads go on calling the real one.
         return lambda real: lambda *a, **k: (stand_in if current_watch.get() else real)(*a, **k)
 
+    yield Wrapping(keras.random.SeedGenerator, "next", _tied_to_rows)
     yield Wrapping(selection, "by_integers", _keeping_ranges)
     # Of repeated positions the last one wins, which `at` finds by numbering them across the rows.
     yield Wrapping(selection, "_may_repeat", in_proof(lambda arrays: False))
