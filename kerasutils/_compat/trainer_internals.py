@@ -27,7 +27,7 @@ from kerasutils._compat.keras_internals import (
     global_seed_variables,
     unstacked_batches_type,
 )
-from kerasutils._compat.patching import swapped
+from kerasutils._compat.patching import Wrapping, swapped, wrapped
 
 
 class Run(NamedTuple):
@@ -232,5 +232,33 @@ def forward_pass_state(model: keras.Model) -> list[keras.Variable]:
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Give the model's optimizer, and any others that its own `train_step` keeps on it."""
-    return [x for x in vars(model).values() if isinstance(x, keras.Optimizer)]
+    """Give the model's optimizer, and any others that it or its layers keep, in containers too."""
+    pending = [vars(layer) for layer in flatten_layers(model)]
+    found: dict[int, Any] = {}
+    while pending:
+        if id(x := pending.pop(0)) not in found:
+            found[id(x)] = x
+            parts = x.values() if isinstance(x, dict) else x if isinstance(x, list | tuple) else ()
+            pending += (y for y in parts if isinstance(y, dict | list | tuple | keras.Optimizer))
+    return [x for x in found.values() if isinstance(x, keras.Optimizer)]
+
+
+_on_assign: ContextVar[Callable | None] = ContextVar("kerasutils.on_assign", default=None)
+
+
+@contextlib.contextmanager
+def before_assigning(callback: Callable[[keras.Variable], None]) -> Iterator[None]:
+    """Show `callback` each variable that this thread is about to assign."""
+
+    def announced(assign: Callable) -> Callable:
+        def call(variable: keras.Variable, value: Any) -> Any:
+            if (own := _on_assign.get()) is not None:
+                own(variable)
+            return assign(variable, value)
+
+        return call
+
+    base = next(kind for kind in keras.Variable.__mro__ if "assign" in vars(kind))
+    with contextlib.ExitStack() as stack, wrapped([Wrapping(base, "assign", announced)]):
+        stack.callback(_on_assign.reset, _on_assign.set(callback))
+        yield

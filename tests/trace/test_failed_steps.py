@@ -453,3 +453,101 @@ def test_under_bare_jit_an_unused_check_raises(jax, place):
     with pytest.raises(Exception, match=r"too. large"):
         to_numpy(run(BAD))
     assert_close(run(X), 2 * X)
+
+
+class Teacher(Net):
+    """Moves a frozen layer towards the trained one before the check, as BYOL does."""
+
+    def __init__(self, check):
+        super().__init__(check)
+        self.teacher = L.Dense(2, kernel_initializer="zeros", trainable=False)
+        self.teacher.build((None, 2))
+
+    def call(self, x, training=None):
+        if training:
+            self.teacher.kernel.assign((self.teacher.kernel + self.dense.kernel) / 2)
+        return super().call(x, training)
+
+
+class LateReset(Net):
+    """Writes a trainable weight only on some steps, as a codebook's dead entries are reset."""
+
+    def call(self, x, training=None):
+        ku.smart_cond(ops.max(x) > 50, self.reset, lambda: None) if self.dense.built else None
+        return super().call(x, training)
+
+    def reset(self):
+        self.dense.kernel.assign(ops.zeros((2, 2)))
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@each_compilation
+@pytest.mark.parametrize("kind", [Teacher, LateReset])
+def test_any_weight_that_a_step_assigns_is_put_back(kind, options):
+    assert_stops_at_the_third_step(lambda: compiled_net(kind=kind, **options))
+
+
+@pytest.mark.slow_on("tensorflow")
+@pytest.mark.backends("tensorflow", "torch", reason="JAX's steps carry one optimizer")
+@each_compilation
+def test_an_optimizer_in_a_container_is_put_back(options):
+    class TwoUpdates(Net):
+        def train_step(self, data):
+            self.others["bias"].apply([ops.ones(2)], [self.dense.bias])
+            return super().train_step(data)
+
+    model = compiled_net(kind=TwoUpdates, **options)
+    model.others = {"bias": keras.optimizers.Adam()}
+    model.others["bias"].build([model.dense.bias])
+    fit(model, X[:4])
+    before = to_numpy(model.others["bias"].variables)
+    with pytest.raises(ValueError, match=r"too. large"):
+        fit(model, BAD[4:])
+    assert_close(to_numpy(model.others["bias"].variables), before, 0)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@each_compilation
+def test_the_step_that_builds_the_model_is_undone(options):
+    model = Net(small)
+    model.compile("sgd", "mse", **options)
+    with pytest.raises(ValueError, match=r"too. large"):
+        fit(model, BAD[4:])
+    assert not to_numpy(model.norm.moving_mean).any()
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("how", ["through data", "bound anew", "frozen"])
+def test_a_torch_modules_running_mean_is_put_back(torch, how):
+    class Running(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            if how == "frozen":
+                self.mean = torch.nn.Parameter(torch.zeros(3, 2), requires_grad=False)
+            else:
+                self.register_buffer("mean", torch.zeros(3, 2))
+
+        def forward(self, x):
+            if how == "bound anew":
+                self.mean = self.mean + x.mean(0)
+            else:
+                self.mean.data.add_(x.mean(0))
+            return x
+
+    wrapper = L.TorchModuleWrapper(Running(), output_shape=(None, 3, 2))
+    model = keras.Sequential([keras.Input((3, 2)), wrapper, Fn(small), L.Dense(2)])
+    model.compile("sgd", "mse")
+    model.train_on_batch(0 * X, Y)  # Keras makes a call of its own before the first.
+    model.make_train_function(force=True)
+    before = to_numpy(wrapper.module.mean).copy()
+    with pytest.raises(ValueError, match=r"too. large"):
+        fit(model, BAD)
+    assert_close(to_numpy(wrapper.module.mean), before + X[:4].sum(0) / 2)
+
+
+@pytest.mark.slow_on("jax")
+def test_a_message_may_hold_any_character():
+    message = "σ ≥ 0 \\ 'é'\nend"  # noqa: RUF001
+    with pytest.raises(ValueError, match="end") as caught:
+        compiled_net(lambda x: ku.error_if(x, x > 50, message)).predict_on_batch(BAD)
+    assert message in str(caught.value)

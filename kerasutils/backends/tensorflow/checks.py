@@ -5,7 +5,7 @@ edited once it has been traced. In a plain graph, each write then waits for the 
 Under XLA, a failure spoils every output and undoes every write.
 """
 
-import ast
+import codecs
 import collections
 import contextlib
 import functools
@@ -19,6 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasutils._compat import trainer_internals
+from kerasutils._compat.keras_internals import stored_value
 from kerasutils.backends import backend, backend_for
 from kerasutils.backends.portable import checks
 from kerasutils.backends.tensorflow import graph_internals as graphs
@@ -339,15 +340,22 @@ class _StepGuard(trainer_internals.StepGuard):
             return step(*arguments)
 
     def _eager_step(self, step: Callable, *arguments: Any) -> Any:
-        variables = trainer_internals.forward_pass_state(self.model)
+        values: dict[int, tuple[tf.Variable, Tensor]] = {}
+
+        def save(*variables: keras.Variable) -> None:
+            # TensorFlow copies a variable that has been read only when it is next written.
+            for x in map(stored_value, variables) if tf.executing_eagerly() else ():
+                if x is not None and id(x) not in values:
+                    values[id(x)] = x, tf.identity(x)
+
+        save(*trainer_internals.forward_pass_state(self.model))
         if self.kind == "train" and backend.checks.are_in_use:
-            variables += checks.trained_variables(self.model)
-        # TensorFlow copies a variable that has been read only when it is next written.
-        values = [(v.value, tf.identity(v.value)) for v in variables]
+            save(*self.model.weights, *checks.trained_variables(self.model))
         try:
-            return step(*arguments)
+            with trainer_internals.before_assigning(save):  # The step may build a layer.
+                return step(*arguments)
         except Exception:
-            for variable, value in values if not tf.distribute.has_strategy() else ():
+            for variable, value in values.values() if not tf.distribute.has_strategy() else ():
                 variable.assign(value)
             raise
 
@@ -368,7 +376,7 @@ class _StepGuard(trainer_internals.StepGuard):
                 last = int(report.last_graph) if is_in_step and report.last_graph is not None else 0
                 for handle, backup in report.backups.get(last, {}).values():
                     tf.raw_ops.AssignVariableOp(resource=handle, value=backup)
-                raise CheckError(ast.literal_eval(f'b"{found[1]}"').decode()) from error
+                raise CheckError(codecs.escape_decode(found[1].encode())[0].decode()) from error
             if refused := [text for text in report.messages if _op_name(text) in error.message]:
                 raise CheckError(max(refused, key=len)) from error
             raise

@@ -1,5 +1,6 @@
 """Failing at run time on torch."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from keras import ops
 from torch import Tensor
 
 from kerasutils._compat.keras_internals import flatten_layers, stored_value
-from kerasutils._compat.trainer_internals import StepGuard, forward_pass_state
+from kerasutils._compat.trainer_internals import StepGuard, before_assigning, forward_pass_state
 from kerasutils.backends import backend
 from kerasutils.backends.portable import checks
 from kerasutils.backends.torch import internals
@@ -62,7 +63,8 @@ class _StepGuard(StepGuard):
     """Copies what a step may write before a check raises, and puts it back if anything raises.
 
     Weights and optimizer state are large, and Keras's own step writes them last. So they are copied
-    only if other code runs after the update, or if the first step shows a layer writing them.
+    only if other code runs after the update, when a layer assigns them, or if the first step shows
+    a layer writing them in place.
     """
 
     def __init__(self, model: keras.Model, kind: str) -> None:
@@ -70,6 +72,8 @@ class _StepGuard(StepGuard):
         self._steps = 0
         self._state: dict[Tensor, None] = {}  # What each step copies.
         self._copies: dict[Tensor, tuple[int, Tensor]] = {}  # Each with its count of writes.
+        self._buffers: dict[tuple[torch.nn.Module, str], Tensor] = {}  # A step may bind them anew.
+        self._slots: set[int] = set()  # The ids of the optimizer's variables.
 
     def execute(self, function: Callable, batches: Any) -> Any:
         def each_after_copying() -> Iterator[Any]:
@@ -79,14 +83,19 @@ class _StepGuard(StepGuard):
 
         is_one = isinstance(batches, list) and len(batches) == 1
         given = list(each_after_copying()) if is_one else each_after_copying()
+        # `torch.compile` would break its graph at each write.
+        is_watched = backend.checks.are_in_use and not self.model.jit_compile
+        watch = before_assigning(self._save) if is_watched else contextlib.nullcontext()
         try:
-            with _guard.holding(self):
+            with _guard.holding(self), watch:
                 return function(given)
         except Exception:
             with torch.no_grad():
-                for x, (count, copy) in self._copies.items():
-                    if not _is_unchanged(x, count):  # An expanded buffer refuses any write.
+                for x, (_, copy) in self._copies.items():
+                    if _differs(x, copy):  # An expanded buffer refuses any write.
                         x.copy_(copy)
+            for (module, name), x in self._buffers.items():
+                setattr(module, name, x)
             raise
 
     def note_check(self) -> None:
@@ -94,25 +103,42 @@ class _StepGuard(StepGuard):
             if internals.write_count(x) != count:
                 self._state[x] = None
 
+    def _save(self, variable: keras.Variable) -> None:
+        for x in _tensors([variable]) if id(variable) not in self._slots else ():
+            self._copies[x] = self._copies.get(x) or self._copy_of(x, x.device)
+
     def _copy(self) -> None:
-        model, doubtful = self.model, []
+        model, doubtful, is_in_use = self.model, [], backend.checks.are_in_use
+        # A write through `.data` is not counted, so only the values show it.
+        for x, (_, copy) in self._copies.items() if self._steps == 1 else ():
+            if not x.requires_grad and _differs(x, copy):
+                self._state[x] = None
         if self._steps < 2:  # The first step may build the model.
             tensors = _tensors(forward_pass_state(model))
-            tensors += (x for layer in flatten_layers(model) for x in layer.buffers())
+            modules = {x: None for layer in flatten_layers(model) for x in layer.modules()}
+            self._buffers = {(x, k): y for x in modules for k, y in x.named_buffers(recurse=False)}
             if self.kind == "train" and not _ends_in_keras_code(model):
                 tensors += _tensors(checks.trained_variables(model))
-            elif self.kind == "train" and backend.checks.are_in_use and not self._steps:
-                doubtful = _tensors(model.trainable_variables)
+            if self.kind == "train" and is_in_use and not self._steps:
+                doubtful = _tensors(model.weights)
             self._state |= dict.fromkeys(tensors)
+            self._slots = set(map(id, getattr(model.optimizer, "variables", ())))
         self._steps += 1
+        self._buffers = {place: getattr(*place) for place in self._buffers}
+        buffers = [x for x in self._buffers.values() if x is not None and not x.is_inference()]
         # The first step must not run out of device memory for the sake of a doubt.
-        copies = {x: self._copy_of(x, "cpu") for x in doubtful}
-        self._copies = copies | {x: self._copy_of(x, x.device) for x in self._state}
+        copies = {x: self._copy_of(x, "cpu") for x in doubtful if x not in self._state}
+        self._copies = copies | {x: self._copy_of(x, x.device) for x in (*self._state, *buffers)}
 
     def _copy_of(self, x: Tensor, device: Any) -> tuple[int, Tensor]:
-        if x in self._copies and _is_unchanged(x, self._copies[x][0]):
+        count = internals.write_count(x)
+        # torch counts neither the writes of its batch normalization, nor those through `.data`.
+        is_counted = not x.is_floating_point() or (
+            x.ndim > 1 and not (backend.checks.are_in_use and self.kind == "train")
+        )
+        if is_counted and x in self._copies and self._copies[x][0] == count:
             return self._copies[x]
-        return internals.write_count(x), x.detach().to(device, copy=True)
+        return count, x.detach().to(device, copy=True)
 
 
 def _ends_in_keras_code(model: keras.Model) -> bool:
@@ -130,9 +156,8 @@ def _ends_in_keras_code(model: keras.Model) -> bool:
     return all(is_stock(x) for x in parts if x is not None)
 
 
-def _is_unchanged(x: Tensor, count: int) -> bool:
-    # torch's batch normalization writes its vectors without counting.
-    return x.ndim > 1 and internals.write_count(x) == count
+def _differs(x: Tensor, copy: Tensor) -> bool:
+    return x.layout != torch.strided or not torch.equal(x.to(copy.device), copy)
 
 
 def _tensors(variables: list[keras.Variable]) -> list[Tensor]:
