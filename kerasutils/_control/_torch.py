@@ -18,6 +18,7 @@ import gc
 import itertools
 import operator
 import sys
+import threading
 import types
 import weakref
 import zlib
@@ -30,6 +31,7 @@ from keras import ops
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import get_device_states, set_device_states
 
@@ -39,7 +41,7 @@ from kerasutils._core.heap import held_as_values, walk
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Region, exact_value, write_to
-from kerasutils._trace.rematerializing import is_repeatable
+from kerasutils._trace.recording import is_repeatable
 from kerasutils.backends.portable.loops import Flat
 from kerasutils.backends.torch import internals
 from kerasutils.backends.torch.internals import write_count
@@ -146,7 +148,10 @@ class _Lookup(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        self.tensors |= {_edge(x): x for x in _moving([{0: [args, kwargs]}])}
+        for x in _moving([{0: [args, kwargs]}]):
+            # A tensor of `torch.func`, or a view that was made under `no_grad`, has no edge.
+            with contextlib.suppress(AttributeError, AssertionError):
+                self.tensors[_edge(x)] = x
         return function(*args, **(kwargs or {}))
 
 
@@ -275,6 +280,7 @@ class _Replay:
         with (
             self._scopes(),
             self.names.restored(),
+            _on_copies_of_buffers(),
             tracing(listeners=()),
             torch.enable_grad(),
             torch.autocast(*self._autocast),
@@ -306,6 +312,23 @@ class _Replay:
                 found = zip(_moving(carry), upstream, strict=True) if upstream else ()
                 pairs += [(get_gradient_edge(y), x) for y, x in found if x is not None]
         return *start, pairs
+
+
+@contextlib.contextmanager
+def _on_copies_of_buffers() -> Iterator[None]:
+    """Keep torch's modules from updating their buffers, as its batch normalization does."""
+    thread, seen = threading.current_thread(), set[torch.nn.Module]()
+
+    def swap(called: torch.nn.Module, _: Any) -> None:
+        is_new = called not in seen and threading.current_thread() is thread
+        for module in set(called.modules()) - seen if is_new else ():
+            seen.add(module)
+            for name, x in list(module.named_buffers(recurse=False)):
+                stack.callback(setattr, module, name, x)
+                setattr(module, name, x.clone())
+
+    with contextlib.ExitStack() as stack, register_module_forward_pre_hook(swap):
+        yield
 
 
 def _edge(x: Any) -> _Edge:

@@ -86,6 +86,8 @@ def run_scan(
     program: Program, carry: Flat, xs: Flat, length: Size, checkpoints: int | None
 ) -> Flat:
     """Run `program` along `xs`. Give the last carry, then the stacked outputs."""
+    if checkpoints is None and backend.loops.scans_natively(program, length):
+        return backend.loops.scan(lambda x: program(x, program.captures), carry, xs, length, [])
     rows = _at_least_one(length)
     xs = [x if rows is length else backend.ops.pad_axis(x, 0, rows, 0) for x in xs]
     stores_all = checkpoints is None or (type(length) is int and length <= checkpoints)
@@ -220,7 +222,8 @@ class _Loop:
         carry, xs, _ = self._split(inputs)
         doubled = [len(group) + len(floats(group)) for group in (carry, xs)]
         carried = set(range(len(floats(carry))))
-        programs, reached = _through_steps(self.program.restricted_to, used, carried)
+        wanted = backend.loops.for_gradient(self.program, len(carried))
+        programs, reached = _through_steps(wanted.restricted_to, used, carried)
         # A `while` often ends on a zero, such as an error that only a further step would read.
         programs = programs if self.length is None else programs[-1:]
 

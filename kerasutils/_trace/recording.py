@@ -20,6 +20,7 @@ from kerasutils._trace.effect import (
     Effect,
     NestedScope,
     Region,
+    exact_value,
     hold_loss,
     initialize_deferred_variables,
     masks_of,
@@ -27,8 +28,11 @@ from kerasutils._trace.effect import (
     write_to,
 )
 from kerasutils.backends import backend
-from kerasutils.backends.trace import tracing
+from kerasutils.backends.trace import Slot, current_target, tracing
 from kerasutils.backends.types import Outcome, Tensor
+
+# Whether an enclosing call already sees to the effects of a second run.
+is_repeatable = Slot(False)
 
 
 class RecordingScope(NestedScope):
@@ -86,6 +90,10 @@ class RecordingScope(NestedScope):
         if keras.backend.is_float_dtype(variable.dtype):
             with no_autocast():
                 value = ops.cast(value, variable.dtype)
+            if self._is_like_a_variable() and not current_target().is_export:
+                value = ops.stop_gradient(value)
+                if variable.trainable:  # Each later read adds to the variable's own gradient.
+                    value = value + ((old := exact_value(variable)) - ops.stop_gradient(old))
         self.state_mapping[id(variable)] = value
         if not in_shape_inference():  # Keras throws away the writes made while it infers shapes.
             self.region.hold(write, value)
@@ -100,7 +108,16 @@ class RecordingScope(NestedScope):
             self._initialize(variable)
         if value is None and stored_value(variable) is not None:
             value = backend.control.read_before_trace(variable)
+        is_trained = value is not None and variable.trainable and "float" in variable.dtype
+        is_traced = self.region.may_not_run and not is_repeatable.get()  # Remat passes its weights.
+        if is_trained and is_traced and self._is_like_a_variable():
+            return backend.control.as_read(variable, value)
         return value
+
+    def _is_like_a_variable(self) -> bool:
+        """Whether, but for this scope, the code would use the framework's own variables."""
+        is_real = not (self._is_stateless or in_shape_inference())
+        return is_real and backend.control.has_mutable_variables
 
     def _initialize(self, variable: keras.Variable) -> None:
         # Keras defers the weights of a layer that is built inside a scope. Until they exist, each

@@ -15,8 +15,8 @@ from kerasutils._core.masks import keep_mask
 from kerasutils._core.structures import Layout, by_path
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Effect, Region, Write, exact_value, write_to
+from kerasutils._trace.recording import is_repeatable
 from kerasutils.backends import backend
-from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Outcome, Tensor
 
 _MAX_RUNS = 1024  # Of one layer, whose backward passes are still to come.
@@ -32,8 +32,6 @@ class _Snapshot:
 
 
 _snapshots = weakref.WeakKeyDictionary[keras.Layer, dict[int, _Snapshot]]()
-# Whether an enclosing call already sees to the effects of a second run.
-is_repeatable = Slot(False)
 
 
 def rematerialized(

@@ -24,6 +24,8 @@ from kerasutils.backends.types import Conditional, Effect, Outcome, Size, Tensor
 
 
 class Control(control.Control):
+    has_mutable_variables = False
+
     def eager_truth(self, pred: Any) -> bool | None:
         if isinstance(pred, Tracer) or not isinstance(pred, jax.Array):
             return None

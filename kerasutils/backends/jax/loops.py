@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive, Var, get_opaque_trace_state, jaxpr_as_fun
+from jax.extend.core.primitives import while_p
 from jax.interpreters import ad, batching, mlir
 
 from kerasutils.backends import backend
@@ -36,6 +37,7 @@ with jax.core.eval_context():
 
 # While a `backward` runs, how many derivatives of its function were taken before this one.
 _earlier_derivatives = Slot(0)
+_moving = Slot(set[int]())  # And the positions of the floats that need a gradient.
 
 
 def specs_of(tensors: Flat) -> list[jax.core.ShapedArray]:
@@ -90,10 +92,18 @@ def _reached(jaxpr: Any, sources: list[Var], targets: list[Any]) -> set[int]:
     return {i for i, var in enumerate(targets) if id(var) in live}
 
 
+def _holds_while(jaxpr: Any) -> bool:
+    inner = (x for e in jaxpr.eqns for x in jax.tree.leaves(e.params) if hasattr(x, "eqns"))
+    return any(e.primitive is while_p for e in jaxpr.eqns) or any(map(_holds_while, inner))
+
+
 class _Program:
-    def __init__(self, function: Step, inputs: Flat, captures: Sequence[Tensor] = ()) -> None:
-        """`inputs` are the specs of all that `function` takes."""
+    def __init__(
+        self, function: Step, inputs: Flat, captures: Sequence[Tensor] = (), jaxpr: Any = None
+    ) -> None:
+        """`inputs` are the specs of all that `function` takes. `jaxpr` is that of a step."""
         self._function, self._inputs, self.captures = function, inputs, list(captures)
+        self.jaxpr, self._moving = jaxpr, set(range(len(floats(inputs))))
 
     def __call__(self, *inputs: Iterable[Tensor]) -> Flat:
         return self._function(list(itertools.chain(*inputs)))
@@ -104,9 +114,23 @@ class _Program:
             return self
         return _Program(lambda x: _linearize(self._after(derivatives - 1), x)[0], self._inputs)
 
+    def only_by(self, inputs: set[int], carried: int) -> "_Program":
+        """Differentiate by these floats alone, and by the first `carried` ones that they reach."""
+        program = _Program(self._function, self._inputs)
+        jaxpr = jax.make_jaxpr(self._function)(self._inputs).jaxpr
+        sources, targets = (
+            [x for x in xs if is_float(x.aval)] for xs in (jaxpr.invars, jaxpr.outvars)
+        )
+        program._moving = set()
+        while not inputs <= program._moving:
+            program._moving |= inputs
+            inputs = _reached(jaxpr, [sources[i] for i in program._moving], targets[:carried])
+        return program
+
     def restricted_to(self, outputs: set[int]) -> tuple["_Program", set[int]]:
         function = self._after(_earlier_derivatives.get())
         program = _Program(lambda inputs: stopped(function(inputs), outputs), self._inputs)
+        program._moving = self._moving
         jaxpr = program._derivative.jaxpr
         gradients = jaxpr.outvars[len(program._outputs) :]
         return program, _reached(jaxpr, jaxpr.invars[len(self._inputs) :], gradients)
@@ -117,7 +141,13 @@ class _Program:
 
     @functools.cached_property
     def _derivative(self) -> Any:
-        return jax.make_jaxpr(functools.partial(_vjp, self))(self._inputs, self._outputs)
+        def both(inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
+            outputs, backward = _linearize(self, inputs, self._moving)
+            found = dict(zip(sorted(self._moving), backward(upstream), strict=True))
+            zeros = enumerate(map(jnp.zeros_like, floats(inputs)))
+            return floats(outputs), [found.get(i, zero) for i, zero in zeros]
+
+        return jax.make_jaxpr(both)(self._inputs, self._outputs)
 
     @property
     def pull_back(self) -> "_Program":
@@ -185,7 +215,7 @@ def _with_gradient(
             upstream = [_zeros(x) if y is None else y for y, x in zip(upstream, specs, strict=True)]
             # Under `jax.checkpoint`, a constant comes back as a Python number.
             residuals = [x if hasattr(x, "dtype") else jnp.asarray(x) for x in residuals]
-            with _earlier_derivatives.holding(earlier):
+            with _earlier_derivatives.holding(earlier), _moving.holding(set(moving)):
                 found = backward(*jax.tree.unflatten(tree, residuals), upstream, *used)
             return [found[i] for i in moving]
 
@@ -291,7 +321,7 @@ class Loops(loops.Loops):
     def stage(
         self, step: Step, examples: Flat, length: Size | None = None, checkpoints: int | None = None
     ) -> loops.Program | None:
-        if current_target().is_export or (type(length) is int and checkpoints is None):
+        if current_target().is_export:
             return None
         count, specs = len(examples), specs_of(examples)
         traced = jax.make_jaxpr(lambda arguments: _strongly_typed(step(arguments)))(specs)
@@ -300,7 +330,19 @@ class Loops(loops.Loops):
             lambda values: jax.core.eval_jaxpr(jaxpr, values[count:], *values[:count]),
             specs + specs_of(traced.consts),
             traced.consts,
+            jaxpr,
         )
+
+    def scans_natively(self, program: Any, length: Size) -> bool:
+        # `lax.scan` drops the rule of a loop in its body, which a second derivative then misses.
+        return type(length) is int and not _holds_while(program.jaxpr)
+
+    def for_gradient(self, program: Any, carried: int) -> loops.Program:
+        return program.only_by(_moving.get(), carried)
+
+    def new_store(self, like: Tensor, slots: Size) -> Tensor:
+        # Under `shard_map`, this varies over the devices as `like` does.
+        return jax.lax.full_like(like, 0, shape=(slots, *like.shape))
 
     def with_gradient(
         self, forward: Callable, backward: Callable, inputs: Flat, reports_use: bool = False

@@ -11,6 +11,9 @@ from kerasutils.backends.types import Conditional, Outcome, Size, Tensor
 
 class Control:
     promotes_dtypes = True  # Whether Python's operators take tensors of two different dtypes.
+    has_mutable_variables = (
+        True  # Whether a gradient stops at a variable, whatever it was assigned.
+    )
 
     def eager_truth(self, pred: Any) -> bool | None:
         """Decide an eager tensor, the commonest predicate, quickly; otherwise give None."""
@@ -60,6 +63,10 @@ class Control:
     def read_before_trace(self, variable: keras.Variable) -> Tensor | None:
         """Give the tensor that stands for `variable` in the code being traced, if it needs one."""
         return None
+
+    def as_read(self, variable: keras.Variable, value: Tensor) -> Tensor:
+        """Give `value`, which stands for a trainable `variable`, so that a gradient finds it."""
+        return value
 
     def agree_across_replicas(self, variable: keras.Variable, old: Tensor, new: Tensor) -> Tensor:
         """Give what every replica stores, after a branch that only some of them may have taken."""

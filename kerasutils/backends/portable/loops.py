@@ -129,6 +129,17 @@ class Loops:
         """
         return None
 
+    def scans_natively(self, program: Program, length: Size) -> bool:
+        """Whether `scan` and its own gradient are to run a staged step, if all steps are kept."""
+        return False
+
+    def for_gradient(self, program: Program, carried: int) -> Program:
+        """In a loop's `backward`, give its step without the derivatives that nobody asks for.
+
+        Those may not exist, as for a callback. The first `carried` floats go from step to step.
+        """
+        return program
+
     def new_store(self, like: Tensor, slots: Size) -> Tensor:
         """Make room for the values that one carried tensor takes."""
         return stack_for(like, slots)

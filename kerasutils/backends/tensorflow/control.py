@@ -61,6 +61,11 @@ class Control(control.Control):
     def read_before_trace(self, variable: keras.Variable) -> Tensor | None:
         return programs.read_outside(stored_value(variable))
 
+    def as_read(self, variable: keras.Variable, value: Tensor) -> Tensor:
+        if tf.executing_eagerly() or tf.distribute.has_strategy() or hasattr(value, "handle"):
+            return value
+        return internals.as_read(stored_value(variable), value)
+
     def agree_across_replicas(self, variable: keras.Variable, old: Tensor, new: Tensor) -> Tensor:
         # A variable with an aggregation is already combined in the way its author chose.
         if variable.aggregation != "none" or not _in_replica():

@@ -24,7 +24,8 @@ from kerasutils.backends.types import Description, Size, Tensor
 _CANNOT_REPEAT = (
     "The gradient of this loop runs steps again, and its body would not do the same twice: it uses "
     "a `tf.Variable`, an unseeded `tf.random` op, a `tf.py_function` or another op with state. Use "
-    "`keras.Variable` and `keras.random`. Or leave `checkpoints` out, and give XLA `max_steps`."
+    "`keras.Variable` and `keras.random`, and pass a weight that a `tf.function`, `keras.remat` or "
+    "a custom gradient reads as an argument. Or leave `checkpoints` out, and give XLA `max_steps`."
 )
 
 

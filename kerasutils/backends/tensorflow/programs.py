@@ -39,19 +39,28 @@ class _Outside(NamedTuple):
 
     resume: Callable[[], contextlib.AbstractContextManager]
     reads: dict[int, Tensor]
+    graphs: list[Any]  # Those of that code and of the programs, which may capture the reads.
 
 
 _outside = Slot[_Outside | None](None)
 _is_deriving = Slot(False)  # Whether the gradient being taken is one of ours, and not a tape's.
 
 
+def _own_outside() -> _Outside | None:
+    """Give None in a user's `tf.function` too, whose trace would keep a read for good."""
+    graph, outside = tf.compat.v1.get_default_graph(), _outside.get()
+    while outside and graph not in outside.graphs and internals.is_branch_or_step(graph):
+        graph = graph.outer_graph
+    return outside if outside and graph in outside.graphs else None
+
+
 def in_program() -> bool:
-    return _outside.get() is not None
+    return _own_outside() is not None
 
 
 def read_outside(variable: tf.Variable) -> Tensor | None:
     """Read `variable` before the program being traced starts; give None if there is none."""
-    if (outside := _outside.get()) is None:
+    if (outside := _own_outside()) is None:
         return None
     if id(variable) not in outside.reads:
         with outside.resume():
@@ -59,11 +68,13 @@ def read_outside(variable: tf.Variable) -> Tensor | None:
     return outside.reads[id(variable)]
 
 
-def sharing_reads() -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def sharing_reads() -> Iterator[_Outside]:
     """Let the programs traced in this context share one read of each variable."""
     graph = tf.compat.v1.get_default_graph()
     resume = internals.eager_mode if tf.executing_eagerly() else graph.as_default
-    return _outside.holding(_outside.get() or _Outside(resume, {}))
+    with _outside.holding(outside := _own_outside() or _Outside(resume, {}, [graph])):
+        yield outside
 
 
 @contextlib.contextmanager
@@ -164,8 +175,12 @@ class Program(Subgraph):
     """A traced function. A caller may add to its graph and its outputs, before the first use."""
 
     def __init__(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec] = ()) -> None:
-        traced = tf.function(lambda *arguments: function(*arguments), autograph=False)
-        with sharing_reads(), explaining_cross_replica_ops():
+        def call(*arguments: Tensor) -> Any:
+            outside.graphs.append(tf.compat.v1.get_default_graph())
+            return function(*arguments)
+
+        traced = tf.function(call, autograph=False)
+        with sharing_reads() as outside, explaining_cross_replica_ops():
             self._concrete = traced.get_concrete_function(*specs)
         self.graph = self._concrete.graph
         self._arguments, self.outputs = self.graph.inputs[: len(specs)], list(self.graph.outputs)
