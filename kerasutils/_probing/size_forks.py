@@ -224,9 +224,10 @@ class SizeForks:
                 paths.append(path)
                 self._call(inputs)
 
-        with _attributes_restored(self._layer), _one_step_each(self._layer):
+        with attributes_restored(self._layer), _one_step_each(self._layer):
             error = abstract_eval(call, list(map(keras.KerasTensor, shapes, self._dtypes)))
-        self._runs[key] = _Run(paths[0], None if paths[0].is_cut_short else error)
+        path = paths[0] if paths else PythonPath(math.inf)
+        self._runs[key] = _Run(path, None if path.is_cut_short else error)
         return self._runs[key]
 
 
@@ -254,7 +255,20 @@ def _solutions(sizes: Sequence[int], at: Callable[[int], _Run]) -> Iterator[int]
             turns = [size := _first_turn(sizes, gap)]
             if gap(size):  # A remainder may have started again, and meet its number only now.
                 turns.append(_first_turn(sizes[sizes.index(size) :], gap))
+            if np.sign(gap(size)) == np.sign(first):  # `abs(n - 1000) < 50` turns back between.
+                turns.append(_nearest(sizes[: sizes.index(size) + 1], gap))
             yield from (turn for turn in turns if np.sign(gap(turn)) != np.sign(first))
+
+
+def _nearest(sizes: Sequence[int], gap: Callable[[int], float]) -> int:
+    """Find where `gap` stops moving as it does at first, which is towards zero or beyond."""
+    sign = np.sign(gap(sizes[0]))
+
+    def has_stopped(i: int) -> bool:
+        return sign * gap(sizes[i + 1]) >= sign * gap(sizes[i])
+
+    places = range(len(sizes) - 1)
+    return sizes[first_of(places, has_stopped) if places and not has_stopped(0) else 0]
 
 
 def _first_turn(sizes: Sequence[int], gap: Callable[[int], float]) -> int:
@@ -299,20 +313,29 @@ def abstract_eval(
                 errors.append(error)
             return inputs
 
-    AbstractCall()(specs)
+    try:
+        AbstractCall()(specs)
+    except RuntimeError as error:  # torch cannot count the bytes of such a tensor.
+        errors.append(error)
     return next(iter(errors), None)
 
 
 @contextlib.contextmanager
-def _attributes_restored(model: keras.Layer) -> Iterator[None]:
-    """A layer may cache a table for the longest input so far, and this one would hold no data."""
-    own = [vars(layer) for layer in flatten_layers(model)]
-    dicts = [*own, *(x for attributes in own for x in attributes.values() if isinstance(x, dict))]
-    copies = list(map(dict, dicts))
+def attributes_restored(model: keras.Layer) -> Iterator[None]:
+    """Drop what layers keep on themselves, such as a cached table that now holds no data.
+
+    A layer that gets built meanwhile stays so.
+    """
+    copies = [
+        (layer, layer.built, x, dict(x))
+        for layer in flatten_layers(model)
+        for x in (vars(layer), *vars(layer).values())
+        if isinstance(x, dict)
+    ]
     try:
         yield
     finally:
-        for original, copy in zip(dicts, copies, strict=True):
+        for _, _, original, copy in [each for each in copies if each[0].built == each[1]]:
             for key in original.keys() - copy.keys():
                 del original[key]
             original.update({k: x for k, x in copy.items() if original.get(k, copy) is not x})

@@ -19,7 +19,7 @@ from kerasutils.backends import owner_of
 
 Sides = tuple[float | None, float | None]  # With None for what is no number, as an unknown size.
 
-_EQUALITIES = ("==", "!=", "bool(==)", "bool(!=)")
+_ORDERINGS = ("<", "<=", ">", ">=")
 _OPERATORS = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "**": operator.pow},
     **{"/": operator.truediv, "//": operator.floordiv, "%": operator.mod},
@@ -32,16 +32,16 @@ _DISPLAYS: dict[str, Callable] = {  # Any other becomes a tuple of its items.
     "BUILD_CONST_KEY_MAP": lambda *items: dict(zip(items[-1], items, strict=False)),
     **dict.fromkeys(_EXTENSIONS, lambda old, new: (*old, *new)),
 }
-_PURE = (abs, divmod, float, int, len, list, max, min, pow, round, sum, tuple)
+_PURE = (abs, divmod, float, int, len, list, max, min, pow, range, round, sum, tuple)
 _SIZE_METHODS = ("dim", "numel", "size")  # Those of torch, which are not written in Python.
 
 
 def equalities_in(code: Sequence[dis.Instruction]) -> Iterator[list[dis.Instruction]]:
-    """Give the instructions of each `==`, `!=`, `in` and `.get(key)`. The last one compares."""
+    """Give the instructions of each comparison, `in` and `.get(key)`. The last one compares."""
     lookups = [x for x in code if x.opname in ("LOAD_ATTR", "LOAD_METHOD") and x.argval == "get"]
     for end, each in enumerate(code):
         is_lookup = each.opname == "CALL" and any(_is_part_of(x, each) for x in lookups)
-        if is_lookup or each.opname == "CONTAINS_OP" or each.argrepr in _EQUALITIES:
+        if is_lookup or each.opname in ("CONTAINS_OP", "COMPARE_OP"):
             yield [x for x in code[: end + 1] if _is_part_of(x, each)]
 
 
@@ -88,7 +88,8 @@ def evaluate(
     else:
         pairs = _members(*stack[-2:]) if last.opname == "CONTAINS_OP" else _paired(*stack[-2:])
     sides = list(pairs)
-    numbers = [*map(_number, seen), *(x for pair in sides for x in pair)] if sides else []
+    is_equality = sides and last.argval not in _ORDERINGS  # Bisection finds an ordering's limit.
+    numbers = [*map(_number, seen), *(x for pair in sides for x in pair)] if is_equality else []
     return sides, {int(x) for x in numbers if x is not None and x.is_integer()}
 
 
@@ -124,6 +125,7 @@ def _result(instruction: dis.Instruction, operands: list[Any], returned: Mapping
 
 
 def _members(item: Any, container: Any) -> Iterator[Sides]:
+    container = [*container[:1], *container[-1:]] if type(container) is range else container
     if isinstance(container, tuple | list | set | frozenset | dict):
         for member in container:
             yield from _paired(item, member)

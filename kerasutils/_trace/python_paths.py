@@ -25,6 +25,7 @@ JUMP, CALLEE = ("<jump>",), ("<callee>",)
 _RESULTS = ("STORE_FAST", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "RETURN", "YIELD")
 _KERAS = ("keras", "kerasutils")
 _REPORTS = ("warn", "warning", "info", "debug", "print")
+_ROUNDINGS = ("ceil", "floor", "round", "trunc")
 _MAX_EQUALITIES = 256  # An instruction that makes more counts the steps of a loop.
 _FEW, _DEPTH = 32, 4  # How many items are read from one array or list, and how deeply nested.
 
@@ -67,6 +68,7 @@ class PythonPath:
     def __init__(self, max_calls: float) -> None:
         self.calls = 0  # Those that it, Keras or we made. A framework's own depend on its caches.
         self.may_fork = False  # Whether it has a test, reads a shape, or uses our control flow.
+        self.rounds = False  # Whether it has Keras round floats to whole numbers.
         self.data = 0  # How many items were in the real arrays and the lists that it handled.
         self.tests: set[Place] = set()  # The comparisons and conditional jumps that it made.
         self.operands: dict[int, Place] = {}  # The ints that it may have found equal to a size.
@@ -173,6 +175,10 @@ class PythonPath:
     def _follow_library(self, start: FrameType, step: Step) -> Callable:
         """Note what a call gets. A comparison that is used only as a number shows nowhere else."""
         self._note(step, {"<function>": start.f_code.co_name, **start.f_locals})
+        name, given = start.f_code.co_name, start.f_locals
+        if name == "cast" and "int" in str(given.get("dtype")):
+            self.rounds |= "float" in str(getattr(given.get("x"), "dtype", type(given.get("x"))))
+        self.rounds |= name in _ROUNDINGS
         start.f_trace_lines = False
 
         def follow(frame: FrameType, event: str, result: Any) -> Callable:

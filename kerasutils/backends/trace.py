@@ -62,6 +62,7 @@ class Target(NamedTuple):
     has_control_flow: bool = True
     has_tensor_lists: bool = True
     has_64_bits: bool = True
+    keeps_nan: bool = False  # Whether an activation must hand a NaN on, even if that is slower.
     has_run_time_sizes: bool = True  # Whether a size may depend on data, and so be zero.
 
 

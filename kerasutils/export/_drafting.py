@@ -42,7 +42,7 @@ from kerasutils.export._sequences import with_real_loops
 from kerasutils.export._serving import DynamicAxis, Metadata, ServedModel
 from kerasutils.export._sizes import rounded_batches, tracing_batch
 from kerasutils.export._stock_ops import with_portable_ops
-from kerasutils.export._values import Guard
+from kerasutils.export._values import KEEPS_NAN, Guard
 from kerasutils.export._verify import Mismatch, Verdict, Verifier
 from kerasutils.export.formats import Format
 
@@ -294,7 +294,11 @@ class Drafter:
         ]
         job = ExportJob(call.model, path, inputs, batch.pack, metadata.all_outputs, call, state)
         try:
-            with targeting(is_export=True), with_real_loops(job.model), with_portable_ops():
+            with (
+                targeting(is_export=True, keeps_nan=KEEPS_NAN in call.guards),
+                with_real_loops(job.model),
+                with_portable_ops(),
+            ):
                 tests = writer.write(job)
         except BaseException:
             shutil.rmtree(path.parent)

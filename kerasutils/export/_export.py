@@ -20,6 +20,7 @@ from kerasutils._compat.upstream import NO_USAGE_DATA, require
 from kerasutils._core.arguments import as_non_negative, summarize
 from kerasutils._probing.batches import Batch, declared_inputs
 from kerasutils._probing.comparing import is_exact, tolerance_for
+from kerasutils.backends import backend
 from kerasutils.export._drafting import Draft, Drafter, Progress
 from kerasutils.export._live import LiveModel
 from kerasutils.export._probes import Prober, as_runs
@@ -154,15 +155,22 @@ def export_model(
     chosen = find_format(format)
     path = Path(filepath).resolve()
     check_replaceable(path, chosen)
-    with _one_at_a_time, process_left_alone(), showing_progress() as say:
+    with (
+        _one_at_a_time,
+        process_left_alone(),
+        showing_progress() as say,
+        contextlib.ExitStack() as exits,
+    ):
         if chosen.needs:
             require(*chosen.needs)
         batch = Batch.read(example, dynamic_axes, declared_inputs(model, example)).limited_to(sizes)
         others = [batch.read_another(x, f"more_examples[{i}]") for i, x in enumerate(more_examples)]
         say("running the model")
-        live = LiveModel(model, batch)
+        live = LiveModel(model, batch, exits)
         prober = Prober(live, with_fixed_batch(live, batch).tied(live.works), others, values)
         rtol = _default_tolerance(prober) if rtol is None else rtol
+        if live.state and backend.control.has_mutable_variables:
+            live.check_a_real_call(batch, rtol)
         # The draft is written beside `filepath`, so that the last step is a rename.
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
             name = draft_name(path, chosen)

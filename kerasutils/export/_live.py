@@ -16,9 +16,10 @@ from kerasutils._compat.patching import Wrapping, wrapped
 from kerasutils._core.arguments import to_numpy
 from kerasutils._core.structures import by_path, map_flat
 from kerasutils._probing.batches import Axis, Batch
-from kerasutils._probing.comparing import flat_arrays, is_exact, jittered
+from kerasutils._probing.comparing import difference, flat_arrays, is_exact, jittered
 from kerasutils._probing.coverage import BranchId, Coverage, Forcing
 from kerasutils._probing.errors import chain_of, is_raised_by_user, reason_of
+from kerasutils._probing.size_forks import attributes_restored
 from kerasutils._trace.checks import guarded, has_failed
 from kerasutils._trace.effect import NestedScope
 from kerasutils._trace.listening import CallListener, Listener, Site, listening, observing_calls
@@ -202,13 +203,18 @@ class _Run(Listener):
 class LiveModel:
     """Answers as the model does, without changing it."""
 
-    def __init__(self, model: keras.Layer, example: Batch) -> None:
+    def __init__(self, model: keras.Layer, example: Batch, exits: contextlib.ExitStack) -> None:
+        """`exits` will drop all that the calls leave on its layers."""
         self.model, self._run, self._export = model, _Run(), backend.part(Export)
         # This first call builds the model. A bad example fails here, with the model's own error.
         # It has the precision of the later ones, with which JAX then shares its kernels.
-        precision = backend.runtime.full_precision()
-        with precision, StateScope(), observing_calls(_Builder(), model, Purpose.CHECK):
+        precision, builder = (
+            backend.runtime.full_precision(),
+            observing_calls(_Builder(), model, Purpose.CHECK),
+        )
+        with attributes_restored(model), precision, StateScope(), builder:
             outputs = model(tensors_of(example), training=False)
+        exits.enter_context(attributes_restored(model))
         self.output_paths, self.layout = list(by_path(outputs)), layout_of(outputs)
         self._variables = {id(variable): variable for variable in model.variables}
         self._written: set[int] = set()
@@ -218,6 +224,21 @@ class LiveModel:
         self._try(example, {}, work := Work(max_steps=2**62))
         self.usual = self.usual._replace(largest=work.largest)
         self._max_steps = 10 * work.steps + self._export.spare_steps
+
+    def check_a_real_call(self, example: Batch, tolerance: float) -> None:
+        """Raise if the model answers otherwise when its writes are really made."""
+        before = [(v, ops.copy(stored_value(v))) for v in self.state]
+        try:
+            with backend.runtime.full_precision():
+                outputs = flat_arrays(call_in_inference(self.model, tensors_of(example)))
+        finally:
+            for variable, value in before:
+                variable.assign(value)
+        if found := difference(outputs, self.usual.outputs, tolerance):
+            raise ValueError(
+                f"The model answers otherwise when its writes are held back: {found}. A name such "
+                "as `old = variable.value` sees each later `assign`. Take `ops.copy` of it."
+            )
 
     @property
     def state(self) -> list[keras.Variable]:

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Axis, Batch
@@ -136,15 +137,16 @@ class Prober:
                 for axis, size in sizes.items():
                     self._add({axis: size})
         for axis, run in zip(axes, runs, strict=True):
-            for size in self._sizes.far(axis):
+            rounds = self.live.python_path.rounds and axis.name != "batch"
+            for size in self._sizes.far(axis) + (self._sizes.on_edges(axis) if rounds else []):
                 if size not in run:
                     self._add({axis: size})
 
     def _add_values(self) -> None:
         values, model = self.values, self.live.model
         varied = list(values.varied(self.example, _values.ALWAYS))
-        if any(map(_masks_zeros, flatten_layers(model))):
-            varied += values.varied(self.example, _values.FOR_MASKS)
+        paddings = {x for layer in flatten_layers(model) for x in _paddings_of(layer)}
+        varied += values.varied(self.example, _values.with_blank_rows(sorted(paddings)))
         # A small fault changes a route or an `argmax` in only a few rows of very many.
         large = self._sizes.many_rows(sum(math.prod(w.shape) for w in model.weights))
         if large and not self._made_up("on the example in many rows", large):
@@ -305,8 +307,10 @@ def _uneven(batch: Batch, axis: Axis) -> Batch:
     )
 
 
-def _masks_zeros(layer: object) -> bool:
-    return bool(getattr(layer, "mask_zero", False)) or isinstance(layer, keras.layers.Masking)
+def _paddings_of(layer: object) -> list[float]:
+    if isinstance(layer, keras.layers.Masking):
+        return np.ravel(layer.mask_value)[:1].tolist()
+    return [0] if getattr(layer, "mask_zero", False) else []
 
 
 def as_runs(sizes: Collection[int]) -> str:

@@ -21,6 +21,7 @@ _MAX_ELEMENTS = 2**22  # No probe is grown past this, unless the example nearly 
 _MAX_LENGTH = 4097  # Nor past this to meet a limit, since attention needs the square of it.
 _MAX_PRODUCTS = 2**29
 _MANY_ROWS = 200
+_EDGES = (25, 41, 47, 55, 61, *range(30, 201, 10))
 
 
 def with_fixed_batch(live: LiveModel, example: Batch) -> Batch:
@@ -92,6 +93,10 @@ class Sizes:
         multiple = size + 64 - size % 64
         above = [2 * size, 2 * size + 1, multiple, max(4 * size, 256) + 1]
         return self._affordable(axis, [1, max(size // 2, 1), *above])
+
+    def on_edges(self, axis: Axis) -> list[int]:
+        """Give lengths at which a fraction is whole, or a division by them is just off."""
+        return self._affordable(axis, [n for n in _EDGES if n in (axis.sizes or _EDGES)])
 
     def fitted(self, sizes: Mapping[Axis, int], axis: Axis) -> dict[Axis, int] | None:
         """Make room for a size of `axis` with a smaller batch, or give None if there is none."""

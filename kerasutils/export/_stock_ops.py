@@ -146,6 +146,15 @@ def _softplus(x: Tensor) -> Tensor | None:
 
 
 @_when_converted
+def _relu(x: Tensor, most: float) -> Tensor | None:
+    """OpenVINO's, and LiteRT's from JAX, turn a NaN into 0."""
+    if not current_target().keeps_nan:
+        return None
+    y = ops.where(x < 0, ops.zeros_like(x), x)
+    return y if most == math.inf else ops.where(x > most, ops.zeros_like(x) + most, y)
+
+
+@_when_converted
 def _rsqrt(x: Tensor) -> Tensor | None:
     """LiteRT's is NaN at 0, and it fuses one into a normalization with an epsilon of its own."""
     return None if onnx_ops.can_record() else ops.reciprocal(ops.sqrt(x))
@@ -241,6 +250,8 @@ _REPLACEMENTS: dict[str, Callable] = {
     "nn.adaptive_max_pool": functools.partial(_adaptive_pool, True),
     "nn.average_pool": _average_pool,
     "nn.log_sigmoid": _when_converted(lambda x: -ops.softplus(-x)),
+    "nn.relu": functools.partial(_relu, most=math.inf),
+    "nn.relu6": functools.partial(_relu, most=6.0),
     "nn.softplus": _softplus,
     "numpy.arctan2": _arctan2,
     "numpy.copysign": _copysign,

@@ -76,6 +76,10 @@ class Guard(NamedTuple):
         return self == other
 
 
+# This one checks nothing. It has `relu` written in ops that hand a NaN on, which are slower.
+KEEPS_NAN = Guard("on a NaN that arises inside")
+
+
 def checked(inputs: Sequence[Tensor], guards: Iterable[Guard]) -> list[Tensor]:
     """Give inputs that have passed the checks. Inside `guarded`, those reach every output too."""
     inputs = list(inputs)
@@ -107,8 +111,18 @@ def _redrawn(x: np.ndarray, seed: int) -> np.ndarray:
     return np.where(np.isfinite(x), rng.uniform(low, high + (high == low), x.shape), x)
 
 
-def _blank_row(x: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.zeros_like(x[:1]), x[1:]]) if x.ndim > 1 else x
+def _blank_row(padding: float | None, x: np.ndarray) -> np.ndarray:
+    """With None, fill a row of ids with the largest, which is the other usual padding."""
+    if x.ndim < 2 or (padding is None and x.dtype.kind not in "iu"):
+        return x
+    return np.concatenate([np.full(x[:1].shape, x.max() if padding is None else padding), x[1:]])
+
+
+def with_blank_rows(paddings: Iterable[float]) -> dict[str, Change]:
+    names: dict[Any, str] = {x: f"padding ({x:g})" for x in paddings} | {None: "its largest id"}
+    return {
+        f"with a first row of {y} alone": functools.partial(_blank_row, x) for x, y in names.items()
+    }
 
 
 # Every artifact is checked on these. An example of ones, for instance, would hide most faults.
@@ -116,7 +130,6 @@ ALWAYS: dict[str, Change] = {
     "with its floats negated": lambda x: x if is_exact(x) else -x,
     **{f"redrawn (seed {seed})": functools.partial(_redrawn, seed=seed) for seed in range(2)},
 }
-FOR_MASKS: dict[str, Change] = {"with a first row of padding alone": _blank_row}
 # These are tried for as long as some branch has not been taken.
 FOR_BRANCHES: dict[str, Change] = {
     "negated": lambda x: ~x if x.dtype == bool else -x,

@@ -20,7 +20,7 @@ from kerasutils.export._formats.runtimes import Artifact, Crash
 from kerasutils.export._live import Answer, Refusal
 from kerasutils.export._probes import Kind, Probe, Prober, Refused, refusal_text
 from kerasutils.export._serving import ServedModel
-from kerasutils.export._values import Guard, Rung
+from kerasutils.export._values import KEEPS_NAN, Guard, Rung
 from kerasutils.export.formats import Format
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -28,6 +28,10 @@ _SPARE_SECONDS = 10  # A call that is ended after this long counts against the a
 _GROWTH = 30  # How much further one rung of a ladder may be off than the rung before it.
 _SMALL_TENSOR = 2**16  # A ladder ends once its values make a tensor larger than this.
 _FAR = (Kind.FAR_OUT, Kind.HUGE)
+_WHOLE_NUMBERS = (
+    "A float that is computed from a size may round another way in a file. If the model makes one "
+    "whole, compute in integers, as in `n * 7 // 10`."
+)
 _DECLARE = "If the model never gets such input, declare its range in `values`."
 
 
@@ -298,6 +302,8 @@ class Verifier:
                 verdict.left_out.append(
                     f"The window of the layer `{layer.name}` does not fit {probe.where}."
                 )
+            elif self._may_have_lost_nan(probe, is_loud):
+                verdict.missing_guards.append(KEEPS_NAN)
             elif is_loud and is_short and not prober.is_void(probe.answer):
                 verdict.too_short.append(probe)
             elif is_loud and probe.guard and not (mismatch.__cause__ or self._format.keeps_nan):
@@ -313,6 +319,12 @@ class Verifier:
                 raise self._explained(mismatch, probe) from mismatch.__cause__
             return False
         return True
+
+    def _may_have_lost_nan(self, probe: Probe, is_loud: bool) -> bool:
+        is_open = not (
+            is_loud or probe.guard or self._format.keeps_nan or KEEPS_NAN in self._guards
+        )
+        return is_open and any((y != y).any() for y in probe.answer.outputs)
 
     def _pass(self, probe: Probe) -> None:
         error = self._matcher.error_on(probe, self._rtol)
@@ -340,6 +352,8 @@ class Verifier:
         for axis, size in probe.resized.items() if len(probe.resized) > 1 else ():
             if (narrower := self._prober.at({axis: size})) is not None:
                 self._matcher.error_on(narrower, self._rtol)
+        if probe.resized and self._prober.live.python_path.rounds:
+            return Mismatch(f"{mismatch} {_WHOLE_NUMBERS}", mismatch.probe)
         is_unusual = probe.kind in (Kind.TIED, *_FAR)
         return Mismatch(f"{mismatch} {_DECLARE}", mismatch.probe) if is_unusual else mismatch
 

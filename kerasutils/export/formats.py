@@ -3,6 +3,7 @@
 Internal: this is not public API.
 """
 
+import mmap
 import os
 import shutil
 import zipfile
@@ -210,10 +211,15 @@ def _is_empty(path: Path) -> bool:
 
 
 def _format_at(path: Path) -> Format | None:
+    """Give the format of an export of ours. Each names this package in its metadata."""
     try:
-        return format_of(path)
+        format = format_of(path)
     except (ValueError, FileNotFoundError):
         return None
+    if path.is_dir():
+        return format if any(path.glob(f"*/{runtimes.METADATA_FILE}")) else None
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return format if content.rfind(runtimes.METADATA_KEY.encode()) >= 0 else None
 
 
 def _in_the_way(target: Path, path: Path) -> ValueError:

@@ -527,3 +527,12 @@ def test_a_python_loop_over_a_length_is_not_compiled_at_long_lengths():
     run = backend.part(Export).runner(total)
     answers = [int(run(Work(), {}, ops.ones(n))) for n in (3, 3, 4, 60, 200)]
     assert (answers, traced) == ([3, 3, 4, 60, 200], [3, 4, 60])
+
+
+@formats("openvino", "litert", slow=["litert"])
+def test_a_nan_that_arises_from_a_row_of_padding_passes_a_relu(export):
+    layers = [L.Masking(-9.0), L.GlobalAveragePooling1D(), L.Dense(4, "relu"), L.Dense(2)]
+    model = keras.Sequential([keras.Input((3, 2)), *layers])
+    serve, x = export(model, randn(2, 3, 2)), randn(2, 3, 2, seed=1)
+    assert_close(serve(x), model(x))
+    assert fails(serve, np.full((1, 3, 2), -9, "float32"))

@@ -13,7 +13,7 @@ import kerasutils as ku
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.size_forks import SizeForks
 from tests.export.runtimes import NATIVE, formats, only_onnx, quick_on
-from tests.helpers import Fn, assert_close, randn
+from tests.helpers import BACKEND, Fn, assert_close, randn
 
 cheaply = quick_on("tensorflow")
 
@@ -43,11 +43,13 @@ def sequence_model(*layers, width=1):
         (lambda self, n: n > self.config.limit, "has size 513:.* at .*python_on_sizes.py"),
         pytest.param(lambda self, n: n == self.config.limit, "has size 512:", marks=cheaply),
         pytest.param(lambda self, n: 700 < n < 800, "has size 701:", marks=cheaply),
+        pytest.param(lambda self, n: n in range(400, 500), "has size 400:", marks=cheaply),
+        pytest.param(lambda self, n: abs(n - 1500) < 9, "has size 1492:", marks=cheaply),
         pytest.param(lambda self, n: n // 70_000, "has size 70000, .*too large", marks=cheaply),
         pytest.param(lambda self, n: np.sqrt(n) > 300, "90001, .*too large", marks=cheaply),
         pytest.param(lambda self, n: n > 10**9, "1000000001, .*too large", marks=cheaply),
     ],
-    ids=["limit", "equality", "interval", "quotient", "numpy", "huge"],
+    ids=["limit", "equality", "interval", "range", "band", "quotient", "numpy", "huge"],
 )
 def test_a_python_if_on_a_size_is_found_wherever_its_number_is(export, is_special, message):
     with pytest.raises(ValueError, match=message):
@@ -59,6 +61,7 @@ def test_a_python_if_on_a_size_is_found_wherever_its_number_is(export, is_specia
 def test_a_limit_is_tried_with_a_large_example_and_behind_a_table_of_positions(export):
     table = np.zeros((1030, 600), "float32")
     positions = Fn(lambda x: x + ops.convert_to_tensor(table)[: ops.shape(x)[1]])
+    positions.compute_output_shape = lambda shape: shape  # JAX cannot slice it at an unknown size.
     model = sequence_model(positions, Limited(lambda self, n: n > 1024), width=600)
     with pytest.raises(ValueError, match="size 1025"):
         export(model, randn(8, 4, 600))
@@ -90,7 +93,7 @@ def test_following_the_python_leaves_no_cache_behind(export):
         return False
 
     export(sequence_model(layer := Limited(remembers)), randn(2, 5, 1))
-    assert layer.longest < 1000
+    assert not hasattr(layer, "longest")
 
 
 def known(x):
@@ -242,3 +245,26 @@ def test_a_loop_over_an_axis_needs_declared_sizes_only_if_python_tests_the_size(
     assert_close(export(Fn(summed), randn(2, 5, 1), **options)(x), Fn(summed)(x))
     serve = export(Fn(checked), randn(2, 5, 1), sizes={"n": range(1, 80)}, **options)
     assert_close(serve(x), Fn(summed)(x))
+
+
+@only_onnx
+@cheaply
+@pytest.mark.parametrize(
+    "kept",
+    [
+        lambda n: ops.cast(ops.ceil(ops.cast(n, "float32") / 10 * 3), "int32"),
+        pytest.param(lambda n: ops.cast(ops.multiply(n, 0.7), "int32"), marks=pytest.mark.slow),
+    ],
+    ids=["quotient", "product"],
+)
+def test_a_share_of_a_size_is_right_at_round_lengths_or_refused(export, kept):
+    model = Fn(lambda x: ops.sum(ops.where(ops.arange(n := ku.dim_size(x, 1)) < kept(n), x, 0), 1))
+    try:
+        serve = export(model, randn(2, 8), dynamic_axes=[1])
+    except ValueError as error:
+        refusal = str(error)
+    else:
+        refusal = ""
+        for x in (np.ones((1, n), "float32") for n in range(10, 200, 10)):
+            assert_close(serve(x), model(x))
+    assert not refusal or (BACKEND != "tensorflow" and "compute in integers" in refusal)

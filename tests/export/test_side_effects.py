@@ -116,3 +116,40 @@ def test_external_weights_move_with_their_file_and_go_with_it(export, monkeypatc
     (tmp_path / "model.onnx.data").write_text("another model's")
     export(model, x)
     assert (tmp_path / "model.onnx.data").exists()
+
+
+@only_onnx
+@quick_on("jax")
+def test_what_a_layer_keeps_on_itself_is_left_as_it_was(export):
+    class Keeping(keras.Layer):
+        def call(self, x):
+            self.scores = x * 2
+            return self.scores + 1
+
+    (layer := Keeping())(randn(1, 3))
+    before = layer.scores
+    export(layer, randn(2, 3))
+    assert layer.scores is before
+
+
+@only_onnx
+@pytest.mark.backends("tensorflow", "torch", reason="what JAX has read never changes")
+def test_a_model_that_reads_its_own_later_write_is_refused(export):
+    position = keras.Variable(0.0, trainable=False)
+
+    def call(x):
+        old = position.value
+        position.assign_add(1)
+        return x + old
+
+    with pytest.raises(ValueError, match="sees each later `assign`"):
+        export(Fn(call, position), randn(2, 3))
+    assert float(position) == 0
+
+
+@only_onnx
+def test_an_onnx_file_from_elsewhere_is_not_overwritten(export, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(content := np.int32([8, 1, 2]).tobytes())
+    with pytest.raises(ValueError, match="no earlier export"):
+        export(Fn(ops.sin), randn(2, 3))
+    assert (tmp_path / "model.onnx").read_bytes() == content

@@ -16,6 +16,7 @@ from kerasutils.export._onnx.graphs import onnx_ir
 from kerasutils.export._tensorflow import internals, onnx_rewrites
 
 _BRANCH_KEYS = ("then_branch", "else_branch", "body", "cond")
+_WAS_DIVISION = "_kerasutils_division"
 
 
 def write_onnx(job: ExportJob) -> None:
@@ -103,11 +104,28 @@ def _frozen(concrete: Any, inputs: list[str], outputs: list[str]) -> tf.compat.v
             marked.attr.pop(key, None)
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")
-        frozen = internals.inlined(graph.as_graph_def(add_shapes=True), inputs, outputs)
+        frozen = internals.inlined(
+            _divisions_hidden(graph.as_graph_def(add_shapes=True)), inputs, outputs
+        )
+    for node in _nodes_in(frozen):
+        if _WAS_DIVISION in node.attr and node.op == "DivNoNan":
+            node.op = "RealDiv"
+        node.attr.pop(_WAS_DIVISION, None)
     _unshare_branches(frozen)
     _describe_branch_inputs(frozen)
     for node in _nodes_in(frozen):
         onnx_rewrites.prepare(node)
+    return frozen
+
+
+def _divisions_hidden(frozen: tf.compat.v1.GraphDef) -> tf.compat.v1.GraphDef:
+    """Grappler multiplies by the reciprocal of a constant, after which `floor(41 / 41)` is 0."""
+    for nodes in (frozen.node, *(function.node_def for function in frozen.library.function)):
+        constants = {x.name: x.attr["value"].tensor for x in nodes if x.op == "Const"}
+        for node in nodes:
+            divisor = constants.get(node.input[1].split(":")[0]) if node.op == "RealDiv" else None
+            if divisor is not None and tf.make_ndarray(divisor).all():
+                node.op, node.attr[_WAS_DIVISION].b = "DivNoNan", True
     return frozen
 
 

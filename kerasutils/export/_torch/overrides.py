@@ -90,6 +90,10 @@ class Overrides(torch.overrides.TorchFunctionMode):
             is_short = isinstance(source, np.ndarray) and source.ndim == 1 and len(source) < 16
             numbers = source.tolist() if is_short else source
             return numbers if type(numbers) is int or _are_sizes(numbers) else None
+        if (
+            function is torch.stack and not others
+        ):  # A start may be data, beside lengths that are not.
+            return [self._as_size(x) for x in source]
         if function is torch.full:
             return others[0] if source == () and _are_sizes(others) and others else None
         if (sizes := self._sizes_in(source)) is None or function is torch.Tensor.to:
@@ -99,7 +103,7 @@ class Overrides(torch.overrides.TorchFunctionMode):
             operands = list(map(self._as_size, others))
             return compute(sizes, *operands) if compute and _are_sizes(operands) else None
         is_pick = function is torch.Tensor.__getitem__ and type(others[0]) is int
-        return sizes[others[0]] if is_pick else None
+        return sizes[others[0]] if is_pick and _are_sizes([sizes[others[0]]]) else None
 
     def _sizes_in(self, x: Any) -> Any:
         return self._sizes[id(x)][1] if id(x) in self._sizes and not write_count(x) else None
