@@ -32,6 +32,7 @@ _LARGEST_SQUARED = 2**24  # The square of a larger size overflows the count of a
 _LARGEST_TOGETHER = (2**16, 2**12, 2**8)  # The first at which their product does not overflow.
 _LARGEST_WITH_DATA = 2**13  # NumPy really fills an array of that size, or of its square.
 _MODEST = 1024
+_ROUND = 720  # The denominator of each usual ratio divides it.
 _MAX_FORKS = 16
 _CALL_BUDGET = 5  # How many times as many calls a run may make as one at the example's sizes.
 
@@ -174,7 +175,11 @@ class SizeForks:
         smaller = allowed[: bisect.bisect_right(allowed, own)][::-1] or [own]
         solutions = {*_solutions(sizes, at), *_solutions(smaller, at)}
         # `(height, width) == (224, 224)` goes another way only once both have met their number.
-        self._halfway += [{axis: size} for size in solutions if not (start or changes(size))]
+        # And `width / height == 16 / 9` only where the other is a multiple of the right number.
+        unmet = [size for size in solutions if not (start or changes(size))]
+        self._halfway += [
+            {axis: size} for size in unmet + [_ROUND] * bool(unmet) if size in allowed
+        ]
         for size in sorted({*solutions, *before.operands, *[1] * near}):
             if size in allowed and size <= reach and changes(size):
                 between = allowed[bisect.bisect_left(allowed, own) : allowed.index(size) + 1]
@@ -315,7 +320,7 @@ def abstract_eval(
 
     try:
         AbstractCall()(specs)
-    except RuntimeError as error:  # torch cannot count the bytes of such a tensor.
+    except (RuntimeError, ValueError) as error:  # The framework cannot count so many elements.
         errors.append(error)
     return next(iter(errors), None)
 

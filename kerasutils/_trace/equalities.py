@@ -8,6 +8,7 @@ import collections
 import contextlib
 import dis
 import itertools
+import math
 import operator
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from kerasutils.backends import owner_of
 
 Sides = tuple[float | None, float | None]  # With None for what is no number, as an unknown size.
 
+_METHODS = ("get", "isclose")
 _ORDERINGS = ("<", "<=", ">", ">=")
 _OPERATORS = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "**": operator.pow},
@@ -37,8 +39,8 @@ _SIZE_METHODS = ("dim", "numel", "size")  # Those of torch, which are not writte
 
 
 def equalities_in(code: Sequence[dis.Instruction]) -> Iterator[list[dis.Instruction]]:
-    """Give the instructions of each comparison, `in` and `.get(key)`. The last one compares."""
-    lookups = [x for x in code if x.opname in ("LOAD_ATTR", "LOAD_METHOD") and x.argval == "get"]
+    """Give the instructions of each comparison, `in`, `.get` and `.isclose`, which is last."""
+    lookups = [x for x in code if x.opname in ("LOAD_ATTR", "LOAD_METHOD") and x.argval in _METHODS]
     for end, each in enumerate(code):
         is_lookup = each.opname == "CALL" and any(_is_part_of(x, each) for x in lookups)
         if is_lookup or each.opname in ("CONTAINS_OP", "COMPARE_OP"):
@@ -83,8 +85,11 @@ def evaluate(
             stack += map(scope.get, each.argval if type(each.argval) is tuple else [each.argval])
         seen += stack[-2:]
     if last.opname == "CALL":
-        method, key, *_ = [*stack[-1 - (last.arg or 0) :], None]
-        pairs = _members(key, getattr(method, "__self__", None))
+        method, key, other, *_ = [*stack[-1 - (last.arg or 0) :], None, None]
+        is_close = method is math.isclose or method is np.isclose
+        pairs = (
+            _paired(key, other) if is_close else _members(key, getattr(method, "__self__", None))
+        )
     else:
         pairs = _members(*stack[-2:]) if last.opname == "CONTAINS_OP" else _paired(*stack[-2:])
     sides = list(pairs)

@@ -268,3 +268,15 @@ def test_a_share_of_a_size_is_right_at_round_lengths_or_refused(export, kept):
         for x in (np.ones((1, n), "float32") for n in range(10, 200, 10)):
             assert_close(serve(x), model(x))
     assert not refusal or (BACKEND != "tensorflow" and "compute in integers" in refusal)
+
+
+@cheaply
+@only_onnx
+def test_a_test_of_the_ratio_of_two_sizes_is_found(export):
+    def call(x):
+        _, height, width = x.shape
+        is_wide = type(height) is int and math.isclose(width / height, 16 / 9, rel_tol=0.001)
+        return x * 2 if is_wide else x
+
+    with pytest.raises(ValueError, match=r"test_python_on_sizes\.py"):
+        export(Fn(call), randn(1, 5, 5), dynamic_axes=[1, 2])
