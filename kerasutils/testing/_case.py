@@ -159,4 +159,6 @@ def perturb(layer: keras.Layer, rng: np.random.Generator) -> None:
         )
         value = flat_arrays(weight)[0]
         # The noise keeps each sign, since a weight may have to stay positive.
-        weight.assign(np.where(value == 0, np.abs(noise), value * (1 + noise)).astype(value.dtype))
+        is_tiny = (value == 0) | (np.abs(value).max(initial=0) < 0.02)  # As `LayerScale` starts.
+        fresh = np.where(value < 0, -1, 1) * np.abs(noise)
+        weight.assign(np.where(is_tiny, fresh, value * (1 + noise)).astype(value.dtype))

@@ -83,6 +83,9 @@ class Example:
         key = keras.tree.flatten_with_path(self.batch.structure)[position][0][0]
         return {f"arg{i}": name for i, name in enumerate(self._parameters)}.get(key, key)
 
+    def is_first_argument(self, position: int) -> bool:
+        return self.parameter_of(position) in self._parameters[:1]
+
     def takes(self, other: "Example") -> bool:
         """Whether a model that was made from this example takes the other one too."""
         try:

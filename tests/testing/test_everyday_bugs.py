@@ -109,6 +109,34 @@ class EntropyPenalty(keras.Layer):
         return x
 
 
+class Scaled(keras.Layer):
+    """Its branch starts almost closed, as in CaiT."""
+
+    def build(self, shape):
+        self.gate = self.add_weight(shape=shape[-1:], initializer=keras.initializers.Constant(1e-6))
+
+    def call(self, x):
+        return x + self.gate * ops.softmax(x, 0)
+
+
+class RareReset(ClipsItsWeight):
+    def call(self, x):
+        ku.smart_cond(ops.max(x) > 1e6, lambda: self.scale.assign(1.0), lambda: self.scale * 1)
+        return x * ops.cast(self.scale, x.dtype)
+
+
+def pooling(pool):
+    class Subject(keras.Layer):
+        def call(self, x, mask=None):
+            weights = ops.ones_like(x[..., 0]) if mask is None else ops.cast(mask, x.dtype)
+            return ops.mean(x, 1) if mask is None else pool(x, weights[..., None])
+
+        def compute_mask(self, x, mask=None):
+            return None
+
+    return Subject
+
+
 ROWS = ("rows", "another answer")
 # name: (the layer, the one check that fails, words of its message)
 BUGS = {
@@ -124,6 +152,11 @@ BUGS = {
     "mixing, time first": (layer_of(lambda x: ops.softmax(ops.swapaxes(x, 0, 1), 1)), *ROWS),
     "mixing, then merged": (layer_of(lambda x: ku.merge_dims(ops.softmax(x, 0), 0, 1)), *ROWS),
     "normalization that always trains": (AlwaysTrains, *ROWS),
+    "mixing behind a tiny weight": (Scaled, *ROWS),
+    "count with no axis": (pooling(lambda x, m: ops.sum(x * m, 1) / ops.sum(m)), "masks", "others"),
+    "one mask for all": (pooling(lambda x, m: ops.sum(x * m[:1], 1)), "masks", "under the mask"),
+    "zero times infinity": (pooling(lambda x, m: ops.max(x - (1 - m) * np.inf, 1)), "masks", "NaN"),
+    "weight reset in a rare branch": (RareReset, "gradients", "which is trainable"),
     "norm with no epsilon": (layer_of(lambda x: x / length(x)), "outputs", "input of zeros"),
     "softmax by hand": (layer_of(softmax_by_hand), "outputs", "scaled to a size of 1,000"),
     "sharp softmax by hand": (layer_of(lambda x: softmax_by_hand(9 * x)), "outputs", "stable op"),
@@ -181,6 +214,7 @@ RIGHT = {
     "routed root": layer_of(lambda x: ku.smart_route(x > 0, [None, ops.sqrt], x)),
     "large input refused": layer_of(lambda x: softmax_by_hand(ku.error_if(x, x > 9, "too large"))),
     "moving statistic": Centering,
+    "masked mean": pooling(lambda x, m: ops.sum(x * m, 1) / ops.sum(m, 1)),
 }
 
 
@@ -230,6 +264,56 @@ class Lookup(keras.Layer):
         return ops.matmul(ops.softmax(ops.matmul(x, ops.transpose(table))), table)
 
 
+class Scores(keras.Layer):
+    def call(self, x):
+        return ops.softmax(ops.matmul(x["query"], ops.transpose(x["keys"])), 0)
+
+
+class Shifted(keras.Layer):
+    def call(self, x, step):
+        return ops.softmax(x, 0) + ops.cast(step, x.dtype)
+
+
+class Brightest(keras.Layer):
+    def call(self, x):
+        return (x := ops.cast(x, "float32")) / ops.max(x)
+
+
+IMAGES = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3))
+
+
+@alike
+@pytest.mark.parametrize(
+    ("make", "example", "axes"),
+    [
+        (Scaled, X, [0, 1]),
+        (Scaled, X, {0: "batch_size"}),
+        (Shifted, Arguments(X, np.array(3, "int32")), None),
+        (Brightest, IMAGES.astype("uint8"), None),
+        (layer_of(lambda x: x - ops.min(x)), np.maximum(X, 0), None),
+    ],
+)
+def test_no_way_to_describe_the_example_hides_mixing(make, example, axes):
+    assert (
+        layer_report(make, example, dynamic_axes=axes, checks=["rows"])["rows"].status == "failed"
+    )
+
+
+@alike
+def test_an_exp_beside_a_softmax_by_hand_does_not_get_it_a_pass():
+    make = layer_of(lambda x: [softmax_by_hand(x), ops.exp(x)])
+    assert layer_report(make, X, checks=["outputs"])["outputs"].status == "skipped"
+
+
+@alike
+@pytest.mark.parametrize("example", [np.ones((2, 6)), np.zeros((2, 6)), X[0, :1]])
+def test_a_constant_example_makes_no_weight_unused(example):
+    def make():
+        return keras.Sequential([L.Dense(6), L.BatchNormalization()])
+
+    assert check_layer(make, example, checks=["gradients"])["gradients"].status == "passed"
+
+
 class Neighbours(keras.Layer):
     def call(self, x, edges):
         return x + ops.segment_sum(ops.take(x, edges[0], 0), edges[1], ops.shape(x)[0])
@@ -245,6 +329,8 @@ class Neighbours(keras.Layer):
         (Neighbours, Arguments(X, np.int32([[0, 1, 2], [1, 2, 3]])), None, "skipped"),
         (layer_of(lambda x: ops.einsum("atd,btd->ab", x, x)), X, None, "skipped"),
         (layer_of(ops.mean), X, None, "skipped"),
+        (layer_of(lambda x: ops.cumsum(x, 0)), X, {0: "time", 1: "batch"}, "passed"),
+        (Scores, {"query": X[0], "keys": randn(7, 6)}, None, "skipped"),
     ],
 )
 def test_what_has_no_batch_axis_is_no_fault(make, example, axes, status):
@@ -304,6 +390,8 @@ SLOPES = {
     "keras": (by_keras, True),
     "autograd": (by_autograd, True),
     "backward": (by_backward, True),
+    "jacobian": (lambda f, x: __import__("torch").autograd.functional.jacobian(f, x), True),
+    "numpy": (lambda energy, x: ops.array(np.sign(by_autograd(energy, x).cpu().numpy())), False),
     "create_graph": (lambda energy, x: by_autograd(energy, x, create_graph=True), False),
     "func": (lambda energy, x: __import__("torch").func.grad(energy)(x), False),
     "stopped": (lambda energy, x: ops.stop_gradient(by_keras(energy, x)), False),

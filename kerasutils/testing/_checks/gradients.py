@@ -10,8 +10,9 @@ import numpy as np
 from keras import ops
 
 from kerasutils._compat.keras_internals import flatten_layers
+from kerasutils._compat.trainer_internals import before_assigning
 from kerasutils._probing.batches import Batch
-from kerasutils._probing.comparing import flat_arrays
+from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.size_forks import abstract_eval
 from kerasutils._trace.effect import Region
 from kerasutils.backends import backend
@@ -36,7 +37,7 @@ from kerasutils.testing._checks.sizes import other_lengths, works
 from kerasutils.testing._example import Example, unwrapped
 from kerasutils.testing.portable import harness
 
-_RETRIES = 6
+_RETRIES = 8
 _UNUSED = Advice(
     "the weight is unused, or reaches the output only through `stop_gradient`, rounding, a "
     "comparison or NumPy.",
@@ -101,7 +102,8 @@ def gradients(case: Case) -> None:
             # The changed inputs or weights may be invalid. A weight then stays without a gradient.
             with contextlib.suppress(Exception):
                 example.run(layer, training=True)
-                inputs = [-x if retry % 2 and is_float(x) else x for x in example.tensors()]
+                batch = _with_noise(example.batch, rng) if retry > 5 else example.batch
+                inputs = [-x if retry % 2 and is_float(x) else x for x in example.tensors(batch)]
                 differentiate(example, inputs)
     if idle and not any(is_float(y) for y in case.example.run(layer, training=True)):
         raise Skip("no output is a float, so no loss on the outputs could train the weights")
@@ -112,6 +114,13 @@ def gradients(case: Case) -> None:
         for extreme in run_at_extremes(case, example, training=True):
             if extreme.has_gradient:
                 _check_extreme(case, example, extreme)
+
+
+def _with_noise(batch: Batch, rng: np.random.Generator) -> Batch:
+    """A normalization makes zeros of a constant example, and of a batch of one."""
+    batch = batch.at({a: max(batch.size(a), 3) for a in batch.axes if a.name == "batch"})
+    arrays = [(x + rng.random(x.shape)).astype(x.dtype) if is_float(x) else x for x in batch.arrays]
+    return batch._replace(arrays=arrays)
 
 
 def _float_weights(layer: keras.Layer) -> list[keras.Variable]:
@@ -164,9 +173,17 @@ def _check_assignments(case: Case, example: Example) -> None:
     ]
     allowed = {id(weight) for wrapper in wrappers for weight in wrapper.layer.weights}
     for training in (False, True):
-        with keras.StatelessScope() as scope:  # It gives a value only for what was assigned in it.
+        weights, written = layer.trainable_weights, list[keras.Variable]()
+        before = flat_arrays(weights)
+        with before_assigning(written.append):
             example.run(layer, training)
-        assigned = [w for w in layer.trainable_weights if scope.get_current_value(w) is not None]
+            # Shape inference takes every run-time branch.
+            call = functools.partial(example.call, layer, training=training)
+            abstract_eval(call, example.symbolic(dynamic=False))
+        # A framework's own write shows only in the values.
+        pairs = zip(weights, before, strict=True)
+        written += [w for w, old in pairs if difference(flat_arrays(w), [old], 0)]
+        assigned = [w for w in weights if any(w is x for x in written)]
         if paths := [f"`{w.path}`" for w in assigned if id(w) not in allowed]:
             seen = f"A call {phase(training)} assigns {', '.join(paths)}, which is trainable."
             raise Failure(seen, _ASSIGNED, same_as=() if training else ("outputs",))

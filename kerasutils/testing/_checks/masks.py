@@ -21,6 +21,7 @@ from kerasutils.testing._checks.base import (
     phase,
     stage,
 )
+from kerasutils.testing._checks.rows import choices_in
 from kerasutils.testing._checks.shapes import check_early_settings
 from kerasutils.testing._example import Example
 from kerasutils.testing._introspection import numbers_in
@@ -44,6 +45,14 @@ _IGNORED = Advice(
     "mask, so a sublayer after it sees none.",
     "give `call` a `mask` argument, and use it there or pass it to the sublayer.",
 )
+_MASKED_NAN = Advice(
+    "`0 * -inf`, or a softmax over a row of minus infinity, as a padded query has.",
+    "select with `ops.where`, and mask scores with a large finite number such as -1e9.",
+)
+_SHARED = Advice(
+    "the mask is reduced with no axis, as in `ops.sum(mask)`, or one row of it serves all.",
+    "count or index along axis 1, for each row.",
+)
 
 
 class Placement(NamedTuple):
@@ -54,9 +63,10 @@ class Placement(NamedTuple):
 
     @property
     def mask(self) -> np.ndarray:
-        mask = np.ones(self.shape, bool)
-        mask[..., max(self.shape[-1] - 1, 1) :] = False
-        return mask
+        """The first row ends one step early, the second is whole, and the third ends earlier."""
+        rows = np.indices(self.shape)[0] if len(self.shape) > 1 else 0
+        lengths = np.maximum(self.shape[-1] - np.take([1, 0, 2], rows, mode="wrap"), 1)
+        return np.arange(self.shape[-1]) < lengths
 
 
 class Padded(NamedTuple):
@@ -123,7 +133,10 @@ def _check_example(case: Case, example: Example) -> None:
                 continue
             working[position] = placement
             with continuing_after_skip(case):
+                _check_finite(padded)
                 leaks[position] = _leak(padded)
+                if not leaks[position] and len(working) == 1:
+                    _check_rows(padded)
     if not working:
         raise next(iter(failures.values()))
     # Where the inputs differ in length, or only a later one is at fault, it may never have a mask.
@@ -200,6 +213,39 @@ def _check_output_masks(layer: keras.Layer, outputs: list[Any], shape: tuple[int
         raise Failure(
             "The output has the input's length but no mask, so later layers see padding.", _LOST
         )
+
+
+def _check_finite(padded: Padded) -> None:
+    for training in (False, True):
+        plain, masked = (
+            flat_arrays(padded.call(padded.inputs(mask), training, "the masked example"))
+            for mask in (None, padded.placement.mask)
+        )
+        if any((y != y).any() for y in masked) and not any((y != y).any() for y in plain):
+            seen = f"With a mask of shape {padded.placement.shape}, the output holds NaN"
+            raise Failure(f"{seen} {phase(training)}.", _MASKED_NAN)
+
+
+def _check_rows(padded: Padded) -> None:
+    """Give every row the mask of one, whose own answer must stay the same."""
+    mask, tolerance = padded.placement.mask, padded.case.tolerance(padded.layer, at_least=1e-3)
+
+    def run(mask: np.ndarray) -> tuple[list[np.ndarray], list]:
+        outputs: list[Any] = []
+        what = "other lengths"
+        choices = choices_in(lambda: outputs.extend(padded.call(padded.inputs(mask), False, what)))
+        parts = [_real_part(y, padded.data, mask) for y in outputs]
+        return [y for y in parts if y.shape[:1] == mask.shape[:1]], choices
+
+    usual, choices = run(mask)
+    for row in range(min(len(mask), 2)) if mask.ndim > 1 and len(mask) > 1 else ():
+        parts, own = run(np.broadcast_to(mask[row], mask.shape).copy())
+        if own != choices or [y.shape for y in parts] != [y.shape for y in usual]:
+            continue  # It chooses, or trims its padding, for the whole batch.
+        found = difference([y[row] for y in parts], [y[row] for y in usual], tolerance)
+        if found and not difference(run(mask)[0], usual, 1e-5):
+            seen = f"An example's answer changes with the masks of the others: {found}."
+            raise Failure(seen, _SHARED, same_as=("rows",))
 
 
 def _leak(padded: Padded) -> str:

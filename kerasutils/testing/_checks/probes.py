@@ -142,11 +142,22 @@ def run_at_extremes(case: Case, example: Example, training: bool) -> Iterator[Ex
 
     with noting_refusals(case):
         values = prober.run(perturbed, scaled(1), what)
-        largest = _largest_before_overflow(
-            lambda p: prober.run(perturbed, scaled(p), what), usual, values
-        )
-        if largest <= max(huge, usual.largest()):
+        run = functools.cache(lambda power: prober.run(perturbed, scaled(power), what))
+
+        def is_in_range(part: Callable[[Values], Values]) -> bool:
+            largest = _largest_before_overflow(lambda p: part(run(p)), part(usual), part(values))
+            return largest <= max(huge, part(usual).largest())
+
+        if is_in_range(lambda x: x):
             yield Extreme(what, scaled(1), perturbed, values, False, not values.first_nan())
+            return
+        # One that overflows may be the cause of a NaN in another, or may only hide its fault.
+        for i in (i for i, y in enumerate(values.outputs) if (y != y).any()):
+            if is_in_range(lambda x, i=i: Values(x.outputs[i : i + 1], [])):  # type: ignore[misc]
+                raise Skip(
+                    f"output {i} holds NaN on {what}, where another result overflows; check the "
+                    "two apart"
+                )
 
 
 def _largest_before_overflow(run: Callable[[float], Values], start: Values, end: Values) -> float:

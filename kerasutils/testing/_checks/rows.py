@@ -1,6 +1,7 @@
 """Whether, in inference, an example's answer is independent of the others in its batch."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -46,6 +47,12 @@ class _Choices(Listener):
             self.made.append((site.line, value))
 
 
+def choices_in(call: Callable[[], Any]) -> list[tuple[str, Any]]:
+    with listening(listener := _Choices()):
+        call()
+    return listener.made
+
+
 @check(Needs.CALL | Needs.FINITE | Needs.DETERMINISTIC | Needs.WEIGHTS)
 def rows(case: Case) -> None:
     for example in case.examples:
@@ -56,16 +63,35 @@ def rows(case: Case) -> None:
 def _check_example(case: Case, example: Example) -> None:
     layer = case.perturbed_layer(example)
     skip_unless_deterministic(example, layer)
-    axes = [axis for axis in example.batch.axes if axis.name == "batch"]
+    every = example.batch.axes
+    axes = [axis for axis in every if "batch" in (axis.name or "").lower()]
+    axes = axes or [axis for axis in every if axis.name == "size" and axis.members[0][1] == 0]
+    verdicts: dict[Axis, Failure | None] = {}
+    skips = [Skip(f"no {'output' if axes else 'input'} has a batch axis")]
     for axis in axes:  # There are several if the inputs differ in their first size.
-        if _check_axis(case, example, layer, axis):
-            return
-    raise Skip(f"no {'output' if axes else 'input'} has a batch axis")
+        try:
+            verdicts |= {axis: None} if _check_axis(case, example, layer, axis) else {}
+        except Failure as failure:
+            verdicts[axis] = failure
+        except Skip as skip:
+            skips.append(skip)
+    # In Keras, the first argument of `call` holds the batch.
+    first = [a for a in verdicts if any(example.is_first_argument(i) for i, _ in a.members)]
+    if not (found := [verdicts[axis] for axis in first or verdicts]):
+        raise skips[-1]
+    if all(found) and found[0]:
+        raise found[0]
+    if any(found):
+        raise Skip(
+            "the inputs differ in their first size, and the answer mixes one of those axes; "
+            "declare each input that has no batch axis in `dynamic_axes`, as `{0: None}`"
+        )
 
 
 def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) -> bool:
     """Say whether any output has the axis, and so was checked."""
     batch = example.batch if example.batch.size(axis) > 1 else example.batch.resized(axis, 2)
+    batch = _with_a_dark_row(batch, axis)
     size, prober = batch.size(axis), Prober(case, example, layer, training=False)
     tolerance = case.tolerance(layer, at_least=1e-3)
     # It keeps every example, and so most choices that are made for the whole batch.
@@ -81,15 +107,17 @@ def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) ->
         return False
 
     def choices(batch: Batch) -> list[tuple[str, Any]]:
-        with listening(listener := _Choices()):
-            prober.run(layer, batch, "another batch")
-        return listener.made
+        return choices_in(lambda: prober.run(layer, batch, "another batch"))
 
     def judge(found: str, what: str, *others: Batch) -> bool:
         """Raise if an answer differs, unless the layer chose another way for the whole batch."""
         if not found or any(choices(other) != choices(batch) for other in others):
             return not found
-        if not batch.can_shrink(axis):
+        members = dict(axis.members)
+        integers = [
+            x for i, x in enumerate(batch.arrays) if i not in members and x.dtype.kind in "iu"
+        ]
+        if any(x.ndim and x.size and x.max() < size for x in integers):
             raise Skip(f"another input may index {batch.describe(axis)}, as a graph's edges do")
         seen = f"In inference, an example gets another answer {what}: {found}."
         raise Failure(seen, _MIXED, same_as=_SAME_AS)
@@ -153,20 +181,37 @@ def _batch_axes(
     return found, merged
 
 
+def _changed(batch: Batch, axis: Axis, change: Callable[[np.ndarray], np.ndarray]) -> Batch:
+    """Change each input that has `axis`. `change` gets a copy, with that axis first."""
+    arrays = list(batch.arrays)
+    for i, own in axis.members:
+        arrays[i] = np.moveaxis(change(np.moveaxis(arrays[i], own, 0).copy()), 0, own).copy()
+    return batch._replace(arrays=arrays)
+
+
 def _rows(batch: Batch, axis: Axis, rows: Any) -> Batch:
-    members = {position for position, _ in axis.members}
-    return batch._replace(
-        arrays=[x[rows] if i in members else x for i, x in enumerate(batch.arrays)]
+    return _changed(batch, axis, lambda x: x[rows])
+
+
+def _with_a_dark_row(batch: Batch, axis: Axis) -> Batch:
+    """Nearly every image holds 255, which would hide a maximum over all of them."""
+    return _changed(
+        batch, axis, lambda x: np.concatenate([x[:1] // 2, x[1:]]) if x.dtype == np.uint8 else x
     )
 
 
 def _same_size_probes(batch: Batch, axis: Axis) -> Iterator[_Probe]:
     """These keep the shapes, for which JAX has compiled each op already."""
-    size, members = batch.size(axis), {position for position, _ in axis.members}
+    size = batch.size(axis)
     for row in (0, size - 1):
         yield _Probe("among copies of itself", _rows(batch, axis, [row] * size), [row] * size)
-    # This shows what only a large value sets off, such as clipping by the norm of the batch.
-    larger = [x.copy() for x in batch.arrays]
-    for x in filter(is_float, (larger[position] for position in members)):
-        x[1:] = 4 * x[1:] + 1
-    yield _Probe("beside larger ones", batch._replace(arrays=larger), [0])
+
+    def moved(x: np.ndarray, scale: float, shift: float) -> np.ndarray:
+        if is_float(x):
+            x[1:] = scale * x[1:] + shift
+        return x
+
+    # These show what only an extreme value sets off, such as clipping by the norm of the batch.
+    for what, scale, shift in ("larger", 4, 1), ("smaller", 0.25, -1):
+        change = functools.partial(moved, scale=scale, shift=shift)
+        yield _Probe(f"beside {what} ones", _changed(batch, axis, change), [0])

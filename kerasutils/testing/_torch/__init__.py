@@ -15,7 +15,10 @@ from kerasutils.backends.trace import targeting
 from kerasutils.backends.types import ExportInput, Tensor
 from kerasutils.export.portable import Export
 from kerasutils.testing import portable
-from kerasutils.testing._torch.internals import traced_without_guards
+from kerasutils.testing._torch.internals import (
+    is_ending_a_functional_derivative,
+    traced_without_guards,
+)
 from kerasutils.testing.portable import Compiled, Compiler, FlatFunction
 
 
@@ -36,8 +39,11 @@ class _InnerGradients(torch.overrides.TorchFunctionMode):
         self.leaves: dict[torch.Tensor, Place] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.numpy, torch.Tensor.__array__):  # These refuse our leaves.
+            args = args[0].detach(), *args[1:]
         result = func(*args, **(kwargs or {}))
         is_detached = func is torch.autograd.grad and not kwargs["create_graph"]
+        is_detached |= func is torch.Tensor.detach and is_ending_a_functional_derivative()
         if (is_detached or func == torch.Tensor.grad.__get__) and torch.is_grad_enabled():
             return keras.tree.map_structure(self._through_leaf, result)
         return result
