@@ -119,10 +119,9 @@ def _blank_row(padding: float | None, x: np.ndarray) -> np.ndarray:
 
 
 def with_blank_rows(paddings: Iterable[float]) -> dict[str, Change]:
-    names: dict[Any, str] = {x: f"padding ({x:g})" for x in paddings} | {None: "its largest id"}
-    return {
-        f"with a first row of {y} alone": functools.partial(_blank_row, x) for x, y in names.items()
-    }
+    names: dict[Any, str] = {x: f"padding alone ({x:g})" for x in paddings}
+    names[None] = "its largest id alone"
+    return {f"with a first row of {y}": functools.partial(_blank_row, x) for x, y in names.items()}
 
 
 # Every artifact is checked on these. An example of ones, for instance, would hide most faults.

@@ -179,6 +179,32 @@ def test_the_graph_of_a_called_function_is_found(tf):
     assert "Sin" in [op.type for op in called_graph(call, "f").get_operations()]
 
 
+def test_a_tape_takes_a_stand_in_for_a_read_of_its_variable(tf):
+    from kerasutils.backends.tensorflow.internals import as_read
+
+    variable = tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        square = as_read(variable, tf.constant(3.0)) ** 2
+    assert float(tape.gradient(square, variable)) == 6
+
+
+@pytest.mark.backends("torch")
+def test_the_end_of_a_functional_derivative_is_recognised(torch):
+    from kerasutils.testing._torch.internals import is_ending_a_functional_derivative
+
+    seen = set()
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.detach:
+                seen.add(is_ending_a_functional_derivative())
+            return func(*args, **kwargs or {})
+
+    with Mode():
+        torch.autograd.functional.jacobian(torch.sin, torch.ones(2))
+    assert seen == {False, True}
+
+
 def test_a_captured_variable_is_named(tf):
     from kerasutils.backends.tensorflow.internals import variable_name
 

@@ -186,3 +186,11 @@ def test_a_custom_gradient_can_be_intercepted(tf, graphs):
             float(tf.function(lambda x: tf.custom_gradient(abs)(x), autograph=False)(tf.ones(())))
             == -1
         )
+
+
+def test_each_assignment_is_announced_before_it_is_made():
+    variable, seen = keras.Variable(1.0, trainable=False), []
+    with trainer_internals.before_assigning(lambda v: seen.append(float(v))):
+        variable.assign_add(1)
+    variable.assign_add(1)
+    assert seen == [1]

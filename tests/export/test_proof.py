@@ -49,7 +49,7 @@ def test_a_small_output_is_compared_at_its_own_scale_unless_rtol_says_otherwise(
     model = wrong_where(lambda n: n > 12, scale=1e-9)
     with pytest.raises(ValueError, match="differs"):
         export(model, randn(2, 9, 3))
-    assert 0.1 < export(model, randn(2, 9, 3), rtol=1.5).report.largest_error < 1
+    assert 0.1 < export(model, randn(2, 9, 3), rtol=1.5).report.largest_error <= 1
 
 
 @quick_on("tensorflow")

@@ -144,8 +144,8 @@ class _Program:
         def both(inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
             outputs, backward = _linearize(self, inputs, self._moving)
             found = dict(zip(sorted(self._moving), backward(upstream), strict=True))
-            zeros = enumerate(map(jnp.zeros_like, floats(inputs)))
-            return floats(outputs), [found.get(i, zero) for i, zero in zeros]
+            pairs = enumerate(floats(inputs))
+            return floats(outputs), [found[i] if i in found else _zeros(x) for i, x in pairs]
 
         return jax.make_jaxpr(both)(self._inputs, self._outputs)
 

@@ -10,7 +10,12 @@ from keras import ops
 from torch import Tensor
 
 from kerasutils._compat.keras_internals import flatten_layers, stored_value
-from kerasutils._compat.trainer_internals import StepGuard, before_assigning, forward_pass_state
+from kerasutils._compat.trainer_internals import (
+    StepGuard,
+    before_assigning,
+    forward_pass_state,
+    optimizers_of,
+)
 from kerasutils.backends import backend
 from kerasutils.backends.portable import checks
 from kerasutils.backends.torch import internals
@@ -72,7 +77,7 @@ class _StepGuard(StepGuard):
         self._steps = 0
         self._state: dict[Tensor, None] = {}  # What each step copies.
         self._copies: dict[Tensor, tuple[int, Tensor]] = {}  # Each with its count of writes.
-        self._buffers: dict[tuple[torch.nn.Module, str], Tensor] = {}  # A step may bind them anew.
+        self._bound: dict[tuple[torch.nn.Module, str], Tensor] = {}  # A step may bind them anew.
         self._slots: set[int] = set()  # The ids of the optimizer's variables.
 
     def execute(self, function: Callable, batches: Any) -> Any:
@@ -94,7 +99,7 @@ class _StepGuard(StepGuard):
                 for x, (_, copy) in self._copies.items():
                     if _differs(x, copy):  # An expanded buffer refuses any write.
                         x.copy_(copy)
-            for (module, name), x in self._buffers.items():
+            for (module, name), x in self._bound.items():
                 setattr(module, name, x)
             raise
 
@@ -116,16 +121,17 @@ class _StepGuard(StepGuard):
         if self._steps < 2:  # The first step may build the model.
             tensors = _tensors(forward_pass_state(model))
             modules = {x: None for layer in flatten_layers(model) for x in layer.modules()}
-            self._buffers = {(x, k): y for x in modules for k, y in x.named_buffers(recurse=False)}
+            self._bound = {(x, k): y for x in modules for k, y in x.named_buffers(recurse=False)}
             if self.kind == "train" and not _ends_in_keras_code(model):
                 tensors += _tensors(checks.trained_variables(model))
             if self.kind == "train" and is_in_use and not self._steps:
                 doubtful = _tensors(model.weights)
             self._state |= dict.fromkeys(tensors)
-            self._slots = set(map(id, getattr(model.optimizer, "variables", ())))
+            optimizers = optimizers_of(model) if self.kind == "train" else []
+            self._slots = {id(v) for optimizer in optimizers for v in optimizer.variables}
         self._steps += 1
-        self._buffers = {place: getattr(*place) for place in self._buffers}
-        buffers = [x for x in self._buffers.values() if x is not None and not x.is_inference()]
+        self._bound = {place: getattr(*place) for place in self._bound}
+        buffers = [x for x in self._bound.values() if x is not None and not x.is_inference()]
         # The first step must not run out of device memory for the sake of a doubt.
         copies = {x: self._copy_of(x, "cpu") for x in doubtful if x not in self._state}
         self._copies = copies | {x: self._copy_of(x, x.device) for x in (*self._state, *buffers)}
