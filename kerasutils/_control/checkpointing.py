@@ -9,6 +9,7 @@ A step is a pure function of what the loop carries, seeds and written variables 
 draws the same numbers when it is run again, and writes nothing.
 """
 
+import contextvars
 import dataclasses
 import functools
 import math
@@ -118,7 +119,18 @@ class _Loop:
     stores_all: bool  # Whether there are surely as many slots as steps.
 
     def __call__(self, inputs: Flat) -> Flat:
-        return backend.loops.with_gradient(self._forward, self._backward, inputs, reports_use=True)
+        return self._with_gradient(_Loop._forward, _Loop._backward, inputs)
+
+    def _with_gradient(self, forward: Callable, backward: Callable, inputs: Flat) -> Flat:
+        """Both take the loop first. Its sizes travel as inputs, since neither may capture one."""
+        sizes = {name: x for name in ("length", "slots") if ops.is_tensor(x := getattr(self, name))}
+
+        def bound(method: Callable, values: Flat, *others: Any) -> Any:
+            loop = dataclasses.replace(self, **dict(zip(sizes, values, strict=False)))
+            return method(loop, values[len(sizes) :], *others)
+
+        methods = functools.partial(bound, forward), functools.partial(bound, backward)
+        return backend.loops.with_gradient(*methods, [*sizes.values(), *inputs], True)
 
     def _split(self, inputs: Flat) -> tuple[Flat, Flat, Flat]:
         end = self.carried + self.scanned
@@ -227,14 +239,16 @@ class _Loop:
         # A `while` often ends on a zero, such as an error that only a further step would read.
         programs = programs if self.length is None else programs[-1:]
 
-        def forward(values: Flat) -> tuple[Flat, Flat]:
-            return self._reverse(programs, values[:a], values[b:], values[a:b]), []
+        # The next derivative may be by other inputs, so it needs the step with all of them.
+        in_this_context = contextvars.copy_context().run
 
-        def backward(values: Flat, _: Flat, directions: Flat, moving: set[int]) -> Flat:
-            program = _through_steps(programs[-1].push_forward, moving, carried)[0][-1]
-            loop = dataclasses.replace(
-                self, program=program, carried=doubled[0], scanned=doubled[1]
-            )
+        def forward(own: _Loop, values: Flat) -> tuple[Flat, Flat]:
+            return own._reverse(programs, values[:a], values[b:], values[a:b]), []
+
+        def backward(own: _Loop, values: Flat, _: Flat, directions: Flat, moving: set[int]) -> Flat:
+            whole = in_this_context(_through_steps, self.program.restricted_to, used, carried)
+            program = _through_steps(whole[0][-1].push_forward, moving, carried)[0][-1]
+            loop = dataclasses.replace(own, program=program, carried=doubled[0], scanned=doubled[1])
 
             def tangents(inputs: Flat) -> Flat:
                 return stopped(floats(loop(with_tangents(inputs, directions)))[1::2], used)
@@ -246,7 +260,7 @@ class _Loop:
             return [*by_input, *only(used, by_upstream), *[None] * len(floats(values[b:]))]
 
         values = [*inputs, *upstream, *saved]
-        return only(reached, backend.loops.with_gradient(forward, backward, values, True))
+        return only(reached, self._with_gradient(forward, backward, values))
 
 
 def _through_steps(derive: Callable, start: set[int], carried: set[int]) -> tuple[list, set[int]]:

@@ -22,7 +22,8 @@ class Grouped(tiling.Grouped):
 
     def run(self, op: TileOp, groups: Groups, inputs: Flat) -> Flat | None:
         # Neither forward mode nor `vectorized_map` follows a custom gradient.
-        if backend.runtime.is_for_converter() or has_tangents(inputs) or is_being_vectorized():
+        is_forward = has_tangents(map(tf.convert_to_tensor, inputs))  # Some are variables.
+        if backend.runtime.is_for_converter() or is_forward or is_being_vectorized():
             return None
         # An eager op cannot add to a tensor in place, so a loop would copy it at each step.
         if tf.executing_eagerly() or not self.is_on_cpu(inputs[0]):

@@ -13,7 +13,7 @@ from kerasutils._compat.patching import swapped_on
 from kerasutils._experts import tiling
 from kerasutils._experts.tiling import Axis, Gradient, Groups, Schedule, TileOp, row_count
 from kerasutils.backends.portable.loops import Flat, Step
-from kerasutils.backends.torch.internals import in_transform, is_compiling
+from kerasutils.backends.torch.internals import in_transform, is_batched_gradient, is_compiling
 from kerasutils.backends.torch.runtime import is_traced
 
 _MOST_ROWS = 1280  # What a longer tile computes on the way would not stay in the cache.
@@ -165,7 +165,7 @@ def _needs_plain_ops(inputs: list[Any]) -> bool:
     tensors = [x for x in inputs if type(x) is not dict]
     if is_compiling() or in_transform() or is_traced(tensors[0]):
         return True
-    return any(unpack_dual(x).tangent is not None for x in tensors)
+    return any(is_batched_gradient(x) or unpack_dual(x).tangent is not None for x in tensors)
 
 
 class Grouped(tiling.Grouped):

@@ -24,7 +24,8 @@ from kerasutils._indexing.entries import (
 from kerasutils._indexing.selection import Selection, as_positions, check_fits, check_mask
 from kerasutils._trace.checks import Failure, has_failed, spoiled
 from kerasutils.backends import backend, owner_of
-from kerasutils.backends.trace import current_trace
+from kerasutils.backends.portable.loops import is_float
+from kerasutils.backends.trace import current_target, current_trace
 from kerasutils.backends.types import Tensor
 
 Combine = Callable[[Tensor, Tensor], Tensor]  # From the old values and the given ones, the new.
@@ -205,6 +206,9 @@ def _scattered(
             idle = {"add": 0, "multiply": 1}.get(mode)
             old = kernels.gather(x, positions) if idle is None else ops.full((), idle, x.dtype)
             values = _where(counts, values, old, None)
+        is_differentiable = is_float(x) and not current_target().is_export
+        if mode == "multiply" and is_differentiable and backend.loops.records_gradients():
+            return _multiplied(x, positions, values)
         result = kernels.scatter(x, positions, values, mode)
         if mode in ("min", "max") and "float" in dtype_of(x):
             nans = _nans(kernels.gather(x, positions), values)
@@ -217,6 +221,27 @@ def _scattered(
     if is_block and (written := kernels.write_block(x, selection.positions, values)) is not None:
         return written
     return kernels.scatter(x, positions, values, "set")
+
+
+def _multiplied(x: Tensor, positions: list[Tensor], values: Tensor) -> Tensor:
+    """Attach derivatives to a product with repeats. The frameworks lack them, or fail at zeros."""
+    kernels, fixed = backend.ops, ops.stop_gradient(values)
+    zeros = kernels.zeros(kernels.shape(x), x)
+
+    def totals(values: Tensor) -> Tensor:
+        return kernels.scatter(zeros, positions, values, "add")
+
+    is_zero, is_usual = fixed == 0, (fixed != 0) & (fixed - fixed == 0)
+    product = kernels.scatter(zeros + 1, positions, kernels.where(~is_zero, fixed, 1), "multiply")
+    # Each of these is 1 in value, and the factor's relative change in its gradient.
+    ratios = kernels.where(is_usual, values, 1) / kernels.where(is_usual, fixed, 1)
+    # Newton's identities give the product of up to three zeros from the sums of their powers.
+    count, y = totals(kernels.cast(is_zero, dtype_of(x))), kernels.where(is_zero, values, 0)
+    a, b, c = totals(y), totals(y * y), totals(y * y * y)
+    by_zeros = zeros
+    for n, term in enumerate([zeros + 1, a, (a * a - b) / 2, (a * a * a - 3 * a * b + 2 * c) / 6]):
+        by_zeros = kernels.select(count == n, term, by_zeros)
+    return x * product * ops.exp(totals(ops.log(ratios))) * by_zeros
 
 
 def _last_one_wins(x: Tensor, positions: list[Tensor], values: Tensor) -> Tensor:

@@ -205,6 +205,17 @@ def test_the_end_of_a_functional_derivative_is_recognised(torch):
     assert seen == {False, True}
 
 
+@pytest.mark.backends("torch")
+def test_a_batch_of_gradients_is_recognised(torch):
+    from kerasutils.backends.torch.internals import is_batched_gradient
+
+    x, seen = torch.ones(2, requires_grad=True), []
+    (y := x * 2).register_hook(lambda upstream: seen.append(is_batched_gradient(upstream)))
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [False, True]
+
+
 def test_a_captured_variable_is_named(tf):
     from kerasutils.backends.tensorflow.internals import variable_name
 

@@ -7,7 +7,7 @@ from keras import layers as L
 from keras import ops
 
 import kerasutils as ku
-from tests.control.derivatives import COMPILERS, gradient
+from tests.control.derivatives import COMPILERS, functional_gradient, gradient, tangent
 from tests.helpers import assert_close, randn, to_numpy
 
 X = randn(4, 3)
@@ -206,3 +206,102 @@ def test_a_loop_in_a_shard_map(jax):
         return jax.jit(gradient(jax.shard_map(run, mesh=mesh, in_specs=rows, out_specs=rows)))(X)
 
     assert_close(slope(looped), slope(plain), 1e-4)
+
+
+@pytest.mark.slow_on("tensorflow")
+@pytest.mark.parametrize("loop", [looped, bounded])
+def test_a_second_derivative_by_what_the_first_left_alone(loop):
+    def mixed(loop):
+        def run(x, w):
+            return loop(lambda state: (state[0] * state[1], state[1] * w), (x, ops.ones(())), 3)[0]
+
+        return gradient(lambda w: gradient(lambda x: run(x, w))(ops.array(1.0)))
+
+    assert float(to_numpy(list(COMPILERS.values())[-1](mixed(loop))(ops.array(2.0)))) == 12
+
+
+@pytest.mark.slow_on("tensorflow")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_forward_mode_over_the_gradient_of_a_loop_with_checkpoints():
+    def curvature(loop):
+        return tangent(functional_gradient(lambda x: loop(lambda y: ops.sin(y * x), x)))
+
+    assert_close(curvature(bounded)(ops.array(X)), curvature(plain)(ops.array(X)), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("jit", [False, True])
+def test_two_tapes_around_a_function_with_an_open_size(tf, jit):
+    def curvature(function):
+        return gradient(lambda x: gradient(function)(x) ** 2)(ops.array(X))
+
+    options = {"input_signature": [tf.TensorSpec([None, 3])], "jit_compile": jit}
+    found = curvature(tf.function(lambda x: looped(ops.sin, x), autograph=False, **options))
+    assert_close(found, curvature(lambda x: plain(ops.sin, x)), 1e-3)
+
+
+@pytest.mark.backends("jax")
+def test_the_second_derivative_of_a_while_in_one_of_jaxs_scans(jax):
+    def curvature(inner):
+        def run(x):
+            def step(y, _):
+                return inner(lambda z: ops.sin(z * x), y, 2), None
+
+            return jax.lax.scan(step, x, length=2)[0]
+
+        return jax.jit(gradient(lambda x: gradient(run)(x) ** 2))(X)
+
+    assert_close(curvature(looped), curvature(plain), 1e-3)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@pytest.mark.parametrize("values", [[0, 3, 2], [0, 0, 2], [0, 0, 0]])
+def test_a_product_at_repeated_indices_has_higher_derivatives_at_zeros(values):
+    def third(function):
+        for _ in range(3):
+            function = (lambda f: lambda x: gradient(f)(x) * ops.array([1.0, 2, 3]) + x * x * x)(
+                function
+            )
+            yield function(ops.array(values, "float32"))
+
+    def by_at(x):
+        return (ku.at(ops.array([2.0, 5]))[ops.array([0, 0, 0])].multiply(x)[0] + 1) ** 2
+
+    assert_close(list(third(by_at)), list(third(lambda x: (2 * x[0] * x[1] * x[2] + 1) ** 2)), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("how", ["eager", "xla"])
+def test_the_third_derivative_of_a_route(tf, how):
+    def third(function):
+        return gradient(lambda x: gradient(gradient(function))(x) ** 2)
+
+    def routed(x):
+        return ku.smart_route(x[:, 0] > 0, [layer, ops.sin], x)
+
+    layer, run = dense(), third(routed)
+    if how == "xla":
+        run = tf.function(run, [tf.TensorSpec([None, 3])], autograph=False, jit_compile=True)
+    expected = third(lambda x: ops.where(x[:, :1] > 0, ops.sin(x), layer(x)))
+    assert_close(run(ops.array(X)), expected(ops.array(X)), 1e-3)
+
+
+@pytest.mark.backends("tensorflow")
+def test_forward_mode_by_the_kernels_of_stacked_experts(tf):
+    (layer := ku.layers.StackedExperts(3, 4))(X)
+    kernel = layer.trainable_weights[-1].value  # The output is linear in it.
+    with tf.autodiff.ForwardAccumulator(kernel, tf.identity(kernel)) as accumulator:
+        y = layer(X)
+    assert_close(accumulator.jvp(y), y)
+
+
+@pytest.mark.backends("torch")
+def test_a_vectorized_hessian_of_stacked_experts(torch):
+    layer = ku.layers.StackedExperts(3, 4)
+
+    def hessian(**options):
+        return torch.autograd.functional.hessian(lambda x: layer(x).sum(), ops.array(X), **options)
+
+    assert_close(hessian(vectorize=True), hessian(), 1e-4)

@@ -104,13 +104,13 @@ batching.primitive_batchers[check_p] = _batched
 ad.defjvp(check_p, None)
 
 
-def _has(jaxpr: Any, *names: str) -> bool:
+def holds(jaxpr: Any, *names: str) -> bool:
     return any(_is_or_has(equation, *names) for equation in jaxpr.eqns)
 
 
 def _is_or_has(equation: Any, *names: str) -> bool:
     inner = jaxprs_in_params(equation.params)
-    return equation.primitive.name in names or any(_has(jaxpr, *names) for jaxpr in inner)
+    return equation.primitive.name in names or any(holds(jaxpr, *names) for jaxpr in inner)
 
 
 class _Discharger:
@@ -278,7 +278,7 @@ class _StepGuard(trainer_internals.StepGuard):
             result, new = jax.block_until_ready(step(state, data))
         else:
             jaxpr, layout = jax.make_jaxpr(lambda: step(state, data), return_shape=True)()
-            if _has(jaxpr, check_p.name):
+            if holds(jaxpr, check_p.name):
                 failure, flat = self._discharger.run(jaxpr, failure, old=jax.tree.leaves(old))
             else:
                 flat = jaxpr_as_fun(jaxpr)()

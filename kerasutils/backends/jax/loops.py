@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive, Var, get_opaque_trace_state, jaxpr_as_fun
-from jax.extend.core.primitives import while_p
 from jax.interpreters import ad, batching, mlir
 
 from kerasutils.backends import backend
+from kerasutils.backends.jax.checks import check_p, holds
 from kerasutils.backends.portable import loops
 from kerasutils.backends.portable.loops import (
     Flat,
@@ -90,11 +90,6 @@ def _reached(jaxpr: Any, sources: list[Var], targets: list[Any]) -> set[int]:
         if not live.isdisjoint(map(id, equation.invars)):
             live.update(map(id, equation.outvars))
     return {i for i, var in enumerate(targets) if id(var) in live}
-
-
-def _holds_while(jaxpr: Any) -> bool:
-    inner = (x for e in jaxpr.eqns for x in jax.tree.leaves(e.params) if hasattr(x, "eqns"))
-    return any(e.primitive is while_p for e in jaxpr.eqns) or any(map(_holds_while, inner))
 
 
 class _Program:
@@ -226,13 +221,38 @@ def _with_gradient(
         return (outputs, saved), (by_output, zero(saved))
 
     run.defjvp(rule, symbolic_zeros=True)
-    return run(inputs)
+    return _kept_whole(run, inputs) if earlier else run(inputs)
+
+
+def _kept_whole(function: Callable, inputs: Flat) -> Any:
+    """Call `function` as one op. `lax.scan` would inline it, and drop the next rule."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(inputs)
+    if traced.effects or holds(traced.jaxpr, check_p.name):  # Those must stay in sight.
+        outputs = jaxpr_as_fun(traced)(*inputs)
+    else:
+        outputs = _whole.bind(*inputs, run=jaxpr_as_fun(traced), specs=tuple(traced.out_avals))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 # Takes `count` residuals and then the inputs' tangents. Gives the outputs' tangents, of `specs`.
 _tangents = Primitive("kerasutils_tangents")
 _tangents.multiple_results = True
 _tangents.def_abstract_eval(lambda *_, specs, **__: list(specs))
+
+
+_whole = Primitive("kerasutils_whole")
+_whole.multiple_results = True
+_whole.def_abstract_eval(lambda *_, specs, **__: list(specs))
+
+
+@_whole.def_impl
+def _run_whole(*inputs: Tensor, run: Callable, specs: tuple) -> Flat:
+    return run(*inputs)
+
+
+def _batched_whole(inputs: Flat, axes: list, *, run: Callable, specs: tuple) -> tuple:
+    outputs = _kept_whole(lambda values: jax.vmap(run, tuple(axes))(*values), list(inputs))
+    return outputs, [0] * len(outputs)
 
 
 @_tangents.def_impl
@@ -251,14 +271,18 @@ def _transposed(
     return [*[None] * count, *backward(list(operands[:count]), upstream)]
 
 
-def _differentiated(primals: Flat, tangents: Flat, **options: Any) -> tuple[Flat, Flat]:
+def _differentiated(
+    evaluate: Callable, primals: Flat, tangents: Flat, **options: Any
+) -> tuple[Flat, Flat]:
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
 
     def on_moving(*values: Tensor) -> Flat:
         given = dict(zip(moving, values, strict=True))
-        return _evaluate(*(given.get(i, x) for i, x in enumerate(primals)), **options)
+        return evaluate(*(given.get(i, x) for i, x in enumerate(primals)), **options)
 
-    return jax.jvp(on_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+    ys, found = jax.jvp(on_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+    pairs = zip(ys, found, strict=True)
+    return ys, [t if is_float(y) else ad.Zero(jax.typeof(t)) for y, t in pairs]
 
 
 def _batched(operands: Flat, axes: list, *, backward: Callable, count: int, specs: tuple) -> tuple:
@@ -274,10 +298,14 @@ def _batched(operands: Flat, axes: list, *, backward: Callable, count: int, spec
     return found, [0] * len(found)
 
 
-mlir.register_lowering(_tangents, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_transposes[_tangents] = _transposed
-ad.primitive_jvps[_tangents] = _differentiated
-batching.primitive_batchers[_tangents] = _batched
+batching.primitive_batchers[_tangents], batching.primitive_batchers[_whole] = (
+    _batched,
+    _batched_whole,
+)
+for _primitive, _run in (_tangents, _evaluate), (_whole, _run_whole):
+    mlir.register_lowering(_primitive, mlir.lower_fun(_run, multiple_results=True))
+    ad.primitive_jvps[_primitive] = functools.partial(_differentiated, _run)
 
 
 class Loops(loops.Loops):
@@ -335,7 +363,7 @@ class Loops(loops.Loops):
 
     def scans_natively(self, program: Any, length: Size) -> bool:
         # `lax.scan` drops the rule of a loop in its body, which a second derivative then misses.
-        return type(length) is int and not _holds_while(program.jaxpr)
+        return type(length) is int and not holds(program.jaxpr, "while")
 
     def for_gradient(self, program: Any, carried: int) -> loops.Program:
         return program.only_by(_moving.get(), carried)

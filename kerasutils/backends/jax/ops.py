@@ -143,26 +143,7 @@ class Ops(ops.Ops):
         return x.at[tuple(positions)].get(mode=_IN_RANGE)
 
     def scatter(self, x: Tensor, positions: list[Tensor], values: Tensor, mode: str) -> Tensor:
-        if mode == "multiply" and jnp.issubdtype(x.dtype, jnp.inexact):
-            return self._multiplied(x, positions, values)
         return _scatter(x, positions, values, mode)
-
-    def _multiplied(self, x: Tensor, positions: list[Tensor], values: Tensor) -> Tensor:
-        """JAX has no gradient for a product with repeats, so one is attached to its value."""
-        if current_target().is_export:
-            return _scatter(x, positions, values, "multiply")
-
-        def totals(values: Tensor) -> Tensor:
-            return _scatter(jnp.zeros_like(x), positions, values.astype(x.dtype), "add")
-
-        fixed = lax.stop_gradient(values)
-        is_zero, is_usual = fixed == 0, (fixed != 0) & jnp.isfinite(fixed)
-        product = _scatter(jnp.ones_like(x), positions, jnp.where(is_zero, 1, fixed), "multiply")
-        # Each of these is 1 in value, and the factor's relative change in its gradient.
-        ratios = jnp.where(is_usual, values, 1) / jnp.where(is_usual, fixed, 1)
-        zeros, lone_zero = totals(is_zero), totals(jnp.where(is_zero, values, 0))
-        by_zeros = jnp.where(zeros == 0, 1, jnp.where(zeros == 1, lone_zero, 0))
-        return x * product * jnp.exp(totals(jnp.log(ratios))) * by_zeros
 
     def write_block(self, x: Tensor, positions: list[Any], values: Tensor) -> Tensor | None:
         if current_target().is_export:

@@ -127,8 +127,8 @@ def as_read(variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
 
 def has_tangents(tensors: Iterable[Any]) -> bool:
     """Whether a `ForwardAccumulator` follows any of `tensors`."""
-    dense = [x for x in tensors if isinstance(x, tf.Tensor)]
-    return is_tape_recording() and bool(_pack_tangents(dense).tangents)
+    dense = (x for x in tensors if isinstance(x, tf.Tensor))
+    return is_tape_recording() and bool(_pack_tangents(list(dense)).tangents)
 
 
 def refuse_tangents(tensors: Iterable[Any]) -> None:

@@ -41,6 +41,16 @@ class Ops(ops.Ops):
         return tf.squeeze(super().split_axis(x, axis, [*sizes, 1]), axis + 1)
 
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
+        if xla_context() and type(value) is int and not value and x.dtype.is_floating:
+            # There the second gradient of `tf.pad` has none of its own, and this op's has.
+            sizes = self.shape(x)
+            shape = [*sizes[:axis], size, *sizes[axis + 1 :]]
+            ones = [1] * len(sizes)
+            padded = tf.raw_ops.StridedSliceGrad(
+                shape=shape, begin=[0] * len(sizes), end=sizes, strides=ones, dy=x
+            )
+            padded.set_shape([n if type(n) is int else None for n in shape])
+            return padded
         widths = [[0, 0] for _ in x.shape]
         widths[axis][1] = size - self.shape(x)[axis]
         # `tf.cast` would take a Python float through float32.

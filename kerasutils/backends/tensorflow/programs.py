@@ -362,14 +362,12 @@ def _guarded(outputs: Flat, inputs: Sequence[Tensor]) -> Flat:
 
 def vjp(function: Step, inputs: Flat, upstream: Flat) -> tuple[Flat, Flat]:
     """Give the float outputs, and from a gradient for each, one for each float input."""
+    if tf.executing_eagerly():  # Tapes are paused while forward mode transposes a function.
+        traced = tf.function(lambda: vjp(function, inputs, upstream), autograph=False)
+        return traced.get_concrete_function()()
     sources = floats(inputs := list(map(tf.identity, inputs)))
-    if not tf.executing_eagerly():  # A tape is paused while forward mode transposes a function.
-        outputs = floats(function(inputs))
-        return outputs, list(map(_dense, _gradients(outputs, sources, upstream), sources))
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(sources)
-        outputs = floats(function(inputs))
-    return outputs, list(map(_dense, tape.gradient(outputs, sources, upstream), sources))
+    outputs = floats(function(inputs))
+    return outputs, list(map(_dense, _gradients(outputs, sources, upstream), sources))
 
 
 class Pruning:

@@ -26,6 +26,8 @@ is_tracing = _private(":_C._is_tracing")
 _is_batched = _private(":_C._functorch.is_batchedtensor")
 _is_tracked = _private(":_C._functorch.is_gradtrackingtensor")
 _unwrapped = _private(":_C._functorch.get_unwrapped")
+# As `is_grads_batched` and `hessian(vectorize=True)` make them, outside of `torch.func`.
+is_batched_gradient = _private(":_C._functorch.is_legacy_batchedtensor")
 in_transform = _private(":_C._are_functorch_transforms_active")
 outside_transforms = _private(":_C._DisableFuncTorch")
 
