@@ -152,7 +152,11 @@ def _gradients(context: Any, upstream: Flat) -> list[Tensor | None]:
         next(saved) if keys is None else {k: next(saved) for k in keys} for keys in context.keys
     ]
     wanted = tuple(i for i, wants in enumerate(is_wanted) if wants)
-    if _needs_plain_ops(upstream):  # As when `vmap` finds all the rows of a Jacobian at once.
+    is_plain = _needs_plain_ops(upstream)  # As when `vmap` finds a whole Jacobian at once.
+    if is_plain and isinstance(op, Gradient):  # Its own gradient reads no residual.
+        blank = known[0].new_zeros((row_count(op, context.groups, known), 1))
+        known = [blank if type(x) is dict else x for x in known]
+    elif is_plain:
         inputs = known[: len(op.reads)]
         found = torch.func.vjp(lambda x: tiling.run(op, context.groups, x), inputs)[1](upstream)[0]
         return [x if wants else None for x, wants in zip(found, is_wanted, strict=True)]
