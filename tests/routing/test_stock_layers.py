@@ -140,6 +140,10 @@ def prove(layer, shape, call):
     return found[0]
 
 
+# These draw once for the whole batch, which a draw for each chunk would change.
+SHARING_A_DRAW = ("RandomCrop", "RandomGaussianBlur") if BACKEND != "torch" else ()
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES]
 )
@@ -147,7 +151,7 @@ def test_it_passes_and_runs_in_chunks(name):
     make, shape, call = CASES[name]
     # TensorFlow's `bincount` looks for the largest number of all.
     takes_a_maximum = BACKEND == "tensorflow" and name.startswith("CategoryEncoding'")
-    assert prove(make(), shape, call) == takes_a_maximum
+    assert prove(make(), shape, call) == (takes_a_maximum or name in SHARING_A_DRAW)
 
 
 @pytest.mark.slow

@@ -31,11 +31,11 @@ _KINDS = proof.kinds(
     unstack gather scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub
     cumlogsumexp cummax cummin cumprod cumsum fft sort top_k
     reduce_window reduce_window_max reduce_window_min reduce_window_sum
-    random_fold_in random_gamma random_seed random_unwrap random_wrap
+    random_fold_in random_seed random_unwrap random_wrap
     lu_pivots_to_permutation {_ON_MATRICES}
     """,
-    broadcast="broadcast_in_dim iota tile",
-    random="random_bits random_split",
+    broadcast="broadcast_in_dim iota random_split tile",
+    random="random_bits random_gamma",
     extreme="reduce_and reduce_max reduce_min reduce_or",
     reshape="reshape",
 )

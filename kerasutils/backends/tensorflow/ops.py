@@ -11,7 +11,7 @@ from kerasutils.backends.portable import ops
 from kerasutils.backends.portable.ops import TOO_SHORT, Block, bounds_of
 from kerasutils.backends.tensorflow.internals import EagerTensor, update_slice, xla_context
 from kerasutils.backends.tensorflow.programs import follows_from_sizes
-from kerasutils.backends.trace import current_target
+from kerasutils.backends.trace import Purpose, current_target, current_trace
 from kerasutils.backends.types import Size, Tensor
 
 
@@ -41,7 +41,8 @@ class Ops(ops.Ops):
         return tf.squeeze(super().split_axis(x, axis, [*sizes, 1]), axis + 1)
 
     def pad_axis(self, x: Tensor, axis: int, size: Size, value: Any) -> Tensor:
-        if xla_context() and type(value) is int and not value and x.dtype.is_floating:
+        is_compiled = xla_context() and current_trace().purpose is not Purpose.SHAPES
+        if is_compiled and type(value) is int and not value and x.dtype.is_floating:
             # There the second gradient of `tf.pad` has none of its own, and this op's has.
             sizes = self.shape(x)
             shape = [*sizes[:axis], size, *sizes[axis + 1 :]]
