@@ -273,7 +273,13 @@ class LiveModel:
             return self._try(batch, {}, work, is_eager=True)
 
     def reruns(
-        self, batch: Batch, state: State, tolerance: float, forced: BranchId | None, blurs: bool
+        self,
+        batch: Batch,
+        state: State,
+        tolerance: float,
+        forced: BranchId | None,
+        blurs: bool,
+        is_real: bool,
     ) -> Iterator[Answer]:
         """Answer again with the inputs and the weights off by a few roundings.
 
@@ -284,8 +290,9 @@ class LiveModel:
         for seed, sign in itertools.product(range(_RERUNS), (1, -1)):
             jitter = _Jitter(sign * tolerance, np.random.default_rng(seed), blurs)
             moved = batch._replace(arrays=list(map(jitter.keeping_ties, batch.arrays)))
+            work = Work() if is_real else Work(self._max_steps)  # A nudge may keep a loop going.
             with listening(Forcing([forced])) if forced else contextlib.nullcontext():
-                answer = self._try(moved, state, Work(), jitter, is_eager=bool(forced))
+                answer = self._try(moved, state, work, jitter, is_eager=bool(forced))
             if isinstance(answer, Answer):
                 yield answer
 

@@ -110,7 +110,10 @@ class Matcher:
         live, expected, is_far = self._prober.live, part_of(probe.answer), probe.kind in _FAR
 
         def reruns() -> Iterator[list[np.ndarray]]:
-            answers = live.reruns(probe.batch, probe.start or {}, rtol, probe.forced, is_far)
+            is_real = probe.kind is Kind.REAL or bool(probe.resized)
+            answers = live.reruns(
+                probe.batch, probe.start or {}, rtol, probe.forced, is_far, is_real
+            )
             return map(part_of, answers)
 
         # A tie is often a singular point, as for a root at 0, where one rounding grows to 3e-4.

@@ -152,9 +152,10 @@ def are_alike(actual, expected):
 
 
 def is_refused(checked, path):
+    verifier = Verifier(checked._prober, [], checked._rtol, checked._guards, checked._format)
     try:
         with contextlib.closing(load_isolated(load_onnx, path)) as artifact:
-            Verifier(checked._prober, [], checked._rtol, checked._guards).verify(artifact)
+            verifier.verify(artifact)
     except Exception:  # The check's own, or onnxruntime's as it loads the file.
         return True
     return False
