@@ -77,7 +77,7 @@ def test_an_algorithm_equals_numpy(export, algorithm):
     model = keras.Sequential([keras.Input((None, 5), 1), layer])
     axes, sizes = {0: None, 1: "length"}, {"length": [1, 4, 5, 7]}
     # Below -87, `exp` is 0 on TensorFlow and a subnormal number in onnxruntime, so a box is kept.
-    values = {"input_0": (-80, 80)} if "suppression" in name else None
+    values = {"input_0": (-80, 80)} if algorithm is algorithms.non_maximum_suppression else None
     serve = export(model, randn(1, 5, 5), dynamic_axes=axes, sizes=sizes, values=values)
     for x in algorithms.INPUTS:
         assert_same_numbers(serve(x[None])[0], algorithms.expected(algorithm, x))
