@@ -86,7 +86,7 @@ def test_distilgpt2_gives_the_tokens_of_transformers(tmp_path):
     assert path.stat().st_size < 1.02 * 4 * source.num_parameters()
     served = ku.load_export(path)
     for x in (prompts[:1], prompts, prompts[:3, :1]):
-        assert_close(served(x), generate(source, x), 0)
+        assert_close(served(x), generate(source, x).astype("int32"), 0)
 
 
 @quick_on("torch")
