@@ -280,7 +280,7 @@ class _Replay:
         with (
             self._scopes(),
             self.names.restored(),
-            _on_copies_of_buffers(),
+            _on_copies_of_buffers(self.names.held),
             tracing(listeners=()),
             torch.enable_grad(),
             torch.autocast(*self._autocast),
@@ -315,11 +315,11 @@ class _Replay:
 
 
 @contextlib.contextmanager
-def _on_copies_of_buffers() -> Iterator[None]:
+def _on_copies_of_buffers(held: list[Any]) -> Iterator[None]:
     """Keep torch's modules from updating their buffers, as its batch normalization does."""
     thread, seen = threading.current_thread(), set[torch.nn.Module]()
 
-    def swap(called: torch.nn.Module, _: Any) -> None:
+    def swap(called: torch.nn.Module, _: Any = None) -> None:
         is_new = called not in seen and threading.current_thread() is thread
         for module in set(called.modules()) - seen if is_new else ():
             seen.add(module)
@@ -328,6 +328,9 @@ def _on_copies_of_buffers() -> Iterator[None]:
                 setattr(module, name, x.clone())
 
     with contextlib.ExitStack() as stack, register_module_forward_pre_hook(swap):
+        for x in held:  # The body may also write to these itself.
+            if isinstance(x, torch.nn.Module):
+                swap(x)
         yield
 
 
@@ -431,7 +434,9 @@ class _Names:
 
     def __init__(self, function: Callable) -> None:
         self.cells, self._globals = list[types.CellType](), list[tuple[MutableMapping, str]]()
+        self.held = list[Any]()  # The containers and modules that those variables hold.
         for _, x in walk([("", function)], held_as_values):
+            self.held += [x] * (type(x) in (list, dict) or isinstance(x, torch.nn.Module))
             if isinstance(x, types.FunctionType):
                 self.cells += [cell for cell in x.__closure__ or () if cell != _UNBOUND]
                 names = x.__globals__.keys() & x.__code__.co_names
@@ -462,11 +467,14 @@ class _Names:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        now = self._read()
+        now, contents = self._read(), [(x, x.copy()) for x in self.held if type(x) in (list, dict)]
         self.bind(dict(enumerate(self._first)))
         try:
             yield
         finally:
+            for x, old in contents:
+                x.clear()
+                x.update(old) if type(x) is dict else x.extend(old)
             self.bind(dict(enumerate(now)))
 
 

@@ -148,7 +148,7 @@ class _Run(torch.autograd.Function):
 
 def _gradients(context: Any, upstream: Flat) -> list[Tensor | None]:
     saved, is_wanted, op = iter(context.saved_tensors), context.needs_input_grad[3:], context.op
-    known = [
+    known: list[Any] = [
         next(saved) if keys is None else {k: next(saved) for k in keys} for keys in context.keys
     ]
     wanted = tuple(i for i, wants in enumerate(is_wanted) if wants)

@@ -305,3 +305,18 @@ def test_a_vectorized_hessian_of_stacked_experts(torch):
         return torch.autograd.functional.hessian(lambda x: layer(x).sum(), ops.array(X), **options)
 
     assert_close(hessian(vectorize=True), hessian(), 1e-4)
+
+
+@pytest.mark.backends("torch")
+def test_steps_that_run_again_leave_the_bodys_own_records_alone(torch):
+    module, totals, seen = torch.nn.Module(), {"steps": 0}, []
+    module.register_buffer("steps", torch.zeros(()))
+
+    def step(x):
+        module.steps += 1
+        totals["steps"] += 1
+        seen.append(None)
+        return ops.sin(x)
+
+    gradient(lambda x: bounded(step, x, 12))(ops.array(X))
+    assert [int(module.steps), totals["steps"], len(seen)] == [12] * 3
