@@ -93,7 +93,8 @@ class RecordingScope(NestedScope):
             if self._is_like_a_variable() and not current_target().is_export:
                 value = ops.stop_gradient(value)
                 if variable.trainable:  # Each later read adds to the variable's own gradient.
-                    value = value + ((old := exact_value(variable)) - ops.stop_gradient(old))
+                    zero = (old := exact_value(variable)) - ops.stop_gradient(old)
+                    value = value + backend.ops.where(zero == 0, zero, 0)  # It is NaN at infinity.
         self.state_mapping[id(variable)] = value
         if not in_shape_inference():  # Keras throws away the writes made while it infers shapes.
             self.region.hold(write, value)

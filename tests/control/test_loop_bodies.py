@@ -320,3 +320,15 @@ def test_steps_that_run_again_leave_the_bodys_own_records_alone(torch):
 
     gradient(lambda x: bounded(step, x, 12))(ops.array(X))
     assert [int(module.steps), totals["steps"], len(seen)] == [12] * 3
+
+
+@pytest.mark.backends("tensorflow", "torch", reason="JAX's variables are values")
+def test_a_body_may_assign_a_trainable_weight_that_holds_infinity():
+    best = keras.Variable(-np.inf)
+
+    def step(x):
+        best.assign(ops.maximum(best, ops.max(x)))
+        return x / 2
+
+    list(COMPILERS.values())[-1](lambda x: bounded(step, x))(ops.array(X))
+    assert_close(to_numpy(best), X.max())
