@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from kerasutils._routing import portable
 from kerasutils.backends import backend
+from kerasutils.backends.tensorflow.control import with_dense_gradient
 from kerasutils.backends.tensorflow.internals import (
     is_being_vectorized,
     is_tape_recording,
@@ -38,12 +39,11 @@ class Routing(portable.Routing):
         return order, tf.scatter_nd(order[:, None], tf.range(tf.size(order)), tf.shape(order))
 
     def partition(self, x: Tensor, order: Any, counts: Any) -> Sequence[Tensor]:
-        return tf.split(tf.gather(_with_dense_gradient(x), order), counts)
+        return tf.split(_gathered(x, order), counts)
 
     def stitch(self, parts: list[Tensor], positions: Any) -> Tensor:
-        return tf.gather(_with_dense_gradient(backend.ops.concatenate(parts)), positions)
+        return _gathered(backend.ops.concatenate(parts), positions)
 
 
-def _with_dense_gradient(x: Tensor) -> Tensor:
-    """That of a gather is sparse, which TensorFlow's higher derivatives do not take."""
-    return backend.ops.reshape(x, backend.ops.shape(x)) if is_tape_recording() else x
+def _gathered(x: Tensor, positions: Any) -> Tensor:
+    return tf.gather(with_dense_gradient(x) if is_tape_recording() else x, positions)

@@ -110,7 +110,7 @@ class Matcher:
         live, expected, is_far = self._prober.live, part_of(probe.answer), probe.kind in _FAR
 
         def reruns() -> Iterator[list[np.ndarray]]:
-            is_real = probe.kind is Kind.REAL or bool(probe.resized)
+            is_real = probe.kind is Kind.REAL
             answers = live.reruns(
                 probe.batch, probe.start or {}, rtol, probe.forced, is_far, is_real
             )

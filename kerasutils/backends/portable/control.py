@@ -11,9 +11,7 @@ from kerasutils.backends.types import Conditional, Outcome, Size, Tensor
 
 class Control:
     promotes_dtypes = True  # Whether Python's operators take tensors of two different dtypes.
-    has_mutable_variables = (
-        True  # Whether a gradient stops at a variable, whatever it was assigned.
-    )
+    has_mutable_variables = True  # Whether a gradient stops at a variable that was assigned.
 
     def eager_truth(self, pred: Any) -> bool | None:
         """Decide an eager tensor, the commonest predicate, quickly; otherwise give None."""

@@ -130,12 +130,12 @@ def _graph_cond(conditional: Conditional) -> Outcome:
     with programs.explaining_cross_replica_ops():
         result, values = tf.cond(conditional.pred, true_fn, false_fn, name=conditional.name)
     if _in_control_flow() and not current_target().is_export:
-        result, values = tf.nest.map_structure(_with_dense_gradient, (result, values))
+        result, values = tf.nest.map_structure(with_dense_gradient, (result, values))
     return Outcome(pruning.outside(result), dict(zip(effects, values, strict=True)))
 
 
-def _with_dense_gradient(x: Any) -> Any:
-    """Inside a loop, `tf.cond` dies with an AssertionError on the sparse gradient of a gather."""
+def with_dense_gradient(x: Any) -> Any:
+    """Neither `tf.cond` in a loop nor a higher derivative takes a gather's sparse gradient."""
     if not (isinstance(x, tf.Tensor) and is_float(x)):
         return x
     same = tf.reshape(x, tf.shape(x))

@@ -90,9 +90,8 @@ class Overrides(torch.overrides.TorchFunctionMode):
             is_short = isinstance(source, np.ndarray) and source.ndim == 1 and len(source) < 16
             numbers = source.tolist() if is_short else source
             return numbers if type(numbers) is int or _are_sizes(numbers) else None
-        if (
-            function is torch.stack and not others
-        ):  # A start may be data, beside lengths that are not.
+        # A start may be data, beside lengths that are not.
+        if function is torch.stack and not others:
             return [self._as_size(x) for x in source]
         if function is torch.full:
             return others[0] if source == () and _are_sizes(others) and others else None
