@@ -1,10 +1,12 @@
 """Reading the Python stack: whose code a frame runs, and which layers are running."""
 
+import contextlib
+import dis
 import linecache
 import sys
-from collections.abc import Iterator
-from types import FrameType
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
 
 import keras
 
@@ -51,6 +53,31 @@ def frames(skip: int = 0) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def is_at_a_call(frame: FrameType) -> bool:
+    """Whether `frame` is running a call of its own, and not a property or an operator."""
+    operations = frame.f_code.co_code[: frame.f_lasti + 1 : 2].rstrip(b"\0")  # Zeros are caches.
+    return "CALL" in dis.opname[operations[-1]]
+
+
+def is_hidden_by_profiler() -> bool:
+    """Whether a profiler that is written in C is running. It could not be put back afterwards."""
+    return not isinstance(sys.getprofile(), FunctionType | None)
+
+
+@contextlib.contextmanager
+def profiling(hook: Callable[[FrameType, str, Any], Any]) -> Iterator[None]:
+    """Tell `hook` of each call and return in this thread, as `sys.setprofile` does."""
+    if is_hidden_by_profiler():
+        yield
+        return
+    outer: Any = sys.getprofile()
+    sys.setprofile((lambda *event: (outer(*event), hook(*event))) if outer else hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(outer)
 
 
 def caller_place() -> str:

@@ -35,9 +35,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import scopes_now
 from kerasutils._control.checkpointing import forward_slots, next_checkpoint
-from kerasutils._core.heap import held_as_values, walk
+from kerasutils._core import contents
+from kerasutils._core.heap import Named, held_as_values, held_by_code, package_of_value, walk
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Region, exact_value, write_to
@@ -59,6 +61,10 @@ _DID_OTHERWISE = (
     "before. Between the loop and the gradient, change no weight or attribute that the body reads, "
     "and draw random numbers only with `keras.random` or torch. On an accelerator, the body may "
     "also need `torch.use_deterministic_algorithms(True)`."
+)
+_CANNOT_UNDO = (
+    "With `checkpoints`, the gradient runs steps of a loop again, and they change `{}`, which "
+    "cannot be put back. Do that outside the loop, or leave `checkpoints` out."
 )
 _UNBOUND = types.CellType()
 _NESTED = (tuple, list, dict)
@@ -168,6 +174,7 @@ class _Replay:
         self._stack: list[_Checkpoint] = []
         self._variables: dict[int, Tensor] = {}  # What they held before the loop.
         self.names, self._here = _Names(step), ops.zeros(())  # A tensor on the default device.
+        self._objects = _Objects(step)
         self._scopes, self._context = scopes_now(), contextvars.copy_context()
         kind = self._here.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -205,6 +212,7 @@ class _Replay:
 
         with recording.RecordingScope(region, holds_writes=True), is_repeatable.holding(True):
             yield advance
+        self._objects.settle()
         # On an accelerator, the test may also have drawn from its generator.
         is_pure = not (region.held or self.names.changes()) and self._here.is_cpu
         if is_pure and torch.equal(random, torch.get_rng_state()):
@@ -279,8 +287,8 @@ class _Replay:
         index, carry, checksum, (random, devices, device_random) = self._stack[-1]
         with (
             self._scopes(),
+            self._objects.left_alone(),
             self.names.restored(),
-            _on_copies_of_buffers(self.names.held),
             tracing(listeners=()),
             torch.enable_grad(),
             torch.autocast(*self._autocast),
@@ -314,24 +322,68 @@ class _Replay:
         return *start, pairs
 
 
-@contextlib.contextmanager
-def _on_copies_of_buffers(held: list[Any]) -> Iterator[None]:
-    """Keep torch's modules from updating their buffers, as its batch normalization does."""
-    thread, seen = threading.current_thread(), set[torch.nn.Module]()
+class _Objects:
+    """What the steps change in Python's objects, which a step that is run again must not."""
 
-    def swap(called: torch.nn.Module, _: Any = None) -> None:
-        is_new = called not in seen and threading.current_thread() is thread
-        for module in set(called.modules()) - seen if is_new else ():
-            seen.add(module)
-            for name, x in list(module.named_buffers(recurse=False)):
-                stack.callback(setattr, module, name, x)
-                setattr(module, name, x.clone())
+    def __init__(self, step: Callable) -> None:
+        self._step = step
+        functions = (x for _, x in walk([("", step)], held_as_values) if callable(x))
+        users = (name for name in map(package_of_value, functions) if not is_library(name))
+        self._package = next(users, "")
+        self._found = self._reach()
+        self._changed = contents.snapshot(self._found, self._package)
+        self._writes = {id(x): write_count(x) for x in self._plain_tensors()}
 
-    with contextlib.ExitStack() as stack, register_module_forward_pre_hook(swap):
-        for x in held:  # The body may also write to these itself.
-            if isinstance(x, torch.nn.Module):
-                swap(x)
-        yield
+    def _reach(self) -> list[Named]:
+        def held_by(name: str, x: Any) -> list[Named]:
+            if isinstance(x, types.FunctionType) and package_of_value(x) == "kerasutils":
+                return held_as_values(name, x)
+            inner = [(name, x.layers)] if isinstance(x, keras.Model) else []
+            return (
+                [] if contents.is_for_logging(x) else held_by_code(self._package, name, x) + inner
+            )
+
+        return list(walk([("", self._step)], held_by))
+
+    def _plain_tensors(self) -> Flat:
+        tensors = (x for _, x in self._found if isinstance(x, Tensor))
+        return [x for x in tensors if not (x.requires_grad or x.is_inference())]
+
+    def settle(self) -> None:
+        """After the last step, keep to the objects that the steps have changed or made."""
+        changed = {id(x.target): x for x in self._changed if x.changed_keys()}
+        old, self._found = dict.fromkeys(id(x) for _, x in self._found), self._reach()
+        new = contents.snapshot((x for x in self._found if id(x[1]) not in old), "")
+        self._changed = [x._replace(before=None) for x in (*changed.values(), *new)]
+        self._hidden = [x.name for x in changed.values() if contents.is_opaque(x.target)]
+        self._written = [
+            x for x in self._plain_tensors() if write_count(x) != self._writes.get(id(x), 0)
+        ]
+        self._found = [x for x in self._found if isinstance(x[1], torch.nn.Module)]
+
+    @contextlib.contextmanager
+    def left_alone(self) -> Iterator[None]:
+        if self._hidden:
+            raise ValueError(_CANNOT_UNDO.format(self._hidden[0]))
+        thread, seen = threading.current_thread(), set[torch.nn.Module]()
+
+        def copy_buffers(called: torch.nn.Module, _: Any = None) -> None:
+            """Batch normalization writes to its own, and leaves no sign of it."""
+            is_new = called not in seen and threading.current_thread() is thread
+            for module in set(called.modules()) - seen if is_new else ():
+                seen.add(module)
+                for name, x in list(module.named_buffers(recurse=False)):
+                    stack.callback(setattr, module, name, x)
+                    setattr(module, name, x.clone())
+
+        now = [x._replace(before=contents.contents_of(x.target)) for x in self._changed]
+        with contents.undone(now), contextlib.ExitStack() as stack:
+            stack.enter_context(register_module_forward_pre_hook(copy_buffers))
+            for _, module in self._found:  # The body may also write to these itself.
+                copy_buffers(module)
+            for x in self._written:
+                stack.callback(x.data.copy_, x.clone())
+            yield
 
 
 def _edge(x: Any) -> _Edge:
@@ -434,9 +486,7 @@ class _Names:
 
     def __init__(self, function: Callable) -> None:
         self.cells, self._globals = list[types.CellType](), list[tuple[MutableMapping, str]]()
-        self.held = list[Any]()  # The containers and modules that those variables hold.
         for _, x in walk([("", function)], held_as_values):
-            self.held += [x] * (type(x) in (list, dict) or isinstance(x, torch.nn.Module))
             if isinstance(x, types.FunctionType):
                 self.cells += [cell for cell in x.__closure__ or () if cell != _UNBOUND]
                 names = x.__globals__.keys() & x.__code__.co_names
@@ -467,14 +517,11 @@ class _Names:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        now, contents = self._read(), [(x, x.copy()) for x in self.held if type(x) in (list, dict)]
+        now = self._read()
         self.bind(dict(enumerate(self._first)))
         try:
             yield
         finally:
-            for x, old in contents:
-                x.clear()
-                x.update(old) if type(x) is dict else x.extend(old)
             self.bind(dict(enumerate(now)))
 
 

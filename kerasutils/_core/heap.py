@@ -23,7 +23,8 @@ from kerasutils.backends.types import Tensor
 Named = tuple[str, Any]  # An object, and how the user's code would spell it.
 
 RANDOM_STATES = (random.Random, np.random.RandomState, np.random.Generator)
-_PLAIN = {bool, int, float, str, type(None)}
+IMPORT = "__import__"  # The name that an `import` statement counts as.
+PLAIN = {bool, int, float, str, type(None)}
 _IMMUTABLE = (numbers.Number, str, bytes, frozenset, range)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 
@@ -33,7 +34,7 @@ def walk(roots: Iterable[Named], held_by: Callable[[str, Any], list[Named]]) -> 
     pending, seen = collections.deque(roots), dict[int, Any]()
     while pending:
         name, x = pending.popleft()
-        if type(x) not in _PLAIN and id(x) not in seen:
+        if type(x) not in PLAIN and id(x) not in seen:
             seen[id(x)] = x
             yield name, x
             pending += held_by(name, x)
@@ -52,7 +53,7 @@ def held_as_values(name: str, x: Any) -> list[Named]:
     """Look into containers and closures."""
     if isinstance(x, list | tuple | dict | collections.deque):
         items = items_of(x) if isinstance(x, dict) else enumerate(x)
-        return [(f"{name}[{_shown(key)}]", v) for key, v in items if type(v) not in _PLAIN]
+        return [(f"{name}[{_shown(key)}]", v) for key, v in items if type(v) not in PLAIN]
     if isinstance(x, functools.partial):
         return [(name, part) for part in (x.func, x.args, x.keywords)]
     if isinstance(x, types.FunctionType):
@@ -76,7 +77,7 @@ def held_by_objects(name: str, x: Any) -> list[Named]:
     held = held_as_values(name, x)
     if isinstance(x, set | frozenset | dict):
         keys = (key for key, _ in items_of(x)) if isinstance(x, dict) else x
-        held += [(name, key) for key in keys if type(key) not in _PLAIN]
+        held += [(name, key) for key in keys if type(key) not in PLAIN]
     if isinstance(x, list | dict | set):  # The contents of a subclass do not show its attributes.
         return [*held, (name, vars(x))] if has_attributes(x) else held
     return held + [(f"{name}.{key}", value) for key, value in attributes_of(x).items()]
@@ -173,15 +174,16 @@ def _module_names(x: Any) -> dict:
 
 def _globals_named_by(function: types.FunctionType, package: str) -> list[Named]:
     """Of a library, give only the objects that `function` may name, such as `os.environ`."""
-    outer, attributes = _names_in(function.__code__)
+    outer, attributes = names_in(function.__code__)
     found = [(name, function.__globals__[name]) for name in outer if name in function.__globals__]
     cells = [x for name, cell in cells_of(function).items() for x in held_as_values(name, cell)]
 
     def named_in(name: str, x: Any) -> list[Named]:
         if not isinstance(x, types.ModuleType) or is_users(vars(x), package):
             return []
-        own = ((key, vars(x)[key]) for key in attributes if key in vars(x))
         # A function such as `np.random.rand` is a method of the object that holds its state.
+        keys = attributes | {"rand"} if x is np.random else attributes
+        own = ((key, vars(x)[key]) for key in keys if key in vars(x))
         return [
             (name, v.__self__) if isinstance(v, _METHODS) else (f"{name}.{k}", v) for k, v in own
         ]
@@ -190,11 +192,13 @@ def _globals_named_by(function: types.FunctionType, package: str) -> list[Named]
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """Give the globals that `code` names, and all the other names."""
-    outer = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    texts = (x for x in code.co_consts if type(x) is str)  # As in `getattr(sys, "path")`.
-    inner = [_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
+    steps = list(dis.get_instructions(code))
+    outer = {step.argval for step in steps if step.opname.endswith("_GLOBAL")}
+    texts = [x for x in code.co_consts if type(x) is str]  # As in `getattr(sys, "path")`.
+    texts += [IMPORT for step in steps if step.opname == "IMPORT_NAME"]
+    inner = [names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
     return (
         frozenset(outer).union(*(x[0] for x in inner)),
         frozenset(code.co_names).union(texts, *(x[1] for x in inner)),
@@ -202,4 +206,4 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def _shown(key: Any) -> str:
-    return repr(key) if type(key) in _PLAIN else "..."
+    return repr(key) if type(key) in PLAIN else "..."

@@ -5,7 +5,6 @@ import functools
 import inspect
 import pickle
 import random
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from kerasutils._compat.frames import profiling
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._core import heap
 from kerasutils._probing.comparing import flat_arrays
@@ -82,11 +82,6 @@ class WatchedCall(NamedTuple):
     within: tuple["WatchedCall", ...]  # The watched calls that were running, outermost first.
 
 
-def is_profiler_active() -> bool:
-    """Whether a profiler is running. One that is written in C could not be put back afterwards."""
-    return sys.getprofile() is not None
-
-
 @contextlib.contextmanager
 def calls_to(
     functions: Iterable[Callable[..., Any]], read: Callable[[dict[str, Any]], Any] = dict
@@ -104,11 +99,5 @@ def calls_to(
         elif event == "return" and id(frame.f_code) in watched:
             running.pop()
 
-    if is_profiler_active() or not watched:
+    with profiling(note) if watched else contextlib.nullcontext():
         yield calls
-        return
-    sys.setprofile(note)
-    try:
-        yield calls
-    finally:
-        sys.setprofile(None)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasutils._compat.frames import Place, is_library
+from kerasutils._compat.frames import Place, is_hidden_by_profiler, is_library
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.upstream import ignoring_logs
 from kerasutils.backends import backend
@@ -16,7 +16,7 @@ from kerasutils.backends.tensorflow.programs import is_random, op_types
 from kerasutils.backends.types import ExportInput, Tensor
 from kerasutils.export.portable import Export
 from kerasutils.testing import portable
-from kerasutils.testing._introspection import calls_to, is_profiler_active
+from kerasutils.testing._introspection import calls_to
 from kerasutils.testing.portable import Compiled, Compiler, FlatFunction
 
 _SIZED_BY_VALUES = ("Range", "Slice", "StridedSlice", "Tile", "Unique", "UniqueV2", "Where")
@@ -69,7 +69,7 @@ class Harness(portable.Harness):
             with calls_to(_FORGIVING_OPS, lambda arguments: arguments["x"]) as calls:
                 results = function(inputs)
             at_zero = (tf.is_symbolic_tensor(c.arguments) or not np.all(c.arguments) for c in calls)
-            if any(at_zero) or is_profiler_active():
+            if any(at_zero) or is_hidden_by_profiler():
                 with contextlib.suppress(Exception):  # "training" reports what XLA refuses.
                     return _compile(lambda x: function(x), [], xla=True).run(inputs)
             return results

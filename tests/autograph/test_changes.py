@@ -254,38 +254,46 @@ def test_a_sublayer_that_is_built_in_a_branch_keeps_no_count_of_it():
     assert layer.calls == 0
 
 
+ACTIONS = [
+    "os.environ['KERASUTILS_TEST'] = '1'",
+    "os.remove(path)",
+    "path.write_text('')",
+    "open(path, 'w')",
+    "np.save(path, np.ones(1))",
+    "np.random.seed(1234)",
+    "keras.config.set_floatx('float16')",
+    "return keras.config.set_floatx('float16')",
+    "sys.path.append('')",
+    "layer.kernel.trainable = False",
+    "layer.dtype_policy = 'float16'",
+    "model.layers[0].rate = 0.5",
+    "logging.getLogger(__name__).setLevel(5)",
+    "unseen(quieten)",
+    "logging.FileHandler(path, 'w')",
+    "old = np.seterr(all='raise')",
+    "done = keras.config.disable_traceback_filtering()",
+    "answer = installed.notify(path)",
+]
+# Only the converter sees these.
+HIDDEN_ACTIONS = [
+    "keras.Sequential([layer]).save_weights(path)",
+    "np.pi = 3",
+    "unbuilt.trainable = False; x = unbuilt(x[None])[0]",
+    "logging.getLogger(__name__).disabled = True",
+    "decimal.getcontext().prec = 3",
+    "cached().value = 2.0",
+    "list(map(os.remove, [path]))",
+    "installed.Logbook(path)",
+]
+
+
 @pytest.mark.parametrize(
-    "line",
-    [
-        "os.environ['KERASUTILS_TEST'] = '1'",
-        "os.remove(path)",
-        "path.write_text('')",
-        "open(path, 'w')",
-        "np.save(path, np.ones(1))",
-        "np.random.seed(0)",
-        "keras.config.set_floatx('float16')",
-        "return keras.config.set_floatx('float16')",
-        "keras.Sequential([layer]).save_weights(path)",
-        "np.pi = 3",
-        "sys.path.append('')",
-        "layer.kernel.trainable = False",
-        "layer.dtype_policy = 'float16'",
-        "unbuilt.trainable = False; x = unbuilt(x[None])[0]",
-        "model.layers[0].rate = 0.5",
-        "logging.getLogger(__name__).setLevel(5)",
-        "logging.getLogger(__name__).disabled = True",
-        "unseen(quieten)",
-        "logging.FileHandler(path, 'w')",
-        "decimal.getcontext().prec = 3",
-        "cached().value = 2.0",
-        "old = np.seterr(all='raise')",
-        "done = keras.config.disable_traceback_filtering()",
-        "list(map(os.remove, [path]))",
-        "answer = installed.notify(path)",
-        "installed.Logbook(path)",
-    ],
+    ("line", "is_converted"),
+    [*((x, True) for x in ACTIONS + HIDDEN_ACTIONS), *((x, False) for x in ACTIONS)],
 )
-def test_a_change_to_the_world_is_refused_and_does_not_happen(line, tmp_path, installed):
+def test_a_change_to_the_world_is_refused_and_does_not_happen(
+    line, is_converted, tmp_path, installed
+):
     (path := tmp_path / "kept.npy").write_text("kept")
     (layer := keras.layers.Dense(1)).build((1,))
     unbuilt, model = keras.layers.Dense(2), keras.Sequential([keras.layers.Dropout(0.1)])
@@ -309,7 +317,14 @@ def test_a_change_to_the_world_is_refused_and_does_not_happen(line, tmp_path, in
         ]
 
     source, before = f"def program(x):\n    if x[0] > 0:\n        {line}\n    return x", state()
-    with pytest.raises(ValueError, match=r"The line <program \d+>:3 "):
+    if not is_converted:
+        inner = f"def program(x):\n    {line}\n    return x"
+        helper = ku.autograph.skip(function_from(inner, globals() | locals()))
+        source = source.replace(line, "x = helper(x)")
+    place = rf"<program \d+>:{3 if is_converted else '[23]'}"
+    if "quieten" in line:
+        place = rf".*\.py:{quieten.__code__.co_firstlineno + 1}"
+    with pytest.raises(ValueError, match=f"The line {place} "):
         traced(ku.autograph(function_from(source, globals() | locals())))(INPUTS[0])
     assert state() == before
 

@@ -1,5 +1,7 @@
 """The gradient of loops whose bodies use a framework's own tools, against a Python `for`."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -312,14 +314,41 @@ def test_steps_that_run_again_leave_the_bodys_own_records_alone(torch):
     module, totals, seen = torch.nn.Module(), {"steps": 0}, []
     module.register_buffer("steps", torch.zeros(()))
 
+    class Counter(keras.Layer):
+        shared = 0
+
+        def build(self):
+            self.n, self.tensor, self.array, self.late = 0, torch.zeros(()), np.zeros(1), None
+
+        def call(self, x):
+            self.n += 1
+            Counter.shared += 1
+            self.tensor += 1
+            self.array += 1
+            self.late = SimpleNamespace(n=5) if self.n == 5 else self.late
+            if len(seen) > 5:
+                self.late.n += 1
+            return ops.sin(x)
+
     def step(x):
         module.steps += 1
         totals["steps"] += 1
         seen.append(None)
-        return ops.sin(x)
+        return model(x)
 
+    model = keras.Sequential([keras.Input((3,)), own := Counter()])
+    own.build()
+    Counter.shared = 0
     gradient(lambda x: bounded(step, x, 12))(ops.array(X))
-    assert [int(module.steps), totals["steps"], len(seen)] == [12] * 3
+    assert [int(module.steps), totals["steps"], len(seen), own.n, Counter.shared] == [12] * 5
+    assert [int(own.tensor), own.array[0], own.late.n] == [12] * 3
+
+
+@pytest.mark.backends("torch")
+def test_steps_that_cannot_be_taken_back_do_not_run_again(tmp_path):
+    with (tmp_path / "log").open("w") as log, pytest.raises(ValueError, match="change `log`"):
+        gradient(lambda x: bounded(lambda x: x * log.write("."), x, 12))(ops.array(X))
+    assert (tmp_path / "log").read_text() == "." * 12
 
 
 @pytest.mark.backends("tensorflow", "torch", reason="JAX's variables are values")

@@ -18,9 +18,10 @@ from kerasutils._autograph.rewrite.statements import Site
 from kerasutils._autograph.rewrite.syntax import RESULT
 from kerasutils._autograph.runtime import context, lists, numbers, values
 from kerasutils._autograph.runtime.context import ConversionError, current
-from kerasutils._autograph.runtime.side_effects import Change, Snapshot, contents_of, undo
+from kerasutils._autograph.runtime.side_effects import Snapshot
 from kerasutils._autograph.runtime.values import UNBOUND, UNUSED, Leaf, TracedItems, read
 from kerasutils._control.cond import Branch, run_time_cond
+from kerasutils._core.contents import Change, contents_of, undo
 from kerasutils._core.heap import cells_of
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import recording
@@ -216,7 +217,8 @@ class BlockState:
             if start is not None:
                 self.set(start)
             try:
-                block()
+                with self.snapshot.watching_calls():
+                    block()
             except BaseException as error:
                 if error is not call.raised:
                     raise

@@ -27,13 +27,13 @@ from kerasutils._autograph.runtime.context import ConversionError, current, runn
 from kerasutils._autograph.runtime.functions import as_helper, is_library_code, is_users, nested
 from kerasutils._autograph.runtime.items import VIEWS, changing, check_copy, note_views
 from kerasutils._autograph.runtime.numbers import Number, Packed, is_size
-from kerasutils._autograph.runtime.side_effects import LOGGING, Change, contents_of
 from kerasutils._autograph.runtime.values import Mixed, has_traced_length, is_tensor, iterated
 from kerasutils._compat.frames import caller_place, is_from_tensorflow, is_library
 from kerasutils._compat.keras_internals import is_keras_op
 from kerasutils._compat.patching import swapped
 from kerasutils._core import heap
 from kerasutils._core.arguments import dtype_name
+from kerasutils._core.contents import LOGGING, Change, contents_of
 from kerasutils.backends import backend, owner_of
 
 _JOINS = {"stack": lists.stacked, "array": lists.stacked, "convert_to_tensor": lists.stacked}

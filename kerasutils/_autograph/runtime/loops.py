@@ -231,7 +231,7 @@ def _remembered_step(loop: LoopBody, state: Flat, extra: Flat) -> Flat:
 
 def _look_of(x: Any) -> Any:
     """Give all that tracing can tell of `x`, but for the contents that a snapshot lists."""
-    if type(x) in (*values.PLAIN, bytes):
+    if type(x) in (*heap.PLAIN, bytes):
         return type(x), x
     if type(x) in (values.Leaf, values.Node, values.Undefined, Number, values.Array):
         return values.form_of(values.leaf_for(x) or x)

@@ -2,26 +2,19 @@
 
 Converted code announces each store before it makes it. For all other code, a snapshot holds the
 contents of everything that the block can reach, of any size. A library may keep state where no
-snapshot sees it, so a call into one is refused unless it is known to be harmless.
+snapshot sees it, so a call into one is refused unless it is known to be harmless. Converted code
+announces its calls too, and a profile function hears those of the user's other code.
 """
 
-import array
-import collections
 import contextlib
 import functools
 import gc
-import inspect
 import io
-import itertools
-import logging
-import operator
-import pickle
-import random
 import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -29,49 +22,31 @@ import numpy as np
 from kerasutils._autograph.rewrite.syntax import RUNTIME
 from kerasutils._autograph.runtime import values
 from kerasutils._autograph.runtime.context import Call, ConversionError, current, running
-from kerasutils._compat.frames import caller_place, is_library
-from kerasutils._compat.keras_internals import is_keras_op
+from kerasutils._compat.frames import caller_place, is_at_a_call, is_library, profiling
+from kerasutils._compat.keras_internals import is_keras_op, own_weights
 from kerasutils._core import heap
+from kerasutils._core.contents import (
+    COPIED,
+    IS_WRITTEN_IN_C,
+    Change,
+    as_dict,
+    contents_of,
+    is_for_logging,
+    is_opaque,
+    is_stream,
+    snapshot,
+    undo,
+)
 from kerasutils.backends import owner_of
 
-_BUFFERS = (bytearray, memoryview, array.array)
-_COPIED = (list, dict, set, collections.deque, np.ndarray, *_BUFFERS, *heap.RANDOM_STATES)
-_NO_RECORDS = (*_COPIED, keras.Layer, keras.Variable, type, types.ModuleType, types.FunctionType)
-_VIEWS = (collections.abc.MappingView, types.MappingProxyType, types.CellType, slice)
-_READABLE = (*_COPIED, *_VIEWS, tuple, BaseException, types.ModuleType, types.SimpleNamespace)
-# What a layer, a variable or a logger has beside the attributes that `heap` lists.
-_SETTINGS = ("trainable", "dtype_policy", "supports_masking", "level", "disabled")
-LOGGING = ("logging", "unittest", "warnings", "_warnings", "_py_warnings")
-_IS_WRITTEN_IN_C = 1 << 8  # `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets.
-
-
-class Change(NamedTuple):
-    name: str
-    target: Any
-    before: Any  # What `contents_of` gave.
-
-    def changed_keys(self) -> list[Any]:
-        """Give the keys, attributes or positions that are not as they were."""
-        if self.before is None:
-            return []
-        before, now = self.before, contents_of(self.target) or type(self.before)()
-        is_reordered = isinstance(now, dict) and list(before) != list(now)
-        parts = (x.values() if isinstance(x, dict) else x for x in (before, now))
-        if not is_reordered and len(before) == len(now) and all(map(operator.is_, *parts)):
-            return []
-        before, now = _as_dict(before), _as_dict(now)
-        keys = [k for k in before | now if not _is_same(before.get(k, before), now.get(k, now))]
-        if self.name and not isinstance(self.target, types.ModuleType):
-            return keys or (list(now) if is_reordered and isinstance(self.target, dict) else [])
-        # Python itself adds to a module, when it warns or imports.
-        return [k for k in keys if not (k.startswith("__") or inspect.ismodule(now.get(k)))]
+_NO_RECORDS = (*COPIED, keras.Layer, keras.Variable, type, types.ModuleType, types.FunctionType)
 
 
 def reach(roots: Iterable[heap.Named], package: str) -> Iterator[heap.Named]:
     def held_by(name: str, x: Any) -> list[heap.Named]:
-        if name in (RUNTIME, "__classdict__") or _is_for_logging(x):  # A class is walked itself.
+        if name in (RUNTIME, "__classdict__") or is_for_logging(x):  # A class is walked itself.
             return []
-        if isinstance(x, Iterator) and type(x).__flags__ & _IS_WRITTEN_IN_C:
+        if isinstance(x, Iterator) and type(x).__flags__ & IS_WRITTEN_IN_C:
             return [(name, inner) for inner in gc.get_referents(x)]
         if type(x) is types.FunctionType and x.__globals__.get("__package__") == __package__:
             # Ours only stands around the user's functions.
@@ -79,7 +54,8 @@ def reach(roots: Iterable[heap.Named], package: str) -> Iterator[heap.Named]:
             held.append((name, getattr(x, "__wrapped__", None)))
             return [each for each in held if callable(each[1]) or type(each[1]) is tuple]
         inner = [(f"{name}.layers", tuple(x.layers))] if isinstance(x, keras.Model) else []
-        return heap.held_by_code(package, name, x) + inner
+        weights = own_weights(x) if isinstance(x, keras.Layer) else []
+        return heap.held_by_code(package, name, x) + inner + [(w.path, w) for w in weights]
 
     return heap.walk(roots, held_by)
 
@@ -100,15 +76,6 @@ def _is_container(x: Any) -> bool:
     return isinstance(x, list | tuple | dict) or hasattr(type(x), "__dataclass_fields__")
 
 
-def _is_stream(x: Any) -> bool:
-    return any(x is y for y in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) if y)
-
-
-def _is_for_logging(x: Any) -> bool:
-    """Whether `x` only records that something happened. A mock does that too."""
-    return _is_stream(x) or heap.package_of_value(x) in LOGGING
-
-
 class Snapshot:
     """The contents of all that some blocks can reach, from before they first ran."""
 
@@ -123,20 +90,14 @@ class Snapshot:
         self._unbuilt: list[heap.Named] = []
         self._before_build: dict[int, Any] = {}  # The contents of layers that a run has built.
         self._met: dict[int, tuple[int, Callable]] = {}  # Other objects: in which run, and an undo.
-        found = self._add(("", block) for block in blocks)
-        functions = (x for _, x in found if type(x) is types.FunctionType)
-        scopes = {id(x.__globals__): x.__globals__ for x in functions}
-        users = (x for x in scopes.values() if heap.is_users(x, self._package))
-        self.contents += [Change("", x, contents_of(x)) for x in users]
+        self._add(("", block) for block in blocks)
 
     def _add(self, roots: Iterable[heap.Named]) -> list[heap.Named]:
         found = [(name, x) for name, x in reach(roots, self._package) if id(x) not in self.seen]
-        for name, x in found:
-            self.seen[id(x)] = name, x
-            if id(x) not in self._own_cells and (contents := contents_of(x)) is not None:
-                self.contents.append(Change(name, x, contents))
-            if isinstance(x, keras.Layer) and not x.built:
-                self._unbuilt.append((name, x))
+        self.seen |= {id(x): (name, x) for name, x in found}
+        known = self._own_cells | {id(each.target) for each in self.contents}
+        self.contents += [x for x in snapshot(found, self._package) if id(x.target) not in known]
+        self._unbuilt += [(n, x) for n, x in found if isinstance(x, keras.Layer) and not x.built]
         return found
 
     def is_from_outside(self, x: Any, attribute: str = "") -> bool:
@@ -178,7 +139,7 @@ class Snapshot:
 
     def is_own(self, x: Any) -> bool:
         """Whether `x` is the call's own, and of a kind that may end up with run-time contents."""
-        is_record = heap.has_attributes(x) and not (isinstance(x, _NO_RECORDS) or _is_opaque(x))
+        is_record = heap.has_attributes(x) and not (isinstance(x, _NO_RECORDS) or is_opaque(x))
         is_carried = is_record or isinstance(x, list | dict | types.CellType)
         return is_carried and id(x) not in self._outliving
 
@@ -198,15 +159,15 @@ class Snapshot:
             return True
         # The caller is not converted, so it can be left only a tensor in place of a tensor.
         keys, now = change.changed_keys(), contents_of(change.target)
-        changed = (_as_dict(c).get(key) for c in (change.before, now) for key in keys)
+        changed = (as_dict(c).get(key) for c in (change.before, now) for key in keys)
         return all(owner_of(value).is_tensor(value) for value in changed)
 
-    def refusal(self, deed: str) -> ConversionError:
+    def refusal(self, deed: str, place: str = "") -> ConversionError:
         return ConversionError(
-            f"The line {caller_place()} {deed}, under a condition that is known only at run time "
-            f"({self.place}). Compiled code runs its Python while it is traced, whichever way the "
-            "condition goes. Bind a local name there and act on it afterwards, or keep the state "
-            "in a `keras.Variable`."
+            f"The line {place or caller_place()} {deed}, under a condition that is known only at "
+            f"run time ({self.place}). Compiled code runs its Python while it is traced, whichever "
+            "way the condition goes. Bind a local name there and act on it afterwards, or keep the "
+            "state in a `keras.Variable`."
         )
 
     def refusal_of(self, change: Change) -> ConversionError:
@@ -222,7 +183,7 @@ class Snapshot:
             raise self.refusal(f"changes the Python object `{name}`")
 
     def check_iterator(self, x: Any) -> None:
-        is_unreadable = isinstance(x, Iterator) and (_is_opaque(x) or not heap.has_attributes(x))
+        is_unreadable = isinstance(x, Iterator) and (is_opaque(x) or not heap.has_attributes(x))
         if is_unreadable and self.is_from_outside(x):
             raise self.refusal("takes from an iterator that was made outside")
 
@@ -233,10 +194,10 @@ class Snapshot:
         """
         name, owner = _name_and_owner(function)
         given = [owner, *given, *options.values()]
-        is_reader = name in _READERS or _is_for_logging(function if owner is None else owner)
+        is_reader = name in _READERS or is_for_logging(function if owner is None else owner)
         for x in () if is_reader else given:
             self.check_iterator(x)
-            if _may_change(x) and self.is_from_outside(x) and _is_opaque(x):
+            if _may_change(x) and self.is_from_outside(x) and is_opaque(x):
                 raise self.refusal(f"may change `{self.seen[id(x)][0]}`, whose state is hidden")
         for x in (owner if re.fullmatch("[^_].*_", name) else None, options.get("out")):
             if owner_of(x).is_tensor(x):  # torch would change it in place.
@@ -244,11 +205,11 @@ class Snapshot:
         passed = [x for x in given[1:] if isinstance(x, _FUNCTIONS) and not is_reader]
         for each in (function, *passed):
             if _is_harmless(each, given, is_statement and each is function, self._package) is False:
-                raise self._refusal_to_call(each)
+                raise self._refusal_to_call(_name_of(each))
 
         def check_result(result: Any) -> Any:
             if not _is_computed(result, given):
-                (refusal := self._refusal_to_call(function)).can_retry = False
+                (refusal := self._refusal_to_call(_name_of(function))).can_retry = False
                 raise refusal
             return result
 
@@ -262,9 +223,48 @@ class Snapshot:
             return check_cache
         return None if _is_harmless(function, given, is_statement, self._package) else check_result
 
-    def _refusal_to_call(self, function: Any) -> ConversionError:
-        name = getattr(function, "__name__", type(function).__name__)
-        return self.refusal(f"calls `{name}`, which may change something outside the function")
+    @contextlib.contextmanager
+    def watching_calls(self) -> Iterator[None]:
+        """Check what the user's unconverted code calls, here and in the blocks inside."""
+
+        def note(frame: Any, event: str, given: Any) -> None:
+            caller = frame if event == "c_call" else event in ("call", "return") and frame.f_back
+            if not caller or id(caller.f_globals) in libraries:
+                return
+            if not heap.is_users(caller.f_globals, self._package):
+                libraries.add(id(caller.f_globals))
+            elif RUNTIME not in caller.f_code.co_freevars and is_at_a_call(caller):
+                is_users = event != "c_call" and heap.is_users(frame.f_globals, self._package)
+                if not is_users and (name := _acting_call(frame, event, given)):
+                    place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+                    refusals.append(self._refusal_to_call(name, place))
+                    refusals[0].can_retry = event != "return"
+                    raise refusals[0]
+
+        libraries, refusals = set[int](), list[ConversionError]()
+        with profiling(note) if self._names_an_action else contextlib.nullcontext():
+            yield
+        if refusals:  # That code has caught it.
+            raise refusals[0]
+
+    @functools.cached_property
+    def _names_an_action(self) -> bool:
+        """Whether the user's code in reach has any way to act. Watching its calls is slow."""
+        known = {*_FRAMEWORKS, *_PURE_PACKAGES, "kerasutils"}
+        for _, x in self.seen.values():
+            if type(x) is types.FunctionType and heap.is_users(x.__globals__, self._package):
+                for name in heap.names_in(x.__code__)[1]:
+                    if name in ("open", heap.IMPORT) or _SETTERS.match(name) or _SAVERS.match(name):
+                        return True
+            elif heap.package_of_value(x) not in known and not heap.is_users_value(
+                x, self._package
+            ):
+                return True
+        return False
+
+    def _refusal_to_call(self, name: str, place: str = "") -> ConversionError:
+        deed = f"calls `{name}`, which may change something outside the function"
+        return self.refusal(deed, place)
 
 
 # Which calls are known to change nothing that a snapshot would miss.
@@ -296,11 +296,55 @@ _FRAMEWORK_CALLS = re.compile(
 )
 # These are refused before they do their harm, whatever they would give.
 _SETTERS = re.compile("set(_|err)|save|dump|tofile|export|(manual_)?seed|(en|dis)able_|clear_|use_")
+_SAVERS = re.compile("(save(_weights|fig)?|dump|tofile|export|to_(csv|json|pickle))$")
 _READERS = {"getattr", "getvalue", "hasattr", "id", "isinstance", "len", "print", "repr", "str"}
 _READERS |= {"locked", "tell", "type"}
 _MADE = (np.ndarray, np.generic, *heap.RANDOM_STATES)
 _CACHED = type(functools.cache(int))
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+
+
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _is_local(name: str, owner: Any) -> bool:
+    """Whether a method only prints, or changes an object whose contents the snapshot holds."""
+    is_in_memory = isinstance(owner, (*COPIED, io.StringIO, io.BytesIO))
+    return is_stream(owner) or (is_in_memory and not _SETTERS.match(name))
+
+
+def _is_query(package: str, name: str) -> bool:
+    """Whether a function of the standard library is harmless."""
+    package = package.removeprefix("_py").lstrip("_")  # As `_io` is part of `io`.
+    is_query = package in _QUERIED_PACKAGES and (_QUERIES.match(name) or _REPORTS.match(name))
+    return bool(is_query) or package in _PURE_PACKAGES or name in _READERS
+
+
+def _acting_call(frame: types.FrameType, event: str, given: Any) -> str | None:
+    """Name the library's function of a profiler's event, if it may act on the world."""
+    if event == "c_call":
+        if _is_local(*_name_and_owner(given)):
+            return None
+        package = heap.package_of_value(given if given.__module__ else given.__self__)
+        owner, _, name = given.__qualname__.rpartition(".")
+    else:
+        package = heap.package_of(frame.f_globals)
+        owner, _, name = frame.f_code.co_qualname.removesuffix(".__init__").rpartition(".")
+    if name[0] in "_<" or "<locals>" in owner:  # The collector may call such a one at any time.
+        return None
+    if package in sys.stdlib_module_names:
+        return None if event == "return" or _is_query(package, name) else name
+    if (_SAVERS if owner else _SETTERS).match(name) and "grad" not in name:
+        return name
+    is_known = is_library(package) or _REPORTS.match(name) or _FRAMEWORK_CALLS.match(name)
+    if is_known or not name[0].islower():
+        return None
+    # Another package's function must take data and give a result, as for converted code.
+    if event == "call" and not owner:
+        held = values.held(frame.f_locals)
+        return None if any(values.is_tensor(x) or type(x) is np.ndarray for x in held) else name
+    return name if event == "return" and given is None else None
 
 
 def _name_and_owner(function: Any) -> tuple[str, Any]:
@@ -316,13 +360,10 @@ def _is_harmless(function: Any, given: list[Any], is_statement: bool, users: str
     has_module = owner is None or (name and getattr(function, "__module__", None))
     package = heap.package_of_value(defined := function if has_module else owner)
     is_layer = isinstance(function, keras.Layer) or keras.Layer in getattr(function, "__mro__", ())
-    is_local = isinstance(owner, (*_COPIED, io.StringIO, io.BytesIO)) and not _SETTERS.match(name)
-    if is_layer or is_local or _is_stream(owner) or heap.is_users_value(defined, users):
+    if is_layer or _is_local(name, owner) or heap.is_users_value(defined, users):
         return True
     if package in sys.stdlib_module_names:
-        package = package.removeprefix("_py").lstrip("_")  # As `_io` is part of `io`.
-        is_query = package in _QUERIED_PACKAGES and (_QUERIES.match(name) or _REPORTS.match(name))
-        return bool(is_query) or package in _PURE_PACKAGES or name in _READERS
+        return _is_query(package, name)
     is_framework = package in _FRAMEWORKS
     if _REPORTS.match(name) or (is_framework and _FRAMEWORK_CALLS.match(name)):
         return True
@@ -350,107 +391,19 @@ def _is_computed(result: Any, given: list[Any]) -> bool:
 
 
 def _may_change(x: Any) -> bool:
-    return isinstance(x, _COPIED) or _is_opaque(x) or heap.has_attributes(x)
+    return isinstance(x, COPIED) or is_opaque(x) or heap.has_attributes(x)
 
 
 def check_objects() -> None:
     """Follows each statement that may change an object, so that a refusal can name its line."""
-    if (call := running()) and (snapshot := call.snapshot) is not None and snapshot.is_strict:
-        for change in snapshot.changes():
-            if not (snapshot.is_only_cached(change) or snapshot.can_carry(change)):
-                raise snapshot.refusal_of(change)
-
-
-def _is_opaque(x: Any) -> bool:
-    """Whether `x` may have state, in C, that `contents_of` cannot copy and put back."""
-    if isinstance(x, _READABLE) or x is None or x is ... or callable(x) or heap.is_immutable(x):
-        return False
-    is_in_c = any(base.__flags__ & _IS_WRITTEN_IN_C for base in type(x).__mro__[:-1])
-    package = heap.package_of_value(x)
-    is_frameworks = is_library(package) and package not in sys.stdlib_module_names
-    return is_in_c and not is_frameworks and not _is_for_logging(x)
-
-
-def contents_of(x: Any) -> Any:
-    """Copy what `x` holds into a list or a dict, or give None if it has nothing that can change."""
-    if isinstance(x, list | collections.deque):
-        return list(x)
-    if isinstance(x, dict):
-        return dict(heap.items_of(x))
-    if isinstance(x, types.CellType):
-        with contextlib.suppress(ValueError):  # The name is not bound yet.
-            return [x.cell_contents]
-        return []
-    if isinstance(x, set):
-        return [set(x)]
-    if isinstance(x, np.ndarray):
-        is_fixed = not x.flags.writeable
-        return None if is_fixed else list(x.flat) if x.dtype == object else [x.tobytes()]
-    if isinstance(x, _BUFFERS):
-        return [bytes(x)]
-    if isinstance(x, heap.RANDOM_STATES) and not isinstance(x, random.SystemRandom):
-        return [pickle.dumps(getattr(x, "bit_generator", x).__getstate__())]
-    if isinstance(x, keras.Layer | keras.Variable | logging.Logger):
-        settings = {name: getattr(x, name) for name in _SETTINGS if hasattr(x, name)}
-        return settings if _is_for_logging(x) else settings | heap.attributes_of(x)
-    if _is_for_logging(x):
-        return None
-    if _is_opaque(x):
-        return _traces_of(x)
-    if not hasattr(x, "__qualname__") and heap.package_of_value(x) == "keras":  # An optimizer, say.
-        public = ((k, v) for k, v in getattr(x, "__dict__", {}).items() if k[0] != "_")
-        return {k: v for k, v in public if type(v) in values.PLAIN and k != "built"}
-    return heap.attributes_of(x) if heap.has_attributes(x) else None
-
-
-def _traces_of(x: Any) -> list[Any]:
-    """Give what changes when an opaque object is used. It cannot be put back."""
-    found = gc.get_referents(x) if isinstance(x, Iterator) else []
-    if isinstance(x, types.GeneratorType):
-        place = x.gi_frame and x.gi_frame.f_lasti
-        return [place, *(y for y in found if type(y) is not types.FrameType)]
-    if isinstance(x, io.IOBase):
-        with contextlib.suppress(OSError, ValueError):  # It is closed, or a pipe.
-            return [x.tell()]
-        return []
-    return [repr(x)] if isinstance(x, itertools.count) else [operator.length_hint(x), *found]
-
-
-def _as_dict(contents: Any) -> dict:
-    return contents if isinstance(contents, dict) else dict(enumerate(contents))
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    kinds = (int, float, str, bytes, set)
-    return a is b or (type(a) is type(b) and isinstance(a, kinds) and a == b)
+    if (call := running()) and (watch := call.snapshot) is not None and watch.is_strict:
+        for change in watch.changes():
+            if not (watch.is_only_cached(change) or watch.can_carry(change)):
+                raise watch.refusal_of(change)
 
 
 def _undoer(x: Any, attribute: str) -> Callable[[], Any]:
-    if attribute and _is_opaque(x) and hasattr(x, attribute):
+    if attribute and is_opaque(x) and hasattr(x, attribute):
         return functools.partial(setattr, x, attribute, getattr(x, attribute))
     change = Change(type(x).__name__, x, contents_of(x))
     return lambda: change.changed_keys() and undo(change)  # type: ignore[func-returns-value]
-
-
-def undo(change: Change) -> None:
-    """Put back what was there, if that can be done."""
-    x, before = change.target, change.before
-    if isinstance(x, types.CellType):
-        setattr(x, "cell_contents", *before) if before else delattr(x, "cell_contents")
-    elif isinstance(x, np.ndarray):
-        old = np.fromiter(before, "O") if x.dtype == object else np.frombuffer(before[0], x.dtype)
-        x[...] = old.reshape(x.shape)
-    elif isinstance(x, _BUFFERS) and len(bytes(x)) == len(before[0]):
-        memoryview(x).cast("B")[:] = before[0]
-    elif isinstance(x, heap.RANDOM_STATES):
-        getattr(x, "bit_generator", x).__setstate__(pickle.loads(before[0]))  # type: ignore[union-attr]
-    elif isinstance(x, list | collections.deque):
-        x.clear()
-        x.extend(before)
-    elif isinstance(x, set) or (isinstance(x, dict) and change.name):
-        x.clear()
-        x.update(before[0] if isinstance(x, set) else before)
-    elif isinstance(before, dict):
-        put, drop = (operator.setitem, operator.delitem) if type(x) is dict else (setattr, delattr)
-        for key in change.changed_keys():
-            put(x, key, before[key]) if key in before else drop(x, key)

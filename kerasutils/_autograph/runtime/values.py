@@ -30,8 +30,6 @@ from kerasutils._core.arguments import dtype_of, path_text, summarize
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Tensor
 
-PLAIN = {bool, int, float, str, type(None)}
-
 
 class Undefined:
     """The value of a name that has none. Reading the name raises."""
@@ -326,7 +324,7 @@ def as_plain(x: Any, floats: str | None = None, is_result: bool = False, seen: t
         return x.checked() if is_result and type(x) is Mixed else resolved(x)
     if type(x) is TracedItems:
         refuse_list("in code that is not converted")
-    if type(x) in PLAIN or id(x) in seen or (children := children_of(x)) is None:
+    if type(x) in heap.PLAIN or id(x) in seen or (children := children_of(x)) is None:
         return numbers.checked_size(x)
     new = {key: as_plain(y, floats, is_result, (*seen, id(x))) for key, y in children.items()}
     if all(new[key] is value for key, value in children.items()):

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.frames import is_hidden_by_profiler
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.comparing import difference
 from kerasutils._probing.layer_outputs import first_layer_that_differs
@@ -34,7 +35,6 @@ from kerasutils.testing._introspection import (
     HIDDEN_BY_PROFILER,
     WatchedCall,
     calls_to,
-    is_profiler_active,
 )
 from kerasutils.testing.portable import Compiled, Compiler, harness
 
@@ -104,7 +104,7 @@ def _check_losses_in_loops(case: Case, example: Example) -> None:
                     deed += ", as an `activity_regularizer` does,"
                 seen = f"`{type(owner).__name__}` {deed} inside {loop}, {phase(training)}."
                 raise Failure(seen, _LOSS_IN_LOOP, Needs.COMPILING | Needs.LOSSES)
-    if is_profiler_active():
+    if is_hidden_by_profiler():
         case.untested.append(HIDDEN_BY_PROFILER.format("a loss that is added inside a stock loop"))
 
 

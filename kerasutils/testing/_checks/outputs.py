@@ -5,6 +5,7 @@ import inspect
 import keras
 import numpy as np
 
+from kerasutils._compat.frames import is_hidden_by_profiler
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.advice import MADE_IN_CALL
 from kerasutils._probing.comparing import difference, flat_arrays
@@ -28,7 +29,6 @@ from kerasutils.testing._example import Example
 from kerasutils.testing._introspection import (
     HIDDEN_BY_PROFILER,
     calls_to,
-    is_profiler_active,
     python_generators,
 )
 from kerasutils.testing.portable import harness
@@ -74,7 +74,7 @@ def outputs(case: Case) -> None:
         with stage("when called eagerly"):
             is_random = difference(example.run(used, training=True), inferred, 1e-5)
             _check_seeds(example, used)
-        if is_random and is_profiler_active():
+        if is_random and is_hidden_by_profiler():
             case.untested.append(HIDDEN_BY_PROFILER.format("a fixed `seed`"))
     for example in case.examples:
         _check_extremes(case, example)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from kerasutils._compat.frames import is_hidden_by_profiler
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.batches import Batch
 from kerasutils._probing.comparing import flat_arrays
@@ -20,7 +21,7 @@ from kerasutils.backends.trace import Purpose
 from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import Skip, continuing_after_skip
 from kerasutils.testing._example import Example
-from kerasutils.testing._introspection import calls_to, is_profiler_active
+from kerasutils.testing._introspection import calls_to
 from kerasutils.testing.portable import FlatFunction, harness
 
 # The mean size of large input, far past where `exp` overflows and far short of where squares do.
@@ -53,7 +54,7 @@ def as_python(case: Case, example: Example) -> Callable[[FlatFunction], FlatFunc
         with calls_to(harness().always_traced) as calls:
             for training in (False, True):
                 example.run(layer, training)
-    return harness().uncompiled if calls or is_profiler_active() else lambda function: function
+    return harness().uncompiled if calls or is_hidden_by_profiler() else lambda function: function
 
 
 class Values(NamedTuple):

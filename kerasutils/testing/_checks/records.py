@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.frames import is_hidden_by_profiler
 from kerasutils._compat.keras_internals import is_seed_state
 from kerasutils._probing.comparing import difference, flat_arrays
 from kerasutils._probing.layer_outputs import Output, layer_outputs
@@ -18,7 +19,6 @@ from kerasutils.testing._example import Example, variables_of
 from kerasutils.testing._introspection import (
     HIDDEN_BY_PROFILER,
     calls_to,
-    is_profiler_active,
     numbers_in,
     python_generators,
 )
@@ -142,7 +142,7 @@ class AllowedDifferences(NamedTuple):
     ) -> str:
         found = difference(actual, expected, tolerance)
         if found and not difference(_sorted(actual), _sorted(expected), tolerance):
-            if is_profiler_active():
+            if is_hidden_by_profiler():
                 raise Skip(
                     HIDDEN_BY_PROFILER.format(
                         "whether the outputs' order comes from an unsorted `top_k`"

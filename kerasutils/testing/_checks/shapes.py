@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.frames import is_hidden_by_profiler
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._core.arguments import summarize
 from kerasutils._probing.advice import MADE_IN_CALL
@@ -22,7 +23,7 @@ from kerasutils.testing._checks.base import (
     stage,
 )
 from kerasutils.testing._example import Example
-from kerasutils.testing._introspection import HIDDEN_BY_PROFILER, calls_to, is_profiler_active
+from kerasutils.testing._introspection import HIDDEN_BY_PROFILER, calls_to
 
 _LATE = Advice(
     "a weight or sublayer is made or first used in a branch of `call` that building skips.",
@@ -109,7 +110,7 @@ def build(case: Case) -> None:
                     f"for {', '.join(made)}.",
                     MADE_IN_CALL,
                 )
-    if is_profiler_active():
+    if is_hidden_by_profiler():
         raise Skip(HIDDEN_BY_PROFILER.format("a layer that is made inside `call`"))
 
 
