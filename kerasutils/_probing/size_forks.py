@@ -17,11 +17,10 @@ import numpy as np
 from keras import ops
 
 from kerasutils._compat.frames import Place
-from kerasutils._compat.keras_internals import flatten_layers, own_attributes
+from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.patching import Wrapping, wrapped
-from kerasutils._core import heap
-from kerasutils._core.contents import Change, contents_of, is_for_logging, is_opaque, undo
 from kerasutils._probing.batches import Axis, Batch
+from kerasutils._probing.python_state import attributes_restored
 from kerasutils._trace.equalities import Sides
 from kerasutils._trace.python_paths import JUMP, Choice, PythonPath, following
 from kerasutils.backends import backend
@@ -325,39 +324,6 @@ def abstract_eval(
     except (RuntimeError, ValueError) as error:  # The framework cannot count so many elements.
         errors.append(error)
     return next(iter(errors), None)
-
-
-@contextlib.contextmanager
-def attributes_restored(model: keras.Layer) -> Iterator[None]:
-    """Drop what layers keep on themselves, such as a cached table that now holds no data.
-
-    A layer that gets built meanwhile stays so.
-    """
-    layers = [(x, x.built, dict(vars(x)), _held_by(x)) for x in flatten_layers(model)]
-    try:
-        yield
-    finally:
-        for layer, _, attributes, held in (x for x in layers if x[0].built == x[1]):
-            for key in vars(layer).keys() - attributes.keys():
-                del vars(layer)[key]
-            vars(layer).update(attributes)
-            for change in filter(Change.changed_keys, held):
-                undo(change)
-
-
-def _held_by(layer: keras.Layer) -> list[Change]:
-    """Copy the contents of the layer's containers and objects, but for its sublayers and arrays."""
-
-    def is_copied(x: Any) -> bool:
-        return not (isinstance(x, keras.Layer | keras.Variable | np.ndarray) or is_opaque(x))
-
-    def held_by(name: str, x: Any) -> list[heap.Named]:
-        return heap.held_by_objects(name, x) if is_copied(x) and not is_for_logging(x) else []
-
-    tables = {name: x for name, x in vars(layer).items() if isinstance(x, dict)}
-    found = heap.walk((tables | own_attributes(layer)).items(), held_by)
-    changes = (Change(name, x, contents_of(x)) for name, x in found if is_copied(x))
-    return [each for each in changes if each.before is not None]
 
 
 def _one_step_each(model: keras.Layer) -> contextlib.AbstractContextManager:

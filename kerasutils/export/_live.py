@@ -19,7 +19,7 @@ from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import difference, flat_arrays, is_exact, jittered
 from kerasutils._probing.coverage import BranchId, Coverage, Forcing
 from kerasutils._probing.errors import chain_of, is_raised_by_user, reason_of
-from kerasutils._probing.size_forks import attributes_restored
+from kerasutils._probing.python_state import attributes_restored, refusing_counters
 from kerasutils._trace.checks import guarded, has_failed
 from kerasutils._trace.effect import NestedScope
 from kerasutils._trace.listening import CallListener, Listener, Site, listening, observing_calls
@@ -219,7 +219,10 @@ class LiveModel:
         self._variables = {id(variable): variable for variable in model.variables}
         self._written: set[int] = set()
         self._runner = self._export.runner(self._pure_call)
-        with following() as self.python_path:
+        with (
+            refusing_counters(model, lambda: self.answer(example)),
+            following() as self.python_path,
+        ):
             self.usual = self.answer(example)
         self._try(example, {}, work := Work(max_steps=2**62))
         self.usual = self.usual._replace(largest=work.largest)

@@ -171,8 +171,8 @@ def _excused(
         elif not is_exact(b) and not is_exact(a):
             # Whether an overflow ends as NaN or as an infinity depends on the order of the ops.
             is_free = np.isnan(b) & ~np.isfinite(a) | np.isinf(b) & np.isnan(a)
-            # A runtime may overflow a little sooner, or later. Some ops stop at the largest float.
-            is_free |= np.isinf(a) & (np.sign(a) * b > np.float64(1e38))
+            # Some ops stop at the largest float. A sum that overflows sooner needs a guard.
+            is_free |= np.isinf(a) & (np.sign(a) * b > np.float64(1e38)) & (kind is not Kind.HUGE)
             is_free |= ~np.isfinite(b) & (kind in _FAR)
             is_lost = np.isnan(a) & np.isfinite(b) & may_fail
             a, has_failed = np.where(is_free | is_lost, b, a), has_failed or is_lost.any()

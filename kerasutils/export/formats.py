@@ -5,6 +5,7 @@ Internal: this is not public API.
 
 import mmap
 import os
+import re
 import shutil
 import zipfile
 from collections.abc import Callable
@@ -127,6 +128,8 @@ _ARCHIVES = {
     "config.json": f"a saved Keras model. {_KERAS}",
     "data.pkl": "a checkpoint of `torch.save` or TorchScript",
 }
+# In a zip archive, an ONNX file and OpenVINO's XML. Others' exports may name this package too.
+_METADATA_START = re.compile(rb'(?s)kerasutils(\.json|\x12.{1,5}\{"inputs"| value=")')
 _STARTS = {
     b"\x89HDF": f"an HDF5 file. If it holds a Keras model: {_KERAS.lower()}",
     b"\x80": "a pickle",
@@ -211,7 +214,7 @@ def _is_empty(path: Path) -> bool:
 
 
 def _format_at(path: Path) -> Format | None:
-    """Give the format of an export of ours. Each names this package in its metadata."""
+    """Give the format of an export of ours. Each has our metadata."""
     try:
         format = format_of(path)
     except (ValueError, FileNotFoundError):
@@ -219,7 +222,7 @@ def _format_at(path: Path) -> Format | None:
     if path.is_dir():
         return format if any(path.glob(f"*/{runtimes.METADATA_FILE}")) else None
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return format if content.rfind(runtimes.METADATA_KEY.encode()) >= 0 else None
+        return format if _METADATA_START.search(content) else None
 
 
 def _in_the_way(target: Path, path: Path) -> ValueError:

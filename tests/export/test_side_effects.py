@@ -4,6 +4,7 @@ import concurrent.futures
 import io
 import os
 import sys
+import types
 
 import keras
 import numpy as np
@@ -124,12 +125,33 @@ def test_what_a_layer_keeps_on_itself_is_left_as_it_was(export):
     class Keeping(keras.Layer):
         def call(self, x):
             self.scores = x * 2
+            self.history.append(self.scores)
+            self.totals.calls += 1
             return self.scores + 1
 
-    (layer := Keeping())(randn(1, 3))
+    layer = Keeping()
+    layer.history, layer.totals = [], types.SimpleNamespace(calls=0)
+    layer(randn(1, 3))
     before = layer.scores
     export(layer, randn(2, 3))
     assert layer.scores is before
+    assert len(layer.history) == layer.totals.calls
+    assert layer.history[-1] is before
+
+
+@only_onnx
+@pytest.mark.parametrize("is_warm", [lambda n: n > 10_000, lambda n: n % 10_000 == 9_999, bool])
+def test_a_python_counter_that_the_model_reads_is_refused(export, is_warm):
+    class Warming(keras.Layer):
+        def call(self, x):
+            self.calls += 1
+            return x * 2 if is_warm(self.calls) else x
+
+    (layer := Warming(name="warming")).calls = 0
+    layer.build(None)
+    with pytest.raises(ValueError, match=r"the Python number `warming\.calls`"):
+        export(layer, randn(2, 3))
+    assert layer.calls == 0
 
 
 @only_onnx
@@ -149,7 +171,8 @@ def test_a_model_that_reads_its_own_later_write_is_refused(export):
 
 @only_onnx
 def test_an_onnx_file_from_elsewhere_is_not_overwritten(export, tmp_path):
-    (tmp_path / "model.onnx").write_bytes(content := np.int32([8, 1, 2]).tobytes())
+    content = np.int32([8, 1, 2]).tobytes() + b"kerasutils.layers.Cond"
+    (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(ValueError, match="no earlier export"):
         export(Fn(ops.sin), randn(2, 3))
     assert (tmp_path / "model.onnx").read_bytes() == content
