@@ -72,6 +72,16 @@ def checkpointed(x, left, kernel):
     return while_loop(lambda s: s[1] > 0, lambda s: step(s, kernel), (x, left), **options)[0]
 
 
+def knowing(steps):
+    """No loop does less work: this one knows its length, and keeps every step."""
+    import jax
+
+    def run(x, left, kernel):
+        return jax.lax.scan(lambda s, _: (step(s, kernel), None), (x, left), length=steps)[0][0]
+
+    return run
+
+
 def scanning(xs, kernel):
     return ku.smart_scan(lambda h, x: (ops.tanh(h @ kernel + x),) * 2, xs[0], xs)[1]
 
@@ -102,11 +112,13 @@ def beside_equinox(shape):
     times = []
     for steps in LENGTHS:
         arguments = arguments_for(shape, steps)
-        runs = (functools.partial(lambda f, x: wait(f(*x)), f, arguments) for f in (ours, theirs))
+        three = ours, theirs, compiled(with_gradients(knowing(steps)))
+        runs = (functools.partial(lambda f, x: wait(f(*x)), f, arguments) for f in three)
         times.append(race(*runs, rounds=15 if steps * shape[0] < 10**5 else 3))
-        yield Row(f"gradient of {steps} steps, state {shape}", peer, *times[-1], target)
-    means = map(statistics.geometric_mean, zip(*times, strict=True))
+        yield Row(f"gradient of {steps} steps, state {shape}", peer, *times[-1][:2], target)
+    *means, least = map(statistics.geometric_mean, zip(*times, strict=True))
     yield Row(f"their geometric mean, state {shape}", peer, *means, mean_target)
+    yield Row("the same for lax.scan, which keeps every step", peer, least, means[1])
 
     def scratch(function):
         program = compiled(with_gradients(function)).lower(*arguments).compile()

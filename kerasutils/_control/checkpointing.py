@@ -17,10 +17,8 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
-from kerasutils._core.arguments import dtype_of
 from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import (
     Flat,
@@ -45,7 +43,7 @@ def default_checkpoints(state: Flat) -> Size:
         # One of JAX's symbolic sizes has no value yet, even for the compiler.
         sizes = [n for n in backend.ops.shape(x) if type(n) is int or ops.is_tensor(n)]
         factors = [n if type(n) is int else ops.cast(n, "float32") for n in sizes]
-        size = size + math.prod(factors) * float(np.dtype(dtype_of(x)).itemsize)
+        size = size + math.prod(factors) * float(getattr(x.dtype, "itemsize", None) or x.dtype.size)
     if isinstance(size, float):
         return max(_FEWEST, min(int(_BUDGET / size), _MOST))
     return ops.cast(ops.clip(_BUDGET / size, _FEWEST, _MOST), "int32")

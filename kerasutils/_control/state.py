@@ -16,6 +16,7 @@ from kerasutils._trace.effect import (
     Effect,
     Mask,
     Region,
+    Write,
     abstract_evaluation,
     masks_of,
     masks_restored,
@@ -174,6 +175,12 @@ class PureStep:
 
         def look(values: Flat) -> None:
             (state, carried), outputs, _ = self._run(values)
+            for write in carried:
+                if isinstance(write, Write) and backend.control.misses_writes_to(write.subject):
+                    raise ValueError(
+                        f"The body of a loop {write}, and calls a `tf.function` that uses it too, "
+                        "where the write would be missed. Pass its value as an argument."
+                    )
             self.outputs = [owner_of(y).describe(y) for y in outputs]
             # Only the shapes are kept: a traced value must not outlive its trace.
             shapes = [SimpleNamespace(shape=x.shape) for x in state]

@@ -332,7 +332,9 @@ class TestRunningPythonAgain:
 @pytest.mark.parametrize("op", ["random", "time", "variable"])
 def test_a_body_that_cannot_be_repeated_is_refused(tf, op):
     variable = tf.Variable(2.0)
-    draw = {"random": lambda: tf.random.normal(()), "time": tf.timestamp}.get(op, variable.value)
+    draw = {"random": lambda: tf.random.normal(()), "time": tf.timestamp}.get(
+        op, lambda: variable.assign_add(1)
+    )
 
     def function(x, **options):
         body = lambda s: (s[0] + 1, s[1] * tf.cast(draw(), "float32"))  # noqa: E731

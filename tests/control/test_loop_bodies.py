@@ -63,26 +63,57 @@ tensorflow_ways = pytest.mark.parametrize(
 )
 
 
-def cut(step, x):
-    return looped(step, x, max_steps=9)
-
-
-# A body that reads a weight where it cannot be given a copy is not run again.
-stored_ways = pytest.mark.parametrize(("how", "loop"), [("graph", looped), ("xla", cut)])
+@pytest.mark.backends("tensorflow")
+def test_the_gradient_fails_if_a_weight_behind_a_tf_function_has_changed_since(tf):
+    layer = dense()
+    with tf.GradientTape() as tape:
+        y = bounded(tf.function(lambda x: layer(x)), ops.array(X))
+    layer.bias.assign_add(ops.ones(3))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="has been assigned since"):
+        tape.gradient(y, layer.weights)
 
 
 @pytest.mark.backends("tensorflow")
-def test_checkpoints_are_refused_where_a_tf_function_reads_a_weight(tf):
+def test_a_tf_function_may_not_read_what_the_body_writes(tf):
+    scale = keras.Variable(0.5, trainable=False)
+    (scaled := tf.function(lambda x: x * scale))(x := ops.array(X))
+
+    def step(x):
+        scale.assign(scale * 2)
+        return scaled(x)
+
+    with pytest.raises(ValueError, match="where the write would be missed"):
+        COMPILERS["graph"](lambda x: looped(step, x))(x)
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow")
+def test_a_rematerialized_layer_in_a_body_needs_no_bound(tf):
+    with keras.RematScope("full"):
+        layer = dense()
+    run = by_weights(tf, looped, layer, layer.weights)
+    found = tf.function(run, [tf.TensorSpec([None, 3])], autograph=False, jit_compile=True)(X)
+    assert_close(found, by_weights(tf, plain, layer, layer.weights)(ops.array(X)), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow")
+def test_the_second_derivative_by_a_weight_behind_a_tf_function(tf):
+    def penalty(loop):
+        def run(x):
+            with tf.GradientTape() as tape:
+                total = ops.sum(by_weights(tf, loop, step, layer.weights)(x)[1][0] ** 2)
+            return tape.gradient(total, layer.weights)
+
+        return run
+
     layer, x = dense(), ops.array(X)
     step = tf.function(lambda x: layer(x))
-    with pytest.raises(ValueError, match=r"a weight that a `tf\.function`"):
-        by_weights(tf, bounded, step, layer.weights)(x)
-    layer.bias.assign_add(ops.ones(3))
-    assert_close(step(x), layer(x))
+    assert_close(COMPILERS["xla"](penalty(looped))(x), penalty(plain)(x), 1e-3)
 
 
 @pytest.mark.backends("tensorflow")
-@stored_ways
+@tensorflow_ways
 def test_a_tf_function_in_a_body_follows_the_weights(tf, how, loop):
     layer, x = dense(), ops.array(X)
     step = tf.function(lambda x: layer(x))
@@ -130,7 +161,7 @@ def test_a_tape_in_a_body_reaches_the_weights(tf, how, loop, is_updated):
 
 
 @pytest.mark.backends("tensorflow")
-@stored_ways
+@tensorflow_ways
 def test_a_custom_gradient_in_a_body_gets_its_variables(tf, how, loop):
     weight = keras.Variable(0.5)
 
@@ -361,3 +392,26 @@ def test_a_body_may_assign_a_trainable_weight_that_holds_infinity():
 
     list(COMPILERS.values())[-1](lambda x: bounded(step, x))(ops.array(X))
     assert_close(to_numpy(best), X.max())
+
+
+@pytest.mark.slow
+@pytest.mark.backends("jax")
+def test_a_typed_key_in_the_state_and_a_mean_over_a_mapped_axis(jax):
+    def step(state):
+        (key, own), x = jax.random.split(state[0]), state[1]
+        return key, ops.sin(x - jax.lax.pmean(x, "rows") / 2 + jax.random.normal(own, x.shape))
+
+    def slope(loop):
+        run = jax.vmap(lambda x: loop(step, (jax.random.key(0), x))[1], axis_name="rows")
+        return jax.jit(gradient(run))(X)
+
+    assert_close(slope(looped), slope(plain), 1e-4)
+
+
+@pytest.mark.backends("jax")
+def test_forward_mode_names_the_stock_loop_in_a_body(jax):
+    def step(x):
+        return jax.lax.while_loop(lambda x: x.max() > 0.1, lambda x: x / 2, x)
+
+    with pytest.raises(ValueError, match=r"Write it with `kerasutils\.smart_while`"):
+        jax.jit(tangent(lambda x: looped(step, x)))(X)

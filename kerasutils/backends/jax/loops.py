@@ -35,6 +35,11 @@ from kerasutils.backends.types import Description, Size, Tensor
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
+_NO_TRANSPOSE = (
+    "This loop's body holds a `while_loop` or `fori_loop` of JAX or Keras, which has no gradient. "
+    "Forward mode needs one here too. Write it with `kerasutils.smart_while`."
+)
+
 # While a `backward` runs, how many derivatives of its function were taken before this one.
 _earlier_derivatives = Slot(0)
 _moving = Slot(set[int]())  # And the positions of the floats that need a gradient.
@@ -142,7 +147,12 @@ class _Program:
             pairs = enumerate(floats(inputs))
             return floats(outputs), [found[i] if i in found else _zeros(x) for i, x in pairs]
 
-        return jax.make_jaxpr(both)(self._inputs, self._outputs)
+        try:
+            return jax.make_jaxpr(both)(self._inputs, self._outputs)
+        except ValueError as error:
+            if "lax.while_loop" in str(error):
+                raise ValueError(_NO_TRANSPOSE) from error
+            raise
 
     @property
     def pull_back(self) -> "_Program":
@@ -250,8 +260,9 @@ def _run_whole(*inputs: Tensor, run: Callable, specs: tuple) -> Flat:
     return run(*inputs)
 
 
-def _batched_whole(inputs: Flat, axes: list, *, run: Callable, specs: tuple) -> tuple:
-    outputs = _kept_whole(lambda values: jax.vmap(run, tuple(axes))(*values), list(inputs))
+def _batched_whole(axis: Any, inputs: Flat, axes: list, *, run: Callable, specs: tuple) -> tuple:
+    mapped = jax.vmap(run, tuple(axes), 0, axis.name, axis.size)
+    outputs = _kept_whole(lambda values: mapped(*values), list(inputs))
     return outputs, [0] * len(outputs)
 
 
@@ -285,25 +296,35 @@ def _differentiated(
     return ys, [t if is_float(y) else ad.Zero(jax.typeof(t)) for y, t in pairs]
 
 
-def _batched(operands: Flat, axes: list, *, backward: Callable, count: int, specs: tuple) -> tuple:
+def _batched(
+    axis: Any, operands: Flat, axes: list, *, backward: Callable, count: int, specs: tuple
+) -> tuple:
     pairs = list(zip(operands, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     found = _tangents.bind(
         *operands[:count],
-        *(batching.bdim_at_front(x, axis, size) for x, axis in pairs[count:]),
-        backward=jax.vmap(backward, (list(axes[:count]), 0)),
+        *(batching.bdim_at_front(x, own, axis.size) for x, own in pairs[count:]),
+        # By the time of the gradient, a `pmean` in the body would find the axis gone.
+        backward=jax.vmap(backward, (list(axes[:count]), 0), 0, axis.name, axis.size),
         count=count,
-        specs=tuple(jax.core.ShapedArray((size, *x.shape), x.dtype) for x in specs),
+        specs=tuple(jax.core.ShapedArray((axis.size, *x.shape), x.dtype) for x in specs),
     )
     return found, [0] * len(found)
 
 
+def _if_mapped(op: Any, rule: Callable, axis: Any, inputs: Flat, axes: list, **options: Any) -> Any:
+    if all(own is None for own in axes):
+        return (outputs := op.bind(*inputs, **options)), [None] * len(outputs)
+    return rule(axis, inputs, axes, **options)
+
+
 ad.primitive_transposes[_tangents] = _transposed
-batching.primitive_batchers[_tangents], batching.primitive_batchers[_whole] = (
-    _batched,
-    _batched_whole,
-)
-for _primitive, _run in (_tangents, _evaluate), (_whole, _run_whole):
+for _primitive, _run, _batch in (
+    (_tangents, _evaluate, _batched),
+    (_whole, _run_whole, _batched_whole),
+):
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(
+        _if_mapped, _primitive, _batch
+    )
     mlir.register_lowering(_primitive, mlir.lower_fun(_run, multiple_results=True))
     ad.primitive_jvps[_primitive] = functools.partial(_differentiated, _run)
 

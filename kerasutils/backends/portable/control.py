@@ -58,6 +58,10 @@ class Control:
         """Whether `cond` itself makes a write to `variable` conditional."""
         return False
 
+    def misses_writes_to(self, variable: keras.Variable) -> bool:
+        """Whether the step being traced calls a traced function that reads `variable` itself."""
+        return False
+
     def read_before_trace(self, variable: keras.Variable) -> Tensor | None:
         """Give the tensor that stands for `variable` in the code being traced, if it needs one."""
         return None

@@ -19,6 +19,7 @@ from kerasutils._compat.keras_internals import in_shape_inference, stored_value
 from kerasutils.backends.portable import control
 from kerasutils.backends.portable.loops import Flat, is_float, only
 from kerasutils.backends.tensorflow import internals, programs
+from kerasutils.backends.tensorflow.graph_internals import nodes_under
 from kerasutils.backends.tensorflow.internals import EagerTensor, is_branch_or_step, xla_context
 from kerasutils.backends.tensorflow.programs import Program, Pruning, Subgraph
 from kerasutils.backends.trace import current_target
@@ -57,6 +58,14 @@ class Control(control.Control):
         # TensorFlow's own loops cannot leave a program as an output. Made in place, it shows that
         # the program cannot be run twice.
         return not _in_replica() and (not programs.in_program() or _in_control_flow())
+
+    def misses_writes_to(self, variable: keras.Variable) -> bool:
+        handle = getattr(stored_value(variable), "handle", None)
+        captures = internals.captures_of(tf.compat.v1.get_default_graph())
+        readers = (op for outer, inner in captures if outer is handle for op in inner.consumers())
+        return any(
+            node.op.endswith("PartitionedCall") for op in readers for node in nodes_under(op)
+        )
 
     def read_before_trace(self, variable: keras.Variable) -> Tensor | None:
         return programs.read_outside(stored_value(variable))

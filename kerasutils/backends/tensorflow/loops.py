@@ -22,10 +22,10 @@ from kerasutils.backends.trace import current_target
 from kerasutils.backends.types import Description, Size, Tensor
 
 _CANNOT_REPEAT = (
-    "The gradient of this loop runs steps again, and its body would not do the same twice: it uses "
-    "a `tf.Variable`, an unseeded `tf.random` op, a `tf.py_function` or another op with state. Use "
-    "`keras.Variable` and `keras.random`, and pass a weight that a `tf.function`, `keras.remat` or "
-    "a custom gradient reads as an argument. Or leave `checkpoints` out, and give XLA `max_steps`."
+    "The gradient of this loop runs steps again, and its body would not do the same twice: it "
+    "writes to a `tf.Variable`, or uses an unseeded `tf.random` op, a `tf.py_function` or another "
+    "op with state. Use `keras.Variable` and `keras.random`. Or leave `checkpoints` out, and give "
+    "XLA `max_steps`."
 )
 
 
@@ -141,7 +141,10 @@ class Loops(loops.Loops):
         is_storable = all(
             y.shape.rank is not None and y.dtype != tf.string for y in program.outputs
         )
-        if not (program.is_repeatable and is_storable):
+        must_repeat = not is_export and (checkpoints or (xla_context() and length is None))
+        if not (
+            is_storable and (program.is_repeatable or (must_repeat and program.admit_variables()))
+        ):
             if checkpoints and not is_export:
                 raise ValueError(_CANNOT_REPEAT)
             return None

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from kerasutils.backends import backend
 from kerasutils.backends.portable.loops import Flat, Step, floats, is_float, stopped, with_tangents
 from kerasutils.backends.tensorflow import internals
+from kerasutils.backends.tensorflow.graph_internals import variable_dtype
 from kerasutils.backends.tensorflow.internals import has_tangents, refuse_tangents, tapes_watching
 from kerasutils.backends.trace import Purpose, Slot, current_target, current_trace
 from kerasutils.backends.types import Tensor
@@ -23,6 +25,12 @@ _READS_NO_DATA = ("Const", "Shape", "ShapeN", "Size", "Rank")
 # The stateful ops that do no harm when they run twice. The bodies of the last four count too.
 _REPEATABLE = {"Assert", "CheckNumerics", "CheckNumericsV2", "StatelessRandomGetAlg"}
 _REPEATABLE |= {"If", "Case", "While", "StatefulPartitionedCall"}
+_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+_CHANGED = (
+    "The gradient of a loop runs its steps again, but a variable that they read through a "
+    "`tf.function`, `keras.remat` or a custom gradient has been assigned since. Pass it to that "
+    "function as an argument."
+)
 _LOST_GRADIENT = (
     "`tf.vectorized_map` drops custom gradients, and this loop, conditional or route of kerasutils "
     "has one. Take the gradient inside the mapped function, use `tf.map_fn`, or give `jacobian` "
@@ -197,9 +205,28 @@ class Program(Subgraph):
     @property
     def is_repeatable(self) -> bool:
         """Whether it keeps clear of TensorFlow's own variables, and of any other state."""
-        if any(x.dtype == tf.resource for x in self.graph.external_captures):
+        return not _handles(self.graph.external_captures) and self._has_no_state_but(set())
+
+    def _has_no_state_but(self, kinds: set[str]) -> bool:
+        others = self._kinds - _REPEATABLE - kinds
+        return not any(self.graph.op_def_for_type(x).is_stateful for x in others)
+
+    def admit_variables(self) -> bool:
+        """Make it repeatable if it only reads variables by itself, as in a `tf.function`.
+
+        Each gets a further input that no op reads, and whose gradient is that of the variable.
+        """
+        handles = {id(x) for x in _handles(self.graph.external_captures)}
+        if tf.distribute.has_strategy() or not self._has_no_state_but(_READS):
             return False
-        return not any(self.graph.op_def_for_type(x).is_stateful for x in self._kinds - _REPEATABLE)
+        variables = [x for x in self.graph.variables if id(x.handle) in handles]
+        with sharing_reads() as outside, outside.resume():
+            reads = {x.handle.ref(): tf.convert_to_tensor(x) for x in floats(variables)}
+        capture = self.graph.capture
+        self.graph.kerasutils_handles = {
+            capture(read).name: capture(handle.deref()) for handle, read in reads.items()
+        }
+        return len(variables) == len(handles)
 
     @property
     def has_native_gradient(self) -> bool:
@@ -252,6 +279,10 @@ def op_types(graph: tf.Graph) -> set[str]:
     return {node.op for body in bodies for node in body}
 
 
+def _handles(tensors: Iterable[Tensor]) -> Flat:
+    return [x for x in tensors if x.dtype == tf.resource]
+
+
 def _placeholders(tensors: Flat) -> Flat:
     return [tf.compat.v1.placeholder(x.dtype, x.shape) for x in tensors]
 
@@ -261,6 +292,8 @@ def _gradients(targets: Flat, sources: Flat, weights: Flat) -> list[Any]:
     pairs = [pair for pair in zip(targets, weights, strict=True) if pair[0] is not None]
     if not (pairs and sources):
         return [None] * len(sources)
+    handles = getattr(sources[0].graph, "kerasutils_handles", {})
+    sources = [handles.get(x.name, x) for x in sources]
     overrides = {"XlaDynamicUpdateSlice": "KerasutilsUpdateSlice"}
     with _is_deriving.holding(True), sources[0].graph.gradient_override_map(overrides):
         targets = [tf.convert_to_tensor(y) for y, _ in pairs]
@@ -312,12 +345,19 @@ def with_gradient(
     # A tape around `tf.vectorized_map` sees no custom gradient, and needs TensorFlow's own.
     keeps_native, used = not xla and internals.is_being_vectorized(), set[int]()
 
+    def variables_now() -> Flat:
+        read = tf.raw_ops.ReadVariableOp
+        return [
+            tf.stop_gradient(read(resource=x, dtype=variable_dtype(x))) for x in _handles(inputs)
+        ]
+
     @tf.custom_gradient
     def run(*inputs: Tensor) -> tuple[Flat, Callable]:
         # Stopped, or an enclosing tape would have TensorFlow prepare a backward pass of its own.
-        outputs, saved = forward([x if keeps_native else tf.stop_gradient(x) for x in inputs])
+        outputs, saved = forward([x if keeps_native else _stopped(x) for x in inputs])
         # A tape around a `tf.function` would differentiate whatever its backward pass reads.
         saved = tf.nest.map_structure(lambda x: x if x is None else tf.stop_gradient(x), saved)
+        before = variables_now()
 
         def gradient(*upstream: Tensor) -> list[Tensor | None]:
             pairs = zip(upstream, outputs, strict=True)
@@ -326,7 +366,12 @@ def with_gradient(
             used.clear()
             with internals.resumed_xla_context.holding(xla):
                 found = iter(backward(list(inputs), saved, weights, *options))
-            return [next(found) if is_float(x) else None for x in inputs]
+            gradients = [next(found) if is_float(x) else None for x in inputs]
+            for old, new in zip(before, variables_now(), strict=True):
+                is_changed = tf.reduce_any((old != new) & (old == old))
+                failed = backend.checks.raise_if(is_changed, _CHANGED)
+                gradients = [x if x is None else backend.checks.spoil(x, failed) for x in gradients]
+            return gradients
 
         return outputs if is_eager or keeps_native else _guarded(outputs, inputs), gradient
 
@@ -335,6 +380,13 @@ def with_gradient(
     return [
         _noted(y, next(positions), used.add) if reports_use and is_float(y) else y for y in outputs
     ]
+
+
+def _stopped(x: Tensor) -> Tensor:
+    """XLA has no `stop_gradient` for a variable's handle. No tape sees an op that is made so."""
+    if x.dtype != tf.resource or not tf.is_symbolic_tensor(x):
+        return tf.stop_gradient(x)
+    return tf.compat.v1.get_default_graph().create_op("Identity", [x], [x.dtype]).outputs[0]
 
 
 def _noted(y: Tensor, position: int, note: Callable[[int], Any]) -> Tensor:
