@@ -210,10 +210,11 @@ def _with_gradient(
     def rule(primals: tuple[Flat], tangents: tuple[Flat]) -> tuple[tuple, tuple]:
         (inputs,), (given,) = primals, tangents
         outputs, saved = _with_gradient(forward, backward, inputs, reports_use, earlier + 1)
-        residuals, tree = jax.tree.flatten((inputs, saved))
         by_float = [t for x, t in zip(inputs, given, strict=True) if is_float(x)]
         moving = {i: t for i, t in enumerate(by_float) if not isinstance(t, SymbolicZero)}
         specs = tuple(specs_of(floats(outputs)))
+        primals_of_tangents = floats(outputs), [floats(inputs)[i] for i in moving]
+        residuals, tree = jax.tree.flatten((inputs, saved, primals_of_tangents))
 
         def gradients(residuals: Flat, upstream: Flat) -> Flat:
             used = [{i for i, y in enumerate(upstream) if y is not None}] if reports_use else []
@@ -221,7 +222,7 @@ def _with_gradient(
             # Under `jax.checkpoint`, a constant comes back as a Python number.
             residuals = [x if hasattr(x, "dtype") else jnp.asarray(x) for x in residuals]
             with _earlier_derivatives.holding(earlier), _moving.holding(set(moving)):
-                found = backward(*jax.tree.unflatten(tree, residuals), upstream, *used)
+                found = backward(*jax.tree.unflatten(tree, residuals)[:2], upstream, *used)
             return [found[i] for i in moving]
 
         options = {"backward": gradients, "count": len(residuals), "specs": specs}
@@ -261,9 +262,18 @@ def _run_whole(*inputs: Tensor, run: Callable, specs: tuple) -> Flat:
 
 
 def _batched_whole(axis: Any, inputs: Flat, axes: list, *, run: Callable, specs: tuple) -> tuple:
-    mapped = jax.vmap(run, tuple(axes), 0, axis.name, axis.size)
-    outputs = _kept_whole(lambda values: mapped(*values), list(inputs))
-    return outputs, [0] * len(outputs)
+    """Map only the outputs that `run` would, as a `custom_jvp` around it has already assumed."""
+    own: list[int | None] = []
+    look = jax.custom_batching.custom_vmap(lambda *_: ())
+
+    @look.def_vmap
+    def note(_: int, are_mapped: list[bool], *values: Tensor) -> tuple:
+        own.extend(0 if is_mapped else None for is_mapped in are_mapped[: len(specs)])
+        return (), ()
+
+    mapped = functools.partial(jax.vmap, in_axes=tuple(axes), axis_name=axis.name)
+    jax.eval_shape(mapped(lambda *values: look(*run(*values), *values)), *inputs)
+    return _kept_whole(lambda values: mapped(run, out_axes=own)(*values), list(inputs)), own
 
 
 @_tangents.def_impl
@@ -308,7 +318,14 @@ def _batched(
         count=count,
         specs=tuple(jax.core.ShapedArray((axis.size, *x.shape), x.dtype) for x in specs),
     )
-    return found, [0] * len(found)
+    # The last residuals are the primals of the outputs and of the inputs. A `custom_jvp` must map
+    # a tangent just as it does its primal, so where all the copies are equal, it gets the first.
+    of_inputs = axes[(start := 2 * count - len(axes)) : count]
+    are_alike = all(
+        a is not None or b is None for a, b in zip(of_inputs, axes[count:], strict=True)
+    )
+    own = [None if x is None and are_alike else 0 for x in axes[start - len(specs) : start]]
+    return [y[:1].sum(0) if x is None else y for y, x in zip(found, own, strict=True)], own
 
 
 def _if_mapped(op: Any, rule: Callable, axis: Any, inputs: Flat, axes: list, **options: Any) -> Any:

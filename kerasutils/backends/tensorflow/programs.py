@@ -46,7 +46,7 @@ class _Outside(NamedTuple):
     """The way back to the code around the outermost program being traced, and the reads there."""
 
     resume: Callable[[], contextlib.AbstractContextManager]
-    reads: dict[int, Tensor]
+    reads: dict[tuple[int, bool], Tensor]
     graphs: list[Any]  # Those of that code and of the programs, which may capture the reads.
 
 
@@ -70,10 +70,11 @@ def read_outside(variable: tf.Variable) -> Tensor | None:
     """Read `variable` before the program being traced starts; give None if there is none."""
     if (outside := _own_outside()) is None:
         return None
-    if id(variable) not in outside.reads:
+    key = id(variable), internals.is_tape_recording()  # `keras.remat` pauses the tapes.
+    if key not in outside.reads:
         with outside.resume():
-            outside.reads[id(variable)] = tf.convert_to_tensor(variable)
-    return outside.reads[id(variable)]
+            outside.reads[key] = tf.convert_to_tensor(variable)
+    return outside.reads[key]
 
 
 @contextlib.contextmanager
@@ -369,8 +370,10 @@ def with_gradient(
             gradients = [next(found) if is_float(x) else None for x in inputs]
             for old, new in zip(before, variables_now(), strict=True):
                 is_changed = tf.reduce_any((old != new) & (old == old))
-                failed = backend.checks.raise_if(is_changed, _CHANGED)
-                gradients = [x if x is None else backend.checks.spoil(x, failed) for x in gradients]
+                if (failed := backend.checks.raise_if(is_changed, _CHANGED)) is not None:
+                    gradients = [
+                        x if x is None else backend.checks.spoil(x, failed) for x in gradients
+                    ]
             return gradients
 
         return outputs if is_eager or keeps_native else _guarded(outputs, inputs), gradient
