@@ -195,10 +195,10 @@ def _base_attributes() -> set[str]:
         return {*vars(keras.Model()), "_build_shapes_dict", "_layers", "_functional"}
 
 
-def own_attributes(layer: keras.Layer) -> dict[str, Any]:
+def own_attributes(layer: keras.Layer, with_private: bool = False) -> dict[str, Any]:
     """Give the attributes of `layer`, without those that Keras keeps up to date as it runs."""
     stock = next(kind for kind in type(layer).__mro__ if kind.__module__.startswith("keras."))
-    is_private_own = stock in (keras.Layer, keras.Model)
+    is_private_own = with_private or stock in (keras.Layer, keras.Model)
     return {
         name: value
         for name, value in vars(layer).items()

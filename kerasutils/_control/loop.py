@@ -135,7 +135,7 @@ def _python_steps(step: Callable, checkpoints: int | None, body: Callable, colum
     """Make a context for a plain loop, which gives the function to call in place of `step`."""
     if checkpoints is None or not uses_checkpoints(checkpoints) or backend.loops.has_loops():
         return contextlib.nullcontext(step)
-    from kerasutils._control._torch import checkpointed_steps  # Only torch has no loop to trace.
+    from kerasutils._control._torch.checkpoints import checkpointed_steps
 
     return checkpointed_steps(step, checkpoints, body, list(itertools.chain(*columns)))
 

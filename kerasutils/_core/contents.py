@@ -63,16 +63,6 @@ def snapshot(found: Iterable[heap.Named], package: str) -> list[Change]:
     return [each for each in (*own, *users) if each.before is not None]
 
 
-@contextlib.contextmanager
-def undone(changes: list[Change]) -> Iterator[None]:
-    """Put these contents back afterwards."""
-    try:
-        yield
-    finally:
-        for change in filter(Change.changed_keys, changes):
-            undo(change)
-
-
 def is_stream(x: Any) -> bool:
     return any(x is y for y in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) if y)
 
@@ -161,6 +151,9 @@ def undo(change: Change) -> None:
     elif isinstance(x, list | collections.deque):
         x.clear()
         x.extend(before)
+    elif isinstance(x, dict) and change.name and list(x) == list(before):
+        for key in change.changed_keys():  # Another thread must not find it empty.
+            x[key] = before[key]
     elif isinstance(x, set) or (isinstance(x, dict) and change.name):
         x.clear()
         x.update(before[0] if isinstance(x, set) else before)

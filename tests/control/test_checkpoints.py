@@ -291,7 +291,7 @@ class TestRunningPythonAgain:
 
     @pytest.mark.parametrize("changed", ["state", "y"])
     def test_a_body_that_has_changed_by_then_however_little_is_refused(self, changed):
-        rates = {"state": 2.0, "y": 2.0}
+        rates = {"state": ops.array(2.0), "y": ops.array(2.0)}
 
         def function(x):
             def body(x, _):

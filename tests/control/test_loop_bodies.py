@@ -1,5 +1,9 @@
 """The gradient of loops whose bodies use a framework's own tools, against a Python `for`."""
 
+import functools
+import random
+import weakref
+from collections import Counter
 from types import SimpleNamespace
 
 import keras
@@ -10,7 +14,7 @@ from keras import ops
 
 import kerasutils as ku
 from tests.control.derivatives import COMPILERS, functional_gradient, gradient, tangent
-from tests.helpers import assert_close, randn, to_numpy
+from tests.helpers import Fn, assert_close, randn, to_numpy
 
 X = randn(4, 3)
 
@@ -415,3 +419,102 @@ def test_forward_mode_names_the_stock_loop_in_a_body(jax):
 
     with pytest.raises(ValueError, match=r"Write it with `kerasutils\.smart_while`"):
         jax.jit(tangent(lambda x: looped(step, x)))(X)
+
+
+def _with_a_detached_memory(torch, loop, x):
+    own = SimpleNamespace(memory=x * 2)
+    y = loop(lambda h: (h + own.memory).sin(), x, 12)
+    own.memory = own.memory.detach()
+    return y, []
+
+
+def _with_a_cell_whose_masks_are_reset(torch, loop, x):
+    cell = L.GRUCell(3, dropout=0.3, recurrent_dropout=0.3, seed=1)
+    y = loop(lambda h: cell(x, [h], training=True)[0], x, 12)
+    cell.reset_dropout_mask()
+    cell.reset_recurrent_dropout_mask()
+    return y, []
+
+
+def _with_spectral_norm_and_a_hook(torch, loop, x):
+    inner, seen = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(3, 3)), []
+    inner.register_forward_hook(lambda *_: seen.append(0))
+    layer = L.TorchModuleWrapper(torch.nn.Sequential(inner, torch.nn.Tanh()).to(x.device))
+    return loop(layer, x, 12), [seen, *inner.buffers()]
+
+
+def _with_generators_and_counters(torch, loop, x):
+    own, rng, counts = torch.Generator().manual_seed(0), random.Random(0), Counter()
+    log, total = np.zeros(12), torch.zeros(())
+
+    def step(h):
+        log[counts["steps"]] = rng.random()
+        counts["steps"] += 1
+        total.data.add_(1)
+        return (h * log.sum() / 9 + torch.randn(3, generator=own).to(x.device)).sin()
+
+    return loop(step, x, 12), [log, total, counts.values(), own.get_state()]
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(
+    "program",
+    [
+        _with_a_detached_memory,
+        _with_a_cell_whose_masks_are_reset,
+        _with_spectral_norm_and_a_hook,
+        _with_generators_and_counters,
+    ],
+)
+def test_steps_that_run_again_see_the_objects_as_they_were(torch, program):
+    def found(loop):
+        keras.utils.set_random_seed(0)
+        y, records = program(torch, loop, x := ops.array(X).requires_grad_())
+        y.square().sum().backward()
+        return to_numpy([x.grad, *(z if torch.is_tensor(z) else np.array([*z]) for z in records)])
+
+    assert_close(found(bounded), found(plain), 1e-4)
+
+
+@pytest.mark.backends("torch")
+def test_a_result_that_is_kept_in_an_attribute_keeps_no_earlier_graph(torch):
+    own, x = SimpleNamespace(last=None, steps=0), ops.array(X).requires_grad_()
+
+    def step(h):
+        own.steps += 1
+        return h.sin()
+
+    own.last = bounded(step, x, 12)
+    first, own.last = weakref.ref(own.last), bounded(step, x, 12)
+    assert first() is None
+
+
+@pytest.mark.slow
+@pytest.mark.backends("jax")
+@pytest.mark.parametrize("loop", [looped, functools.partial(scanned, checkpoints=3)])
+def test_derivatives_of_a_mapped_loop_that_was_traced_first(jax, loop):
+    def found(loop):
+        def run(w, x):  # The time is the same for every row.
+            x, time = loop(lambda s: (ops.sin(s[0] * w * s[1]), s[1] * 1.1), (x, w[0]))
+            return x * time
+
+        def forces(w):
+            return jax.vmap(gradient(lambda x: run(w, x)))(X) ** 2 + jax.jacfwd(run, 1)(w, X[0])[0]
+
+        mapped = jax.jit(jax.vmap(run, (None, 0)))
+        return gradient(lambda w: mapped(w, X))(X[0]), gradient(jax.jit(forces))(X[0])
+
+    assert_close(found(loop), found(plain), 1e-3)
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_weight_that_is_read_under_remat_and_beside_it_trains_under_xla():
+    def trained(loop, jit):
+        layer = dense()
+        step = lambda x: keras.remat(lambda x: layer(x))(x) + layer.bias  # noqa: E731
+        model = keras.Sequential([keras.Input((3,)), Fn(lambda x: loop(step, x, 3), layer)])
+        model.compile("sgd", "mse", jit_compile=jit, run_eagerly=not jit)
+        model.train_on_batch(X, X)
+        return model.get_weights()
+
+    assert_close(trained(looped, True), trained(plain, False), 1e-4)

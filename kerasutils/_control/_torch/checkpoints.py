@@ -15,14 +15,11 @@ import contextvars
 import dataclasses
 import functools
 import gc
-import itertools
-import operator
 import sys
-import threading
 import types
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -31,15 +28,13 @@ from keras import ops
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from kerasutils._compat.frames import is_library
 from kerasutils._compat.keras_internals import scopes_now
+from kerasutils._control._torch.python_state import Names, Objects, drop_graphs
 from kerasutils._control.checkpointing import forward_slots, next_checkpoint
-from kerasutils._core import contents
-from kerasutils._core.heap import Named, held_as_values, held_by_code, package_of_value, walk
+from kerasutils._core.contents import Change
 from kerasutils._core.masks import keep_mask
 from kerasutils._trace import recording
 from kerasutils._trace.effect import Region, exact_value, write_to
@@ -58,15 +53,9 @@ _Edge = tuple  # A node of a graph, and the number of one of its tensors.
 
 _DID_OTHERWISE = (
     "With `checkpoints`, the gradient runs steps of a loop again, and they did not do the same as "
-    "before. Between the loop and the gradient, change no weight or attribute that the body reads, "
-    "and draw random numbers only with `keras.random` or torch. On an accelerator, the body may "
-    "also need `torch.use_deterministic_algorithms(True)`."
+    "before. Between the loop and the gradient, change no weight or tensor that the body reads. On "
+    "an accelerator, the body may also need `torch.use_deterministic_algorithms(True)`."
 )
-_CANNOT_UNDO = (
-    "With `checkpoints`, the gradient runs steps of a loop again, and they change `{}`, which "
-    "cannot be put back. Do that outside the loop, or leave `checkpoints` out."
-)
-_UNBOUND = types.CellType()
 _NESTED = (tuple, list, dict)
 
 _waiting = weakref.WeakSet["_Replay"]()  # The loops that have ended, and whose graphs are alive.
@@ -166,6 +155,7 @@ class _Checkpoint(NamedTuple):
     carry: _Carry
     checksum: int  # Of all the carries so far.
     generators: tuple
+    objects: list[Change]
 
 
 class _Replay:
@@ -173,8 +163,8 @@ class _Replay:
         self._step, self._slots, self._count = step, slots, count
         self._stack: list[_Checkpoint] = []
         self._variables: dict[int, Tensor] = {}  # What they held before the loop.
-        self.names, self._here = _Names(step), ops.zeros(())  # A tensor on the default device.
-        self._objects = _Objects(step)
+        self.names, self._here = Names(step), ops.zeros(())  # A tensor on the default device.
+        self._objects, self._start = Objects(step), 0
         self._scopes, self._context = scopes_now(), contextvars.copy_context()
         kind = self._here.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -185,12 +175,15 @@ class _Replay:
         captures = {_edge(x): x for x in slices if x.requires_grad}
         span, stride, checksum, is_looking = _Span(0, {}), 1, 0, True
         anchor = first = cut = torch.zeros((), device="cpu", requires_grad=True).clone()
+        self._start = internals.creation_order(first.grad_fn)
         spare = self._slots - forward_slots(self._slots) or 1
 
         def advance(index: int, state: Flat) -> Flat:
             nonlocal span, stride, checksum, is_looking, anchor, cut
             with (lookup := _Lookup()) if is_looking else contextlib.nullcontext():
                 carry, checksum = self._run(index, state, region, checksum)
+            if index == 1:
+                self._objects.note_changes()
             # A few steps fit in the spare slots. But a scan's outputs would keep them for good.
             has_outputs = any(isinstance(x, Tensor) for x in [*carry[0].values()][self._count :])
             if is_looking or has_outputs or index % spare == 0:
@@ -212,7 +205,9 @@ class _Replay:
 
         with recording.RecordingScope(region, holds_writes=True), is_repeatable.holding(True):
             yield advance
-        self._objects.settle()
+        self._objects.note_changes()
+        copies = (change for checkpoint in self._stack for change in checkpoint.objects)
+        drop_graphs([*self._objects.first.values(), *copies], lambda x: _edge(x) in captures)
         # On an accelerator, the test may also have drawn from its generator.
         is_pure = not (region.held or self.names.changes()) and self._here.is_cpu
         if is_pure and torch.equal(random, torch.get_rng_state()):
@@ -243,17 +238,19 @@ class _Replay:
 
     def _store(self, index: int, carry: _Carry, checksum: int) -> None:
         generators = torch.get_rng_state(), *get_device_states(self._here)
-        self._stack.append(_Checkpoint(index, _copied(carry), checksum, generators))
+        objects = self._objects.now()
+        drop_graphs(objects, lambda x: internals.creation_order(x.grad_fn) < self._start)
+        self._stack.append(_Checkpoint(index, _copied(carry), checksum, generators, objects))
 
     def reverse(self, span: _Span, anchor: Tensor, gradients: dict[int, tuple]) -> list:
         """Give the gradients of the anchor's inputs, from those that have reached its cuts."""
         if any(write_count(x) != count for x, count in span.captures.values()):
             raise ValueError(_DID_OTHERWISE)
-        totals: dict[_Edge, Tensor | None] = {}
+        totals, objects = dict[_Edge, Tensor | None](), self._objects.changed_since()
         if not (is_higher := torch.is_grad_enabled()):  # Only then must new cuts hang on it.
             anchor = anchor.detach().requires_grad_()
         while max(gradients) > span.start:
-            recorded = self._context.copy().run(self._record, span, anchor, gradients)
+            recorded = self._context.copy().run(self._record, span, anchor, gradients, objects)
             index, checksum, cut, inputs, pairs = recorded
             outputs, upstream = [edge for edge, _ in pairs], [x for _, x in pairs]
             if not (read := _edges_read(outputs, cut, span.captures)) <= span.captures.keys():
@@ -275,7 +272,9 @@ class _Replay:
             del recorded, outputs, pairs  # The next steps need their memory.
         return [*gradients[span.start][0], *map(totals.get, span.captures)]
 
-    def _record(self, span: _Span, anchor: Tensor, gradients: dict[int, tuple]) -> tuple:
+    def _record(
+        self, span: _Span, anchor: Tensor, gradients: dict[int, tuple], objects: list[Change]
+    ) -> tuple:
         """Run the last few steps that have a gradient again, and store checkpoints on the way.
 
         Give where they start, with the checksum, cut and edges there. Then give each of their
@@ -284,10 +283,10 @@ class _Replay:
         goal, pairs = max(gradients), list[tuple]()
         while self._stack[-1].index >= goal:
             self._stack.pop()
-        index, carry, checksum, (random, devices, device_random) = self._stack[-1]
+        index, carry, checksum, (random, devices, device_random), changes = self._stack[-1]
         with (
             self._scopes(),
-            self._objects.left_alone(),
+            self._objects.restored(objects + changes),
             self.names.restored(),
             tracing(listeners=()),
             torch.enable_grad(),
@@ -320,70 +319,6 @@ class _Replay:
                 found = zip(_moving(carry), upstream, strict=True) if upstream else ()
                 pairs += [(get_gradient_edge(y), x) for y, x in found if x is not None]
         return *start, pairs
-
-
-class _Objects:
-    """What the steps change in Python's objects, which a step that is run again must not."""
-
-    def __init__(self, step: Callable) -> None:
-        self._step = step
-        functions = (x for _, x in walk([("", step)], held_as_values) if callable(x))
-        users = (name for name in map(package_of_value, functions) if not is_library(name))
-        self._package = next(users, "")
-        self._found = self._reach()
-        self._changed = contents.snapshot(self._found, self._package)
-        self._writes = {id(x): write_count(x) for x in self._plain_tensors()}
-
-    def _reach(self) -> list[Named]:
-        def held_by(name: str, x: Any) -> list[Named]:
-            if isinstance(x, types.FunctionType) and package_of_value(x) == "kerasutils":
-                return held_as_values(name, x)
-            inner = [(name, x.layers)] if isinstance(x, keras.Model) else []
-            return (
-                [] if contents.is_for_logging(x) else held_by_code(self._package, name, x) + inner
-            )
-
-        return list(walk([("", self._step)], held_by))
-
-    def _plain_tensors(self) -> Flat:
-        tensors = (x for _, x in self._found if isinstance(x, Tensor))
-        return [x for x in tensors if not (x.requires_grad or x.is_inference())]
-
-    def settle(self) -> None:
-        """After the last step, keep to the objects that the steps have changed or made."""
-        changed = {id(x.target): x for x in self._changed if x.changed_keys()}
-        old, self._found = dict.fromkeys(id(x) for _, x in self._found), self._reach()
-        new = contents.snapshot((x for x in self._found if id(x[1]) not in old), "")
-        self._changed = [x._replace(before=None) for x in (*changed.values(), *new)]
-        self._hidden = [x.name for x in changed.values() if contents.is_opaque(x.target)]
-        self._written = [
-            x for x in self._plain_tensors() if write_count(x) != self._writes.get(id(x), 0)
-        ]
-        self._found = [x for x in self._found if isinstance(x[1], torch.nn.Module)]
-
-    @contextlib.contextmanager
-    def left_alone(self) -> Iterator[None]:
-        if self._hidden:
-            raise ValueError(_CANNOT_UNDO.format(self._hidden[0]))
-        thread, seen = threading.current_thread(), set[torch.nn.Module]()
-
-        def copy_buffers(called: torch.nn.Module, _: Any = None) -> None:
-            """Batch normalization writes to its own, and leaves no sign of it."""
-            is_new = called not in seen and threading.current_thread() is thread
-            for module in set(called.modules()) - seen if is_new else ():
-                seen.add(module)
-                for name, x in list(module.named_buffers(recurse=False)):
-                    stack.callback(setattr, module, name, x)
-                    setattr(module, name, x.clone())
-
-        now = [x._replace(before=contents.contents_of(x.target)) for x in self._changed]
-        with contents.undone(now), contextlib.ExitStack() as stack:
-            stack.enter_context(register_module_forward_pre_hook(copy_buffers))
-            for _, module in self._found:  # The body may also write to these itself.
-                copy_buffers(module)
-            for x in self._written:
-                stack.callback(x.data.copy_, x.clone())
-            yield
 
 
 def _edge(x: Any) -> _Edge:
@@ -475,54 +410,6 @@ def _checksum(earlier: int, x: Tensor) -> int:
         x = x.detach().flatten().contiguous().view(torch.uint8)
         x = x if x.is_cpu else x.cumsum(0).sum()
     return zlib.crc32(x.numpy(force=True).tobytes(), earlier)
-
-
-class _Names:
-    """The variables that a function reads from enclosing scopes.
-
-    By the time of the backward pass they may be bound anew, as `x` is by
-    `x = smart_while(test, lambda state: state * x, x)`.
-    """
-
-    def __init__(self, function: Callable) -> None:
-        self.cells, self._globals = list[types.CellType](), list[tuple[MutableMapping, str]]()
-        for _, x in walk([("", function)], held_as_values):
-            if isinstance(x, types.FunctionType):
-                self.cells += [cell for cell in x.__closure__ or () if cell != _UNBOUND]
-                names = x.__globals__.keys() & x.__code__.co_names
-                self._globals += [(x.__globals__, name) for name in names]
-        self._first = self._read()
-        # A counter may be changed in place. One that has a gradient just stays in the graph.
-        tensors = ((i, x) for i, x in enumerate(self._first) if isinstance(x, Tensor))
-        self._counters = {i: write_count(x) for i, x in tensors if not x.is_inference()}
-
-    def _read(self) -> list[Any]:
-        cells = [cell.cell_contents if cell != _UNBOUND else None for cell in self.cells]
-        return cells + [scope.get(name) for scope, name in self._globals]
-
-    def changes(self) -> dict[int, Any]:
-        now = self._read()
-        changed = list(map(operator.is_not, now, self._first))
-        for i, count in self._counters.items():
-            changed[i] = changed[i] or not (now[i].requires_grad or write_count(now[i]) == count)
-        return dict(itertools.compress(enumerate(now), changed))
-
-    def bind(self, values: dict[int, Any]) -> None:
-        for position, value in values.items():
-            if position < len(self.cells):
-                self.cells[position].cell_contents = value
-            else:
-                scope, name = self._globals[position - len(self.cells)]
-                scope[name] = value
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        now = self._read()
-        self.bind(dict(enumerate(self._first)))
-        try:
-            yield
-        finally:
-            self.bind(dict(enumerate(now)))
 
 
 def _clear_dead_cells() -> None:

@@ -1,0 +1,1 @@
+"""Loops on torch, which has none to trace."""

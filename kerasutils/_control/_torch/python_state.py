@@ -1,0 +1,181 @@
+"""Showing a step that is run again the Python values that it first saw, and undoing its changes."""
+
+import contextlib
+import itertools
+import operator
+import types
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any
+
+import keras
+import torch
+from torch import Tensor
+
+from kerasutils._compat.frames import is_library
+from kerasutils._compat.keras_internals import own_attributes, sublayers
+from kerasutils._core import contents, heap
+from kerasutils._core.contents import Change, contents_of
+from kerasutils._core.heap import held_as_values, walk
+from kerasutils.backends.torch.internals import write_count
+
+_CANNOT_UNDO = (
+    "With `checkpoints`, the gradient runs steps of a loop again, and they change `{}`, which "
+    "cannot be put back. Do that outside the loop, or leave `checkpoints` out."
+)
+_UNBOUND = types.CellType()
+_DATA = (Tensor, torch.Generator)
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_NOT_COPIED = (*_DATA, types.CellType, keras.Variable, keras.Layer)
+
+
+class Names:
+    """The variables that a function reads from enclosing scopes.
+
+    By the time of the backward pass they may be bound anew, as `x` is by
+    `x = smart_while(test, lambda state: state * x, x)`.
+    """
+
+    def __init__(self, function: Callable) -> None:
+        self.cells, self._globals = list[types.CellType](), list[tuple[MutableMapping, str]]()
+        for _, x in walk([("", function)], held_as_values):
+            if isinstance(x, types.FunctionType):
+                self.cells += [cell for cell in x.__closure__ or () if cell != _UNBOUND]
+                names = x.__globals__.keys() & x.__code__.co_names
+                self._globals += [(x.__globals__, name) for name in names]
+        self._first = self._read()
+        # A counter may be changed in place. One that has a gradient just stays in the graph.
+        tensors = ((i, x) for i, x in enumerate(self._first) if isinstance(x, Tensor))
+        self._counters = {i: write_count(x) for i, x in tensors if not x.is_inference()}
+
+    def _read(self) -> list[Any]:
+        cells = [cell.cell_contents if cell != _UNBOUND else None for cell in self.cells]
+        return cells + [scope.get(name) for scope, name in self._globals]
+
+    def changes(self) -> dict[int, Any]:
+        now = self._read()
+        changed = list(map(operator.is_not, now, self._first))
+        for i, count in self._counters.items():
+            changed[i] = changed[i] or not (now[i].requires_grad or write_count(now[i]) == count)
+        return dict(itertools.compress(enumerate(now), changed))
+
+    def bind(self, values: dict[int, Any]) -> None:
+        for position, value in values.items():
+            if position < len(self.cells):
+                self.cells[position].cell_contents = value
+            else:
+                scope, name = self._globals[position - len(self.cells)]
+                scope[name] = value
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        now = self._read()
+        self.bind(dict(enumerate(self._first)))
+        try:
+            yield
+        finally:
+            self.bind(dict(enumerate(now)))
+
+
+class Objects:
+    """All that a step can reach, but for Keras's variables and the names in closures."""
+
+    def __init__(self, step: Callable) -> None:
+        functions = (x for _, x in walk([("", step)], held_as_values) if callable(x))
+        packages = (x for x in map(heap.package_of_value, functions) if not is_library(x))
+        self._step, self._package = step, next(packages, "")
+        self.first: dict[int, Change] = {}  # As each was first seen.
+        self._changing: set[int] = set()  # Those that steps are known to change.
+        self._of_layers: set[int] = set()  # Their dicts, which lead to the whole model.
+        self.note_changes()
+
+    def note_changes(self) -> None:
+        """Find what has changed since it was first seen. This is too slow to do at every step."""
+        self._changing.update(key for key, x in self.first.items() if _has_changed(x))
+        found = [x for x in walk([("", self._step)], self._held_by) if id(x[1]) not in self.first]
+        tensors = (Change(name, x, _fingerprint(x)) for name, x in found if _holds_data(x))
+        objects = (x for x in found if not isinstance(x[1], _NOT_COPIED))
+        new = {id(x.target): x for x in (*tensors, *contents.snapshot(objects, self._package))}
+        self._changing.update(new.keys() - self.first.keys() if self.first else ())  # Just made.
+        self.first = new | self.first
+
+    def _held_by(self, name: str, x: Any) -> list[heap.Named]:
+        package = heap.package_of_value(x)
+        if isinstance(x, types.FunctionType) and package == "kerasutils":
+            return held_as_values(name, x)
+        if contents.is_for_logging(x) or isinstance(x, Tensor | keras.Variable):
+            return []
+        if isinstance(x, keras.Layer):
+            inner = type(x), *sublayers(x), *x.children()
+            own = {f"{name}.{key}": y for key, y in own_attributes(x, with_private=True).items()}
+            self._of_layers.add(id(vars(x)))  # It is copied, unless a step may yet build the layer.
+            return [*own.items(), *((name, y) for y in inner), *[(name, vars(x))] * x.built]
+        held = [] if id(x) in self._of_layers else heap.held_by_code(self._package, name, x)
+        is_frameworks = package in ("keras", "torch") and not isinstance(x, _CODE)
+        return [*held, (name, getattr(x, "__dict__", None))] if is_frameworks else held
+
+    def now(self) -> list[Change]:
+        return [_copy(self.first[key]) for key in self._changing]
+
+    def changed_since(self) -> list[Change]:
+        """Give the first contents of what the steps or any later code have changed."""
+        objects = (x for x in self.first.values() if x.name and not isinstance(x.target, _DATA))
+        changed = list(filter(_has_changed, objects))
+        for name, x, _ in changed:
+            if id(x) in self._changing and contents.is_opaque(x):
+                raise ValueError(_CANNOT_UNDO.format(name))
+        return changed
+
+    @contextlib.contextmanager
+    def restored(self, earlier: list[Change]) -> Iterator[None]:
+        """Give objects their `earlier` contents for a while. The last for each object holds."""
+        given = {id(x.target): x for x in earlier}
+        present = [_copy(self.first[key]) for key in self._changing | given.keys()]
+        try:
+            list(map(_put, given.values()))
+            yield
+        finally:
+            list(map(_put, present))
+
+
+def _holds_data(x: Any) -> bool:
+    """Whether `x` is a generator, or a tensor that a step may change in place, such as a buffer."""
+    if not isinstance(x, Tensor):
+        return isinstance(x, torch.Generator)
+    return x.layout == torch.strided and not (x.requires_grad or x.is_inference() or x.is_meta)
+
+
+def _fingerprint(x: Any) -> Any:
+    """A copy would be too dear. Batch normalization and `x.data` leave the count as it is."""
+    if isinstance(x, torch.Generator):
+        return x.get_state().tolist()
+    return write_count(x), repr(x.sum().item())
+
+
+def _has_changed(old: Change) -> bool:
+    is_data = isinstance(old.target, _DATA)
+    return _fingerprint(old.target) != old.before if is_data else bool(old.changed_keys())
+
+
+def _copy(old: Change) -> Change:
+    if isinstance(x := old.target, _DATA):
+        return old._replace(before=x.detach().clone() if isinstance(x, Tensor) else x.get_state())
+    return old._replace(before=contents_of(x))
+
+
+def _put(old: Change) -> None:
+    if isinstance(x := old.target, _DATA):
+        x.data.copy_(old.before) if isinstance(x, Tensor) else x.set_state(old.before)
+    elif old.changed_keys():
+        contents.undo(old)
+
+
+def drop_graphs(changes: Iterable[Change], is_needed: Callable[[Tensor], bool]) -> None:
+    """Detach the attributes in these copies. One may hold a result, and so all that led to it."""
+
+    def value(x: Any) -> Any:
+        if isinstance(x, Tensor) and x.grad_fn and not is_needed(x):
+            return x.detach().requires_grad_()
+        return tuple(map(value, x)) if type(x) is tuple and any(map(torch.is_tensor, x)) else x
+
+    for before in (x.before for x in changes if isinstance(x.before, dict)):
+        before.update({key: value(x) for key, x in before.items()})
