@@ -55,10 +55,10 @@ def frames(skip: int = 0) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_at_a_call(frame: FrameType) -> bool:
-    """Whether `frame` is running a call of its own, and not a property or an operator."""
+def instruction_of(frame: FrameType) -> str:
+    """Name the instruction that `frame` is running, such as "CALL"."""
     operations = frame.f_code.co_code[: frame.f_lasti + 1 : 2].rstrip(b"\0")  # Zeros are caches.
-    return "CALL" in dis.opname[operations[-1]]
+    return dis.opname[operations[-1]]
 
 
 def is_hidden_by_profiler() -> bool:

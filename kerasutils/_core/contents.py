@@ -117,6 +117,7 @@ def contents_of(x: Any) -> Any:
 def _traces_of(x: Any) -> list[Any]:
     """Give what changes when an opaque object is used. It cannot be put back."""
     found = gc.get_referents(x) if isinstance(x, Iterator) else []
+    found += getattr(x, "__dict__", {}).values()  # As a `threading.local` has.
     if isinstance(x, types.GeneratorType):
         place = x.gi_frame and x.gi_frame.f_lasti
         return [place, *(y for y in found if type(y) is not types.FrameType)]

@@ -5,6 +5,7 @@
 import argparse
 import array
 import collections
+import contextlib
 import dataclasses
 import decimal
 import functools
@@ -17,6 +18,7 @@ import pathlib
 import queue
 import random
 import sys
+import threading
 import types
 import warnings
 
@@ -29,7 +31,7 @@ from keras import ops
 
 import kerasutils as ku
 from tests.autograph.tracing import assert_same_numbers, function_from, traced
-from tests.helpers import BACKEND
+from tests.helpers import BACKEND, Fn
 
 INPUTS = [np.float32([-1, -2]), np.float32([3, 1])]
 
@@ -272,7 +274,6 @@ ACTIONS = [
     "logging.FileHandler(path, 'w')",
     "old = np.seterr(all='raise')",
     "done = keras.config.disable_traceback_filtering()",
-    "answer = installed.notify(path)",
 ]
 # Only the converter sees these.
 HIDDEN_ACTIONS = [
@@ -283,6 +284,7 @@ HIDDEN_ACTIONS = [
     "decimal.getcontext().prec = 3",
     "cached().value = 2.0",
     "list(map(os.remove, [path]))",
+    "answer = installed.notify(path)",
     "installed.Logbook(path)",
 ]
 
@@ -327,6 +329,72 @@ def test_a_change_to_the_world_is_refused_and_does_not_happen(
     with pytest.raises(ValueError, match=f"The line {place} "):
         traced(ku.autograph(function_from(source, globals() | locals())))(INPUTS[0])
     assert state() == before
+
+
+def test_a_sublayer_may_use_what_only_computes(installed, tmp_path):
+    (path := tmp_path / "scale").write_text("2")
+
+    class Helped(keras.Layer):
+        def build(self, shape):
+            with open(path) as file:
+                self.scale = float(file.read())
+
+        def call(self, x):
+            with contextlib.suppress(TypeError):
+                installed.doubled(None)
+            return (
+                x * self.scale * installed.doubled(np.random.default_rng(0).integers(1, 2).item())
+            )
+
+    layer = Helped()
+    run = traced(ku.autograph(lambda x: layer(x) if x[0] > 0 else x))
+    assert_same_numbers([run(x) for x in INPUTS], [INPUTS[0], 4 * INPUTS[1]])
+
+
+@pytest.mark.parametrize(
+    "line", ["shared.activation = ops.relu", "local.n += 1", "installed.shown(x)"]
+)
+def test_the_call_that_builds_a_sublayer_is_watched_too(line, installed):
+    (shared := keras.layers.Dense(2)).build((1, 2))
+    (local := threading.local()).n = 0
+    helper = function_from(f"def program(x):\n    {line}\n    return x", globals() | locals())
+    layer = Fn(helper, shared)
+    with pytest.raises(ValueError, match="under a condition that is known only at run time"):
+        traced(ku.autograph(lambda x: layer(x) if x[0] > 0 else x))(INPUTS[0])
+    assert shared.activation is keras.activations.linear
+
+
+def test_a_free_function_may_build_a_layer_in_a_branch():
+    layer = keras.layers.Dense(2, kernel_initializer="ones")
+    run = traced(ku.autograph(lambda x: layer(x[None])[0] if x[0] > 0 else x))
+    assert_same_numbers([run(x) for x in INPUTS], [INPUTS[0], np.float32([4, 4])])
+
+
+def test_a_helper_may_add_to_a_sum_of_its_caller():
+    def program(x):
+        total = 0.0
+
+        def add(value):
+            nonlocal total
+            total += value
+
+        for value in x:
+            if value > 0:
+                add(value)
+        return x + total
+
+    run = traced(ku.autograph(program))
+    assert_same_numbers([run(x) for x in INPUTS], [INPUTS[0], INPUTS[1] + 4])
+
+
+def test_a_named_tuple_keeps_pythons_numbers():
+    def program(x):
+        state = collections.namedtuple("State", "x time")(x, 0.0)
+        while state.time < 1 and ops.sum(state.x) > 0:
+            state = state._replace(x=state.x + 1, time=state.time + 0.1)
+        return state.x
+
+    assert_same_numbers(traced(ku.autograph(program))(INPUTS[1]), INPUTS[1] + 11)
 
 
 def test_logging_and_reading_keep_working(caplog):

@@ -270,7 +270,7 @@ def _abstract_eval(scope: BlockState, run: Callable[[Flat], Values], examples: F
 
     def look(tensors: Flat) -> None:
         tensors = list(map(keep_mask, tensors, examples))
-        found.extend(scope.spec_of(_held_back(lambda: run(tensors))))
+        found[:] = scope.spec_of(_held_back(lambda: run(tensors)))  # TensorFlow may trace twice.
 
     with abstract_evaluation():
         backend.loops.abstract_eval(look, examples)

@@ -43,7 +43,7 @@ _ELEMENTWISE |= {"abs", "absolute", "square", "sqrt", "exp", "tanh", "sigmoid", 
 _CASTS = ("cast", "array", "convert_to_tensor")
 # These look into no item of what they are given.
 _SHALLOW = {"dict", "enumerate", "id", "isinstance", "iter", "len", "list", "next", "replace"}
-_SHALLOW |= {"reversed", "tuple", "type", "zip"}
+_SHALLOW |= {"reversed", "tuple", "type", "zip", "_asdict", "_make", "_replace"}
 _MAX_QUANTIFIED = 1000  # A generator that is longer may have no end.
 
 
@@ -269,7 +269,9 @@ def _copy_check(objects: Iterable[Any]) -> Callable[[Any], Any] | None:
 def _keeps_python_values(function: Any, owner: Any) -> bool:
     """Whether `function` is of the standard library, or makes one of the user's own objects."""
     is_method = owner is not None and not isinstance(owner, types.ModuleType)
-    module = type(owner).__module__ if is_method else getattr(function, "__module__", None) or ""
+    module = getattr(function, "__module__", None) or ""
+    if is_method and module != "collections":  # That defines the methods of a user's named tuple.
+        module = type(owner).__module__
     if isinstance(function, type) and not is_library(module):
         return not issubclass(function, keras.Layer)
     package = module.partition(".")[0]

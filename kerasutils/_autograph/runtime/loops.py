@@ -198,7 +198,7 @@ class _Loop:
 def _check_all_is_carried(loop: LoopBody, may_grow: bool) -> None:
     """Refuse a loop that would leave less usable than Python's own steps do."""
     for spec in loop.specs:
-        is_zero = values.is_mixed(spec) and len(spec.children["tensor"].shape)
+        is_zero = values.is_mixed(spec) and len(values.as_mixed(spec)["tensor"].shape)
         if values.is_conflict(spec) or is_zero or (loop.scope.growing() and not may_grow):
             raise ConversionError(getattr(spec, "reason", "A list grows, or a 0 becomes a tensor."))
 

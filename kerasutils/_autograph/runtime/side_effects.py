@@ -22,7 +22,13 @@ import numpy as np
 from kerasutils._autograph.rewrite.syntax import RUNTIME
 from kerasutils._autograph.runtime import values
 from kerasutils._autograph.runtime.context import Call, ConversionError, current, running
-from kerasutils._compat.frames import caller_place, is_at_a_call, is_library, profiling
+from kerasutils._compat.frames import (
+    caller_place,
+    instruction_of,
+    is_library,
+    layer_methods,
+    profiling,
+)
 from kerasutils._compat.keras_internals import is_keras_op, own_weights
 from kerasutils._core import heap
 from kerasutils._core.contents import (
@@ -119,8 +125,10 @@ class Snapshot:
     def changes(self) -> list[Change]:
         # A layer sets its attributes as it is built.
         if built := [each for each in self._unbuilt if each[1].built]:
-            self._unbuilt = [each for each in self._unbuilt if not each[1].built]
-            new = {id(x) for _, x in heap.walk(built, heap.held_by_objects)}
+            unbuilt, self._unbuilt = self._unbuilt, [x for x in self._unbuilt if not x[1].built]
+            held = (x for _, x in heap.walk(built, heap.held_by_objects))
+            new = {id(x) for x in held if not isinstance(x, keras.Layer)}
+            new |= {id(x) for _, x in unbuilt}
             for position, (name, x, before) in enumerate(self.contents):
                 if id(x) in new:
                     self._before_build[id(x)] = before
@@ -233,9 +241,10 @@ class Snapshot:
                 return
             if not heap.is_users(caller.f_globals, self._package):
                 libraries.add(id(caller.f_globals))
-            elif RUNTIME not in caller.f_code.co_freevars and is_at_a_call(caller):
+            elif RUNTIME not in caller.f_code.co_freevars and "CALL" in instruction_of(caller):
                 is_users = event != "c_call" and heap.is_users(frame.f_globals, self._package)
-                if not is_users and (name := _acting_call(frame, event, given)):
+                name = not is_users and _acting_call(frame, event, given)
+                if name and next(layer_methods(), ("", ""))[1] != "build":  # It runs either way.
                     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
                     refusals.append(self._refusal_to_call(name, place))
                     refusals[0].can_retry = event != "return"
@@ -273,6 +282,7 @@ _FRAMEWORKS = {"jax", "jaxlib", "keras", "ml_dtypes", "numpy", "optree", "tensor
 _PURE_PACKAGES = {
     *("abc", "array", "ast", "base64", "binascii", "bisect", "builtins", "cmath", "collections"),
     *("contextlib", "copy", "dataclasses", "datetime", "enum", "fractions", "functools", "hashlib"),
+    *("colorsys", "difflib", "numbers", "platform", "zlib"),
     *("genericpath", "heapq", "inspect", "itertools", "json", "math", "ntpath"),
     *("operator", "posixpath", "pprint", "queue", "random", "re", "statistics", "string", "struct"),
     *("textwrap", "time", "traceback", "types", "typing", "unicodedata", "unittest", "weakref"),
@@ -284,7 +294,8 @@ _QUERIED_PACKAGES = {
 }
 _QUERIES = re.compile(
     "(_?get.*|is.*|current_.*|with_.*|read_.*|exists|exc_info|cpu_count|fspath|joinpath|resolve"
-    "|import_module|catch_warnings|Namespace|Decimal|.*Path|StringIO|BytesIO)$"
+    "|import_module|find_spec|version|(catch_|filter)warnings|simplefilter|quantize|Namespace"
+    "|Decimal|.*Path|StringIO|BytesIO|R?Lock)$"
 )
 _REPORTS = re.compile(
     "_*(assert|check|print)|(debug|info|warn(ing)?|error|exception|critical|log|display)$"
@@ -340,11 +351,9 @@ def _acting_call(frame: types.FrameType, event: str, given: Any) -> str | None:
     is_known = is_library(package) or _REPORTS.match(name) or _FRAMEWORK_CALLS.match(name)
     if is_known or not name[0].islower():
         return None
-    # Another package's function must take data and give a result, as for converted code.
-    if event == "call" and not owner:
-        held = values.held(frame.f_locals)
-        return None if any(values.is_tensor(x) or type(x) is np.ndarray for x in held) else name
-    return name if event == "return" and given is None else None
+    # Another package's function that gives nothing was called for its effect.
+    is_void = event == "return" and given is None and "RETURN" in instruction_of(frame)
+    return name if is_void else None
 
 
 def _name_and_owner(function: Any) -> tuple[str, Any]:

@@ -464,7 +464,7 @@ def spec_of(x: Any, outside: Container[int]) -> Any:
     return _Escaped(type(x)) if is_traced else x
 
 
-def _as_mixed(x: Any) -> dict:
+def as_mixed(x: Any) -> dict:
     """Give the fields of a `Mixed` for `x`, which may also be a number, a tensor or a spec."""
     if is_mixed(x):
         return x.children if type(x) is Node else vars(x)
@@ -479,7 +479,7 @@ def leaves_of(spec: Any, x: Any = UNUSED) -> Iterator[tuple[Leaf, Any]]:
     elif type(spec) is Node:
         own: Any = {}
         if x is not UNUSED:
-            own = _as_mixed(x) if is_mixed(spec) else _node_for(read(x)).children  # type: ignore[union-attr]
+            own = as_mixed(x) if is_mixed(spec) else _node_for(read(x)).children  # type: ignore[union-attr]
         for key, child in spec.children.items():
             yield from leaves_of(child, own.get(key, UNUSED))
 
@@ -579,7 +579,7 @@ class Meeting(NamedTuple):
 
     def _mixed(self, a: Any, b: Any) -> Node | None:
         """Merge a tensor with a number, which takes its dtype if that can hold it."""
-        left, right = sorted(map(_as_mixed, (a, b)), key=lambda x: x["is_number"] is True)
+        left, right = sorted(map(as_mixed, (a, b)), key=lambda x: x["is_number"] is True)
         origins = [x["origin"] for x in (left, right) if "origin" in x]
         x, y, is_number = left["tensor"], right["tensor"], right["is_number"] is True
         leaf = self._leaf(x, x if is_number else y)
@@ -607,7 +607,7 @@ def _kind(node: Node) -> tuple:
 
 def _shown(x: Any) -> str:
     if is_mixed(x):
-        return f"a number or {_shown(_as_mixed(x)['tensor'])}"
+        return f"a number or {_shown(as_mixed(x)['tensor'])}"
     if node := _node_for(x):
         kind, _, settings = _kind(node)
         parts = [f"{k!r}: " * issubclass(kind, dict) + _shown(y) for k, y in node.children.items()]

@@ -413,7 +413,9 @@ class Loops(loops.Loops):
     def with_gradient(
         self, forward: Callable, backward: Callable, inputs: Flat, reports_use: bool = False
     ) -> Flat:
-        inputs = _strongly_typed(list(map(jnp.asarray, inputs)))
+        # A `custom_jvp` fails on a NumPy array that `vmap` has wrapped. A copy is JAX's own.
+        copies = (jnp.array(x, copy=isinstance(x, jax.core.Tracer) or None) for x in inputs)
+        inputs = _strongly_typed(list(copies))
         return _with_gradient(forward, backward, inputs, reports_use, earlier=0)[0]
 
     vjp, is_differentiated = staticmethod(_vjp), staticmethod(_is_differentiated)
