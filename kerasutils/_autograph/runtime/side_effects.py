@@ -349,7 +349,7 @@ def _acting_call(frame: types.FrameType, event: str, given: Any) -> str | None:
     if (_SAVERS if owner else _SETTERS).match(name) and "grad" not in name:
         return name
     is_known = is_library(package) or _REPORTS.match(name) or _FRAMEWORK_CALLS.match(name)
-    if is_known or not name[0].islower():
+    if is_known or frame.f_code.co_name == "__init__":
         return None
     # Another package's function that gives nothing was called for its effect.
     is_void = event == "return" and given is None and "RETURN" in instruction_of(frame)

@@ -59,6 +59,7 @@ def load_onnx(path: Path) -> Artifact:
     if __name__ == "__main__":  # The check runs beside the live model, so it saves memory.
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # And its cores.
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return Artifact(
         lambda arrays, outputs: session.run(list(outputs), arrays),
