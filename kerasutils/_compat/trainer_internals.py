@@ -153,9 +153,21 @@ def _published(method: Callable) -> Callable:
             exits.callback(_run.reset, _run.set(run))
             for prepare in before_runs:
                 prepare(run)
-            return method(*bound.args, **bound.kwargs)
+            try:
+                return method(*bound.args, **bound.kwargs)
+            except Exception:
+                _swap_averages_back(run)
+                raise
 
     return run_published
+
+
+def _swap_averages_back(run: Run) -> None:
+    """`SwapEMAWeights` puts the trained weights back only at the end, which an error skips."""
+    given = run.arguments.get("callbacks") if run.method != "fit" else None
+    for callback in keras.tree.flatten(getattr(given, "callbacks", given)):
+        if isinstance(callback, keras.callbacks.SwapEMAWeights):
+            callback.on_test_end()
 
 
 def executions(model: keras.Model, iterator: Iterable, singly: bool = False) -> Iterator[Any]:

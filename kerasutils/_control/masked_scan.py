@@ -62,38 +62,48 @@ def _without_padding(body: Body, state: Any, slices: Flat, spares: Flat) -> tupl
     layout, is_real = Layout(state), slices[-1]
     own = [*by_path(state).values(), *slices]
     others = [x if _has_rows(x, is_real.shape[0]) else None for x in own[: -len(slices)]] + spares
+    # A number for each row is often a weight or a mask, which a sum over the rows needs as it is.
+    are_numbers = [False] * len(layout.paths) + [x is not None and not len(x.shape) for x in spares]
 
-    def inputs(keeps: Tensor) -> tuple[Any, Flat]:
+    def inputs(*keeps: Tensor) -> tuple[Any, Flat]:
+        """`keeps` has the rows to leave as they are: first of all else, then of those numbers."""
         values = [
-            _filled(x, keeps, _first_real(x, is_real, other)) if other is not None else _own(x)
-            for x, other in zip(own, others, strict=True)
+            _own(x) if other is None else _filled(x, keeps[i], _first_real(x, is_real, other))
+            for x, other, i in zip(own, others, are_numbers, strict=True)
         ]
         return layout.pack(values), values[len(layout.paths) :]
 
-    def results(keeps: Tensor) -> dict[Any, Tensor]:
+    def results(*keeps: Tensor) -> dict[Any, Tensor]:
+        restore_generator = backend.runtime.random_state()  # Each run must draw the same numbers.
         with tracing(listeners=()):
-            outcome = recording.record(lambda: body(*inputs(keeps)), carried={})
+            outcome = recording.record(lambda: body(*inputs(*keeps)), carried={})
+        restore_generator()
         return by_path(outcome.result) | outcome.effects
 
-    # Hidden, so that a compiler treats both runs alike, and they round alike.
-    plain = results(hidden([ops.ones_like(is_real)])[0])
+    # Hidden, so that a compiler treats all runs alike, and they round alike.
+    (every,) = hidden([ops.ones_like(is_real)])
+    plain = results(every, every)
     if any(isinstance(key, Loss) for key in plain):  # A regularizer sums over every row's state.
         others[: len(layout.paths)] = [None] * len(layout.paths)
-    filled = results(is_real)
+    differs = still_differs = _differ(plain, results(is_real, is_real), is_real)
+    if any(are_numbers):
+        still_differs = differs & _differ(plain, results(is_real, every), is_real)
+    return inputs(is_real | still_differs, is_real | differs)
+
+
+def _differ(plain: dict[Any, Tensor], filled: dict[Any, Tensor], is_real: Tensor) -> Tensor:
+    """Whether two runs give other results for real rows, or else have no gradient to mend."""
     if plain.keys() != filled.keys():
-        return state, slices
+        return ops.convert_to_tensor(True)
     differs = ops.logical_not(backend.loops.is_differentiated(floats(filled.values())))
     for key, x in plain.items():
         y = filled[key]  # NaN, which differs from itself, counts as the same.
         is_wrong = ops.not_equal(x, y) & (ops.equal(x, x) | ops.equal(y, y))
-        if (
-            isinstance(key, tuple | Mask)
-            and len(x.shape)
-            and may_be_equal(is_real.shape, x.shape[:1])
-        ):
+        has_rows = len(x.shape) and may_be_equal(is_real.shape, x.shape[:1])
+        if isinstance(key, tuple | Mask) and has_rows:
             is_wrong &= with_trailing_axes(is_real, len(x.shape))
         differs |= ops.any(is_wrong)
-    return inputs(is_real | differs)
+    return differs
 
 
 def _own(x: Any) -> Any:

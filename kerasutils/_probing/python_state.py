@@ -1,16 +1,16 @@
 """What a call changes in a model's Python objects, which a trace does once and for all."""
 
 import contextlib
-import numbers
+import io
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
-import numpy as np
 
 from kerasutils._compat.keras_internals import flatten_layers, own_attributes
 from kerasutils._core import contents, heap
 from kerasutils._core.contents import Change, contents_of
+from kerasutils._probing.comparing import difference, tolerance_for
 
 
 @contextlib.contextmanager
@@ -32,65 +32,89 @@ def attributes_restored(model: keras.Layer) -> Iterator[None]:
 
 
 def _held_by(layer: keras.Layer) -> list[Change]:
-    """Copy the contents of the layer's containers and objects, but for its sublayers and arrays."""
+    """Copy the contents of the layer's class, containers and objects, but for its sublayers."""
 
     def is_copied(x: Any) -> bool:
-        is_apart = isinstance(x, keras.Layer | keras.Variable | np.ndarray)
-        return not (is_apart or contents.is_opaque(x) or contents.is_for_logging(x))
+        return not (isinstance(x, keras.Layer | keras.Variable) or contents.is_for_logging(x))
 
     tables = {name: x for name, x in vars(layer).items() if isinstance(x, dict)}
-    roots = ((f"{layer.name}.{key}", x) for key, x in (tables | own_attributes(layer)).items())
+    roots = [(f"{layer.name}.{key}", x) for key, x in (tables | own_attributes(layer)).items()]
+    roots += [(kind.__name__, kind) for kind in type(layer).__mro__ if heap.has_attributes(kind)]
     found = heap.walk(roots, lambda name, x: heap.held_by_objects(name, x) if is_copied(x) else [])
     changes = (Change(name, x, contents_of(x)) for name, x in found if is_copied(x))
     return [each for each in changes if each.before is not None]
 
 
-class _Unreadable:
-    """Stands for a number that may be counted on and printed, and used in no other way."""
+class _Unknown:
+    """Stands for any value. All that is computed from it is unknown too, and no op takes that.
 
-    def _counted(self, other: Any) -> Any:
-        return self if isinstance(other, numbers.Real) else NotImplemented
+    The first few tests of it give `truth`. Later ones are false, so that a loop on it ends.
+    """
 
-    def _read(self, *_: Any) -> NoReturn:
-        raise TypeError
+    __array_ufunc__ = None  # NumPy then leaves an operator to us.
+
+    def __init__(self, truth: bool) -> None:
+        self._truths = iter([truth] * 8)
+
+    def __bool__(self) -> bool:
+        return next(self._truths, False)
+
+    def __len__(self) -> int:
+        return 10**9 if self else 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self])
 
     def __format__(self, _: str) -> str:
         return "?"
 
-    __add__ = __radd__ = __sub__ = __mul__ = _counted
-    __bool__ = __eq__ = __array__ = _read
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("dtype", "shape"):  # Frameworks look for these.
+            raise AttributeError(name)
+        return self
 
 
-@contextlib.contextmanager
-def refusing_counters(model: keras.Layer, call: Callable[[], Any]) -> Iterator[None]:
-    """Enclose one `call`, and raise if each call reads a Python number that it also changes."""
+_UNARY = "call getitem setitem next neg abs round eq ne lt le gt ge"
+_BINARY = "add sub mul truediv floordiv mod pow"
+for _name in [*_UNARY.split(), *(side + x for x in _BINARY.split() for side in ("", "r"))]:
+    setattr(_Unknown, f"__{_name}__", lambda self, *_, **__: self)
 
-    def counted_since(changes: list[Change]) -> list[tuple[Change, Any]]:
-        keys = ((x, key) for x in changes for key in x.changed_keys())
-        return [
-            (x, k) for x, k in keys if isinstance(contents.as_dict(x.before).get(k), numbers.Real)
-        ]
 
-    def now() -> list[Change]:
+def settle(model: keras.Layer, run: Callable[[], Any], answer: Callable[[], list]) -> None:
+    """Call `run` until the model's caches are full. Raise if `answer` reads what still changes."""
+    for _ in range(2):
         layers = flatten_layers(model)
-        return [y for x in layers for y in (Change(x.name, x, contents_of(x)), *_held_by(x))]
+        copies = [y for x in layers for y in (Change(x.name, x, contents_of(x)), *_held_by(x))]
+        run()
+        if not (changed := {id(x.target): keys for x in copies if (keys := x.changed_keys())}):
+            return
+    # The items of a list or an array come and go, so the whole of it is taken for unknown.
+    whole = {id(x.target) for x in copies if not isinstance(x.before, dict)} & changed.keys()
+    places = [
+        (holder, key)
+        for holder in copies
+        if isinstance(holder.before, dict)
+        for key, x in contents_of(holder.target).items()
+        if id(x) in whole or (key in holder.before and key in changed.get(id(holder.target), ()))
+    ]
+    if places and _are_read(model, places, answer):
+        (name, x, _), key = next((x for x in places if _are_read(model, [x], answer)), places[0])
+        name += f"[{key!r}]" if isinstance(x, dict) else f".{key}"
+        raise ValueError(
+            f"Each call reads and changes `{name}`, which an export would freeze. Keep it in a "
+            "`keras.Variable`, or draw with a `SeedGenerator`. Those become the file's state."
+        )
 
-    changes = now()
-    yield
-    if not counted_since(changes):
-        return
-    changes = now()  # The size of a cache, say, changes only once.
-    call()
-    for change, key in counted_since(changes):
-        with attributes_restored(model):
-            (marked := contents_of(change.target))[key] = _Unreadable()
-            contents.undo(change._replace(before=marked))
+
+def _are_read(model: keras.Layer, places: list[tuple[Change, Any]], answer: Callable) -> bool:
+    answers = []
+    for truth in (False, True):
+        with attributes_restored(model), contextlib.redirect_stdout(io.StringIO()):
+            for holder, key in places:
+                marked = contents_of(holder.target) | {key: _Unknown(truth)}
+                contents.undo(holder._replace(before=marked))
             try:
-                call()
+                answers.append(answer())
             except Exception:  # Each framework has its own for a value that it cannot take.
-                is_item = isinstance(change.target, list | dict)
-                raise ValueError(
-                    f"Each call reads and changes the Python number `{change.name}"
-                    f"{f'[{key!r}]' if is_item else f'.{key}'}`, which an export would freeze. "
-                    "Keep it in a `keras.Variable`, which becomes the file's state."
-                ) from None
+                return True
+    return bool(difference(answers[0], answers[1], tolerance_for(model)))

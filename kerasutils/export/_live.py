@@ -19,7 +19,7 @@ from kerasutils._probing.batches import Axis, Batch
 from kerasutils._probing.comparing import difference, flat_arrays, is_exact, jittered
 from kerasutils._probing.coverage import BranchId, Coverage, Forcing
 from kerasutils._probing.errors import chain_of, is_raised_by_user, reason_of
-from kerasutils._probing.python_state import attributes_restored, refusing_counters
+from kerasutils._probing.python_state import attributes_restored, settle
 from kerasutils._trace.checks import guarded, has_failed
 from kerasutils._trace.effect import NestedScope
 from kerasutils._trace.listening import CallListener, Listener, Site, listening, observing_calls
@@ -203,6 +203,8 @@ class _Run(Listener):
 class LiveModel:
     """Answers as the model does, without changing it."""
 
+    usual: Answer  # To the example.
+
     def __init__(self, model: keras.Layer, example: Batch, exits: contextlib.ExitStack) -> None:
         """`exits` will drop all that the calls leave on its layers."""
         self.model, self._run, self._export = model, _Run(), backend.part(Export)
@@ -219,14 +221,14 @@ class LiveModel:
         self._variables = {id(variable): variable for variable in model.variables}
         self._written: set[int] = set()
         self._runner = self._export.runner(self._pure_call)
-        with (
-            refusing_counters(model, lambda: self.answer(example)),
-            following() as self.python_path,
-        ):
-            self.usual = self.answer(example)
+        settle(model, lambda: self._follow(example), lambda: self.answer(example).outputs)
         self._try(example, {}, work := Work(max_steps=2**62))
         self.usual = self.usual._replace(largest=work.largest)
         self._max_steps = 10 * work.steps + self._export.spare_steps
+
+    def _follow(self, example: Batch) -> None:
+        with following() as self.python_path:
+            self.usual = self.answer(example)
 
     def check_a_real_call(self, example: Batch, tolerance: float) -> None:
         """Raise if the model answers otherwise when its writes are really made."""

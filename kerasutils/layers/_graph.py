@@ -1,5 +1,6 @@
 """Graph layers, which take the flat tensors of one whole graph."""
 
+import functools
 from typing import Any, ClassVar
 
 import keras
@@ -8,11 +9,12 @@ from keras import activations, constraints, initializers, ops, regularizers
 from kerasutils import sparse
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.trainer_internals import Run, before_runs
+from kerasutils._core import heap
 from kerasutils._core.arguments import as_int, as_probability, as_seed
 from kerasutils.backends import backend
-from kerasutils.backends.trace import Slot
 from kerasutils.backends.types import Tensor
 from kerasutils.sparse import SparseTensor
+from kerasutils.sparse.entries import sizes_seen
 from kerasutils.sparse.portable import segment_softmax
 from kerasutils.utils import in_train_phase, shape_list, split_dim
 
@@ -92,18 +94,13 @@ class GraphLayer(keras.Layer):
         return {**super().get_config(), "units": self.units, "use_bias": self.use_bias, **options}
 
 
-_graph_sizes = Slot[list[tuple[int, int]] | None](None)
-
-
 def adjacency(features: Tensor, indices: Tensor, values: Tensor) -> SparseTensor:
     nodes = shape_list(features)[0]
-    if (sizes := _graph_sizes.get()) is not None:
-        sizes.append((nodes, indices.shape[0]))
     return SparseTensor(indices, values, (nodes, nodes))
 
 
-def _graphs_in(model: keras.Model, x: Any, rows: int) -> list[tuple[int, int]]:
-    """Count the nodes and edges of each graph that `model` meets in a batch of `x`."""
+def _graphs_in(model: keras.Model, x: Any, rows: int) -> list[tuple]:
+    """Give the shape and the number of entries of each sparse tensor in a call on a batch."""
 
     class Call(keras.Operation):  # Keras infers its shapes by tracing every layer's own `call`.
         def call(self, x: Any) -> Any:
@@ -113,9 +110,20 @@ def _graphs_in(model: keras.Model, x: Any, rows: int) -> list[tuple[int, int]]:
         dtype = "int32" if "int" in str(getattr(array, "dtype", "")) else keras.config.floatx()
         return keras.KerasTensor((rows, *array.shape[1:]), dtype)
 
-    with _graph_sizes.holding(sizes := list[tuple[int, int]]()):
+    with sizes_seen.holding(sizes := list[tuple]()):
         Call(name="call").compute_output_spec(keras.tree.map_structure(spec, x))
     return sizes
+
+
+def _may_make_one(run: Run) -> bool:
+    """Whether integers go into a model whose own code names `SparseTensor`."""
+    if not any(
+        "int" in str(getattr(x, "dtype", "")) for x in keras.tree.flatten(run.arguments["x"])
+    ):
+        return False
+    code = [getattr(layer, "function", type(layer)) for layer in flatten_layers(run.model)]
+    found = heap.walk((("", x) for x in code), functools.partial(heap.held_by_code, ""))
+    return any(x is SparseTensor for _, x in found)
 
 
 def _refuse_a_batched_graph(run: Run) -> None:
@@ -129,15 +137,18 @@ def _refuse_a_batched_graph(run: Run) -> None:
     rows = min(shapes[0][0], options["batch_size"] or 32)
     is_cut = rows < shapes[0][0] or options.get("validation_split")
     has_graph = any(isinstance(layer, GraphLayer) for layer in flatten_layers(model))
-    if not (has_graph and (is_cut or options.get("shuffle"))):
+    if not (is_cut or options.get("shuffle")) or not (has_graph or _may_make_one(run)):
         return
     cause = None
     try:  # It is safe for a graph of the model's own, and for a whole graph in each row.
         few, many = (_graphs_in(model, options["x"], n) for n in (rows, 2 * rows))
         pairs = zip(few[len(few) - len(many) :], many, strict=True)  # Building calls it once more.
-        if many and all(a == b or rows < a[0] == b[0] / 2 for a, b in pairs):
+        graphs = [(a, b) for a, b in pairs if all(x[:-1] == (x[0], x[0]) for x in (a, b))]
+        if (many or not has_graph) and all(a == b or rows < a[0] == b[0] / 2 for a, b in graphs):
             return
     except Exception as error:
+        if not has_graph:  # Such as a layer that needs its data, and could not be compiled.
+            return
         cause = error
     raise ValueError(
         f"`{run.method}` would {'cut' if is_cut else 'shuffle'} the rows of these arrays, but they "

@@ -18,8 +18,10 @@ from kerasutils._compat.keras_internals import (
     in_shape_inference,
     no_nodes_left,
     set_mask,
+    stored_value,
     without_cudnn,
 )
+from kerasutils._compat.trainer_internals import forward_pass_state
 from kerasutils._compat.upstream import ignoring_warnings
 from kerasutils._core.arguments import as_int, as_several, dtype_of, summarize, to_numpy
 from kerasutils._core.masks import all_true, spread, with_trailing_axes
@@ -216,7 +218,8 @@ def _padding_matters(
     """Whether padding changes what `layer` gives at the real positions of made-up windows."""
     rng = np.random.default_rng(0)
     # Not its own weights, which may not exist yet, or may start as zeros that hide the padding.
-    weights = [(v, _stand_in(v, rng)) for v in layer.variables]
+    state = set(map(id, forward_pass_state(layer)))
+    weights = [(v, _known(v) if id(v) in state else _stand_in(v, rng)) for v in layer.variables]
     x, filler = np.ones((1, *shape)), 1
     if "float" in dtype:  # Against a maximum or a threshold, a zero shows only beside some values.
         noise, large = rng.normal(size=shape), 4 if "16" in dtype else 30
@@ -267,8 +270,18 @@ def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
     return np.isfinite(a).any() and np.isclose(a, b, 0, rounding * scale, equal_nan=True).all()
 
 
+def _known(variable: keras.Variable) -> np.ndarray:
+    """Give a table, such as a causal mask, as it is. Zeros might hide the padding."""
+    value = None if (stored := stored_value(variable)) is None else to_numpy(stored)
+    return (
+        value.copy()
+        if value is not None and value.any()
+        else np.ones(variable.shape, variable.dtype)
+    )
+
+
 def _stand_in(variable: keras.Variable, rng: np.random.Generator) -> np.ndarray:
-    if not (variable.trainable and "float" in variable.dtype):
+    if "float" not in variable.dtype:
         return np.ones(variable.shape, variable.dtype)
     scale = math.prod(variable.shape[:-1]) ** -0.5
     return np.asarray(scale * rng.standard_normal(variable.shape, "float32"), variable.dtype)

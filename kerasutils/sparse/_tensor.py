@@ -12,7 +12,7 @@ from kerasutils._core.sizes import are_fixed, read_size
 from kerasutils._trace.checks import check, has_failed, spoiled
 from kerasutils.backends import backend, owner_of
 from kerasutils.backends.types import Size, Tensor
-from kerasutils.sparse.entries import CoordinateList, merge_positions, merged
+from kerasutils.sparse.entries import CoordinateList, merge_positions, merged, sizes_seen
 from kerasutils.sparse.portable import Pattern, segment_sum
 from kerasutils.utils import constant_value, shape_list, split_dim
 
@@ -57,6 +57,8 @@ class SparseTensor(CoordinateList):
         elif not all(backend.ops.is_fixed(x.shape[0]) for x in (self._values, self.indices)):
             # So that a wrong number of them fails at run time, where a single one would broadcast.
             self._values = split_dim(self._values, 0, backend.ops.shape(self.indices)[:1])
+        if (seen := sizes_seen.get()) is not None:
+            seen.append((*sizes, self.indices.shape[0]))
         if not self._pattern.is_known:
             self._check_at_run_time()
 

@@ -7,7 +7,11 @@ import numpy as np
 
 from kerasutils._core.arguments import summarize, to_numpy
 from kerasutils.backends import framework_of, owner_of
+from kerasutils.backends.trace import Slot
 from kerasutils.sparse.portable import Sparse
+
+# While it holds a list, each new sparse tensor adds its shape and its number of entries.
+sizes_seen = Slot[list[tuple] | None](None)
 
 
 class CoordinateList:

@@ -169,3 +169,35 @@ def test_a_regularizer_on_the_state_lets_no_padding_into_the_gradient(jit):
         return model.get_weights()
 
     assert_close(trained(scanned, 0.0), trained(unrolled, 1.0), 1e-5)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_dropout_and_a_weighted_sum_let_no_padding_into_the_gradient(compiled):
+    x, weights = (abs(X) + 1) * MASK[..., None], MASK * np.float32([1, 2, 3, 4])
+    (dropout := L.Dropout(0.5)).build(None)
+
+    def scanned(x, scale):
+        def body(state, slices):
+            h, total = state
+            h = ops.tanh(h + ops.log(slices[0] * scale))
+            weight = slices[1][:, None]
+            return (h, total + ops.sum(ops.where(weight > 0, h, 0) * weight)), dropout(
+                h, training=True
+            )
+
+        with keras.StatelessScope():
+            return ku.smart_scan(body, (ops.zeros((3, 2)), 0.0), (x, weights), axis=1, mask=MASK)[
+                0
+            ][1]
+
+    def row_by_row(x, scale):
+        states, total = [0.0] * 3, 0.0
+        for row, time in np.argwhere(MASK).tolist():
+            states[row] = ops.tanh(states[row] + ops.log(x[row, time] * scale))
+            total += ops.sum(states[row]) * weights[row, time]
+        return total
+
+    arguments = x.astype("float32"), np.float32([2, 3])
+    assert_close(
+        gradients(scanned, *arguments, compiled=compiled), gradients(row_by_row, *arguments)
+    )

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import io
+import itertools
 import os
 import sys
 import types
@@ -139,19 +140,54 @@ def test_what_a_layer_keeps_on_itself_is_left_as_it_was(export):
     assert layer.history[-1] is before
 
 
-@only_onnx
-@pytest.mark.parametrize("is_warm", [lambda n: n > 10_000, lambda n: n % 10_000 == 9_999, bool])
-def test_a_python_counter_that_the_model_reads_is_refused(export, is_warm):
-    class Warming(keras.Layer):
-        def call(self, x):
-            self.calls += 1
-            return x * 2 if is_warm(self.calls) else x
+class Warming(keras.Layer):
+    calls = 0
 
-    (layer := Warming(name="warming")).calls = 0
-    layer.build(None)
-    with pytest.raises(ValueError, match=r"the Python number `warming\.calls`"):
-        export(layer, randn(2, 3))
-    assert layer.calls == 0
+    def __init__(self, is_warm):
+        super().__init__(name="warming")
+        self.is_warm, self.array, self.seen, self.ticks = (
+            is_warm,
+            np.zeros(1),
+            [],
+            itertools.count(),
+        )
+        self.build(None)
+
+    def call(self, x):
+        self.calls += 1
+        self.array += 1
+        self.seen.append(None)
+        return x * 2 if self.is_warm(self) else x
+
+
+@only_onnx
+@pytest.mark.parametrize(
+    ("name", "is_warm"),
+    [
+        ("calls", lambda own: own.calls > 10_000),
+        ("calls", lambda own: own.calls % 10_000 == 9_999),
+        ("array", lambda own: own.array[0] > 10_000),
+        ("seen", lambda own: len(own.seen) > 10_000),
+        ("ticks", lambda own: next(own.ticks) > 10_000),
+    ],
+)
+def test_python_state_that_the_model_reads_is_refused(export, name, is_warm):
+    with pytest.raises(ValueError, match=rf"reads and changes `warming\.{name}`"):
+        export(layer := Warming(is_warm), randn(2, 3))
+    assert (layer.calls, layer.array[0], layer.seen) == (0, 0, [])
+
+
+@only_onnx
+@quick_on("torch")
+def test_a_counter_for_a_log_and_a_table_that_is_filled_late_are_no_fault(export):
+    class Logging(Warming):
+        def call(self, x):
+            self.table = ops.arange(9.0) if self.table is None else self.table
+            return super().call(x) + self.table[: ops.shape(x)[1]]
+
+    (layer := Logging(lambda own: own.calls % 1000 == 0 and print(own.calls / 2))).table = None
+    export(layer, randn(2, 3), dynamic_axes={1: "n"}, sizes={"n": range(1, 10)})
+    assert layer.table is None
 
 
 @only_onnx

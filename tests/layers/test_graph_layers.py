@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from kerasutils import layers
+from kerasutils import layers, sparse
 from tests.helpers import assert_close, randn, slow_modes
 
 # JAX compiles each eager op, and the other modes of TensorFlow include these two.
@@ -142,3 +142,24 @@ def test_batches_of_pairs_to_look_up_and_of_small_graphs_are_taken():
 
     for model, x in (Net(looking_up), [EDGES, randn(40, 2)]), (Net(joined), randn(40, 2, 3)):
         assert_close(model.predict(x, verbose=0), model(x))
+
+
+def test_a_graph_of_the_users_own_layer_is_not_cut_and_a_bag_of_words_is():
+    class Lookup(keras.Layer):
+        def __init__(self, columns):
+            super().__init__()
+            self.columns = columns
+
+        def call(self, inputs):
+            x, ids = inputs
+            rows = keras.ops.shape(x)[0]
+            indices = keras.ops.stack([keras.ops.arange(rows, dtype="int32"), ids], 1)
+            a = sparse.SparseTensor(indices, x[:, 0], (rows, self.columns or rows))
+            return sparse.spmm(a, keras.ops.ones((self.columns, 2)) if self.columns else x)
+
+    arrays = [randn(40, 2), np.arange(40, dtype="int32") % 3]
+    symbolic = [keras.Input((2,)), keras.Input((), dtype="int32")]
+    with pytest.raises(ValueError, match="`predict` would cut"):
+        keras.Model(symbolic, Lookup(None)(symbolic)).predict(arrays, verbose=0)
+    found = keras.Model(symbolic, Lookup(32)(symbolic)).predict(arrays, verbose=0)
+    assert_close(found, arrays[0][:, [0, 0]])

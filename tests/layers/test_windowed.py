@@ -203,3 +203,17 @@ def clipped_by_the_rest(x):
 def test_padding_that_shows_only_for_some_values_is_found(make):
     with pytest.raises(ValueError, match="check_padding=False"):
         layers.Windowed(make(), 4)(randn(2, 6, 8))
+
+
+@pytest.mark.slow_on("jax")
+@pytest.mark.filterwarnings("ignore:Layer .* with a mask attached")
+def test_frozen_weights_hide_no_padding_and_a_fixed_table_is_used_as_it_is():
+    frozen = keras.Sequential([convolutions("same", "same"), keras.layers.LayerNormalization()])
+    frozen.build((None, None, 3))
+    x = randn(2, 6, 3)
+    frozen.trainable = False
+    with pytest.raises(ValueError, match="check_padding=False"):
+        layers.Windowed(frozen, 4)(x)
+    table = keras.Variable(np.tril(np.ones((4, 4), "float32")), trainable=False)
+    causal = Fn(lambda x: keras.ops.matmul(table[: x.shape[1], : x.shape[1]], x + 1), table)
+    assert_close(layers.Windowed(causal, 4)(x), window_by_window(causal, x))

@@ -269,6 +269,17 @@ def test_the_weights_are_not_replaced_by_their_averages():
     assert_close(model.get_weights(), before)
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_a_failure_in_validation_swaps_the_averages_back():
+    models = [compiled_net(optimizer=keras.optimizers.SGD(0.1, use_ema=True)) for _ in range(2)]
+    options = {"validation_data": (BAD, Y), "callbacks": [keras.callbacks.SwapEMAWeights()]}
+    with pytest.raises(ValueError, match=r"too. large"):
+        models[0].fit(X, Y, batch_size=2, shuffle=False, verbose=0, **options)
+    for start in range(0, len(X), 2):
+        models[1].train_on_batch(X[start : start + 2], Y[start : start + 2])
+    assert_close(*(to_numpy(model.trainable_weights) for model in models), 1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_caught", [False, True])
 def test_a_failure_in_validation_skips_the_averaging_only_if_it_ends_fit(is_caught):

@@ -414,7 +414,7 @@ class Loops(loops.Loops):
         self, forward: Callable, backward: Callable, inputs: Flat, reports_use: bool = False
     ) -> Flat:
         # A `custom_jvp` fails on a NumPy array that `vmap` has wrapped. A copy is JAX's own.
-        copies = (jnp.array(x, copy=isinstance(x, jax.core.Tracer) or None) for x in inputs)
+        copies = (jnp.array(x, copy=isinstance(x, jax.core.Tracer)) for x in inputs)
         inputs = _strongly_typed(list(copies))
         return _with_gradient(forward, backward, inputs, reports_use, earlier=0)[0]
 
