@@ -80,14 +80,15 @@ for _name in [*_UNARY.split(), *(side + x for x in _BINARY.split() for side in (
     setattr(_Unknown, f"__{_name}__", lambda self, *_, **__: self)
 
 
-def settle(model: keras.Layer, run: Callable[[], Any], answer: Callable[[], list]) -> None:
+def settle(model: keras.Layer, run: Callable[[], list], answer: Callable[[], list]) -> None:
     """Call `run` until the model's caches are full. Raise if `answer` reads what still changes."""
+    answers = []
     for _ in range(2):
         layers = flatten_layers(model)
         copies = [y for x in layers for y in (Change(x.name, x, contents_of(x)), *_held_by(x))]
-        run()
+        answers.append(run())
         if not (changed := {id(x.target): keys for x in copies if (keys := x.changed_keys())}):
-            return
+            break
     # The items of a list or an array come and go, so the whole of it is taken for unknown.
     whole = {id(x.target) for x in copies if not isinstance(x.before, dict)} & changed.keys()
     places = [
@@ -103,6 +104,12 @@ def settle(model: keras.Layer, run: Callable[[], Any], answer: Callable[[], list
         raise ValueError(
             f"Each call reads and changes `{name}`, which an export would freeze. Keep it in a "
             "`keras.Variable`, or draw with a `SeedGenerator`. Those become the file's state."
+        )
+    if not changed and answers[1:] and difference(answers[1], answers[0], tolerance_for(model)):
+        raise ValueError(
+            "The model's first call changes its attributes, and the second answers otherwise. A "
+            "file cannot do both. Call the model once before you export it, and give each draw a "
+            "`SeedGenerator`."
         )
 
 

@@ -226,9 +226,10 @@ class LiveModel:
         self.usual = self.usual._replace(largest=work.largest)
         self._max_steps = 10 * work.steps + self._export.spare_steps
 
-    def _follow(self, example: Batch) -> None:
+    def _follow(self, example: Batch) -> list[np.ndarray]:
         with following() as self.python_path:
             self.usual = self.answer(example)
+        return self.usual.outputs
 
     def check_a_real_call(self, example: Batch, tolerance: float) -> None:
         """Raise if the model answers otherwise when its writes are really made."""

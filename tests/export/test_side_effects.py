@@ -178,6 +178,19 @@ def test_python_state_that_the_model_reads_is_refused(export, name, is_warm):
 
 
 @only_onnx
+def test_a_first_call_that_differs_from_the_rest_is_refused(export):
+    class First(keras.Layer):
+        def call(self, x):
+            is_first, self.is_first = self.is_first, False
+            return x * 0 if is_first else x
+
+    (layer := First()).is_first = True
+    layer.build(None)
+    with pytest.raises(ValueError, match="Call the model once before"):
+        export(layer, randn(2, 3))
+
+
+@only_onnx
 @quick_on("torch")
 def test_a_counter_for_a_log_and_a_table_that_is_filled_late_are_no_fault(export):
     class Logging(Warming):
