@@ -417,3 +417,80 @@ def test_a_gradient_inside_a_layer_must_not_be_lost(name):
         assert all(words in result.message for words in ("create_graph", "test_everyday_bugs.py"))
     else:
         assert result.status == "passed", result.message
+
+
+class Stateful(keras.Layer):
+    """Calls `function` with itself, so that it can use a gate that starts at zero and a mean."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.is_first = function, True
+
+    def build(self, *_):
+        self.gate = self.add_weight(name="gate", shape=(), initializer="zeros")
+        self.mean = self.add_weight(name="mean", shape=(), initializer="zeros", trainable=False)
+
+    def call(self, x, training=False):
+        return keras.tree.map_structure(lambda y: y + self.gate, self.function(self, x, training))
+
+
+def first_call_assigns(own, x, _):
+    if own.is_first:
+        own.is_first = False
+        own.gate.assign(ops.mean(x))
+    return x
+
+
+def mean_of_directions(own, x, training):
+    if training:
+        own.mean.assign(ops.mean(x / ops.norm(x)))
+    return x - own.mean
+
+
+def standardized(_, x, __):
+    x = ops.cast(x, "float32")
+    return x / ops.max(x, -1, keepdims=True)
+
+
+def within_capacity(_, x, __):
+    return x * ops.cast(ops.cumsum(ops.ones_like(x[:, :1, :1]), 0) <= 8, x.dtype)
+
+
+HIDDEN = {
+    "first call": (first_call_assigns, X, "gradients"),
+    "state": (mean_of_directions, X, "outputs"),
+    "black image": (standardized, np.full((2, 3), 9, "uint8"), "outputs"),
+    "capacity": (within_capacity, X, "rows"),
+    "beside an overflow": (lambda _, x, __: [ops.exp(x), 1 / (1 + ops.exp(-x))], X, "gradients"),
+    "beside a pole": (lambda _, x, __: [ops.log(x * x), ops.sqrt(ops.sum(x * x))], X, "gradients"),
+}
+if BACKEND == "torch":
+    HIDDEN["gate"] = (
+        lambda own, x, _: x + own.gate * by_autograd(lambda x: ops.sum(ops.sin(x)), x),
+        X,
+        "gradients",
+    )
+
+
+@alike
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_bug_that_the_plain_example_hides_is_found(name):
+    function, example, check = HIDDEN[name]
+    assert (
+        layer_report(lambda: Stateful(function), example, checks=[check])[check].status == "failed"
+    )
+
+
+@alike
+@pytest.mark.parametrize(
+    ("function", "example"),
+    [
+        (lambda xs: ops.softmax(ops.where(xs[1] > 0, xs[0], -np.inf)), [X[0, :2, :2], np.eye(2)]),
+        (lambda p: ops.log(p + 1e-6) - ops.log(1 - p + 1e-6), np.float32([[0.2, 0.9], [0.5, 0.1]])),
+    ],
+)
+def test_masks_and_probabilities_keep_their_range(function, example):
+    report = check_layer(
+        lambda: Stateful(lambda _, x, __: function(x)), example, checks=["outputs"]
+    )
+    assert report["outputs"].status == "passed"

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasutils._compat.frames import layer_methods
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.trainer_internals import before_assigning
 from kerasutils._probing.batches import Batch
@@ -93,7 +94,7 @@ def gradients(case: Case) -> None:
         if position is not None:
             seen = f"The gradient of {_source(weights, position)} holds NaN or infinity."
             raise not_finite(example.batch.arrays, Failure(seen, _STEEP))
-        _check_inner_gradients(case, example, layer)
+        _check_inner_gradients(case, example)
     # One gradient may be zero by chance: behind a zero weight, a dead unit or a random skip.
     rng = np.random.default_rng(case.seed)
     for retry in range(_RETRIES):
@@ -112,7 +113,7 @@ def gradients(case: Case) -> None:
             _report_idle(case, layer, idle)
     for example in case.examples:
         for extreme in run_at_extremes(case, example, training=True):
-            if extreme.has_gradient:
+            if extreme.differentiable:
                 _check_extreme(case, example, extreme)
 
 
@@ -131,14 +132,18 @@ def _source(weights: list[keras.Variable], position: int) -> str:
     return f"`{weights[position].path}`" if position < len(weights) else "an input"
 
 
-def _loss_of(case: Case, example: Example, layer: keras.Layer, inputs: list[Tensor]) -> Tensor:
+def _loss_of(
+    case: Case, example: Example, layer: keras.Layer, inputs: list[Tensor], kept: Any = None
+) -> Tensor:
+    """`kept` has the positions of the outputs, and then losses, that count. By default all do."""
+    rng, outputs = np.random.default_rng(case.seed), example.flat_call(layer, inputs, training=True)
+    results = enumerate([*outputs, *layer.losses])
     # Weighted at random, since the plain sum of a softmax or a norm has no gradient.
-    rng = np.random.default_rng(case.seed)
     terms = [
         ops.multiply(ops.cast(y, "float32"), rng.standard_normal(tuple(y.shape), "float32"))
-        for y in filter(is_float, example.flat_call(layer, inputs, training=True))
+        for i, y in results
+        if is_float(y) and (kept is None or i in kept)
     ]
-    terms += [ops.cast(term, "float32") for term in layer.losses]
     return sum(map(ops.sum, terms), ops.zeros((), "float32"))
 
 
@@ -148,32 +153,37 @@ def gradients_of(
     layer: keras.Layer,
     weights: list,
     inputs: list[Tensor],
-    strict: bool = False,
+    extreme: Extreme | None = None,
 ) -> list[np.ndarray]:
     """Differentiate a loss on the outputs by `weights`, and then by each float input."""
 
     def loss(floats: list[Tensor]) -> Tensor:
         remaining = iter(floats)
         arguments = [next(remaining) if is_float(x) else x for x in inputs]
-        return _loss_of(case, example, layer, arguments)
+        return _loss_of(case, example, layer, arguments, extreme and extreme.differentiable)
 
     gradients: Callable = functools.partial(backend.part(Inspection).gradients, loss, weights)
     if (cache := harness().call_cache()) is not None:
         gradients = cache.compile_call(gradients, weights)
-    gradients = harness().with_strict_gradients(gradients) if strict else gradients
+    gradients = (
+        harness().with_strict_gradients(gradients) if extreme and extreme.is_zero else gradients
+    )
     found = gradients(list(filter(is_float, inputs)))
     return flat_arrays([np.zeros(()) if gradient is None else gradient for gradient in found])
 
 
 def _check_assignments(case: Case, example: Example) -> None:
-    layer = case.built_layer()
+    layer, written = case.new_layer(), list[keras.Variable]()
+    # The first call may be the only one that assigns, as when it sets weights from the data.
+    with case.seeded(), before_assigning(lambda x: _is_in_call() and written.append(x)):
+        case.example.run(layer)
     # Keras's own `SpectralNormalization` rescales a trainable kernel by design.
     wrappers = [
         x for x in flatten_layers(layer) if isinstance(x, keras.layers.SpectralNormalization)
     ]
     allowed = {id(weight) for wrapper in wrappers for weight in wrapper.layer.weights}
     for training in (False, True):
-        weights, written = layer.trainable_weights, list[keras.Variable]()
+        weights = layer.trainable_weights
         before = flat_arrays(weights)
         with before_assigning(written.append):
             example.run(layer, training)
@@ -189,7 +199,12 @@ def _check_assignments(case: Case, example: Example) -> None:
             raise Failure(seen, _ASSIGNED, same_as=() if training else ("outputs",))
 
 
-def _check_inner_gradients(case: Case, example: Example, layer: keras.Layer) -> None:
+def _is_in_call() -> bool:
+    return next(layer_methods(), ("", ""))[1] == "call"
+
+
+def _check_inner_gradients(case: Case, example: Example) -> None:
+    layer = case.perturbed_layer(example)  # A gate that starts at zero would hide it.
     loss = functools.partial(_loss_of, case, example, layer, example.tensors())
     if (place := harness().find_detached_gradient(loss)) is not None:
         seen = "The output depends on a gradient that is taken inside the layer"
@@ -202,7 +217,7 @@ def _check_extreme(case: Case, example: Example, extreme: Extreme) -> None:
     def first_nan() -> int | None:
         with stage(f"when it was differentiated on {extreme.what}", breaks=Needs.NOTHING):
             inputs = example.tensors(extreme.batch)
-            found = gradients_of(case, example, layer, weights, inputs, strict=extreme.is_zero)
+            found = gradients_of(case, example, layer, weights, inputs, extreme)
         return next((i for i, gradient in enumerate(found) if (gradient != gradient).any()), None)
 
     if first_nan() is None:

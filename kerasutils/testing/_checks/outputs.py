@@ -9,7 +9,7 @@ from kerasutils._compat.frames import is_hidden_by_profiler
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._probing.advice import MADE_IN_CALL
 from kerasutils._probing.comparing import difference, flat_arrays
-from kerasutils.testing._case import Case
+from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import (
     Advice,
     Failure,
@@ -121,6 +121,11 @@ def _check_extremes(case: Case, example: Example) -> None:
             if (name := extreme.values.first_nan()) is not None:
                 seen = f"{name} holds NaN {phase(training)}, on {extreme.what}."
                 raise Failure(seen, _UNSTABLE, Needs.NOTHING)
+            # A moving mean may take in a NaN that only a later call shows.
+            for weight in extreme.layer.weights if extreme.is_zero else ():
+                if is_float(weight) and np.isnan(flat_arrays(weight)[0]).any():
+                    seen = f"`{weight.path}` holds NaN after a call on {extreme.what}."
+                    raise Failure(seen, _UNSTABLE, Needs.NOTHING)
 
 
 def _check_plain_call(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -66,6 +67,9 @@ class Values(NamedTuple):
         named |= {f"Loss {position} of the layer": y for position, y in enumerate(self.losses)}
         return next((name for name, y in named.items() if (y != y).any()), None)
 
+    def only(self, position: int) -> "Values":
+        return Values([(self.outputs + self.losses)[position]], [])
+
     def count_nonfinite(self) -> int:
         return int(np.count_nonzero(~np.isfinite(self._sizes())))
 
@@ -111,13 +115,15 @@ class Extreme(NamedTuple):
     layer: keras.Layer
     values: Values
     is_zero: bool
-    has_gradient: bool  # NaN has none, and neither has a pole, such as that of `log` at zero.
+    # The positions of the outputs, and then losses, that have a gradient. NaN has none, and
+    # neither has a pole, such as that of `log` at zero.
+    differentiable: list[int]
 
 
 def run_at_extremes(case: Case, example: Example, training: bool) -> Iterator[Extreme]:
     """Call the layer on zeros, and on large values unless its result is then out of range."""
     batch = example.batch
-    if not any(map(is_float, batch.arrays)):
+    if not _quantities(batch):
         return
     # Zeros pass through the initial biases unchanged, but a kernel of zeros would stop the others.
     fresh, perturbed = case.built_layer(example), case.perturbed_layer(example)
@@ -128,11 +134,19 @@ def run_at_extremes(case: Case, example: Example, training: bool) -> Iterator[Ex
         return
     if (usual := prober.on_example).first_nan():  # That is reported on the example itself.
         return
+
+    def as_finite(values: Values) -> list[int]:
+        count = min(len(x.outputs + x.losses) for x in (values, usual))
+        return [
+            i
+            for i in range(count)
+            if values.only(i).count_nonfinite() <= usual.only(i).count_nonfinite()
+        ]
+
     with noting_refusals(case):
         what, zeros = "an input of zeros", _with_floats(batch, np.zeros_like)
         values = prober.run(fresh, zeros, what)
-        has_gradient = values.count_nonfinite() <= usual.count_nonfinite()
-        yield Extreme(what, zeros, fresh, values, True, has_gradient)
+        yield Extreme(what, zeros, fresh, values, True, as_finite(values))
 
     dtypes = {x.compute_dtype for x in flatten_layers(fresh)} | {x.dtype.name for x in batch.arrays}
     size, huge = _FLOAT16_SIZES if "float16" in dtypes else _SIZES
@@ -143,6 +157,10 @@ def run_at_extremes(case: Case, example: Example, training: bool) -> Iterator[Ex
 
     with noting_refusals(case):
         values = prober.run(perturbed, scaled(1), what)
+        if values.first_nan() and _takes_only_shares(
+            batch, functools.partial(prober.run, perturbed)
+        ):
+            raise Refused("the layer gives NaN above 1, so its input was taken for probabilities")
         run = functools.cache(lambda power: prober.run(perturbed, scaled(power), what))
 
         def is_in_range(part: Callable[[Values], Values]) -> bool:
@@ -150,15 +168,27 @@ def run_at_extremes(case: Case, example: Example, training: bool) -> Iterator[Ex
             return largest <= max(huge, part(usual).largest())
 
         if is_in_range(lambda x: x):
-            yield Extreme(what, scaled(1), perturbed, values, False, not values.first_nan())
+            every = [] if values.first_nan() else list(range(len(values.outputs + values.losses)))
+            yield Extreme(what, scaled(1), perturbed, values, False, every)
             return
         # One that overflows may be the cause of a NaN in another, or may only hide its fault.
         for i in (i for i, y in enumerate(values.outputs) if (y != y).any()):
-            if is_in_range(lambda x, i=i: Values(x.outputs[i : i + 1], [])):  # type: ignore[misc]
+            if is_in_range(operator.methodcaller("only", i)):
                 raise Skip(
                     f"output {i} holds NaN on {what}, where another result overflows; check the "
                     "two apart"
                 )
+        if kept := [i for i in as_finite(values) if is_in_range(operator.methodcaller("only", i))]:
+            yield Extreme(what, scaled(1), perturbed, Values([], []), False, kept)
+
+
+def _takes_only_shares(batch: Batch, run: Callable[[Batch, str], Values]) -> bool:
+    """Whether the inputs that lie within 0 and 1 give NaN just above, far short of any overflow."""
+
+    def beyond(x: np.ndarray) -> np.ndarray:
+        return 1.1 * x / x.max() if x.min() >= 0 and 0 < x.max() <= 1 else x
+
+    return bool(run(_with_floats(batch, beyond), "values just above 1").first_nan())
 
 
 def _largest_before_overflow(run: Callable[[float], Values], start: Values, end: Values) -> float:
@@ -178,12 +208,19 @@ def _largest_before_overflow(run: Callable[[float], Values], start: Values, end:
     return last.largest()
 
 
+def _quantities(batch: Batch) -> list[int]:
+    """Find the floats and the images. Beside others, zeros and ones are a mask or labels."""
+    found = [i for i, x in enumerate(batch.arrays) if is_float(x) or x.dtype == np.uint8]
+    return [i for i in found if {*np.unique(batch.arrays[i]).tolist()} != {0, 1}] or found
+
+
 def _with_floats(batch: Batch, change: Callable[[np.ndarray], np.ndarray]) -> Batch:
     """Change the finite floats. An infinity in the example may be a mask."""
     arrays = [x.copy() for x in batch.arrays]
-    for x in filter(is_float, arrays):
+    for x in (arrays[i] for i in _quantities(batch)):
         if (is_finite := np.isfinite(x)).any():
-            x[is_finite] = change(x[is_finite].astype("float64"))
+            new = change(x[is_finite].astype("float64"))
+            x[is_finite] = new if is_float(x) else np.minimum(new, 255)
     return batch._replace(arrays=arrays)
 
 

@@ -15,6 +15,7 @@ from kerasutils.testing._case import Case, is_float
 from kerasutils.testing._checks.base import Failure, Needs, Skip, check, continuing_after_skip
 from kerasutils.testing._checks.outputs import skip_unless_deterministic
 from kerasutils.testing._checks.probes import Prober, noting_refusals
+from kerasutils.testing._checks.sizes import works
 from kerasutils.testing._example import Example
 
 _MIXED = Advice(
@@ -26,6 +27,7 @@ _MIXED = Advice(
 )
 # A Python `if` on the whole batch, or a size read as a number, fails one of these too.
 _SAME_AS = ("shapes", "dynamic_sizes", "compiled")
+_MANY, _MAX_ELEMENTS = 16, 2**16
 
 
 class _Probe(NamedTuple):
@@ -94,15 +96,19 @@ def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) ->
     batch = _with_a_dark_row(batch, axis)
     size, prober = batch.size(axis), Prober(case, example, layer, training=False)
     tolerance = case.tolerance(layer, at_least=1e-3)
-    # It keeps every example, and so most choices that are made for the whole batch.
+    # It keeps every example, and so most choices that are made for the whole batch. Only a large
+    # one fills the capacity of an expert.
+    many = _MANY * size + 1
+    is_small = sum(x.size for x in batch.arrays) * _MANY <= _MAX_ELEMENTS
+    count = many if is_small and works(example, layer, batch.resized(axis, many)) else size + 1
     longer = _Probe(
-        "in a batch with one row more", batch.resized(axis, size + 1), [*range(size), 0]
+        f"in a batch of {count}", batch.resized(axis, count), [i % size for i in range(count)]
     )
     try:
         expected, on_longer = (example.run(layer, batch=x) for x in (batch, longer.batch))
     except Exception:
         raise Skip('the layer takes no other batch size; see "dynamic_sizes"') from None
-    output_axes, merged = _batch_axes(case, expected, on_longer, size)
+    output_axes, merged = _batch_axes(case, expected, on_longer, size, count)
     if not (output_axes or merged):
         return False
 
@@ -165,16 +171,16 @@ def _check_axis(case: Case, example: Example, layer: keras.Layer, axis: Axis) ->
 
 
 def _batch_axes(
-    case: Case, outputs: list[np.ndarray], on_longer: list[np.ndarray], size: int
+    case: Case, outputs: list[np.ndarray], on_longer: list[np.ndarray], size: int, count: int
 ) -> tuple[dict[int, int], list[int]]:
     """Find the batch axis of each output, and the outputs that merge it. A summary has none."""
     found, merged = {}, []
     for position, (y, longer) in enumerate(zip(outputs, on_longer, strict=False)):
         sizes = list(zip(y.shape, longer.shape, strict=False))
         changes = [(old, new) for old, new in sizes if old != new]
-        if changes == [(size, size + 1)] and y.ndim == longer.ndim:
+        if changes == [(size, count)] and y.ndim == longer.ndim:
             found[position] = sizes.index(changes[0])
-        elif y.size and y.size * (size + 1) == longer.size * size:
+        elif y.size and y.size * count == longer.size * size:
             merged.append(position)
         elif y.shape != longer.shape:
             case.untested.append(f"output {position} does not have one row for each example")
