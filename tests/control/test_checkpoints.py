@@ -291,11 +291,11 @@ class TestRunningPythonAgain:
 
     @pytest.mark.parametrize("changed", ["state", "y"])
     def test_a_body_that_has_changed_by_then_however_little_is_refused(self, changed):
-        rates = {"state": ops.array(2.0), "y": ops.array(2.0)}
+        rates = {name: ops.full((5000,), 2.0) for name in ("state", "y")}  # Too large to copy.
 
         def function(x):
             def body(x, _):
-                return ops.sin(x * rates["state"]), ops.sin(x * rates["y"])
+                return ops.sin(x * rates["state"][0]), ops.sin(x * rates["y"][0])
 
             ys = ku.smart_scan(body, x, length=5, checkpoints=2)[1]
             rates[changed] += 1e-6

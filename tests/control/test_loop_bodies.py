@@ -443,6 +443,30 @@ def _with_spectral_norm_and_a_hook(torch, loop, x):
     return loop(layer, x, 12), [seen, *inner.buffers()]
 
 
+def _with_a_cut_every_few_steps(torch, loop, x):
+    class Truncating(keras.Model):
+        def step(self, h):
+            self.steps += 1
+            flags["cut"] = not flags["cut"] if self.steps % 4 in (0, 3) else flags["cut"]
+            return dense_layer(h.detach() + x if flags["cut"] else h)
+
+    (model := Truncating()).steps, flags, dense_layer, seen = 0, {"cut": False}, dense(), []
+    dense_layer.register_forward_hook(lambda *_: seen.append(0))
+    return loop(model.step, x, 12), [[model.steps, flags["cut"]], seen]
+
+
+def _with_totals_that_grow_in_place(torch, loop, x):
+    own, total = SimpleNamespace(total=x.sum() * 0), x.sum() * 0
+
+    def step(h):
+        nonlocal total
+        own.total += h.square().sum()
+        total += h.sum()
+        return h.sin()
+
+    return loop(step, x, 12) + (own.total + total) / 99, [own.total, total]
+
+
 def _with_generators_and_counters(torch, loop, x):
     own, rng, counts = torch.Generator().manual_seed(0), random.Random(0), Counter()
     log, total = np.zeros(12), torch.zeros(())
@@ -463,6 +487,8 @@ def _with_generators_and_counters(torch, loop, x):
         _with_a_detached_memory,
         _with_a_cell_whose_masks_are_reset,
         _with_spectral_norm_and_a_hook,
+        _with_a_cut_every_few_steps,
+        _with_totals_that_grow_in_place,
         _with_generators_and_counters,
     ],
 )
@@ -518,3 +544,13 @@ def test_a_weight_that_is_read_under_remat_and_beside_it_trains_under_xla():
         return model.get_weights()
 
     assert_close(trained(looped, True), trained(plain, False), 1e-4)
+
+
+@pytest.mark.backends("jax")
+def test_two_maps_around_a_traced_loop_keep_their_axes(jax):
+    def run(x, steps):
+        return looped(lambda y: y * 2, x, steps)
+
+    table, steps = jax.vmap(jax.vmap(jax.jit(run), (None, 0)), (0, None)), np.int32([1, 3, 4])
+    found = jax.jvp(lambda x: table(x, steps), [np.float32([1, 10])], [np.float32([1, -1])])
+    assert_close(found, tuple(np.outer(x, 2**steps).astype("float32") for x in ([1, 10], [1, -1])))

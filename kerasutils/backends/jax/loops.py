@@ -205,7 +205,7 @@ _is_differentiated.defjvp(lambda *_: (true := jnp.asarray(True), zero_from_prima
 def _with_gradient(
     forward: Callable, backward: Callable, inputs: Flat, reports_use: bool, earlier: int
 ) -> tuple[Flat, Any]:
-    run = jax.custom_jvp(lambda inputs: forward(inputs))
+    run = jax.custom_jvp(lambda inputs: _mapped_in_front(forward(inputs)))
 
     def rule(primals: tuple[Flat], tangents: tuple[Flat]) -> tuple[tuple, tuple]:
         (inputs,), (given,) = primals, tangents
@@ -235,9 +235,15 @@ def _with_gradient(
     return _kept_whole(run, inputs) if earlier else run(inputs)
 
 
+def _mapped_in_front(outputs: Any) -> Any:
+    """Have `vmap` put its axis first. A `custom_jvp` takes for granted that its rule does alike."""
+    return outputs if current_target().is_export else _kept_whole(lambda x: x[0], [outputs])
+
+
 def _kept_whole(function: Callable, inputs: Flat) -> Any:
     """Call `function` as one op. `lax.scan` would inline it, and drop the next rule."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(inputs)
+    inputs = jax.tree.leaves(inputs)
     if traced.effects or holds(traced.jaxpr, check_p.name):  # Those must stay in sight.
         outputs = jaxpr_as_fun(traced)(*inputs)
     else:

@@ -175,7 +175,7 @@ def gradients_of(
 def _check_assignments(case: Case, example: Example) -> None:
     layer, written = case.new_layer(), list[keras.Variable]()
     # The first call may be the only one that assigns, as when it sets weights from the data.
-    with case.seeded(), before_assigning(lambda x: _is_in_call() and written.append(x)):
+    with case.seeded(), before_assigning(lambda x: written.extend([x] * _is_in_call())):
         case.example.run(layer)
     # Keras's own `SpectralNormalization` rescales a trainable kernel by design.
     wrappers = [
