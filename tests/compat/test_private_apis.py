@@ -180,11 +180,12 @@ def test_the_graph_of_a_called_function_is_found(tf):
 
 
 def test_a_tape_takes_a_stand_in_for_a_read_of_its_variable(tf):
-    from kerasutils.backends.tensorflow.internals import as_read
+    from kerasutils.backends.tensorflow.internals import as_read, record_read
 
     variable = tf.Variable(1.0)
     with tf.GradientTape() as tape:
-        square = as_read(variable, tf.constant(3.0)) ** 2
+        record_read(variable, read := tf.constant(3.0))
+        square = as_read(variable, tf.constant(3.0)) * read
     assert float(tape.gradient(square, variable)) == 6
 
 

@@ -92,11 +92,13 @@ def test_a_tf_function_may_not_read_what_the_body_writes(tf):
 
 @pytest.mark.slow
 @pytest.mark.backends("tensorflow")
-def test_a_rematerialized_layer_in_a_body_needs_no_bound(tf):
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("loop", [looped, scanned])
+def test_a_rematerialized_layer_in_a_body_needs_no_bound(tf, loop, jit):
     with keras.RematScope("full"):
         layer = dense()
-    run = by_weights(tf, looped, layer, layer.weights)
-    found = tf.function(run, [tf.TensorSpec([None, 3])], autograph=False, jit_compile=True)(X)
+    run = by_weights(tf, loop, layer, layer.weights)
+    found = tf.function(run, [tf.TensorSpec([None, 3])], autograph=False, jit_compile=jit)(X)
     assert_close(found, by_weights(tf, plain, layer, layer.weights)(ops.array(X)), 1e-4)
 
 
@@ -554,3 +556,19 @@ def test_two_maps_around_a_traced_loop_keep_their_axes(jax):
     table, steps = jax.vmap(jax.vmap(jax.jit(run), (None, 0)), (0, None)), np.int32([1, 3, 4])
     found = jax.jvp(lambda x: table(x, steps), [np.float32([1, 10])], [np.float32([1, -1])])
     assert_close(found, tuple(np.outer(x, 2**steps).astype("float32") for x in ([1, 10], [1, -1])))
+
+
+@pytest.mark.slow
+@pytest.mark.backends("tensorflow")
+def test_a_loss_that_is_added_under_remat_reaches_the_weights(tf):
+    layer = L.Dense(3, "tanh", activity_regularizer="l2")
+    layer.build(X.shape)
+
+    def slope(loop, step):
+        outer = Fn(lambda x: loop(step, x, 3), layer)
+        return lambda x: by_weights(
+            tf, lambda f, x: f(x) + sum(outer.losses), outer, layer.weights
+        )(x)
+
+    found = COMPILERS["xla"](slope(looped, keras.remat(lambda x: layer(x))))(ops.array(X))
+    assert_close(found, slope(plain, layer)(ops.array(X)), 1e-4)

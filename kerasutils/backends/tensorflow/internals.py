@@ -113,14 +113,17 @@ tapes_watching = private_name(
 _pack_tangents = private_name("tensorflow.python.eager.forwardprop_util:pack_tangents", _TRIED)
 
 
-def as_read(variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
-    """Give `value` as a tensor that the open tapes take for a read of `variable`."""
+def record_read(variable: tf.Variable, read: tf.Tensor) -> None:
+    """Have the open tapes take `read` for a read of `variable`."""
     with private_names_of("tensorflow", _TRIED):
         from tensorflow.python.eager.record import record_operation_backprop_only
         from tensorflow.python.eager.tape import variable_accessed
     variable_accessed(variable)
-    read = tf.identity(value)
     record_operation_backprop_only("ReadVariableOp", [read], [variable.handle], lambda x: [x])
+
+
+def as_read(variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
+    record_read(variable, read := tf.identity(value))
     read.handle = variable.handle  # A tape asks Keras's variable for it, which asks its value.
     return read
 

@@ -141,7 +141,9 @@ class Loops(loops.Loops):
         is_storable = all(
             y.shape.rank is not None and y.dtype != tf.string for y in program.outputs
         )
-        must_repeat = not is_export and (checkpoints or (xla_context() and length is None))
+        # TensorFlow's own gradient needs a bound under XLA, and fails on `keras.remat`.
+        is_beyond = (xla_context() and length is None) or "IdentityN" in program.kinds
+        must_repeat = not is_export and (checkpoints or is_beyond)
         if not (
             is_storable and (program.is_repeatable or (must_repeat and program.admit_variables()))
         ):

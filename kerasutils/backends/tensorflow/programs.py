@@ -46,8 +46,9 @@ class _Outside(NamedTuple):
     """The way back to the code around the outermost program being traced, and the reads there."""
 
     resume: Callable[[], contextlib.AbstractContextManager]
-    reads: dict[tuple[int, bool], Tensor]
+    reads: dict[int, Tensor]
     graphs: list[Any]  # Those of that code and of the programs, which may capture the reads.
+    unrecorded: list[tf.Variable]  # Read while the tapes were paused, as `keras.remat` has them.
 
 
 _outside = Slot[_Outside | None](None)
@@ -70,11 +71,11 @@ def read_outside(variable: tf.Variable) -> Tensor | None:
     """Read `variable` before the program being traced starts; give None if there is none."""
     if (outside := _own_outside()) is None:
         return None
-    key = id(variable), internals.is_tape_recording()  # `keras.remat` pauses the tapes.
-    if key not in outside.reads:
+    if id(variable) not in outside.reads:
         with outside.resume():
-            outside.reads[key] = tf.convert_to_tensor(variable)
-    return outside.reads[key]
+            outside.reads[id(variable)] = tf.convert_to_tensor(variable)
+        outside.unrecorded.extend([] if internals.is_tape_recording() else floats([variable]))
+    return outside.reads[id(variable)]
 
 
 @contextlib.contextmanager
@@ -82,7 +83,7 @@ def sharing_reads() -> Iterator[_Outside]:
     """Let the programs traced in this context share one read of each variable."""
     graph = tf.compat.v1.get_default_graph()
     resume = internals.eager_mode if tf.executing_eagerly() else graph.as_default
-    with _outside.holding(outside := _own_outside() or _Outside(resume, {}, [graph])):
+    with _outside.holding(outside := _own_outside() or _Outside(resume, {}, [graph], [])):
         yield outside
 
 
@@ -191,6 +192,9 @@ class Program(Subgraph):
         traced = tf.function(call, autograph=False)
         with sharing_reads() as outside, explaining_cross_replica_ops():
             self._concrete = traced.get_concrete_function(*specs)
+        while outside.unrecorded and internals.is_tape_recording():
+            with outside.resume():
+                internals.record_read(x := outside.unrecorded.pop(), outside.reads[id(x)])
         self.graph = self._concrete.graph
         self._arguments, self.outputs = self.graph.inputs[: len(specs)], list(self.graph.outputs)
 
@@ -209,7 +213,7 @@ class Program(Subgraph):
         return not _handles(self.graph.external_captures) and self._has_no_state_but(set())
 
     def _has_no_state_but(self, kinds: set[str]) -> bool:
-        others = self._kinds - _REPEATABLE - kinds
+        others = self.kinds - _REPEATABLE - kinds
         return not any(self.graph.op_def_for_type(x).is_stateful for x in others)
 
     def admit_variables(self) -> bool:
@@ -233,7 +237,7 @@ class Program(Subgraph):
     def has_native_gradient(self) -> bool:
         """Whether XLA can compile TensorFlow's own gradient of a conditional around a copy."""
         # `IdentityN` marks a custom gradient, which is tied to the tensors of this very graph.
-        if any(kind.endswith(("If", "Case", "While", "IdentityN")) for kind in self._kinds):
+        if any(kind.endswith(("If", "Case", "While", "IdentityN")) for kind in self.kinds):
             return False
         operations = self.graph.get_operations()
         # XLA needs an axis or a size as a constant. A computed one reaches the gradient as data.
@@ -243,7 +247,7 @@ class Program(Subgraph):
         return all(x.shape.is_fully_defined() for op in operations for x in op.outputs)
 
     @functools.cached_property
-    def _kinds(self) -> set[str]:
+    def kinds(self) -> set[str]:
         return op_types(self.graph)
 
 
