@@ -1,6 +1,7 @@
 """What a call changes in a model's Python objects, which a trace does once and for all."""
 
 import contextlib
+import inspect
 import io
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,7 +36,9 @@ def _held_by(layer: keras.Layer) -> list[Change]:
     """Copy the contents of the layer's class, containers and objects, but for its sublayers."""
 
     def is_copied(x: Any) -> bool:
-        return not (isinstance(x, keras.Layer | keras.Variable) or contents.is_for_logging(x))
+        # What a function closes over belongs to its caller, and not to the model.
+        is_apart = isinstance(x, keras.Layer | keras.Variable) or inspect.isroutine(x)
+        return not (is_apart or contents.is_for_logging(x))
 
     tables = {name: x for name, x in vars(layer).items() if isinstance(x, dict)}
     roots = [(f"{layer.name}.{key}", x) for key, x in (tables | own_attributes(layer)).items()]
