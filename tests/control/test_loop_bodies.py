@@ -469,6 +469,11 @@ def _with_totals_that_grow_in_place(torch, loop, x):
     return loop(step, x, 12) + (own.total + total) / 99, [own.total, total]
 
 
+def _with_a_broadcast_constant(torch, loop, x):
+    scale = torch.ones(1, device=x.device).expand(x.shape)
+    return loop(lambda h: (h * scale).sin(), x, 12), []
+
+
 def _with_generators_and_counters(torch, loop, x):
     own, rng, counts = torch.Generator().manual_seed(0), random.Random(0), Counter()
     log, total = np.zeros(12), torch.zeros(())
@@ -491,6 +496,7 @@ def _with_generators_and_counters(torch, loop, x):
         _with_spectral_norm_and_a_hook,
         _with_a_cut_every_few_steps,
         _with_totals_that_grow_in_place,
+        _with_a_broadcast_constant,
         _with_generators_and_counters,
     ],
 )

@@ -207,8 +207,12 @@ def _copy(old: Change) -> Change:
 
 
 def _put(old: Change) -> None:
-    if isinstance(x := old.target, _DATA):
-        x.data.copy_(old.before) if isinstance(x, Tensor) else x.set_state(old.before)
+    if isinstance(x := old.target, torch.Generator):
+        x.set_state(old.before)
+    elif isinstance(x, Tensor):
+        # A broadcast tensor cannot be written to, but for one entry along those axes.
+        own = tuple(slice(None if stride else 1) for stride in x.stride())
+        x.data[own].copy_(old.before[own])
     elif old.changed_keys():
         contents.undo(old)
 
