@@ -73,7 +73,7 @@ def checkpointed(x, left, kernel):
 
 
 def knowing(steps):
-    """No loop does less work: this one knows its length, and keeps every step."""
+    """This loop knows its length and keeps every step, so it runs none again."""
     import jax
 
     def run(x, left, kernel):

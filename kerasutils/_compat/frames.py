@@ -103,6 +103,11 @@ def layer_methods() -> Iterator[tuple[keras.Layer, str]]:
                 yield owner, name
 
 
+def running_method() -> str:
+    """Name the method that the innermost running layer is in, or give "" if none runs."""
+    return next((name for _, name in layer_methods()), "")
+
+
 def running_layers() -> tuple[keras.Layer, ...]:
     """Give the layers whose calls have begun and not ended, outermost first."""
     return tuple(reversed({id(layer): layer for layer, _ in layer_methods()}.values()))

@@ -64,10 +64,8 @@ def _seeded(sampler: Callable, stock: Callable) -> Callable:
         call = inspect.signature(stock).bind(*args, **kwargs)
         call.apply_defaults()
         seed = call.arguments["seed"]
-        if not ops.is_tensor(rate := call.arguments.get("rate")) and rate in (
-            0,
-            1,
-        ):  # Such a dropout draws nothing.
+        rate = call.arguments.get("rate")
+        if not ops.is_tensor(rate) and rate in (0, 1):  # Such a dropout draws nothing.
             return stock(*args, **kwargs)
         if seed is None:
             raise ValueError(

@@ -26,8 +26,8 @@ from kerasutils._compat.frames import (
     caller_place,
     instruction_of,
     is_library,
-    layer_methods,
     profiling,
+    running_method,
 )
 from kerasutils._compat.keras_internals import is_keras_op, own_weights
 from kerasutils._core import heap
@@ -244,7 +244,7 @@ class Snapshot:
             elif RUNTIME not in caller.f_code.co_freevars and "CALL" in instruction_of(caller):
                 is_users = event != "c_call" and heap.is_users(frame.f_globals, self._package)
                 name = not is_users and _acting_call(frame, event, given)
-                if name and next(layer_methods(), ("", ""))[1] != "build":  # It runs either way.
+                if name and running_method() != "build":  # It runs either way.
                     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
                     refusals.append(self._refusal_to_call(name, place))
                     refusals[0].can_retry = event != "return"

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasutils._compat.frames import layer_methods
+from kerasutils._compat.frames import running_method
 from kerasutils._compat.keras_internals import flatten_layers
 from kerasutils._compat.trainer_internals import before_assigning
 from kerasutils._probing.batches import Batch
@@ -174,8 +174,13 @@ def gradients_of(
 
 def _check_assignments(case: Case, example: Example) -> None:
     layer, written = case.new_layer(), list[keras.Variable]()
+
+    def note(variable: keras.Variable) -> None:
+        if running_method() == "call":
+            written.append(variable)
+
     # The first call may be the only one that assigns, as when it sets weights from the data.
-    with case.seeded(), before_assigning(lambda x: written.extend([x] * _is_in_call())):
+    with case.seeded(), before_assigning(note):
         case.example.run(layer)
     # Keras's own `SpectralNormalization` rescales a trainable kernel by design.
     wrappers = [
@@ -197,10 +202,6 @@ def _check_assignments(case: Case, example: Example) -> None:
         if paths := [f"`{w.path}`" for w in assigned if id(w) not in allowed]:
             seen = f"A call {phase(training)} assigns {', '.join(paths)}, which is trainable."
             raise Failure(seen, _ASSIGNED, same_as=() if training else ("outputs",))
-
-
-def _is_in_call() -> bool:
-    return next(layer_methods(), ("", ""))[1] == "call"
 
 
 def _check_inner_gradients(case: Case, example: Example) -> None:
